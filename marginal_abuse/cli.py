@@ -1,0 +1,83 @@
+"""The command table. A command's module is imported only when it is called."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from marginal_abuse import __version__
+from marginal_abuse.errors import UserError
+
+PROGRAM = "marginal-abuse"
+COMMANDS = {
+    "demo": "Train and test on a simulated corpus, with no arguments",
+    "audit": "Report on the quality of a label file and its raters",
+    "aggregate": "Turn votes into one label for each item",
+    "compare": "Find out which method is best on your data",
+    "fit": "Train a model",
+    "validate": "Evaluate a checkpoint on the validation split",
+    "test": "Evaluate a checkpoint on the test split",
+    "predict": "Score texts with a checkpoint",
+    "evaluate": "Choose a threshold; report calibration, slices and fairness",
+    "export": "Write a bundle to deploy",
+    "score": "Stream texts through a bundle",
+}
+_LIGHTNING_COMMANDS = ("fit", "validate", "test", "predict")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    name, *args = (sys.argv[1:] if argv is None else argv) or [""]
+    if name in ("-h", "--help"):
+        print(_usage())
+        return 0
+    if name == "--version":
+        print(PROGRAM, __version__)
+        return 0
+    if name not in COMMANDS:
+        problem = f"unknown command {name!r}" if name else "no command given"
+        print(f"{_usage()}\n\nerror: {problem}", file=sys.stderr)
+        return 2
+    _log_to_stderr()
+    if "" not in sys.path and (here := os.getcwd()) not in sys.path:  # noqa: PTH109
+        sys.path.append(here)  # finds plug-ins, whichever way the program was started
+    try:
+        if name in _LIGHTNING_COMMANDS:
+            importlib.import_module("marginal_abuse.commands.train").main([name, *args])
+        else:
+            importlib.import_module(f"marginal_abuse.commands.{name}").main(args)
+        sys.stdout.flush()
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _usage() -> str:
+    rows = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
+    return (
+        f"usage: {PROGRAM} COMMAND [options]\n\n{rows}\n\n"
+        f"`{PROGRAM} COMMAND --help` lists a command's options."
+    )
+
+
+class _StderrHandler(logging.Handler):
+    """Looks standard error up for each record, because a progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr)
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("marginal_abuse")
+    logger.handlers = [_StderrHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

@@ -1,0 +1,217 @@
+"""Who gave which label to which item."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from marginal_abuse.errors import UserError, listed
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+BINARY = ("0", "1")
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True, eq=False)
+class ReadReport:
+    """What a reader did on the way from a file to votes.
+
+    Attributes:
+        dropped: Rows that became no vote, counted by reason.
+        mapping: The class that each label value was read as.
+        repeats: For each rater who saw an item more than once: `rater`, `repeated` (such items)
+            and `consistent` (those on which all of the answers agree).
+        simulated: Whether the simulator made the data.
+    """
+
+    dropped: Mapping[str, int] = field(default_factory=dict)
+    mapping: Mapping[str, str] = field(default_factory=dict)
+    repeats: pl.DataFrame | None = None
+    simulated: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Annotations:
+    """Items, raters and their votes. Immutable, and never a dense items × raters matrix.
+
+    `build` puts everything in an order that does not depend on the order of a file's rows.
+
+    Attributes:
+        items: One row an item: `item` (a string id), and perhaps `split` (train, val or test),
+            `text` and further columns. An item is identified by its split and id.
+        raters: The rater ids, sorted. Each has at least one vote.
+        classes: The class names; `("0", "1")` for binary labels.
+        item_index: For each vote, its item's row in `items`. Ascending.
+        rater_index: For each vote, its rater's position in `raters`.
+        label_index: For each vote, its class's position in `classes`.
+        report: What the reader dropped and mapped.
+    """
+
+    items: pl.DataFrame
+    raters: tuple[str, ...]
+    classes: tuple[str, ...]
+    item_index: NDArray[np.int32]
+    rater_index: NDArray[np.int32]
+    label_index: NDArray[np.int32]
+    report: ReadReport = field(default_factory=ReadReport)
+
+    def __post_init__(self) -> None:
+        for array in (self.item_index, self.rater_index, self.label_index):
+            array.setflags(write=False)
+
+    @classmethod
+    def build(
+        cls,
+        items: pl.DataFrame,
+        raters: Sequence[str],
+        classes: Sequence[str],
+        item_index: NDArray[np.integer],
+        rater_index: NDArray[np.integer],
+        label_index: NDArray[np.integer],
+        report: ReadReport | None = None,
+    ) -> "Annotations":
+        """Sort items, raters and votes. Each pair of item and rater must occur at most once."""
+        keys = [pl.col("item").str.len_bytes(), pl.col("item")]  # puts 9 before 10
+        if "split" in items.columns:
+            keys.insert(0, pl.col("split").replace_strict(SPLITS, range(3), default=3))
+        item_order = items.select(pl.arg_sort_by(keys)).to_series().to_numpy()
+        voted = np.flatnonzero(np.bincount(rater_index, minlength=len(raters)))
+        rater_order = np.array(sorted(voted, key=raters.__getitem__), dtype=np.int64)
+        rows = _positions(item_order, len(items))[item_index]
+        columns = _positions(rater_order, len(raters))[rater_index]
+        order = np.argsort(rows.astype(np.int64) * len(raters) + columns, kind="stable")
+        return cls(
+            items[item_order],
+            tuple(str(raters[position]) for position in rater_order),
+            tuple(classes),
+            rows[order],
+            columns[order],
+            label_index[order].astype(np.int32),
+            report or ReadReport(),
+        )
+
+    @property
+    def n_items(self) -> int:
+        return len(self.items)
+
+    @property
+    def n_raters(self) -> int:
+        return len(self.raters)
+
+    @property
+    def n_classes(self) -> int:
+        return len(self.classes)
+
+    @property
+    def n_votes(self) -> int:
+        return len(self.item_index)
+
+    @property
+    def is_binary(self) -> bool:
+        return self.classes == BINARY
+
+    def require_binary(self, purpose: str) -> None:
+        """Refuse labels that have no positive class."""
+        if not self.is_binary:
+            raise UserError(
+                f"{purpose} needs binary labels, and these are {listed(self.classes)}. "
+                "Name the positive values with the `positive` setting."
+            )
+
+    def class_counts(self) -> NDArray[np.int64]:
+        """The votes for each class, as [items, classes]."""
+        cells = self.item_index.astype(np.int64) * self.n_classes + self.label_index
+        counts = np.bincount(cells, minlength=self.n_items * self.n_classes)
+        return counts.reshape(self.n_items, self.n_classes)
+
+    def votes_per_item(self) -> NDArray[np.int64]:
+        return np.bincount(self.item_index, minlength=self.n_items)
+
+    def votes_per_rater(self) -> NDArray[np.int64]:
+        return np.bincount(self.rater_index, minlength=self.n_raters)
+
+    def positive_share(self) -> NDArray[np.float64]:
+        """Each item's share of positive votes. The majority label is `share >= 0.5`."""
+        return self.class_counts()[:, 1] / self.votes_per_item()
+
+    def rater_positions(self, vocabulary: Sequence[str]) -> NDArray[np.int64]:
+        """Each of these raters' position in another list of ids, or -1 if it is not there."""
+        known = {rater: position for position, rater in enumerate(vocabulary)}
+        return np.array([known.get(rater, -1) for rater in self.raters], dtype=np.int64)
+
+    def select_split(self, split: str) -> "Annotations":
+        """The items of one split, with their votes and raters."""
+        if "split" not in self.items.columns:
+            raise UserError("These labels have no splits yet; `assign_splits` makes them.")
+        return self.select_items((self.items["split"] == split).fill_null(False).to_numpy())
+
+    def select_items(self, keep: NDArray[np.bool_]) -> "Annotations":
+        """The items that a mask over items keeps."""
+        return self._subset(keep, keep[self.item_index])
+
+    def select_votes(self, keep: NDArray[np.bool_]) -> "Annotations":
+        """The votes that a mask over votes keeps. Items and raters left with none are removed."""
+        return self._subset(np.bincount(self.item_index[keep], minlength=self.n_items) > 0, keep)
+
+    def select_raters(self, keep: NDArray[np.bool_]) -> "Annotations":
+        """The votes of the raters that a mask keeps. Items left with none are removed."""
+        return self.select_votes(keep[self.rater_index])
+
+    def with_items(self, items: pl.DataFrame) -> "Annotations":
+        """The same votes with a changed item table, row for row, sorted again."""
+        votes = (self.item_index, self.rater_index, self.label_index)
+        return self.build(items, self.raters, self.classes, *votes, self.report)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the ids, splits, texts and votes. Row order and file layout leave it alone."""
+        digest = hashlib.sha256(json.dumps([self.raters, self.classes]).encode())
+        for name in ("item", "split", "text"):
+            if name in self.items.columns:
+                column = self.items[name].fill_null("")
+                digest.update(column.str.len_bytes().to_numpy().astype("<u4").tobytes())
+                digest.update(column.str.join("").item().encode())
+        for array in (self.item_index, self.rater_index, self.label_index):
+            digest.update(array.astype("<i4").tobytes())
+        return digest.hexdigest()
+
+    def to_crowdkit(self) -> "pd.DataFrame":
+        """The `task, worker, label` frame that crowd-kit takes; `load` reads it back.
+
+        Where ids restart in each split, a task is `split/id`.
+        """
+        tasks = self.items["item"]
+        if tasks.n_unique() < len(tasks):
+            tasks = self.items["split"] + "/" + tasks
+        columns = {
+            "task": tasks.gather(self.item_index),
+            "worker": pl.Series(self.raters, dtype=pl.String).gather(self.rater_index),
+            "label": pl.Series(self.classes, dtype=pl.String).gather(self.label_index),
+        }
+        return pl.DataFrame(columns).to_pandas()
+
+    def _subset(self, items: NDArray[np.bool_], votes: NDArray[np.bool_]) -> "Annotations":
+        raters = np.flatnonzero(np.bincount(self.rater_index[votes], minlength=self.n_raters))
+        return replace(
+            self,
+            items=self.items.filter(items),
+            raters=tuple(self.raters[position] for position in raters),
+            item_index=_positions(np.flatnonzero(items), self.n_items)[self.item_index[votes]],
+            rater_index=_positions(raters, self.n_raters)[self.rater_index[votes]],
+            label_index=self.label_index[votes],
+        )
+
+
+def _positions(order: NDArray[np.integer], size: int) -> NDArray[np.int32]:
+    """Where each old position lies in `order`."""
+    positions = np.full(size, -1, dtype=np.int32)
+    positions[order] = np.arange(len(order), dtype=np.int32)
+    return positions

@@ -1,0 +1,26 @@
+"""The one exception that stands for a mistake the user can mend."""
+
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Bad input or settings. The command line prints the message and exits with status 2."""
+
+
+def listed(values: Iterable[object], most: int = 8) -> str:
+    """Quote some values for a message, and say how many more there are."""
+    shown = [repr(value if len(str(value)) <= 60 else f"{str(value)[:60]}…") for value in values]
+    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + more
+
+
+def check_version(what: str, found: object, newest: int) -> int:
+    """Return a stored file's format version, or refuse one that this release cannot read."""
+    if not isinstance(found, int) or isinstance(found, bool) or found < 1:
+        raise UserError(f"{what} has no format version: marginal_abuse did not write it.")
+    if found > newest:
+        raise UserError(
+            f"{what} has format version {found}, and this release reads up to {newest}. "
+            "Upgrade marginal-abuse."
+        )
+    return found
