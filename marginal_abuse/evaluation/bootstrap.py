@@ -1,0 +1,93 @@
+"""ROC AUC and PR AUC over many resamples of the items.
+
+A resample is a weight for each item, so the scores are sorted once however many are drawn.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+__all__ = ["Ranking", "bootstrap_aucs", "interval", "resample_weights"]
+
+_BLOCK_CELLS = 250_000  # weights drawn at a time: small enough to stay in the CPU's cache
+
+
+class Ranking:
+    """One model's order of the items, ready to be scored under any item weights."""
+
+    def __init__(self, labels: ArrayLike, scores: ArrayLike) -> None:
+        keys = -np.asarray(scores, dtype=np.float64)
+        order = np.argsort(keys, kind="stable")
+        positive = np.asarray(labels)[order] == 1
+        self._positives, self._negatives = order[positive], order[~positive]
+        of_positives, of_negatives = keys[self._positives], keys[self._negatives]
+        # For each positive item, how many items score above it, or at least as high.
+        self._positives_at_least = np.searchsorted(of_positives, of_positives, side="right")
+        self._negatives_at_least = np.searchsorted(of_negatives, of_positives, side="right")
+        self._negatives_above = np.searchsorted(of_negatives, of_positives, side="left")
+
+    def aucs(self, weights: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
+        """`roc_auc` and `pr_auc` (average precision) for each row of `weights[resamples, items]`.
+
+        Both are NaN in a resample that lacks one of the classes.
+        """
+        own = weights.take(self._positives, axis=1)
+        hits = _running_total(own)
+        misses = _running_total(weights.take(self._negatives, axis=1))
+        n_positive, n_negative = hits[:, -1], misses[:, -1]
+        n_positive = np.where((n_positive > 0) & (n_negative > 0), n_positive, np.nan)
+        true = hits.take(self._positives_at_least, axis=1)
+        false = misses.take(self._negatives_at_least, axis=1)
+        precision = true / np.maximum(true + false, np.finfo(np.float64).tiny)
+        false += misses.take(self._negatives_above, axis=1)  # a tie counts once, a loss twice
+        return {
+            "roc_auc": 1 - np.einsum("ij,ij->i", own, false) / (2 * n_positive * n_negative),
+            "pr_auc": np.einsum("ij,ij->i", own, precision) / n_positive,
+        }
+
+
+def resample_weights(
+    n_items: int, n_resamples: int, seed: int = 0
+) -> Iterator[NDArray[np.float64]]:
+    """Yield blocks `[resamples, items]` of how often each item is drawn, with replacement."""
+    rng = np.random.default_rng(seed)
+    block = max(1, _BLOCK_CELLS // n_items)
+    for done in range(0, n_resamples, block):
+        rows = min(block, n_resamples - done)
+        draws = rng.integers(n_items, size=(rows, n_items)) + n_items * np.arange(rows)[:, None]
+        counts = np.bincount(draws.ravel(), minlength=rows * n_items)
+        yield counts.reshape(rows, n_items).astype(np.float64)
+
+
+def bootstrap_aucs(
+    labels: ArrayLike, scores: ArrayLike, n_resamples: int = 2000, seed: int = 0
+) -> dict[str, NDArray[np.float64]]:
+    """`roc_auc` and `pr_auc` as `[runs, resamples]`, from `scores[runs, items]` or one run's.
+
+    Every run sees the same resamples, so differences between rows are paired.
+    """
+    runs = np.atleast_2d(scores)
+    rankings = [Ranking(labels, run) for run in runs]
+    blocks = [
+        [ranking.aucs(weights) for ranking in rankings]
+        for weights in resample_weights(runs.shape[1], n_resamples, seed)
+    ]
+    return {
+        name: np.hstack([[run[name] for run in block] for block in blocks])
+        for name in ("roc_auc", "pr_auc")
+    }
+
+
+def interval(values: NDArray[np.float64], confidence: float = 0.95) -> list[float] | None:
+    """The two-sided percentile interval of the resamples in which the figure is defined."""
+    defined = values[np.isfinite(values)]
+    if not len(defined):
+        return None
+    return np.quantile(defined, [(1 - confidence) / 2, (1 + confidence) / 2]).tolist()
+
+
+def _running_total(weights: NDArray[np.float64]) -> NDArray[np.float64]:
+    totals = np.zeros((len(weights), weights.shape[1] + 1))
+    np.cumsum(weights, axis=1, out=totals[:, 1:])
+    return totals
