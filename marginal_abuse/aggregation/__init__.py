@@ -1,0 +1,23 @@
+"""Turn votes into labels."""
+
+from marginal_abuse.aggregation.alarms import Alarm
+from marginal_abuse.aggregation.base import Aggregator, LabelModel, hard_labels
+from marginal_abuse.aggregation.confusion import ConfusionModel
+from marginal_abuse.aggregation.crowdkit import CrowdKit
+from marginal_abuse.aggregation.dawid_skene import DawidSkene
+from marginal_abuse.aggregation.majority import MajorityVote
+from marginal_abuse.aggregation.run import Aggregation, aggregate, get_aggregator
+
+__all__ = [
+    "Aggregation",
+    "Aggregator",
+    "Alarm",
+    "ConfusionModel",
+    "CrowdKit",
+    "DawidSkene",
+    "LabelModel",
+    "MajorityVote",
+    "aggregate",
+    "get_aggregator",
+    "hard_labels",
+]

@@ -1,0 +1,118 @@
+"""Signs that a label model's output should not be trusted."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from marginal_abuse.aggregation.base import Floats, LabelModel, hard_labels
+from marginal_abuse.aggregation.majority import VoteShare
+from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.errors import listed
+
+RATE_RATIO = 1.5  # a class's share may grow or shrink by this factor
+RATE_GAP = 0.15  # or by this share of all items
+FEW_ITEMS = 5  # a shift of fewer items than this is no pattern
+OVERTURNED_SHARE = 0.01
+LONE_SHARE = 0.5
+FEW_SHARED_VOTES = 10
+STRANDED_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A warning about one aggregation.
+
+    Attributes:
+        kind: `prevalence`, `overturned`, `convergence` or `overlap`.
+        message: What was found, in a sentence or two.
+    """
+
+    kind: str
+    message: str
+
+
+def find_alarms(annotations: Annotations, model: LabelModel, probabilities: Floats) -> list[Alarm]:
+    """Compare a model's labels with the votes. Majority vote estimates nothing and raises none."""
+    if isinstance(model, VoteShare):
+        return []
+    labels = hard_labels(probabilities)
+    checks = {
+        "prevalence": _prevalence(annotations, labels),
+        "overturned": _overturned(annotations, labels),
+        "convergence": _convergence(model),
+        "overlap": _overlap(annotations),
+    }
+    return [Alarm(kind, message) for kind, messages in checks.items() for message in messages]
+
+
+def _prevalence(annotations: Annotations, labels: np.ndarray) -> Iterator[str]:
+    counts, n_items = annotations.class_counts(), annotations.n_items
+    leads = counts == counts.max(axis=1, keepdims=True)
+    # Ties may go either way, so the vote gives each class a range.
+    fewest, most = leads[leads.sum(axis=1) == 1].sum(axis=0), leads.sum(axis=0)
+    found = np.bincount(labels, minlength=annotations.n_classes)
+    voted = np.clip(found, fewest, most)
+    gap = np.abs(found - voted)
+    far = np.maximum(found, voted) > RATE_RATIO * np.minimum(found, voted)
+    far = (far | (gap > RATE_GAP * n_items)) & (gap >= FEW_ITEMS)
+    if far.any():
+        worst = 1 if annotations.is_binary else int(np.argmax(gap * far))
+        yield (
+            f"The model gives the class {listed([annotations.classes[worst]])} to "
+            f"{found[worst] / n_items:.1%} of the items, and majority vote to "
+            f"{voted[worst] / n_items:.1%}. Read some of the items on which they differ."
+        )
+
+
+def _overturned(annotations: Annotations, labels: np.ndarray) -> Iterator[str]:
+    counts, n_votes = annotations.class_counts(), annotations.votes_per_item()
+    unanimous = (counts.max(axis=1) == n_votes) & (n_votes > 1)
+    voted = counts.argmax(axis=1)
+    overturned = unanimous & (labels != voted)
+    # By class, or the loss of a rare class would hide among the items of a common one.
+    lost, had = (np.bincount(voted, mask) for mask in (overturned, unanimous))
+    if (lost > OVERTURNED_SHARE * had).any():
+        yield (
+            f"The model overturns {overturned.sum():,} of {unanimous.sum():,} unanimous items: "
+            f"{listed(annotations.items['item'].filter(overturned), 3)}."
+        )
+
+
+def _convergence(model: LabelModel) -> Iterator[str]:
+    if not model.converged:
+        yield "The model reached its step limit before it converged. Raise its `n_iter` setting."
+
+
+def _overlap(annotations: Annotations) -> Iterator[str]:
+    n_votes = annotations.votes_per_item()
+    shared = np.bincount(annotations.rater_index, (n_votes > 1)[annotations.item_index])
+    thin = shared < FEW_SHARED_VOTES
+    thin_share = annotations.votes_per_rater()[thin].sum() / annotations.n_votes
+    if thin_share > LONE_SHARE:
+        yield (
+            f"Raters overlap too little to be judged: {thin_share:.0%} of the votes come from "
+            f"raters who share fewer than {FEW_SHARED_VOTES} items with anyone."
+        )
+    elif (lone_share := (n_votes == 1).mean()) > LONE_SHARE:
+        yield (
+            f"Raters overlap little: {lone_share:.0%} of the items have one vote, so what the "
+            "model knows about the raters comes from the rest."
+        )
+    elif (teams := _team_shares(annotations)).max() < 1 - STRANDED_SHARE:
+        yield (
+            f"The raters form {len(teams):,} groups with no item in common, so the model cannot "
+            "tell a strict group from one that was given different items."
+        )
+
+
+def _team_shares(annotations: Annotations) -> Floats:
+    """The share of the votes in each set of raters that shared items connect."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    raters, same_item = annotations.rater_index, np.diff(annotations.item_index) == 0
+    ends = (raters[:-1][same_item], raters[1:][same_item])
+    links = coo_array((np.ones(len(ends[0]), dtype=bool), ends), shape=(annotations.n_raters,) * 2)
+    _, team = connected_components(links, directed=False)
+    return np.bincount(team, annotations.votes_per_rater()) / annotations.n_votes

@@ -1,0 +1,124 @@
+"""What every aggregator and every fitted label model provides."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.errors import UserError, check_version
+from marginal_abuse.plugins import class_path, import_stored_class
+
+FORMAT_VERSION = 1
+Floats = NDArray[np.float64]
+
+
+class LabelModel(ABC):
+    """What an aggregator learnt about the raters.
+
+    A subclass supplies `predict_proba`, and keeps each constructor argument as an attribute of
+    the same name, as a dataclass does. `state` stores those: plain values and NumPy arrays.
+
+    Attributes:
+        converged: False if fitting reached its step limit while the estimates still moved.
+    """
+
+    converged: bool = True
+
+    @abstractmethod
+    def predict_proba(self, annotations: Annotations) -> Floats:
+        """Each item's class probabilities, as [items, classes]. Items and raters may be new."""
+
+    def rater_table(self, annotations: Annotations) -> pl.DataFrame:
+        """`rater`, `n_votes`, `accuracy` and, for binary labels, `sensitivity` and `specificity`.
+
+        By default these are the rates expected under the model's own class probabilities.
+        """
+        return agreement_table(annotations, self.predict_proba(annotations))
+
+    def state(self) -> dict[str, Any]:
+        """The model as plain values, fit for JSON and for a weights-only checkpoint."""
+        names = inspect.signature(type(self)).parameters
+        return {
+            "format_version": FORMAT_VERSION,
+            "class_path": class_path(type(self)),
+            "init_args": {name: _to_plain(getattr(self, name)) for name in names},
+        }
+
+    @staticmethod
+    def from_state(state: Mapping[str, Any]) -> "LabelModel":
+        """Rebuild the model that `state` stored."""
+        check_version("The label model", state.get("format_version"), FORMAT_VERSION)
+        try:
+            cls = import_stored_class(state["class_path"], LabelModel)
+            return cls(**_from_plain(state["init_args"]))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f"The stored label model is damaged: {error!r}.") from error
+
+
+class Aggregator(ABC):
+    """A way to turn votes into labels.
+
+    It holds settings only: plain-valued constructor arguments, kept under the same names.
+    """
+
+    @abstractmethod
+    def fit(self, annotations: Annotations) -> LabelModel:
+        """Learn about the raters from their votes."""
+
+
+def hard_labels(probabilities: Floats) -> NDArray[np.int64]:
+    """The position of each item's likeliest class. A tie goes to the last, so to the positive."""
+    # The margin keeps the order of a floating-point sum from deciding a tie.
+    tied = probabilities >= probabilities.max(axis=1, keepdims=True) - 1e-12
+    return probabilities.shape[1] - 1 - tied[:, ::-1].argmax(axis=1)
+
+
+def agreement_table(annotations: Annotations, probabilities: Floats) -> pl.DataFrame:
+    """The rater table that follows from taking these class probabilities as the truth."""
+    items, raters, labels = annotations.item_index, annotations.rater_index, annotations.label_index
+    right = probabilities[items, labels]
+    rates = {"accuracy": np.bincount(raters, right) / annotations.votes_per_rater()}
+    if annotations.is_binary:
+        for name, label in (("sensitivity", 1), ("specificity", 0)):
+            seen = np.bincount(raters, probabilities[items, label])
+            with np.errstate(invalid="ignore"):  # a rater may have seen no item of the class
+                rates[name] = np.bincount(raters, right * (labels == label)) / seen
+    return rates_table(annotations, rates)
+
+
+def rates_table(annotations: Annotations, rates: Mapping[str, Any]) -> pl.DataFrame:
+    """A rater table with these columns. An undefined rate is null."""
+    raters = pl.Series(annotations.raters, dtype=pl.String)
+    columns = {"rater": raters, "n_votes": annotations.votes_per_rater(), **rates}
+    return pl.DataFrame(columns).fill_nan(None)
+
+
+def _to_plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return {"__array__": value.tolist()}
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Mapping):
+        return {_to_plain(key): _to_plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_to_plain(inner) for inner in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UserError(
+        f"A label model can store plain values and NumPy arrays, not a {type(value).__name__}."
+    )
+
+
+def _from_plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_from_plain(inner) for inner in value]
+    if not isinstance(value, Mapping):
+        return value
+    if value.keys() == {"__array__"}:
+        return np.array(value["__array__"])
+    return {key: _from_plain(inner) for key, inner in value.items()}

@@ -1,0 +1,128 @@
+"""The boundary with crowd-kit, and its models other than Dawid-Skene."""
+
+import hashlib
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
+from marginal_abuse.aggregation.confusion import (
+    ConfusionModel,
+    check_steps,
+    normalise,
+    require_room,
+)
+from marginal_abuse.aggregation.majority import VoteShare
+from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.errors import UserError, listed
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MODELS = {"glad": "GLAD", "mace": "MACE", "one_coin": "OneCoinDawidSkene", "wawa": "Wawa"}
+
+
+class CrowdKit(Aggregator):
+    """One of crowd-kit's classification models (Ustalov, Pavlichenko and Tseitlin, JOSS 2024).
+
+    The items that it was fitted on get crowd-kit's own probabilities. crowd-kit cannot score
+    others, so those go through the confusion matrices that these probabilities imply.
+
+    Args:
+        model: `glad`, `mace`, `one_coin` or `wawa`.
+        n_iter: The most EM steps. None is crowd-kit's default. Wawa takes no steps.
+
+    Example:
+        >>> from marginal_abuse.data import simulate
+        >>> votes = simulate(n_items=500).annotations
+        >>> CrowdKit("wawa").fit(votes).predict_proba(votes).shape
+        (500, 2)
+    """
+
+    def __init__(self, model: str = "mace", n_iter: int | None = None) -> None:
+        if model not in list(MODELS):
+            raise UserError(f"There is no crowd-kit model {model!r}. There are {listed(MODELS)}.")
+        if n_iter is not None:
+            check_steps(n_iter)
+            if model == "wawa":
+                raise UserError("Wawa does not iterate, so it has no `n_iter`.")
+        self.model = model
+        self.n_iter = n_iter
+
+    def fit(self, annotations: Annotations) -> LabelModel:
+        require_room(annotations)
+        if np.ptp(annotations.label_index) == 0:  # the models divide by classes − 1
+            return VoteShare()
+        with quietly():
+            method = self._build()
+            found = method.fit_predict_proba(to_frame(annotations))
+        probabilities = normalise(align(found, range(annotations.n_items), annotations.n_classes))
+        converged = len(getattr(method, "loss_history_", ())) != getattr(method, "n_iter", None)
+        model = ConfusionModel.from_probabilities(annotations, probabilities, converged)
+        patterns = dict(zip(_vote_patterns(annotations), probabilities.tolist(), strict=True))
+        return RememberingModel(**vars(model), patterns=patterns)
+
+    def _build(self) -> Any:
+        from crowdkit import aggregation
+        from sklearn.base import BaseEstimator
+
+        cls = getattr(aggregation, MODELS[self.model])
+        if self.model == "wawa":  # it calls check_is_fitted, which wants scikit-learn's tags
+            cls = type("Wawa", (cls, BaseEstimator), {})
+        return cls() if self.n_iter is None else cls(n_iter=self.n_iter)
+
+
+@dataclass(eq=False, kw_only=True)
+class RememberingModel(ConfusionModel):
+    """A confusion model that repeats a stored answer for a set of votes that it has seen."""
+
+    patterns: dict[str, list[float]]
+
+    def predict_proba(self, annotations: Annotations) -> Floats:
+        probabilities = super().predict_proba(annotations)
+        for row, pattern in enumerate(_vote_patterns(annotations)):
+            if pattern in self.patterns:
+                probabilities[row] = self.patterns[pattern]
+        return probabilities
+
+
+def to_frame(annotations: Annotations) -> "pd.DataFrame":
+    """The votes as positions, which pandas groups much faster than ids."""
+    import pandas as pd
+
+    columns = {
+        "task": annotations.item_index,
+        "worker": annotations.rater_index,
+        "label": annotations.label_index,
+    }
+    return pd.DataFrame(columns, dtype=np.int64)
+
+
+def align(frame: "pd.DataFrame", rows: Sequence[Any], n_classes: int) -> Floats:
+    """A crowd-kit result in our order. Its own follows first appearance, and omits the unseen."""
+    return frame.reindex(index=rows, columns=range(n_classes)).fillna(0).to_numpy(dtype=np.float64)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide the pandas deprecations that crowd-kit sets off, which a user cannot mend."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _vote_patterns(annotations: Annotations) -> list[str]:
+    """For each item, a hash of who voted what. Items with equal votes have equal results."""
+    digests = (
+        hashlib.blake2b(f"{label} {rater}".encode(), digest_size=8).digest()
+        for rater in annotations.raters
+        for label in range(annotations.n_classes)
+    )
+    codes = np.frombuffer(b"".join(digests), dtype="<u8").reshape(annotations.n_raters, -1)
+    sums = np.zeros(annotations.n_items, dtype=np.uint64)
+    np.add.at(sums, annotations.item_index, codes[annotations.rater_index, annotations.label_index])
+    return [f"{value:x}" for value in sums.tolist()]

@@ -1,0 +1,69 @@
+"""Dawid-Skene, through crowd-kit."""
+
+from typing import Any
+
+import numpy as np
+
+from marginal_abuse.aggregation.base import Aggregator, LabelModel
+from marginal_abuse.aggregation.confusion import (
+    ConfusionModel,
+    check_steps,
+    normalise,
+    require_room,
+)
+from marginal_abuse.aggregation.crowdkit import align, quietly, to_frame
+from marginal_abuse.data.annotations import Annotations
+
+TOLERANCE = 1e-5  # gain in log-likelihood a vote; crowd-kit's default
+
+
+class DawidSkene(Aggregator):
+    """Maximum-likelihood confusion matrices by EM (Dawid and Skene, Applied Statistics, 1979).
+
+    Start with q = each item's vote shares, and repeat:
+
+        M: prior[k] ∝ Σ q[item, k];  confusion[rater, k, vote] ∝ Σ q[item, k] over such votes
+        E: q[item, k] ∝ prior[k] · ∏ confusion[rater, k, vote]
+
+    Args:
+        n_iter: The most EM steps.
+
+    Example:
+        >>> from marginal_abuse.data import simulate
+        >>> votes = simulate(n_items=500).annotations
+        >>> DawidSkene().fit(votes).rater_table(votes).columns
+        ['rater', 'n_votes', 'accuracy', 'sensitivity', 'specificity']
+    """
+
+    def __init__(self, n_iter: int = 100) -> None:
+        check_steps(n_iter)
+        self.n_iter = n_iter
+
+    def fit(self, annotations: Annotations) -> LabelModel:
+        require_room(annotations)
+        from crowdkit import aggregation
+
+        # crowd-kit stops when its objective fails to rise. That objective counts the prior once
+        # a vote, not once an item, and so can fall while EM still gains. The likelihood cannot.
+        def log_likelihood(data: Any, probas: Any, priors: Any, errors: Any) -> float:
+            joint = _to_model(annotations, priors, errors).log_joint(annotations)
+            return float(np.logaddexp.reduce(joint, axis=1).sum())
+
+        em = aggregation.DawidSkene(n_iter=self.n_iter, tol=TOLERANCE)
+        em._evidence_lower_bound = log_likelihood
+        with quietly():
+            em.fit(to_frame(annotations))
+        model = _to_model(annotations, em.priors_, em.errors_)
+        model.converged = bool(np.diff(em.loss_history_, prepend=-np.inf)[-1] < TOLERANCE)
+        return model
+
+
+def _to_model(annotations: Annotations, priors: Any, errors: Any) -> ConfusionModel:
+    import pandas as pd
+
+    raters, classes = range(annotations.n_raters), range(annotations.n_classes)
+    prior = normalise(priors.reindex(classes).fillna(0).to_numpy(dtype=np.float64))
+    cells = align(errors, pd.MultiIndex.from_product([raters, classes]), len(classes))
+    confusion = normalise(cells.reshape(len(raters), len(classes), -1).swapaxes(1, 2))
+    crowd = np.average(confusion, axis=0, weights=annotations.votes_per_rater())
+    return ConfusionModel(annotations.raters, annotations.classes, prior, confusion, crowd)
