@@ -1,0 +1,17 @@
+"""Read votes from label files, split them, and simulate them."""
+
+from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.data.selection import filter_raters, subsample
+from marginal_abuse.data.simulation import Simulation, simulate
+from marginal_abuse.data.source import Source
+from marginal_abuse.data.splits import assign_splits
+
+__all__ = [
+    "Annotations",
+    "Simulation",
+    "Source",
+    "assign_splits",
+    "filter_raters",
+    "simulate",
+    "subsample",
+]

@@ -1,0 +1,111 @@
+"""Train on a part of the votes. No choice here depends on row order or on the raters' names."""
+
+import logging
+
+import numpy as np
+from numpy.typing import NDArray
+
+from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def filter_raters(
+    annotations: Annotations, min_votes: int | None = None, top_k: int | None = None
+) -> Annotations:
+    """Keep the raters who have at least `min_votes` votes and are among the `top_k` busiest.
+
+    Items left with no vote are removed, and their number is logged.
+    """
+    if min_votes is None and top_k is None:
+        return annotations
+    if min_votes is not None and min_votes < 0:
+        raise UserError(f"A rater's minimum number of votes cannot be {min_votes}.")
+    if top_k is not None and top_k < 1:
+        raise UserError(f"The rater filter leaves no rater: it asks for the top {top_k}.")
+    volume = annotations.votes_per_rater()
+    keep = volume >= (min_votes or 0)
+    if top_k is not None:
+        keep[np.lexsort((_signatures(annotations), -volume))[top_k:]] = False
+    if not keep.any():
+        raise UserError(
+            f"The rater filter leaves no rater: it asks for {min_votes or 0:,} votes, and the "
+            f"busiest of {annotations.n_raters:,} raters has {volume.max(initial=0):,}."
+        )
+    kept = annotations.select_raters(keep)
+    orphaned = annotations.n_items - kept.n_items
+    logger.log(
+        logging.WARNING if orphaned else logging.INFO,
+        f"The rater filter keeps {kept.n_raters:,} of {annotations.n_raters:,} raters and "
+        f"{kept.n_votes:,} of {annotations.n_votes:,} votes. It orphans {orphaned:,} of "
+        f"{annotations.n_items:,} items, which have no vote left.",
+    )
+    return kept
+
+
+def subsample(
+    annotations: Annotations,
+    fraction: float = 1.0,
+    votes_per_item: int | None = None,
+    seed: int = 0,
+) -> Annotations:
+    """Keep a share of the items, stratified by majority label, and at most so many votes on each.
+
+    With one seed, a smaller sample is a part of every larger one.
+    """
+    if not 0 < fraction <= 1:
+        raise UserError(f"The fraction of items is {fraction}; it must be above 0 and at most 1.")
+    if votes_per_item is not None and votes_per_item < 1:
+        raise UserError(f"`votes_per_item` is {votes_per_item}; it must be at least 1.")
+    if fraction == 1 and votes_per_item is None:
+        return annotations
+    n_items = round(fraction * annotations.n_items)
+    if n_items == 0:
+        raise UserError(f"A fraction of {fraction} of {annotations.n_items:,} items is no item.")
+
+    lots = np.random.default_rng(seed).integers(2**64, size=annotations.n_items, dtype=np.uint64)
+    strata = majority_classes(annotations)
+    place = _ranks(strata, lots) / np.bincount(strata)[strata]
+    chosen = np.zeros(annotations.n_items, dtype=bool)
+    chosen[np.lexsort((lots, place))[:n_items]] = True
+    keep = chosen[annotations.item_index]
+    if votes_per_item is not None:
+        pairs = lots[annotations.item_index] + _signatures(annotations)[annotations.rater_index]
+        keep &= _ranks(annotations.item_index, _scrambled(pairs)) < votes_per_item
+    kept = annotations.select_votes(keep)
+    logger.info(
+        f"The sample keeps {kept.n_items:,} of {annotations.n_items:,} items and "
+        f"{kept.n_votes:,} of {annotations.n_votes:,} votes."
+    )
+    return kept
+
+
+def majority_classes(annotations: Annotations) -> NDArray[np.int64]:
+    """Each item's most frequent class. A tie goes to the later one, so to the positive."""
+    return annotations.n_classes - 1 - annotations.class_counts()[:, ::-1].argmax(axis=1)
+
+
+def _ranks(groups: NDArray[np.integer], keys: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """Each entry's rank by key within its group, from 0."""
+    order = np.lexsort((keys, groups))
+    sizes = np.bincount(groups)
+    ranks = np.empty(len(groups), dtype=np.int64)
+    ranks[order] = np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return ranks
+
+
+def _signatures(annotations: Annotations) -> NDArray[np.uint64]:
+    """A hash of each rater's votes. Two raters who share one are interchangeable."""
+    cells = annotations.item_index.astype(np.int64) * annotations.n_classes
+    hashes = _scrambled((cells + annotations.label_index + 1).astype(np.uint64))
+    signatures = np.zeros(annotations.n_raters, dtype=np.uint64)
+    np.add.at(signatures, annotations.rater_index, hashes)
+    return signatures
+
+
+def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser. Unlike polars' hash, it is the same in every release."""
+    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> 31)

@@ -1,0 +1,89 @@
+"""Where the labels are, and how to read them."""
+
+import csv
+import os
+from dataclasses import dataclass
+
+from marginal_abuse.errors import UserError, listed
+
+REPEATS = ("merge", "last", "error")
+
+# YAML turns `[yes]` into a boolean and `[-1]` into a number before a Source sees them.
+LabelValues = list[str | bool | int | float] | str | bool | int | float | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the labels are, and how to read them.
+
+    Args:
+        path: A file, a folder of split files, or the name of a data set.
+        format: The file type or the labelling tool. Detected from the content unless given.
+        item: The column of item ids. Without one, equal texts are one item.
+        rater: The column of rater ids.
+        label: The column or question that holds the labels.
+        text: The column of texts.
+        raters: For one column a rater, a glob over the column names, such as `label_[0-9]*`.
+        texts: A second file with the texts, joined on the item id.
+        positive: The label values that are positive, such as `[toxic,hateful]`.
+        negative: The label values that are negative. By default, all the others.
+        skip: The label values that are no vote, such as `[unsure]`.
+        repeats: What to do when a rater answered an item more than once: `merge` (their most
+            frequent answer, no vote if tied), `last` or `error`.
+        split: The column that says train, val or test; `none` ignores the data's own splits.
+        time: A column of times to split by. The latest items are the test split.
+        group: A column to split by, such as an author or thread. A group stays in one split.
+        val_fraction: The share of items for validation, if the data has no such split.
+        test_fraction: The share of items for testing, if the data has no such split.
+        split_seed: The seed of the split.
+    """
+
+    path: str | None = None
+    format: str | None = None
+    item: str | None = None
+    rater: str | None = None
+    label: str | None = None
+    text: str | None = None
+    raters: str | None = None
+    texts: str | None = None
+    positive: LabelValues = None
+    negative: LabelValues = None
+    skip: LabelValues = None
+    repeats: str = "merge"
+    split: str | None = None
+    time: str | None = None
+    group: str | None = None
+    val_fraction: float = 0.15
+    test_fraction: float = 0.15
+    split_seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("path", "texts"):
+            if isinstance(value := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(value))
+        for name in ("positive", "negative", "skip"):
+            object.__setattr__(self, name, label_values(getattr(self, name)) or None)
+        if self.repeats not in REPEATS:
+            raise UserError(f"`repeats` is {self.repeats!r}; it must be one of {listed(REPEATS)}.")
+        if self.rater and self.raters:
+            raise UserError("Give `rater` (one row a vote) or `raters` (one column a rater).")
+        val, test = self.val_fraction, self.test_fraction
+        if not (val >= 0 and test >= 0 and val + test < 1):
+            raise UserError(
+                f"`val_fraction` ({val}) and `test_fraction` ({test}) must not be negative, "
+                "and must add up to less than 1."
+            )
+        if self.split_seed < 0:
+            raise UserError(f"`split_seed` is {self.split_seed}; it must not be negative.")
+
+
+def label_values(given: LabelValues) -> list[str]:
+    """One value, a list, or a list typed as `[a, "b, c"]`, as a list of strings."""
+    if given is None:
+        return []
+    if isinstance(given, str) and given.startswith("[") and given.endswith("]"):
+        quote = "'" if given[1:].lstrip().startswith("'") else '"'
+        cells = csv.reader(given[1:-1].splitlines(), quotechar=quote, skipinitialspace=True)
+        return [cell.strip() for row in cells for cell in row if cell.strip()]
+    values = given if isinstance(given, list | tuple | set) else [given]
+    return [str(value).lower() if isinstance(value, bool) else str(value) for value in values]

@@ -1,0 +1,103 @@
+"""Write result tables: CSV on standard output, or a file of the type that its suffix names."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+
+import polars as pl
+
+from marginal_abuse.errors import UserError, listed
+from marginal_abuse.files import replacing
+
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+_FORMULA = r"^(?:\s*[=+\-@＝＋－＠]|[\t\r])"
+_NUMBER = r"^[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?$"
+_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+_ROWS_AT_ONCE = 250_000
+
+
+def write_table(frame: pl.DataFrame, out: Path | None) -> None:
+    """Write a table atomically to `out`, or as CSV to standard output."""
+    if out is not None and _suffix(out) == ".parquet":
+        with replacing(out) as scratch, scratch.open("wb") as file:
+            frame.write_parquet(file)
+    else:
+        write_tables(frame.iter_slices(_ROWS_AT_ONCE) if len(frame) else [frame], out)
+
+
+def write_tables(frames: Iterable[pl.DataFrame], out: Path | None) -> None:
+    """Write frames that have the same columns as one table, holding one frame at a time."""
+    if out is None:
+        _print(frames)
+        return
+    suffix = _suffix(out)
+    with replacing(out) as scratch:
+        if suffix == ".parquet":
+            _write_parquet(iter(frames), scratch)
+            return
+        with scratch.open("wb") as file:
+            for number, frame in enumerate(frames):
+                if suffix == ".jsonl":
+                    file.write(frame.write_ndjson().encode())
+                else:
+                    separator = "\t" if suffix == ".tsv" else ","
+                    file.write(_csv(frame, separator, header=number == 0).encode())
+
+
+def _suffix(out: Path) -> str:
+    if out.is_dir():
+        raise UserError(f"Cannot write {out}: it is a folder. Name a file.")
+    if out.exists() and not out.is_file() and not out.suffix:
+        return ".csv"  # a pipe or a device
+    if out.suffix.lower() not in SUFFIXES:
+        raise UserError(f"Cannot write {out}: its name must end in one of {listed(SUFFIXES)}.")
+    return out.suffix.lower()
+
+
+def _print(frames: Iterable[pl.DataFrame]) -> None:
+    for number, frame in enumerate(frames):
+        text = _csv(frame, ",", header=number == 0)
+        if sys.stdout.isatty():  # a terminal would obey escape sequences in an id
+            text = pl.Series([text]).str.replace_all(_CONTROL, "\ufffd").item()
+        if hasattr(sys.stdout, "buffer"):  # UTF-8 whatever the locale
+            sys.stdout.flush()
+            sys.stdout.buffer.write(text.encode())
+        else:
+            sys.stdout.write(text)
+        sys.stdout.flush()
+
+
+def _write_parquet(frames: Iterator[pl.DataFrame], path: Path) -> None:
+    from pyarrow.parquet import ParquetWriter
+
+    first = next(frames, pl.DataFrame())
+    schema = first.to_arrow().schema
+    with path.open("wb") as file, ParquetWriter(file, schema, compression="zstd") as writer:
+        for frame in chain([first], frames):
+            writer.write_table(frame.to_arrow().cast(schema))
+
+
+def _csv(frame: pl.DataFrame, separator: str, header: bool) -> str:
+    body = pl.DataFrame([_inert(column) for column in frame])
+    text = body.write_csv(separator=separator, include_header=False)
+    if not header:
+        return text
+    names = pl.DataFrame([_inert(pl.Series(name, [name])) for name in frame.columns])
+    return names.write_csv(separator=separator, include_header=False) + text
+
+
+def _inert(column: pl.Series) -> pl.Series:
+    """Put an apostrophe before each cell that a spreadsheet would run as a formula."""
+    if column.dtype.is_nested():
+        cells = [None if cell is None else json.dumps(cell) for cell in column.to_list()]
+        return pl.Series(column.name, cells, dtype=pl.String)
+    if column.dtype not in (pl.String, pl.Categorical, pl.Enum):
+        return column
+    text = column.cast(pl.String)
+    formula = text.str.contains(_FORMULA).fill_null(False)
+    if not formula.any():
+        return text
+    formula &= ~text.str.contains(_NUMBER).fill_null(False)
+    return ("'" + text).zip_with(formula, text).alias(column.name)
