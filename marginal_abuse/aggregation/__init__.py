@@ -7,6 +7,8 @@ from marginal_abuse.aggregation.crowdkit import CrowdKit
 from marginal_abuse.aggregation.dawid_skene import DawidSkene
 from marginal_abuse.aggregation.majority import MajorityVote
 from marginal_abuse.aggregation.run import Aggregation, aggregate, get_aggregator
+from marginal_abuse.aggregation.snorkel import Snorkel
+from marginal_abuse.aggregation.triplet import FlyingSquid
 
 __all__ = [
     "Aggregation",
@@ -15,8 +17,10 @@ __all__ = [
     "ConfusionModel",
     "CrowdKit",
     "DawidSkene",
+    "FlyingSquid",
     "LabelModel",
     "MajorityVote",
+    "Snorkel",
     "aggregate",
     "get_aggregator",
     "hard_labels",

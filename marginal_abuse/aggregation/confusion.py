@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -69,13 +69,23 @@ class ConfusionModel(LabelModel):
 
 def vote_matrix(annotations: Annotations) -> "csr_array":
     """The votes as a sparse 0/1 matrix, with a row an item and a column a (rater, vote) pair."""
+    require_room(annotations)
+    n_classes = annotations.n_classes
+    columns = annotations.rater_index * np.int32(n_classes) + annotations.label_index
+    return _by_item(annotations, np.ones(len(columns)), columns, annotations.n_raters * n_classes)
+
+
+def rater_matrix(annotations: Annotations, values: Floats | None = None) -> "csr_array":
+    """A sparse [items, raters] matrix with a value, or 1, for each vote."""
+    values = np.ones(annotations.n_votes) if values is None else values
+    return _by_item(annotations, values, annotations.rater_index, annotations.n_raters)
+
+
+def _by_item(annotations: Annotations, values: Floats, columns: Any, width: int) -> "csr_array":
     from scipy.sparse import csr_array  # slow to import, and majority vote does without
 
-    require_room(annotations)
-    columns = annotations.rater_index * np.int32(annotations.n_classes) + annotations.label_index
     starts = np.append(0, np.cumsum(annotations.votes_per_item())).astype(np.int32)
-    shape = (annotations.n_items, annotations.n_raters * annotations.n_classes)
-    return csr_array((np.ones(annotations.n_votes), columns, starts), shape=shape)
+    return csr_array((values, columns, starts), shape=(annotations.n_items, width))
 
 
 def count_votes(votes: "csr_array", weights: Floats, n_classes: int) -> Floats:
@@ -96,6 +106,14 @@ def look_up(
     rows = known[positions]
     rows[positions < 0] = other
     return rows
+
+
+def shrink(confusion: Floats, seen: Floats, crowd: Floats) -> Floats:
+    """Add one crowd-like item and one random one to rows that rest on [raters, class] items.
+
+    A moment estimate can be exactly 0, which would let one vote overrule all the others.
+    """
+    return normalise(seen[:, :, None] * confusion + crowd + 1 / len(crowd))
 
 
 def class_prior(annotations: Annotations, prior: float | Sequence[float] | None) -> Floats:

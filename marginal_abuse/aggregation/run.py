@@ -14,6 +14,8 @@ from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
 from marginal_abuse.aggregation.crowdkit import MODELS, CrowdKit
 from marginal_abuse.aggregation.dawid_skene import DawidSkene
 from marginal_abuse.aggregation.majority import MajorityVote
+from marginal_abuse.aggregation.snorkel import Snorkel
+from marginal_abuse.aggregation.triplet import FlyingSquid
 from marginal_abuse.data.annotations import Annotations
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.plugins import import_class
@@ -23,6 +25,8 @@ logger = logging.getLogger(__name__)
 METHODS: dict[str, Callable[..., Aggregator]] = {
     "majority": MajorityVote,
     "dawid_skene": DawidSkene,
+    "snorkel": Snorkel,
+    "flyingsquid": FlyingSquid,
     **{name: partial(CrowdKit, name) for name in MODELS},
 }
 

@@ -1,0 +1,95 @@
+"""Snorkel's label model, for raters who each see a few of the items."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
+from marginal_abuse.aggregation.confusion import (
+    ConfusionModel,
+    check_prior,
+    check_steps,
+    class_prior,
+    count_votes,
+    normalise,
+    rater_matrix,
+    shrink,
+    vote_matrix,
+)
+from marginal_abuse.aggregation.majority import VoteShare
+from marginal_abuse.data.annotations import Annotations
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+RIDGE = 5.0  # the crowd's matrix weighs as much as this many shared items
+TOLERANCE = 1e-5  # mean change of a confusion-matrix cell in one step
+
+
+class Snorkel(Aggregator):
+    """Match the raters' co-occurrence moments (Ratner et al., AAAI 2019).
+
+    Let P = diag(prior) and μ[a] be rater a's [class, vote] confusion matrix. O[a, b] is the joint
+    frequency of two raters' votes on the n[a, b] items that they share, and f[a] is the frequency
+    of a's own n[a] votes. Minimise
+
+        ½ Σ n[a, b] · ‖O[a, b] − μ[a]ᵀ P μ[b]‖² + ½ Σ n[a] · ‖f[a] − prior · μ[a]‖²
+
+    over a ≠ b, with a weak pull to the crowd's matrix. Given the others, each μ[a] is a small
+    linear system. Starting from the vote picks the solution whose classes are not permuted.
+
+    Args:
+        prior: The positive rate, or one rate a class. None is the rate under majority vote.
+        n_iter: The most least-squares steps.
+
+    Example:
+        >>> from marginal_abuse.data import simulate
+        >>> votes = simulate(n_items=500).annotations
+        >>> Snorkel(prior=0.1).fit(votes).predict_proba(votes).shape
+        (500, 2)
+    """
+
+    def __init__(self, prior: float | list[float] | None = None, n_iter: int = 200) -> None:
+        check_prior(prior)
+        check_steps(n_iter)
+        self.prior = prior
+        self.n_iter = n_iter
+
+    def fit(self, annotations: Annotations) -> LabelModel:
+        prior, n_classes = class_prior(annotations, self.prior), annotations.n_classes
+        votes, n_votes = vote_matrix(annotations), annotations.votes_per_rater()
+        co_votes, co_rated = _pair_sums(votes), _pair_sums(rater_matrix(annotations))
+        counts = count_votes(votes, VoteShare().predict_proba(annotations), n_classes)
+        anchor = normalise(counts.sum(axis=0))
+        mu = normalise(counts + anchor)
+
+        ridge = RIDGE * np.diag(prior)
+        own_lhs = np.multiply.outer(n_votes / 2, np.outer(prior, prior)) + ridge
+        own_rhs = prior[:, None] * counts.sum(axis=1, keepdims=True) / 2
+        for _ in range(self.n_iter):
+            weighted = prior[:, None] * mu
+            gram = (weighted @ weighted.mT).reshape(len(mu), -1)
+            lhs = co_rated(gram).reshape(mu.shape) + own_lhs
+            rhs = co_votes(weighted.mT.reshape(-1, n_classes)).reshape(mu.shape).mT + own_rhs
+            crowd = (np.tensordot(n_votes, mu, 1) + RIDGE * anchor) / (n_votes.sum() + RIDGE)
+            solved = normalise(np.linalg.solve(lhs, rhs + ridge @ crowd).clip(0, None))
+            step = (solved - mu) / 2  # all raters move at once, so a full step would overshoot
+            mu += step
+            if converged := bool(np.abs(step).mean() < TOLERANCE):
+                break
+        confusion = shrink(mu, np.outer(n_votes, prior), crowd)
+        return ConfusionModel(
+            annotations.raters, annotations.classes, prior, confusion, crowd, converged
+        )
+
+
+def _pair_sums(matrix: "csr_array") -> Callable[[Floats], Floats]:
+    """x ↦ (MᵀM without its diagonal) · x, for a 0/1 matrix M."""
+    n_rows, n_columns = matrix.shape
+    if n_columns**2 < matrix.nnz < 20 * n_rows:  # MᵀM is small, and quick to form
+        pairs = (matrix.T @ matrix).toarray()
+        np.fill_diagonal(pairs, 0)
+        return lambda x: pairs @ x
+    diagonal = matrix.sum(axis=0)[:, None]
+    return lambda x: matrix.T @ (matrix @ x) - diagonal * x
