@@ -47,6 +47,8 @@ def _cell(value: object) -> Text:
         value = f"{value:,}"
     text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(value))
     encoding = sys.stdout.encoding or "utf-8"
+    if not DASH.encode(encoding, "ignore"):
+        text = text.replace(DASH, "-")
     return Text(text.encode(encoding, "backslashreplace").decode(encoding))
 
 

@@ -1,0 +1,6 @@
+"""The quality of a set of labels and of the raters who gave them."""
+
+from marginal_abuse.audit.agreement import krippendorff_alpha
+from marginal_abuse.audit.run import Audit, audit
+
+__all__ = ["Audit", "audit", "krippendorff_alpha"]

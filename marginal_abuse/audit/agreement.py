@@ -1,0 +1,81 @@
+"""How far votes agree: over the whole crowd, and each vote with the others on its item."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from marginal_abuse.data.annotations import Annotations
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+def krippendorff_alpha(annotations: Annotations) -> float | None:
+    """Krippendorff's alpha for nominal labels: 1 − observed / expected disagreement.
+
+    None if no item has two votes, or if all such votes are for one class.
+    """
+    counts = annotations.class_counts()
+    counts = counts[counts.sum(axis=1) > 1].astype(np.float64)
+    sizes, totals = counts.sum(axis=1), counts.sum(axis=0)
+    expected = totals.sum() ** 2 - (totals**2).sum()
+    if not expected:
+        return None
+    observed = ((sizes**2 - (counts**2).sum(axis=1)) / (sizes - 1)).sum()
+    return float(1 - (totals.sum() - 1) * observed / expected)
+
+
+@dataclass(frozen=True, eq=False)
+class Others:
+    """For each vote, what the other trusted raters said of the same item.
+
+    A rater's own vote is left out, or a rater who works alone would agree with everyone.
+
+    Attributes:
+        annotations: The votes.
+        trusted: For each vote, whether other votes are compared with it.
+        counts: The trusted votes for each class, as [items, classes].
+        size: For each vote, the number of other trusted votes on its item.
+    """
+
+    annotations: Annotations
+    trusted: Mask
+    counts: Ints
+    size: Ints
+
+    @classmethod
+    def among(cls, annotations: Annotations, trusted_raters: Mask) -> "Others":
+        trusted = trusted_raters[annotations.rater_index]
+        shape = (annotations.n_items, annotations.n_classes)
+        cells = annotations.item_index.astype(np.int64) * shape[1] + annotations.label_index
+        counts = np.bincount(cells[trusted], minlength=shape[0] * shape[1]).reshape(shape)
+        size = counts.sum(axis=1)[annotations.item_index] - trusted
+        return cls(annotations, trusted, counts, size)
+
+    def votes_for(self, label: int) -> Ints:
+        """For each vote, how many of the others chose this class."""
+        own = self.trusted & (self.annotations.label_index == label)
+        return self.counts[self.annotations.item_index, label] - own
+
+    def majority(self) -> Ints:
+        """For each vote, the class that most of the others chose; -1 for a tie, or no others."""
+        winner = np.full(len(self.size), -1)
+        most = np.zeros(len(self.size), dtype=np.int64)
+        for label in range(self.annotations.n_classes):
+            count = self.votes_for(label)
+            winner[count == most] = -1
+            winner[count > most] = label
+            np.maximum(most, count, out=most)
+        return winner
+
+
+def per_rater(annotations: Annotations, values: NDArray[np.generic]) -> Floats:
+    """Sum one value a vote over each rater's votes."""
+    return np.bincount(annotations.rater_index, values.astype(np.float64), annotations.n_raters)
+
+
+def ratio(part: Floats, whole: Floats) -> Floats:
+    """`part / whole`, and NaN where the whole is 0."""
+    return np.divide(part, whole, out=np.full(np.shape(part), np.nan), where=whole != 0)

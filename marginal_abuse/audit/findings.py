@@ -1,0 +1,159 @@
+"""Say in plain words what matters in an audit."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from marginal_abuse.errors import listed
+
+RELIABLE, TENTATIVE = 0.8, 0.667  # Krippendorff's own bounds for alpha
+LOW = 0.2
+_NOTABLE_SHARE = 0.05
+
+Summary = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing to know.
+
+    Attributes:
+        topic: `raters`, `groups`, `agreement`, `leaks`, `data` or `aggregators`.
+        level: `problem`, `note` or `good`.
+        headline: The finding in a few words.
+        detail: Its figures, and what to do about it.
+    """
+
+    topic: str
+    level: str
+    headline: str
+    detail: str
+
+
+def list_findings(summary: Summary, raters: pl.DataFrame) -> list[Finding]:
+    """The findings, problems first."""
+    findings = [
+        *_groups(summary),
+        *_raters(summary, raters),
+        *_leaks(summary),
+        *_agreement(summary),
+        *_data(summary),
+        *_aggregators(summary),
+    ]
+    return sorted(findings, key=lambda finding: finding.level != "problem")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _groups(summary: Summary) -> Iterator[Finding]:
+    if not (groups := summary["groups"]):
+        return
+    detail = ""
+    for group in groups:
+        rate = group["positive_rate"]
+        votes = "" if rate is None else f" votes positive on {rate:.0%} of items"
+        detail += f"Group {group['group']} ({listed(group['raters'], 3)}){votes}. "
+    detail += "The difference is systematic, not noise: decide whose view the model should learn."
+    yield Finding("groups", "note", f"The raters form {len(groups)} consistent groups", detail)
+
+
+def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[Finding]:
+    verdicts, flagged = summary["verdicts"], raters.filter("flagged")
+    unclear, suspects = verdicts["unclear"], verdicts["suspect"]
+    rest = f" {_count(suspects, 'rater')} may be poor, but it could be chance." if suspects else ""
+    if unclear:
+        rest += f" For {unclear:,} of {len(raters):,} raters the votes are too few to tell."
+    if len(flagged):
+        kinds = flagged["verdict"].value_counts().sort("count", "verdict", descending=True)
+        share = flagged["n_votes"].sum() / summary["n_votes"]
+        yield Finding(
+            "raters",
+            "problem",
+            f"{len(flagged):,} of {len(raters):,} raters {'is' if len(flagged) == 1 else 'are'} "
+            f"flagged ({', '.join(f'{n:,} {kind}' for kind, n in kinds.rows())})",
+            f"Review {listed(flagged['rater'].reverse(), 3)}, who cast {share:.1%} of the votes."
+            + rest,
+        )
+    elif unclear == len(raters):
+        detail = "Too few votes fall on shared items, or too few of those agree."
+        yield Finding("raters", "note", "The raters cannot be judged", detail)
+    else:
+        if leaning := verdicts["strict"] + verdicts["lenient"]:
+            rest = f" Strict or lenient, but consistent: {_count(leaning, 'rater')}." + rest
+        detail = rest.strip() or "Each follows the others' votes closely enough."
+        yield Finding("raters", "good", "No rater is flagged", detail)
+
+
+def _leaks(summary: Summary) -> Iterator[Finding]:
+    leaks = [leak for leak in summary["leaks"] if leak["earlier"] == "train" and leak["n_leaked"]]
+    if leaks:
+        worst = max(leak["n_leaked"] / leak["n_items"] for leak in leaks)
+        counts = (f"{x['n_leaked']:,} of {x['n_items']:,} {x['split']} texts" for x in leaks)
+        yield Finding(
+            "leaks",
+            "problem" if worst >= 0.01 else "note",
+            f"{'Texts' if worst >= 0.01 else 'A few texts'} leak across splits",
+            f"Training also holds {' and '.join(counts)}, which can flatter a model's scores.",
+        )
+
+
+def _agreement(summary: Summary) -> Iterator[Finding]:
+    alpha = summary["krippendorff_alpha"]
+    if summary["n_single_vote"] == summary["n_items"]:
+        detail = "No item has two votes. Have a sample of the items labelled again by other raters."
+        yield Finding("agreement", "problem", "Agreement cannot be measured", detail)
+        return
+    if alpha is None:
+        detail = "Every vote on a shared item is for one class. Check how the labels were read."
+        yield Finding("agreement", "problem", "Agreement cannot be measured", detail)
+        return
+    level, words, advice = next(
+        rest
+        for bound, *rest in (
+            (RELIABLE, "good", "Raters agree well", ""),
+            (TENTATIVE, "good", "Raters agree fairly well", ""),
+            (LOW, "note", "Raters often disagree", " One vote is a weak label here."),
+            (
+                -float("inf"),
+                "problem",
+                "Raters barely agree",
+                " Check the guidelines and the data.",
+            ),
+        )
+        if alpha >= bound
+    )
+    detail = f"Krippendorff's alpha is {alpha:z.2f}, where 0 is chance and 1 is perfect.{advice}"
+    yield Finding("agreement", str(level), str(words), detail)
+
+
+def _data(summary: Summary) -> Iterator[Finding]:
+    n_items, dropped = summary["n_items"], summary["dropped"]
+    if total := sum(dropped.values()):
+        reasons = "; ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
+        yield Finding(
+            "data", "note", f"{_count(total, 'row')} gave no vote", f"By reason, {reasons}."
+        )
+    if (tied := summary["n_tied"]) >= _NOTABLE_SHARE * n_items:
+        rule = "goes to the last class" if summary["prevalence"] is None else "counts as positive"
+        detail = f"A tie {rule}, and one more vote would settle it."
+        yield Finding("data", "note", f"{tied / n_items:.0%} of the items are tied", detail)
+    if _NOTABLE_SHARE * n_items <= (single := summary["n_single_vote"]) < n_items:
+        detail = "Nothing checks their labels, and they say nothing of their raters."
+        yield Finding("data", "note", f"{single / n_items:.0%} of the items have one vote", detail)
+
+
+def _aggregators(summary: Summary) -> Iterator[Finding]:
+    trials = summary["aggregators"]
+    alarmed = [trial["method"] for trial in trials if trial["alarms"]]
+    failed = [trial["method"] for trial in trials if trial["error"]]
+    if alarmed:
+        detail = f"Read the alarms before you use the labels of {', '.join(alarmed)}."
+        headline = f"{_count(len(alarmed), 'aggregator')} set off an alarm"
+        yield Finding("aggregators", "note", headline, detail)
+    if failed:
+        headline = f"{_count(len(failed), 'aggregator')} cannot run on these labels"
+        yield Finding("aggregators", "note", headline, f"Left out: {', '.join(failed)}.")

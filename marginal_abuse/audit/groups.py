@@ -1,0 +1,215 @@
+"""Find groups of raters who share a view, from the votes alone.
+
+If all raters see one truth through their own noise and strictness, the correlation of two raters
+is a product: r(a, b) = loading(a) · loading(b). For any two sets of raters, then,
+
+    likeness = r(between the sets) / √(r(within one) · r(within the other)) = 1
+
+however good either set is. Groups with different views have a likeness below 1. A split is proposed
+on half of the items and must hold on the other half, so that the search cannot fit one to chance.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
+from scipy.special import logit
+
+from marginal_abuse.audit.agreement import Floats, Ints, Mask, per_rater, ratio
+from marginal_abuse.data.annotations import Annotations
+
+MIN_VOTES = 30  # on shared items; fewer cannot place a rater
+MAX_LIKENESS = 0.8
+MIN_LIKENESS = -0.5  # below this, one side has swapped the labels
+_SURE = 3.0  # standard errors
+_CLEAR_GAP = 5.0  # standard deviations; the two halves of a bell curve lie 2.7 apart
+_MOST_CLASSES = 5
+_MOST_GROUPS = 8
+
+
+def find_groups(annotations: Annotations) -> Ints:
+    """Each rater's group, numbered from 1 by volume. 0 is no group, and most crowds have none."""
+    groups = np.zeros(annotations.n_raters, dtype=np.int64)
+    found, pending = [], [np.ones(annotations.n_raters, dtype=bool)]
+    while pending:
+        members = pending.pop(0)
+        room = len(found) + len(pending) + 2 <= _MOST_GROUPS
+        if sides := room and _split(annotations, members):
+            pending.extend(sides)
+        else:
+            found.append(members)
+    if len(found) > 1:
+        volume, labels = (
+            annotations.votes_per_rater(),
+            per_rater(annotations, annotations.label_index),
+        )
+        found.sort(key=lambda members: (-volume[members].sum(), labels[members].sum()))
+        for number, members in enumerate(found, 1):
+            groups[members] = number
+    return groups
+
+
+@dataclass(frozen=True, eq=False)
+class _Votes:
+    """Sparse [items, raters] matrices: each class's standardised votes, and who voted.
+
+    A row is scaled so that an item counts by its votes, not by its pairs of votes.
+    """
+
+    scores: list[csr_array]
+    present: csr_array
+
+    def rows(self, keep: Mask) -> "_Votes":
+        return _Votes([scores[keep] for scores in self.scores], self.present[keep])
+
+    def by_item(self, one: Mask, other: Mask) -> tuple[Floats, Floats]:
+        """For each item, the products of votes across two sets of raters, and their weight."""
+
+        def pairs(matrix: csr_array) -> Floats:
+            return (matrix @ one) * (matrix @ other) - matrix.power(2) @ (one & other)
+
+        return np.sum([pairs(scores) for scores in self.scores], axis=0), pairs(self.present)
+
+
+class _Pairs:
+    """A [raters, raters] matrix of sums over shared items, with a zero diagonal, never formed."""
+
+    def __init__(self, matrices: list[csr_array]) -> None:
+        self.matrices = matrices
+        self.diagonal = sum(matrix.power(2).sum(axis=0) for matrix in matrices)
+
+    def __matmul__(self, vector: Floats) -> Floats:
+        return sum(m.T @ (m @ vector) for m in self.matrices) - self.diagonal * vector
+
+
+def _split(annotations: Annotations, members: Mask) -> tuple[Mask, Mask] | None:
+    """Divide some raters into two groups, if their votes bear that out."""
+    votes, placeable = _standardise(annotations, members)
+    if placeable.sum() < 4:
+        return None
+    half = np.random.default_rng(0).random(annotations.n_items) < 0.5
+    proposal = votes.rows(half)
+    direction = _second_view(proposal)
+    sides = _settle(proposal, (direction > 1e-9, direction < -1e-9))
+    if not sides:
+        return None
+    likeness, error = _likeness(votes.rows(~half), *sides)
+    if not MIN_LIKENESS < likeness < min(MAX_LIKENESS, 1 - _SURE * error):
+        return None
+    sides = _settle(votes, sides, margin=2.0)
+    if not sides or _one_scale(annotations, sides, _likeness(votes, *sides)[0]):
+        return None
+    return sides
+
+
+def _one_scale(annotations: Annotations, sides: tuple[Mask, Mask], likeness: float) -> bool:
+    """Whether the sides may be just the two ends of a smooth range from lenient to strict.
+
+    On borderline items, strict raters agree with each other and so do lenient ones. With one view
+    and thresholds that lie d apart in log-odds, simulated likeness stays above exp(−d/3). Such
+    sides count as groups only if a clear gap parts them.
+    """
+    commonest = annotations.label_index == np.bincount(annotations.label_index).argmax()
+    odds = logit((per_rater(annotations, commonest) + 0.5) / (annotations.votes_per_rater() + 1))
+    one, other = (odds[side] for side in sides)
+    gap = abs(one.mean() - other.mean())
+    spread = np.sqrt((one.var(ddof=1) + other.var(ddof=1)) / 2)
+    return bool(likeness > np.exp(-gap / 3) and gap < _CLEAR_GAP * spread)
+
+
+def _standardise(annotations: Annotations, members: Mask) -> tuple[_Votes, Mask]:
+    items, raters, labels = annotations.item_index, annotations.rater_index, annotations.label_index
+    keep = members[raters] & (np.bincount(items, members[raters])[items] > 1)
+    n_votes = per_rater(annotations, keep)
+    volume = np.bincount(labels[keep], minlength=annotations.n_classes)
+    classes = np.argsort(-volume, kind="stable")[: 1 if len(volume) <= 2 else _MOST_CLASSES]
+    means = [per_rater(annotations, keep & (labels == k)) / np.maximum(n_votes, 1) for k in classes]
+    deviation = np.sqrt(np.sum([mean * (1 - mean) for mean in means], axis=0))
+    placeable = (n_votes >= MIN_VOTES) & (deviation > 0)
+
+    keep &= placeable[raters]
+    items, raters, labels = items[keep], raters[keep], labels[keep]
+    weight = np.maximum(np.bincount(items)[items] - 1, 1) ** -0.5
+
+    def matrix(values: Floats) -> csr_array:
+        shape = (annotations.n_items, annotations.n_raters)
+        return csr_array((values * weight, (items, raters)), shape=shape)
+
+    scores = [
+        matrix(((labels == k) - mean[raters]) / deviation[raters])
+        for k, mean in zip(classes, means, strict=True)
+    ]
+    return _Votes(scores, matrix(np.ones(len(items)))), placeable
+
+
+def _second_view(votes: _Votes) -> Floats:
+    """The strongest pattern of agreement that is left once a single shared view is taken out."""
+    products, overlap = _Pairs(votes.scores), _Pairs([votes.present])
+    degree = overlap @ np.ones(votes.present.shape[1])
+    linked = degree > 1e-9
+    loading = 0.5 * linked
+    for _ in range(15):  # damped least squares
+        loading = (loading + (products @ loading) / (overlap @ loading**2 + 1)) / 2
+    scale = linked / np.sqrt(degree + 1)
+
+    def residual(vector: Floats) -> Floats:
+        vector = scale * vector
+        return scale * (products @ vector - loading * (overlap @ (loading * vector)))
+
+    operator = LinearOperator((len(scale), len(scale)), residual, dtype=np.float64)
+    try:
+        # The start comes from the votes, so that the raters' names cannot change the result.
+        return linked * eigsh(operator, 1, which="LA", v0=loading, tol=1e-3, maxiter=20)[1][:, 0]
+    except ArpackError:  # no pattern stands out
+        return np.zeros(len(scale))
+
+
+def _settle(
+    votes: _Votes, sides: tuple[Mask, Mask], margin: float = 0.0
+) -> tuple[Mask, Mask] | None:
+    """Move each rater to the side whose view the rater follows. Some follow neither."""
+    products, overlap = _Pairs(votes.scores), _Pairs([votes.present])
+    for needed in (0.0, 0.0, 0.0, margin):
+        fits, errors = [], []
+        for side in sides:
+            total, weight = products @ (1.0 * side), (overlap @ (1.0 * side)).clip(1e-9)
+            within = total[side].sum() / max(weight[side].sum(), 1e-9)
+            if within <= 0:
+                return None
+            fits.append(np.where(weight > 1e-6, total / weight / np.sqrt(within), np.nan))
+            errors.append(_error(votes, side, weight) / np.sqrt(within))
+        lead = (fits[0] - fits[1]) / np.hypot(*errors)
+        sides = (
+            (lead > needed) & (fits[0] > _SURE * errors[0]),
+            (-lead > needed) & (fits[1] > _SURE * errors[1]),
+        )
+        if min(side.sum() for side in sides) < 2:
+            return None
+    return sides
+
+
+def _error(votes: _Votes, side: Mask, weight: Floats) -> Floats:
+    """The standard error of each rater's correlation with a side, if the rater were random."""
+    variance = np.zeros(len(side))
+    for scores in votes.scores:
+        entries = scores.tocoo()
+        others = (scores @ side)[entries.row] - entries.data * side[entries.col]
+        spread = votes.present.data * others
+        variance += np.bincount(entries.col, spread**2, len(side)) / len(votes.scores)
+    return np.sqrt(variance + 1e-9) / weight
+
+
+def _likeness(votes: _Votes, one: Mask, other: Mask) -> tuple[float, float]:
+    """Two sides' likeness and its standard error, by a jackknife over blocks of items."""
+    blocks = 40
+    block = np.random.default_rng(1).integers(blocks, size=votes.present.shape[0])
+    correlations = []
+    for pair in ((one, other), (one, one), (other, other)):
+        sums = [np.bincount(block, values, blocks) for values in votes.by_item(*pair)]
+        correlations.append(ratio(*(total.sum() - total for total in sums)))
+    between, *within = correlations
+    if not (np.array(within) > 0).all():
+        return 1.0, np.inf
+    likeness = between / np.sqrt(within[0] * within[1])
+    return float(likeness.mean()), float(np.sqrt((blocks - 1) * likeness.var()))

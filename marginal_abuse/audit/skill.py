@@ -1,0 +1,127 @@
+"""How closely each rater's votes follow the other raters', however strict the rater is.
+
+Let x be the log-odds with which the crowd picks a class, given the other votes on the item, and
+x₀ the class's log-odds overall. One rater picks it with log-odds
+
+    x₀ + skill · (x − x₀) + lean
+
+A typical rater has skill 1, and one who ignores the item has skill 0. Strictness moves only the
+lean, which is integrated out. The posterior of the skill is computed on a grid.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import isotonic_regression
+from scipy.special import log_expit, logit, logsumexp, softmax
+
+from marginal_abuse.audit.agreement import Floats, Mask, Others
+
+POOR = 0.5  # a rater below this skill is worth flagging
+
+_STEP = 0.05
+_SKILLS = np.arange(-30, 51) * _STEP
+_LEANS = np.linspace(-6, 6, 81)
+_BINS = 25
+_MOST_CLASSES = 10  # rarer classes add time and next to no evidence
+_RATERS_AT_ONCE = 256
+
+
+def _normal(grid: Floats, mean: float, deviation: float) -> Floats:
+    return softmax(-0.5 * ((grid - mean) / deviation) ** 2)
+
+
+# Most raters are near the crowd, a few ignore the item, and a few could be anything.
+_SKILL_PRIOR = 0.9 * _normal(_SKILLS, 1, 0.4) + 0.05 * (_SKILLS == 0) + 0.05 / len(_SKILLS)
+_CONSTANT_PRIOR = 0.02
+# A random rater's rate owes little to the crowd's. The others' prior has the same far tail, so
+# that an odd rate alone is never more than tenfold evidence of randomness.
+_LEAN_PRIORS = np.stack(
+    [0.9 * _normal(_LEANS, 0, 1) + 0.1 * _normal(_LEANS, 0, 2.5), _normal(_LEANS, 0, 2.5)], axis=1
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Skill:
+    """One entry a rater.
+
+    Attributes:
+        mean: The posterior mean, which few votes leave near the typical rater's.
+        low: The lower end of the 95% credible interval.
+        high: Its upper end.
+        evidence: The log Bayes factor for a skill below `POOR` against one above.
+    """
+
+    mean: Floats
+    low: Floats
+    high: Floats
+    evidence: Floats
+
+
+def estimate_skill(others: Others, one_class: Mask) -> Skill:
+    """Estimate every rater's skill. `one_class` marks those who always gave the same label."""
+    annotations = others.annotations
+    volume = np.bincount(annotations.label_index, minlength=annotations.n_classes)
+    labels = np.flatnonzero(volume)[np.argsort(-volume[volume > 0], kind="stable")][:_MOST_CLASSES]
+    # One class against the rest counts each vote up to twice, and with two classes exactly twice.
+    labels, weight = (labels[:1], 1.0) if len(labels) <= 2 else (labels, 0.5)
+    likelihood = weight * np.sum([_log_likelihood(others, label) for label in labels], axis=0)
+
+    poor = _SKILLS < POOR
+    below, above = (
+        logsumexp(likelihood[:, side], b=_SKILL_PRIOR[side] / _SKILL_PRIOR[side].sum(), axis=1)
+        for side in (poor, ~poor)
+    )
+    joint = likelihood + np.log(_SKILL_PRIOR)
+    zero = int(np.argmin(np.abs(_SKILLS)))
+    constant = np.log(_CONSTANT_PRIOR / annotations.n_classes)
+    joint[one_class, zero] = np.logaddexp(joint[one_class, zero], constant)
+    posterior = softmax(joint, axis=1)
+    cumulative = posterior.cumsum(axis=1)
+    return Skill(
+        mean=posterior @ _SKILLS,
+        low=_SKILLS[(cumulative < 0.025).sum(axis=1)] - _STEP / 2,
+        high=_SKILLS[(cumulative < 0.975).sum(axis=1)] + _STEP / 2,
+        evidence=below - above,
+    )
+
+
+def _log_likelihood(others: Others, label: int) -> Floats:
+    """The log chance of each rater's use of one class, as [raters, skills]."""
+    annotations = others.annotations
+    chosen, shared = annotations.label_index == label, others.size > 0
+    crowd = shared & others.trusted
+    rate = ((chosen & crowd).sum() + 0.5) / (crowd.sum() + 1)
+
+    # Votes are binned by the others' support for the class, so a rater is two short rows of counts.
+    support = logit((others.votes_for(label) + rate) / (others.size + 1))
+    bins = np.clip(np.rint(2 * support).astype(np.int64) + _BINS // 2, 0, _BINS - 1)
+    cells = ((annotations.rater_index.astype(np.int64) * 2 + chosen) * _BINS + bins)[shared]
+    tallies = np.bincount(cells, minlength=annotations.n_raters * 2 * _BINS)
+
+    curve = _crowd_curve(bins[crowd], chosen[crowd], rate)
+    slope = (logit(curve) - logit(rate))[:, None, None] * _SKILLS[:, None]
+    odds = (logit(rate) + slope + _LEANS).reshape(_BINS, -1)
+    log_chances = np.concatenate([log_expit(-odds), log_expit(odds)])
+
+    distinct, which = np.unique(tallies.reshape(-1, 2 * _BINS), axis=0, return_inverse=True)
+    parts = []
+    for start in range(0, len(distinct), _RATERS_AT_ONCE):
+        grid = distinct[start : start + _RATERS_AT_ONCE] @ log_chances
+        grid = grid.reshape(-1, len(_SKILLS), len(_LEANS))
+        peak = grid.max(axis=2, keepdims=True)
+        both = np.log(np.exp(grid - peak) @ _LEAN_PRIORS) + peak
+        parts.append(np.where(_SKILLS == 0, both[..., 1], both[..., 0]))
+    return np.concatenate(parts)[which.ravel()]
+
+
+def _crowd_curve(bins: np.ndarray, chosen: Mask, rate: float) -> Floats:
+    """The crowd's chance of picking a class in each bin. It never falls as support grows."""
+    seen = np.bincount(bins, minlength=_BINS)
+    used = np.flatnonzero(seen)
+    if not len(used):
+        return np.full(_BINS, rate)
+    shares = (np.bincount(bins, chosen, _BINS)[used] + rate) / (seen[used] + 1)
+    curve = np.interp(np.arange(_BINS), used, isotonic_regression(shares, weights=seen[used]).x)
+    # Beside a crowd that never errs, a rater with one slip in fifty would otherwise be noisy.
+    return np.clip(curve, min(0.01, rate / 4), 1 - min(0.01, (1 - rate) / 4))

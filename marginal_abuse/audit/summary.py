@@ -1,0 +1,90 @@
+"""The counts that describe a set of labels and its groups of raters."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from marginal_abuse.aggregation import hard_labels
+from marginal_abuse.audit.agreement import Ints, krippendorff_alpha
+from marginal_abuse.data.annotations import SPLITS, Annotations
+
+
+def describe_data(annotations: Annotations) -> dict[str, Any]:
+    """Counts, class shares, ties and agreement, overall and for each split."""
+    counts, report = annotations.class_counts(), annotations.report
+    n_votes, most = counts.sum(axis=1), counts.max(axis=1)
+    labels = hard_labels(counts.astype(np.float64))
+    labelled = np.bincount(labels, minlength=annotations.n_classes)
+    sizes, n_sized = np.unique(n_votes, return_counts=True)
+    repeats = report.repeats if report.repeats is not None else {"repeated": [], "consistent": []}
+    return {
+        **_counts(annotations),
+        "simulated": report.simulated,
+        "dropped": {reason: int(count) for reason, count in report.dropped.items() if count},
+        "mapping": dict(report.mapping),
+        "classes": [
+            {"name": name, "n_votes": int(votes), "n_items": int(items)}
+            for name, votes, items in zip(
+                annotations.classes, counts.sum(axis=0), labelled, strict=True
+            )
+        ],
+        "n_single_vote": int((n_votes == 1).sum()),
+        "n_unanimous": int(((most == n_votes) & (n_votes > 1)).sum()),
+        "n_tied": int(((counts == most[:, None]).sum(axis=1) > 1).sum()),
+        "votes_per_item": _spread(n_votes),
+        "votes_per_rater": _spread(annotations.votes_per_rater()),
+        "items_by_votes": [
+            {"n_votes": int(size), "n_items": int(n)}
+            for size, n in zip(sizes, n_sized, strict=True)
+        ],
+        "n_repeated": int(sum(repeats["repeated"])),
+        "n_repeated_alike": int(sum(repeats["consistent"])),
+        "splits": _splits(annotations),
+    }
+
+
+def describe_groups(annotations: Annotations, groups: Ints) -> list[dict[str, Any]]:
+    """Each group's raters, their agreement among themselves, and their share of positive votes."""
+    described = []
+    for group in range(1, groups.max() + 1):
+        votes = annotations.select_raters(groups == group)
+        described.append(
+            {
+                "group": group,
+                "raters": list(votes.raters),
+                "n_votes": votes.n_votes,
+                "positive_rate": float(votes.label_index.mean()) if votes.is_binary else None,
+                "krippendorff_alpha": krippendorff_alpha(votes),
+            }
+        )
+    return described
+
+
+def _counts(annotations: Annotations) -> dict[str, Any]:
+    binary = annotations.is_binary
+    return {
+        "n_items": annotations.n_items,
+        "n_raters": annotations.n_raters,
+        "n_votes": annotations.n_votes,
+        "krippendorff_alpha": krippendorff_alpha(annotations),
+        "prevalence": float((annotations.positive_share() >= 0.5).mean()) if binary else None,
+    }
+
+
+def _spread(counts: Ints) -> dict[str, float]:
+    return {"min": int(counts.min()), "median": float(np.median(counts)), "max": int(counts.max())}
+
+
+def _splits(annotations: Annotations) -> list[dict[str, Any]]:
+    present = set(annotations.items.get_column("split", default=pl.Series([])).unique())
+    splits = {split: annotations.select_split(split) for split in SPLITS if split in present}
+    trained = set(splits["train"].raters) if "train" in splits else None
+    return [
+        {
+            "split": split,
+            **_counts(votes),
+            "n_unseen_raters": None if trained is None else len(set(votes.raters) - trained),
+        }
+        for split, votes in splits.items()
+    ]

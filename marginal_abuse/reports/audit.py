@@ -1,0 +1,100 @@
+"""An audit as a page and as a terminal summary."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from marginal_abuse.audit import Audit
+from marginal_abuse.reports import audit_plots
+from marginal_abuse.reports.page import DASH, number, percent, render_page
+from marginal_abuse.reports.terminal import print_table, print_text
+
+# Past these sizes a browser grows slow. The CSV files hold every row, and the page says so.
+PAGE_RATERS = 2000
+PAGE_ITEMS = 200
+PAGE_TEXT = 2000
+_TERMINAL_RATERS = 10
+_BINARY_RATES = {"positive_rate": "positive", "sensitivity": "sens.", "specificity": "spec."}
+
+
+def write_audit_page(audit: Audit, name: str, out: Path) -> None:
+    """Write the page. `name` says which labels were audited."""
+    render_page(
+        "audit.html",
+        out,
+        name=name,
+        summary=audit.summary,
+        binary=audit.summary["prevalence"] is not None,
+        raters=_worst_first(audit.raters).head(PAGE_RATERS).to_dicts(),
+        items=audit.items.head(PAGE_ITEMS).to_dicts(),
+        most_text=PAGE_TEXT,
+        filter_name=_filter_name,
+        plots=audit_plots.draw(audit),
+    )
+
+
+def print_audit(audit: Audit) -> None:
+    """Print the counts, the findings, the raters most worth a look, and the aggregators."""
+    summary, binary = audit.summary, audit.summary["prevalence"] is not None
+    counts = {
+        "items": summary["n_items"],
+        "raters": summary["n_raters"],
+        "votes": summary["n_votes"],
+        **({"positive items": percent(summary["prevalence"])} if binary else {}),
+        "tied items": summary["n_tied"],
+        "Krippendorff's alpha": summary["krippendorff_alpha"],
+    }
+    title = "Simulated labels" if summary["simulated"] else "Labels"
+    print_table(title, list(counts), [list(counts.values())])
+
+    print_text("Findings", style="bold")
+    for finding in summary["findings"]:
+        mark, style = ("!", "yellow") if finding["level"] == "problem" else ("-", "")
+        print_text(f"{mark} {finding['headline']}. {finding['detail']}", style)
+    print_text()
+
+    rates = _BINARY_RATES if binary else {"agreement": "agreement"}
+    rows = [
+        [row["rater"], row["verdict"], row["n_votes"], _skill(row)]
+        + [percent(row[rate], 0) for rate in rates]
+        for row in _worst_first(audit.raters).head(_TERMINAL_RATERS).to_dicts()
+    ]
+    print_table(
+        "Raters" if len(rows) == summary["n_raters"] else f"{len(rows)} raters to look at first",
+        ["rater", "verdict", "votes", "skill (95% interval)", *rates.values()],
+        rows,
+    )
+    if trials := summary["aggregators"]:
+        header = ["aggregator", "positive items", "labels changed", "alarms"]
+        rows = [
+            [trial["method"], percent(trial["prevalence"]), trial["labels_changed"], _alarms(trial)]
+            for trial in trials
+        ]
+        print_table("Aggregators, against majority vote", header, rows)
+
+
+def _worst_first(raters: pl.DataFrame) -> pl.DataFrame:
+    """The flagged, the suspect, then the rest by the most skill that they could well have."""
+    order = [~pl.col("flagged"), pl.col("verdict") != "suspect", "skill_high", "skill"]
+    return raters.sort(order, maintain_order=True)
+
+
+def _skill(row: Mapping[str, Any]) -> str:
+    low, high = number(row["skill_low"], 1), number(row["skill_high"], 1)
+    return f"{number(row['skill'], 2)} ({low}, {high})"
+
+
+def _alarms(trial: Mapping[str, Any]) -> str:
+    if trial["error"]:
+        return "cannot run"
+    return ", ".join(alarm["kind"] for alarm in trial["alarms"]) or DASH
+
+
+def _filter_name(cost: Mapping[str, Any]) -> str:
+    if cost["kind"] == "unflagged":
+        return "Leave out the flagged raters"
+    if cost["kind"] == "min_rater_votes":
+        return f"At least {cost['value']:,} votes"
+    return f"The {cost['value']:,} busiest raters"

@@ -1,0 +1,34 @@
+import polars as pl
+import pytest
+
+from marginal_abuse.audit.leakage import Leak, find_leaks
+from marginal_abuse.data import load
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "n_exact", "n_leaked"),
+    [
+        ("go away", "go away", 1, 1),
+        ("@ann Go away!! https://t.co/x", "<user> go  away 😡 <url>", 0, 1),
+        ("ｇｏ away", "go away", 0, 1),
+        ("go away", "go away now", 0, 0),
+        ("走开", "你好", 0, 0),
+        ("कम", "काम", 0, 0),
+        ("☺️", "☹️", 0, 0),
+        ("@ann", "@bo", 0, 0),
+        ("😡", "😡", 1, 1),
+        ("", " ", 0, 0),
+        (None, None, 0, 0),
+    ],
+)
+def test_what_counts_as_the_same_text(train, test, n_exact, n_leaked):
+    texts = pl.Series([train, test], dtype=pl.String)
+    leaks, also_in = find_leaks(pl.DataFrame({"split": ["train", "test"], "text": texts}))
+    assert leaks == [Leak("test", "train", 1, n_exact, n_leaked)]
+    assert also_in.to_list() == [None, "train" if n_leaked else None]
+
+
+def test_the_public_sets_leak_as_known(real_data):
+    tweets, turns = (find_leaks(load(name).items)[0][1] for name in ("md_agreement", "convabuse"))
+    assert tweets == Leak("test", "train", n_items=3057, n_exact=0, n_leaked=16)
+    assert (turns.split, turns.n_items, turns.n_exact) == ("test", 840, 254)
