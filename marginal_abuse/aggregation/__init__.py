@@ -2,6 +2,7 @@
 
 from marginal_abuse.aggregation.alarms import Alarm
 from marginal_abuse.aggregation.base import Aggregator, LabelModel, hard_labels
+from marginal_abuse.aggregation.bayesian import Bayesian
 from marginal_abuse.aggregation.confusion import ConfusionModel
 from marginal_abuse.aggregation.crowdkit import CrowdKit
 from marginal_abuse.aggregation.dawid_skene import DawidSkene
@@ -14,6 +15,7 @@ __all__ = [
     "Aggregation",
     "Aggregator",
     "Alarm",
+    "Bayesian",
     "ConfusionModel",
     "CrowdKit",
     "DawidSkene",

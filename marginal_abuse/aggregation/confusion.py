@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 TINY = 1e-10  # the floor of a probability whose logarithm is taken
-MAX_CELLS = 30_000_000  # raters × classes²
+MAX_CELLS = 10_000_000  # raters × classes²
 
 
 @dataclass(eq=False)
@@ -174,7 +175,11 @@ def normalise(weights: Floats) -> Floats:
 
 
 def softmax(scores: Floats) -> Floats:
-    return normalise(np.exp(scores - scores.max(axis=1, keepdims=True)))
+    # NumPy is several times slower to reduce short rows than to sweep over columns.
+    weights = scores - reduce(np.maximum, scores.T)[:, None]
+    np.exp(weights, out=weights)
+    weights /= np.einsum("ik->i", weights)[:, None]
+    return weights
 
 
 def log(probabilities: Floats) -> Floats:

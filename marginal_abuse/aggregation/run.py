@@ -11,6 +11,7 @@ import numpy as np
 
 from marginal_abuse.aggregation.alarms import Alarm, find_alarms
 from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
+from marginal_abuse.aggregation.bayesian import Bayesian
 from marginal_abuse.aggregation.crowdkit import MODELS, CrowdKit
 from marginal_abuse.aggregation.dawid_skene import DawidSkene
 from marginal_abuse.aggregation.majority import MajorityVote
@@ -27,6 +28,7 @@ METHODS: dict[str, Callable[..., Aggregator]] = {
     "dawid_skene": DawidSkene,
     "snorkel": Snorkel,
     "flyingsquid": FlyingSquid,
+    "bayesian": Bayesian,
     **{name: partial(CrowdKit, name) for name in MODELS},
 }
 

@@ -61,8 +61,8 @@ class Snorkel(Aggregator):
         votes, n_votes = vote_matrix(annotations), annotations.votes_per_rater()
         co_votes, co_rated = _pair_sums(votes), _pair_sums(rater_matrix(annotations))
         counts = count_votes(votes, VoteShare().predict_proba(annotations), n_classes)
-        anchor = normalise(counts.sum(axis=0))
-        mu = normalise(counts + anchor)
+        crowd = normalise(counts.sum(axis=0))
+        mu = normalise(counts + crowd)
 
         ridge = RIDGE * np.diag(prior)
         own_lhs = np.multiply.outer(n_votes / 2, np.outer(prior, prior)) + ridge
@@ -72,7 +72,6 @@ class Snorkel(Aggregator):
             gram = (weighted @ weighted.mT).reshape(len(mu), -1)
             lhs = co_rated(gram).reshape(mu.shape) + own_lhs
             rhs = co_votes(weighted.mT.reshape(-1, n_classes)).reshape(mu.shape).mT + own_rhs
-            crowd = (np.tensordot(n_votes, mu, 1) + RIDGE * anchor) / (n_votes.sum() + RIDGE)
             solved = normalise(np.linalg.solve(lhs, rhs + ridge @ crowd).clip(0, None))
             step = (solved - mu) / 2  # all raters move at once, so a full step would overshoot
             mu += step
