@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from marginal_abuse.aggregation.base import Floats, LabelModel, hard_labels
+from marginal_abuse.aggregation.base import Floats, LabelModel, hard_labels, leading
 from marginal_abuse.aggregation.majority import VoteShare
 from marginal_abuse.data.annotations import Annotations
 from marginal_abuse.errors import listed
@@ -36,21 +37,22 @@ def find_alarms(annotations: Annotations, model: LabelModel, probabilities: Floa
     """Compare a model's labels with the votes. Majority vote estimates nothing and raises none."""
     if isinstance(model, VoteShare):
         return []
-    labels = hard_labels(probabilities)
+    labels, counts = hard_labels(probabilities), annotations.class_counts().astype(np.float64)
     checks = {
-        "prevalence": _prevalence(annotations, labels),
-        "overturned": _overturned(annotations, labels),
+        "prevalence": _prevalence(annotations, counts, labels),
+        "overturned": _overturned(annotations, counts, labels),
         "convergence": _convergence(model),
         "overlap": _overlap(annotations),
     }
     return [Alarm(kind, message) for kind, messages in checks.items() for message in messages]
 
 
-def _prevalence(annotations: Annotations, labels: np.ndarray) -> Iterator[str]:
-    counts, n_items = annotations.class_counts(), annotations.n_items
-    leads = counts == counts.max(axis=1, keepdims=True)
+def _prevalence(
+    annotations: Annotations, counts: Floats, labels: NDArray[np.int64]
+) -> Iterator[str]:
+    leads, n_items = leading(counts), annotations.n_items
     # Ties may go either way, so the vote gives each class a range.
-    fewest, most = leads[leads.sum(axis=1) == 1].sum(axis=0), leads.sum(axis=0)
+    fewest, most = (leads & (leads.sum(axis=0) == 1)).sum(axis=1), leads.sum(axis=1)
     found = np.bincount(labels, minlength=annotations.n_classes)
     voted = np.clip(found, fewest, most)
     gap = np.abs(found - voted)
@@ -65,10 +67,11 @@ def _prevalence(annotations: Annotations, labels: np.ndarray) -> Iterator[str]:
         )
 
 
-def _overturned(annotations: Annotations, labels: np.ndarray) -> Iterator[str]:
-    counts, n_votes = annotations.class_counts(), annotations.votes_per_item()
-    unanimous = (counts.max(axis=1) == n_votes) & (n_votes > 1)
-    voted = counts.argmax(axis=1)
+def _overturned(
+    annotations: Annotations, counts: Floats, labels: NDArray[np.int64]
+) -> Iterator[str]:
+    voted, n_votes = counts.argmax(axis=1), annotations.votes_per_item()
+    unanimous = (counts[np.arange(len(counts)), voted] == n_votes) & (n_votes > 1)
     overturned = unanimous & (labels != voted)
     # By class, or the loss of a rare class would hide among the items of a common one.
     lost, had = (np.bincount(voted, mask) for mask in (overturned, unanimous))
@@ -108,11 +111,14 @@ def _overlap(annotations: Annotations) -> Iterator[str]:
 
 def _team_shares(annotations: Annotations) -> Floats:
     """The share of the votes in each set of raters that shared items connect."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    raters, same_item = annotations.rater_index, np.diff(annotations.item_index) == 0
-    ends = (raters[:-1][same_item], raters[1:][same_item])
-    links = coo_array((np.ones(len(ends[0]), dtype=bool), ends), shape=(annotations.n_raters,) * 2)
-    _, team = connected_components(links, directed=False)
-    return np.bincount(team, annotations.votes_per_rater()) / annotations.n_votes
+    raters, team = annotations.rater_index, np.arange(annotations.n_raters)
+    same_item = np.diff(annotations.item_index) == 0
+    first, second = raters[:-1][same_item], raters[1:][same_item]
+    while len(first):  # union-find; scipy.sparse.csgraph takes longer than this to import
+        np.minimum.at(team, np.maximum(first, second), np.minimum(first, second).astype(team.dtype))
+        while (team != team[team]).any():
+            team = team[team]
+        first, second = team[first], team[second]
+        first, second = first[first != second], second[first != second]
+    n_votes = np.bincount(team, annotations.votes_per_rater())
+    return n_votes[n_votes > 0] / annotations.n_votes

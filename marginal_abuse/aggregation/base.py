@@ -73,9 +73,14 @@ class Aggregator(ABC):
 
 def hard_labels(probabilities: Floats) -> NDArray[np.int64]:
     """The position of each item's likeliest class. A tie goes to the last, so to the positive."""
+    return probabilities.shape[1] - 1 - leading(probabilities)[::-1].argmax(axis=0)
+
+
+def leading(scores: Floats) -> NDArray[np.bool_]:
+    """Which classes have or share an item's top score, as [classes, items]."""
+    by_class = np.ascontiguousarray(scores.T)  # NumPy is slow to reduce many short rows
     # The margin keeps the order of a floating-point sum from deciding a tie.
-    tied = probabilities >= probabilities.max(axis=1, keepdims=True) - 1e-12
-    return probabilities.shape[1] - 1 - tied[:, ::-1].argmax(axis=1)
+    return by_class >= by_class.max(axis=0) - 1e-12
 
 
 def agreement_table(annotations: Annotations, probabilities: Floats) -> pl.DataFrame:

@@ -9,20 +9,18 @@ import polars as pl
 from numpy.typing import NDArray
 
 from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
-from marginal_abuse.aggregation.confusion import (
-    ConfusionModel,
-    check_steps,
+from marginal_abuse.aggregation.confusion import ConfusionModel, look_up, require_classes
+from marginal_abuse.aggregation.gold import gold_classes, item_keys
+from marginal_abuse.aggregation.majority import VoteShare
+from marginal_abuse.aggregation.matrices import (
     count_votes,
     log,
-    look_up,
     normalise,
-    require_classes,
     softmax,
     sum_evidence,
     vote_matrix,
 )
-from marginal_abuse.aggregation.gold import gold_classes, item_keys
-from marginal_abuse.aggregation.majority import VoteShare
+from marginal_abuse.aggregation.settings import check_steps
 from marginal_abuse.data.annotations import Annotations
 
 SUBTYPES = 4

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
-from marginal_abuse.aggregation.confusion import (
-    ConfusionModel,
-    check_steps,
+from marginal_abuse.aggregation.confusion import ConfusionModel
+from marginal_abuse.aggregation.majority import VoteShare
+from marginal_abuse.aggregation.matrices import (
     normalise,
     require_room,
 )
-from marginal_abuse.aggregation.majority import VoteShare
+from marginal_abuse.aggregation.settings import check_steps
 from marginal_abuse.data.annotations import Annotations
 from marginal_abuse.errors import UserError, listed
 

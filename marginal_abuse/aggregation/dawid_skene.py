@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from marginal_abuse.aggregation.base import Aggregator, LabelModel
-from marginal_abuse.aggregation.confusion import (
-    ConfusionModel,
-    check_steps,
+from marginal_abuse.aggregation.confusion import ConfusionModel
+from marginal_abuse.aggregation.crowdkit import align, quietly, to_frame
+from marginal_abuse.aggregation.matrices import (
     normalise,
     require_room,
 )
-from marginal_abuse.aggregation.crowdkit import align, quietly, to_frame
+from marginal_abuse.aggregation.settings import check_steps
 from marginal_abuse.data.annotations import Annotations
 
 TOLERANCE = 1e-5  # gain in log-likelihood a vote; crowd-kit's default

@@ -1,14 +1,6 @@
 """Labels that are known to be right."""
 
-import logging
-import os
-from collections.abc import Mapping
-
 import numpy as np
-import polars as pl
-from numpy.typing import NDArray
-
-from marginal_abuse.data.annotations import Annotations
 
 
 def gold_classes(annotations, gold):

@@ -6,18 +6,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
-from marginal_abuse.aggregation.confusion import (
-    ConfusionModel,
-    check_prior,
-    check_steps,
-    class_prior,
+from marginal_abuse.aggregation.confusion import ConfusionModel, shrink
+from marginal_abuse.aggregation.majority import VoteShare
+from marginal_abuse.aggregation.matrices import (
+    NARROW,
     count_votes,
+    gram,
     normalise,
     rater_matrix,
-    shrink,
     vote_matrix,
 )
-from marginal_abuse.aggregation.majority import VoteShare
+from marginal_abuse.aggregation.settings import check_prior, check_steps, class_prior
 from marginal_abuse.data.annotations import Annotations
 
 if TYPE_CHECKING:
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 
 RIDGE = 5.0  # the crowd's matrix weighs as much as this many shared items
 TOLERANCE = 1e-5  # mean change of a confusion-matrix cell in one step
+_Product = Callable[[Floats], Floats]
 
 
 class Snorkel(Aggregator):
@@ -59,7 +59,7 @@ class Snorkel(Aggregator):
     def fit(self, annotations: Annotations) -> LabelModel:
         prior, n_classes = class_prior(annotations, self.prior), annotations.n_classes
         votes, n_votes = vote_matrix(annotations), annotations.votes_per_rater()
-        co_votes, co_rated = _pair_sums(votes), _pair_sums(rater_matrix(annotations))
+        co_votes, co_rated = _pair_sums(annotations, votes)
         counts = count_votes(votes, VoteShare().predict_proba(annotations), n_classes)
         crowd = normalise(counts.sum(axis=0))
         mu = normalise(counts + crowd)
@@ -69,11 +69,13 @@ class Snorkel(Aggregator):
         own_rhs = prior[:, None] * counts.sum(axis=1, keepdims=True) / 2
         for _ in range(self.n_iter):
             weighted = prior[:, None] * mu
-            gram = (weighted @ weighted.mT).reshape(len(mu), -1)
-            lhs = co_rated(gram).reshape(mu.shape) + own_lhs
+            outer = (weighted @ weighted.mT).reshape(len(mu), -1)
+            lhs = co_rated(outer).reshape(mu.shape) + own_lhs
             rhs = co_votes(weighted.mT.reshape(-1, n_classes)).reshape(mu.shape).mT + own_rhs
-            solved = normalise(np.linalg.solve(lhs, rhs + ridge @ crowd).clip(0, None))
-            step = (solved - mu) / 2  # all raters move at once, so a full step would overshoot
+            solved = np.linalg.solve(lhs, rhs + ridge @ crowd)
+            solved += (1 - solved.sum(axis=2, keepdims=True)) / n_classes  # rows must sum to 1
+            # All raters move at once, so a full step would overshoot.
+            step = (normalise(solved.clip(0)) - mu) / 2
             mu += step
             if converged := bool(np.abs(step).mean() < TOLERANCE):
                 break
@@ -83,12 +85,17 @@ class Snorkel(Aggregator):
         )
 
 
-def _pair_sums(matrix: "csr_array") -> Callable[[Floats], Floats]:
-    """x ↦ (MᵀM without its diagonal) · x, for a 0/1 matrix M."""
-    n_rows, n_columns = matrix.shape
-    if n_columns**2 < matrix.nnz < 20 * n_rows:  # MᵀM is small, and quick to form
-        pairs = (matrix.T @ matrix).toarray()
-        np.fill_diagonal(pairs, 0)
-        return lambda x: pairs @ x
+def _pair_sums(annotations: Annotations, votes: "csr_array") -> tuple[_Product, _Product]:
+    """Multiplication by the counts n · O and by n, which are zero where a = b."""
+    if votes.shape[1] > NARROW:
+        return _unformed(votes), _unformed(rater_matrix(annotations))
+    co_votes = gram(votes)
+    np.fill_diagonal(co_votes, 0)
+    co_rated = co_votes.reshape((annotations.n_raters, annotations.n_classes) * 2).sum(axis=(1, 3))
+    return lambda x: co_votes @ x, lambda x: co_rated @ x
+
+
+def _unformed(matrix: "csr_array") -> _Product:
+    """x ↦ (MᵀM less its diagonal) · x for a 0/1 matrix, without forming MᵀM."""
     diagonal = matrix.sum(axis=0)[:, None]
     return lambda x: matrix.T @ (matrix @ x) - diagonal * x

@@ -1,20 +1,21 @@
 """FlyingSquid's triplet method, for raters who each see a few of the items."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
-from marginal_abuse.aggregation.confusion import (
+from marginal_abuse.aggregation.confusion import ConfusionModel, shrink
+from marginal_abuse.aggregation.matrices import (
+    NARROW,
     TINY,
-    ConfusionModel,
-    check_prior,
-    class_prior,
+    gram,
     normalise,
     rater_matrix,
     require_room,
-    shrink,
 )
+from marginal_abuse.aggregation.settings import check_prior, class_prior
 from marginal_abuse.data.annotations import Annotations
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class FlyingSquid(Aggregator):
             rate = np.bincount(annotations.rater_index, chose) / n_votes
             if k == 0 or n_classes > 2:  # two classes have the same J
                 centred = chose - rate[annotations.rater_index]
-                skill = _loadings(annotations, centred, n_pairs) / np.sqrt(p * (1 - p))
+                skill = _loadings(annotations, centred, n_pairs) / np.sqrt(p * (1 - p) + TINY)
             hits[:, k], false_alarms[:, k] = rate + (1 - p) * skill, rate - p * skill
 
         hits, right = hits.clip(0, 1)[:, :, None], np.eye(n_classes)
@@ -101,14 +102,12 @@ def _loadings(annotations: Annotations, centred: Floats, n_pairs: Floats) -> Flo
 
 def _partner_sums(matrix: "csr_array") -> Floats:
     """For S = MᵀM, each rater a's Σ S[a, b] and Σ S[a, b]² over b ≠ a, as [2, raters]."""
-    n_items, n_raters = matrix.shape
-    own = matrix.power(2).sum(axis=0)
-    if matrix.nnz > n_items * n_raters / 4:  # no larger when dense, and many times faster
-        matrix = matrix.toarray()
-        by_rater = matrix.T
+    n_raters, own = matrix.shape[1], np.bincount(matrix.indices, matrix.data**2)
+    blocks: Iterable[Any]
+    if n_raters <= NARROW:
+        blocks = [gram(matrix)]
     else:
-        by_rater = matrix.T.tocsr()
-    size = max(1, BLOCK_CELLS // n_raters)
-    blocks = (by_rater[start : start + size] @ matrix for start in range(0, n_raters, size))
+        by_rater, size = matrix.T.tocsr(), max(1, BLOCK_CELLS // n_raters)
+        blocks = (by_rater[start : start + size] @ matrix for start in range(0, n_raters, size))
     sums = np.hstack([[block.sum(axis=1), (block**2).sum(axis=1)] for block in blocks])
     return sums - [own, own**2]
