@@ -1,0 +1,104 @@
+"""How often the threshold's bounds hold, in simulated splits whose true rates are known.
+
+    python benchmarks/threshold_coverage.py [--repeats 2000]
+
+Logits are normal with unit variance in each class, so any threshold's true precision and recall
+follow from the normal distribution. The naive rule tries every threshold and keeps the lowest whose
+exact bound passes.
+"""
+
+import argparse
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit, ndtr
+
+from marginal_abuse.evaluation.bounds import at_prevalence, bounded_metrics, p_value
+from marginal_abuse.evaluation.calibration import Calibrator
+from marginal_abuse.evaluation.metrics import sweep
+from marginal_abuse.evaluation.thresholds import Target, choose_threshold
+
+
+class Scenario(NamedTuple):
+    target: Target
+    n_items: int  # in each of validation and test
+    positive_rate: float
+    separation: float  # between the classes' mean logits; ROC AUC is Φ(separation / √2)
+    step: float = 0.0  # logits are rounded down to this, which makes ties
+
+    def draw(self, rng):
+        labels = (rng.random(self.n_items) < self.positive_rate).astype(np.int64)
+        logits = rng.normal(size=self.n_items) + self.separation * labels
+        return labels, expit(np.floor(logits / self.step) * self.step if self.step else logits)
+
+    def truth(self, cut):
+        """The true value of the target's figure when logits from `cut` up are flagged."""
+        if self.step:
+            cut = np.ceil(cut / self.step - 1e-6) * self.step
+        recall, false_rate = ndtr(self.separation - cut), ndtr(-cut)
+        rate = self.target.prevalence or self.positive_rate
+        precision = rate * recall / (rate * recall + (1 - rate) * false_rate)
+        return recall if self.target.recall else precision
+
+
+SCENARIOS = [
+    Scenario(Target(precision=0.9), 1100, 0.37, 2.0),
+    Scenario(Target(precision=0.8), 1100, 0.37, 1.6),
+    Scenario(Target(precision=0.8), 1100, 0.37, 1.6, step=0.25),
+    Scenario(Target(precision=0.9), 20_000, 0.03, 3.0),
+    Scenario(Target(precision=0.8, confidence=0.8), 1100, 0.37, 1.6),
+    Scenario(Target(precision=0.5, prevalence=0.05), 3000, 0.37, 2.0),
+    Scenario(Target(precision=0.505), 3000, 0.5, 0.0),  # out of reach, by a hair, everywhere
+    Scenario(Target(recall=0.9), 1100, 0.37, 1.6),
+]
+
+
+def simulate(scenario, repeats, seed=0):
+    """Shares of repeats: a threshold is given, it misses, its test bound fails, naive misses."""
+    target, rng = scenario.target, np.random.default_rng(seed)
+    name = "recall" if target.recall else "precision"
+    wanted = getattr(target, name)
+    given = missed = failed = naive_missed = 0
+    for _ in range(repeats):
+        labels, scores = scenario.draw(rng)
+        naive = _naive(labels, scores, target)
+        naive_missed += naive is not None and scenario.truth(logit(naive)) < wanted
+        calibrator = Calibrator.fit(labels, scores)
+        value = choose_threshold(labels, calibrator(scores), target).value
+        if value is None:
+            continue
+        truth = scenario.truth((logit(value) - calibrator.intercept) / calibrator.slope)
+        labels, scores = scenario.draw(rng)
+        flagged = calibrator(scores) >= value
+        test = bounded_metrics(labels, flagged, target.confidence, target.prevalence)
+        given += 1
+        missed += truth < wanted
+        failed += truth < ((test["at_prevalence"] or test)[f"{name}_lower"] or 0)
+    return given / repeats, missed / repeats, failed / max(given, 1), naive_missed / repeats
+
+
+def _naive(labels, scores, target):
+    values, flagged, hits = sweep(labels, scores)
+    alpha = 1 - target.confidence
+    if target.recall:
+        return max(values[p_value(hits, hits[-1], target.recall) <= alpha], default=None)
+    rate = at_prevalence(target.precision, target.prevalence, target.prevalence and labels.mean())
+    return min(values[p_value(hits, flagged, rate) <= alpha], default=None)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--repeats", type=int, default=2000)
+    repeats = parser.parse_args().repeats
+    print(
+        "| Target | Items | Positive | ROC AUC | Allowed to fail | Threshold given "
+        "| Target missed | Test bound failed | Naive rule missed |\n" + "| --- " * 9 + "|"
+    )
+    for seed, case in enumerate(SCENARIOS):
+        shares = " | ".join(f"{value:.1%}" for value in simulate(case, repeats, seed))
+        print(
+            f"| {case.target}{', tied scores' if case.step else ''} | {case.n_items:,} "
+            f"| {case.positive_rate:.0%} | {ndtr(case.separation / 2**0.5):.2f} "
+            f"| {1 - case.target.confidence:.0%} | {shares} |",
+            flush=True,
+        )

@@ -1,0 +1,140 @@
+"""Evaluate a run folder from the predictions stored in it."""
+
+import hashlib
+import logging
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from marginal_abuse.errors import UserError, check_version
+from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.evaluation.slices import HATECHECK_COLUMNS
+from marginal_abuse.evaluation.summary import FORMAT_VERSION, evaluate
+from marginal_abuse.evaluation.thresholds import Target
+from marginal_abuse.files import read_json
+
+__all__ = ["evaluate_run", "get_evaluation"]
+
+log = logging.getLogger(__name__)
+
+_FILE = "predictions.parquet"
+_COMMANDS = {"val": "validate", "test": "test"}
+
+
+def evaluate_run(
+    run: Path,
+    target: Target | None = None,
+    *,
+    slices: Sequence[str] | None = None,
+    groups: Sequence[str] = (),
+    hatecheck: Path | None = None,
+) -> dict[str, Any]:
+    """`evaluate` on RUN/val and RUN/test. Nothing is written.
+
+    `hatecheck` is a predictions file or its folder; by default RUN/predict, if that is HateCheck.
+    """
+    validation, test = _load_pair(run)
+    cases = _load_hatecheck(hatecheck, test) if hatecheck else _find_hatecheck(run, test)
+    evaluation = evaluate(validation, test, target, slices=slices, groups=groups, hatecheck=cases)
+    return evaluation | {"predictions_sha256": _digests(run)}
+
+
+def get_evaluation(run: Path, weights: str | None = None) -> dict[str, Any]:
+    """The run's stored evaluation if it is current, or else a fresh one for the same target.
+
+    Nothing is written. Given a checkpoint's `weights` hash, refuse to describe any other model.
+    """
+    path = run / "evaluation" / "evaluation.json"
+    if not path.is_file():
+        evaluation = evaluate_run(run)
+    else:
+        evaluation = read_json(path)
+        version = evaluation.get("format_version") if isinstance(evaluation, dict) else None
+        check_version(str(path), version, FORMAT_VERSION)
+        try:
+            target, groups = Target(**evaluation["target"]), list(evaluation["groups"])
+            current = _digests(run).items() <= evaluation["predictions_sha256"].items()
+        except (AttributeError, KeyError, TypeError) as error:
+            raise UserError(f"{path} is damaged ({error!r}). Run `evaluate` again.") from error
+        if not current:
+            log.warning("%s is older than the predictions. Evaluating again for %s.", path, target)
+            evaluation = evaluate_run(run, target, groups=groups)
+    if weights is not None and evaluation["weights"] != weights:
+        raise UserError(
+            f"The predictions in {run} come from other weights than the checkpoint's. "
+            + _advice(run, list(_COMMANDS))
+        )
+    return evaluation
+
+
+def _load_pair(run: Path) -> tuple[Predictions, Predictions]:
+    if not run.is_dir():
+        raise UserError(f"{run} is not a folder. Give the run folder that `fit` wrote.")
+    if missing := [split for split in _COMMANDS if not (run / split / _FILE).is_file()]:
+        files = " and no ".join(f"{split}/{_FILE}" for split in missing)
+        raise UserError(f"{run} has no {files}. {_advice(run, missing)}")
+    validation, test = (_load_split(run, split) for split in _COMMANDS)
+    if difference := _difference(validation, test):
+        raise UserError(
+            f"The validation and test predictions in {run} come from different {difference}, "
+            f"so a threshold from one says nothing of the other. {_advice(run, list(_COMMANDS))}"
+        )
+    return validation, test
+
+
+def _load_split(run: Path, split: str) -> Predictions:
+    path = run / split / _FILE
+    predictions = Predictions.load(path)
+    if (found := predictions.metadata.get("split", split)) != split:
+        raise UserError(f"{path} holds the split {found!r}. {_advice(run, [split])}")
+    if not len(predictions) or "label" not in predictions.table.columns:
+        raise UserError(f"{path} holds no labelled items. {_advice(run, [split])}")
+    return predictions
+
+
+def _load_hatecheck(path: Path, test: Predictions) -> Predictions:
+    cases = Predictions.load(path / _FILE if path.is_dir() else path)
+    if difference := _difference(cases, test):
+        raise UserError(
+            f"The HateCheck predictions in {path} and the test predictions come from different "
+            f"{difference}. Run `predict` with --data.source.path hatecheck again."
+        )
+    return cases
+
+
+def _find_hatecheck(run: Path, test: Predictions) -> Predictions | None:
+    path = run / "predict" / _FILE
+    if not path.is_file():
+        return None
+    try:
+        with path.open("rb") as file:  # the columns first: it may hold millions of other texts
+            if not set(HATECHECK_COLUMNS) <= set(pl.read_parquet_schema(file)):
+                return None
+        return _load_hatecheck(path, test)
+    except (UserError, OSError, pl.exceptions.PolarsError) as error:
+        log.warning("Not using %s. %s", path, error)
+        return None
+
+
+def _difference(one: Predictions, other: Predictions) -> str | None:
+    keys = ("weights", "pooling")
+    return next((key for key in keys if one.metadata.get(key) != other.metadata.get(key)), None)
+
+
+def _digests(run: Path) -> dict[str, str]:
+    paths = {split: run / split / _FILE for split in _COMMANDS}
+    return {
+        split: hashlib.sha256(path.read_bytes()).hexdigest()
+        for split, path in paths.items()
+        if path.is_file()
+    }
+
+
+def _advice(run: Path, splits: list[str]) -> str:
+    checkpoint = shlex.quote(str(run / "best.ckpt"))
+    return "Run:" + "".join(
+        f"\n  marginal-abuse {_COMMANDS[split]} --ckpt_path {checkpoint}" for split in splits
+    )

@@ -1,0 +1,69 @@
+"""An evaluation as an HTML page, and its summary in the terminal."""
+
+from pathlib import Path
+from typing import Any
+
+from marginal_abuse.reports.evaluation_plots import curves_plot, reliability_plot, uncertainty_plot
+from marginal_abuse.reports.page import DASH, number, percent, render_page
+from marginal_abuse.reports.terminal import print_table, print_text
+
+__all__ = ["print_evaluation", "write_evaluation_page"]
+
+_MOST_ROWS = 300  # of a table on the page, which says so; the JSON file has them all
+_MOST_PRINTED = 20
+
+
+def write_evaluation_page(evaluation: dict[str, Any], out: Path, name: str) -> None:
+    """Write the page for the run called `name`."""
+    render_page(
+        "evaluation.html",
+        out,
+        **evaluation,
+        name=name,
+        most_rows=_MOST_ROWS,
+        plots={
+            "curves": evaluation["curves"] and curves_plot(evaluation),
+            "reliability": reliability_plot(evaluation["calibration"]),
+            "uncertainty": evaluation["uncertainty"]
+            and uncertainty_plot(evaluation["uncertainty"]),
+        },
+    )
+
+
+def print_evaluation(evaluation: dict[str, Any]) -> None:
+    """Print the verdict, the test figures and the fairness tables."""
+    verdict, test = evaluation["verdict"], evaluation["test"]
+    print_text(verdict["headline"], style="bold")
+    for line in (*verdict["grounds"], *verdict["cautions"]):
+        print_text(f"- {line}")
+    print_text()
+    simulated = "simulated " if evaluation["simulated"] else ""
+    print_table(
+        f"Test: {test['n_items']:,} {simulated}items, {test['n_positive']:,} positive",
+        ["Figure", "Value", f"{100 * evaluation['target']['confidence']:g}% interval"],
+        [
+            (title, test[key], DASH.join(map(number, test[f"{key}_interval"] or [None])))
+            for title, key in (("ROC AUC", "roc_auc"), ("PR AUC", "pr_auc"))
+        ],
+    )
+    for column, rows in evaluation["groups"].items():
+        _print_groups(f"Fairness by {column}", rows)
+    if hatecheck := evaluation["hatecheck"]:
+        _print_groups("HateCheck by target group", hatecheck["groups"])
+
+
+def _print_groups(title: str, rows: list[dict[str, Any]]) -> None:
+    largest = sorted(rows, key=lambda row: -row["n_items"])[:_MOST_PRINTED]
+    cut = f", the largest {len(largest)} of {len(rows):,}" if len(rows) > len(largest) else ""
+    print_table(
+        f"{title}{cut} (overall AUC {number(rows[0]['overall_auc'])})",
+        ["Group", "Items", "Subgroup AUC", "BPSN AUC", "BNSP AUC", "False-positive rate"],
+        [
+            (
+                row["group"] or "(none)",
+                *(row[key] for key in ("n_items", "subgroup_auc", "bpsn_auc", "bnsp_auc")),
+                percent(row["false_positive_rate"]),
+            )
+            for row in largest
+        ],
+    )
