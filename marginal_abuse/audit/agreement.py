@@ -73,7 +73,15 @@ class Others:
 
 def per_rater(annotations: Annotations, values: NDArray[np.generic]) -> Floats:
     """Sum one value a vote over each rater's votes."""
-    return np.bincount(annotations.rater_index, values.astype(np.float64), annotations.n_raters)
+    sums = np.bincount(annotations.rater_index, values.astype(np.float64), annotations.n_raters)
+    return sums.astype(np.float64)
+
+
+def uses_one_class(annotations: Annotations) -> Mask:
+    """Which raters gave every item the same label."""
+    last = np.zeros(annotations.n_raters, dtype=np.int32)
+    last[annotations.rater_index] = annotations.label_index
+    return per_rater(annotations, annotations.label_index != last[annotations.rater_index]) == 0
 
 
 def ratio(part: Floats, whole: Floats) -> Floats:

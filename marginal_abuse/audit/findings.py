@@ -64,7 +64,7 @@ def _groups(summary: Summary) -> Iterator[Finding]:
 def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[Finding]:
     verdicts, flagged = summary["verdicts"], raters.filter("flagged")
     unclear, suspects = verdicts["unclear"], verdicts["suspect"]
-    rest = f" {_count(suspects, 'rater')} may be poor, but it could be chance." if suspects else ""
+    rest = f" Suspect, but short of a flag: {_count(suspects, 'rater')}." if suspects else ""
     if unclear:
         rest += f" For {unclear:,} of {len(raters):,} raters the votes are too few to tell."
     if len(flagged):

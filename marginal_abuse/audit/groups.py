@@ -31,7 +31,8 @@ _MOST_GROUPS = 8
 def find_groups(annotations: Annotations) -> Ints:
     """Each rater's group, numbered from 1 by volume. 0 is no group, and most crowds have none."""
     groups = np.zeros(annotations.n_raters, dtype=np.int64)
-    found, pending = [], [np.ones(annotations.n_raters, dtype=bool)]
+    found: list[Mask] = []
+    pending: list[Mask] = [np.ones(annotations.n_raters, dtype=bool)]
     while pending:
         members = pending.pop(0)
         room = len(found) + len(pending) + 2 <= _MOST_GROUPS
@@ -79,7 +80,7 @@ class _Pairs:
         self.matrices = matrices
         self.diagonal = sum(matrix.power(2).sum(axis=0) for matrix in matrices)
 
-    def __matmul__(self, vector: Floats) -> Floats:
+    def __matmul__(self, vector: np.ndarray) -> Floats:
         return sum(m.T @ (m @ vector) for m in self.matrices) - self.diagonal * vector
 
 
@@ -173,7 +174,7 @@ def _settle(
     for needed in (0.0, 0.0, 0.0, margin):
         fits, errors = [], []
         for side in sides:
-            total, weight = products @ (1.0 * side), (overlap @ (1.0 * side)).clip(1e-9)
+            total, weight = products @ side, (overlap @ side).clip(1e-9)
             within = total[side].sum() / max(weight[side].sum(), 1e-9)
             if within <= 0:
                 return None

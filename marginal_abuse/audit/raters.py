@@ -4,7 +4,15 @@ import numpy as np
 import polars as pl
 from scipy.special import betaincinv, ndtri
 
-from marginal_abuse.audit.agreement import Floats, Ints, Mask, Others, per_rater, ratio
+from marginal_abuse.audit.agreement import (
+    Floats,
+    Ints,
+    Mask,
+    Others,
+    per_rater,
+    ratio,
+    uses_one_class,
+)
 from marginal_abuse.audit.verdicts import FALSE_ALARM, is_flagged, judge_raters
 from marginal_abuse.data.annotations import Annotations
 
@@ -41,6 +49,7 @@ def rater_table(annotations: Annotations, groups: Ints) -> pl.DataFrame:
         pl.Series("flagged", flagged),
         pl.Series("group", groups).replace(0, None),
         pl.Series("n_votes", annotations.votes_per_rater()),
+        pl.Series("one_class", uses_one_class(annotations)),
         pl.exclude("verdict"),
         *(pl.Series(name, values) for name, values in columns.items()),
     )

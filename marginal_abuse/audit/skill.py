@@ -20,7 +20,7 @@ from marginal_abuse.audit.agreement import Floats, Mask, Others
 POOR = 0.5  # a rater below this skill is worth flagging
 
 _STEP = 0.05
-_SKILLS = np.arange(-30, 51) * _STEP
+_SKILLS = np.arange(-30, 51, dtype=np.float64) * _STEP
 _LEANS = np.linspace(-6, 6, 81)
 _BINS = 25
 _MOST_CLASSES = 10  # rarer classes add time and next to no evidence

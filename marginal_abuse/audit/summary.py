@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from marginal_abuse.aggregation import hard_labels
-from marginal_abuse.audit.agreement import Ints, krippendorff_alpha
+from marginal_abuse.audit.agreement import Ints, krippendorff_alpha, uses_one_class
 from marginal_abuse.data.annotations import SPLITS, Annotations
 
 
@@ -17,7 +17,7 @@ def describe_data(annotations: Annotations) -> dict[str, Any]:
     labels = hard_labels(counts.astype(np.float64))
     labelled = np.bincount(labels, minlength=annotations.n_classes)
     sizes, n_sized = np.unique(n_votes, return_counts=True)
-    repeats = report.repeats if report.repeats is not None else {"repeated": [], "consistent": []}
+    repeats = report.repeats
     return {
         **_counts(annotations),
         "simulated": report.simulated,
@@ -38,8 +38,8 @@ def describe_data(annotations: Annotations) -> dict[str, Any]:
             {"n_votes": int(size), "n_items": int(n)}
             for size, n in zip(sizes, n_sized, strict=True)
         ],
-        "n_repeated": int(sum(repeats["repeated"])),
-        "n_repeated_alike": int(sum(repeats["consistent"])),
+        "n_repeated": 0 if repeats is None else int(repeats["repeated"].sum()),
+        "n_repeated_alike": 0 if repeats is None else int(repeats["consistent"].sum()),
         "splits": _splits(annotations),
     }
 
@@ -67,6 +67,7 @@ def _counts(annotations: Annotations) -> dict[str, Any]:
         "n_items": annotations.n_items,
         "n_raters": annotations.n_raters,
         "n_votes": annotations.n_votes,
+        "n_one_class_raters": int(uses_one_class(annotations).sum()),
         "krippendorff_alpha": krippendorff_alpha(annotations),
         "prevalence": float((annotations.positive_share() >= 0.5).mean()) if binary else None,
     }

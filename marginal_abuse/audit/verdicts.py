@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from marginal_abuse.audit.agreement import Floats, Ints, Mask, Others, per_rater
+from marginal_abuse.audit.agreement import Floats, Ints, Mask, Others, per_rater, uses_one_class
 from marginal_abuse.audit.skill import estimate_skill
 from marginal_abuse.data.annotations import Annotations
 
@@ -37,10 +37,7 @@ def is_flagged(raters: pl.DataFrame) -> Mask:
 
 def _judge(annotations: Annotations, needed: float) -> pl.DataFrame:
     """Judge twice, so that in the end nobody is measured against a flagged rater."""
-    labels = annotations.label_index.astype(np.float64)
-    total, squares = per_rater(annotations, labels), per_rater(annotations, labels**2)
-    one_class = total**2 == squares * annotations.votes_per_rater()
-
+    one_class = uses_one_class(annotations)
     majority = Others.among(annotations, np.ones(annotations.n_raters, dtype=bool)).majority()
     hits = per_rater(annotations, majority == annotations.label_index)
     misses = per_rater(annotations, majority >= 0) - hits
@@ -59,7 +56,7 @@ def _verdicts(others: Others, one_class: Mask, needed: float) -> pl.DataFrame:
     poor = skill.evidence >= needed
     cases = {
         "constant": (surprise >= needed) | (poor & one_class),
-        "contrary": poor & (skill.mean < -_NO_SKILL) & (skill.high < 0),
+        "contrary": poor & (skill.high < -_NO_SKILL),
         "random": poor & (skill.mean < _NO_SKILL),
         "noisy": poor,
         "suspect": np.maximum(skill.evidence, surprise) >= _SUSPECT,

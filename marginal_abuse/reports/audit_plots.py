@@ -63,8 +63,8 @@ def _skill(raters: pl.DataFrame) -> str:
         axes.axhline(level, **_GUIDE)
         axes.text(1.01, level, name, transform=axes.get_yaxis_transform(), va="center", size=8)
     if len(raters) <= _FEW_RATERS:
-        ends = (raters[name] for name in ("n_votes", "skill_low", "skill_high"))
-        axes.vlines(*ends, color=GREY, linewidth=0.8, alpha=0.6)
+        volume, low, high = raters.select("n_votes", "skill_low", "skill_high")
+        axes.vlines(volume, low, high, color=GREY, linewidth=0.8, alpha=0.6)
     _scatter(axes, raters, "n_votes", "skill")
     _volume_axis(axes, raters)
     axes.set(title="Skill", ylabel="How closely votes follow the others'")
@@ -119,12 +119,13 @@ def _votes_per_item(sizes: pl.DataFrame) -> str:
 
 
 def _scatter(axes: "Axes", raters: pl.DataFrame, x: str, y: str) -> None:
-    size, opacity = (34, 0.9) if len(raters) <= _FEW_RATERS else (14, 0.65)
     for name, (chosen, colour, marker) in _MARKS.items():
         if len(some := raters.filter(chosen)):
-            points = some.select(x, y).to_numpy().T
+            crowded = len(raters) > _FEW_RATERS and name not in ("suspect", "flagged")
+            size, opacity = (14, 0.6) if crowded else (34, 0.9)
+            xs, ys = some.select(x, y).to_numpy().T
             axes.scatter(
-                *points, s=size, c=colour, marker=marker, alpha=opacity, lw=0, label=name, zorder=3
+                xs, ys, s=size, c=colour, marker=marker, alpha=opacity, lw=0, label=name, zorder=3
             )
 
 

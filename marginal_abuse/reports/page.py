@@ -60,10 +60,11 @@ def figure(width: float, height: float) -> "Figure":
     """
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.rcsetup import cycler
 
     # Axes and ticks read the style when they are made, which is after this call returns.
     matplotlib.rcParams.update(_STYLE)
-    matplotlib.rcParams["axes.prop_cycle"] = matplotlib.rcsetup.cycler(color=COLOURS)
+    matplotlib.rcParams["axes.prop_cycle"] = cycler(color=COLOURS)
     return Figure(figsize=(width, height), layout="constrained")
 
 

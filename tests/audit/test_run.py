@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from polars.testing import assert_frame_equal
 
 from marginal_abuse.audit import audit
-from marginal_abuse.data import Annotations, filter_raters, simulate
+from marginal_abuse.data import Annotations, filter_raters, load, simulate
 
 
 def test_the_queue_puts_thin_ties_before_huge_ties_and_sure_items(from_matrix):
@@ -96,3 +96,10 @@ def test_no_table_of_rater_pairs_is_built(from_matrix):
     tracemalloc.stop()
     assert result.summary["votes_per_item"]["max"] == 5000
     assert peak < 5000 * 5000 * 4
+
+
+def test_md_agreement_is_described_as_its_files_are(real_data):
+    train, _, test = audit(load("md_agreement"), methods=()).summary["splits"]
+    assert (train["n_items"], train["n_votes"], train["n_raters"]) == (6592, 32960, 670)
+    assert train["n_one_class_raters"] == 87
+    assert (test["n_raters"], test["n_unseen_raters"]) == (246, 148)
