@@ -87,6 +87,8 @@ def _ordered(cells: pl.Series) -> pl.Series | None:
 
 def _ranges(values: pl.Series) -> pl.Series:
     """Name each value by its range. Ranges hold about equally many items, and split no ties."""
+    if values.dtype.is_float():
+        values = values.round_sig_figs(6)
     value = pl.col("value")
     which = (value.rank("min").cast(pl.Int64) - 1) * _N_RANGES // value.count()
     least, most = (end.over(which).cast(pl.String) for end in (value.min(), value.max()))

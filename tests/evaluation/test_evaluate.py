@@ -1,0 +1,158 @@
+import json
+from dataclasses import replace
+
+import polars as pl
+import pytest
+
+from marginal_abuse.errors import UserError
+from marginal_abuse.evaluation.calibration import Calibrator
+from marginal_abuse.evaluation.run import get_evaluation
+from marginal_abuse.evaluation.summary import evaluate
+from marginal_abuse.evaluation.thresholds import Target
+from tests.evaluation.synthetic import hatecheck, predictions, scored, write_run
+
+
+@pytest.fixture
+def run(tmp_path):
+    return write_run(tmp_path / "run")
+
+
+def stored(run):
+    return json.loads((run / "evaluation" / "evaluation.json").read_text(encoding="utf-8"))
+
+
+def changed(run, **columns):
+    return replace(run, table=run.table.with_columns(**columns))
+
+
+def test_no_flags_give_a_threshold_that_reproduces_the_test_figures(cli, run):
+    result = cli("evaluate", run)
+    assert result.status == 0
+    assert "No target was given" in result.out
+    found, test = stored(run), predictions(seed=2)
+    flagged = Calibrator.from_state(found["calibrator"])(test.scores) >= found["threshold"]["value"]
+    assert found["threshold"]["test"]["precision"] == test.labels[flagged].mean()
+    low, high = found["test"]["pr_auc_interval"]
+    assert low < found["test"]["pr_auc"] < high
+    assert (found["format_version"], found["weights"], found["hatecheck"]) == (1, "abc", None)
+    assert get_evaluation(run, "abc") == found
+
+
+@pytest.mark.parametrize("goal", [{}, {"precision": 0.5, "prevalence": 0.1}, {"recall": 0.8}])
+def test_test_labels_change_no_threshold_and_no_calibrator(goal):
+    val, test = predictions(seed=1), predictions(seed=2)
+    flip = {name: 1 - pl.col(name) for name in ("label", "soft_label")}
+    before, after = (evaluate(val, each, Target(**goal)) for each in (test, changed(test, **flip)))
+    assert before["calibrator"] == after["calibrator"]
+    assert before["threshold"]["value"] == after["threshold"]["value"] > 0
+    assert before["threshold"]["test"] != after["threshold"]["test"]
+    assert evaluate(changed(val, **flip), test)["calibrator"] != before["calibrator"]
+
+
+def test_row_order_changes_no_decision_and_no_interval():
+    pair = predictions(seed=1), predictions(seed=2)
+    before = evaluate(*pair)
+    after = evaluate(*(replace(each, table=each.table.reverse()) for each in pair))
+    assert (before["calibrator"], before["threshold"]) == (after["calibrator"], after["threshold"])
+    assert before["test"]["pr_auc_interval"] == after["test"]["pr_auc_interval"]
+
+
+@pytest.mark.parametrize(
+    ("val_noise", "test", "precision", "status", "words"),
+    [
+        (0.8, predictions(seed=2), 0.8, "fit", "Fit to ship for 80% precision"),
+        (0.8, predictions(seed=2, noise=4), 0.8, "unfit", "reaches only"),
+        (0.8, scored([1] * 7 + [0] * 43, [0.99] * 10 + [0.01] * 40), 0.8, "unproven", "70.0%"),
+        (0.8, predictions(seed=2, noise=100), 0.8, "unfit", "chance"),
+        (0.8, scored([0, 0], [0.1, 0.9]), 0.8, "unproven", "cannot measure"),
+        (0.8, predictions(seed=2), 0.1, "unfit", "flags every item"),
+        (4, predictions(seed=2, noise=4), 0.9, "unfit", "no threshold"),
+    ],
+)
+def test_the_verdict(val_noise, test, precision, status, words):
+    found = evaluate(predictions(seed=1, noise=val_noise), test, Target(precision))["verdict"]
+    assert found["status"] == status
+    assert words in found["headline"]
+
+
+def test_hs_brexit_is_too_small_for_90_percent_precision_even_for_a_perfect_model(
+    cli, real_data, tmp_path
+):
+    def oracle(split):
+        items = json.loads((real_data / "hs_brexit" / f"HS-Brexit_{split}.json").read_bytes())
+        shares = [item["annotations"].count("1") / 6 for item in items.values()]
+        return scored([int(share >= 0.5) for share in shares], shares)
+
+    write_run(tmp_path, oracle("dev"), oracle("test"))
+    result = cli("evaluate", tmp_path, "--target_precision", 0.9)
+    assert result.status == 0
+    assert "Too few positives: the validation split has 23 among 168" in result.out
+    assert stored(tmp_path)["threshold"]["value"] is None
+
+
+def test_hatecheck_is_found_in_the_run_and_keeps_cases_with_no_group(cli, run):
+    hatecheck().save(run / "predict" / "predictions.parquet")
+    result = cli("evaluate", run, "--slices", "[forum, n_votes]", "--groups", "about")
+    assert "harmless items are flagged more often for 'b'" in result.out
+    assert "HateCheck by target group (overall AUC 0.833)" in result.out
+    found = stored(run)
+    assert (list(found["slices"]), list(found["groups"])) == (["forum", "n_votes"], ["about"])
+    rates = {row["group"]: row["false_positive_rate"] for row in found["hatecheck"]["groups"]}
+    assert rates == {"a": 0, "b": 1, None: 0}
+    assert [row["accuracy"] for row in found["hatecheck"]["functionalities"]] == [1, 0.5, 1]
+
+
+def test_another_models_hatecheck_is_never_used(cli, run):
+    hatecheck("other").save(run / "predict" / "predictions.parquet")
+    assert "different weights" in cli("evaluate", run).err
+    assert stored(run)["hatecheck"] is None
+    assert cli("evaluate", run, "--hatecheck", run / "predict").status == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--target_precision 90", "such as 0.9"),
+        ("--prevalence nan", "prevalence"),
+        ("--confidence 1", "confidence"),
+        ("--target_precision 0.9 --target_recall 0.5", "not both"),
+        ("--slices froum", "'forum'"),
+        ("--hatecheck {run}/test", "no column 'functionality'"),
+    ],
+)
+def test_a_bad_flag_is_named_and_nothing_is_written(cli, run, flags, words):
+    result = cli("evaluate", run, *(flag.format(run=run) for flag in flags.split()))
+    assert result.status == 2
+    assert words in result.err
+    assert not (run / "evaluation").exists()
+
+
+@pytest.mark.parametrize(
+    ("val", "words"),
+    [
+        (None, "has no val/predictions.parquet"),
+        (predictions(weights="other"), "different weights"),
+        (predictions(split="test"), "holds the split 'test'"),
+        (predictions(0), "no labelled items"),
+    ],
+)
+def test_unusable_predictions_name_the_command_to_run(cli, run, val, words):
+    path = run / "val" / "predictions.parquet"
+    path.unlink()
+    if val is not None:
+        val.save(path)
+    result = cli("evaluate", run)
+    assert result.status == 2
+    assert words in result.err
+    assert f"marginal-abuse validate --ckpt_path {run / 'best.ckpt'}" in result.err
+
+
+def test_a_stale_evaluation_is_made_again_for_the_same_target(cli, run):
+    assert get_evaluation(run)["verdict"]["status"] == "no_target"
+    cli("evaluate", run, "--target_recall", 0.8)
+    write_run(run, predictions(seed=3, weights="new"), predictions(seed=4, weights="new"))
+    found = get_evaluation(run, "new")
+    assert found["target"]["recall"] == 0.8
+    assert found["threshold"]["value"] != stored(run)["threshold"]["value"]
+    with pytest.raises(UserError, match="other weights"):
+        get_evaluation(run, "abc")

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from scipy.stats import binom, binomtest
+from sklearn.metrics import f1_score, precision_score
+
+from benchmarks.threshold_coverage import Scenario, simulate
+from marginal_abuse.evaluation.bounds import bounded_metrics
+from marginal_abuse.evaluation.thresholds import Target, choose_threshold
+from tests.evaluation.synthetic import predictions
+
+REPEATS = 300
+MOST_FAILURES = binom.ppf(0.995, REPEATS, 0.2) / REPEATS
+
+
+def perfect(n_positive, n_negative=200):
+    labels = np.repeat([1, 0], [n_positive, n_negative])
+    return labels, np.linspace(0.99, 0.01, len(labels))
+
+
+@pytest.mark.parametrize(
+    "goal", [{"precision": 0.8}, {"precision": 0.4, "prevalence": 0.05}, {"recall": 0.8}]
+)
+def test_the_bounds_hold_at_their_stated_rate(goal):
+    scenario = Scenario(Target(**goal, confidence=0.8), 600, 0.37, 2.0)
+    given, missed, test_bound_failed, _ = simulate(scenario, REPEATS)
+    assert given > 0.9
+    assert 0 < missed <= MOST_FAILURES
+    assert test_bound_failed <= MOST_FAILURES
+
+
+def test_the_bound_holds_where_trying_every_threshold_does_not():
+    scenario = Scenario(Target(precision=0.505, confidence=0.8), 600, 0.5, 0.0)
+    _, missed, _, naive_missed = simulate(scenario, REPEATS)
+    assert missed <= MOST_FAILURES < naive_missed
+
+
+@pytest.mark.parametrize(
+    ("target", "needed"), [(Target(precision=0.9), 36), (Target(recall=0.9), 29)]
+)
+def test_the_positives_said_to_be_needed_are_just_enough(target, needed):
+    declined = choose_threshold(*perfect(needed - 1), target)
+    assert (declined.value, declined.positives_needed) == (None, needed)
+    assert f"at least {needed}" in declined.reason
+    labels, scores = perfect(needed)
+    assert ((scores >= choose_threshold(labels, scores, target).value) == labels).all()
+
+
+def test_a_few_mistakes_at_the_very_top_do_not_end_the_search():
+    labels, scores = perfect(500)
+    labels[:3] = 0
+    assert (scores >= choose_threshold(labels, scores, Target(precision=0.9)).value).sum() > 500
+
+
+def test_a_weak_model_is_told_which_target_it_supports():
+    run = predictions(2000, noise=4)
+    declined = choose_threshold(run.labels, run.scores, Target(precision=0.95))
+    assert (declined.value, declined.positives_needed) == (None, None)
+    most = int(declined.reason.removesuffix("%.").split()[-1]) / 100
+    assert choose_threshold(run.labels, run.scores, Target(precision=most)).value
+
+
+def test_the_default_has_the_best_f1_and_sits_between_two_scores():
+    run = predictions(80)
+    value = choose_threshold(run.labels, run.scores, Target()).value
+    best = max(f1_score(run.labels, run.scores >= score) for score in run.scores)
+    assert f1_score(run.labels, run.scores >= value) == pytest.approx(best)
+    assert value not in run.scores
+
+
+@pytest.mark.parametrize("counts", [(0, 100), (100, 0)])
+@pytest.mark.parametrize("goal", [{}, {"recall": 0.5}, {"precision": 0.5, "prevalence": 0.1}])
+def test_one_class_gives_no_threshold(counts, goal):
+    assert choose_threshold(*perfect(*counts), Target(**goal)).value is None
+
+
+def test_bounds_are_scipys_and_prevalence_is_reweighting():
+    run = predictions()
+    flagged, rate = run.scores >= 0.5, run.labels.mean()
+    found = bounded_metrics(run.labels, flagged, 0.95, 0.02)
+    exact = binomtest(found["true_positives"], found["n_flagged"]).proportion_ci(0.9)
+    assert (found["precision_lower"], found["precision_upper"]) == pytest.approx(exact)
+    weights = np.where(run.labels, 0.02 / rate, 0.98 / (1 - rate))
+    deployed = found["at_prevalence"]
+    assert deployed["precision"] == pytest.approx(
+        precision_score(run.labels, flagged, sample_weight=weights)
+    )
+    assert deployed["flagged_share"] == pytest.approx(np.average(flagged, weights=weights))

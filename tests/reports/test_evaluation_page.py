@@ -1,0 +1,44 @@
+from dataclasses import replace
+
+import polars as pl
+import pytest
+
+from tests.evaluation.synthetic import hatecheck, predictions, scored, write_run
+
+MARKUP = "<img src=x onerror=alert(1)>[red]$\\frac$\x1b[2J"
+
+
+def test_the_first_screen_gives_the_verdict_and_users_text_stays_text(cli, open_page, tmp_path):
+    test = predictions(seed=2, heads=True)
+    table = test.table.with_columns(pl.col("about").replace("men", MARKUP))
+    write_run(tmp_path, test=replace(test, table=table))
+    hatecheck().save(tmp_path / "predict" / "predictions.parquet")
+    flags = "--target_precision 0.5 --prevalence 0.1 --groups about --slices text"
+    result = cli("evaluate", tmp_path, *flags.split())
+    assert "[red]" in result.out
+    assert "\x1b" not in result.out
+    for width in (390, 1280):
+        page = open_page(tmp_path / "evaluation" / "report.html", width=width)
+        verdict = page.locator(".verdict.good")
+        assert "Fit to ship for 50% precision at 10% prevalence." in verdict.inner_text()
+        box = verdict.bounding_box()
+        assert box["y"] + box["height"] < 800
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+    assert MARKUP[:28] in page.inner_text("#groups-1")
+    for name in ("groups-1", "hatecheck-groups", "hatecheck-functionalities"):
+        assert "Overall AUC" in page.inner_text(f"#{name} thead")
+    assert "(none)" in page.inner_text("#hatecheck-groups")
+    assert "The largest 300 of 600 rows" in page.inner_text("main")
+    assert "text 0" not in page.inner_text("#slices-1")
+    assert "Variance across rater heads" in page.inner_text("#doubt")
+
+
+@pytest.mark.parametrize("labels", [[0, 0, 0], [0, 0, 1]])
+def test_a_declined_target_gets_a_page_with_the_reason(cli, open_page, tmp_path, labels):
+    few = replace(scored(labels, [0.1, 0.1, 0.9]), metadata={"simulated": True})
+    write_run(tmp_path, few, few)
+    assert cli("evaluate", tmp_path, "--target_precision", 0.9, "--out", tmp_path).status == 0
+    page = open_page(tmp_path / "report.html")
+    assert "at least 36" in page.inner_text(".verdict.warn")
+    assert "The data is simulated" in page.inner_text("main")
