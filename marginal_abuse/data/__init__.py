@@ -1,6 +1,7 @@
 """Read votes from label files, split them, and simulate them."""
 
 from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.data.loading import load, load_texts
 from marginal_abuse.data.selection import filter_raters, subsample
 from marginal_abuse.data.simulation import Simulation, simulate
 from marginal_abuse.data.source import Source
@@ -12,6 +13,8 @@ __all__ = [
     "Source",
     "assign_splits",
     "filter_raters",
+    "load",
+    "load_texts",
     "simulate",
     "subsample",
 ]

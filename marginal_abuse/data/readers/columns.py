@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 
+from marginal_abuse.data.source import Source
 from marginal_abuse.errors import UserError, listed
 
 # Each role's usual names, as `plain` writes them. A later tier counts only if no earlier one does.
@@ -11,8 +13,7 @@ _PEOPLE = "rater|annotator|worker|labell?er|coder|judge|reviewer|moderator|contr
 _USUAL = {
     "item": (
         "item(id)?",
-        f"task(id)?|({_THINGS}|sentence|review|record|question|rev|rewire)id",
-        "id",
+        f"id|task(id)?|({_THINGS}|sentence|review|record|question|rev|rewire)id",
         "uid|uuid|unit|idx",
     ),
     "rater": (
@@ -33,6 +34,11 @@ _USUAL = {
     ),
     "split": ("split",),
 }
+_SPLIT_WORDS = {
+    "train": "train(ing)?",
+    "val": "dev(el(opment)?)?|val(id(ation)?)?",
+    "test": "test(ing)?",
+}
 
 
 def plain(name: str) -> str:
@@ -41,17 +47,44 @@ def plain(name: str) -> str:
 
 
 def usual_columns(columns: Iterable[str], role: str) -> list[str]:
-    """The columns that have one of the role's most usual names."""
-    names = {column: plain(base_name(column)) for column in columns}
-    for tier in _USUAL[role]:
-        if found := [column for column, name in names.items() if re.fullmatch(tier, name)]:
-            return found
+    """The columns that have the role's most usual names, perhaps after a prefix like `Input.`."""
+    columns = list(columns)
+    for prefix in ("", r"^.*[.:]"):
+        names = [plain(re.sub(prefix, "", base_name(column))) for column in columns]
+        for tier in _USUAL[role]:
+            if found := [c for c, n in zip(columns, names, strict=True) if re.fullmatch(tier, n)]:
+                return found
     return []
 
 
-def is_usual(name: str) -> bool:
-    """Whether a cell reads like the header of a column that has a role."""
-    return len(name) < 40 and any(usual_columns([name], role) for role in _USUAL)
+def header_score(cells: Iterable[str], source: Source) -> int:
+    """How many roles a row's cells name. A title or a row of data names fewer than the header."""
+    names = [cell.strip() for cell in cells if 0 < len(cell) < 80]
+    score = bool(source.raters and rater_columns(names, source.raters))
+    return score + sum(
+        bool(matching_columns(names, given) if given else usual_columns(names, role))
+        for role in ("item", "rater", "label", "text")
+        for given in [None if getattr(source, role) == "none" else getattr(source, role)]
+    )
+
+
+def rater_columns(columns: Iterable[str], globs: str) -> list[str]:
+    """The columns that a glob matches, or any of several globs with commas between them."""
+    patterns = [glob.strip().casefold() for glob in (globs, *globs.split(","))]
+    return [
+        column
+        for column in columns
+        if any(fnmatchcase(base_name(column).casefold(), pattern) for pattern in patterns)
+    ]
+
+
+def split_named(name: str) -> str | None:
+    """The split that a value, sheet or file name stands for: `dev` is val, `contest` is none."""
+    for word in reversed(re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)):
+        for split, pattern in _SPLIT_WORDS.items():
+            if re.fullmatch(f"({pattern})(set|data|split)?", word.lower()):
+                return split
+    return None
 
 
 def matching_columns(columns: Iterable[str], name: str) -> list[str]:
@@ -59,7 +92,7 @@ def matching_columns(columns: Iterable[str], name: str) -> list[str]:
     columns = list(columns)
     loose = plain(name) or None
     return (
-        [column for column in columns if column == name.strip()]
+        [column for column in columns if name.strip() in (column, base_name(column))]
         or [column for column in columns if plain(column) == loose]
         or [column for column in columns if loose in map(plain, re.split(r"[.:]", column))]
     )

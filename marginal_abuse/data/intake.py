@@ -1,0 +1,135 @@
+"""From rows of answers to `Annotations`. Every layout and every command passes through here."""
+
+import logging
+from collections import Counter
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from marginal_abuse.data import limits
+from marginal_abuse.data.annotations import Annotations, ReadReport
+from marginal_abuse.data.items import factorize, item_table
+from marginal_abuse.data.labels import EMPTY, SKIPPED, map_labels
+from marginal_abuse.data.readers.layout import DROPPED, ITEM, LABEL, RATER
+from marginal_abuse.data.source import Source
+from marginal_abuse.errors import UserError, listed
+
+logger = logging.getLogger(__name__)
+
+
+def take_in(rows: pl.DataFrame, source: Source) -> Annotations:
+    """Map the labels, settle repeats, and count each row that becomes no vote by its reason."""
+    dropped: Counter[str] = Counter()
+    if (nameless := rows[ITEM] == "").any():
+        dropped["no item id"] = int(nameless.sum())
+        rows = rows.filter(~nameless)
+    items, item_index = item_table(rows, source)
+    rater_ids = rows[RATER].fill_null("").str.strip_chars()
+    rater_index, first = factorize(rater_ids)
+    if len(first) > limits.RATERS:
+        raise UserError(f"There are {len(first):,} raters, and the limit is {limits.RATERS:,}.")
+    raters = rater_ids.gather(first).to_list()
+
+    keep = np.ones(len(rows), dtype=bool)
+    if DROPPED in rows.columns:
+        dropped.update(dict(rows[DROPPED].drop_nulls().value_counts().rows()))
+        keep &= rows[DROPPED].is_null().to_numpy()
+
+    def drop(reason: str, which: NDArray[np.bool_]) -> None:
+        dropped[reason] += int((keep & which).sum())
+        keep[which] = False
+
+    drop("no rater id", (rater_ids == "").to_numpy())
+    labels = rows[LABEL].fill_null("")
+    mapping = map_labels(dict(labels.filter(keep).value_counts().rows()), source)
+    codes = labels.replace_strict(mapping.codes, default=EMPTY, return_dtype=pl.Int32).to_numpy()
+    drop("no label", codes == EMPTY)
+    drop("skipped label", codes == SKIPPED)
+
+    pairs = item_index.astype(np.int64) * len(raters) + rater_index
+    repeats = None
+    if len(again := _repeated_rows(pairs, keep)):
+        if source.repeats == "error":
+            row = again[0]
+            raise UserError(
+                f"Rater {listed([rater_ids[int(row)]])} answered item "
+                f"{listed([rows[ITEM][int(row)]])} more than once, and `repeats` is error."
+            )
+        answers = pl.DataFrame(
+            {"row": again, "pair": pairs[again], "label": codes[again], "rater": rater_ids[again]}
+        )
+        repeats = _consistency(answers)
+        winners, tied = _settle(answers, source.repeats)
+        drop("tied repeats", _mask(tied, len(rows)))
+        drop("repeated vote", _mask(again, len(rows)) & ~_mask(winners, len(rows)))
+
+    counted = dict(sorted((+dropped).items()))
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in counted.items())
+    if not keep.any():
+        raise UserError(f"It has no votes. Its rows: {reasons or 'none'}.")
+    voted = np.bincount(item_index[keep], minlength=len(items)) > 0
+    annotations = Annotations.build(
+        items.filter(voted),
+        raters,
+        mapping.classes,
+        (np.cumsum(voted, dtype=np.int32) - 1)[item_index[keep]],
+        rater_index[keep],
+        codes[keep],
+        ReadReport(counted, mapping.summary, repeats),
+    )
+    _log(annotations, reasons, n_unvoted=int((~voted).sum()))
+    return annotations
+
+
+def _mask(rows: NDArray[np.int64], size: int) -> NDArray[np.bool_]:
+    return np.bincount(rows, minlength=size) > 0
+
+
+def _repeated_rows(pairs: NDArray[np.int64], keep: NDArray[np.bool_]) -> NDArray[np.int64]:
+    ordered = np.sort(pairs[keep])
+    twice = ordered[1:][ordered[1:] == ordered[:-1]]
+    if not len(twice):
+        return twice
+    return np.flatnonzero(keep & pl.Series(pairs).is_in(pl.Series(twice).implode()).to_numpy())
+
+
+def _settle(answers: pl.DataFrame, rule: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The rows that stand for a rater's repeated answers, and the rows of those that tie."""
+    if rule == "last":
+        last = answers.group_by("pair").agg(pl.col("row").max())["row"].to_numpy()
+        return last, last[:0]
+    tally = answers.group_by("pair", "label").agg(pl.col("row").min(), pl.len())
+    best = tally.filter(pl.col("len") == pl.col("len").max().over("pair"))
+    winners = best.filter(pl.col("pair").is_unique())
+    return winners["row"].to_numpy(), answers.join(winners, on="pair", how="anti")["row"].to_numpy()
+
+
+def _consistency(answers: pl.DataFrame) -> pl.DataFrame:
+    pairs = answers.group_by("rater", "pair").agg(same=pl.col("label").n_unique() == 1)
+    counts = pairs.group_by("rater").agg(repeated=pl.len(), consistent=pl.col("same").sum())
+    return counts.cast({"repeated": pl.Int64, "consistent": pl.Int64}).sort("rater")
+
+
+def _log(annotations: Annotations, reasons: str, n_unvoted: int) -> None:
+    logger.info(
+        f"Read {annotations.n_votes:,} votes by {annotations.n_raters:,} raters "
+        f"on {annotations.n_items:,} items."
+    )
+    mapping = annotations.report.mapping
+    if annotations.is_binary:
+        sides = [[value for value in mapping if mapping[value] == name] for name in "10"]
+        positive, negative = (listed(side, 20) or "nothing" for side in sides)
+        logger.info(f"Labels: {positive} read as positive; {negative} as negative.")
+    else:
+        logger.info(f"Labels: the classes are {listed(annotations.classes, 20)}.")
+    if reasons:
+        lost = f" {n_unvoted:,} items have no vote and are left out." if n_unvoted else ""
+        logger.warning(f"Rows that are no vote: {reasons}.{lost}")
+    items = annotations.items
+    one_each = annotations.n_votes == len(items) and annotations.n_raters > 1
+    if one_each and "text" in items.columns and items["text"].n_unique() < 0.7 * len(items):
+        logger.warning(
+            "Every item has one vote, yet texts repeat. If the item column only numbers the rows, "
+            "set `item` to none, and equal texts become one item."
+        )

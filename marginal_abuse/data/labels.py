@@ -1,0 +1,127 @@
+"""Decide which class each label value stands for."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+
+from marginal_abuse.data import limits
+from marginal_abuse.data.annotations import BINARY
+from marginal_abuse.data.readers.records import AND
+from marginal_abuse.data.source import Source, label_values
+from marginal_abuse.errors import UserError, listed
+
+logger = logging.getLogger(__name__)
+
+EMPTY, SKIPPED = -1, -2
+_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
+_NUMBER = re.compile(r"[+-]?([0-9]{1,20}([.,][0-9]{0,20})?|[.,][0-9]{1,20})")
+# YAML reads yes and on as true, so a setting cannot tell them apart.
+_SYNONYMS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+_PLAIN = {"0": "0", "1": "1", "false": "0", "true": "1"}
+
+
+@dataclass(frozen=True)
+class LabelMapping:
+    """The classes, each value's position among them (or `EMPTY` or `SKIPPED`), and a summary."""
+
+    classes: tuple[str, ...]
+    codes: dict[str, int]
+    summary: dict[str, str]
+
+
+def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
+    """Map the distinct label values, given with their numbers of rows."""
+    if len(counts) > 100 * limits.CLASSES:
+        raise _too_many(list(counts))
+    given = {name: label_values(getattr(source, name)) for name in ("positive", "negative", "skip")}
+    missing = _MISSING - {_key(value) for values in given.values() for value in values} | {""}
+    skip = set(map(_key, given["skip"]))
+    choices = {value: {_key(part) for part in value.split(AND)} - missing for value in counts}
+    found = {key for keys in choices.values() for key in keys} - skip
+    spellings: Counter[str] = Counter()
+    for value, count in counts.items():
+        spellings.update(dict.fromkeys((_shown(part) for part in value.split(AND)), count))
+    names = {_key(name): name for name in sorted(spellings, key=lambda n: (spellings[n], n))}
+    ordered = sorted(found, key=_order)
+
+    if given["positive"] or given["negative"] or found <= _PLAIN.keys():
+        classes: tuple[str, ...] = BINARY
+        code = _binary({key: names[key] for key in ordered}, given)
+    else:
+        classes = tuple(names[key] for key in ordered)
+        code = {key: position for position, key in enumerate(ordered)}
+        if len(classes) > limits.CLASSES:
+            raise _too_many(list(classes))
+        if several := [value for value in counts if len(choices[value] - skip) > 1]:
+            raise UserError(
+                f"Some answers hold several choices, such as {listed(several[0].split(AND))}. "
+                "Name those that count as positive with the `positive` setting."
+            )
+    codes = {
+        value: max((code.get(key, SKIPPED) for key in keys), default=EMPTY)
+        for value, keys in choices.items()
+    }
+    return LabelMapping(classes, codes, {names[key]: classes[code[key]] for key in ordered})
+
+
+def _binary(found: dict[str, str], given: dict[str, list[str]]) -> dict[str, int]:
+    plainly = found.keys() <= _PLAIN.keys()
+
+    def same(key: str) -> str:
+        return _PLAIN.get(key, key) if plainly else key
+
+    sets = {name: {same(_key(value)) for value in values} for name, values in given.items()}
+    positive, negative = sets["positive"], sets["negative"]
+    for one, other in (("positive", "negative"), ("positive", "skip"), ("negative", "skip")):
+        if both := sets[one] & sets[other]:
+            raise UserError(f"{listed(sorted(both))} is in both `{one}` and `{other}`.")
+    if not positive and not negative:
+        positive = {"1"}
+    elif positive and negative:
+        if stray := [found[key] for key in found if same(key) not in positive | negative]:
+            raise UserError(
+                f"The label {listed(stray)} is neither positive nor negative. "
+                "Correct it, or add it to `positive`, `negative` or `skip`."
+            )
+    else:
+        side = "positive" if positive else "negative"
+        present = {same(key) for key in found} | ({"0", "1"} if plainly else set())
+        absent = [value for value in given[side] if same(_key(value)) not in present]
+        if len(absent) == len(given[side]):
+            raise UserError(
+                f"The {side} value {listed(absent)} never occurs. The labels are "
+                f"{listed(found.values(), 20)}. Write several values as [a,b]."
+            )
+        if absent:
+            logger.warning(f"The {side} value {listed(absent)} never occurs.")
+    return {
+        key: int(same(key) in positive if positive else same(key) not in negative) for key in found
+    }
+
+
+def _shown(value: str) -> str:
+    """A value without spaces around it, and a number in its shortest form."""
+    value = value.strip()
+    if _NUMBER.fullmatch(number := value.replace("\u2212", "-")):
+        return f"{Decimal(number.replace(',', '.')).normalize() + 0:f}"
+    return value
+
+
+def _key(value: str) -> str:
+    key = _shown(value).casefold()
+    return _SYNONYMS.get(key, key)
+
+
+def _order(key: str) -> tuple[bool, float, str]:
+    number = _NUMBER.fullmatch(key)
+    return not number, float(key) if number else 0, key
+
+
+def _too_many(values: list[str]) -> UserError:
+    return UserError(
+        f"There are {len(values):,} different labels ({listed(values, 4)}), and the limit is "
+        f"{limits.CLASSES} classes. Is this the right column? The `label` setting names it."
+    )
