@@ -1,7 +1,8 @@
 """Our best label model: two hierarchical models of the crowd, weighted by how well they predict."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -22,8 +23,12 @@ from marginal_abuse.aggregation.matrices import (
 )
 from marginal_abuse.aggregation.settings import check_steps
 from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.errors import UserError
 
-SUBTYPES = 4
+# Subtypes a class, and right votes added to each row. The votes alone do not say which class a
+# subtype belongs to; those added votes do.
+MIXTURES = ((1, 1.0), (4, 3.0))
+SUBTYPE_COST = 0.01  # in log-likelihood an item, so that equal fits go to the simpler model
 CELL_VOTES = 2.5  # a prior is worth this many votes for each cell of a confusion matrix
 SKILL_VOTES = 5.0  # the crowd's error rate is worth this many of a rater's votes
 TOLERANCE = 1e-4  # the probability that an item moves between classes in one step, on average
@@ -58,14 +63,16 @@ class Bayesian(Aggregator):
 
     def __init__(self, gold: str | dict[str, str] | None = None, n_iter: int = 500) -> None:
         check_steps(n_iter)
-        self.gold = gold
+        if not isinstance(gold, str | Path | dict | None):
+            raise UserError(f"`gold` must be a file's path or a mapping. It is {gold!r}.")
+        self.gold = str(gold) if isinstance(gold, Path) else gold
         self.n_iter = n_iter
 
     def fit(self, annotations: Annotations) -> LabelModel:
         gold = gold_classes(annotations, self.gold)
         fits = [
-            _fit_mixture(annotations, n_subtypes, row_prior, gold, self.n_iter)
-            for n_subtypes, row_prior in ((1, _crowd_prior), (SUBTYPES, _subtype_prior))
+            _fit_mixture(annotations, n_subtypes, right_votes, gold, self.n_iter)
+            for n_subtypes, right_votes in MIXTURES
         ]
         weights = _stack(np.stack([fit.held_out for fit in fits], axis=1))
         keys = item_keys(annotations).filter(gold >= 0)
@@ -103,7 +110,8 @@ class StackedModel(LabelModel):
         require_classes(self.classes, annotations)
         votes, n_classes = vote_matrix(annotations), annotations.n_classes
         probabilities = np.zeros((annotations.n_items, n_classes))
-        for shares, confusion in self._mixtures(annotations):
+        for shares, known, crowd in zip(self.shares, self.confusions, self.crowds, strict=True):
+            confusion = look_up(annotations, self.raters, known, crowd)
             evidence = log(confusion).reshape(annotations.n_raters, -1, n_classes)
             posterior = softmax(log(shares.ravel() / shares.sum()) + sum_evidence(votes, evidence))
             probabilities += shares.sum() * _by_class(posterior, n_classes)
@@ -113,14 +121,10 @@ class StackedModel(LabelModel):
         return probabilities.clip(0, 1)
 
     def rater_table(self, annotations: Annotations) -> pl.DataFrame:
-        joint = sum(np.einsum("km,rkml->rkl", *mixture) for mixture in self._mixtures(annotations))
-        prior, confusion = sum(shares.sum(axis=1) for shares in self.shares), normalise(joint)
-        marginal = ConfusionModel(annotations.raters, self.classes, prior, confusion, confusion[0])
-        return marginal.rater_table(annotations)
-
-    def _mixtures(self, annotations: Annotations) -> Iterator[tuple[Floats, Floats]]:
-        for shares, confusion, crowd in zip(self.shares, self.confusions, self.crowds, strict=True):
-            yield shares, look_up(annotations, self.raters, confusion, crowd)
+        # Not θ, whose added right votes would flatter a rater with few of their own.
+        probabilities, weight = self.predict_proba(annotations), CELL_VOTES * len(self.classes)
+        model = ConfusionModel.from_probabilities(annotations, probabilities, crowd_votes=weight)
+        return model.rater_table(annotations)
 
 
 class _Fit(NamedTuple):
@@ -133,12 +137,13 @@ class _Fit(NamedTuple):
 def _fit_mixture(
     annotations: Annotations,
     n_subtypes: int,
-    row_prior: Callable[[Floats], Floats],
+    right_votes: float,
     gold: NDArray[np.int64],
     n_iter: int,
 ) -> _Fit:
     votes, n_classes, known = vote_matrix(annotations), annotations.n_classes, gold >= 0
     shape = (annotations.n_raters, n_classes, n_subtypes, n_classes)
+    anchor = right_votes * np.eye(n_classes)[:, None]
     ruled_out = np.where(np.arange(n_classes).repeat(n_subtypes) == gold[known, None], 0, -np.inf)
 
     # A class's subtypes start as its items from the unanimous to the contested. Unlike a random
@@ -151,7 +156,7 @@ def _fit_mixture(
     for _ in range(n_iter):
         posterior = updated
         counts = count_votes(votes, posterior, n_classes).reshape(shape)
-        cells = (counts + row_prior(counts)).reshape(len(counts), -1, n_classes)
+        cells = (counts + _crowd_prior(counts) + anchor).reshape(len(counts), -1, n_classes)
         shares = normalise(np.einsum("ic->c", posterior) + 1)
         scores = sum_evidence(votes, log(normalise(cells)))
         scores += log(shares)
@@ -168,39 +173,24 @@ def _fit_mixture(
 
 
 def _crowd_prior(counts: Floats) -> Floats:
-    """Pseudo-counts: the crowd's confusion matrix, with its errors scaled to the rater's."""
-    n_classes = counts.shape[-1]
-    right = np.eye(n_classes)[:, None]
-    error_rate, errors = _error_rates(counts)
-    plain = (1 - error_rate) * right + error_rate * normalise(1 - right)
-    crowd = normalise(counts.sum(axis=0) + SKILL_VOTES * plain)
-    expected = np.einsum("rkml,km->r", counts, (crowd * (1 - right)).sum(axis=2))
-    ratio = (errors + SKILL_VOTES * error_rate) / (expected + SKILL_VOTES * error_rate)
-    ratio = ratio.reshape(-1, 1, 1, 1)
-    right_ratio = (1 - ratio * error_rate).clip(0.02) / (1 - error_rate)
-    mean = normalise(crowd * (right_ratio * right + ratio * (1 - right)))
-    return CELL_VOTES * n_classes * mean + right
+    """Pseudo-counts for θ, from [raters, class, subtype, vote] counts.
 
-
-def _subtype_prior(counts: Floats) -> Floats:
-    """Pseudo-counts: the rater's error rate, spread as the crowd's errors are in that subtype.
-
-    The votes alone do not say which class a subtype belongs to. So this prior expects a rater
-    to be equally accurate on all classes, and adds three right votes, as EBCC's does.
+    The odds of an error are the crowd's on that class, times the rater's over the crowd's.
+    Errors go to the classes that the crowd's errors go to in that subtype.
     """
     n_classes = counts.shape[-1]
-    right = np.eye(n_classes)[:, None]
-    error_rate, errors = _error_rates(counts)
-    own_rate = (errors + SKILL_VOTES * error_rate) / (counts.sum(axis=(1, 2, 3)) + SKILL_VOTES)
-    own_rate = own_rate.reshape(-1, 1, 1, 1)
-    spread = normalise((counts.sum(axis=0) + n_classes) * (1 - right))
-    return CELL_VOTES * n_classes * ((1 - own_rate) * right + own_rate * spread) + 3 * right
+    wrong = 1 - np.eye(n_classes)[:, None]
+    hits = np.einsum("rkmk->rk", counts)
+    errors = counts.sum(axis=(2, 3)) - hits
+    crowd_rate = (errors.sum() + 1) / (counts.sum() + 3)
 
+    def error_odds(axis: int) -> Floats:
+        shrunk_errors = errors.sum(axis, keepdims=True) + SKILL_VOTES * crowd_rate
+        return shrunk_errors / (hits.sum(axis, keepdims=True) + SKILL_VOTES * (1 - crowd_rate))
 
-def _error_rates(counts: Floats) -> tuple[float, Floats]:
-    """The crowd's error rate, and each rater's number of errors."""
-    errors = counts.sum(axis=(1, 2, 3)) - np.einsum("rkmk->r", counts)
-    return (errors.sum() + 1) / (counts.sum() + 3), errors
+    odds = (error_odds(0) * error_odds(1) * (1 - crowd_rate) / crowd_rate)[:, :, None, None]
+    spread = normalise((counts.sum(axis=0) + n_classes) * wrong)
+    return CELL_VOTES * n_classes * (1 - wrong + odds * spread) / (1 + odds)
 
 
 def _held_out_evidence(annotations: Annotations, cells: Floats, posterior: Floats) -> Floats:
@@ -216,12 +206,12 @@ def _held_out_evidence(annotations: Annotations, cells: Floats, posterior: Float
 
 
 def _stack(held_out: Floats) -> Floats:
-    """The two weights that maximise Σ log(w · first + (1 − w) · second), by bisection."""
+    """Maximise mean log(w · first + (1 − w) · second) − cost · (1 − w), by bisection."""
     first, second = softmax(held_out).T
     weight, step = 0.5, 0.25
     for _ in range(20):
         slope = ((first - second) / (weight * first + (1 - weight) * second)).mean()
-        weight, step = weight + step * np.sign(slope.round(9)), step / 2
+        weight, step = weight + step * np.sign(slope + SUBTYPE_COST), step / 2
     return np.array([weight, 1 - weight])
 
 

@@ -42,13 +42,13 @@ class ConfusionModel(LabelModel):
 
     @classmethod
     def from_probabilities(
-        cls, annotations: Annotations, probabilities: Floats, converged: bool = True
+        cls, annotations: Annotations, probabilities: Floats, crowd_votes: float = 1.0
     ) -> "ConfusionModel":
-        """Count each rater's votes against class probabilities. Thin rows lean on the crowd's."""
+        """Count each rater's votes against class probabilities, and add some of the crowd's."""
         counts = count_votes(vote_matrix(annotations), probabilities, annotations.n_classes)
         crowd = normalise(counts.sum(axis=0))
-        prior, confusion = probabilities.mean(axis=0), normalise(counts + crowd)
-        return cls(annotations.raters, annotations.classes, prior, confusion, crowd, converged)
+        prior, confusion = probabilities.mean(axis=0), normalise(counts + crowd_votes * crowd)
+        return cls(annotations.raters, annotations.classes, prior, confusion, crowd)
 
     def predict_proba(self, annotations: Annotations) -> Floats:
         require_classes(self.classes, annotations)

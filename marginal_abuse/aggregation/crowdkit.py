@@ -61,8 +61,9 @@ class CrowdKit(Aggregator):
             method = self._build()
             found = method.fit_predict_proba(to_frame(annotations))
         probabilities = normalise(align(found, range(annotations.n_items), annotations.n_classes))
-        converged = len(getattr(method, "loss_history_", ())) != getattr(method, "n_iter", None)
-        model = ConfusionModel.from_probabilities(annotations, probabilities, converged)
+        model = ConfusionModel.from_probabilities(annotations, probabilities)
+        if hasattr(method, "loss_history_"):  # MACE and Wawa have no stopping rule
+            model.converged = len(method.loss_history_) < method.n_iter
         patterns = dict(zip(_vote_patterns(annotations), probabilities.tolist(), strict=True))
         return RememberingModel(**vars(model), patterns=patterns)
 

@@ -49,7 +49,7 @@ class DawidSkene(Aggregator):
             joint = _to_model(annotations, priors, errors).log_joint(annotations)
             return float(np.logaddexp.reduce(joint, axis=1).sum())
 
-        em = aggregation.DawidSkene(n_iter=self.n_iter, tol=TOLERANCE)
+        em: Any = aggregation.DawidSkene(n_iter=self.n_iter, tol=TOLERANCE)
         em._evidence_lower_bound = log_likelihood
         with quietly():
             em.fit(to_frame(annotations))

@@ -1,11 +1,114 @@
 """Labels that are known to be right."""
 
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
 import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.data.items import with_splits
+from marginal_abuse.data.labels import EMPTY, map_labels
+from marginal_abuse.data.readers import files
+from marginal_abuse.data.readers.answers import find_layout
+from marginal_abuse.data.readers.columns import plain, usual_columns
+from marginal_abuse.data.readers.layout import SPLIT
+from marginal_abuse.data.source import Source
+from marginal_abuse.errors import UserError, listed
+
+logger = logging.getLogger(__name__)
+
+_WORDS = {"no": "0", "yes": "1"}
+_TRUTH = "(gold|true|expert)(label)?|(ground)?truth"
 
 
-def gold_classes(annotations, gold):
-    return np.full(annotations.n_items, -1)
+def gold_classes(
+    annotations: Annotations, gold: str | Mapping[str, str] | None
+) -> NDArray[np.int64]:
+    """The position of each item's gold class, or -1 where it has none."""
+    if gold is None:
+        return np.full(annotations.n_items, -1)
+    if isinstance(gold, Mapping):
+        columns = {"item": list(map(str, gold)), "label": list(map(str, gold.values()))}
+        table = pl.DataFrame(columns, schema={"item": pl.String, "label": pl.String})
+    else:
+        table = _read(gold)
+    keys = [name for name in ("item", "split") if name in table and name in annotations.items]
+    positions = _class_positions(annotations, table["label"].unique().sort().to_list())
+    known = table.select(*keys, pl.col("label").replace_strict(positions, return_dtype=pl.Int64))
+    known = known.drop_nulls("label").unique(maintain_order=True)
+    if twice := _repeated(known, keys):
+        raise UserError(f"These items have two gold labels: {listed(twice)}.")
+
+    items = annotations.items.select(keys).join(known, keys, "left", maintain_order="left")
+    found = items.drop_nulls("label")
+    if found.is_empty():
+        raise UserError(f"None of the gold items has votes. They are {listed(known['item'])}.")
+    if unclear := _repeated(found, keys):
+        raise UserError(
+            f"These gold items occur in more than one split: {listed(unclear)}. "
+            "Give the gold labels as a table with a `split` column."
+        )
+    logger.info(
+        "Gold labels: %d used, %d for items with no votes.", len(found), len(known) - len(found)
+    )
+    return items["label"].fill_null(-1).to_numpy()
 
 
-def item_keys(annotations):
-    return annotations.items["item"]
+def item_keys(annotations: Annotations) -> pl.Series:
+    """A string that identifies each item."""
+    items = annotations.items
+    return items["split"].fill_null("") + "/" + items["item"] if "split" in items else items["item"]
+
+
+def _repeated(table: pl.DataFrame, keys: list[str]) -> list[str]:
+    return table.filter(table.select(keys).is_duplicated())["item"].unique().sort().to_list()
+
+
+def _class_positions(annotations: Annotations, labels: list[str]) -> dict[str, int | None]:
+    """Read the labels as the votes' own values were read, or else as the names of classes."""
+    classes, readings = annotations.classes, []
+    names = {name: name for name in classes} | (_WORDS if annotations.is_binary else {})
+    for meanings in (annotations.report.mapping, names):
+        codes = map_labels(dict.fromkeys([*meanings, *labels], 1), Source()).codes
+        known = {codes[value]: classes.index(name) for value, name in meanings.items()}
+        unknown = [label for label in labels if codes[label] not in (*known, EMPTY)]
+        if not unknown:
+            readings.append({label: known.get(codes[label]) for label in labels})
+    if not readings:
+        raise UserError(
+            f"The gold labels {listed(labels)} must all be classes ({listed(classes)}), "
+            "or all be values that the votes use."
+        )
+    if readings[0] != readings[-1]:
+        raise UserError(
+            f"The gold labels {listed(labels)} mean one thing as classes and another as votes. "
+            "Write yes for a positive item and no for a negative one."
+        )
+    return readings[0]
+
+
+def _read(path: str) -> pl.DataFrame:
+    """`item`, `label` and perhaps `split`, as strings."""
+    source = Source(path)
+    with files.naming(path):
+        parts = list(files.read_file(Path(path).expanduser(), source).values())
+        if len(parts) != 1:
+            raise UserError("Gold labels must be one table.")
+        rows = find_layout(parts[0], source).rows
+        items = usual_columns(rows.columns, "item")
+        labels = [name for name in rows.columns if re.fullmatch(_TRUTH, plain(name))]
+        labels = labels or usual_columns(rows.columns, "label")
+        if len(items) != 1 or len(labels) != 1:
+            raise UserError(
+                "Gold labels need one `item` column and one `label` column. "
+                f"The columns are {listed(rows.columns)}."
+            )
+        rows = with_splits(rows, source)
+    columns = {"item": items[0], "label": labels[0]} | ({"split": SPLIT} if SPLIT in rows else {})
+    return pl.DataFrame(
+        {role: rows[name].fill_null("").str.strip_chars() for role, name in columns.items()}
+    )
