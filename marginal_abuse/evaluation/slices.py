@@ -25,7 +25,7 @@ def default_slices(predictions: Predictions) -> list[str]:
         column.name
         for column in predictions.table
         if (column.name == "truncated" or column.name not in (*COLUMNS, "text"))
-        and not column.dtype.is_nested()
+        and not (column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Duration))
         and 1 < column.n_unique() <= min(_MOST_VALUES, len(column) // 2)
     ]
 
@@ -35,7 +35,7 @@ def slice_metrics(predictions: Predictions, column: str, threshold: float | None
     table = predictions.table
     if column in table.columns and (values := _ordered(table[column])) is not None:
         names = _ranges(values) if values.n_unique() > _MOST_VALUES else table[column]
-        names = names.cast(pl.String).str.strip_chars().alias("slice")
+        names = names.cast(pl.String).str.strip_chars().set(values.is_null(), None).alias("slice")
         sliced = Predictions(table.select("item", "score", "label", names))
         rows = group_metrics(sliced, "slice", threshold)
         order = pl.DataFrame({"group": names, "least": values}).group_by("group").min()

@@ -64,6 +64,7 @@ def test_many_numbers_or_dates_are_sliced_by_range(values, first):
         (["10", "9", "", "9"], ["9", "10", None]),
         (["007", "7", "7", "7"], ["007", "7"]),
         ([True, False, None, True], ["false", "true", None]),
+        ([1.0, float("nan"), None, 1.0], ["1.0", None]),
         ([None] * 4, [None]),
     ],
 )
@@ -74,6 +75,7 @@ def test_few_values_keep_their_names(values, names):
 
 def test_default_slices_are_the_datas_categories():
     assert default_slices(predictions(heads=True)) == ["forum", "about"]
+    assert default_slices(scored([0, 1] * 2, [0.5] * 4, x=[timedelta(1), timedelta(2)] * 2)) == []
 
 
 def test_accuracy_on_individual_votes_in_a_worked_example():
