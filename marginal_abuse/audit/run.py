@@ -48,7 +48,7 @@ def audit(annotations: Annotations, methods: Sequence[str] = METHODS) -> Audit:
     leaks, also_in = find_leaks(annotations.items)
     trials, accuracies = try_aggregators(annotations, aggregators)
     items = item_queue(annotations, raters, also_in)
-    raters = raters.hstack(accuracies.drop("rater")).sort("rank", maintain_order=True)
+    raters = raters.hstack(accuracies.drop("rater")).sort("rank", "n_votes", maintain_order=True)
     raters = raters.with_columns(pl.col(pl.Float64).round(6))
 
     summary = {"format_version": FORMAT_VERSION, **describe_data(annotations)}

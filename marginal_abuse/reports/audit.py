@@ -29,6 +29,7 @@ def write_audit_page(audit: Audit, name: str, out: Path) -> None:
         binary=audit.summary["prevalence"] is not None,
         raters=_worst_first(audit.raters).head(PAGE_RATERS).to_dicts(),
         items=audit.items.head(PAGE_ITEMS).to_dicts(),
+        ids_are_texts=_ids_are_texts(audit.items),
         most_text=PAGE_TEXT,
         filter_name=_filter_name,
         plots=audit_plots.draw(audit),
@@ -75,10 +76,16 @@ def print_audit(audit: Audit) -> None:
         print_table("Aggregators, against majority vote", header, rows)
 
 
+def _ids_are_texts(items: pl.DataFrame) -> bool:
+    """Without an item column, the text is the id, and it must be hidden as a text is."""
+    wordy = items["item"].str.contains(r"\s.*\s")
+    return wordy.any() or ("text" in items.columns and (items["item"] == items["text"]).any())
+
+
 def _worst_first(raters: pl.DataFrame) -> pl.DataFrame:
     """The flagged, the suspect, then the rest by the most skill that they could well have."""
-    order = [~pl.col("flagged"), pl.col("verdict") != "suspect", "skill_high", "skill"]
-    return raters.sort(order, maintain_order=True)
+    order = [~pl.col("flagged"), pl.col("verdict") != "suspect", "skill_high"]
+    return raters.reverse().sort(order, maintain_order=True)
 
 
 def _skill(row: Mapping[str, Any]) -> str:

@@ -54,13 +54,15 @@ def test_texts_stay_hidden_and_markup_stays_text(open_page, tmp_path):
         votes.label_index,
         ReadReport(dropped={MARKUP: 1}, mapping={MARKUP: MARKUP}),
     )
-    report.write_audit_page(audit(votes, ["majority"]), MARKUP, tmp_path / "report.html")
+    result = audit(votes, ["majority"])
+    result.summary["aggregators"][0]["alarms"] = [{"kind": "overturned", "message": "abusive id 1"}]
+    report.write_audit_page(result, MARKUP, tmp_path / "report.html")
     tab = open_page(tmp_path / "report.html")
 
     assert tab.locator("script").count() == 1
     assert tab.locator("img[onerror]").count() == 0
     assert sorted(column(tab, "rater-table", 1)) == list(votes.raters)
-    assert "abusive " not in tab.inner_text("#item-table")
+    assert "abusive " not in tab.inner_text("main")
     tab.locator("#item-table tbody tr:first-child summary").last.click()
     assert tab.inner_text("#item-table").count("abusive " + MARKUP) == 1
 
