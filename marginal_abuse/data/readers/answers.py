@@ -1,4 +1,4 @@
-"""From any layout to one shape: the columns `ITEM`, `RATER`, `LABEL`, `TEXT`, and the item's own."""
+"""From any layout to one shape: `ITEM`, `RATER`, `LABEL`, `TEXT` and the item's own columns."""
 
 import ast
 import logging
@@ -117,8 +117,8 @@ def _column(layout: Layout, role: str, source: Source) -> str | None:
         likely = columns.matching_columns([name for name in known or [] if name[0] != " "], given)
         return columns.named_column(likely or names, role, given)
     if known is None:
-        if role == "text" and source.texts:
-            return None
+        if role == "text" and source.texts:  # the second file's texts replace these
+            return next(iter(columns.usual_columns(names, role)), None)
         raters = columns.rater_columns(names, source.raters) if source.raters else []
         own = [name for name in names if name not in layout.internal]
         known = columns.usual_columns([n for n in own if n not in raters] or own, role)

@@ -90,7 +90,7 @@ def split_named(name: str) -> str | None:
 def matching_columns(columns: Iterable[str], name: str) -> list[str]:
     """The columns that a name stands for: exactly, else loosely, else as `Answer.name.label`."""
     columns = list(columns)
-    loose = plain(name) or None
+    loose = plain(name) or name
     return (
         [column for column in columns if name.strip() in (column, base_name(column))]
         or [column for column in columns if plain(column) == loose]

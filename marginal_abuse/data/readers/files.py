@@ -36,9 +36,9 @@ def naming(what: object) -> Iterator[None]:
 
 def exists(path: str) -> bool:
     """Whether a path names something, perhaps as `labels.xlsx#Sheet`."""
-    return any(
-        os.path.exists(Path(name).expanduser()) for name in (path, path.rpartition("#")[0]) if name
-    )  # noqa: PTH110
+    names = filter(None, (path, path.rpartition("#")[0]))
+    # Unlike Path.exists, this does not raise for a name that is too long or not permitted.
+    return any(os.path.exists(Path(name).expanduser()) for name in names)  # noqa: PTH110
 
 
 def find_files(path: Path, source: Source) -> dict[Path, str | None]:

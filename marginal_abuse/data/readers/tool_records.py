@@ -19,7 +19,14 @@ from marginal_abuse.data.readers.tool_tables import answered, likely_text
 from marginal_abuse.errors import UserError
 
 _CONVABUSE = (["-1", "-2", "-3"], ["0", "1"])
-_LEWIDI_LABELS = ("annotators", "annotations", "hard_label", "soft_label", "number of annotations")
+_LEWIDI_OWN = (
+    "annotation task",
+    "annotators",
+    "annotations",
+    "hard_label",
+    "soft_label",
+    "number of annotations",
+)
 
 
 class Answers:
@@ -157,12 +164,12 @@ def lewidi(records: list[Record]) -> Layout:
             raters, labels = list(labels), list(labels.values())
         questions = {"annotations": _parts(labels)}
         check_parallel(record.get("id"), raters, questions["annotations"])
-        fields = {name: value for name, value in record.items() if name not in _LEWIDI_LABELS}
+        fields = {name: value for name, value in record.items() if name not in _LEWIDI_OWN}
         for name, value in (fields.pop("other_info", None) or {}).items():
             if isinstance(value, dict):  # further questions, parallel to the raters
                 others = {question: _parts(given) for question, given in value.items()}
                 questions |= {q: given for q, given in others.items() if len(given) == len(raters)}
-            elif not name.startswith("annotators"):
+            elif not name.startswith(("annotators", "group")):  # these describe the raters
                 fields[name] = value
         if (turn := _user_turn(fields.get("text"))) is not None:
             fields["text"], dialogue = turn, True

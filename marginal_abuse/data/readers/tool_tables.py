@@ -131,6 +131,8 @@ def table_layout(columns: Sequence[str]) -> str | None:
     names = {plain(name) for name in columns} | {name[:1] + plain(name) for name in columns}
     if "hitid" in names and not any(name.lower().startswith("answer.") for name in columns):
         return None  # someone has tidied the export into a plain table
+    if {"id", "annotator"} <= names and not usual_columns(columns, "label"):
+        return "label_studio"  # older releases write no annotation_id
     return next((tool for tool, (marks, _) in TABLE_LAYOUTS.items() if marks <= names), None)
 
 

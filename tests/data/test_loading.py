@@ -1,0 +1,190 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import polars as pl
+import pytest
+
+from marginal_abuse.commands.options import add_source, command_parser, source_from
+from marginal_abuse.data import Source, limits, load, load_texts
+from marginal_abuse.data.stream import stream_texts
+from marginal_abuse.errors import UserError
+
+HEAD = "item,rater,label\n"
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(content, name="votes.csv"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return name
+
+    return write
+
+
+def parsed(*args):
+    add_source(parser := command_parser("x", ""))
+    return source_from(parser.parse_args(list(args)))
+
+
+@pytest.mark.parametrize(
+    ("content", "fields", "message"),
+    [
+        ("", {}, "votes.csv: It is empty"),
+        (HEAD, {}, "no rows"),
+        (HEAD + "a,r,1\nb,r,1,extra\n", {}, "Line 3 has 4 cells"),
+        (HEAD + 'a,r,1\nb,r,"1\n', {}, "line 3 is cut short"),
+        (HEAD + "a,r,rude\n", {"positive": "rud"}, "never occurs.*'rude'"),
+        (HEAD + "a,r,rude\nb,r,okk\n", {"positive": "rude", "negative": "ok"}, "'okk'"),
+        (HEAD + "a,r,1\na,r,1\n", {"repeats": "error"}, "'r' answered item 'a'"),
+        (HEAD + "a,r,1\n", {"label": "vote"}, "no column 'vote'"),
+        ("item,coder,judge,label\na,b,c,1\n", {}, "'coder', 'judge'"),
+        ("item,rater,label,text\np,a,1,x\np,b,1,y\n", {}, "'p' has more than one text"),
+        ("id,r1,r1\na,1,0\n", {"raters": "r*"}, "More than one column is named 'r1'"),
+        ("item,rater,label,split\na,r,1,train\nb,r,1,tset\n", {}, "'tset'"),
+        ('{"1": {"annotators": "a,b", "annotations": "1"}}', {}, "2 raters but 1 labels"),
+        ('[{"item": 1},\n{"item"', {}, "not valid JSON at line 2"),
+        ("[" * 100_000, {}, "nested more deeply"),
+        (HEAD + "a,r," + "x" * (limits.CELL_BYTES + 1), {}, "past the limit"),
+        (gzip.compress(HEAD.encode())[:-9], {}, "Cannot read"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", {}, "not CSV"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_input_names_its_cause(write, content, fields, message):
+    with pytest.raises(UserError, match=message):
+        load(write(content), **fields)
+
+
+@pytest.mark.parametrize("limit", ["FILE_BYTES", "RATERS", "CLASSES", "COLUMNS"])
+def test_limits_are_enforced(write, monkeypatch, limit):
+    monkeypatch.setattr(limits, limit, 2)
+    with pytest.raises(UserError, match="limit"):
+        load(write(HEAD + "a,r,x\na,s,y\na,t,z\n"))
+
+
+def test_repeats_and_dropped_rows_add_up(write):
+    path = write(HEAD + "a,r,1\na,r,1.0\na,r,0\na,s,0\na,s,1\nb,r,NA\nb,,1\n,r,1\nb,s,?\n")
+    merged = load(path, skip="?")
+    assert merged.class_counts().tolist() == [[0, 1]]
+    assert merged.report.dropped == {
+        "no item id": 1,
+        "no label": 1,
+        "no rater id": 1,
+        "repeated vote": 2,
+        "skipped label": 1,
+        "tied repeats": 2,
+    }
+    assert merged.report.repeats.rows() == [("r", 1, 0), ("s", 1, 0)]
+    assert load(path, skip="?", repeats="last").label_index.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("typed", "label"),
+    [("[-1,-2]", "-1.0"), ("[yes]", "Yes"), ("[no]", "NO"), ("[007]", "007"), ("rude", " Rude")],
+)
+def test_positive_values_survive_both_parsers(write, typed, label):
+    path = write(f"{HEAD}a,r,{label}\nb,r,other\n")
+    nested = command_parser("fit", "")
+    nested.add_argument("--source", type=Source)
+    given = nested.parse_args([f"--source.path={path}", f"--source.positive={typed}"])
+    for source in (parsed(path, "--positive", typed), Source(**given.source.as_dict())):
+        assert load(source).label_index.tolist() == [1, 0]
+
+
+def test_split_files_restart_ids_and_keep_item_columns(write, tmp_path):
+    for name in ("x_train.csv", "x_dev.csv", "contest.csv"):
+        write(f"item,rater,label,text,topic,seconds\n1,a,1,{name},t,3\n1,b,0,{name},t,4\n", name)
+    assert load(tmp_path).items.rows() == [
+        ("1", "train", "x_train.csv", "t"),
+        ("1", "val", "x_dev.csv", "t"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "content"),
+    [
+        ("gab_hate", "GabHateCorpus_annotations.tsv", "ID\tAnnotator\tText\tHate\n1\t4\ta b\t1\n"),
+        (
+            "edos",
+            "edos_labelled_individual_annotations.csv",
+            "rewire_id,text,annotator,label_sexist,split\n1,a b,4,sexist,dev\n",
+        ),
+        ("jigsaw_bias", "toxicity_individual_annotations.csv", "id,worker,toxic,insult\n1,4,1,0\n"),
+        ("measuring_hate_speech", "measuring-hate-speech.parquet", None),
+        (
+            "hatexplain",
+            "dataset.json",
+            json.dumps(
+                {
+                    "1": {
+                        "post_id": "1",
+                        "post_tokens": ["a", "b"],
+                        "rationales": [[0, 1]],
+                        "annotators": [
+                            {"label": "offensive", "annotator_id": 4, "target": ["None"]}
+                        ],
+                    }
+                }
+            ),
+        ),
+    ],
+)
+def test_configs_of_well_known_sets(write, config, name, content):
+    write("id,comment_text,split\n2,c,test\n1,a b,train\n", "all_data.csv")
+    if content:
+        write(content, name)
+    else:
+        row = {"comment_id": 1, "annotator_id": 4, "text": "a b", "hatespeech": 2.0}
+        pl.DataFrame([row]).write_parquet(name)
+    found = load(parsed(f"configs/data/{config}.yaml"))
+    assert found.items.select("item", "text").rows() == [("1", "a b")]
+    assert (found.raters, found.label_index.tolist()) == (("4",), [1])
+
+
+@pytest.mark.parametrize("kind", ["csv", "ndjson", "json", "parquet"])
+def test_texts_keep_their_rows_and_order(tmp_path, kind):
+    rows = [("b", "one\ntwo"), ("007", ""), ("a", "NA")]
+    frame = pl.DataFrame(rows, schema=["id", "text"], orient="row")
+    getattr(frame, f"write_{kind}")(path := tmp_path / "texts")
+    assert load_texts(path).rows() == rows
+    assert [batch.rows() for batch in stream_texts(path, rows=2)] == [rows[:2], rows[2:]]
+
+
+def test_texts_without_ids_are_numbered(write):
+    path = write("text\nhi, you\n\nhi, you\n")
+    expected = [("1", "hi, you"), ("2", ""), ("3", "hi, you")]
+    assert load_texts(path).rows() == pl.concat(stream_texts(path, rows=2)).rows() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "items", "votes"),
+    [
+        ("md_agreement", 10_753, 53_764),
+        ("convabuse", 4050, 12_168),
+        ("toxic_spans", 16_100, 59_214),
+    ],
+)
+def test_named_sets(real_data, name, items, votes):
+    found = load(name)
+    assert (found.n_items, found.n_votes, found.is_binary) == (items, votes, True)
+
+
+def test_hatecheck_by_name_and_by_path(real_data):
+    path = real_data / "hatecheck" / "test_suite_annotations.csv"
+    found = load(parsed(str(path), "--raters", "label_[0-9]*", "--positive", "hateful"))
+    assert (found.n_items, found.n_votes) == (3728, 18_640)
+    assert (found.positive_share() >= 0.5).sum() == 2563
+    assert found.fingerprint == load("hatecheck").fingerprint
+    assert load_texts("hatecheck")["target_ident"].null_count() == 292
+
+
+def test_a_plain_file_needs_no_heavy_import(write):
+    code = (
+        f"import sys; from marginal_abuse.data import load; load({write(HEAD + 'a,r,1')!r});"
+        "assert not {'pandas', 'pyarrow', 'pooch', 'scipy', 'torch'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
