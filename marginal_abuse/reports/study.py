@@ -1,0 +1,75 @@
+"""A study's summary as a page, as Markdown and LaTeX tables, and on the terminal."""
+
+import shlex
+from pathlib import Path
+
+from marginal_abuse.files import write_text
+from marginal_abuse.reports import study_paper, study_plots, study_tables
+from marginal_abuse.reports.page import render_page
+from marginal_abuse.reports.study_tables import NAMES, Json
+from marginal_abuse.reports.terminal import print_table, print_text
+
+__all__ = ["print_summary", "write_reports"]
+
+
+def write_reports(summary: Json, root: Path, folders: list[Path]) -> None:
+    """Write report.html, tables.md and tables.tex to each folder. Runs lie under `root`."""
+    cells = {
+        cell["label"]: {
+            "verdict": cell["verdict"],
+            "forest": study_plots.forest(summary, cell),
+            "methods": study_tables.methods_table(summary, cell),
+            "selection": study_tables.selection_table(summary, cell),
+            "fairness": study_tables.fairness_table(cell),
+        }
+        for cell in summary["cells"]
+    }
+    context = {
+        "summary": summary,
+        "metric": NAMES[summary["metric"]],
+        "cells": cells,
+        "commands": {data["name"]: _next_steps(data, root) for data in summary["data_sets"]},
+        "curves": study_plots.curves(summary),
+        "axis_tables": study_tables.axis_tables(summary),
+        "paper": study_paper,
+    }
+    tables = study_tables.all_tables(summary)
+    for folder in folders:
+        render_page("study.html", folder / "report.html", **context)
+        write_text(folder / "tables.md", "\n".join(map(study_tables.markdown, tables)))
+        write_text(folder / "tables.tex", "\n".join(map(study_tables.latex, tables)))
+
+
+def print_summary(summary: Json, root: Path) -> None:
+    """The main tables, then the verdict, which is what stays on the screen."""
+    deciding = {data["cell"] for data in summary["data_sets"]}
+    tables = study_tables.axis_tables(summary)[: len(deciding)]
+    for cell in (cell for cell in summary["cells"] if cell["label"] in deciding):
+        if summary["trials"]:
+            tables.append(study_tables.selection_table(summary, cell))
+        tables.append(study_tables.methods_table(summary, cell))
+    for table in tables:
+        print_table(table.title, table.names, table.rows)
+    print_text(tables[-1].note, style="dim")
+    for failure in summary["failures"]:
+        print_text(f"Failed: {failure['label']}: {failure['error']}")
+    for data in summary["data_sets"]:
+        print_text()
+        simulated = " (simulated data)" * data["simulated"]
+        print_text(f"{data['cell']}{simulated}: {data['verdict']['sentence']}", style="bold")
+        print_text(data["verdict"]["reason"])
+        for command in _next_steps(data, root):
+            print_text(f"  {command}")
+    print_text()
+    print_text(f"Report: {root / 'report.html'}")
+
+
+def _next_steps(data: Json, root: Path) -> list[str]:
+    if not (best := data["best_run"]):
+        return []
+    run, steps = root / best["run"], []
+    if not best["has_checkpoint"]:
+        settings, run = run / "settings.json", root / f"retrained-{run.name}"
+        steps.append(["fit", "--config", settings, "--trainer.default_root_dir", run])
+    steps += [["evaluate", run], ["export", run, "--out", "bundle"]]
+    return [shlex.join(["marginal-abuse", *map(str, step)]) for step in steps]

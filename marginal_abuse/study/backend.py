@@ -1,0 +1,56 @@
+"""All that a study asks of the trainer. These methods run in worker processes only."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from marginal_abuse.plugins import import_class
+
+
+class Resolved(NamedTuple):
+    """Every setting of a `fit`, and the dotted names of those that its method never reads."""
+
+    settings: dict[str, Any]
+    unused: tuple[str, ...] = ()
+
+
+class Backend:
+    """Trains with Lightning. Tests put a quick stand-in here."""
+
+    # Workers are forked from a process that has imported these, which saves seconds on each run.
+    preload: tuple[str, ...] = (
+        "marginal_abuse.training.lightning_cli",
+        "transformers.modeling_utils",
+        "torch._dynamo",
+    )
+
+    def resolve(self, args: list[str]) -> Resolved:
+        from marginal_abuse.models.multi_rater import MultiRater
+        from marginal_abuse.training.lightning_cli import resolve
+
+        settings = resolve(args)
+        model = settings["model"]
+        if model["init_args"].get("rater_scores", False) is None:
+            model["init_args"]["rater_scores"] = False  # items × raters, for every run, is too much
+        learns_votes = issubclass(import_class(model["class_path"], object), MultiRater)
+        return Resolved(settings, ("data.soft", "data.aggregator") if learns_votes else ())
+
+    def count_gpus(self) -> int:
+        import torch
+
+        return torch.cuda.device_count()
+
+    def train(self, settings: Path, folder: Path, test: bool) -> None:
+        """Fit or resume, and leave predictions in `folder/val` and perhaps `folder/test`."""
+        import torch
+
+        from marginal_abuse.training.lightning_cli import run
+
+        if threads := os.environ.get("OMP_NUM_THREADS"):
+            torch.set_num_threads(int(threads))  # torch read it before the fork
+        os.environ["SLURM_JOB_NAME"] = "bash"  # Lightning's switch: a run is one process anywhere
+        quiet = "--trainer.enable_progress_bar=false"
+        root = f"--trainer.default_root_dir={folder}"
+        run(["fit", f"--config={settings}", root, "--resume=true", quiet])
+        for command in ("validate", "test") if test else ("validate",):
+            run([command, f"--ckpt_path={folder / 'best.ckpt'}", quiet])

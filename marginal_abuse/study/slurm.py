@@ -1,0 +1,126 @@
+"""Run jobs as Slurm job arrays.
+
+Outcomes are read from the run folders and the queue. submitit's own `result()` would unpickle a
+file in the study folder, and its `state` needs an accounting database.
+"""
+
+import getpass
+import logging
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Generator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import submitit
+
+from marginal_abuse.errors import UserError
+from marginal_abuse.files import read_json, write_json
+from marginal_abuse.study.job import Job
+
+_DEFAULTS: dict[str, Any] = {"time": 240, "cpus_per_task": 2}
+_LARGEST_ARRAY = 1000  # Slurm's default MaxArraySize is 1001
+_LONGEST_PAUSE = 30
+# A network file system can show a job's files some time after the job has left the queue.
+_SECONDS_TO_APPEAR = 60
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Requeued:
+    """A job that is queued again at its time limit or when preempted, and then resumes."""
+
+    job: Job
+
+    def __call__(self) -> None:
+        self.job()
+
+    def checkpoint(self) -> submitit.helpers.DelayedSubmission:
+        return submitit.helpers.DelayedSubmission(self)
+
+
+@dataclass(frozen=True)
+class SlurmPool:
+    """`parameters` are those of submitit's `SlurmExecutor`, such as `partition` and `time`."""
+
+    folder: Path
+    parameters: dict[str, Any]
+
+    def run(self, jobs: list[Job]) -> Generator[Job, None, None]:
+        """Yield each job once it has finished or failed. Jobs outlive this process."""
+        if not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
+            raise UserError("--slurm needs Slurm's commands, and `sbatch` is not on PATH.")
+        queue = _queue()
+        if queue is None:
+            raise UserError("Slurm does not answer `squeue`. Is the cluster up?")
+        new = [job for job in jobs if _ticket(job) not in queue]
+        if len(new) < len(jobs):
+            logger.info(
+                "%d runs are still in the queue from an earlier call.", len(jobs) - len(new)
+            )
+        for start in range(0, len(new), _LARGEST_ARRAY):
+            self._submit(new[start : start + _LARGEST_ARRAY])
+        try:
+            yield from self._watch(jobs)
+        except KeyboardInterrupt:
+            names = sorted({name for job in jobs for name in _ticket(job)[1:]})
+            logger.info("The jobs go on, and the same command collects them. To end them instead:")
+            logger.info("  scancel --name %s", shlex.quote(",".join(names)))
+            raise
+
+    def _submit(self, jobs: list[Job]) -> None:
+        # A new folder for each array, so that a job can only load the pickle written for it here.
+        name = f"compare-{uuid.uuid4().hex[:12]}"
+        # A run is one process, so it takes the batch shell's place, and its signals, with no srun.
+        python = f"exec {shlex.quote(sys.executable)}"
+        executor = submitit.SlurmExecutor(self.folder / name, python=python)
+        parameters = _DEFAULTS | self.parameters
+        flags = {"signal": f"B:USR2@{parameters.get('signal_delay_s', 90)}"}
+        parameters["additional_parameters"] = flags | parameters.get("additional_parameters", {})
+        try:
+            executor.update_parameters(**parameters | {"job_name": name, "use_srun": False})
+            submitted = executor.submit_array([_Requeued(job) for job in jobs])
+        except (ValueError, submitit.core.utils.FailedJobError) as error:
+            raise UserError(f"Slurm did not take the jobs: {error}") from error
+        for job, handle in zip(jobs, submitted, strict=True):
+            write_json(job.folder.path / "slurm.json", [handle.job_id, name])
+        logger.info("Submitted %d runs to Slurm as %s.", len(jobs), name)
+
+    def _watch(self, jobs: list[Job]) -> Generator[Job, None, None]:
+        seen = {job.folder: time.monotonic() for job in jobs}
+        pause = 0.5
+        while seen:
+            time.sleep(pause)
+            pause = min(pause * 1.2, _LONGEST_PAUSE)
+            queue, now = _queue(), time.monotonic()
+            for job in [job for job in jobs if job.folder in seen]:
+                ticket = _ticket(job)
+                if queue is None or ticket in queue:
+                    seen[job.folder] = now
+                if not job.folder.finished and job.folder.error is None:
+                    if now - seen[job.folder] <= _SECONDS_TO_APPEAR:
+                        continue
+                    job.folder.fail(
+                        f"Slurm job {ticket[0]} ended with no result: it was cancelled, or ran out "
+                        f"of time or memory. See {self.folder / ticket[1]}."
+                    )
+                del seen[job.folder]
+                yield job
+
+
+def _ticket(job: Job) -> tuple[str, ...]:
+    """The id and name of the Slurm job last submitted for this run."""
+    path = job.folder.path / "slurm.json"
+    return tuple(map(str, read_json(path))) if path.is_file() else ()
+
+
+def _queue() -> set[tuple[str, ...]] | None:
+    """The user's waiting and running jobs, or None while the controller does not answer."""
+    command = ["squeue", "--noheader", "--array", "--all", "--format=%i %j"]
+    done = subprocess.run([*command, f"--user={getpass.getuser()}"], capture_output=True, text=True)
+    return None if done.returncode else {tuple(line.split()) for line in done.stdout.splitlines()}

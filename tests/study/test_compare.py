@@ -1,0 +1,201 @@
+"""`compare` through the command line, with the stand-in trainer."""
+
+import polars as pl
+import pytest
+from sklearn.metrics import average_precision_score
+
+
+def test_a_better_method_is_recommended_and_only_its_best_checkpoint_is_kept(lab):
+    lab.configure({"worse": 0.3, "majority": 1.0, "better": 3.0}, seeds=3)
+    result = lab.compare()
+    assert result.status == 0, result.err
+    assert "Switch to better" in result.out
+    table = lab.results()
+    assert table["status"].to_list() == ["finished"] * 9
+    for run, reported in table.select("run", "test_pr_auc").iter_rows():
+        stored = pl.read_parquet(lab.out / run / "test/predictions.parquet")
+        assert reported == pytest.approx(average_precision_score(stored["label"], stored["score"]))
+        assert "fake training" in (lab.out / run / "log.txt").read_text()
+    best = table["run"][table["val_pr_auc"].arg_max()]
+    assert lab.checkpoints() == [f"{best}/best.ckpt"]
+    assert f"marginal-abuse export {lab.out / best}" in result.out
+    rows = {row["method"]: row for row in lab.summary()["cells"][0]["methods"]}
+    worse = table.filter(method="worse")["test_pr_auc"]
+    assert rows["worse"]["test"]["pr_auc"] == pytest.approx(
+        {"mean": worse.mean(), "sd": worse.std(), "n": 3}
+    )
+    assert rows["worse"]["versus_baseline"]["pr_auc"]["high"] < 0
+
+
+def test_a_tiny_gain_keeps_majority_vote_and_its_checkpoint(lab):
+    lab.configure({"majority": 1.0, "barely": 1.01})
+    assert "Keep majority vote: barely led on validation" in lab.compare().out
+    [found] = lab.summary()["data_sets"]
+    assert found["best_run"]["method"] == "majority"
+    assert lab.checkpoints() == [f"{found['best_run']['run']}/best.ckpt"]
+
+
+def test_finished_runs_are_reused_whatever_their_names_and_paths(lab):
+    lab.compare("--keep_checkpoints")
+    before = lab.results()
+    assert len(lab.checkpoints()) == 4
+    assert lab.compare().status == 0
+    assert lab.results().equals(before)
+
+    moved = lab.folder / "moved.tsv"
+    lab.votes.sample(fraction=1, shuffle=True, seed=0).write_csv(moved, separator="\t")
+    lab.configure({"majority": 1.0, "renamed": 3.0})
+    result = lab.compare(moved, "--trainer.enable_progress_bar", "false", "--groups", "topic")
+    assert result.status == 0, result.err
+    assert len(lab.trained()) == 4
+    assert len(lab.checkpoints()) == 4
+    assert lab.results()["run"].equals(before["run"])
+    fairness = lab.summary()["cells"][0]["fairness"]
+    assert {row["group"] for row in fairness} == set(lab.votes["topic"])
+    assert {path.name for path in (lab.out / "studies").iterdir()} == {"study", "study-moved"}
+
+
+def test_a_changed_setting_config_or_vote_is_never_mixed_with_old_results(lab):
+    method = lab.folder / "mine.yaml"
+    method.write_text("model: {skill: 2.0}")
+    lab.configure(methods=[{"name": "majority"}, "mine.yaml"], seeds=1)
+    seen = set()
+
+    def new_runs(*args):
+        assert lab.compare(*args).status == 0
+        found = set(lab.results()["run"]) - seen
+        seen.update(found)
+        return len(found)
+
+    assert new_runs() == 2
+    assert new_runs("--trainer.max_epochs=2") == 0  # the default, spelled out
+    assert new_runs("--trainer.max_epochs=3") == 2
+    method.write_text("model: {skill: 2.5}")
+    assert new_runs() == 1
+    lab.votes[1:].write_csv(lab.labels)
+    assert new_runs() == 2
+
+
+def test_an_axis_that_a_method_ignores_costs_it_no_runs(lab):
+    methods = [{"name": "majority"}, {"name": "heads", "settings": {"model.heads": True}}]
+    lab.configure(methods=methods, axes={"data.soft": [False, True]})
+    assert "6 runs to train" in lab.compare("--dry-run").out
+    assert not lab.out.exists()
+    assert lab.compare().status == 0
+    assert (len(lab.trained()), len(lab.results())) == (6, 8)
+    summary = lab.summary()
+    [effect] = summary["axis_effects"]
+    assert (effect["method"], effect["against"]) == ("majority", "false")
+    assert effect["low"] > 0
+    assert summary["data_sets"][0]["cell"] == "labels, data.soft=true"
+    assert len(lab.checkpoints()) == 1
+    assert "0 runs to train" in lab.compare("--dry-run").out
+
+
+def test_each_data_set_gets_its_own_verdict_and_checkpoint(lab):
+    lab.configure(data=[str(lab.labels), {"name": "made_up", "path": "simulated:n_items=900"}])
+    result = lab.compare()
+    assert lab.summary()["verdict"] == "Switch to better on labels and made_up."
+    assert "made_up (simulated data)" in result.out
+    assert len(lab.checkpoints()) == 2
+
+
+def test_a_failed_run_is_shown_while_the_rest_go_on_and_is_tried_again(lab):
+    lab.configure({"majority": 1.0, "raises": 2.0, "dies": 2.5, "better": 3.0})
+    switches = [lab.folder / "raise-2.0", lab.folder / "die-2.5"]
+    for switch in switches:
+        switch.touch()
+    result = lab.compare()
+    assert result.status == 1
+    assert "Switch to better" in result.out
+    errors = dict(lab.results().filter(status="failed").select("method", "error").iter_rows())
+    assert errors["raises"] == "RuntimeError: the loss is <b>NaN</b>"
+    assert "was killed" in errors["dies"]
+    status = lab.compare("--status").out
+    assert "4 of 8 runs finished" in status
+    assert "Failed: raises, seed 2" in status
+
+    for switch in switches:
+        switch.unlink()
+    assert lab.compare().status == 0
+    assert len(lab.trained()) == 12
+    assert lab.summary()["failures"] == []
+
+
+def test_a_study_whose_runs_all_fail_says_why(lab):
+    for skill in (1.0, 3.0):
+        (lab.folder / f"raise-{skill}").touch()
+    result = lab.compare("--seeds", 1)
+    assert result.status == 2
+    assert "Every run failed. The first said: RuntimeError" in result.err
+
+
+def test_a_run_whose_checkpoint_is_gone_comes_with_the_command_to_train_it(lab):
+    lab.compare()
+    kept = lab.checkpoints()
+    lab.configure({"majority": 1.0, "worse": 0.3})
+    assert "marginal-abuse fit --config" in lab.compare().out
+    assert lab.checkpoints() == kept  # the first report still points to it
+
+
+def test_the_search_is_fair_blind_to_the_test_split_and_ends_on_fresh_seeds(lab):
+    space = {"model.learning_rate": {"low": "1e-6", "high": "1e-2", "log": True}}
+    lab.configure(trials=5, space=space, seeds=[0, 1])
+    assert lab.compare().status == 0
+    trials, results = lab.results("trials.csv"), lab.results()
+    assert trials["method"].to_list() == ["majority"] * 5 + ["better"] * 5
+    assert not any((lab.out / run / "test").exists() for run in trials["run"])
+    assert {(run["seed"], run["test"]) for run in lab.trained()} == {
+        (2, False),
+        (0, True),
+        (1, True),
+    }
+    for row in lab.summary()["cells"][0]["methods"]:
+        own = trials.filter(method=row["method"])
+        best = own.row(own["val_pr_auc"].arg_max(), named=True)
+        final = results.filter(method=row["method"])
+        assert set(final["model.learning_rate"]) == {best["model.learning_rate"]}
+        gap = final["test_pr_auc"].mean() - best["val_pr_auc"]
+        assert row["search"]["gap"] == pytest.approx(gap)
+    assert len(lab.checkpoints()) == 1
+
+
+@pytest.mark.parametrize(
+    ("keys", "args", "message"),
+    [
+        ({"method": []}, [], "no key 'method'"),
+        ({"methods": ["dawid", "majority"]}, [], "no method config 'dawid'"),
+        ({"methods": [{"name": "a"}, {"name": "b"}]}, [], "baseline 'majority'"),
+        ({"methods": [{"name": "majority"}] * 2}, [], "different names"),
+        ({"data": None}, [], "compare PATH"),
+        ({"data": {"path": "simulated", "lable": "x"}}, [], "no setting 'lable'"),
+        ({"data": "simulated:n_items=5"}, [], "both classes in every split"),
+        ({"seeds": [1, 1]}, [], "different seeds"),
+        ({"axes": {"data.soft": True}}, [], "needs a list"),
+        ({"axes": {"seed_everything": [1, 2]}}, [], "cannot be set"),
+        ({"settings": {"model": {"skill": 1}}}, [], "with dots"),
+        ({"trials": 2, "space": {"data.batch_size": {"low": 9, "high": 1}}}, [], "`low` < `high`"),
+        ({"extends": "study.yaml"}, [], "extends itself"),
+        ({"metric": "f1"}, [], "'pr_auc', 'roc_auc'"),
+        ({}, ["--model.encodr", "x"], "has the setting 'model.encodr'"),
+        ({}, ["--data.sfot", "true"], "no setting data.sfot"),
+        ({}, ["--model.encoder"], "needs a value"),
+        ({}, ["--trainer.devices", "2"], "one device"),
+        ({}, ["--groups", "dialect"], "no data set has such a column"),
+        ({}, ["--gpus", "[0]"], "no GPU 0"),
+        ({}, ["--workers", "0"], "1 or more"),
+        ({}, ["--sbatch.time", "5"], "need --slurm"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_trained(lab, keys, args, message):
+    lab.configure(**keys)
+    result = lab.compare(*args)
+    assert result.status == 2
+    assert message in result.err
+    assert not lab.out.exists()
+
+
+def test_a_folder_from_a_later_release_is_refused(lab):
+    lab.out.mkdir()
+    (lab.out / "study.json").write_text('{"format_version": 99}')
+    assert "Upgrade marginal-abuse" in lab.compare().err
