@@ -87,7 +87,7 @@ class Annotations:
         rater_order = np.array(sorted(voted, key=raters.__getitem__), dtype=np.int64)
         rows = _positions(item_order, len(items))[item_index]
         columns = _positions(rater_order, len(raters))[rater_index]
-        order = np.argsort(rows.astype(np.int64) * len(raters) + columns, kind="stable")
+        order = np.argsort(rows.astype(np.int64) * len(raters) + columns)
         return cls(
             items[item_order],
             tuple(str(raters[position]) for position in rater_order),

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +18,8 @@ logger = logging.getLogger(__name__)
 
 EMPTY, SKIPPED = -1, -2
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
-_NUMBER = re.compile(r"[+-]?([0-9]{1,20}([.,][0-9]{0,20})?|[.,][0-9]{1,20})")
+_MISSING |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # a formula that failed
+_NUMBER = re.compile(r"[+-]?([0-9]{1,20}([.,][0-9]{0,20})?|[.,][0-9]{1,20})([eE][+-]?0?[0-9])?")
 # YAML reads yes and on as true, so a setting cannot tell them apart.
 _SYNONYMS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _PLAIN = {"0": "0", "1": "1", "false": "0", "true": "1"}
@@ -55,6 +57,12 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
         code = {key: position for position, key in enumerate(ordered)}
         if len(classes) > limits.CLASSES:
             raise _too_many(list(classes))
+        words = [names[key] for key in ordered if not _NUMBER.fullmatch(key)]
+        if words and {key for key in found if _NUMBER.fullmatch(key)} == {"0", "1"}:
+            logger.warning(
+                f"Beside 0 and 1, {listed(words)} is read as a class of its own. "
+                "If it is a mistake or no vote, correct it or add it to `skip`."
+            )
         if several := [value for value in counts if len(choices[value] - skip) > 1]:
             raise UserError(
                 f"Some answers hold several choices, such as {listed(several[0].split(AND))}. "
@@ -105,13 +113,13 @@ def _binary(found: dict[str, str], given: dict[str, list[str]]) -> dict[str, int
 def _shown(value: str) -> str:
     """A value without spaces around it, and a number in its shortest form."""
     value = value.strip()
-    if _NUMBER.fullmatch(number := value.replace("\u2212", "-")):
+    if _NUMBER.fullmatch(number := unicodedata.normalize("NFKC", value).replace("\u2212", "-")):
         return f"{Decimal(number.replace(',', '.')).normalize() + 0:f}"
     return value
 
 
 def _key(value: str) -> str:
-    key = _shown(value).casefold()
+    key = unicodedata.normalize("NFKC", _shown(value)).casefold()
     return _SYNONYMS.get(key, key)
 
 

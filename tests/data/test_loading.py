@@ -188,3 +188,10 @@ def test_a_plain_file_needs_no_heavy_import(write):
         "assert not {'pandas', 'pyarrow', 'pooch', 'scipy', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_number_is_one_label_however_it_is_written(write):
+    spellings = ["1", "1.0", '"1,0"', "1E+00", "１", " TRUE", "#DIV/0!"]
+    found = load(write(HEAD + "".join(f"a,{n},{label}\n" for n, label in enumerate(spellings))))
+    assert found.class_counts().tolist() == [[0, 6]]
+    assert found.report.dropped == {"no label": 1}

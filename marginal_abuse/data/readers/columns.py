@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
+from itertools import product
 
 from marginal_abuse.data.source import Source
 from marginal_abuse.errors import UserError, listed
@@ -49,12 +51,17 @@ def plain(name: str) -> str:
 def usual_columns(columns: Iterable[str], role: str) -> list[str]:
     """The columns that have the role's most usual names, perhaps after a prefix like `Input.`."""
     columns = list(columns)
-    for prefix in ("", r"^.*[.:]"):
-        names = [plain(re.sub(prefix, "", base_name(column))) for column in columns]
-        for tier in _USUAL[role]:
-            if found := [c for c, n in zip(columns, names, strict=True) if re.fullmatch(tier, n)]:
-                return found
-    return []
+    ranks = [_rank(column, role) for column in columns]
+    best = min(filter(None, ranks), default=0)
+    return [column for column, rank in zip(columns, ranks, strict=True) if best and rank == best]
+
+
+@lru_cache(maxsize=4096)
+def _rank(column: str, role: str) -> int:
+    """How usual a name is for a role: 1 for the most usual, and 0 if it is not usual at all."""
+    name = base_name(column)
+    options = product((plain(name), plain(re.split("[.:]", name)[-1])), _USUAL[role])
+    return next((n for n, (form, tier) in enumerate(options, 1) if re.fullmatch(tier, form)), 0)
 
 
 def header_score(cells: Iterable[str], source: Source) -> int:

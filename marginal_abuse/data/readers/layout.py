@@ -41,8 +41,9 @@ def is_blank(column: pl.Series) -> pl.Series:
 
 def without_empty_rows(table: pl.DataFrame) -> pl.DataFrame:
     """Remove the rows that have nothing in any cell."""
-    empty = pl.int_range(len(table), eager=True)
-    for column in table:  # the first column usually settles it
+    first = table.to_series().str.strip_chars().str.len_bytes()  # it usually settles the matter
+    empty = (first.fill_null(0) == 0).arg_true()
+    for column in table:
         empty = empty.filter(is_blank(column.gather(empty)))
     if empty.is_empty():
         return table
