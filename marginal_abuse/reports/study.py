@@ -1,6 +1,8 @@
 """A study's summary as a page, as Markdown and LaTeX tables, and on the terminal."""
 
 import shlex
+import shutil
+import sys
 from pathlib import Path
 
 from marginal_abuse.files import write_text
@@ -42,12 +44,13 @@ def write_reports(summary: Json, root: Path, folders: list[Path]) -> None:
 
 def print_summary(summary: Json, root: Path) -> None:
     """The main tables, then the verdict, which is what stays on the screen."""
+    narrow = sys.stdout.isatty() and shutil.get_terminal_size().columns < 140
     deciding = {data["cell"] for data in summary["data_sets"]}
     tables = study_tables.axis_tables(summary)[: len(deciding)]
     for cell in (cell for cell in summary["cells"] if cell["label"] in deciding):
         if summary["trials"]:
             tables.append(study_tables.selection_table(summary, cell))
-        tables.append(study_tables.methods_table(summary, cell))
+        tables.append(study_tables.methods_table(summary, cell, brief=narrow))
     for table in tables:
         print_table(table.title, table.names, table.rows)
     print_text(tables[-1].note, style="dim")

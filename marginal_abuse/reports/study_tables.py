@@ -30,8 +30,8 @@ class Table:
         return [name.removeprefix("#") for name in self.header]
 
 
-def methods_table(summary: Json, cell: Json) -> Table:
-    """The paper's Table 4, with the difference from the baseline beside it."""
+def methods_table(summary: Json, cell: Json, brief: bool = False) -> Table:
+    """The paper's Table 4, with the difference from the baseline. A brief one fits 80 columns."""
     metric, rows = summary["metric"], []
     for row in cell["methods"]:
         versus = row["versus_baseline"]
@@ -51,10 +51,15 @@ def methods_table(summary: Json, cell: Json) -> Table:
     header += [f"#Test {name}" for name in (*NAMES.values(), "cross-entropy")]
     note = (
         f"Mean (deviation) over seeds. The difference is in test {NAMES[metric]}, from "
-        f"{summary['baseline']}. Its interval and p allow for both items and seeds, and for the "
+        f"{summary['baseline']}. Its interval allows for both items and seeds, and for the "
         "number of methods. * marks the paper's t-test (p < 0.05), which allows for seeds alone."
     )
-    return Table(cell["label"], [*header, "#Difference", "#95% interval", "#p"], rows, note)
+    header += ["#Difference", "#95% interval", "#p"]
+    if brief:
+        wanted = ("Method", f"#Test {NAMES[metric]}", "#Difference", "#95% interval")
+        rows = [[row[header.index(name)] for name in wanted] for row in rows]
+        header = list(wanted)
+    return Table(cell["label"], header, rows, note)
 
 
 def selection_table(summary: Json, cell: Json) -> Table:

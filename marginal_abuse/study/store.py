@@ -75,7 +75,6 @@ class RunFolder:
         """Freeze the run's settings, so that a config edited meanwhile cannot reach it."""
         write_json(self.settings, settings)
         (self.path / "failed.json").unlink(missing_ok=True)
-        (self.path / "done.json").unlink(missing_ok=True)
 
     def finish(self, splits: list[str], seconds: float) -> None:
         write_json(self.path / "done.json", {"splits": splits, "seconds": round(seconds, 1)})
