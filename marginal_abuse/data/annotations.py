@@ -84,7 +84,7 @@ class Annotations:
             keys.insert(0, pl.col("split").replace_strict(SPLITS, range(3), default=3))
         item_order = items.select(pl.arg_sort_by(keys)).to_series().to_numpy()
         voted = np.flatnonzero(np.bincount(rater_index, minlength=len(raters)))
-        rater_order = np.array(sorted(voted, key=raters.__getitem__), dtype=np.int64)
+        rater_order = np.array(sorted(voted.tolist(), key=raters.__getitem__), dtype=np.int64)
         rows = _positions(item_order, len(items))[item_index]
         columns = _positions(rater_order, len(raters))[rater_index]
         order = np.argsort(rows.astype(np.int64) * len(raters) + columns)

@@ -128,7 +128,7 @@ def _parts(source: Source, data: Any) -> Iterator[tuple[str, str | None, Raw]]:
     """Each table or list of records: its name for messages, its split, and itself."""
     found: dict[Path | None, str | None] = {None: None}
     if data is None:
-        found = {**files.find_files(Path(str(source.path)).expanduser(), source)}
+        found = dict(files.find_files(Path(str(source.path)).expanduser(), source).items())
     for path, split in found.items():
         name = str(path or "The table")
         with files.naming(name):

@@ -106,6 +106,6 @@ def _signatures(annotations: Annotations) -> NDArray[np.uint64]:
 
 def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finaliser. Unlike polars' hash, it is the same in every release."""
-    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> 31)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import polars as pl
 
@@ -76,7 +76,8 @@ def _batches(file: IO[bytes], source: Source, rows: int, stack: ExitStack) -> It
     on_disk = source.path != "-" and Path(str(source.path)).is_file()
     head = file.read(_HEAD_BYTES)
     if head.startswith(content.GZIP):
-        file = stack.enter_context(gzip.open(_Rewound(head, file)))  # type: ignore[assignment]  # noqa: SIM115
+        packed = gzip.GzipFile(fileobj=io.BufferedReader(_Rewound(head, file)))
+        file = cast(IO[bytes], stack.enter_context(packed))
         head = file.read(_HEAD_BYTES)
     elif head.startswith(content.PARQUET) and on_disk:
         return _parquet(Path(str(source.path)), rows)

@@ -164,9 +164,7 @@ def _from_wide(layout: Layout, found: dict[str, str | None], glob: str, source: 
         part = pl.DataFrame({"row": filled, LABEL: table[rater].gather(filled)})
         parts.append(part.with_columns(pl.lit(rater).alias(RATER)))
     votes = pl.concat(parts)
-    every_row = pl.DataFrame(
-        {"row": pl.int_range(len(table), dtype=votes["row"].dtype, eager=True)}
-    )
+    every_row = pl.DataFrame({"row": pl.int_range(len(table), dtype=pl.UInt32, eager=True)})
     unrated = every_row.join(votes, on="row", how="anti").with_columns(
         pl.lit(NOT_RATED).alias(DROPPED)
     )

@@ -43,11 +43,11 @@ def nested(records: list[Record], source: Source) -> Layout | None:
         taken = holders or parallel
         fields = flatten({name: value for name, value in record.items() if name not in taken})
         held = record.get(holders[0]) if holders else {n: record.get(n) or [] for n in parallel}
-        name = (
+        item = (
             next((fields[key] for key in usual_columns(fields, "item")), None) if parallel else None
         )
         prefix = f"{holders[0]}." if holders else ""
-        votes = [flatten(vote, prefix) for vote in _votes(held, name or number, source)]
+        votes = [flatten(vote, prefix) for vote in _votes(held, item or number, source)]
         for vote in votes or [{DROPPED: NOT_RATED}]:
             inner |= dict.fromkeys(vote)
             rows.append(fields | vote)

@@ -173,8 +173,8 @@ def lewidi(records: list[Record]) -> Layout:
                 fields[name] = value
         if (turn := _user_turn(fields.get("text"))) is not None:
             fields["text"], dialogue = turn, True
-        answers = [
-            {RATER: rater} | {question: given[seat] for question, given in questions.items()}
+        answers: list[Row] = [
+            {RATER: rater, **{question: given[seat] for question, given in questions.items()}}
             for seat, rater in enumerate(raters)
         ]
         collected.add(flatten(fields), answers)
@@ -202,7 +202,7 @@ def check_parallel(item: Any, raters: list[Any], *answers: list[Any]) -> None:
 
 
 def _is_label_studio(record: Record) -> bool:
-    given = record.get("annotations", record.get("completions"))
+    given: Any = record.get("annotations", record.get("completions"))
     return isinstance(record.get("data"), dict) and (
         given == [] or (is_objects(given) and "result" in given[0])
     )
