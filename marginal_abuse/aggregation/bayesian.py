@@ -17,6 +17,7 @@ from marginal_abuse.aggregation.matrices import (
     count_votes,
     log,
     normalise,
+    row_max,
     softmax,
     sum_evidence,
     vote_matrix,
@@ -32,6 +33,7 @@ SUBTYPE_COST = 0.01  # in log-likelihood an item, so that equal fits go to the s
 CELL_VOTES = 2.5  # a prior is worth this many votes for each cell of a confusion matrix
 SKILL_VOTES = 5.0  # the crowd's error rate is worth this many of a rater's votes
 TOLERANCE = 1e-4  # the probability that an item moves between classes in one step, on average
+LEAST_GAIN = 1e-5  # in log-likelihood an item, in one step
 
 
 class Bayesian(Aggregator):
@@ -153,6 +155,7 @@ def _fit_mixture(
     voted[known] = np.eye(n_classes)[gold[known]]
     updated = (voted.reshape(-1, 1) * softmax(-4 * gaps**2)).reshape(len(voted), -1)
 
+    likelihood = -np.inf
     for _ in range(n_iter):
         posterior = updated
         counts = count_votes(votes, posterior, n_classes).reshape(shape)
@@ -163,7 +166,10 @@ def _fit_mixture(
         scores[known] += ruled_out
         updated = softmax(scores)
         before, voted = voted, _by_class(updated, n_classes)
-        if converged := bool(np.abs(voted - before).sum() / 2 < TOLERANCE * len(voted)):
+        moved = np.abs(voted - before).sum() / 2 / len(voted)
+        last, likelihood = likelihood, (row_max(scores) - np.log(row_max(updated))).mean()
+        # With much data, subtypes go on drifting long after that has stopped improving the fit.
+        if converged := bool(moved < TOLERANCE or abs(likelihood - last) < LEAST_GAIN):
             break
 
     scores = log(shares) + _held_out_evidence(annotations, cells, posterior)

@@ -70,9 +70,13 @@ def normalise(weights: Floats) -> Floats:
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
-def softmax(scores: Floats) -> Floats:
+def row_max(scores: Floats) -> Floats:
     # NumPy is several times slower to reduce short rows than to sweep over columns.
-    weights = scores - reduce(np.maximum, scores.T)[:, None]
+    return reduce(np.maximum, scores.T)
+
+
+def softmax(scores: Floats) -> Floats:
+    weights = scores - row_max(scores)[:, None]
     np.exp(weights, out=weights)
     weights /= np.einsum("ik->i", weights)[:, None]
     return weights
