@@ -1,0 +1,7 @@
+# Dawid-Skene's probabilities as targets. --data.soft false gives its labels.
+model:
+  class_path: marginal_abuse.models.Baseline
+data:
+  aggregator:
+    class_path: marginal_abuse.aggregation.DawidSkene
+  soft: true

@@ -1,0 +1,3 @@
+# One sigmoid for each rater.
+model:
+  class_path: marginal_abuse.models.MultiLabel

@@ -1,0 +1,7 @@
+# A label model on the heads' decisions. --model.first_step CKPT reuses a trained multi_label model.
+model:
+  class_path: marginal_abuse.models.LabelModelPooling
+  init_args:
+    heads: multi_label
+    aggregator:
+      class_path: marginal_abuse.aggregation.DawidSkene

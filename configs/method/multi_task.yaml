@@ -1,0 +1,3 @@
+# One two-way softmax for each rater.
+model:
+  class_path: marginal_abuse.models.MultiTask

@@ -1,0 +1,7 @@
+# Snorkel's probabilities as targets. --data.soft false gives its labels.
+model:
+  class_path: marginal_abuse.models.Baseline
+data:
+  aggregator:
+    class_path: marginal_abuse.aggregation.Snorkel
+  soft: true

@@ -1,0 +1,91 @@
+"""Get an encoder and its tokenizer from the hub, from a folder, or untrained."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+from marginal_abuse.encoding.encoder import Encoder, Readout
+from marginal_abuse.encoding.tokenizer import Tokenizer
+from marginal_abuse.errors import UserError, listed
+
+logger = logging.getLogger(__name__)
+
+SCRATCH = "scratch"
+
+
+def load_pretrained(name: str, readout: Readout) -> tuple[Encoder, Tokenizer]:
+    """Load by hub name or folder, in float32 whatever the stored type."""
+    try:
+        with _quiet():
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            model, loading = AutoModel.from_pretrained(
+                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot load the encoder {name!r}. Give a Hugging Face model's name, a folder that "
+            f"holds one, or {SCRATCH!r}. ({reason})"
+        ) from error
+    # A folder with no tokenizer files loads all the same, and every word is unknown.
+    if not config.vocab_size / 2 <= len(tokenizer) <= config.vocab_size:
+        raise UserError(
+            f"The tokenizer of {name!r} has {len(tokenizer):,} tokens and its model has "
+            f"{config.vocab_size:,}. Its tokenizer files are missing or belong to another model."
+        )
+    if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
+        logger.warning("%r lacks weights, which start at random: %s.", name, listed(missing, 3))
+    return Encoder(model, readout), Tokenizer.from_transformers(tokenizer)
+
+
+def make_scratch(texts: Sequence[str], readout: Readout) -> tuple[Encoder, Tokenizer]:
+    """A tiny untrained BERT whose vocabulary is the commonest words of the training texts."""
+    normalizer = tokenizers.normalizers.BertNormalizer()
+    splitter = tokenizers.pre_tokenizers.BertPreTokenizer()
+    counts = Counter(
+        word
+        for text in texts[:: max(1, len(texts) // 20_000)]
+        for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))
+    )
+    words = sorted(counts, key=lambda word: (-counts[word], word))[:8000]
+    vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *words])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
+    backend.normalizer, backend.pre_tokenizer = normalizer, splitter
+    files = {"tokenizer.json": backend.to_str().encode().decode("latin-1")}
+    config = AutoConfig.for_model(
+        "bert",
+        vocab_size=len(vocabulary),
+        hidden_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=128,
+    )
+    return Encoder(AutoModel.from_config(config), readout), Tokenizer(files, [2], [3], 0)
+
+
+def length_limit(encoder: Encoder) -> int | None:
+    """The most tokens that the model takes. Tokenizers often report a limit that is wrong."""
+    positions: Any = getattr(encoder.model.config, "max_position_embeddings", None)
+    table = getattr(getattr(encoder.model, "embeddings", None), "position_embeddings", None)
+    reserved = getattr(table, "padding_idx", None)  # RoBERTa counts from just past this index
+    return positions if positions is None or reserved is None else positions - reserved - 1
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the report on unused pretraining heads. Missing weights get a warning of our own."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

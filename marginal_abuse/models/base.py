@@ -1,0 +1,239 @@
+"""What all methods share: the encoder, optimiser, schedule, evaluation and checkpoint."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from lightning import LightningModule
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from marginal_abuse import __version__
+from marginal_abuse.encoding.encoder import Encoder, Readout
+from marginal_abuse.encoding.pretrained import SCRATCH, length_limit, load_pretrained, make_scratch
+from marginal_abuse.encoding.tokenizer import Tokenizer
+from marginal_abuse.errors import UserError
+from marginal_abuse.models.batch import Batch, Crowd
+from marginal_abuse.models.checkpoint import FORMAT_VERSION, KEY, plain, read_checkpoint, revive
+from marginal_abuse.models.outputs import Collector, Outputs, check_scores, ranking_metrics
+from marginal_abuse.plugins import class_path, import_stored_class
+from marginal_abuse.serving.pooling import Pooling
+
+
+class Classifier(LightningModule, ABC):
+    """A text encoder with a head. A method supplies `make_head`, `loss` and perhaps `pool`."""
+
+    encoder: Encoder
+    head: nn.Module
+    tokenizer: Tokenizer
+    crowd: Crowd
+    outputs: Outputs
+
+    def __init__(
+        self,
+        encoder: str = "FacebookAI/roberta-base",
+        learning_rate: float | None = None,
+        head_learning_rate: float = 1e-3,
+        weight_decay: float = 0.01,
+        warmup: float = 0.1,
+        max_length: int = 256,
+        readout: Readout = "mean",
+        rater_scores: bool | None = None,
+        compile: bool = False,
+    ) -> None:
+        """Keep the settings. The network is built when the data or a checkpoint arrives.
+
+        Args:
+            encoder: A Hugging Face name or folder, or `scratch` for a tiny untrained BERT.
+            learning_rate: The encoder's peak rate. By default it follows the encoder's width:
+                1e-4 at 384, 3.5e-5 at 768, 2.3e-5 at 1024.
+            head_learning_rate: The head's peak rate.
+            weight_decay: AdamW's, on matrices only.
+            warmup: The share of steps over which the rates rise. Then they fall to zero.
+            max_length: The most tokens of a text. Longer texts are cut, counted and marked.
+            readout: A text's vector is the mean of its tokens' vectors, or the first token's.
+            rater_scores: Whether predictions hold every rater head's score. By default they do
+                for up to 1,000 raters.
+            compile: Whether to train the encoder through `torch.compile`.
+        """
+        super().__init__()
+        self.save_hyperparameters(logger=False)  # a subclass's arguments too
+        rates = (1.0 if learning_rate is None else learning_rate, head_learning_rate)
+        if not all(rate > 0 for rate in rates) or not weight_decay >= 0:
+            raise UserError("Learning rates must be above 0, and weight_decay at least 0.")
+        if not 0 <= warmup <= 1:
+            raise UserError(f"warmup is a share of the steps, from 0 to 1, not {warmup}.")
+        if max_length < 4:
+            raise UserError(f"max_length must be at least 4 tokens, not {max_length}.")
+        self._collector = Collector()
+
+    def make_head(self, width: int) -> nn.Module:
+        """A module from features [items, width] to logits [items, heads]."""
+        return self.alike_heads(width, 1)
+
+    @abstractmethod
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The batch's loss, from `batch.mean_over_items` or `batch.mean_over_votes`."""
+
+    def pool(self) -> Pooling:
+        """The rule that makes one score from the heads' logits."""
+        return Pooling()
+
+    def describe(self, logits: NDArray[np.float32], batch: Batch) -> Outputs:
+        """A batch's columns in the predictions."""
+        return {"score": self.pool()(logits)}
+
+    def head_groups(self) -> list[tuple[list[nn.Parameter], float]]:
+        """The parameters outside the encoder, with their learning rates."""
+        own = [p for name, p in self.named_parameters() if not name.startswith("encoder.")]
+        return [(own, self.hparams["head_learning_rate"])]
+
+    def alike_heads(self, width: int, n_heads: int) -> nn.Linear:
+        """Heads that start equal, so that raters' names and order change nothing."""
+        start = torch.randn(width) * 0.02
+        with torch.random.fork_rng([]):
+            heads = nn.Linear(width, n_heads)
+        rate = min(max(self.crowd.positive_rate, 1e-3), 1 - 1e-3)
+        with torch.no_grad():
+            heads.weight.copy_(start)
+            heads.bias.fill_(math.log(rate / (1 - rate)))
+        return heads
+
+    @property
+    def max_length(self) -> int:
+        wanted = self.hparams["max_length"]
+        return min(wanted, length_limit(self.encoder) or wanted)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        features = self.encoder(input_ids, attention_mask)
+        with torch.autocast(self.device.type, enabled=False):  # half-precision logits tie
+            return self.head(features.to(self.dtype))
+
+    def setup(self, stage: str) -> None:
+        if stage != "fit":
+            return
+        if not hasattr(self, "encoder"):
+            training = self.trainer.datamodule.training_set  # type: ignore[attr-defined]
+            name, readout = self.hparams["encoder"], self.hparams["readout"]
+            self.crowd = training.crowd
+            if name == SCRATCH:
+                self.encoder, self.tokenizer = make_scratch(training.texts(), readout)
+            else:
+                self.encoder, self.tokenizer = load_pretrained(name, readout)
+            self.head = self.make_head(self.encoder.width)
+        self.encoder.freeze_unused()
+        if self.hparams["compile"]:
+            self.encoder.compile(dynamic=True)
+
+    def configure_optimizers(self) -> Any:
+        by_width = min(1e-3, 1e-4 * (384 / self.encoder.width) ** 1.5)
+        encoder = (list(self.encoder.parameters()), self.hparams["learning_rate"] or by_width)
+        groups = [
+            {"params": chosen, "lr": rate, "weight_decay": self.hparams["weight_decay"] * matrix}
+            for parameters, rate in (encoder, *self.head_groups())
+            for matrix in (True, False)
+            if (chosen := [p for p in parameters if p.requires_grad and (p.ndim > 1) == matrix])
+        ]
+        # With float16 the fused optimiser unscales gradients itself, too late for clipping.
+        fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
+        optimizer = torch.optim.AdamW(groups, fused=fused)
+        total = self.trainer.estimated_stepping_batches
+        if not 0 <= total < math.inf:
+            raise UserError("The schedule needs an end: set --trainer.max_epochs or max_steps.")
+        rising = round(self.hparams["warmup"] * total)
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer,
+            lambda step: min((step + 1) / (rising + 1), (total - step) / max(total - rising, 1)),
+        )
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: torch.optim.Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        # Lightning refuses to clip for a fused optimiser, even when nothing scales the gradients.
+        plugin = self.trainer.precision_plugin
+        by_value = gradient_clip_algorithm == "value"
+        if gradient_clip_val:
+            clip = plugin.clip_grad_by_value if by_value else plugin.clip_grad_by_norm
+            clip(optimizer, gradient_clip_val)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        return self.loss(self(batch.input_ids, batch.attention_mask), batch)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        logits = self(batch.input_ids, batch.attention_mask).float().cpu().numpy()
+        self._collector.add(batch, self.describe(logits, batch))
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        self._finish_split("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._finish_split("test")
+
+    def on_predict_epoch_end(self) -> None:
+        self._finish_split(None)
+
+    def _finish_split(self, split: str | None) -> None:
+        self.outputs = self._collector.gather()
+        check_scores(self.outputs)
+        if split:
+            for name, value in ranking_metrics(self.outputs).items():
+                self.log(f"{split}_{name}", value, prog_bar=name == "pr_auc")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["hyper_parameters"] = plain(self.hparams)
+        checkpoint[KEY] = {
+            **checkpoint.get(KEY, {}),
+            "format_version": FORMAT_VERSION,
+            "written_by": __version__,
+            "class_path": class_path(type(self)),
+            "encoder_config": self.encoder.config_json,
+            "tokenizer": asdict(self.tokenizer),
+            "crowd": asdict(self.crowd),
+            "precision": str(self.trainer.precision),
+        }
+        if datamodule := getattr(self.trainer, "datamodule", None):  # in weights-only ones too
+            checkpoint["datamodule_hyper_parameters"] = datamodule.settings()
+            checkpoint[KEY]["data"] = datamodule.record
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoint[KEY]
+        self.crowd = Crowd(**stored["crowd"])
+        self.tokenizer = Tokenizer(**stored["tokenizer"])
+        if self.trainer_is_fitting and hasattr(self, "encoder"):
+            return
+        self.encoder = Encoder.from_config(stored["encoder_config"], self.hparams["readout"])
+        self.head = self.make_head(self.encoder.width)
+
+    @property
+    def trainer_is_fitting(self) -> bool:
+        return self._trainer is not None and self.trainer.state.fn == "fit"
+
+    def restore(self, checkpoint: dict[str, Any]) -> Self:
+        """Take the architecture, raters and weights of a checkpoint. Keep the present settings."""
+        self.on_load_checkpoint(checkpoint)
+        try:
+            self.load_state_dict(checkpoint["state_dict"])
+        except RuntimeError as error:
+            raise UserError(f"The checkpoint's weights do not fit the settings. {error}") from error
+        return self
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: str | Path, **settings: Any) -> Self:  # type: ignore[override]
+        """The model in a checkpoint file, on the CPU. `settings` override the stored ones."""
+        checkpoint = read_checkpoint(checkpoint_path)
+        method = import_stored_class(checkpoint[KEY]["class_path"], cls)
+        return method(**{**revive(checkpoint["hyper_parameters"]), **settings}).restore(checkpoint)

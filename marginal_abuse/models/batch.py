@@ -1,0 +1,64 @@
+"""What the data module hands to a model."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """The training raters, in the order of a model's heads.
+
+    Attributes:
+        raters: Their ids.
+        n_votes: How many training votes each gave.
+        positive_rate: The share of positive training votes.
+    """
+
+    raters: list[str]
+    n_votes: list[int]
+    positive_rate: float
+
+
+class Batch(NamedTuple):
+    """Some items and their votes. Votes are a flat list, so a missing vote takes no room.
+
+    Attributes:
+        input_ids: [items, tokens].
+        attention_mask: [items, tokens].
+        row: Each item's row in its split; -1 for a filler, which keeps a rank in step when the
+            items have run out.
+        target: The aggregator's label, hard or soft. Outside training, the majority vote.
+        majority: The majority vote, ties positive.
+        share: The share of positive votes.
+        item_weight: One over the batch size; 0 for a filler.
+        vote_item: For each vote, its item's row in this batch.
+        vote_rater: For each vote, its rater's head; -1 for a rater who has none.
+        vote_label: For each vote, 0.0 or 1.0.
+        vote_weight: One over the number of votes in an average batch.
+    """
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    row: Tensor
+    target: Tensor
+    majority: Tensor
+    share: Tensor
+    item_weight: Tensor
+    vote_item: Tensor
+    vote_rater: Tensor
+    vote_label: Tensor
+    vote_weight: float
+
+    def mean_over_items(self, losses: Tensor) -> Tensor:
+        """Average one loss an item.
+
+        Both averages divide by a constant. So every item or vote counts the same, however a
+        step is spread over ranks and accumulated batches.
+        """
+        return (losses * self.item_weight).sum()
+
+    def mean_over_votes(self, losses: Tensor) -> Tensor:
+        """Average one loss a vote."""
+        return losses.sum() * self.vote_weight

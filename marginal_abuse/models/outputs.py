@@ -1,0 +1,62 @@
+"""Collect a model's outputs over a split, from every rank, in the split's own order."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import distributed
+from torchmetrics.functional.classification import binary_auroc, binary_average_precision
+
+from marginal_abuse.errors import UserError
+from marginal_abuse.models.batch import Batch
+
+Outputs = dict[str, NDArray[np.generic]]
+
+
+class Collector:
+    """Arrays by name. Those named `vote_*` have one entry a vote; the rest, one an item."""
+
+    def __init__(self) -> None:
+        self._parts: list[Outputs] = []
+
+    def add(self, batch: Batch, outputs: Outputs) -> None:
+        rows = batch.row.cpu().numpy()
+        labels = {"majority": batch.majority.cpu().numpy(), "share": batch.share.cpu().numpy()}
+        vote_rows = rows[batch.vote_item.cpu().numpy()]
+        self._parts.append({**outputs, **labels, "row": rows, "vote_row": vote_rows})
+
+    def gather(self) -> Outputs:
+        """Everything since the last call, without fillers. Every rank must call this."""
+        parts, self._parts = self._parts, []
+        if distributed.is_available() and distributed.is_initialized():
+            ranks: list[list[Outputs]] = [[] for _ in range(distributed.get_world_size())]
+            distributed.all_gather_object(ranks, parts)
+            parts = [part for rank in ranks for part in rank]
+        joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        items = np.argsort(joined["row"], kind="stable")[np.sum(joined["row"] == -1) :]
+        votes = np.argsort(joined["vote_row"], kind="stable")
+        return {
+            name: array[votes if name.startswith("vote_") else items]
+            for name, array in joined.items()
+        }
+
+
+def check_scores(outputs: Outputs) -> None:
+    """Refuse scores that would give plausible but meaningless metrics."""
+    scores = outputs["score"].astype(np.float64)
+    if bad := int(np.sum(~((scores >= 0) & (scores <= 1)))):
+        raise UserError(
+            f"{bad:,} of {len(scores):,} scores are non-finite or outside 0 to 1. If training "
+            "diverged, lower --model.learning_rate or use --trainer.precision 32-true."
+        )
+
+
+def ranking_metrics(outputs: Outputs) -> dict[str, float]:
+    """ROC AUC and PR AUC, computed once over the split. With one class they are left out."""
+    scores = torch.from_numpy(outputs["score"]).double()
+    labels = torch.from_numpy(outputs["majority"]).long()
+    if labels.min() == labels.max():
+        return {}
+    return {
+        "roc_auc": float(binary_auroc(scores, labels)),
+        "pr_auc": float(binary_average_precision(scores, labels)),
+    }

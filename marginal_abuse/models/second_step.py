@@ -1,0 +1,122 @@
+"""Poolings that are fitted on the heads' training predictions, with the network frozen."""
+
+import logging
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from marginal_abuse.aggregation import Aggregator, DawidSkene, aggregate
+from marginal_abuse.errors import UserError
+from marginal_abuse.models.checkpoint import KEY, read_checkpoint
+from marginal_abuse.models.multi_rater import LearnedPooling, MultiLabel, MultiTask
+from marginal_abuse.models.outputs import Collector
+from marginal_abuse.plugins import class_path
+from marginal_abuse.serving.pooling import Pooling, head_votes
+
+logger = logging.getLogger(__name__)
+
+
+class SecondStep(LearnedPooling):
+    """Fits its pooling before each validation, so the best checkpoint holds its own."""
+
+    def __init__(
+        self, first_step: str | None = None, pooling_items: int = 20_000, **kwargs: Any
+    ) -> None:
+        """Keep the settings.
+
+        Args:
+            first_step: A multi-label or multi-task checkpoint. Its weights stay frozen and only
+                the pooling is fitted. Without one, `fit` trains the heads as well.
+            pooling_items: The most training items to fit the pooling on.
+        """
+        super().__init__(**kwargs)
+        if pooling_items < 2:
+            raise UserError(f"pooling_items must be at least 2, not {pooling_items}.")
+        self._pooling: Pooling | None = None
+        self._fits_pooling = False
+
+    @abstractmethod
+    def fit_pooling(self, logits: NDArray[Any], majority: NDArray[Any]) -> Pooling:
+        """Fit on logits [items, heads] and the items' majority votes."""
+
+    def load_frozen(self, fingerprint: str) -> None:
+        """Take the first step's weights. The next validation fits the pooling."""
+        path = self.hparams["first_step"]
+        checkpoint = read_checkpoint(path)
+        stored = checkpoint["hyper_parameters"]
+        wanted = class_path(MultiTask if self.hparams["heads"] == "multi_task" else MultiLabel)
+        if (found := checkpoint[KEY]["class_path"]) != wanted:
+            raise UserError(f"first_step must hold a {wanted}, and {path} holds a {found}.")
+        if checkpoint[KEY]["data"]["fingerprint"] != fingerprint:
+            raise UserError(f"{path} was trained on other data or splits than these.")
+        self.hparams.update({name: stored[name] for name in ("encoder", "readout", "max_length")})
+        self.restore(checkpoint).requires_grad_(False)
+        self._fits_pooling = True
+
+    def learned_pooling(self) -> Pooling:
+        if self._pooling is None:
+            raise UserError(
+                "This checkpoint was saved before its pooling was fitted. Use best.ckpt, resume "
+                "the run, or pass --model.pooling mean."
+            )
+        return self._pooling
+
+    def on_validation_epoch_start(self) -> None:
+        if not (self.trainer_is_fitting or self._fits_pooling):
+            return
+        self._fits_pooling = False
+        collector = Collector()
+        datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
+        for batch in datamodule.training_sample(self.hparams["pooling_items"]):
+            inputs = batch.input_ids.to(self.device), batch.attention_mask.to(self.device)
+            with self.trainer.precision_plugin.forward_context():
+                collector.add(batch, {"logits": self(*inputs).float().cpu().numpy()})
+        outputs = collector.gather()
+        if not np.isfinite(outputs["logits"]).all():
+            raise UserError("The heads' outputs are non-finite. Lower --model.learning_rate.")
+        logger.info("Fitting the pooling on %s training items.", f"{len(outputs['row']):,}")
+        self._pooling = self.fit_pooling(outputs["logits"], outputs["majority"])
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[KEY]["pooling"] = self._pooling and self._pooling.state()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        state = checkpoint[KEY].get("pooling")
+        self._pooling = state and Pooling.from_state(state)
+
+
+class TwoStep(SecondStep):
+    """A dense layer on the frozen heads' logits, trained on the majority vote.
+
+    Its inputs never change, so they are computed once and the layer is solved to convergence.
+    """
+
+    def fit_pooling(self, logits: NDArray[Any], majority: NDArray[Any]) -> Pooling:
+        from sklearn.linear_model import LogisticRegression
+
+        if majority.min() == majority.max():
+            raise UserError("The pooling's training items hold one class. Raise pooling_items.")
+        scale = logits.shape[1] ** -0.5  # the same penalty whatever the number of heads
+        layer = LogisticRegression(max_iter=1000).fit(logits.astype(np.float64) * scale, majority)
+        return Pooling("dense", layer.coef_[0] * scale, float(layer.intercept_[0]))
+
+
+class LabelModelPooling(SecondStep):
+    """A label model that takes the heads' decisions for votes."""
+
+    def __init__(self, aggregator: Aggregator | None = None, **kwargs: Any) -> None:
+        """Keep the settings.
+
+        Args:
+            aggregator: Any aggregator; Dawid-Skene by default.
+        """
+        super().__init__(**kwargs)
+        self._aggregator = aggregator or DawidSkene()
+
+    def fit_pooling(self, logits: NDArray[Any], majority: NDArray[Any]) -> Pooling:
+        fitted = aggregate(self._aggregator, head_votes(logits))
+        return Pooling("label_model", label_model=fitted.model)

@@ -1,0 +1,79 @@
+"""One shared score a text, which each rater scales and shifts."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from marginal_abuse.errors import UserError
+from marginal_abuse.models.batch import Batch
+from marginal_abuse.models.multi_rater import MultiRater
+from marginal_abuse.serving.pooling import Pooling
+
+
+class SharedRater(MultiRater):
+    """Rater r's logit is a_r · z + b_r + u_r · v, where z and v depend on the text alone.
+
+    A Gaussian prior shrinks log a_r, b_r and u_r to zero. So every vote trains the shared score,
+    and a rater with few votes stays close to the average rater. Pooling weighs raters by their
+    share of the training votes; a rater who was not in training gets the pooled score.
+    """
+
+    head: "SharedHead"
+
+    def __init__(
+        self,
+        rank: int = 0,
+        shrinkage: float = 1.0,
+        rater_learning_rate: float = 2e-2,
+        **kwargs: Any,
+    ) -> None:
+        """Keep the settings.
+
+        Args:
+            rank: The size of u and v, for raters who differ in which texts they flag.
+            shrinkage: The weight of the prior.
+            rater_learning_rate: The peak rate of the raters' own terms.
+        """
+        super().__init__(**kwargs)
+        if not (rank >= 0 and shrinkage >= 0 and rater_learning_rate > 0):
+            raise UserError("rank and shrinkage must be at least 0, rater_learning_rate above 0.")
+
+    def make_head(self, width: int) -> nn.Module:
+        return SharedHead(self.alike_heads(width, 1), len(self.crowd.raters), self.hparams["rank"])
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        prior = self.hparams["shrinkage"] * self.head.penalty() / sum(self.crowd.n_votes)
+        return super().loss(logits, batch) + prior
+
+    def pool(self) -> Pooling:
+        return Pooling(self.hparams["pooling"], np.array(self.crowd.n_votes, dtype=np.float64))
+
+    def head_groups(self) -> list[tuple[list[nn.Parameter], float]]:
+        shared = [p for module in self.head.children() for p in module.parameters()]
+        return [
+            (shared, self.hparams["head_learning_rate"]),
+            (list(self.head.parameters(recurse=False)), self.hparams["rater_learning_rate"]),
+        ]
+
+
+class SharedHead(nn.Module):
+    def __init__(self, score: nn.Linear, n_raters: int, rank: int) -> None:
+        super().__init__()
+        self.score = score
+        self.log_scale = nn.Parameter(torch.zeros(n_raters))
+        self.shift = nn.Parameter(torch.zeros(n_raters))
+        self.topics = nn.Linear(score.in_features, rank, bias=False) if rank else None
+        if rank:
+            self.tastes = nn.Parameter(torch.zeros(rank, n_raters))
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits = self.score(features) * self.log_scale.exp() + self.shift
+        return logits if self.topics is None else logits + self.topics(features) @ self.tastes
+
+    def penalty(self) -> Tensor:
+        total = self.shift.square().sum() + 5 * self.log_scale.square().sum()
+        if self.topics is None:
+            return total
+        return total + 5 * self.tastes.square().sum() + self.topics.weight.square().sum()

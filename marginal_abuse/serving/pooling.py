@@ -1,0 +1,81 @@
+"""From the heads' logits to one score a text. Checkpoints and bundles share this code."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from marginal_abuse.aggregation import LabelModel
+    from marginal_abuse.data import Annotations
+
+
+@dataclass(frozen=True, eq=False)
+class Pooling:
+    """A rule that pools heads, in float64.
+
+    Attributes:
+        kind: `mean` averages the heads' probabilities, `vote` takes the share of heads above
+            0.5, `dense` is a logistic layer on their logits, and `label_model` treats their
+            decisions as votes.
+        weights: One for each head. Without them `mean` and `vote` weigh all heads alike.
+        bias: The dense layer's.
+        label_model: A model fitted on `head_votes`.
+    """
+
+    kind: Literal["mean", "vote", "dense", "label_model"] = "mean"
+    weights: NDArray[np.float64] | None = None
+    bias: float = 0.0
+    label_model: "LabelModel | None" = None
+
+    def __call__(self, logits: NDArray[np.floating]) -> NDArray[np.float64]:
+        """Scores [texts] from logits [texts, heads]."""
+        wide = logits.astype(np.float64)
+        if self.label_model is not None:
+            scores = self.label_model.predict_proba(head_votes(wide))[:, 1]
+        elif self.kind == "dense":
+            scores = sigmoid((wide * np.asarray(self.weights)).sum(1) + self.bias)
+        else:
+            opinions = wide > 0 if self.kind == "vote" else sigmoid(wide)
+            scores = np.average(opinions, axis=1, weights=self.weights)
+        return np.where(np.isfinite(wide).all(1), scores.clip(0, 1), np.nan)
+
+    def state(self) -> dict[str, Any]:
+        """Plain values that `from_state` takes."""
+        return {
+            "kind": self.kind,
+            "weights": None if self.weights is None else self.weights.tolist(),
+            "bias": self.bias,
+            "label_model": None if self.label_model is None else self.label_model.state(),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Pooling":
+        weights = None if state["weights"] is None else np.array(state["weights"], dtype=np.float64)
+        if state["label_model"] is None:
+            return cls(state["kind"], weights, state["bias"])
+        from marginal_abuse.aggregation import LabelModel
+
+        return cls(state["kind"], label_model=LabelModel.from_state(state["label_model"]))
+
+
+def sigmoid(logits: NDArray[np.floating]) -> NDArray[np.float64]:
+    return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+
+
+def head_votes(logits: NDArray[np.floating]) -> "Annotations":
+    """Each head's decision on each text, as if the heads were raters."""
+    import polars as pl
+
+    from marginal_abuse.data.annotations import BINARY, Annotations
+
+    n_items, n_heads = logits.shape
+    return Annotations(
+        pl.DataFrame({"item": np.arange(n_items)}).cast(pl.String),
+        tuple(f"{head:07d}" for head in range(n_heads)),
+        BINARY,
+        np.repeat(np.arange(n_items, dtype=np.int32), n_heads),
+        np.tile(np.arange(n_heads, dtype=np.int32), n_items),
+        (logits > 0).ravel().astype(np.int32),
+    )

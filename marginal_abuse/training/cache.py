@@ -1,0 +1,84 @@
+"""Arrays that are computed once and shared by all ranks and later runs."""
+
+import hashlib
+import inspect
+import json
+import logging
+import zipfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from marginal_abuse import __version__
+from marginal_abuse.aggregation import Aggregator, aggregate
+from marginal_abuse.data import Annotations
+from marginal_abuse.encoding.tokenizer import Tokenizer, Tokens
+from marginal_abuse.errors import UserError
+from marginal_abuse.files import cache_folder, replacing
+from marginal_abuse.models.checkpoint import plain
+
+logger = logging.getLogger(__name__)
+
+Arrays = dict[str, Any]
+
+
+def cached_tokens(tokenizer: Tokenizer, texts: list[str], max_length: int) -> Tokens:
+    key = [tokenizer.fingerprint, max_length, texts]
+    arrays, _ = _cached("tokens", key, lambda: asdict(tokenizer.encode(texts, max_length)))
+    return Tokens(**arrays)
+
+
+def cached_probabilities(aggregator: Aggregator, annotations: Annotations) -> NDArray[np.float64]:
+    """The aggregator's class probabilities. Its alarms are repeated when the cache answers."""
+
+    def compute() -> Arrays:
+        result = aggregate(aggregator, annotations)
+        alarms = np.array([alarm.message for alarm in result.alarms], dtype=str)
+        return {"probabilities": result.probabilities, "alarms": alarms}
+
+    settings = plain(aggregator)
+    key = [annotations.fingerprint, settings, _dependencies(aggregator, settings)]
+    arrays, reused = _cached("labels", key, compute)
+    for alarm in arrays["alarms"] if reused else ():
+        logger.warning("%s", alarm)
+    return arrays["probabilities"]
+
+
+def _dependencies(aggregator: Aggregator, settings: dict[str, Any]) -> list[str]:
+    """Hashes of the aggregator's code and of the files it names, so that an edit takes effect."""
+    paths = sorted(Path(inspect.getfile(Aggregator)).parent.glob("*.py"))
+    with suppress(TypeError, OSError):  # a class defined in a notebook has no file
+        paths.append(Path(inspect.getfile(type(aggregator))))
+    paths += [Path(value) for value in settings["init_args"].values() if isinstance(value, str)]
+    return [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths if path.is_file()]
+
+
+def _cached(kind: str, key: Any, compute: Callable[[], Arrays]) -> tuple[Arrays, bool]:
+    """The first process to take the lock computes. The others wait, then read."""
+    name = hashlib.sha256(json.dumps([__version__, key]).encode()).hexdigest()[:32]
+    path = cache_folder() / kind / f"{name}.npz"
+    with ExitStack() as stack:
+        with suppress(OSError):  # an unwritable cache is reported below
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        with (
+            suppress(OSError, ValueError, EOFError, zipfile.BadZipFile),
+            path.open("rb") as file,
+            np.load(file, allow_pickle=False) as stored,
+        ):
+            arrays = dict(stored)
+            logger.info("Reusing cached %s.", kind)
+            return arrays, True
+        arrays = compute()
+        try:
+            with replacing(path) as scratch, scratch.open("wb") as output:
+                np.savez(output, **arrays)
+        except UserError as error:
+            logger.warning("%s Going on without the cache; MARGINAL_ABUSE_CACHE moves it.", error)
+        return arrays, False

@@ -1,0 +1,118 @@
+"""Small jobs around the training loop."""
+
+import signal
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import TQDMProgressBar
+
+from marginal_abuse.errors import UserError
+
+
+class SeedEachBatch(Callback):
+    """Dropout depends on the seed, rank and batch alone, so a resumed run draws the same masks."""
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        run_seed = trainer.datamodule.seed  # type: ignore[attr-defined]
+        place = [run_seed, trainer.global_rank, trainer.global_step, batch_idx]
+        seed = int(np.random.SeedSequence(place).generate_state(1)[0])
+        if pl_module.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        elif pl_module.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        else:
+            torch.manual_seed(seed)
+
+
+class WatchLoss(Callback):
+    """Logs the mean loss, and stops the run on a non-finite one before it can be saved.
+
+    The sum stays on the device, and is read only on the steps that are logged anyway.
+    """
+
+    def __init__(self) -> None:
+        self._sum: Any = 0.0
+        self._count = 0
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._sum = self._sum + outputs["loss"].detach() * trainer.accumulate_grad_batches
+        self._count += 1
+        stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        every = trainer.log_every_n_steps or 50
+        last = batch_idx + 1 >= trainer.num_training_batches
+        if last or (stepped and trainer.global_step % every == 0):
+            loss = self._mean(trainer)
+            self._sum, self._count = 0.0, 0
+            trainer.progress_bar_metrics["loss"] = loss
+            rate = trainer.optimizers[0].param_groups[0]["lr"]
+            for logger in trainer.loggers:
+                metrics = {"train_loss": loss, "learning_rate": rate}
+                logger.log_metrics(metrics, trainer.global_step)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._count:
+            self._mean(trainer)
+        if not all(weights.isfinite().all() for weights in pl_module.parameters()):
+            raise _diverged(trainer)
+
+    def _mean(self, trainer: Trainer) -> float:
+        loss = float(trainer.strategy.reduce(self._sum / self._count, reduce_op="mean"))
+        if not np.isfinite(loss):
+            raise _diverged(trainer)
+        return loss
+
+
+def _diverged(trainer: Trainer) -> UserError:
+    return UserError(
+        f"Training diverged: the loss or the weights are non-finite by step {trainer.global_step}. "
+        "Earlier checkpoints are unchanged. Lower --model.learning_rate, or use "
+        "--trainer.precision 32-true or bf16-mixed."
+    )
+
+
+class AllowTF32(Callback):
+    """Lets CUDA's float32 products use tensor cores while training."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._before = torch.get_float32_matmul_precision()
+        if pl_module.device.type == "cuda":
+            torch.set_float32_matmul_precision("high")
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if torch.get_float32_matmul_precision() != self._before:
+            torch.set_float32_matmul_precision(self._before)
+
+
+class DieOnSigterm(Callback):
+    """Outside training there is nothing to save, and Lightning's handler ignores or deadlocks."""
+
+    def _restore(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        training = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if not training and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    on_validation_start = on_test_start = on_predict_start = _restore
+
+
+class ProgressBar(TQDMProgressBar):
+    """Redraws rarely when it writes to a log file, and knows its place after a resume."""
+
+    def __init__(self) -> None:
+        super().__init__(refresh_rate=1 if sys.stderr.isatty() else 50)
+
+    def on_train_start(self, *args: Any) -> None:
+        super().on_train_start(*args)
+        self.on_train_epoch_start(self.trainer)  # Lightning skips this in mid-epoch
+
+    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+        return dict(trainer.progress_bar_metrics)

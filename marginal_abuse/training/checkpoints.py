@@ -1,0 +1,145 @@
+"""Write best.ckpt and last.ckpt, and stop on a signal with nothing lost."""
+
+import logging
+import math
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from marginal_abuse.errors import UserError
+from marginal_abuse.files import replacing
+from marginal_abuse.training.ranks import Agreement, on_first_rank
+
+logger = logging.getLogger(__name__)
+
+BEST, LAST = "best.ckpt", "last.ckpt"
+_SIGNALS = [
+    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
+]
+
+
+class AtomicIO(TorchCheckpointIO):
+    """Writes beside the target and renames. Lightning's own copies over it from a temp folder."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        with replacing(Path(path)) as scratch, scratch.open("wb") as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # torch hides the write error behind one of its own
+                if isinstance(error.__context__, OSError):
+                    raise error.__context__ from None
+                raise
+
+
+def save(trainer: Trainer, name: str, weights_only: bool = False) -> None:
+    """Save into the run folder. A failure on rank 0 is raised on every rank."""
+    failure = None
+    try:
+        trainer.save_checkpoint(Path(trainer.default_root_dir, name), weights_only=weights_only)
+    except UserError as error:
+        failure = error
+        trainer.strategy.barrier()  # the one that `save_checkpoint` ends with
+
+    def report() -> None:
+        if failure:
+            raise failure
+
+    on_first_rank(trainer, report)
+
+
+class Checkpoints(Checkpoint):
+    """best.ckpt has the weights with the highest validation PR AUC; last.ckpt resumes the run.
+
+    last.ckpt is written after each epoch, on a timer, and on SIGTERM, SIGINT or SIGUSR1. A signal
+    only sets a flag. The ranks agree on it between optimiser steps, save, and exit with 128 plus
+    its number. A step that a validation follows counts as finished when the validation is.
+    """
+
+    def __init__(self, every_minutes: float = 10.0) -> None:
+        self.every_seconds = every_minutes * 60
+        self._best = -math.inf
+        self._signal = 0
+        self._saved_at = time.monotonic()
+        self._saved_step = -1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._best = state_dict["best"]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._agreement = Agreement(trainer)
+        self._epoch_whole = True
+        if not trainer.strategy.broadcast(Path(trainer.default_root_dir, BEST).exists()):
+            self._best = -math.inf  # resumed into another folder
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:  # Lightning's handlers communicate, and can deadlock
+                signal.signal(number, self._note_signal)
+            # Its poll for them makes the host wait for the GPU at every step.
+            trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        done = batch_idx + 1
+        self._epoch_whole = done >= trainer.num_training_batches
+        if self._epoch_whole or done % trainer.accumulate_grad_batches:
+            return
+        if trainer.should_stop or trainer.global_step == trainer.max_steps:
+            trainer.should_stop = True  # which makes Lightning validate once more
+            self._save_last(trainer)
+            return
+        interval = trainer.val_check_batch or math.inf
+        if done % interval or interval <= trainer.accumulate_grad_batches:
+            self._save_if_due(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        score = trainer.callback_metrics.get("val_pr_auc")
+        if not trainer.sanity_checking and score is not None and float(score) > self._best:
+            self._best = float(score)
+            save(trainer, BEST, weights_only=True)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._epoch_whole:
+            self._save_last(trainer)
+            self._save_if_due(trainer)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.strategy.broadcast(Path(trainer.default_root_dir, BEST).exists()):
+            logger.warning("There was no validation PR AUC, so %s has the last weights.", BEST)
+            save(trainer, BEST, weights_only=True)
+
+    def _note_signal(self, number: int, frame: Any) -> None:
+        if number == self._signal == signal.SIGINT:  # pressed twice: stop now
+            raise KeyboardInterrupt
+        self._signal = number
+
+    def _save_if_due(self, trainer: Trainer) -> None:
+        due = time.monotonic() - self._saved_at >= self.every_seconds
+        number, anywhere_due = self._agreement.highest(self._signal, int(due))
+        if number or anywhere_due:
+            self._save_last(trainer)
+        if number:
+            logger.warning(
+                "Stopped by %s after step %s. To go on, run the same command with --resume and "
+                "--trainer.default_root_dir %s.",
+                signal.Signals(number).name,
+                trainer.global_step,
+                trainer.default_root_dir,
+            )
+            raise SystemExit(128 + number)
+
+    def _save_last(self, trainer: Trainer) -> None:
+        if trainer.global_step != self._saved_step:
+            save(trainer, LAST)
+            self._saved_at, self._saved_step = time.monotonic(), trainer.global_step

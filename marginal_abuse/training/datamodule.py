@@ -1,0 +1,284 @@
+"""From a label file to batches of hard targets, soft targets and raters' votes."""
+
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+from lightning import LightningDataModule, Trainer
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader
+
+from marginal_abuse.aggregation import Aggregator, MajorityVote, hard_labels
+from marginal_abuse.data import (
+    Annotations,
+    Source,
+    assign_splits,
+    filter_raters,
+    load,
+    load_texts,
+    subsample,
+)
+from marginal_abuse.errors import UserError
+from marginal_abuse.models import Batch
+from marginal_abuse.models.checkpoint import plain
+from marginal_abuse.training import provenance
+from marginal_abuse.training.cache import cached_probabilities, cached_tokens
+from marginal_abuse.training.dataset import Batches, Split
+from marginal_abuse.training.sampler import EvaluationSampler, TrainingSampler
+
+logger = logging.getLogger(__name__)
+
+
+class RaterDataModule(LightningDataModule):
+    """Aggregators and filters see the training split only. Evaluation uses every rater's vote."""
+
+    def __init__(
+        self,
+        source: Source = Source(),  # noqa: B008 (frozen)
+        aggregator: Aggregator | None = None,
+        soft: bool = False,
+        batch_size: int = 32,
+        min_rater_votes: int | None = None,
+        top_raters: int | None = None,
+        train_fraction: float = 1.0,
+        votes_per_item: int | None = None,
+        num_workers: int = 0,
+    ) -> None:
+        """Keep the settings. Files are read when they are first needed.
+
+        Args:
+            source: Where the labels are, and how to read them.
+            aggregator: Makes the targets; majority vote by default. Rater heads use the votes.
+            soft: Whether targets are the aggregator's probabilities, not its labels.
+            batch_size: Items in a batch, on each device.
+            min_rater_votes: Train only on raters with at least this many training votes.
+            top_raters: Train only on this many raters, those with the most training votes.
+            train_fraction: Train on this share of the training items, drawn by the run's seed.
+            votes_per_item: Train on at most this many votes an item, drawn by the run's seed.
+            num_workers: Loader processes. Texts are tokenised beforehand, so 0 is usually best.
+        """
+        super().__init__()
+        if batch_size < 1 or num_workers < 0:
+            raise UserError("batch_size must be at least 1, and num_workers at least 0.")
+        self.source, self.aggregator, self.soft = source, aggregator, soft
+        self.batch_size, self.num_workers = batch_size, num_workers
+        self.min_rater_votes, self.top_raters = min_rater_votes, top_raters
+        self.train_fraction, self.votes_per_item = train_fraction, votes_per_item
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        self.memory: dict[str, Any] | None = None  # of the checkpoint under evaluation
+        self.truncated: dict[str, NDArray[np.bool_]] = {}  # by split, once it is tokenised
+        self._splits: dict[str, Split] = {}
+        self._batches: dict[str, Batches] = {}
+        self._resumed_at = 0
+
+    @classmethod
+    def from_frame(cls, frame: Any, source: Source = Source(), **settings: Any) -> Any:  # noqa: B008
+        """Train on a pandas or polars frame, a Hugging Face data set, or `Annotations`."""
+        datamodule = cls(source, **settings)
+        given = {name: value for name, value in asdict(source).items() if name != "path"}
+        datamodule._loaded = frame if isinstance(frame, Annotations) else load(frame, **given)
+        return datamodule
+
+    @cached_property
+    def annotations(self) -> Annotations:
+        """All the labels, with their splits."""
+        self._loaded.require_binary("A classifier")
+        if "text" not in self._loaded.items.columns:
+            raise UserError(
+                f"{self.source.path} has no texts. Name their column with --data.source.text, or "
+                "their file with --data.source.texts."
+            )
+        return assign_splits(self._loaded, self.source)
+
+    @cached_property
+    def training_set(self) -> Split:
+        votes = self.annotations.select_split("train")
+        _require_both_classes(votes, "training split")
+        votes = subsample(votes, self.train_fraction, self.votes_per_item, self.seed)
+        votes = filter_raters(votes, self.min_rater_votes, self.top_raters)
+        _require_both_classes(votes, "training split, once subsampled and filtered,")
+        probabilities = cached_probabilities(self.aggregator or MajorityVote(), votes)
+        targets = probabilities[:, 1] if self.soft else hard_labels(probabilities).astype(float)
+        if not self.soft and targets.min() == targets.max():
+            raise UserError(f"The aggregator gave every training item the label {targets[0]:.0f}.")
+        counts = (f"{n:,}" for n in (votes.n_items, votes.n_votes, votes.n_raters))
+        logger.info("Training on %s items, %s votes, %s raters.", *counts)
+        return Split(votes.items, votes, targets)
+
+    def split(self, name: str) -> Split:
+        """`train`, `val`, `test`, or `predict`: every text, labelled or not."""
+        if name == "train":
+            return self.training_set
+        if name not in self._splits:
+            self._splits[name] = Split(self._texts()) if name == "predict" else self._held_out(name)
+        return self._splits[name]
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":  # bad input should fail before an encoder is fetched
+            self.split("train")
+            self.split("val")
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        batches, trainer = self.batches("train"), self._attached
+        sampler: TrainingSampler = TrainingSampler(
+            batches.tokens.lengths,
+            self.batch_size,
+            lambda: divmod(self._batches_done(), _limited(len(sampler), trainer)),
+            self.seed,
+            trainer.global_rank,
+            trainer.world_size,
+            trainer.accumulate_grad_batches,
+        )
+        return self._loader(batches, sampler)
+
+    def val_dataloader(self) -> DataLoader[Batch]:
+        return self._evaluation_loader("val")
+
+    def test_dataloader(self) -> DataLoader[Batch]:
+        return self._evaluation_loader("test")
+
+    def predict_dataloader(self) -> DataLoader[Batch]:
+        return self._evaluation_loader("predict")
+
+    def training_sample(self, most: int) -> Iterator[Batch]:
+        """This rank's share of up to `most` training items, to score rather than train on."""
+        return iter(self._evaluation_loader("train", most))
+
+    def batches(self, name: str) -> Batches:
+        """A split, tokenised for the attached model and mapped to that model's raters."""
+        if name not in self._batches:
+            model: Any = self._attached.lightning_module
+            split = self.split(name)
+            tokens = cached_tokens(model.tokenizer, split.texts(), model.max_length)
+            self.truncated[name] = tokens.truncated
+            if cut := int(tokens.truncated.sum()):
+                message = "%s of %s %s texts are longer than max_length (%s tokens) and are cut."
+                logger.warning(message, f"{cut:,}", f"{len(split.items):,}", name, model.max_length)
+            heads = model.crowd.raters
+            self._batches[name] = Batches(
+                split, tokens, model.tokenizer.pad_id, heads, self.batch_size
+            )
+        return self._batches[name]
+
+    def teardown(self, stage: str) -> None:
+        self._batches, self._resumed_at = {}, 0  # the next model may differ
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments as plain values, with paths that work from any folder."""
+        source = asdict(self.source)
+        for name in ("path", "texts"):
+            if source[name] and Path(source[name]).exists():
+                source[name] = str(Path(source[name]).resolve())
+        names = ["aggregator", "soft", "batch_size", "min_rater_votes", "top_raters"]
+        names += ["train_fraction", "votes_per_item"]
+        return plain({"source": source, **{name: getattr(self, name) for name in names}})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"batches_done": self._batches_done()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._resumed_at = state_dict["batches_done"]
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint keeps of the data; it comes back as `memory`."""
+        votes = self.training_set.votes
+        assert votes is not None
+        sizes = {"n_items": votes.n_items, "n_votes": votes.n_votes, "n_raters": votes.n_raters}
+        return {**provenance.remember(self.annotations), "training": sizes}
+
+    @cached_property
+    def _loaded(self) -> Annotations:
+        return load(self._located())
+
+    @property
+    def _attached(self) -> Trainer:
+        assert self.trainer is not None
+        return self.trainer
+
+    def _located(self) -> Source:
+        if self.source.path is None:
+            raise UserError("No data: pass --data.source.path FILE, or a data config.")
+        return self.source
+
+    def _batches_done(self) -> int:
+        # Lightning may start the loader before it has restored its own counters.
+        progress = self._attached.fit_loop.epoch_loop.batch_progress
+        return max(self._resumed_at, progress.total.processed)
+
+    def _held_out(self, name: str) -> Split:
+        memory = self.memory
+        if memory is None or self._unchanged(memory):
+            votes = self.annotations.select_split(name)
+        elif "split" in self._loaded.items.columns and self.source.split != "none":
+            votes = self.annotations.select_split(name)
+            provenance.warn_of_change(votes, memory)
+        else:
+            votes = provenance.select_remembered(self._loaded, name, memory)
+        _require_both_classes(votes, {"val": "validation split", "test": "test split"}[name])
+        return Split(votes.items, votes)
+
+    def _unchanged(self, memory: dict[str, Any]) -> bool:
+        return self.annotations.fingerprint == memory["fingerprint"]
+
+    def _texts(self) -> pl.DataFrame:
+        """A new file need not have the columns that the training file had."""
+        source = self._located()
+        try:
+            return load_texts(source)
+        except UserError:
+            trained = (self.memory or {}).get("source", {})
+            inherited = {
+                field.name: field.default
+                for field in fields(source)[1:]
+                if getattr(source, field.name) == trained.get(field.name) != field.default
+            }
+            if not inherited or source.path == trained["path"]:
+                raise
+        return load_texts(replace(source, **inherited))  # type: ignore[arg-type]
+
+    def _evaluation_loader(self, name: str, most: int | None = None) -> DataLoader[Batch]:
+        batches, trainer = self.batches(name), self._attached
+        rows = np.sort(np.random.default_rng(self.seed).permutation(len(batches))[:most])
+        sampler = EvaluationSampler(
+            batches.tokens.lengths, rows, self.batch_size, trainer.global_rank, trainer.world_size
+        )
+        return self._loader(batches, sampler)
+
+    def _loader(self, batches: Batches, sampler: Any) -> DataLoader[Batch]:
+        return DataLoader(
+            batches,
+            batch_size=None,
+            sampler=sampler,
+            num_workers=self.num_workers,
+            pin_memory=self._attached.strategy.root_device.type == "cuda",
+            worker_init_fn=_leave_process_group,
+            generator=torch.Generator(),  # starting a loader must not move the global generator
+        )
+
+
+def _limited(n_batches: int, trainer: Trainer) -> int:
+    limit = trainer.limit_train_batches
+    return max(1, min(n_batches, limit) if isinstance(limit, int) else int(n_batches * limit))
+
+
+def _leave_process_group(worker: int) -> None:
+    """A signal to the job's group must not kill a loader before the checkpoint is saved."""
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+
+
+def _require_both_classes(votes: Annotations, what: str) -> None:
+    if not votes.n_items:
+        raise UserError(f"The {what} has no items.")
+    positives = int(np.sum(votes.positive_share() >= 0.5))
+    if positives in (0, votes.n_items):
+        kind = "negative" if positives else "positive"
+        raise UserError(f"The {what} has no {kind} item among its {votes.n_items:,}.")

@@ -1,0 +1,121 @@
+"""One split's items, votes and targets; the batches made from them; the predictions for them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.typing import NDArray
+
+from marginal_abuse.data import Annotations
+from marginal_abuse.encoding.tokenizer import Tokens
+from marginal_abuse.evaluation.predictions import COLUMNS
+from marginal_abuse.models.batch import Batch, Crowd
+from marginal_abuse.models.outputs import Outputs
+from marginal_abuse.training.sampler import Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Items, with their votes unless they are unlabelled, and their targets if for training."""
+
+    items: pl.DataFrame
+    votes: Annotations | None = None
+    targets: NDArray[np.float64] | None = None
+
+    def texts(self) -> list[str]:
+        return self.items["text"].fill_null("").to_list()
+
+    @cached_property
+    def crowd(self) -> Crowd:
+        assert self.votes is not None
+        rate = float(self.votes.label_index.mean())
+        return Crowd(list(self.votes.raters), self.votes.votes_per_rater().tolist(), rate)
+
+    def predictions(self, outputs: Outputs) -> pl.DataFrame:
+        """The table of a `Predictions`, from a model's outputs for these items."""
+        rows = outputs["row"]
+        scratch = ("row", "majority", "share")
+        columns: dict[str, Any] = {"item": self.items["item"].gather(rows)}
+        columns |= {k: v for k, v in outputs.items() if k not in scratch and "vote_" not in k}
+        table = pl.DataFrame(columns)
+        if self.votes is not None:
+            table = table.hstack(self._labels(self.votes, outputs))
+        extra = self.items.drop("item")[rows]
+        taken = {*COLUMNS, *table.columns}
+        extra = extra.rename({name: f"data.{name}" for name in extra.columns if name in taken})
+        known = [name for name in COLUMNS if name in table.columns]
+        return table.select(*known, pl.exclude(known)).hstack(extra)
+
+    @staticmethod
+    def _labels(votes: Annotations, outputs: Outputs) -> pl.DataFrame:
+        kept = np.isin(votes.item_index, outputs["row"])
+        lists = {
+            "row": votes.item_index[kept],
+            "raters": pl.Series(votes.raters).gather(votes.rater_index[kept]),
+            "votes": votes.label_index[kept].astype(np.int8),
+        }
+        if "vote_scores" in outputs:
+            lists["vote_scores"] = outputs["vote_scores"]
+        share = pl.col("votes").list.mean()
+        return (
+            pl.DataFrame(lists)
+            .group_by("row", maintain_order=True)
+            .agg(pl.all())
+            .with_columns(
+                label=(share >= 0.5).cast(pl.Int8),
+                soft_label=share.cast(pl.Float64),
+                n_votes=pl.col("votes").list.len().cast(pl.Int32),
+            )
+            .drop("row")
+        )
+
+
+class Batches(torch.utils.data.Dataset[Batch]):
+    """Indexed by a batch's rows. No rows give one filler item of no weight."""
+
+    def __init__(
+        self, split: Split, tokens: Tokens, pad_id: int, heads: list[str], batch_size: int
+    ) -> None:
+        self.tokens, self.pad_id, self.batch_size = tokens, pad_id, batch_size
+        self.counts = np.zeros(len(split.items), dtype=np.int64)
+        self.share = np.zeros(len(split.items))
+        self.heads = self.labels = np.zeros(0, dtype=np.int64)
+        if (votes := split.votes) is not None:
+            self.counts, self.share = votes.votes_per_item(), votes.positive_share()
+            self.heads = votes.rater_positions(heads)[votes.rater_index]
+            self.labels = votes.label_index.astype(np.int64)
+        self.starts = np.cumsum(self.counts) - self.counts
+        self.targets = self.share >= 0.5 if split.targets is None else split.targets
+        self.vote_weight = 1 / (batch_size * max(float(self.counts.mean()), 1))
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __getitem__(self, rows: Rows) -> Batch:
+        real = len(rows) > 0
+        shown = rows if real else np.zeros(1, dtype=np.int64)
+        input_ids, mask = self.tokens.pad(shown, self.pad_id)
+        counts = self.counts[rows]
+        vote_item = np.repeat(np.arange(len(rows)), counts)
+        shifts = self.starts[rows] - (np.cumsum(counts) - counts)
+        votes = np.arange(len(vote_item)) + shifts[vote_item]
+        return Batch(
+            input_ids=torch.from_numpy(input_ids),
+            attention_mask=torch.from_numpy(mask),
+            row=torch.from_numpy(rows if real else shown - 1),
+            target=_floats(self.targets[shown]),
+            majority=_floats(self.share[shown] >= 0.5),
+            share=_floats(self.share[shown]),
+            item_weight=torch.full((len(shown),), real / self.batch_size),
+            vote_item=torch.from_numpy(vote_item),
+            vote_rater=torch.from_numpy(self.heads[votes]),
+            vote_label=_floats(self.labels[votes]),
+            vote_weight=self.vote_weight,
+        )
+
+
+def _floats(array: NDArray[Any]) -> torch.Tensor:
+    return torch.from_numpy(array.astype(np.float32))

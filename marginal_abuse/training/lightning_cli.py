@@ -1,0 +1,308 @@
+"""`fit`, `validate`, `test` and `predict`, on LightningCLI."""
+
+import argparse
+import errno
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar as AnyProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from marginal_abuse.errors import UserError
+from marginal_abuse.models import Baseline, Classifier
+from marginal_abuse.models.checkpoint import KEY, read_checkpoint
+from marginal_abuse.models.second_step import SecondStep
+from marginal_abuse.plugins import class_path, import_stored_class
+from marginal_abuse.presets import locate
+from marginal_abuse.training import callbacks
+from marginal_abuse.training.checkpoints import BEST, LAST, AtomicIO, Checkpoints, save
+from marginal_abuse.training.datamodule import RaterDataModule
+from marginal_abuse.training.ranks import on_first_rank
+from marginal_abuse.training.results import write_results
+from marginal_abuse.training.run_folder import RunFolder, new_run_folder
+
+logger = logging.getLogger(__name__)
+
+_SPLITS = {"validate": "val", "test": "test", "predict": "predict"}
+_TRAINER_DEFAULTS = {
+    "max_epochs": 2,
+    "gradient_clip_val": 1.0,
+    "num_sanity_val_steps": 0,
+    "log_every_n_steps": 20,
+    "enable_model_summary": False,
+}
+_EXPECTED_WARNINGS = (
+    "LightningCLI's args parameter",
+    ".*does not have many workers",
+    "You're resuming from a checkpoint that ended before",  # the sampler resumes
+    "The number of training batches",
+    ".*It is recommended to use `self.log",  # every rank already holds the global value
+    "Using `DistributedSampler` with the dataloaders",
+    "The `srun` command is available",
+    ".*LeafSpec",
+    ".*removed in v5",
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The folder that a command wrote, and its figures."""
+
+    folder: Path
+    metrics: dict[str, Any]
+
+
+def run(args: Sequence[str]) -> Outcome | None:
+    """Run a command, such as `["fit", "--config", ...]`. Ranks other than 0 get None."""
+    command, *options = args
+    with _tidy():
+        cli = _Cli(command, options)
+        with redirect_stdout(sys.stderr):  # Lightning draws its progress on standard output
+            outcome = cli.fit() if command == "fit" else cli.evaluate()
+    return outcome if cli.trainer.is_global_zero else None
+
+
+def resolve(fit_args: Sequence[str]) -> dict[str, Any]:
+    """The settings that `fit` would use, as plain values. Nothing is read or trained."""
+    with _tidy():
+        settings = yaml.safe_load(_Cli("fit", fit_args, build_trainer=False).dump())
+    return {key: settings[key] for key in ("seed_everything", "trainer", "model", "data")}
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise UserError(f"{message}\n`{self.prog} --help` lists the options.") from ex
+
+
+class _Cli(LightningCLI):
+    """With a checkpoint, its settings go in front of the user's, so that the user's win."""
+
+    model: Classifier
+    datamodule: RaterDataModule
+
+    def __init__(self, command: str, options: Sequence[str], build_trainer: bool = True) -> None:
+        self.command, self.build_trainer = command, build_trainer
+        self.checkpoint: dict[str, Any] | None = None
+        self.checkpoint_path: Path | None = None
+        super().__init__(
+            Classifier,
+            RaterDataModule,
+            subclass_mode_model=True,
+            save_config_callback=None,
+            trainer_defaults=dict(_TRAINER_DEFAULTS),
+            seed_everything_default=0,
+            parser_class=_Parser,
+            parser_kwargs={"prog": f"marginal-abuse {command}", "description": None},
+            args=_locate_configs(options),
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.set_defaults({"model": {"class_path": class_path(Baseline)}})
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint file.")
+        parser.add_argument(
+            "--checkpoint_minutes",
+            type=float,
+            default=10.0,
+            help="How often `fit` writes last.ckpt within an epoch.",
+        )
+        if self.command == "fit":
+            parser.add_argument(
+                "--resume",
+                type=bool,
+                nargs="?",
+                const=True,
+                default=False,
+                help="Go on from the run folder's last.ckpt, if it has one.",
+            )
+        else:
+            parser.add_argument("--out", type=str | None, help="The folder for the results.")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        scanner = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        scanner.add_argument("--ckpt_path", nargs="?")
+        path = scanner.parse_known_args(args)[0].ckpt_path
+        if path in (None, "null"):
+            self.config = parser.parse_args(args)
+            path = self.config.ckpt_path
+        if path is not None:
+            self.checkpoint_path, self.checkpoint = Path(path), read_checkpoint(path)
+            self.config = parser.parse_args([*_stored_options(self.checkpoint), *args])
+        elif self.command != "fit":
+            raise UserError(f"`{self.command}` needs a checkpoint: --ckpt_path RUN/best.ckpt.")
+
+    def instantiate_trainer(self, **kwargs: Any) -> Any:
+        if not self.build_trainer:
+            return None
+        settings = self.config_init.trainer
+        self.folder = self._choose_folder()
+        extra: list[Callback] = [callbacks.DieOnSigterm()]
+        loggers = _listed(settings.logger)
+        if self.command == "fit":
+            self.run_folder = self._claim_folder()
+            extra += [callbacks.SeedEachBatch(), callbacks.WatchLoss(), callbacks.AllowTF32()]
+            extra += [self.run_folder, Checkpoints(self.config.checkpoint_minutes)]
+            if settings.enable_checkpointing is False:
+                raise UserError("`fit` always writes checkpoints; drop enable_checkpointing.")
+            if settings.logger is not False:
+                logs = self.folder / "logs"
+                tensorboard = TensorBoardLogger(logs, "tensorboard", default_hp_metric=False)
+                loggers = [CSVLogger(logs, "csv"), tensorboard, *loggers]
+        own = _listed(settings.callbacks)
+        has_bar = any(isinstance(callback, AnyProgressBar) for callback in own)
+        if settings.enable_progress_bar is not False and not has_bar:
+            extra.append(callbacks.ProgressBar())
+        ours = {
+            "default_root_dir": self.folder,
+            "callbacks": [*own, *extra],
+            "logger": loggers or False,
+            "plugins": [*_listed(settings.plugins), AtomicIO()],
+            "enable_checkpointing": self.command == "fit",
+        }
+        try:
+            return Trainer(**{**dict(settings.items()), **ours})
+        except (ValueError, TypeError) as error:
+            raise UserError(f"Bad trainer settings: {error}") from error
+
+    def dump(self) -> str:
+        """The settings as YAML, without those that belong to one call."""
+        settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        kept = {key: value for key, value in settings.items() if key not in ("ckpt_path", "resume")}
+        return yaml.safe_dump(kept, sort_keys=False)
+
+    def fit(self) -> Outcome:
+        model, data, trainer = self.model, self.datamodule, self.trainer
+        try:
+            if isinstance(model, SecondStep) and model.hparams["first_step"]:
+                model.load_frozen(data.annotations.fingerprint)
+                trainer.validate(model, data, verbose=False)
+                save(trainer, LAST, weights_only=True)
+            else:
+                if self.checkpoint:
+                    if "optimizer_states" not in self.checkpoint:
+                        raise UserError(f"{self.checkpoint_path} cannot resume a run: use {LAST}.")
+                    model.restore(self.checkpoint)
+                    self.checkpoint = None
+                trainer.fit(
+                    model, datamodule=data, ckpt_path=self.checkpoint_path, weights_only=True
+                )
+        finally:
+            self.run_folder.release()
+        return Outcome(self.folder, {"checkpoint": str(self.folder / BEST)})
+
+    def evaluate(self) -> Outcome:
+        assert self.checkpoint is not None
+        model, data, name = self.model, self.datamodule, _SPLITS[self.command]
+        stored = self.checkpoint[KEY]
+        _check_same_model(model, self.checkpoint)
+        model.restore(self.checkpoint)
+        source = self.checkpoint["datamodule_hyper_parameters"]["source"]
+        data.memory = {**stored["data"], "source": source}
+        data.split(name)  # bad input should fail before other ranks are started
+        if name == "predict":
+            self.trainer.predict(model, datamodule=data, return_predictions=False)
+        else:
+            getattr(self.trainer, self.command)(model, datamodule=data, verbose=False)
+        outcome = Outcome(Path(self.config.out or self.folder / name), {})
+        on_first_rank(
+            self.trainer,
+            lambda: outcome.metrics.update(write_results(model, data, name, outcome.folder)),
+        )
+        return outcome
+
+    def _choose_folder(self) -> Path:
+        given = self.config.trainer.default_root_dir
+        if given:
+            return Path(given)
+        if self.checkpoint_path:
+            return self.checkpoint_path.parent
+        if self.config.resume:
+            raise UserError("--resume needs the run's folder: --trainer.default_root_dir RUN.")
+        return new_run_folder()
+
+    def _claim_folder(self) -> RunFolder:
+        path = self.checkpoint_path
+        may_continue = self.config.resume or (
+            path and path.parent.resolve() == self.folder.resolve()
+        )
+        if path is None and self.config.resume and (self.folder / LAST).exists():
+            self.checkpoint_path = self.folder / LAST
+            self.checkpoint = read_checkpoint(self.checkpoint_path)
+        if self.checkpoint:
+            _check_same_model(self.model, self.checkpoint)
+            if "plan" not in self.checkpoint[KEY]:
+                raise UserError(f"`fit` did not write {self.checkpoint_path}, so cannot resume it.")
+        return RunFolder(self.dump(), self.checkpoint, bool(may_continue))
+
+
+def _stored_options(checkpoint: dict[str, Any]) -> list[str]:
+    stored = checkpoint[KEY]
+    import_stored_class(stored["class_path"], Classifier)
+    model = {"class_path": stored["class_path"], "init_args": checkpoint["hyper_parameters"]}
+    options = [
+        f"--model={json.dumps(model)}",
+        f"--data={json.dumps(checkpoint['datamodule_hyper_parameters'])}",
+        f"--trainer.precision={stored['precision']}",
+    ]
+    if "plan" in stored:
+        options.append(f"--seed_everything={stored['plan']['seed_everything']}")
+    return options
+
+
+def _check_same_model(model: Classifier, checkpoint: dict[str, Any]) -> None:
+    """Overrides that the stored weights would silently ignore are refused."""
+    pairs = [("method", checkpoint[KEY]["class_path"], class_path(type(model)))]
+    if not model.hparams.get("first_step"):
+        pairs.append(
+            ("encoder", checkpoint["hyper_parameters"]["encoder"], model.hparams["encoder"])
+        )
+    for name, stored, given in pairs:
+        if stored != given:
+            raise UserError(f"The checkpoint's {name} is {stored}, and cannot become {given}.")
+
+
+def _locate_configs(options: Sequence[str]) -> list[str]:
+    located = [str(option) for option in options]
+    for position, option in enumerate(located):
+        if position and located[position - 1] in ("-c", "--config") and option.endswith("ml"):
+            located[position] = str(locate(option))
+        elif option.startswith("--config=") and option.endswith("ml"):
+            located[position] = f"--config={locate(option.removeprefix('--config='))}"
+    return located
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None or isinstance(value, bool):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+@contextmanager
+def _tidy() -> Iterator[None]:
+    """Silence advice that does not apply here, and turn users' mistakes into `UserError`s."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    with warnings.catch_warnings():
+        for message in _EXPECTED_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        try:
+            yield
+        except MisconfigurationException as error:
+            raise UserError(f"Bad trainer settings: {error}") from error
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise UserError(f"Cannot write: {error}. Checkpoints are unchanged.") from error
+            raise

@@ -1,0 +1,62 @@
+"""What a checkpoint remembers of its data, so that later evaluation stays honest."""
+
+import hashlib
+import logging
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.typing import NDArray
+
+from marginal_abuse.data import Annotations
+from marginal_abuse.data.annotations import SPLITS
+
+logger = logging.getLogger(__name__)
+
+
+def remember(annotations: Annotations) -> dict[str, Any]:
+    """The data's fingerprint, and hashes (no texts) of the items in each split."""
+    hashes, split = _item_hashes(annotations), annotations.items["split"].to_numpy()
+    return {
+        "fingerprint": annotations.fingerprint,
+        "simulated": annotations.report.simulated,
+        "items": {name: torch.from_numpy(hashes[split == name]) for name in SPLITS},
+    }
+
+
+def select_remembered(annotations: Annotations, split: str, memory: dict[str, Any]) -> Annotations:
+    """One split of changed data that has no splits of its own: all but the other splits' items.
+
+    Drawing the splits again would move training items into the test split, and would use only a
+    part of a file that is meant for evaluation as a whole.
+    """
+    others = [memory["items"][name].numpy() for name in SPLITS if name != split]
+    keep = ~np.isin(_item_hashes(annotations), np.concatenate(others))
+    logger.warning(
+        "These are not the labels that the model was trained with, and they have no splits. "
+        "Evaluating %s items, and leaving out %s that training had in splits other than %s.",
+        f"{keep.sum():,}",
+        f"{(~keep).sum():,}",
+        split,
+    )
+    selected = annotations.select_items(keep)
+    return selected.with_items(selected.items.with_columns(split=pl.lit(split)))
+
+
+def warn_of_change(annotations: Annotations, memory: dict[str, Any]) -> None:
+    seen = np.isin(_item_hashes(annotations), memory["items"]["train"].numpy()).sum()
+    logger.warning(
+        "These are not the labels that the model was trained with. It trained on %s of the %s "
+        "items to evaluate.",
+        f"{seen:,}",
+        f"{annotations.n_items:,}",
+    )
+
+
+def _item_hashes(annotations: Annotations) -> NDArray[np.int64]:
+    digests = b"".join(
+        hashlib.blake2b(f"{item}\0{text or ''}".encode(), digest_size=8).digest()
+        for item, text in annotations.items.select("item", "text").iter_rows()
+    )
+    return np.frombuffer(digests, dtype="<i8").copy()

@@ -1,0 +1,48 @@
+"""Write a split's predictions and metrics."""
+
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from marginal_abuse.evaluation.metrics import compute_metrics
+from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.files import write_json
+from marginal_abuse.models import Classifier
+from marginal_abuse.models.checkpoint import weights_hash
+from marginal_abuse.training.datamodule import RaterDataModule
+
+
+def write_results(
+    model: Classifier, data: RaterDataModule, name: str, folder: Path
+) -> dict[str, Any]:
+    """Write predictions.parquet and, with labels, metrics.json. Return the metrics."""
+    split = data.split(name)
+    rows = model.outputs["row"]
+    table = split.predictions({**model.outputs, "truncated": data.truncated[name][rows]})
+    metadata = {
+        "split": name,
+        "method": method_name(model, data),
+        "encoder": model.hparams["encoder"],
+        "weights": weights_hash(model),
+        "pooling": model.hparams.get("pooling"),
+        "data_fingerprint": None if split.votes is None else data.annotations.fingerprint,
+        "simulated": str(data.source.path).partition(":")[0] == "simulated",
+        "raters": model.crowd.raters if "rater_scores" in table.columns else None,
+    }
+    predictions = Predictions(table, metadata)
+    predictions.save(folder / "predictions.parquet")
+    if split.votes is None:
+        return {"n_items": len(predictions)}
+    n_truncated = table.select(pl.col("truncated").sum()).item()
+    metrics = {**compute_metrics(predictions), "n_truncated": n_truncated}
+    write_json(folder / "metrics.json", {**metrics, "simulated": metadata["simulated"]})
+    return metrics
+
+
+def method_name(model: Classifier, data: RaterDataModule) -> str:
+    """A short description, such as `Baseline on soft MajorityVote targets`."""
+    if "pooling" in model.hparams:
+        return f"{type(model).__name__}, {model.hparams['pooling']} pooling"
+    aggregator = type(data.aggregator).__name__ if data.aggregator else "MajorityVote"
+    return f"{type(model).__name__} on {'soft' if data.soft else 'hard'} {aggregator} targets"
