@@ -4,4 +4,4 @@ methods: [majority, majority_soft, dawid_skene, shared_rater]
 seeds: 2
 settings:
   model.encoder: scratch
-  trainer.max_epochs: 3
+  trainer.max_epochs: 5

@@ -46,9 +46,9 @@ def print_summary(summary: Json, root: Path) -> None:
     """The main tables, then the verdict, which is what stays on the screen."""
     narrow = sys.stdout.isatty() and shutil.get_terminal_size().columns < 140
     deciding = {data["cell"] for data in summary["data_sets"]}
-    tables = study_tables.axis_tables(summary)[: len(deciding)]
-    for cell in (cell for cell in summary["cells"] if cell["label"] in deciding):
-        if summary["trials"]:
+    tables = [] if narrow else study_tables.axis_tables(summary)[: len(deciding)]
+    for cell in (cell for cell in summary["cells"] if narrow or cell["label"] in deciding):
+        if summary["trials"] and not narrow:
             tables.append(study_tables.selection_table(summary, cell))
         tables.append(study_tables.methods_table(summary, cell, brief=narrow))
     for table in tables:

@@ -20,7 +20,7 @@ class Backend:
     # Workers are forked from a process that has imported these, which saves seconds on each run.
     preload: tuple[str, ...] = (
         "marginal_abuse.training.lightning_cli",
-        "transformers.modeling_utils",
+        "transformers.models.bert.modeling_bert",
         "torch._dynamo",
     )
 

@@ -49,7 +49,7 @@ class Job:
             try:
                 self._check_data()
             except UserError:
-                self.folder.prune(keep_best=False)  # they may have learnt from the other data
+                self.folder.discard()  # its checkpoints may have learnt from other data
                 raise
         splits = ["val", "test"] if self.test else ["val"]
         for split in splits:

@@ -77,4 +77,5 @@ def difference(a: Scores, b: Scores, comparisons: int = 1) -> Difference:
 
     widest = (items + seeds) * comparisons / ALPHA  # even a Cauchy error stays within this
     margin = optimize.brentq(lambda gap: p_value(gap) - ALPHA, 0, widest, xtol=1e-9)
-    return Difference(value, value - margin, value + margin, p_value(abs(value)))
+    # Two areas under a curve cannot differ by more than 1.
+    return Difference(value, max(value - margin, -1), min(value + margin, 1), p_value(abs(value)))

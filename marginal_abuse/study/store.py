@@ -66,13 +66,15 @@ class RunFolder:
 
     def lock(self) -> FileLock:
         """Held by the process that trains here. The system releases it if that process dies."""
-        return FileLock(self.path / ".lock")
+        return FileLock(self.path / ".worker.lock")  # `fit` takes .lock itself
 
     def predictions(self, split: str) -> Predictions:
         return Predictions.load(self._table(split))
 
     def prepare(self, settings: dict[str, Any]) -> None:
         """Freeze the run's settings, so that a config edited meanwhile cannot reach it."""
+        if self.settings.is_file() and read_json(self.settings) != settings:
+            self.discard()  # the same key spelled another way, which `fit` may refuse to resume
         write_json(self.settings, settings)
         (self.path / "failed.json").unlink(missing_ok=True)
 
@@ -93,6 +95,11 @@ class RunFolder:
             for file in self.path.rglob(pattern):
                 if not (keep_best and file == self.path / "best.ckpt"):
                     file.unlink(missing_ok=True)
+
+    def discard(self) -> None:
+        """Remove every checkpoint, so that the next attempt starts afresh."""
+        self.prune(keep_best=False)
+        (self.path / "best.ckpt").unlink(missing_ok=True)
 
     def _table(self, split: str) -> Path:
         return self.path / split / "predictions.parquet"

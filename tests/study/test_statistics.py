@@ -29,7 +29,7 @@ def test_the_t_test_gives_exactly_the_papers_four_stars():
 
 @pytest.mark.parametrize("sizes", [(2, 2), (3, 3), (5, 2)])
 def test_the_tests_agree_with_scipy(sizes):
-    a, b = (np.random.default_rng(k).normal(k, 1 + k, n) for k, n in enumerate(sizes))
+    a, b = (np.random.default_rng(k).normal(k, 1 + k, n) / 100 for k, n in enumerate(sizes))
     assert t_test(spread(a), spread(b)) == pytest.approx(stats.ttest_ind(a, b).pvalue)
     # With no luck in the items, what is left is Welch's test.
     welch = stats.ttest_ind(a, b, equal_var=False)
