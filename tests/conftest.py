@@ -81,3 +81,33 @@ def open_page():
         yield visit
         browser.close()
     assert not problems
+
+
+@pytest.fixture
+def encoder_folder(tmp_path):
+    """Save a tiny random Hugging Face model of some type, with a tokenizer of letters."""
+
+    def make(model_type, dtype=None, **settings):
+        import torch
+        from transformers import AutoConfig, AutoModel, BertTokenizer
+
+        letters = "abcdefghijklmnopqrstuvwxyz"
+        words = [
+            "[PAD]",
+            "[UNK]",
+            "[CLS]",
+            "[SEP]",
+            "[MASK]",
+            *letters,
+            *(f"##{c}" for c in letters),
+        ]
+        sizes = {"vocab_size": len(words), "hidden_size": 16, "num_attention_heads": 2}
+        sizes |= {"num_hidden_layers": 2, "intermediate_size": 24, "max_position_embeddings": 66}
+        config = AutoConfig.for_model(model_type, pad_token_id=0, **sizes | settings)
+        torch.manual_seed(0)
+        folder = tmp_path / model_type
+        AutoModel.from_config(config).to(dtype).save_pretrained(folder)
+        BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder)
+        return folder
+
+    return make

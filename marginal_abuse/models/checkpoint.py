@@ -13,11 +13,13 @@ import numpy as np
 import torch
 
 from marginal_abuse.aggregation import Aggregator
-from marginal_abuse.errors import UserError, check_version
+from marginal_abuse.errors import UserError, check_version, listed
 from marginal_abuse.plugins import class_path, import_stored_class
 
 FORMAT_VERSION = 1
 KEY = "marginal_abuse"
+_OURS = ("class_path", "encoder_config", "tokenizer", "crowd", "precision", "data")
+_SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
@@ -40,7 +42,10 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         ) from error
     ours = checkpoint.get(KEY, {}) if isinstance(checkpoint, dict) else {}
     check_version(f"The checkpoint {path}", ours.get("format_version"), FORMAT_VERSION)
-    for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+    missing = [key for key in _OURS if key not in ours]
+    if missing := missing + [key for key in ("state_dict", *_SETTINGS) if key not in checkpoint]:
+        raise UserError(f"The checkpoint {path} is incomplete: it has no {listed(missing)}.")
+    for key in _SETTINGS:
         _check_classes(checkpoint.get(key))
     return checkpoint
 

@@ -26,7 +26,7 @@ from marginal_abuse.models.second_step import SecondStep
 from marginal_abuse.plugins import class_path, import_stored_class
 from marginal_abuse.presets import locate
 from marginal_abuse.training import callbacks
-from marginal_abuse.training.checkpoints import BEST, LAST, AtomicIO, Checkpoints, save
+from marginal_abuse.training.checkpoints import BEST, LAST, AtomicIO, Checkpoints
 from marginal_abuse.training.datamodule import RaterDataModule
 from marginal_abuse.training.ranks import on_first_rank
 from marginal_abuse.training.results import write_results
@@ -189,11 +189,8 @@ class _Cli(LightningCLI):
             if isinstance(model, SecondStep) and model.hparams["first_step"]:
                 model.load_frozen(data.annotations.fingerprint)
                 trainer.validate(model, data, verbose=False)
-                save(trainer, LAST, weights_only=True)
             else:
                 if self.checkpoint:
-                    if "optimizer_states" not in self.checkpoint:
-                        raise UserError(f"{self.checkpoint_path} cannot resume a run: use {LAST}.")
                     model.restore(self.checkpoint)
                     self.checkpoint = None
                 trainer.fit(
@@ -238,13 +235,14 @@ class _Cli(LightningCLI):
         may_continue = self.config.resume or (
             path and path.parent.resolve() == self.folder.resolve()
         )
-        if path is None and self.config.resume and (self.folder / LAST).exists():
+        trains = not self.model.hparams.get("first_step")
+        if path is None and trains and self.config.resume and (self.folder / LAST).exists():
             self.checkpoint_path = self.folder / LAST
             self.checkpoint = read_checkpoint(self.checkpoint_path)
         if self.checkpoint:
             _check_same_model(self.model, self.checkpoint)
             if "plan" not in self.checkpoint[KEY]:
-                raise UserError(f"`fit` did not write {self.checkpoint_path}, so cannot resume it.")
+                raise UserError(f"{self.checkpoint_path} holds weights only. Resume from {LAST}.")
         return RunFolder(self.dump(), self.checkpoint, bool(may_continue))
 
 
@@ -302,6 +300,10 @@ def _tidy() -> Iterator[None]:
             yield
         except MisconfigurationException as error:
             raise UserError(f"Bad trainer settings: {error}") from error
+        except ValueError as error:
+            if isinstance(error.__cause__, UserError):  # jsonargparse wraps a constructor's error
+                raise error.__cause__ from None
+            raise
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise UserError(f"Cannot write: {error}. Checkpoints are unchanged.") from error

@@ -83,7 +83,7 @@ def _plan(trainer: Trainer) -> dict[str, Any]:
         **{f"model.{name}": value for name, value in plain(model.hparams).items()},
         **{f"data.{name}": value for name, value in data.settings().items()},
         "seed_everything": data.seed,
-        "the number of processes": trainer.world_size,
+        "processes": trainer.world_size,
         "trainer.accumulate_grad_batches": trainer.accumulate_grad_batches,
         "trainer.limit_train_batches": trainer.limit_train_batches,
     }

@@ -1,0 +1,177 @@
+"""Turn a run's best checkpoint into a bundle, and check the bundle against it."""
+
+import json
+import logging
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+
+from marginal_abuse.errors import UserError
+from marginal_abuse.evaluation.calibration import Calibrator
+from marginal_abuse.evaluation.metrics import aucs, decision_metrics
+from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.evaluation.run import get_evaluation
+from marginal_abuse.models import Classifier
+from marginal_abuse.models.checkpoint import KEY, read_checkpoint, weights_hash
+from marginal_abuse.serving import Scorer
+from marginal_abuse.serving.backends import ONNX_EXTRA
+from marginal_abuse.serving.bundle import CARD, CONFIG, ENCODER, GRAPHS, Bundle, creating
+from marginal_abuse.serving.card import model_card
+from marginal_abuse.training import lightning_cli
+from marginal_abuse.training.checkpoints import BEST
+from marginal_abuse.training.equivalence import Reference, linear_head
+
+__all__ = ["export"]
+
+logger = logging.getLogger(__name__)
+
+_COMMANDS = {"val": "validate", "test": "test"}
+_INT8_TEXTS = 20_000
+
+
+def export(
+    run: Path,
+    out: Path,
+    *,
+    onnx: bool = False,
+    int8: bool = False,
+    int8_tolerance: float = 0.005,
+    overwrite: bool = False,
+) -> None:
+    """Write RUN/best.ckpt as a bundle. The arguments are those of the `export` command."""
+    onnx = onnx or int8
+    if onnx and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise UserError(f"Exporting to ONNX needs more packages: {ONNX_EXTRA}")
+    if not 0 <= int8_tolerance <= 1:
+        raise UserError(f"int8_tolerance must be from 0 to 1, not {int8_tolerance:g}.")
+    sizes = read_checkpoint(run / BEST)[KEY]["data"]["training"]
+    validation = _validation_predictions(run)
+    pooling = validation.metadata.get("pooling")
+    model = Classifier.load_from_checkpoint(run / BEST, **({"pooling": pooling} if pooling else {}))
+    weight, bias = linear_head(model.eval())
+    evaluation = get_evaluation(run, weights=weights_hash(model))
+    reference = Reference.of(model, validation)
+    record: dict[str, Any] = {
+        "weights": evaluation["weights"],
+        "method": evaluation["method"],
+        "encoder": _public_name(model.hparams["encoder"]),
+        "simulated": bool(evaluation["simulated"]),
+        "training": sizes,
+        "verdict": evaluation["verdict"]["status"],
+        "checks": {},
+        "int8": None,
+    }
+    with creating(out, overwrite) as folder:
+        bundle = Bundle(
+            folder,
+            model.tokenizer,
+            model.max_length,
+            model.encoder.readout,
+            weight,
+            bias,
+            model.pool(),
+            Calibrator.from_state(evaluation["calibrator"]),
+            evaluation["threshold"]["value"],
+            files={},
+        )
+        _write_encoder(model, folder, onnx, int8)
+        bundle.write()  # so that the checks run on the files that will ship
+        for backend in ("torch", "onnx") if onnx else ("torch",):
+            record["checks"][backend] = reference.check(Bundle.read(folder), backend)
+        if int8:
+            record["int8"] = _try_int8(folder, validation, int8_tolerance)
+        bundle.write(**record)
+        card = model_card(evaluation, record, model.max_length)
+        (folder / CARD).write_text(card, encoding="utf-8")
+    _announce(evaluation)
+
+
+def _validation_predictions(run: Path) -> Predictions:
+    """Run `validate` and `test` where they have not run, with the pooling of the one that has."""
+    paths = {split: run / split / "predictions.parquet" for split in _COMMANDS}
+    missing = [split for split, path in paths.items() if not path.is_file()]
+    options = [f"--ckpt_path={run / BEST}", "--trainer.devices=1"]
+    if len(missing) == 1:
+        (present,) = (path for path in paths.values() if path.is_file())
+        if pooling := Predictions.load(present).metadata.get("pooling"):
+            options.append(f"--model.pooling={pooling}")
+    for split in missing:
+        logger.info("%s has no %s predictions. Running `%s`.", run, split, _COMMANDS[split])
+        lightning_cli.run([_COMMANDS[split], *options])
+    return Predictions.load(paths["val"])
+
+
+def _write_encoder(model: Classifier, folder: Path, onnx: bool, int8: bool) -> None:
+    encoder = model.encoder
+    config = {k: v for k, v in json.loads(encoder.config_json).items() if k != "_name_or_path"}
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    # Copies, because safetensors refuses tied weights.
+    tensors = {k: v.contiguous().clone() for k, v in encoder.model.state_dict().items()}
+    (folder / ENCODER).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
+    if onnx:
+        from marginal_abuse.serving.graphs import write_graph, write_int8_graph
+
+        logger.info("Converting to ONNX.")
+        write_graph(encoder, folder / GRAPHS["onnx"], model.max_length)
+        if int8:
+            write_int8_graph(folder / GRAPHS["onnx"], folder / GRAPHS["int8"])
+
+
+def _try_int8(folder: Path, validation: Predictions, tolerance: float) -> dict[str, Any]:
+    """Measure int8 against float32 on validation, and remove it if it loses too much."""
+    table = validation.table.sample(min(len(validation), _INT8_TEXTS), seed=0)
+    labels = table["label"].to_numpy()
+    logger.info("Measuring int8 on %s validation texts.", f"{len(table):,}")
+    scores, figures = {}, {}
+    for name, backend in (("float32", "onnx"), ("int8", "int8")):
+        scorer = Scorer.load(folder, backend=backend, long_texts="truncate")  # type: ignore[arg-type]
+        scored = scorer.table(table["text"])
+        scores[name] = scored["score"].to_numpy()
+        figures[name] = {"pr_auc": aucs(labels, scores[name])["pr_auc"], "f1": None}
+        if scorer.threshold is not None:  # scores may keep their order and still cross it
+            figures[name]["f1"] = decision_metrics(labels, scored["flagged"].to_numpy())["f1"]
+    losses = {
+        title: before - (figures["int8"][name] or 0)
+        for name, title in (("pr_auc", "PR AUC"), ("f1", "F1"))
+        if (before := figures["float32"][name]) is not None
+    }
+    accepted = "PR AUC" in losses and max(losses.values()) <= tolerance
+    changes = " and ".join(f"{title} by {0 - loss:+.4f}" for title, loss in losses.items())
+    if accepted:
+        logger.info("On validation, int8 changes %s. It is in the bundle.", changes)
+    else:
+        logger.warning(
+            "int8 is left out: on validation it changes %s, and --int8_tolerance is %g.",
+            changes,
+            tolerance,
+        )
+        for path in folder.glob(f"{GRAPHS['int8']}*"):
+            path.unlink()
+    return {
+        "accepted": accepted,
+        "tolerance": tolerance,
+        "n_texts": len(table),
+        "mean_difference": float(np.abs(scores["int8"] - scores["float32"]).mean()),
+        **figures,
+    }
+
+
+def _public_name(encoder: str) -> str:
+    """A folder's path belongs to this machine, and may name its user."""
+    path = Path(encoder)
+    return path.name if path.is_absolute() else encoder
+
+
+def _announce(evaluation: dict[str, Any]) -> None:
+    verdict, threshold = evaluation["verdict"], evaluation["threshold"]
+    doubtful = verdict["status"] in ("unfit", "unproven")
+    logger.log(logging.WARNING if doubtful else logging.INFO, "%s", verdict["headline"])
+    if threshold["value"] is None:
+        logger.warning("The bundle has no threshold, so flags nothing. %s", threshold["reason"])
+    else:
+        logger.info("%s", verdict["grounds"][0])
+    if evaluation["simulated"]:
+        logger.warning("The model comes from simulated data, and is of no use on real texts.")

@@ -1,0 +1,264 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+import yaml
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.models.checkpoint import read_checkpoint
+from marginal_abuse.presets import CONFIGS
+from marginal_abuse.training.lightning_cli import resolve
+
+METHODS = sorted(path.stem for path in (CONFIGS / "method").glob("*.yaml"))
+
+
+def predictions(run, split="test"):
+    return Predictions.load(run / split / "predictions.parquet")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_trains_and_is_evaluated_from_its_checkpoint(cli, fit_args, tmp_path, method):
+    fitted = cli(*fit_args(tmp_path, method, "--trainer.max_epochs=3"))
+    assert (fitted.status, fitted.out.strip()) == (0, str(tmp_path / "best.ckpt")), fitted.err
+    assert cli("validate", "--ckpt_path", tmp_path / "best.ckpt").status == 0
+
+    table = predictions(tmp_path, "val").table
+    metrics = json.loads((tmp_path / "val/metrics.json").read_text())
+    logged = pl.read_csv(tmp_path / "logs/csv/version_0/metrics.csv").drop_nulls("val_pr_auc")
+    best = logged.sort("val_pr_auc", descending=True, maintain_order=True).row(0, named=True)
+    assert metrics["n_items"] == 31
+    for name, reference in (("pr_auc", average_precision_score), ("roc_auc", roc_auc_score)):
+        expected = reference(table["label"], table["score"])
+        assert metrics[name] == pytest.approx(expected, abs=1e-12)
+        assert best[f"val_{name}"] == pytest.approx(expected, abs=1e-6)
+    assert list((tmp_path / "logs/tensorboard").rglob("events.*"))
+
+
+@pytest.mark.parametrize(
+    ("data", "method", "n_items"),
+    [
+        ("md_agreement", "multi_task", 3057),
+        ("convabuse", "multi_label", 840),
+        *(
+            ("hs_brexit", name, 168)
+            for name in ("majority", "dawid_skene", "snorkel", "flyingsquid")
+        ),
+    ],
+)
+def test_the_papers_methods_run_on_real_data(cli, real_data, tmp_path, data, method, n_items):
+    configs = [f"--config=configs/data/{data}.yaml", f"--config=configs/method/{method}.yaml"]
+    options = ["--model.encoder=scratch", "--trainer.max_steps=5"]
+    assert cli("fit", *configs, *options, f"--trainer.default_root_dir={tmp_path}").status == 0
+    assert cli("test", "--ckpt_path", tmp_path / "best.ckpt").status == 0
+    assert len(predictions(tmp_path)) == n_items
+
+
+def test_the_demo_learns_and_says_that_its_data_is_simulated(cli, tmp_path):
+    result = cli("demo", "--out", tmp_path)
+    metrics = json.loads((tmp_path / "test/metrics.json").read_text())
+    assert "simulated" in result.out
+    assert f"{metrics['pr_auc']:.3f}" in result.out
+    assert metrics["pr_auc"] > 0.8
+
+
+@pytest.mark.parametrize(
+    "config",
+    [path for path in CONFIGS.rglob("*.yaml") if path.parent.name != "study"],
+    ids=lambda path: f"{path.parent.name}/{path.stem}",
+)
+def test_every_config_parses_and_takes_effect(config):
+    def leaves(tree, path=()):
+        if not isinstance(tree, dict):
+            return {path: tree}
+        return {k: v for key in tree for k, v in leaves(tree[key], (*path, key)).items()}
+
+    resolved = leaves(resolve(["--config", str(config)]))
+    assert leaves(yaml.safe_load(config.read_text())).keys() <= resolved.keys()
+
+
+def test_predictions_hold_each_raters_score_and_their_variance(cli, trained, votes):
+    assert cli("test", "--ckpt_path", trained / "best.ckpt").status == 0
+    result = predictions(trained)
+    table, heads = result.table, result.table["rater_scores"].to_numpy()
+    assert result.metadata["raters"] == ["007", "1000", "12e45", "1e3", "7", "null"]
+    np.testing.assert_allclose(table["score"], heads.mean(1), atol=1e-6)
+    np.testing.assert_allclose(table["rater_variance"], heads.var(1), atol=1e-6)
+    cast = {(item, rater): label for item, rater, label in votes["item", "rater", "label"].rows()}
+    for row in table.iter_rows(named=True):
+        assert row["votes"] == [cast[row["item"], rater] for rater in row["raters"]]
+        own = [row["rater_scores"][result.metadata["raters"].index(r)] for r in row["raters"]]
+        assert row["vote_scores"] == pytest.approx(own, abs=1e-6)
+        assert row["soft_label"] == pytest.approx(np.mean(row["votes"]))
+
+
+def test_the_command_line_beats_the_checkpoint(cli, trained):
+    options = ["--model.pooling=vote", "--model.max_length=6", "--out", trained / "other"]
+    result = cli("test", "--ckpt_path", trained / "best.ckpt", *options)
+    table = predictions(trained, "other").table
+    np.testing.assert_allclose(table["score"], (table["rater_scores"].to_numpy() > 0.5).mean(1))
+    assert f"{table['truncated'].sum()} of 37 test texts are longer" in result.err
+
+
+def test_a_checkpoint_is_evaluated_elsewhere_with_no_config_encoder_or_network(
+    cli, fit_args, labels, tmp_path, monkeypatch, encoder_folder
+):
+    encoder = encoder_folder("bert")
+    monkeypatch.chdir(labels.parent)
+    options = [f"--model.encoder={encoder}", "--data.source.path=labels.csv"]
+    assert cli(*fit_args(tmp_path / "run", "majority", *options)).status == 0
+    assert cli("test", "--ckpt_path", tmp_path / "run/best.ckpt").status == 0
+    encoder.rename(tmp_path / "gone")
+    (tmp_path / "alone").mkdir()
+    (tmp_path / "run/best.ckpt").rename(tmp_path / "alone/best.ckpt")
+    for name, value in {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HOME": "empty",
+        "MARGINAL_ABUSE_CACHE": "new",
+    }.items():
+        monkeypatch.setenv(name, value)
+    main = Path(__file__).parents[2] / "main.py"
+    command = [sys.executable, main, "test", "--ckpt_path", "best.ckpt"]
+    subprocess.run(command, cwd=tmp_path / "alone", check=True)
+    np.testing.assert_allclose(
+        predictions(tmp_path / "alone").scores, predictions(tmp_path / "run").scores, atol=1e-6
+    )
+
+
+def test_mixed_precision_trains_and_comes_back_with_the_checkpoint(cli, fit_args, tmp_path):
+    assert cli(*fit_args(tmp_path, "shared_rater", "--trainer.precision=bf16-mixed")).status == 0
+    test = ["test", "--ckpt_path", tmp_path / "best.ckpt"]
+    cli(*test)
+    cli(*test, "--trainer.precision=32-true", "--out", tmp_path / "exact")
+    half, exact = predictions(tmp_path).scores, predictions(tmp_path, "exact").scores
+    assert 0 < np.abs(half - exact).max() < 0.02
+    assert len(set(half)) == len(set(exact))
+
+
+def test_predict_needs_no_labels_and_keeps_rows_and_columns(cli, fit_args, tmp_path):
+    cli(*fit_args(tmp_path, "multi_label", "--data.source.text=text", "--data.source.item=item"))
+    new = tmp_path / "new.csv"
+    new.write_text("id,comment,score\n9,nice one,a\n007,,b\n3,NA,c\n")
+    result = cli("predict", "--ckpt_path", tmp_path / "best.ckpt", "--data.source.path", new)
+    assert result.status == 0, result.err
+    table = predictions(tmp_path, "predict").table
+    assert table["item"].to_list() == ["9", "007", "3"]
+    assert table["data.score"].to_list() == ["a", "b", "c"]
+
+
+def test_a_separate_test_file_is_evaluated_whole_but_for_training_items(
+    cli, trained, votes, tmp_path
+):
+    new = votes.head(30).with_columns(item="new" + pl.col("item"), label=pl.int_range(30) // 15)
+    pl.concat([votes, new], how="vertical_relaxed").drop("split").write_csv(tmp_path / "new.csv")
+    result = cli(
+        "test", "--ckpt_path", trained / "best.ckpt", "--data.source.path", tmp_path / "new.csv"
+    )
+    assert len(predictions(trained)) == 37 + 10
+    assert "leaving out 134" in result.err
+
+
+def test_label_values_that_look_like_numbers_survive_the_checkpoint(cli, fit_args, votes, tmp_path):
+    coded = votes.with_columns(pl.col("label").replace_strict({0: "010", 1: "12e45x"}))
+    coded.write_csv(tmp_path / "coded.csv")
+    options = [f"--data.source.path={tmp_path / 'coded.csv'}", "--data.source.positive=[010]"]
+    assert cli(*fit_args(tmp_path, "majority", *options)).status == 0
+    assert cli("test", "--ckpt_path", tmp_path / "best.ckpt").status == 0
+    test = votes.filter(split="test")
+    assert predictions(tmp_path).soft_labels.mean() == pytest.approx(1 - test["label"].mean())
+
+
+def test_the_saved_config_repeats_the_run(cli, trained, tmp_path):
+    again = tmp_path / "again"
+    assert (
+        cli("fit", "-c", trained / "config.yaml", "--trainer.default_root_dir", again).status == 0
+    )
+    weights = [read_checkpoint(run / "last.ckpt")["state_dict"] for run in (trained, again)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_row_order_rater_names_and_test_labels_do_not_change_the_model(
+    cli, fit_args, trained, votes, tmp_path
+):
+    changed = votes.sample(fraction=1, shuffle=True, seed=1).with_columns(
+        rater=pl.col("rater").str.reverse() + "x",
+        label=pl.when(split="test").then(1 - pl.col("label")).otherwise("label"),
+    )
+    changed.write_csv(tmp_path / "changed.csv")
+    run = tmp_path / "run"
+    cli(*fit_args(run, "multi_label", f"--data.source.path={tmp_path / 'changed.csv'}"))
+    for folder in (trained, run):
+        cli("validate", "--ckpt_path", folder / "last.ckpt")
+    scores = [predictions(folder, "val").scores for folder in (trained, run)]
+    np.testing.assert_allclose(*scores, atol=1e-5)
+
+
+def test_two_step_training_leaves_the_frozen_weights_bit_for_bit(cli, fit_args, trained, tmp_path):
+    run, first = tmp_path / "second", trained / "best.ckpt"
+    result = cli(*fit_args(run, "multi_label_two_step", f"--model.first_step={first}"))
+    assert result.status == 0, result.err
+    before, after = read_checkpoint(first), read_checkpoint(run / "best.ckpt")
+    torch.testing.assert_close(after["state_dict"], before["state_dict"], rtol=0, atol=0)
+    first.unlink()
+    assert cli("test", "--ckpt_path", run / "best.ckpt").status == 0
+    layer, table = after["marginal_abuse"]["pooling"], predictions(run).table
+    logits = torch.logit(torch.tensor(table["rater_scores"].to_numpy()).double())
+    expected = (logits @ torch.tensor(layer["weights"]).double() + layer["bias"]).sigmoid()
+    np.testing.assert_allclose(table["score"], expected, atol=1e-4)
+
+
+def test_weights_and_biases_logs_by_config(cli, fit_args, tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    result = cli(*fit_args(tmp_path, "majority", "--config=configs/trainer/wandb.yaml"))
+    logged = dict(wandb.run.summary)
+    wandb.teardown()
+    assert result.status == 0
+    assert {"val_pr_auc", "train_loss"} <= logged.keys()
+    assert (tmp_path / "logs/csv/version_0/metrics.csv").exists()
+
+
+PLUGINS = """
+import numpy as np
+from marginal_abuse.aggregation import Aggregator, LabelModel
+from marginal_abuse.models import Classifier
+
+class AnyVoteModel(LabelModel):
+    def predict_proba(self, annotations):
+        flagged = annotations.positive_share() > 0
+        return np.column_stack([~flagged, flagged]).astype(float)
+
+class AnyVote(Aggregator):
+    def fit(self, annotations):
+        return AnyVoteModel()
+
+class Brier(Classifier):
+    def __init__(self, power: float = 2.0, **kwargs):
+        super().__init__(**kwargs)
+
+    def loss(self, logits, batch):
+        errors = (logits[:, 0].sigmoid() - batch.target).abs()
+        return batch.mean_over_items(errors ** self.hparams.power)
+"""
+
+
+def test_plugins_work_by_class_path(cli, fit_args, tmp_path, monkeypatch):
+    (tmp_path / "my_methods.py").write_text(PLUGINS)
+    monkeypatch.syspath_prepend(tmp_path)
+    options = [
+        "--model=my_methods.Brier",
+        "--model.power=3",
+        "--data.aggregator=my_methods.AnyVote",
+    ]
+    assert cli(*fit_args(tmp_path, "majority", *options)).status == 0
+    del sys.modules["my_methods"]
+    assert cli("test", "--ckpt_path", tmp_path / "best.ckpt").status == 0
+    assert predictions(tmp_path).metadata["method"] == "Brier on hard AnyVote targets"
+    assert read_checkpoint(tmp_path / "best.ckpt")["hyper_parameters"]["power"] == 3

@@ -1,0 +1,112 @@
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from lightning import Trainer
+
+from marginal_abuse.aggregation import DawidSkene, MajorityVote
+from marginal_abuse.data import Source, load
+from marginal_abuse.encoding.tokenizer import Tokenizer, Tokens
+from marginal_abuse.models import Classifier, LabelModelPooling
+from marginal_abuse.models.checkpoint import weights_hash
+from marginal_abuse.training import RaterDataModule
+from marginal_abuse.training.dataset import Batches, Split
+from marginal_abuse.training.sampler import EvaluationSampler, TrainingSampler
+
+small = st.integers(1, 4)
+
+
+@given(st.integers(1, 300), small, small, small, st.integers(0, 9))
+def test_ranks_share_each_global_batch_exactly(n_items, batch_size, world, accumulation, epoch):
+    lengths = np.random.default_rng(n_items).integers(1, 50, n_items)
+    ranks = [
+        TrainingSampler(lengths, batch_size, lambda: (epoch, 0), 7, rank, world, accumulation)
+        for rank in range(world)
+    ]
+    batches = [list(sampler) for sampler in ranks]
+    assert {len(own) for own in batches} == {len(ranks[0])}
+    assert max(len(batch) for own in batches for batch in own) <= batch_size
+    alone = list(TrainingSampler(lengths, batch_size * world * accumulation, lambda: (epoch, 0), 7))
+    assert sorted(np.concatenate(alone)) == list(range(n_items))
+    for step, rows in enumerate(alone):
+        parts = [own[step * accumulation + i] for own in batches for i in range(accumulation)]
+        assert sorted(np.concatenate(parts)) == sorted(rows)
+
+
+def test_batches_need_little_padding_and_change_each_epoch():
+    lengths = np.random.default_rng(0).integers(5, 100, 5000)
+    first, second = (list(TrainingSampler(lengths, 32, lambda e=e: (e, 0))) for e in (0, 1))
+    assert sum(lengths[rows].max() * len(rows) for rows in first) < 1.05 * lengths.sum()
+    assert not {frozenset(rows) for rows in first} & {frozenset(rows) for rows in second}
+
+
+@given(st.integers(1, 50), small, small)
+def test_evaluation_has_each_item_once_and_equal_batch_counts(n_items, batch_size, world):
+    rows = np.arange(n_items)
+    ranks = [list(EvaluationSampler(rows % 7, rows, batch_size, r, world)) for r in range(world)]
+    assert len({len(own) for own in ranks}) == 1
+    assert sorted(np.concatenate([batch for own in ranks for batch in own])) == list(rows)
+
+
+def test_an_item_with_5000_votes_does_not_inflate_other_batches():
+    items = ["big"] * 5000 + ["a", "a", "b"]
+    frame = pl.DataFrame(
+        {"item": items, "rater": [*range(5000), 3, 9, 9], "label": [0] * 5001 + [1, 1]}
+    )
+    votes = load(frame)
+    tokens = Tokens.from_rows([[2, 3]] * 3, [False] * 3)
+    batches = Batches(Split(votes.items, votes), tokens, 0, ["9"], 2)
+    batch = batches[np.array([1, 0])]  # b, a
+    assert batch.vote_item.tolist() == [0, 1, 1]
+    assert batch.vote_rater.tolist() == [0, -1, 0]
+    assert batch.vote_label.tolist() == [1, 0, 1]
+    assert batch.majority.tolist() == [1, 1]
+    filler = batches[np.array([], dtype=int)]
+    assert (filler.item_weight.tolist(), filler.vote_item.tolist()) == ([0], [])
+
+
+def test_targets_ignore_held_out_labels_and_evaluation_ignores_filters(votes):
+    flipped = votes.with_columns(
+        label=pl.when(split="train").then("label").otherwise(1 - pl.col("label"))
+    )
+    settings = {"aggregator": DawidSkene(), "soft": True, "top_raters": 4}
+    first, second = (RaterDataModule.from_frame(frame, **settings) for frame in (votes, flipped))
+    np.testing.assert_array_equal(first.training_set.targets, second.training_set.targets)
+    assert first.training_set.votes.n_raters == 4
+    assert first.split("test").votes.n_votes == 37 * 3
+
+
+def test_majority_targets_are_shares_or_labels(votes):
+    shares = dict(votes.group_by("item").agg(pl.col("label").mean()).rows())
+    soft, hard = (RaterDataModule.from_frame(votes, soft=s).training_set for s in (True, False))
+    expected = np.array([shares[item] for item in soft.items["item"]])
+    np.testing.assert_allclose(soft.targets, expected)
+    np.testing.assert_array_equal(hard.targets, expected >= 0.5)
+
+
+def test_a_second_run_reuses_tokens_and_labels_and_a_damaged_cache_is_rebuilt(
+    cli, fit_args, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MARGINAL_ABUSE_CACHE", str(tmp_path / "cache"))
+    assert cli(*fit_args(tmp_path / "a")).status == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(Tokenizer, "encode", lambda *_: pytest.fail("tokenised again"))
+        patch.setattr(MajorityVote, "fit", lambda *_: pytest.fail("aggregated again"))
+        assert cli(*fit_args(tmp_path / "b")).status == 0
+    for path in (tmp_path / "cache").rglob("*.npz"):
+        path.write_bytes(path.read_bytes()[:99])
+    assert cli(*fit_args(tmp_path / "c")).status == 0
+    models = [Classifier.load_from_checkpoint(tmp_path / run / "best.ckpt") for run in "abc"]
+    assert len({weights_hash(model) for model in models}) == 1
+
+
+def test_objects_built_in_python_save_a_checkpoint_that_loads_weights_only(cli, labels, tmp_path):
+    model = LabelModelPooling(aggregator=DawidSkene(), encoder="scratch")
+    data = RaterDataModule(Source(labels), aggregator=DawidSkene())
+    trainer = Trainer(max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False)
+    trainer.fit(model, data)
+    trainer.save_checkpoint(tmp_path / "own.ckpt")
+    loaded = Classifier.load_from_checkpoint(tmp_path / "own.ckpt")
+    assert (type(loaded), weights_hash(loaded)) == (LabelModelPooling, weights_hash(model))
+    assert cli("test", "--ckpt_path", tmp_path / "own.ckpt").status == 0
