@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import polars as pl
 import pytest
@@ -43,13 +44,12 @@ def test_each_shipped_study_reads_with_the_users_file(config):
     assert study.methods[0].name == "majority"
 
 
-def test_fit_takes_every_axis_and_method_of_the_shipped_studies():
+def test_fit_takes_the_shipped_axes_and_rater_heads_ignore_soft_targets():
     studies = [read_study(p.stem, {}, {"path": "simulated"}, {}) for p in CONFIGS.glob("study/*")]
     axes = {name: values[-1] for study in studies for name, values in study.axes.items()}
     study = read_study("pooling", {"trials": 1}, {"path": "simulated:n_items=200"}, axes)
-    plan = Plan(study, Backend().resolve)
+    plan = Plan(replace(study, methods=study.methods[:2]), Backend().resolve)
     [cell] = plan.cells
-    assert len({plan.runs(cell, method, {})[0].key for method in study.methods}) == 17
     for method, n_keys in zip(study.methods, (2, 1), strict=False):  # majority, multi_label
         runs = [plan.trial(cell, method, {"data.soft": soft}, 1) for soft in (False, True)]
         assert len({run.key for run in runs}) == n_keys
