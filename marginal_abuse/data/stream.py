@@ -1,13 +1,16 @@
 """Read texts some rows at a time, so that a file of any size takes the same memory."""
 
+import csv
 import gzip
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain, islice
+from math import gcd
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, TypeVar, cast
 
 import polars as pl
 
@@ -23,6 +26,10 @@ from marginal_abuse.errors import UserError
 
 _HEAD_BYTES = 2**16
 _LINE_LIMIT = 16 * limits.CELL_BYTES
+_BATCH_SIZE = 2**22  # characters: a batch of long texts has fewer rows
+_FEW_ROWS = 16
+
+T = TypeVar("T")
 
 
 def stream_texts(
@@ -102,27 +109,81 @@ def _batches(file: IO[bytes], source: Source, rows: int, stack: ExitStack) -> It
 def _table(start: str, lines: Iterator[str], source: Source, rows: int) -> Iterator[Raw]:
     dialect = delimited.sniff(start, source)
     empty = pl.DataFrame(schema=dict.fromkeys(dialect.names, pl.String))
-    batches = delimited.read_batches(lines, dialect, rows)
+    if dialect.separator == "\t":
+        lines = _requoted(lines, dialect)
+    step = gcd(rows, _FEW_ROWS)
+    parts = delimited.read_batches(lines, dialect, step)
+    batches = map(pl.concat, _grouped(parts, rows // step, pl.DataFrame.estimated_size))
     return chain([next(batches, empty)], batches)
 
 
+def _requoted(lines: Iterator[str], dialect: delimited.Dialect) -> Iterator[str]:
+    """Quote the cells of a TSV file that was written with no quoting.
+
+    The rule is `read_delimited`'s, applied to a block of lines at a time until one settles it.
+    """
+    yield from islice(lines, dialect.head_lines)
+    body = replace(dialect, head_lines=0)
+    held: list[str] = []
+    for block in _grouped(lines, sys.maxsize, len):
+        block = held + block
+        if not delimited.has_whole_lines((line.encode() for line in block), body):
+            yield from chain(block, lines)
+            return
+        if _has_stray_quote(block, len(dialect.names), at_end=False):
+            held = block
+            break
+        *settled, last = block  # a cell that opens on the last line may close in the next block
+        yield from settled
+        held = [last]
+    if not _has_stray_quote(held, len(dialect.names), at_end=True):
+        yield from held
+        return
+    for line in chain(held, lines):
+        cells = line.removesuffix("\n").replace('"', '""').split("\t")
+        yield '"' + '"\t"'.join(cells) + '"\n'
+
+
+def _has_stray_quote(lines: list[str], width: int, at_end: bool) -> bool:
+    """Whether quoting fails on these full rows, or joins some of them."""
+    reader = csv.reader(lines, delimiter="\t", strict=True)
+    try:
+        return any(width > 1 and number < reader.line_num for number, _ in enumerate(reader, 1))
+    except csv.Error:
+        if at_end or reader.line_num < len(lines):
+            return True
+        return width > 1 and _has_stray_quote(lines[:-1], width, at_end=True)
+
+
 def _plain(lines: Iterator[str], rows: int) -> Iterator[Raw]:
-    while batch := [line.removesuffix("\n") for line in islice(lines, rows)]:
-        yield pl.DataFrame({"text": batch})
+    for batch in _grouped(lines, rows, len):
+        yield pl.DataFrame({"text": [line.removesuffix("\n") for line in batch]})
 
 
 def _json_lines(lines: Iterator[str], rows: int) -> Iterator[Raw]:
-    def records() -> Iterator[dict[str, Any]]:
+    def records() -> Iterator[tuple[dict[str, Any], int]]:
         known: dict[str, None] = {}  # a later record that lacks the text still has the column
         for number, line in enumerate(lines, 1):
             for record in json_values(line.rstrip("\n"), number):
                 if not isinstance(record, dict):
                     raise UserError(f"Line {number:,} is not a JSON object.")
                 known = known or dict.fromkeys(record)
-                yield known | record
+                yield known | record, len(line)
 
-    source = records()
-    while batch := list(islice(source, rows)):
+    for batch in _grouped(records(), rows, lambda sized: sized[1]):
+        yield [record for record, _ in batch]
+
+
+def _grouped(values: Iterator[T], most: int, size: Callable[[T], float]) -> Iterator[list[T]]:
+    """Lists of `most` values, or fewer if they are large. Nothing is read ahead."""
+    batch, total = [], 0.0
+    for value in values:
+        batch.append(value)
+        total += size(value)
+        if len(batch) == most or total >= _BATCH_SIZE:
+            yield batch
+            batch, total = [], 0.0
+    if batch:
         yield batch
 
 
@@ -134,7 +195,11 @@ def _parquet(path: Path, rows: int) -> Iterator[Raw]:
         with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             if not file.metadata.num_rows:
                 yield from_polars(pl.DataFrame(file.schema_arrow.empty_table()))
-            for batch in file.iter_batches(rows):
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            row_size = max(
+                (g.total_byte_size // g.num_rows for g in groups if g.num_rows), default=0
+            )
+            for batch in file.iter_batches(min(rows, _BATCH_SIZE // (row_size + 1) + 1)):
                 yield from_polars(pl.DataFrame(batch))
     except pyarrow.ArrowException as error:
         raise UserError(f"It is a damaged Parquet file: {error}") from error

@@ -1,0 +1,231 @@
+"""The bundle format: a folder of tensors, text and JSON, which holds no code and no pickle."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from marginal_abuse import __version__
+from marginal_abuse.encoding.tokenizer import Tokenizer
+from marginal_abuse.errors import UserError, check_version, listed
+from marginal_abuse.evaluation.calibration import Calibrator
+from marginal_abuse.files import read_json
+from marginal_abuse.serving.pooling import Pooling
+
+FORMAT_VERSION = 1
+MANIFEST, CARD = "bundle.json", "README.md"
+CONFIG, ENCODER, HEAD = "config.json", "model.safetensors", "head.safetensors"
+GRAPHS = {"onnx": "model.onnx", "int8": "model.int8.onnx"}
+_TOKENIZER = "tokenizer/"
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    """Everything but the encoder, whose files a backend loads from `folder`.
+
+    Attributes:
+        folder: Where the bundle is.
+        tokenizer: Texts to token ids.
+        max_length: The most tokens in a window.
+        readout: How the encoder makes one vector from a window's tokens.
+        weight: The heads, [heads, width]. Logits are `features @ weight.T + bias`.
+        bias: [heads].
+        pooling: Logits to a score.
+        calibrator: A score to a probability.
+        threshold: The least probability that is flagged, if the validation split supports one.
+        files: The SHA-256 of each file, by its path in the folder.
+    """
+
+    folder: Path
+    tokenizer: Tokenizer
+    max_length: int
+    readout: Literal["mean", "first"]
+    weight: NDArray[np.float64]
+    bias: NDArray[np.float64]
+    pooling: Pooling
+    calibrator: Calibrator
+    threshold: float | None
+    files: Mapping[str, str]
+
+    def logits(self, features: NDArray[np.floating]) -> NDArray[np.float64]:
+        return features.astype(np.float64) @ self.weight.T + self.bias
+
+    def checked(self, name: str) -> Path:
+        """The path of a file, once it is known to be as `export` wrote it."""
+        return _checked(self.folder, self.files, name)
+
+    def write(self, **record: Any) -> None:
+        """Write this part beside the encoder's files, then the manifest, which adds `record`."""
+        tokenizer = self.tokenizer
+        (self.folder / _TOKENIZER).mkdir(exist_ok=True)
+        for name, content in tokenizer.files.items():
+            if Path(name).name != name:
+                raise UserError(f"The stored tokenizer has a bad file name, {name!r}.")
+            (self.folder / _TOKENIZER / name).write_bytes(content.encode("latin-1"))
+        head = {"weight": np.ascontiguousarray(self.weight), "bias": self.bias}
+        (self.folder / HEAD).write_bytes(safetensors.numpy.save(head))
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "written_by": __version__,
+            **record,
+            "max_length": self.max_length,
+            "readout": self.readout,
+            "tokenizer": {key: getattr(tokenizer, key) for key in ("prefix", "suffix", "pad_id")},
+            "calibrator": self.calibrator.state(),
+            "threshold": self.threshold,
+            "pooling": self.pooling.state(),
+            "files": {
+                name: _digest(self.folder / name)
+                for name in _names(self.folder)
+                if name not in (MANIFEST, CARD)
+            },
+        }
+        text = json.dumps(manifest, indent=2, allow_nan=False)
+        (self.folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Bundle":
+        """Read a bundle, or say what is wrong with it."""
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise UserError(_not_a_bundle(folder))
+        manifest = read_json(path)
+        version = manifest.get("format_version") if isinstance(manifest, dict) else None
+        check_version(f"The bundle {folder}", version, FORMAT_VERSION)
+        try:
+            bundle = cls._from_manifest(folder, manifest)
+            bundle._check()
+        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{path} is damaged ({error!r}). Copy or export it again.") from error
+        return bundle
+
+    @classmethod
+    def _from_manifest(cls, folder: Path, manifest: dict[str, Any]) -> "Bundle":
+        files = manifest["files"]
+        tokenizer = {
+            name.removeprefix(_TOKENIZER): _checked(folder, files, name).read_bytes()
+            for name in files
+            if name.startswith(_TOKENIZER)
+        }
+        head = safetensors.numpy.load(_checked(folder, files, HEAD).read_bytes())
+        return cls(
+            folder,
+            Tokenizer(
+                {name: content.decode("latin-1") for name, content in tokenizer.items()},
+                **manifest["tokenizer"],
+            ),
+            manifest["max_length"],
+            manifest["readout"],
+            head["weight"],
+            head["bias"],
+            Pooling.from_state(manifest["pooling"]),
+            Calibrator.from_state(manifest["calibrator"]),
+            manifest["threshold"],
+            files,
+        )
+
+    def _check(self) -> None:
+        """The manifest has no checksum of its own."""
+        tokenizer = self.tokenizer
+        counts = [self.max_length, tokenizer.pad_id, *tokenizer.prefix, *tokenizer.suffix]
+        sound = {
+            "tokenizer": tokenizer.files and all(type(n) is int and n >= 0 for n in counts),
+            "max_length": tokenizer.room(self.max_length) > 0,
+            "readout": self.readout in ("mean", "first"),
+            "threshold": self.threshold is None or 0 <= self.threshold <= 1,
+            "pooling": self.pooling.kind in ("mean", "vote", "dense", "label_model")
+            and (self.pooling.kind == "label_model") == (self.pooling.label_model is not None)
+            and np.isfinite(self.pooling(self.bias[None])).all(),
+        }
+        if bad := [name for name, holds in sound.items() if not holds]:
+            raise ValueError(f"bad {', '.join(bad)}")
+
+
+def check_destination(out: Path, overwrite: bool) -> None:
+    """Only an empty folder may be replaced or, on request, a bundle and nothing more."""
+    if not out.exists():
+        return
+    if not out.is_dir():
+        raise UserError(f"{out} is a file, and a bundle is a folder. Choose another --out.")
+    if not any(out.iterdir()):
+        return
+    manifest = read_json(out / MANIFEST) if (out / MANIFEST).is_file() else None
+    if not (isinstance(manifest, dict) and isinstance(manifest.get("files"), dict)):
+        raise UserError(f"{out} is not empty and is not a bundle. Choose another --out.")
+    if not overwrite:
+        raise UserError(f"{out} already holds a bundle. Pass --overwrite, or choose another --out.")
+    if others := sorted(set(_names(out)) - {MANIFEST, CARD, *manifest["files"]}):
+        raise UserError(f"{out} also holds {listed(others)}, which --overwrite would delete.")
+
+
+@contextmanager
+def creating(out: Path, overwrite: bool) -> Iterator[Path]:
+    """Yield a scratch folder beside `out`, and move it into place if the block succeeds."""
+    target = out.resolve()
+    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        for name in _names(scratch):
+            with (scratch / name).open("rb+") as file:
+                os.fsync(file.fileno())
+        check_destination(out, overwrite)
+        _move(scratch, target)
+    except OSError as error:
+        kept = " The previous bundle is unchanged." if (out / MANIFEST).is_file() else ""
+        raise UserError(f"Cannot write {out}: {error.strerror or error}.{kept}") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _move(scratch: Path, target: Path) -> None:
+    if not target.exists():
+        scratch.rename(target)
+        return
+    previous = target.rename(scratch.with_suffix(".previous"))
+    try:
+        scratch.rename(target)
+    except BaseException:
+        previous.rename(target)
+        raise
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def _checked(folder: Path, files: Mapping[str, str], name: str) -> Path:
+    path = folder / name
+    if name not in files or not path.is_file():
+        raise UserError(f"The bundle {folder} is incomplete: it has no {name}.")
+    try:
+        intact = _digest(path) == files[name]
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    if not intact:
+        raise UserError(f"{path} is damaged: its checksum is wrong. Copy or export it again.")
+    return path
+
+
+def _not_a_bundle(folder: Path) -> str:
+    if folder.suffix == ".ckpt" or (folder / "best.ckpt").is_file():
+        return f"{folder} is not a bundle. Make one: marginal-abuse export RUN --out BUNDLE"
+    if not folder.is_dir():
+        return f"There is no folder {folder}. Give the bundle that `export` wrote."
+    return f"{folder} is not a bundle, or is incomplete: it has no {MANIFEST}."
+
+
+def _names(folder: Path) -> list[str]:
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if not p.is_dir())
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

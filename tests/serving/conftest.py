@@ -1,0 +1,55 @@
+import shutil
+
+import pytest
+
+from marginal_abuse.cli import main
+from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.presets import preset
+
+
+def _fit(folder, *options, method="majority_soft", steps=4):
+    settings = [
+        f"--config={preset('method', method)}",
+        "--data.source.path=simulated:n_items=200,n_raters=8,prevalence=0.4",
+        f"--trainer.default_root_dir={folder}",
+        f"--trainer.max_steps={steps}",
+        "--trainer.max_epochs=-1",
+        "--trainer.devices=1",
+        "--trainer.accelerator=cpu",
+        "--trainer.logger=false",
+        "--trainer.enable_progress_bar=false",
+    ]
+    model = ["--model.encoder=scratch", "--model.max_length=16"]
+    assert main(["fit", *settings, *map(str, options), *model]) == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
+def fit():
+    """Train a tiny model for a few steps: `fit(folder, *options, method=...)`."""
+    return _fit
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """A run of rater heads, and its bundle with every backend."""
+    root = tmp_path_factory.mktemp("exported")
+    run, bundle = _fit(root / "run", method="multi_label", steps=20), root / "bundle"
+    assert main(["export", str(run), f"--out={bundle}", "--int8", "--int8_tolerance=1"]) == 0
+    return run, bundle
+
+
+@pytest.fixture
+def run(exported, tmp_path):
+    return shutil.copytree(exported[0], tmp_path / "run")
+
+
+@pytest.fixture
+def bundle(exported, tmp_path):
+    return shutil.copytree(exported[1], tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def stored():
+    """The checkpoint's own predictions on a run's test split."""
+    return lambda run: Predictions.load(run / "test" / "predictions.parquet").table

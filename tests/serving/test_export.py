@@ -1,0 +1,191 @@
+import errno
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+from marginal_abuse.presets import preset
+from marginal_abuse.serving import Scorer
+from marginal_abuse.serving.bundle import Bundle
+
+METHODS = sorted(path.stem for path in preset("method", "majority").parent.glob("*.yaml"))
+PLUGINS = """
+from torch import nn
+from marginal_abuse.models import Baseline
+
+class Deep(Baseline):
+    def make_head(self, width):
+        return nn.Sequential(nn.Linear(width, 4), nn.Tanh(), nn.Linear(4, 1))
+
+class Squared(Baseline):
+    def describe(self, logits, batch):
+        return {"score": self.pool()(logits) ** 2}
+
+class Shifted(Baseline):
+    def forward(self, input_ids, attention_mask):
+        return super().forward(input_ids, attention_mask) + 1
+
+class Stacked(Baseline):
+    def make_head(self, width):
+        return nn.Sequential(nn.Dropout(0.5), nn.Linear(width, 4), nn.Linear(4, 1))
+"""
+
+
+def difference(bundle, table, backend="auto"):
+    scores = Scorer.load(bundle, backend=backend, long_texts="truncate")(table["text"])
+    return np.abs(scores - table["score"].to_numpy()).max()
+
+
+def snapshot(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        *((method, []) for method in METHODS),
+        ("shared_rater", ["--model.rank=2", "--model.pooling=vote", "--model.readout=first"]),
+    ],
+)
+def test_every_method_exports_straight_after_fit(cli, fit, stored, tmp_path, method, options):
+    run = fit(tmp_path / "run", *options, method=method)
+    assert cli("export", run, "--out", tmp_path / "bundle").status == 0
+    assert difference(tmp_path / "bundle", stored(run)) < 1e-5
+
+
+@pytest.mark.parametrize("backend", ["torch", "onnx"])
+def test_float32_backends_give_the_checkpoints_scores(exported, stored, backend):
+    table = stored(exported[0])
+    assert table["truncated"].any()
+    assert np.ptp(table["score"].to_numpy()) > 0.005
+    assert difference(exported[1], table, backend) < 1e-5
+
+
+def test_int8_is_close_and_ignores_the_rest_of_the_batch(exported, stored):
+    table = stored(exported[0])
+    assert 1e-6 < difference(exported[1], table) < np.ptp(table["score"].to_numpy()) / 10
+    together, alone = (Scorer.load(exported[1], batch_size=n)(table["text"]) for n in (32, 1))
+    assert np.median(np.abs(together - alone)) < 1e-6
+
+
+def test_int8_that_loses_too_much_is_left_out(cli, run, exported, tmp_path, monkeypatch):
+    import onnx
+
+    from marginal_abuse.serving import graphs
+
+    def inverted(source, path):
+        model = onnx.load(source)
+        model.graph.node.append(onnx.helper.make_node("Neg", ["features"], ["inverted"]))
+        model.graph.output[0].name = "inverted"
+        onnx.save(model, path)
+
+    converted = exported[1] / "model.onnx"
+    monkeypatch.setattr(graphs, "write_graph", lambda _, path, __: shutil.copy(converted, path))
+    monkeypatch.setattr(graphs, "write_int8_graph", inverted)
+    result = cli("export", run, "--out", out := tmp_path / "bundle", "--int8")
+    assert (result.status, "int8 is left out" in result.err) == (0, True)
+    assert Scorer.load(out).backend == "onnx"
+    assert not (out / "model.int8.onnx").exists()
+    assert "was left out" in (out / "README.md").read_text()
+
+
+def test_flags_are_those_that_evaluate_reported(cli, run, stored, tmp_path):
+    assert cli("evaluate", run, "--target_recall", 0.5).status == 0
+    assert cli("export", run, "--out", tmp_path / "bundle").status == 0
+    reported = json.loads((run / "evaluation" / "evaluation.json").read_text())["threshold"]
+    scorer, table = Scorer.load(tmp_path / "bundle", long_texts="truncate"), stored(run)
+    flagged = scorer.table(table["text"])["flagged"]
+    assert scorer.threshold == reported["value"]
+    assert 0 < flagged.sum() == reported["test"]["n_flagged"] < len(table)
+    assert table.filter(flagged)["label"].sum() == reported["test"]["true_positives"]
+
+
+def test_no_threshold_is_made_up(cli, run, tmp_path):
+    cli("evaluate", run, "--target_precision", 0.999)
+    out = tmp_path / "bundle"
+    assert "no threshold" in cli("export", run, "--out", out).err
+    (texts := tmp_path / "texts.csv").write_text("text\nhello\n")
+    result = cli("score", out, texts)
+    assert "no threshold" in result.err
+    assert result.out.splitlines()[1].split(",")[2] == ""
+    assert cli("score", out, texts, "--threshold", 0).out.splitlines()[1].split(",")[2] == "true"
+
+
+def test_the_pooling_of_the_predictions_is_exported(cli, run, stored, tmp_path):
+    cli("validate", "--ckpt_path", run / "best.ckpt", "--model.pooling", "vote")
+    assert "different pooling" in cli("export", run, "--out", tmp_path / "bundle").err
+    shutil.rmtree(run / "test")
+    assert cli("export", run, "--out", tmp_path / "bundle").status == 0
+    assert Bundle.read(tmp_path / "bundle").pooling.kind == "vote"
+    assert difference(tmp_path / "bundle", stored(run)) < 1e-5
+
+
+def test_predictions_of_other_settings_or_weights_are_refused(cli, fit, run, tmp_path):
+    for command in ("validate", "test"):
+        cli(command, "--ckpt_path", run / "best.ckpt", "--model.max_length", 128)
+    assert "stored validation scores" in cli("export", run, "--out", tmp_path / "bundle").err
+    shutil.copy(fit(tmp_path / "other", method="multi_label") / "best.ckpt", run)
+    assert "other weights" in cli("export", run, "--out", tmp_path / "bundle").err
+
+
+@pytest.mark.parametrize(
+    ("name", "refusal"),
+    [
+        ("Deep", "not linear"),
+        ("Squared", "not a plain `Pooling`"),
+        ("Shifted", "not its head's"),
+        ("Stacked", None),
+    ],
+)
+def test_a_plugin_exports_exactly_or_not_at_all(
+    cli, fit, stored, tmp_path, monkeypatch, name, refusal
+):
+    (tmp_path / "serving_plugins.py").write_text(PLUGINS)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "serving_plugins", raising=False)
+    run = fit(tmp_path / "run", f"--model=serving_plugins.{name}")
+    result = cli("export", run, "--out", tmp_path / "out" / "bundle")
+    if refusal:
+        assert (result.status, refusal in result.err) == (2, True)
+        assert not list(tmp_path.glob("out/*"))
+    else:
+        assert difference(tmp_path / "out" / "bundle", stored(run)) < 1e-5
+
+
+def test_the_bundle_has_figures_and_no_texts_raters_or_paths(exported, stored):
+    run, bundle = exported
+    card, table = (bundle / "README.md").read_text(), stored(run)
+    pr_auc = json.loads((run / "test" / "metrics.json").read_text())["pr_auc"]
+    assert all(s in card for s in (f"| {pr_auc:.3f} |", "simulated", "not a moderation decision"))
+    private = [*table["text"], str(run.parent), "site-packages"]
+    private += [f'"{rater}"' for raters in table["raters"] for rater in raters]
+    content = b"".join(snapshot(bundle).values())
+    assert not [text for text in private if text.encode() in content]
+
+
+def test_only_a_bundle_is_overwritten_and_only_on_request(cli, run, bundle):
+    before = snapshot(bundle), snapshot(run)
+    assert "--overwrite" in cli("export", run, "--out", bundle).err
+    assert "not a bundle" in cli("export", run, "--out", run, "--overwrite").err
+    assert "is a file" in cli("export", run, "--out", run / "best.ckpt", "--overwrite").err
+    (notes := bundle / "notes.txt").write_text("mine")
+    assert "'notes.txt'" in cli("export", run, "--out", bundle, "--overwrite").err
+    notes.unlink()
+    assert (snapshot(bundle), snapshot(run)) == before
+    assert cli("export", run, "--out", bundle, "--overwrite").status == 0
+    assert Scorer.load(bundle).backend == "torch"
+    assert sorted(path.name for path in bundle.parent.iterdir()) == ["copy", "run"]
+
+
+def test_a_full_disk_leaves_the_previous_bundle(cli, run, bundle, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = snapshot(bundle)
+    monkeypatch.setattr("os.fsync", full)
+    result = cli("export", run, "--out", bundle, "--overwrite")
+    assert (result.status, "No space left" in result.err) == (2, True)
+    assert snapshot(bundle) == before
+    assert sorted(path.name for path in bundle.parent.iterdir()) == ["copy", "run"]
