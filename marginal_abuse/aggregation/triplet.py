@@ -17,6 +17,7 @@ from marginal_abuse.aggregation.matrices import (
 )
 from marginal_abuse.aggregation.settings import check_prior, class_prior
 from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.errors import UserError
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -52,6 +53,11 @@ class FlyingSquid(Aggregator):
         self.prior = prior
 
     def fit(self, annotations: Annotations) -> LabelModel:
+        if annotations.n_raters < 3:
+            raise UserError(
+                f"FlyingSquid needs at least three raters for a triplet, and there are "
+                f"{annotations.n_raters}. Use majority, dawid_skene or bayesian."
+            )
         require_room(annotations)
         prior, n_classes = class_prior(annotations, self.prior), annotations.n_classes
         n_votes = annotations.votes_per_rater()

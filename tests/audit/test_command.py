@@ -5,9 +5,6 @@ import sys
 
 import pytest
 
-from marginal_abuse.aggregation import FlyingSquid
-from marginal_abuse.errors import UserError
-
 FILES = ["audit.json", "items.csv", "raters.csv", "report.html"]
 
 
@@ -54,15 +51,12 @@ def test_counts_drops_and_repeats_match_a_hand_count(cli, tmp_path):
     assert (raters["b"]["n_repeated"], raters["b"]["repeat_consistency"]) == ("0", "")
 
 
-def test_an_aggregator_that_cannot_run_is_reported(cli, tmp_path, monkeypatch):
-    def refuse(self, annotations):
-        raise UserError("It needs three raters.")
-
-    monkeypatch.setattr(FlyingSquid, "fit", refuse)
+def test_an_aggregator_that_cannot_run_is_reported(cli, tmp_path):
     result = cli("audit", "simulated:n_items=200,n_raters=2,votes_per_item=2", "--out", tmp_path)
     assert result.status == 0
     errors = {t["method"]: t["error"] for t in summary_in(tmp_path)["aggregators"] if t["error"]}
-    assert errors == {"flyingsquid": "It needs three raters."}
+    assert list(errors) == ["flyingsquid"]
+    assert "three raters" in errors["flyingsquid"]
     assert errors["flyingsquid"] in result.err
     assert "cannot run" in result.out
     assert "cannot run" in (tmp_path / "report.html").read_text(encoding="utf-8")
