@@ -24,7 +24,7 @@ def main(args: list[str]) -> None:
         ("--int8", "Add an int8 ONNX model too, if it loses little on the validation split."),
         ("--overwrite", "Replace the bundle at --out."),
     ):
-        add(flag, type=bool, nargs="?", const=True, default=False, help=summary)
+        add(flag, action="store_true", help=summary)
     add(
         "--int8_tolerance",
         type=float,

@@ -71,12 +71,12 @@ def main(args: list[str]) -> None:
     batches = stream_texts(options.file, options.item, options.text, options.format)
     totals: Counter[str] = Counter()
     write_tables(_scored(scorer, batches, totals), out)
-    flagged = "" if scorer.threshold is None else f"; {totals['flagged']:,} are flagged"
-    log.info("Scored %s texts with %s%s.", f"{totals['texts']:,}", scorer.backend, flagged)
+    flagged = "" if scorer.threshold is None else f" Flagged: {totals['flagged']:,}."
+    log.info("Texts scored with %s: %s.%s", scorer.backend, f"{totals['texts']:,}", flagged)
     if totals["windowed"]:
-        log.info("%s were past the length limit, and scored in windows.", f"{totals['windowed']:,}")
+        log.info("Past the length limit, and scored in windows: %s.", f"{totals['windowed']:,}")
     if totals["truncated"]:
-        log.warning("%s were past the length limit, and truncated.", f"{totals['truncated']:,}")
+        log.warning("Past the length limit, and truncated: %s.", f"{totals['truncated']:,}")
 
 
 def _scored(

@@ -5,7 +5,7 @@ import gzip
 import io
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from itertools import chain, islice
 from math import gcd
@@ -68,10 +68,12 @@ def stream_texts(
 def _texts(batches: Iterator[Raw], source: Source) -> Iterator[pl.DataFrame]:
     done = 0
     for batch in batches:
-        layout = find_layout(batch, source)
-        if layout.rows.width == 0:
-            continue
-        table = text_rows(layout, source, first_row=done + 1).rows
+        # The readers number the rows of the batch that they are given.
+        with files.naming(f"Counting from row {done + 1:,}") if done else nullcontext():
+            layout = find_layout(batch, source)
+            if layout.rows.width == 0:
+                continue
+            table = text_rows(layout, source, first_row=done + 1).rows
         done += len(table)
         yield pl.DataFrame(
             {"item": table[ITEM].fill_null("").str.strip_chars(), "text": table[TEXT].fill_null("")}

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
+from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from onnxscript import optimizer
 
@@ -19,7 +20,7 @@ _OPSET = 20
 _CONTRIB = "com.microsoft"
 _LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, with a margin
 _WEIGHT_STEPS = 63  # with 8-bit weights, processors that lack VNNI overflow
-_CONSTANTS = {
+_CONSTANTS: dict[str, NDArray[np.generic]] = {
     "int8.last_axis": np.array([-1], dtype=np.int64),
     "int8.tiny": np.array(1e-12, dtype=np.float32),
     "int8.step": np.array(1 / 127, dtype=np.float32),

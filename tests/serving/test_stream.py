@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from marginal_abuse.data import load_texts, stream
 from marginal_abuse.data.stream import stream_texts
+from marginal_abuse.errors import UserError
 
 
 def streamed(path, **options):
@@ -54,3 +55,9 @@ def test_batches_of_long_texts_have_fewer_rows(tmp_path, monkeypatch, kind):
     batches = list(stream_texts(path))
     assert max(map(len, batches)) < 40
     assert pl.concat(batches).rows() == [(str(n), text) for n, text in enumerate(texts, 1)]
+
+
+def test_an_error_in_a_later_batch_says_where_that_starts(tmp_path):
+    pl.DataFrame({"text": ["a", "b", "c", "x" * 2**21]}).write_ndjson(path := tmp_path / "texts")
+    with pytest.raises(UserError, match="Counting from row 3: In row 2"):
+        streamed(path, rows=2)
