@@ -67,7 +67,8 @@ def take_in(rows: pl.DataFrame, source: Source) -> Annotations:
     counted = dict(sorted((+dropped).items()))
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in counted.items())
     if not keep.any():
-        raise UserError(f"It has no votes. Its rows: {reasons or 'none'}.")
+        advice = " If one person gave them all, set `rater` to none." * ("no rater id" in counted)
+        raise UserError(f"It has no votes. Its rows: {reasons or 'none'}.{advice}")
     voted = np.bincount(item_index[keep], minlength=len(items)) > 0
     annotations = Annotations.build(
         items.filter(voted),

@@ -10,7 +10,8 @@ from decimal import Decimal
 
 from marginal_abuse.data import limits
 from marginal_abuse.data.annotations import BINARY
-from marginal_abuse.data.readers.records import AND
+from marginal_abuse.data.readers.lists import parse_list
+from marginal_abuse.data.readers.records import AND, cell
 from marginal_abuse.data.source import Source, label_values
 from marginal_abuse.errors import UserError, listed
 
@@ -39,13 +40,16 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
     if len(counts) > 100 * limits.CLASSES:
         raise _too_many(list(counts))
     given = {name: label_values(getattr(source, name)) for name in ("positive", "negative", "skip")}
-    missing = _MISSING - {_key(value) for values in given.values() for value in values} | {""}
+    named = {_key(value) for values in given.values() for value in values}
+    missing = _MISSING - named | {""}
     skip = set(map(_key, given["skip"]))
-    choices = {value: {_key(part) for part in value.split(AND)} - missing for value in counts}
+    alone = named | set(map(_key, counts)) if given["positive"] or given["negative"] else set()
+    parts = {value: _choices(value, named, alone) for value in counts}
+    choices = {value: set(map(_key, parts[value])) - missing for value in counts}
     found = {key for keys in choices.values() for key in keys} - skip
     spellings: Counter[str] = Counter()
     for value, count in counts.items():
-        spellings.update(dict.fromkeys((_shown(part) for part in value.split(AND)), count))
+        spellings.update(dict.fromkeys(map(_shown, parts[value]), count))
     names = {_key(name): name for name in sorted(spellings, key=lambda n: (spellings[n], n))}
     ordered = sorted(found, key=_order)
 
@@ -65,7 +69,7 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
             )
         if several := [value for value in counts if len(choices[value] - skip) > 1]:
             raise UserError(
-                f"Some answers hold several choices, such as {listed(several[0].split(AND))}. "
+                f"Some answers hold several choices, such as {listed(parts[several[0]])}. "
                 "Name those that count as positive with the `positive` setting."
             )
     codes = {
@@ -73,6 +77,17 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
         for value, keys in choices.items()
     }
     return LabelMapping(classes, codes, {names[key]: classes[code[key]] for key in ordered})
+
+
+def _choices(value: str, named: set[str], alone: set[str]) -> list[str]:
+    """The options in one answer. `alone` has the known options, if the labels are made binary."""
+    if _key(value) in named or _NUMBER.fullmatch(value.strip()):
+        return [value]
+    if (values := parse_list(value)) is not None:
+        return (cell(values) or "").split(AND)
+    if alone and set(map(_key, parts := re.split("[,;]", value))) <= alone and len(parts) > 1:
+        return parts  # any other comma may belong to an option's name
+    return re.split(f"[|{AND}]" if alone else AND, value)
 
 
 def _binary(found: dict[str, str], given: dict[str, list[str]]) -> dict[str, int]:
@@ -102,6 +117,12 @@ def _binary(found: dict[str, str], given: dict[str, list[str]]) -> dict[str, int
             raise UserError(
                 f"The {side} value {listed(absent)} never occurs. The labels are "
                 f"{listed(found.values(), 20)}. Write several values as [a,b]."
+            )
+        unnamed = [key for key in found if key not in sets[side] and not _NUMBER.fullmatch(key)]
+        if mixed := [key for key in unnamed if set(map(_key, re.split("[,;]", key))) & sets[side]]:
+            raise UserError(
+                f"The label {listed(found[key] for key in mixed)} holds a {side} value among other "
+                f"words. Add it to `{side}`, or give both `positive` and `negative` in full."
             )
         if absent:
             logger.warning(f"The {side} value {listed(absent)} never occurs.")

@@ -111,10 +111,13 @@ def _asks_another(source: Source, layout: Layout) -> bool:
 
 
 def _read(source: Source, data: Any, shape: Callable[[Layout, Source], Layout]) -> Layout:
-    layouts = []
+    layouts, logged = [], {""}
     for name, split, raw in _parts(source, data):
         with files.naming(name):
             layout = shape(find_layout(raw, source), source)
+        if layout.note not in logged:
+            logged.add(layout.note)
+            logger.info(layout.note)
         rows = layout.rows.with_columns(layout.rows[ITEM].fill_null("").str.strip_chars())
         layouts.append(rows.with_columns(pl.lit(split).alias(SPLIT)) if split else rows)
     rows = pl.concat(layouts, how="diagonal")

@@ -1,6 +1,5 @@
 """From any layout to one shape: `ITEM`, `RATER`, `LABEL`, `TEXT` and the item's own columns."""
 
-import ast
 import logging
 from dataclasses import replace
 from typing import Any
@@ -21,6 +20,7 @@ from marginal_abuse.data.readers.layout import (
     is_blank,
     without_empty_rows,
 )
+from marginal_abuse.data.readers.lists import parse_list
 from marginal_abuse.data.readers.nested import nested
 from marginal_abuse.data.readers.records import AND, flatten, to_table
 from marginal_abuse.data.readers.tool_records import RECORD_LAYOUTS
@@ -42,7 +42,7 @@ def find_layout(raw: Raw, source: Source) -> Layout:
         for name, (fits, read) in RECORD_LAYOUTS.items():
             if wanted in (None, name) and any(map(fits, raw[:1000])):
                 try:
-                    return _checked(read(raw))
+                    return _checked(replace(read(raw), tool=name))
                 except (AttributeError, TypeError) as error:
                     raise UserError(f"A record is not as {name} writes it: {error}.") from error
         if wanted in (None, "nested") and (layout := nested(raw, source)):
@@ -51,7 +51,7 @@ def find_layout(raw: Raw, source: Source) -> Layout:
     table = without_empty_rows(raw) if raw.width > 1 else raw  # a lone empty text keeps its row
     tool = wanted or (None if source.raters else table_layout(table.columns))
     if tool in TABLE_LAYOUTS and len(table):
-        return _checked(TABLE_LAYOUTS[tool][1](table))
+        return _checked(replace(TABLE_LAYOUTS[tool][1](table), tool=tool))
     if tool in (*RECORD_LAYOUTS, "nested") and len(table):
         raise UserError(f"It is not in the {tool} format. Its fields are {listed(table.columns)}.")
     return _checked(Layout(table))
@@ -77,12 +77,12 @@ def vote_rows(layout: Layout, source: Source) -> Layout:
         )
     if not found["label"]:
         raise _missing(layout, "label")
-    if guessed := [(role, name) for role, name in found.items() if name and name[0] != " "]:
-        logger.info("Columns: " + ", ".join(f"{role} {name!r}" for role, name in guessed) + ".")
+    taken = ", ".join(f"{role} {name!r}" for role, name in found.items() if name and name[0] != " ")
+    note = f"Columns of the {layout.tool} format" if layout.tool else "Columns"
     rows = _renamed(layout, found, source)
-    return replace(
-        layout, rows=rows if found["rater"] else rows.with_columns(pl.lit("all").alias(RATER))
-    )
+    if not found["rater"]:
+        rows = rows.with_columns(pl.lit("all").alias(RATER))
+    return replace(layout, rows=rows, note=f"{note}: {taken}.")
 
 
 def text_rows(layout: Layout, source: Source, first_row: int = 1) -> Layout:
@@ -157,7 +157,6 @@ def _from_wide(layout: Layout, found: dict[str, str | None], glob: str, source: 
             f"More than one column is named {listed(twice)}, which may be one rater or several. "
             "Give each rater's column its own name."
         )
-    logger.info(f"Each of these columns is a rater: {listed(raters, 12)}.")
     parts = []
     for rater in raters:  # only filled cells, so that the result is as long as the votes
         filled = (~is_blank(table[rater])).arg_true()
@@ -172,7 +171,8 @@ def _from_wide(layout: Layout, found: dict[str, str | None], glob: str, source: 
     items = _renamed(replace(layout, internal=raters), found, source)[votes["row"]]
     if DROPPED in items.columns:
         votes = votes.with_columns(items[DROPPED].fill_null(votes[DROPPED]))
-    return replace(layout, rows=items.with_columns(votes.drop("row")))
+    note = f"Each of these columns is a rater: {listed(raters, 12)}."
+    return replace(layout, rows=items.with_columns(votes.drop("row")), note=note)
 
 
 def _without_repeated_headers(layout: Layout, key: str | None) -> Layout:
@@ -201,10 +201,10 @@ def _listed(name: str, value: str | None) -> Any:
     """A list of Argilla's responses that pandas wrote into a CSV cell."""
     if ".responses" not in name or not value:
         return value
-    try:
-        return ast.literal_eval(value.replace("' '", "', '").replace("'\n '", "', '"))
-    except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
-        raise UserError(f"The {name!r} cell {listed([value])} is not a list.") from error
+    values = parse_list(value)
+    if values is None and "{" not in value:  # objects are spans or rankings, and no labels
+        raise UserError(f"The {name!r} cell {listed([value])} is not a list.")
+    return values
 
 
 def _missing(layout: Layout, role: str, advice: str = "") -> UserError:

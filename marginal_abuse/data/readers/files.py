@@ -1,6 +1,5 @@
 """Find the files that a path stands for, and read each as a table or as records."""
 
-import io
 import logging
 import os
 import re
@@ -13,7 +12,7 @@ import polars as pl
 from marginal_abuse.data.readers import content
 from marginal_abuse.data.readers.columns import split_named
 from marginal_abuse.data.readers.delimited import read_delimited
-from marginal_abuse.data.readers.frames import Raw, from_polars
+from marginal_abuse.data.readers.frames import Raw, read_parquet
 from marginal_abuse.data.readers.records import read_records
 from marginal_abuse.data.readers.workbook import read_workbook
 from marginal_abuse.data.source import Source
@@ -70,10 +69,7 @@ def read_file(path: Path, source: Source) -> dict[str | None, Raw]:
         path = path.with_name(name)
     data = content.read_content(path)
     if data.startswith(content.PARQUET):
-        try:
-            return {None: from_polars(pl.read_parquet(io.BytesIO(data)))}
-        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-            raise UserError(f"It is a damaged Parquet file: {error}") from error
+        return {None: read_parquet(data, source)}
     if data.startswith((content.ZIP, content.OLD_EXCEL)):
         return {**read_workbook(data, source, sheet)}
     if source.format in ("parquet", "xlsx"):

@@ -1,5 +1,8 @@
 """Take typed tables (Parquet, pandas, polars, Hugging Face) as strings or as records."""
 
+import io
+import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +11,9 @@ import polars as pl
 from marginal_abuse.data.readers.columns import distinct_names
 from marginal_abuse.data.readers.records import Record, cell
 from marginal_abuse.data.source import Source, label_values
-from marginal_abuse.errors import UserError
+from marginal_abuse.errors import UserError, listed
+
+logger = logging.getLogger(__name__)
 
 Raw = pl.DataFrame | list[Record]
 
@@ -20,6 +25,21 @@ def read_object(data: Any, source: Source) -> dict[str | None, Raw]:
             return {name: _rows(part, source) for name, part in data.items()}
         data = pl.DataFrame(dict(data), strict=False)
     return {None: _rows(data, source)}
+
+
+def read_parquet(data: bytes, source: Source) -> Raw:
+    """A Parquet file's rows. Hugging Face keeps the names of its classes in the metadata."""
+    try:
+        frame = pl.read_parquet(io.BytesIO(data))
+        metadata = pl.read_parquet_metadata(io.BytesIO(data))
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+        raise UserError(f"It is a damaged Parquet file: {error}") from error
+    try:
+        features = json.loads(metadata["huggingface"])["info"]["features"]
+        classes = {column: [*map(str, f.get("names", []))] for column, f in features.items()}
+    except (KeyError, ValueError, TypeError, AttributeError):
+        classes = {}
+    return from_polars(_with_class_names(frame, classes, source))
 
 
 def from_polars(frame: pl.DataFrame) -> Raw:
@@ -48,7 +68,9 @@ def _rows(data: Any, source: Source) -> Raw:
     if isinstance(data, list) and all(isinstance(record, dict) for record in data):
         return data
     if hasattr(data, "features") and hasattr(data, "with_format"):
-        return from_polars(_from_dataset(data, source))
+        classes = {column: getattr(kind, "names", []) for column, kind in data.features.items()}
+        frame = pl.DataFrame(data.with_format("arrow")[:])
+        return from_polars(_with_class_names(frame, classes, source))
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         return _from_pandas(data)
     if hasattr(data, "__arrow_c_stream__"):
@@ -69,13 +91,16 @@ def _from_pandas(frame: Any) -> Raw:
         return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
-def _from_dataset(dataset: Any, source: Source) -> pl.DataFrame:
+def _with_class_names(
+    frame: pl.DataFrame, classes: dict[str, list[str]], source: Source
+) -> pl.DataFrame:
     """A `ClassLabel` is read by name, unless it is binary or the settings give its numbers."""
-    frame = pl.DataFrame(dataset.with_format("arrow")[:])
     given = [*label_values(source.positive), *label_values(source.negative)]
-    for column, feature in dataset.features.items():
-        if names := getattr(feature, "names", None):
+    for column, names in classes.items():
+        if names and column in frame.columns and frame[column].dtype.is_integer():
             numbers = all(value.isdigit() for value in given) if given else len(names) == 2
+            if numbers and len(names) == 2:  # the abusive class may well be the first
+                logger.info(f"In {column!r}, 0 is {listed(names[:1])}, 1 is {listed(names[1:])}.")
             shown = {code: str(code) if numbers else name for code, name in enumerate(names)}
             frame = frame.with_columns(frame[column].replace_strict(shown, default=None))
     return frame

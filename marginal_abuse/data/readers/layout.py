@@ -15,6 +15,7 @@ ITEM, RATER, LABEL, TEXT, SPLIT, DROPPED = (
     " dropped",
 )
 NOT_RATED = "not rated"
+NOTHING_CHOSEN = "(none)"  # where any number of options may be ticked, this is an answer
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,16 @@ class Layout:
             knows. Other roles are guessed from the usual names, and the user's word beats both.
         internal: Columns that describe an answer or the tool, and never the item.
         classes: The layout's own positive and negative values, if it has any.
+        tool: The name of the labelling tool's format, if it is one.
+        note: Which columns were taken, for the log.
     """
 
     rows: pl.DataFrame
     roles: dict[str, list[str]] = field(default_factory=dict)
     internal: Sequence[str] = ()
     classes: tuple[list[str], list[str]] | None = None
+    tool: str | None = None
+    note: str = ""
 
 
 def is_blank(column: pl.Series) -> pl.Series:

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
+from marginal_abuse.data.readers.collector import check_parallel
 from marginal_abuse.data.readers.columns import matching_columns, plain, usual_columns
 from marginal_abuse.data.readers.layout import DROPPED, NOT_RATED, Layout
 from marginal_abuse.data.readers.records import Record, Row, flatten, is_objects, to_table
-from marginal_abuse.data.readers.tool_records import check_parallel
 from marginal_abuse.data.source import Source
 from marginal_abuse.errors import UserError, listed
 

@@ -126,6 +126,11 @@ def cell(value: Any, depth: int = 1) -> str | None:
     if isinstance(value, dict | list):
         if depth > limits.NESTING:
             raise _too_deep()
+        if is_objects(value) and {"start", "end"} <= value[0].keys():  # spans are no choices
+            return json.dumps(
+                [{"start": span.get("start"), "end": span.get("end")} for span in value],
+                default=str,
+            )
         values = value.values() if isinstance(value, dict) else value
         return AND.join(cell(part, depth + 1) or "" for part in values)
     return str(value)

@@ -1,11 +1,19 @@
 """The records that Label Studio, Prodigy and Argilla export, and those of the LeWiDi tasks."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from marginal_abuse.data.readers.layout import DROPPED, ITEM, NOT_RATED, RATER, Layout
+from marginal_abuse.data.readers.collector import Answers, check_parallel
+from marginal_abuse.data.readers.layout import (
+    DROPPED,
+    ITEM,
+    NOTHING_CHOSEN,
+    RATER,
+    Layout,
+)
 from marginal_abuse.data.readers.records import (
     AND,
     Record,
@@ -13,10 +21,7 @@ from marginal_abuse.data.readers.records import (
     cell,
     flatten,
     is_objects,
-    to_table,
 )
-from marginal_abuse.data.readers.tool_tables import answered, likely_text
-from marginal_abuse.errors import UserError
 
 _CONVABUSE = (["-1", "-2", "-3"], ["0", "1"])
 _LEWIDI_OWN = (
@@ -27,41 +32,14 @@ _LEWIDI_OWN = (
     "soft_label",
     "number of annotations",
 )
-
-
-class Answers:
-    """Collects a row for each answer, with its item's fields."""
-
-    def __init__(self) -> None:
-        self.rows: list[Row] = []
-        self.fields: dict[str, None] = {}
-        self.questions: dict[str, None] = {}
-
-    def add(self, fields: Row, answers: list[Row]) -> None:
-        self.fields |= dict.fromkeys(fields)
-        for answer in answers or [{DROPPED: NOT_RATED}]:
-            self.questions |= dict.fromkeys(answer)
-            # A question may have the name of a field, as `label` often does.
-            self.rows.append(fields | {_asked(name): value for name, value in answer.items()})
-
-    def layout(
-        self, classes: tuple[list[str], list[str]] | None = None, **roles: list[str]
-    ) -> Layout:
-        table = to_table(self.rows)
-        questions = [_asked(name) for name in self.questions if name[:1] != " "]
-        own = [name for name in self.fields if name[:1] != " "]
-        known = {
-            "item": [ITEM],
-            "rater": [RATER],
-            "label": answered(table, questions),
-            "text": likely_text(own),
-        }
-        known |= {"label": [_asked(name) for name in roles.pop("label", [])] or known["label"]}
-        return Layout(table, known | roles, questions, classes)
-
-
-def _asked(name: str) -> str:
-    return name if name[:1] == " " else f"answer.{name}"
+_PRODIGY_OWN = (
+    *("answer", "accept", "label", "options", "spans", "tokens", "versions", "sessions"),
+    *("config", "flagged", "score", "priority", "image", "audio", "video"),
+)
+_ARGILLA_OWN = re.compile(
+    r"\.responses|[.-]suggestion|^((_server_|external_)?id|status|(inserted|updated)_at"
+    r"|responses|metadata)$"
+)
 
 
 def label_studio(tasks: list[Record]) -> Layout:
@@ -75,6 +53,8 @@ def label_studio(tasks: list[Record]) -> Layout:
             answer = {RATER: cell(rater)}
             if annotation.get("was_cancelled") or annotation.get("skipped"):
                 answer[DROPPED] = "cancelled"
+            elif annotation.get("last_action") == "rejected":
+                answer[DROPPED] = "rejected"
             for result in annotation.get("result") or []:
                 value, name = result.get("value") or {}, result.get("from_name")
                 if "start" in value or not name:
@@ -99,20 +79,25 @@ def prodigy(tasks: list[Record]) -> Layout:
     for task in tasks:
         verdict = task.get("answer")
         answer = {RATER: cell(task.get("_annotator_id") or task.get("_session_id"))}
-        if verdict != "accept" and (choosing or verdict != "reject"):
+        # Where a rater marks spans, accepting only saves the marks.
+        view = str(task.get("_view_id"))
+        marking = view.endswith("_manual") or (view in ("blocks", "review") and "tokens" in task)
+        if verdict != "accept" and (choosing or marking or verdict != "reject"):
             answer[DROPPED] = "skipped"
-        elif choosing:  # where any number may be ticked, ticking nothing is an answer
-            answer["accept"] = cell(task.get("accept")) or ("(none)" if several else None)
+        elif choosing:
+            answer["accept"] = cell(task.get("accept")) or (NOTHING_CHOSEN if several else None)
+        elif marking:
+            answer["any span"] = "accept" if task.get("spans") else "reject"
         else:
             answer[cell(task.get("label")) or "answer"] = verdict
-        fields = {ITEM: cell(task.get("_input_hash")), "text": cell(task.get("text"))}
-        collected.add(flatten(task.get("meta") or {}, "meta.") | fields, [answer])
+        fields = {name: task[name] for name in task if name[:1] != "_" and name not in _PRODIGY_OWN}
+        collected.add(flatten(fields) | {ITEM: cell(task.get("_input_hash"))}, [answer])
     return collected.layout(None if choosing else (["accept"], ["reject"]))
 
 
 def argilla(records: list[Record]) -> Layout:
     collected = Answers()
-    for record in records:
+    for number, record in enumerate(records, 1):
         answers: dict[tuple[str | None, str, int], Row] = {}
         for question, rater, value, status in _argilla_responses(record):
             key = (cell(rater), status or "submitted", 0)
@@ -123,17 +108,23 @@ def argilla(records: list[Record]) -> Layout:
         fields = record.get("fields") or {
             name: value
             for name, value in record.items()
-            if not any(part in name for part in (".responses", ".suggestion", "_server_id"))
-            and name not in ("id", "status", "inserted_at", "updated_at", "responses")
+            if not _ARGILLA_OWN.search(name) and not _is_argilla_question(value)
         }
-        fields = flatten(fields) | flatten(record.get("metadata") or {}, "metadata.")
-        collected.add(fields | {ITEM: cell(record.get("id"))}, list(answers.values()))
+        if isinstance(metadata := record.get("metadata"), dict):
+            fields = {**fields, "metadata": metadata}
+        ids = (cell(record.get(name)) for name in ("id", "external_id", "_server_id"))
+        item = next(filter(None, ids), str(number))  # Argilla 1 needs no id, and repeats no record
+        collected.add(flatten(fields) | {ITEM: item}, list(answers.values()))
     return collected.layout()
 
 
 def _argilla_responses(record: Record) -> Iterator[tuple[str, Any, Any, str | None]]:
     """Question, rater, value and status, from the nested, flattened or server form."""
-    responses = record.get("responses") or {}
+    responses = record.get("responses") or {  # Argilla 1 has a column for each question
+        name: given if isinstance(given, list) else _by_row(given)
+        for name, given in record.items()
+        if _is_argilla_question(given)
+    }
     if isinstance(responses, dict):
         for question, given in responses.items():
             for response in given or []:
@@ -154,6 +145,16 @@ def _argilla_responses(record: Record) -> Iterator[tuple[str, Any, Any, str | No
             check_parallel(record.get("id"), raters, values, statuses)
             for response in zip(raters, values, statuses, strict=True):
                 yield name.removesuffix(".responses"), *response
+
+
+def _is_argilla_question(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and first.keys() == {"user_id", "value", "status"}
+
+
+def _by_row(lists: dict[str, list[Any]]) -> list[Record]:
+    check_parallel("of Argilla", *lists.values())
+    return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
 
 
 def lewidi(records: list[Record]) -> Layout:
@@ -195,12 +196,6 @@ def _parts(value: Any) -> list[str]:
     return text.split(AND if isinstance(value, list) else ",") if text else []
 
 
-def check_parallel(item: Any, raters: list[Any], *answers: list[Any]) -> None:
-    for given in answers:
-        if len(given) != len(raters):
-            raise UserError(f"Item {item!r} has {len(raters)} raters but {len(given)} labels.")
-
-
 def _is_label_studio(record: Record) -> bool:
     given: Any = record.get("annotations", record.get("completions"))
     return isinstance(record.get("data"), dict) and (
@@ -210,7 +205,12 @@ def _is_label_studio(record: Record) -> bool:
 
 def _is_argilla(record: Record) -> bool:
     nested = isinstance(record.get("fields"), dict) and "responses" in record
-    return nested or any(name.endswith(".responses.users") for name in map(str, record))
+    flat = any(name.endswith(".responses.users") for name in map(str, record))
+    return (
+        nested
+        or flat
+        or ("external_id" in record and any(map(_is_argilla_question, record.values())))
+    )
 
 
 RECORD_LAYOUTS: dict[str, tuple[Callable[[Record], bool], Callable[[list[Record]], Layout]]] = {

@@ -5,11 +5,23 @@ from collections.abc import Callable, Sequence
 import polars as pl
 
 from marginal_abuse.data.readers.columns import plain, usual_columns
-from marginal_abuse.data.readers.layout import DROPPED, ITEM, NOT_RATED, Layout, is_blank
+from marginal_abuse.data.readers.layout import (
+    DROPPED,
+    ITEM,
+    NOT_RATED,
+    NOTHING_CHOSEN,
+    Layout,
+    is_blank,
+)
 from marginal_abuse.data.readers.records import AND, cell, flatten, json_values, to_table
 from marginal_abuse.errors import UserError
 
-_STUDIO_COLUMNS = ("id", "annotator", "annotationid", "createdat", "updatedat", "leadtime")
+_STUDIO_COLUMNS = (
+    *("id", "annotator", "annotationid", "createdat", "updatedat", "leadtime"),
+    *("agreement", "history"),  # from the Enterprise edition
+)
+_FEW_UNTICKED = 0.25
+_SPANS = r'^\[?\{.*"(start|x)": ?["0-9]'
 
 
 def mturk(table: pl.DataFrame) -> Layout:
@@ -20,16 +32,24 @@ def mturk(table: pl.DataFrame) -> Layout:
         ]
         table = table.drop(packed).with_columns(to_table(rows))
     questions = _prefixed(table, "answer.")
+    table = table.with_columns(table[name].replace("{}", "") for name in questions)  # left empty
     for question in dict.fromkeys(name.rpartition(".")[0] for name in questions):
         # Radio buttons and check boxes come as a true-or-false column for each option.
         options = [name for name in questions if name.rpartition(".")[0] == question]
         cells = [_lower(table[name]) for name in options]
         if len(options) > 1 and all(part.is_in(["true", "false", ""]).all() for part in cells):
+            n_ticked = pl.select(pl.sum_horizontal(part == "true" for part in cells)).to_series()
+            if "." not in question and (n_ticked != 1).any():
+                continue  # yes-or-no questions of their own, not options of one
             ticked = [
                 pl.when(part == "true").then(pl.lit(name.rpartition(".")[2]))
                 for name, part in zip(options, cells, strict=True)
             ]
             answer = pl.concat_str(ticked, separator=AND, ignore_nulls=True)
+            # Radio buttons are seldom left untouched, and then the question was not answered.
+            unticked = (n_ticked == 0) & (cells[0] == "false")
+            if (n_ticked > 1).any() or unticked.sum() > _FEW_UNTICKED * len(table):
+                answer = pl.when(unticked).then(pl.lit(NOTHING_CHOSEN)).otherwise(answer)
             table = table.with_columns(answer.alias(question))
             questions = [question, *(name for name in questions if name not in options)]
     inputs = _prefixed(table, "input.")
@@ -92,8 +112,10 @@ def appen(table: pl.DataFrame) -> Layout:
 
 def label_studio_table(table: pl.DataFrame) -> Layout:
     """Label Studio's CSV, TSV and JSON-MIN."""
-    item, rater = _named(table, "id"), _named(table, "annotator", "annotator.id")
+    item = ["id"] if "id" in table.columns else _named(table, "id")  # the upload may have an `ID`
+    rater = _named(table, "annotator", "annotator.id")
     internal = [name for name in table.columns if plain(name.split(".")[0]) in _STUDIO_COLUMNS]
+    internal += [column.name for column in table if column.str.contains(_SPANS).any()]
     unrated = is_blank(table[rater[0]]) if rater else pl.repeat(False, len(table), eager=True)
     # JSON-MIN gives one choice as a string, and several as {"choices": [...]}.
     for name in [name for name in table.columns if name.endswith(".choices")]:
@@ -131,6 +153,9 @@ def table_layout(columns: Sequence[str]) -> str | None:
     names = {plain(name) for name in columns} | {name[:1] + plain(name) for name in columns}
     if "hitid" in names and not any(name.lower().startswith("answer.") for name in columns):
         return None  # someone has tidied the export into a plain table
+    other_item = usual_columns([name for name in columns if plain(name) != "id"], "item")
+    if {"id", "annotator"} <= names and other_item and "leadtime" not in names:
+        return None  # a database's table, whose `id` may only number the rows
     if {"id", "annotator"} <= names and not usual_columns(columns, "label"):
         return "label_studio"  # older releases write no annotation_id
     return next((tool for tool, (marks, _) in TABLE_LAYOUTS.items() if marks <= names), None)
@@ -152,7 +177,10 @@ def _questions(table: pl.DataFrame, item: list[str], columns: Sequence[str]) -> 
     if item:
         n_items = table[item[0]].n_unique()
         pairs = {name: pl.DataFrame([table[item[0]], table[name]]).n_unique() for name in columns}
-        if varying := [name for name in columns if pairs[name] > n_items]:
+        varying = [name for name in columns if pairs[name] > n_items]
+        # An optional note differs within an item too, even where the raters all agree.
+        fullest = max(((~is_blank(table[name])).sum() for name in columns), default=0)
+        if any(2 * (~is_blank(table[name])).sum() > fullest for name in varying):
             return varying
     data = [*usual_columns(columns, "text"), *usual_columns(columns, "item")]
     return [name for name in columns if name not in data]
