@@ -60,10 +60,18 @@ def _prevalence(
     far = (far | (gap > RATE_GAP * n_items)) & (gap >= FEW_ITEMS)
     if far.any():
         worst = 1 if annotations.is_binary else int(np.argmax(gap * far))
+        ties = ""
+        if fewest[worst] < most[worst]:
+            low, high = fewest[worst] / n_items, most[worst] / n_items
+            ties = (
+                f" if no tie goes to it ({high:.1%} if all do)"
+                if voted[worst] == fewest[worst]
+                else f" if all ties go to it ({low:.1%} if none do)"
+            )
         yield (
             f"The model gives the class {listed([annotations.classes[worst]])} to "
             f"{found[worst] / n_items:.1%} of the items, and majority vote to "
-            f"{voted[worst] / n_items:.1%}. Read some of the items on which they differ."
+            f"{voted[worst] / n_items:.1%}{ties}. Read some of the items on which they differ."
         )
 
 

@@ -24,6 +24,19 @@ def test_a_wrong_prior_moves_prevalence_and_overturns_unanimous_votes():
     assert f"of {np.isin(votes.positive_share(), [0, 1]).sum()} unanimous" in found["overturned"]
 
 
+@pytest.mark.parametrize(
+    ("prior", "wording"),
+    [
+        (0.001, "{0:.1%} if no tie goes to it ({1:.1%}"),
+        (0.99, "{1:.1%} if all ties go to it ({0:.1%}"),
+    ],
+)
+def test_the_prevalence_alarm_says_how_ties_were_counted(prior, wording):
+    votes = simulate(n_items=1000, votes_per_item=4, prevalence=0.2).annotations
+    shares = (votes.positive_share() > 0.5).mean(), (votes.positive_share() >= 0.5).mean()
+    assert wording.format(*shares) in alarms(FlyingSquid(prior=prior), votes)["prevalence"]
+
+
 def test_ties_that_go_the_other_way_are_no_shift():
     votes = simulate(n_items=2000, votes_per_item=2, prevalence=0.1, n_raters=10).annotations
     assert "prevalence" not in alarms(Snorkel(prior=0.1), votes)
