@@ -30,7 +30,7 @@ _BERT = (
         "output.LayerNorm",
     ),
 )
-_LAYOUTS = {
+_LAYOUTS: dict[str, tuple[str, Any]] = {
     "bert": _BERT,
     "roberta": _BERT,
     "xlm-roberta": _BERT,

@@ -1,5 +1,7 @@
 """Collect a model's outputs over a split, from every rank, in the split's own order."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,7 +11,7 @@ from torchmetrics.functional.classification import binary_auroc, binary_average_
 from marginal_abuse.errors import UserError
 from marginal_abuse.models.batch import Batch
 
-Outputs = dict[str, NDArray[np.generic]]
+Outputs = dict[str, NDArray[Any]]
 
 
 class Collector:

@@ -46,7 +46,7 @@ class WatchLoss(Callback):
         self._sum = self._sum + outputs["loss"].detach() * trainer.accumulate_grad_batches
         self._count += 1
         stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
-        every = trainer.log_every_n_steps or 50
+        every = trainer.log_every_n_steps or 50  # type: ignore[attr-defined]
         last = batch_idx + 1 >= trainer.num_training_batches
         if last or (stepped and trainer.global_step % every == 0):
             loss = self._mean(trainer)

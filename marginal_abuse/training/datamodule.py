@@ -210,7 +210,7 @@ class RaterDataModule(LightningDataModule):
 
     def _batches_done(self) -> int:
         # Lightning may start the loader before it has restored its own counters.
-        progress = self._attached.fit_loop.epoch_loop.batch_progress
+        progress: Any = self._attached.fit_loop.epoch_loop.batch_progress
         return max(self._resumed_at, progress.total.processed)
 
     def _held_out(self, name: str) -> Split:

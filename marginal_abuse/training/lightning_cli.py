@@ -1,58 +1,31 @@
 """`fit`, `validate`, `test` and `predict`, on LightningCLI."""
 
 import argparse
-import errno
-import json
-import logging
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
-from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar as AnyProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from marginal_abuse.errors import UserError
 from marginal_abuse.models import Baseline, Classifier
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.models.second_step import SecondStep
-from marginal_abuse.plugins import class_path, import_stored_class
-from marginal_abuse.presets import locate
-from marginal_abuse.training import callbacks
-from marginal_abuse.training.checkpoints import BEST, LAST, AtomicIO, Checkpoints
+from marginal_abuse.plugins import class_path
+from marginal_abuse.training.checkpoints import BEST, LAST
 from marginal_abuse.training.datamodule import RaterDataModule
+from marginal_abuse.training.messages import plain_messages
+from marginal_abuse.training.options import as_typed, check_same_model, stored_options
 from marginal_abuse.training.ranks import on_first_rank
 from marginal_abuse.training.results import write_results
 from marginal_abuse.training.run_folder import RunFolder, new_run_folder
-
-logger = logging.getLogger(__name__)
+from marginal_abuse.training.trainer import DEFAULTS, evaluation_trainer, fitting_trainer
 
 _SPLITS = {"validate": "val", "test": "test", "predict": "predict"}
-_TRAINER_DEFAULTS = {
-    "max_epochs": 2,
-    "gradient_clip_val": 1.0,
-    "num_sanity_val_steps": 0,
-    "log_every_n_steps": 20,
-    "enable_model_summary": False,
-}
-_EXPECTED_WARNINGS = (
-    "LightningCLI's args parameter",
-    ".*does not have many workers",
-    "You're resuming from a checkpoint that ended before",  # the sampler resumes
-    "The number of training batches",
-    ".*It is recommended to use `self.log",  # every rank already holds the global value
-    "Using `DistributedSampler` with the dataloaders",
-    "The `srun` command is available",
-    ".*LeafSpec",
-    ".*removed in v5",
-)
 
 
 @dataclass(frozen=True)
@@ -66,7 +39,7 @@ class Outcome:
 def run(args: Sequence[str]) -> Outcome | None:
     """Run a command, such as `["fit", "--config", ...]`. Ranks other than 0 get None."""
     command, *options = args
-    with _tidy():
+    with plain_messages():
         cli = _Cli(command, options)
         with redirect_stdout(sys.stderr):  # Lightning draws its progress on standard output
             outcome = cli.fit() if command == "fit" else cli.evaluate()
@@ -75,7 +48,7 @@ def run(args: Sequence[str]) -> Outcome | None:
 
 def resolve(fit_args: Sequence[str]) -> dict[str, Any]:
     """The settings that `fit` would use, as plain values. Nothing is read or trained."""
-    with _tidy():
+    with plain_messages():
         settings = yaml.safe_load(_Cli("fit", fit_args, build_trainer=False).dump())
     return {key: settings[key] for key in ("seed_everything", "trainer", "model", "data")}
 
@@ -100,11 +73,11 @@ class _Cli(LightningCLI):
             RaterDataModule,
             subclass_mode_model=True,
             save_config_callback=None,
-            trainer_defaults=dict(_TRAINER_DEFAULTS),
+            trainer_defaults=dict(DEFAULTS),
             seed_everything_default=0,
             parser_class=_Parser,
             parser_kwargs={"prog": f"marginal-abuse {command}", "description": None},
-            args=_locate_configs(options),
+            args=as_typed(options),
             run=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -140,42 +113,21 @@ class _Cli(LightningCLI):
             path = self.config.ckpt_path
         if path is not None:
             self.checkpoint_path, self.checkpoint = Path(path), read_checkpoint(path)
-            self.config = parser.parse_args([*_stored_options(self.checkpoint), *args])
+            self.config = parser.parse_args([*stored_options(self.checkpoint), *args])
         elif self.command != "fit":
             raise UserError(f"`{self.command}` needs a checkpoint: --ckpt_path RUN/best.ckpt.")
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         if not self.build_trainer:
             return None
-        settings = self.config_init.trainer
         self.folder = self._choose_folder()
-        extra: list[Callback] = [callbacks.DieOnSigterm()]
-        loggers = _listed(settings.logger)
-        if self.command == "fit":
-            self.run_folder = self._claim_folder()
-            extra += [callbacks.SeedEachBatch(), callbacks.WatchLoss(), callbacks.AllowTF32()]
-            extra += [self.run_folder, Checkpoints(self.config.checkpoint_minutes)]
-            if settings.enable_checkpointing is False:
-                raise UserError("`fit` always writes checkpoints; drop enable_checkpointing.")
-            if settings.logger is not False:
-                logs = self.folder / "logs"
-                tensorboard = TensorBoardLogger(logs, "tensorboard", default_hp_metric=False)
-                loggers = [CSVLogger(logs, "csv"), tensorboard, *loggers]
-        own = _listed(settings.callbacks)
-        has_bar = any(isinstance(callback, AnyProgressBar) for callback in own)
-        if settings.enable_progress_bar is not False and not has_bar:
-            extra.append(callbacks.ProgressBar())
-        ours = {
-            "default_root_dir": self.folder,
-            "callbacks": [*own, *extra],
-            "logger": loggers or False,
-            "plugins": [*_listed(settings.plugins), AtomicIO()],
-            "enable_checkpointing": self.command == "fit",
-        }
-        try:
-            return Trainer(**{**dict(settings.items()), **ours})
-        except (ValueError, TypeError) as error:
-            raise UserError(f"Bad trainer settings: {error}") from error
+        settings = dict(self.config_init.trainer.items())
+        if self.command != "fit":
+            return evaluation_trainer(settings, self.folder)
+        self.run_folder = self._claim_folder()
+        return fitting_trainer(
+            settings, self.folder, self.run_folder, self.config.checkpoint_minutes
+        )
 
     def dump(self) -> str:
         """The settings as YAML, without those that belong to one call."""
@@ -204,7 +156,7 @@ class _Cli(LightningCLI):
         assert self.checkpoint is not None
         model, data, name = self.model, self.datamodule, _SPLITS[self.command]
         stored = self.checkpoint[KEY]
-        _check_same_model(model, self.checkpoint)
+        check_same_model(model, self.checkpoint)
         model.restore(self.checkpoint)
         source = self.checkpoint["datamodule_hyper_parameters"]["source"]
         data.memory = {**stored["data"], "source": source}
@@ -240,71 +192,7 @@ class _Cli(LightningCLI):
             self.checkpoint_path = self.folder / LAST
             self.checkpoint = read_checkpoint(self.checkpoint_path)
         if self.checkpoint:
-            _check_same_model(self.model, self.checkpoint)
+            check_same_model(self.model, self.checkpoint)
             if "plan" not in self.checkpoint[KEY]:
                 raise UserError(f"{self.checkpoint_path} holds weights only. Resume from {LAST}.")
         return RunFolder(self.dump(), self.checkpoint, bool(may_continue))
-
-
-def _stored_options(checkpoint: dict[str, Any]) -> list[str]:
-    stored = checkpoint[KEY]
-    import_stored_class(stored["class_path"], Classifier)
-    model = {"class_path": stored["class_path"], "init_args": checkpoint["hyper_parameters"]}
-    options = [
-        f"--model={json.dumps(model)}",
-        f"--data={json.dumps(checkpoint['datamodule_hyper_parameters'])}",
-        f"--trainer.precision={stored['precision']}",
-    ]
-    if "plan" in stored:
-        options.append(f"--seed_everything={stored['plan']['seed_everything']}")
-    return options
-
-
-def _check_same_model(model: Classifier, checkpoint: dict[str, Any]) -> None:
-    """Overrides that the stored weights would silently ignore are refused."""
-    pairs = [("method", checkpoint[KEY]["class_path"], class_path(type(model)))]
-    if not model.hparams.get("first_step"):
-        pairs.append(
-            ("encoder", checkpoint["hyper_parameters"]["encoder"], model.hparams["encoder"])
-        )
-    for name, stored, given in pairs:
-        if stored != given:
-            raise UserError(f"The checkpoint's {name} is {stored}, and cannot become {given}.")
-
-
-def _locate_configs(options: Sequence[str]) -> list[str]:
-    located = [str(option) for option in options]
-    for position, option in enumerate(located):
-        if position and located[position - 1] in ("-c", "--config") and option.endswith("ml"):
-            located[position] = str(locate(option))
-        elif option.startswith("--config=") and option.endswith("ml"):
-            located[position] = f"--config={locate(option.removeprefix('--config='))}"
-    return located
-
-
-def _listed(value: Any) -> list[Any]:
-    if value is None or isinstance(value, bool):
-        return []
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-@contextmanager
-def _tidy() -> Iterator[None]:
-    """Silence advice that does not apply here, and turn users' mistakes into `UserError`s."""
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    with warnings.catch_warnings():
-        for message in _EXPECTED_WARNINGS:
-            warnings.filterwarnings("ignore", message)
-        try:
-            yield
-        except MisconfigurationException as error:
-            raise UserError(f"Bad trainer settings: {error}") from error
-        except ValueError as error:
-            if isinstance(error.__cause__, UserError):  # jsonargparse wraps a constructor's error
-                raise error.__cause__ from None
-            raise
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise UserError(f"Cannot write: {error}. Checkpoints are unchanged.") from error
-            raise

@@ -1,0 +1,68 @@
+"""Prepare the options that LightningCLI parses: the user's, and those stored in a checkpoint."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from marginal_abuse.data.source import label_values
+from marginal_abuse.errors import UserError
+from marginal_abuse.models import Classifier
+from marginal_abuse.models.checkpoint import KEY
+from marginal_abuse.plugins import class_path, import_stored_class
+from marginal_abuse.presets import locate
+
+_LABEL_LISTS = ("--data.source.positive", "--data.source.negative", "--data.source.skip")
+
+
+def as_typed(options: Sequence[str]) -> list[str]:
+    """Find the shipped configs, and quote label values, because YAML reads `[010]` as 8."""
+    prepared: list[str] = []
+    for option in map(str, options):
+        name, equals, value = option.partition("=")
+        if option.startswith("--") and equals:
+            prepared.append(f"{name}={_value(name, value)}")
+        else:
+            prepared.append(_value(prepared[-1], option) if prepared else option)
+    return prepared
+
+
+def _value(name: str, value: str) -> str:
+    if name in ("-c", "--config") and value.startswith("configs"):
+        return str(locate(value))
+    if name in _LABEL_LISTS and value != "null" and not value.startswith("--"):
+        return value if _is_quoted(value) else json.dumps(label_values(value), ensure_ascii=False)
+    return value
+
+
+def _is_quoted(value: str) -> bool:
+    try:
+        values = json.loads(value)
+    except ValueError:
+        return False
+    return isinstance(values, list) and all(isinstance(entry, str) for entry in values)
+
+
+def stored_options(checkpoint: dict[str, Any]) -> list[str]:
+    stored = checkpoint[KEY]
+    import_stored_class(stored["class_path"], Classifier)
+    model = {"class_path": stored["class_path"], "init_args": checkpoint["hyper_parameters"]}
+    options = [
+        f"--model={json.dumps(model)}",
+        f"--data={json.dumps(checkpoint['datamodule_hyper_parameters'])}",
+        f"--trainer.precision={stored['precision']}",
+    ]
+    if "plan" in stored:
+        options.append(f"--seed_everything={stored['plan']['seed_everything']}")
+    return options
+
+
+def check_same_model(model: Classifier, checkpoint: dict[str, Any]) -> None:
+    """Overrides that the stored weights would silently ignore are refused."""
+    pairs = [("method", checkpoint[KEY]["class_path"], class_path(type(model)))]
+    if not model.hparams.get("first_step"):
+        pairs.append(
+            ("encoder", checkpoint["hyper_parameters"]["encoder"], model.hparams["encoder"])
+        )
+    for name, stored, given in pairs:
+        if stored != given:
+            raise UserError(f"The checkpoint's {name} is {stored}, and cannot become {given}.")

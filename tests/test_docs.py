@@ -1,0 +1,75 @@
+"""The README's commands and the docs' examples run as printed."""
+
+import re
+import shlex
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+from marginal_abuse.data import simulate
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines()
+    return [
+        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("marginal-abuse")
+    ]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_the_readmes_commands(cli):
+    votes = simulate(n_items=400, n_raters=8, prevalence=0.3).annotations
+    votes.items.select("item", "text")[votes.item_index].with_columns(
+        rater=votes.rater_index, label=pl.Series(["fine", "toxic"]).gather(votes.label_index)
+    ).write_csv("labels.csv")
+    Path("new_texts.csv").write_text("id,text\na,hello there\nb,\n")
+    small = {"fit": ["--model.encoder=scratch"]}  # no download, and seconds to train
+    small["compare"] = [*small["fit"], "--seeds=1", "--methods", "majority", "shared_rater"]
+    for command in commands("README.md"):
+        result = cli(*command, *small.get(command[0], []))
+        assert result.status == 0, (command, result.err)
+    assert Path("audit/report.html").exists()
+    assert Path("study/report.html").exists()
+    assert pl.read_csv("scores.csv")[:, 0].to_list() == ["a", "b"]
+
+
+def test_the_python_examples(capsys):
+    for block in blocks("docs/python-api.md", "python"):
+        exec(block, {})
+    printed = capsys.readouterr().out
+    assert "test_pr_auc" in printed
+    assert "cross_entropy" in printed
+
+
+def test_the_example_method_and_aggregator_train_together(cli):
+    for page in ("docs/contributing.md", "docs/aggregating.md"):
+        (source,) = [block for block in blocks(page, "python") if block.startswith("# my_")]
+        assert len(source.splitlines()) < 30
+        Path(source.split()[1]).write_text(source)
+    (command,) = [command for command in commands("docs/contributing.md") if command[0] == "fit"]
+    options = ["--data.aggregator=my_methods.AtLeast", "--trainer.max_steps=3"]
+    checkpoint = cli(*command, *options).out.strip()
+    assert cli("test", "--ckpt_path", checkpoint).status == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings_that_exist(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (name or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

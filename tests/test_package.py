@@ -1,0 +1,53 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from marginal_abuse.cli import COMMANDS
+
+ROOT = Path(__file__).parent.parent
+
+
+def loaded_after(code):
+    report = "import sys; print(*sys.modules, file=sys.stderr)"
+    result = subprocess.run(
+        [sys.executable, "-c", f"{code}\n{report}"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return set(result.stderr.split())
+
+
+def test_the_light_packages_never_import_torch():
+    modules = [
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for package in ("data", "aggregation", "audit", "evaluation", "reports")
+        for path in (ROOT / "marginal_abuse" / package).rglob("*.py")
+    ]
+    loaded = loaded_after(f"import {', '.join(modules)}")
+    assert set(modules) <= loaded
+    assert not loaded & {"torch", "lightning", "transformers"}
+
+
+def test_help_imports_nothing_heavy():
+    loaded = loaded_after("from marginal_abuse.cli import main; main(['--help'])")
+    assert not loaded & {"torch", "numpy", "polars", "jsonargparse"}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help(cli, command):
+    result = cli(command, "--help")
+    assert result.status == 0
+    assert f"marginal-abuse {command}" in result.out
+
+
+def test_the_three_spellings_are_one_program():
+    script = Path(sys.executable).with_name("marginal-abuse")
+    programs = [
+        [sys.executable, ROOT / "main.py"],
+        [sys.executable, "-m", "marginal_abuse"],
+        [script],
+    ]
+    results = [subprocess.run([*p, "fly"], capture_output=True, text=True) for p in programs]
+    assert {(result.returncode, result.stderr) for result in results} == {(2, results[0].stderr)}
+    assert "unknown command 'fly'" in results[0].stderr
