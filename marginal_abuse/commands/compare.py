@@ -84,9 +84,7 @@ def _parser() -> ArgumentParser:
     add("--keep_checkpoints", action="store_true", help="Keep every run's best.ckpt.")
     add("--dry-run", "--dry_run", action="store_true", help="Print the plan and train nothing.")
     add("--status", action="store_true", help="Print the state of the studies in --out.")
-    add_source(parser)
-    [path] = (action for action in parser._actions if action.dest == "path")
-    path.nargs, path.required, path.default = "?", False, ""  # a study may name its own data
+    add_source(parser, optional=True)  # a study may name its own data
     return parser
 
 

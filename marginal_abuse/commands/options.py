@@ -26,16 +26,18 @@ def command_parser(name: str, description: str) -> ArgumentParser:
     return _Parser(prog=f"marginal-abuse {name}", description=description)
 
 
-def add_source(parser: ArgumentParser) -> None:
+def add_source(parser: ArgumentParser, optional: bool = False) -> None:
     """Add the positional PATH, and an option for each other field of `Source`."""
     helps = {
         param.arg_name: " ".join((param.description or "").split())
         for param in parse(Source.__doc__ or "").params
     }
+    absent: dict[str, Any] = {"nargs": "?", "default": ""} if optional else {}
     parser.add_argument(
         "path",
         metavar="PATH",
         help="A label file, a folder of split files, the name of a data set, or a data config.",
+        **absent,
     )
     group = parser.add_argument_group("How to read the labels")
     for field in fields(Source)[1:]:
