@@ -98,10 +98,11 @@ def _texts(rows: pl.DataFrame, index: NDArray[np.int32], first: NDArray[np.int64
     texts, differs = _per_item(column, index, first)
     if not differs.any():
         return texts
-    # A text may be on only one of an item's rows, or differ in the spaces around it.
+    # A text may be on only one of an item's rows, or differ in its spaces.
     written = pl.DataFrame({"index": index, "text": column}).filter(~is_blank(column))
     versions = written.group_by("index").agg(
-        pl.col("text").min(), versions=pl.col("text").str.strip_chars().n_unique()
+        pl.col("text").min(),
+        versions=pl.col("text").str.strip_chars().str.replace_all(r"\s+", " ").n_unique(),
     )
     if len(clashes := versions.filter(pl.col("versions") > 1)["index"].sort()):
         both = written.filter(pl.col("index") == clashes[0])["text"].unique(maintain_order=True)

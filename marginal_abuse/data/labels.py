@@ -87,7 +87,7 @@ def _choices(value: str, named: set[str], alone: set[str]) -> list[str]:
         return (cell(values) or "").split(AND)
     if alone and set(map(_key, parts := re.split("[,;]", value))) <= alone and len(parts) > 1:
         return parts  # any other comma may belong to an option's name
-    return re.split(f"[|{AND}]" if alone else AND, value)
+    return re.split(f"[|\n{AND}]" if alone else AND, value)
 
 
 def _binary(found: dict[str, str], given: dict[str, list[str]]) -> dict[str, int]:

@@ -113,8 +113,16 @@ def _asks_another(source: Source, layout: Layout) -> bool:
 def _read(source: Source, data: Any, shape: Callable[[Layout, Source], Layout]) -> Layout:
     layouts, logged = [], {""}
     for name, split, raw in _parts(source, data):
-        with files.naming(name):
+        try:
             layout = shape(find_layout(raw, source), source)
+        except UserError as error:
+            in_folder = data is None and Path(str(source.path)).expanduser().is_dir()
+            advice = (
+                " Each table in a folder is read. If this one holds the texts, give it as `texts`."
+            )
+            raise UserError(
+                f"{name}: {error}{advice * (in_folder and not source.texts)}"
+            ) from error
         if layout.note not in logged:
             logged.add(layout.note)
             logger.info(layout.note)

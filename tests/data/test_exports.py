@@ -59,6 +59,12 @@ def test_label_studio_tables_find_the_question(read, kind, beside):
     assert triples(read(rows, kind)) == SPLIT
 
 
+def test_a_question_on_which_all_agree_is_unpacked_too(read):
+    both = {"choices": ["threat", "insult"]}
+    rows = [studio("a", sure="yes", kind=both), studio("b", sure="no", kind=both)]
+    assert read(rows, "csv", label="kind", positive="insult").label_index.tolist() == [1, 1]
+
+
 def test_a_rare_note_is_not_the_question_when_raters_agree(read):
     rows = [studio(rater, rude="yes", note="hard" * (rater == "a")) for rater in "abc"]
     with pytest.raises(UserError, match=r"'rude', 'note'"):
@@ -86,7 +92,14 @@ def test_label_studio_annotations_rejected_in_review_are_no_votes(read):
 
 
 @pytest.mark.parametrize(
-    "both", ["threat|insult", "['threat', 'insult']", '["threat","insult"]', "['threat' 'insult']"]
+    "both",
+    [
+        "threat|insult",
+        "threat\ninsult",
+        "['threat', 'insult']",
+        '["threat","insult"]',
+        "['threat' 'insult']",
+    ],
 )
 def test_several_choices_in_a_cell_are_positive_if_any_is(read, both):
     rows = [{"item": 1, "rater": "a", "label": both}, {"item": 1, "rater": "b", "label": "fine"}]

@@ -47,6 +47,7 @@ def parsed(*args):
         ("item,rater,label,split\na,r,1,train\nb,r,1,tset\n", {}, "'tset'"),
         ('{"1": {"annotators": "a,b", "annotations": "1"}}', {}, "2 raters but 1 labels"),
         ('[{"item": 1},\n{"item"', {}, "not valid JSON at line 2"),
+        ('// batch 4\n{"item": 1}\n{"item": 2}', {}, "not valid JSON at line 1"),
         ("[" * 100_000, {}, "nested more deeply"),
         (HEAD + "a,r," + "x" * (limits.CELL_BYTES + 1), {}, "past the limit"),
         (gzip.compress(HEAD.encode())[:-9], {}, "Cannot read"),
@@ -195,3 +196,30 @@ def test_a_number_is_one_label_however_it_is_written(write):
     found = load(write(HEAD + "".join(f"a,{n},{label}\n" for n, label in enumerate(spellings))))
     assert found.class_counts().tolist() == [[0, 6]]
     assert found.report.dropped == {"no label": 1}
+
+
+def test_a_glob_that_takes_in_the_gold_label_is_warned_of(write, cli):
+    path = write("id,label_1,label_2,label_gold,label_goldie\na,1,0,1,1\n")
+    assert "warning: 'label_gold' is read" in cli("aggregate", path, "--raters", "label_*").err
+    assert "warning" not in cli("aggregate", path, "--raters", "label_[0-9]*").err
+
+
+def test_a_folder_of_votes_and_texts_says_what_to_do(write, tmp_path):
+    write(HEAD + "a,r,1\n")
+    texts = write("item,text\na,hi\n", "comments.csv")
+    with pytest.raises(UserError, match=r"comments\.csv.*give it as `texts`"):
+        load(tmp_path)
+    assert load(tmp_path, texts=texts).items.rows() == [("a", "hi")]
+
+
+def test_a_wide_sheet_with_spaced_headers_and_totals(write):
+    path = write("ID,Text,Label 1,Label 2\na,hi,1,1\nb,ho,1,0\nTotal:,,2,1\n")
+    found = load(path, raters="label_[0-9]*")
+    assert found.class_counts().tolist() == [[0, 2], [1, 1]]
+    assert found.report.dropped == {"in a totals row": 2}
+    assert load(write("id,text,r1\ntotal,hi,1\n"), raters="r*").n_votes == 1
+
+
+def test_texts_that_differ_only_in_spaces_are_one_text(write):
+    path = write("item,rater,label,text\na,r,1,x\u00a0y\na,s,1,x y\n")
+    assert load(path).items["text"].to_list() == ["x y"]

@@ -1,6 +1,7 @@
 """From any layout to one shape: `ITEM`, `RATER`, `LABEL`, `TEXT` and the item's own columns."""
 
 import logging
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +31,7 @@ from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
+_VERDICT = re.compile(r"(?i)(?<![a-z])(gold|maj|majority|final|consensus|truth|mean|avg)(?![a-z])")
 LAYOUTS = ("long", "wide", "nested", *{**RECORD_LAYOUTS, **TABLE_LAYOUTS})
 
 
@@ -72,7 +74,7 @@ def vote_rows(layout: Layout, source: Source) -> Layout:
         raise _missing(
             layout,
             "rater",
-            " If each rater has a column, give a glob such as --raters 'label_*'."
+            " If each rater has a column, give a glob such as --raters 'label_[0-9]*'."
             " If there is one label an item, set `rater` to none.",
         )
     if not found["label"]:
@@ -157,6 +159,11 @@ def _from_wide(layout: Layout, found: dict[str, str | None], glob: str, source: 
             f"More than one column is named {listed(twice)}, which may be one rater or several. "
             "Give each rater's column its own name."
         )
+    if verdicts := [name for name in raters if _VERDICT.search(name)]:
+        logger.warning(
+            f"{listed(verdicts)} is read as a rater, but is named like a summary of the others. "
+            "If it is one, narrow `raters`."
+        )
     parts = []
     for rater in raters:  # only filled cells, so that the result is as long as the votes
         filled = (~is_blank(table[rater])).arg_true()
@@ -169,10 +176,19 @@ def _from_wide(layout: Layout, found: dict[str, str | None], glob: str, source: 
     )
     votes = pl.concat([votes, unrated], how="diagonal").sort("row", maintain_order=True)
     items = _renamed(replace(layout, internal=raters), found, source)[votes["row"]]
+    if found["item"] and _is_totals(table.row(-1, named=True), found):
+        totals = pl.when(pl.col("row") == len(table) - 1).then(pl.lit("in a totals row"))
+        votes = votes.with_columns(pl.col(DROPPED).fill_null(totals))
     if DROPPED in items.columns:
         votes = votes.with_columns(items[DROPPED].fill_null(votes[DROPPED]))
     note = f"Each of these columns is a rater: {listed(raters, 12)}."
     return replace(layout, rows=items.with_columns(votes.drop("row")), note=note)
+
+
+def _is_totals(row: dict[str, str | None], found: dict[str, str | None]) -> bool:
+    """A sheet's sums of the raters' columns would pass for votes. Such a row has no text."""
+    item, text = ((row.get(found[role] or "") or "").strip() for role in ("item", "text"))
+    return not text and bool(re.fullmatch("(grand)?totals?|sum|mean|average", columns.plain(item)))
 
 
 def _without_repeated_headers(layout: Layout, key: str | None) -> Layout:

@@ -77,11 +77,15 @@ def header_score(cells: Iterable[str], source: Source) -> int:
 
 def rater_columns(columns: Iterable[str], globs: str) -> list[str]:
     """The columns that a glob matches, or any of several globs with commas between them."""
-    patterns = [glob.strip().casefold() for glob in (globs, *globs.split(","))]
+
+    def loose(name: str) -> str:
+        return name.strip().casefold().replace(" ", "_")
+
+    patterns = [loose(glob) for glob in (globs, *globs.split(","))]
     return [
         column
         for column in columns
-        if any(fnmatchcase(base_name(column).casefold(), pattern) for pattern in patterns)
+        if any(fnmatchcase(loose(base_name(column)), pattern) for pattern in patterns)
     ]
 
 

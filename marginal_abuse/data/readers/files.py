@@ -86,4 +86,5 @@ def is_json(head: bytes, source: Source) -> bool:
     """A title such as `[draft] labels` does not make a file JSON."""
     if source.format in FILE_TYPES:
         return source.format in ("json", "jsonl")
-    return bool(re.match(rb'\s*(\{\s*["}]|\[\s*[\[\]{"])', head))
+    # After a comment or a code fence it is still JSON, whose parser then names the line.
+    return bool(re.match(rb'\s*((//|```).*\s*)?(\{\s*["}]|\[\s*[\[\]{"])', head))

@@ -127,7 +127,7 @@ def label_studio_table(table: pl.DataFrame) -> Layout:
     questions = _questions(table, item, blank_if_unrated)
     return Layout(
         table.with_columns(
-            *(_unpacked(table[name]) for name in questions),
+            *(_unpacked(table[name]) for name in own),  # `label` may name any of them
             pl.when(unrated).then(pl.lit(NOT_RATED)).alias(DROPPED),
         ),
         {
@@ -188,7 +188,9 @@ def _questions(table: pl.DataFrame, item: list[str], columns: Sequence[str]) -> 
 
 def _unpacked(column: pl.Series) -> pl.Series:
     """Several choices, or a rating, are JSON in a cell: `{"choices": [...]}`, `[{"rating": 3}]`."""
-    packed = column.filter(column.str.contains(r'^\[?\{"')).unique()
+    packed = column.filter(
+        column.str.contains(r'^\[?\{"(choices|rating|number|taxonomy)":.*\}\]?$')
+    ).unique()
     return column.replace({text: cell(next(json_values(text))) for text in packed})
 
 
