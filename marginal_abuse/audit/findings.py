@@ -66,7 +66,7 @@ def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[Finding]:
     unclear, suspects = verdicts["unclear"], verdicts["suspect"]
     rest = f" Suspect, but short of a flag: {_count(suspects, 'rater')}." if suspects else ""
     if unclear:
-        rest += f" For {unclear:,} of {len(raters):,} raters the votes are too few to tell."
+        rest += f" Too few votes to tell, or too near the line: {_count(unclear, 'rater')}."
     if len(flagged):
         kinds = flagged["verdict"].value_counts().sort("count", "verdict", descending=True)
         share = flagged["n_votes"].sum() / summary["n_votes"]
