@@ -42,7 +42,7 @@ def main():
     rows = options.rows
     cases = [(s, n, 4) for s in ("csv", "jsonl", "parquet") for n in (rows // 10, rows)]
     with tempfile.TemporaryDirectory() as folder:
-        for suffix, n, words in [*cases, ("jsonl", 2, 200_000), ("jsonl", 20, 200_000)]:
+        for suffix, n, words in [*cases, ("jsonl", 1, 200_000), ("jsonl", 10, 200_000)]:
             peak = peak_megabytes(options.bundle, folder, suffix, n, words)
             print(f"{suffix:8}{n:>10,} texts of {words:>9,} words {peak:7.0f} MB", flush=True)
 

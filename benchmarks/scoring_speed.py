@@ -1,7 +1,7 @@
 """Each backend against transformers' text-classification pipeline, on a run's test texts.
 
-    python benchmarks/scoring_speed.py RUN              # a BERT-like encoder, one head
-    python benchmarks/scoring_speed.py RUN --texts 100  # a quick check
+    python benchmarks/scoring_speed.py RUN               # a BERT-like encoder, one head
+    python benchmarks/scoring_speed.py RUN --texts 4000  # all of MD-Agreement's
 
 The pipeline gets the same weights, batch size and length limit. Everything has one thread, and
 the contestants take turns on each block of texts, so that other work disturbs them alike.
@@ -27,9 +27,10 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.models import Baseline, Classifier
 from marginal_abuse.serving import Scorer
+from marginal_abuse.serving.bundle import GRAPHS
 from marginal_abuse.training.export import export
 
-BLOCK = 1024
+BLOCK = 2048
 
 
 def stock_pipeline(run, bundle, batch_size):
@@ -37,7 +38,8 @@ def stock_pipeline(run, bundle, batch_size):
     ours = Classifier.load_from_checkpoint(run / "best.ckpt").eval()
     if not isinstance(ours, Baseline):
         raise SystemExit("The pipeline has no pooling of raters: give a run with one head.")
-    config = transformers.AutoConfig.from_pretrained(bundle, num_labels=1)
+    config = transformers.AutoConfig.from_pretrained(bundle)
+    config.num_labels = 1
     model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
     missing = model.base_model.load_state_dict(ours.encoder.model.state_dict(), strict=False)[0]
     assert all("pooler" in name for name in missing), missing
@@ -61,7 +63,7 @@ def stock_pipeline(run, bundle, batch_size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("run", type=Path)
-    parser.add_argument("--texts", type=int, default=3072, help="The most test texts to score.")
+    parser.add_argument("--texts", type=int, default=1024, help="The most test texts to score.")
     parser.add_argument("--batch_size", type=int, default=32)
     parser.add_argument("--bundle", type=Path, help="The run's bundle, if it is already exported.")
     options = parser.parse_args()
@@ -71,12 +73,12 @@ def main():
         if not options.bundle:
             export(options.run, bundle, int8=True)
         int8 = json.loads((bundle / "bundle.json").read_text())["int8"]
-        backends = ["torch", "onnx", *(["int8"] if int8 and int8["accepted"] else [])]
+        graphs = [name for name, file in GRAPHS.items() if (bundle / file).exists()]
         contestants = {"pipeline": stock_pipeline(options.run, bundle, options.batch_size)} | {
             name: Scorer.load(
                 bundle, backend=name, batch_size=options.batch_size, long_texts="truncate"
             )
-            for name in backends
+            for name in ("torch", *graphs)
         }
     table = Predictions.load(options.run / "test" / "predictions.parquet").table[: options.texts]
     texts = table["text"].fill_null("").to_list()
