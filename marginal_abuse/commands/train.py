@@ -8,7 +8,7 @@ from marginal_abuse.training.lightning_cli import run
 
 
 def main(args: list[str]) -> None:
-    if int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0) > 0:
+    if any(os.environ.get(name, "0") != "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID")):
         logging.getLogger("marginal_abuse").setLevel(logging.ERROR)  # rank 0 says it all
     if (outcome := run(args)) is None:
         return

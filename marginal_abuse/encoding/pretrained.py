@@ -37,10 +37,11 @@ def load_pretrained(name: str, readout: Readout) -> tuple[Encoder, Tokenizer]:
             f"holds one, or {SCRATCH!r}. ({reason})"
         ) from error
     # A folder with no tokenizer files loads all the same, and every word is unknown.
-    if not config.vocab_size / 2 <= len(tokenizer) <= config.vocab_size:
+    size = getattr(config, "vocab_size", len(tokenizer))
+    if not size / 2 <= len(tokenizer) <= size:
         raise UserError(
             f"The tokenizer of {name!r} has {len(tokenizer):,} tokens and its model has "
-            f"{config.vocab_size:,}. Its tokenizer files are missing or belong to another model."
+            f"{size:,}. Its tokenizer files are missing or belong to another model."
         )
     if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
         logger.warning("%r lacks weights, which start at random: %s.", name, listed(missing, 3))
@@ -75,9 +76,11 @@ def make_scratch(texts: Sequence[str], readout: Readout) -> tuple[Encoder, Token
 def length_limit(encoder: Encoder) -> int | None:
     """The most tokens that the model takes. Tokenizers often report a limit that is wrong."""
     positions: Any = getattr(encoder.model.config, "max_position_embeddings", None)
+    if positions is None or positions <= 0:  # relative positions
+        return None
     table = getattr(getattr(encoder.model, "embeddings", None), "position_embeddings", None)
     reserved = getattr(table, "padding_idx", None)  # RoBERTa counts from just past this index
-    return positions if positions is None or reserved is None else positions - reserved - 1
+    return positions if reserved is None else positions - reserved - 1
 
 
 @contextmanager

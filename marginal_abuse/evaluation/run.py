@@ -82,6 +82,15 @@ def _load_pair(run: Path) -> tuple[Predictions, Predictions]:
             f"The validation and test predictions in {run} come from different {difference}, "
             f"so a threshold from one says nothing of the other. {_advice(run, list(_COMMANDS))}"
         )
+    if "text" in validation.table.columns and "text" in test.table.columns:
+        shared = len(test.table.join(validation.table, on=["item", "text"], how="semi"))
+        if shared:
+            log.warning(
+                "%s of the %s test items are validation items too. The threshold and calibration "
+                "were fitted on them, so the test figures are optimistic.",
+                f"{shared:,}",
+                f"{len(test):,}",
+            )
     return validation, test
 
 

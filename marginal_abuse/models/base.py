@@ -116,8 +116,8 @@ class Classifier(LightningModule, ABC):
     def setup(self, stage: str) -> None:
         if stage != "fit":
             return
+        training = self.trainer.datamodule.training_set  # type: ignore[attr-defined]
         if not hasattr(self, "encoder"):
-            training = self.trainer.datamodule.training_set  # type: ignore[attr-defined]
             name, readout = self.hparams["encoder"], self.hparams["readout"]
             self.crowd = training.crowd
             if name == SCRATCH:
@@ -168,14 +168,17 @@ class Classifier(LightningModule, ABC):
         return self.loss(self(batch.input_ids, batch.attention_mask), batch)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        logits = self(batch.input_ids, batch.attention_mask).float().cpu().numpy()
-        self._collector.add(batch, self.describe(logits, batch))
+        self.predict_step(batch, batch_idx)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)
+        self.predict_step(batch, batch_idx)
 
-    def predict_step(self, batch: Batch, batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)
+    def predict_step(self, batch: Batch, batch_idx: int) -> Outputs:
+        """Batches are sorted by length; `outputs` will hold the whole split in its own order."""
+        logits = self(batch.input_ids, batch.attention_mask).float().cpu().numpy()
+        described = self.describe(logits, batch)
+        self._collector.add(batch, described)
+        return {**described, "row": batch.row.cpu().numpy()}
 
     def on_validation_epoch_end(self) -> None:
         self._finish_split("val")
@@ -195,6 +198,7 @@ class Classifier(LightningModule, ABC):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["hyper_parameters"] = plain(self.hparams)
+        score = self.trainer.callback_metrics.get("val_pr_auc")
         checkpoint[KEY] = {
             **checkpoint.get(KEY, {}),
             "format_version": FORMAT_VERSION,
@@ -203,6 +207,7 @@ class Classifier(LightningModule, ABC):
             "encoder_config": self.encoder.config_json,
             "tokenizer": asdict(self.tokenizer),
             "crowd": asdict(self.crowd),
+            "val_pr_auc": None if score is None else float(score),
             "precision": str(self.trainer.precision),
         }
         if datamodule := getattr(self.trainer, "datamodule", None):  # in weights-only ones too
@@ -233,7 +238,11 @@ class Classifier(LightningModule, ABC):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | Path, **settings: Any) -> Self:  # type: ignore[override]
-        """The model in a checkpoint file, on the CPU. `settings` override the stored ones."""
+        """The model in a checkpoint file. `settings` override the stored ones."""
+        device = settings.pop("map_location", None) or "cpu"
+        for name in ("strict", "weights_only"):  # Lightning's arguments; both always hold here
+            settings.pop(name, None)
         checkpoint = read_checkpoint(checkpoint_path)
         method = import_stored_class(checkpoint[KEY]["class_path"], cls)
-        return method(**{**revive(checkpoint["hyper_parameters"]), **settings}).restore(checkpoint)
+        model = method(**{**revive(checkpoint["hyper_parameters"]), **settings})
+        return model.restore(checkpoint).to(device)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from marginal_abuse.errors import UserError, listed
 from marginal_abuse.models.base import Classifier
 from marginal_abuse.models.batch import Batch
 from marginal_abuse.models.outputs import Outputs
@@ -26,6 +27,13 @@ class MultiRater(Classifier):
                 above 0.5. It can be changed at evaluation time.
         """
         super().__init__(**kwargs)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit":
+            raters = self.trainer.datamodule.training_set.crowd.raters  # type: ignore[attr-defined]
+            if new := sorted(set(raters) - set(self.crowd.raters)):
+                raise UserError(f"This model has no head for the training raters {listed(new)}.")
 
     def make_head(self, width: int) -> nn.Module:
         # One matrix, because DDP refuses separate heads that a batch leaves unused.

@@ -49,8 +49,8 @@ class Backend:
         if threads := os.environ.get("OMP_NUM_THREADS"):
             torch.set_num_threads(int(threads))  # torch read it before the fork
         os.environ["SLURM_JOB_NAME"] = "bash"  # Lightning's switch: a run is one process anywhere
-        quiet = "--trainer.enable_progress_bar=false"
+        alone = ["--trainer.enable_progress_bar=false", "--trainer.devices=1"]
         root = f"--trainer.default_root_dir={folder}"
-        run(["fit", f"--config={settings}", root, "--resume=true", quiet])
+        run(["fit", f"--config={settings}", root, "--resume=true", *alone])
         for command in ("validate", "test") if test else ("validate",):
-            run([command, f"--ckpt_path={folder / 'best.ckpt'}", quiet])
+            run([command, f"--ckpt_path={folder / 'best.ckpt'}", *alone])

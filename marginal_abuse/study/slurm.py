@@ -58,6 +58,8 @@ class SlurmPool:
         queue = _queue()
         if queue is None:
             raise UserError("Slurm does not answer `squeue`. Is the cluster up?")
+        if not any("gpu" in f"{name} {value}" for name, value in self.parameters.items()):
+            logger.info("The jobs ask for no GPU. --sbatch.gpus_per_node 1 asks for one.")
         new = [job for job in jobs if _ticket(job) not in queue]
         if len(new) < len(jobs):
             logger.info(

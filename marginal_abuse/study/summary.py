@@ -83,7 +83,9 @@ def _data_set(name: str, results: Results) -> dict[str, Any]:
         "fingerprint": data.fingerprint,
         **data.facts,
         "cell": found.cell.label,
-        "verdict": decide(found.rows, results.study.baseline, results.study.metric),
+        "verdict": _with_targets(
+            decide(found.rows, results.study.baseline, results.study.metric), run
+        ),
         "best_run": run
         and {
             "method": run.method,
@@ -92,6 +94,13 @@ def _data_set(name: str, results: Results) -> dict[str, Any]:
             "has_checkpoint": results.store.run(run.key).has_checkpoint,
         },
     }
+
+
+def _with_targets(verdict: dict[str, Any], run: Run | None) -> dict[str, Any]:
+    """Say so if an axis or the search made the targets soft: "keep" would hide that change."""
+    if run is None or not {**run.cell.axes, **run.tuned}.get("data.soft"):
+        return verdict
+    return verdict | {"sentence": f"{verdict['sentence']} Train it on soft targets."}
 
 
 def _cell(found: Comparison, results: Results) -> dict[str, Any]:

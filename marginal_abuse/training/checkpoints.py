@@ -15,6 +15,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import replacing
+from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.training.ranks import Agreement, on_first_rank
 
 logger = logging.getLogger(__name__)
@@ -68,20 +69,15 @@ class Checkpoints(Checkpoint):
         self.every_seconds = every_minutes * 60
         self._best = -math.inf
         self._signal = 0
+        self._stopping = False
+        self._epoch_whole = True
         self._saved_at = time.monotonic()
         self._saved_step = -1
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._best = state_dict["best"]
-
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._agreement = Agreement(trainer)
-        self._epoch_whole = True
-        if not trainer.strategy.broadcast(Path(trainer.default_root_dir, BEST).exists()):
-            self._best = -math.inf  # resumed into another folder
+        on_first_rank(trainer, lambda: self._recall_best(Path(trainer.default_root_dir, BEST)))
+        self._best = trainer.strategy.broadcast(self._best)
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:  # Lightning's handlers communicate, and can deadlock
                 signal.signal(number, self._note_signal)
@@ -93,9 +89,13 @@ class Checkpoints(Checkpoint):
     ) -> None:
         done = batch_idx + 1
         self._epoch_whole = done >= trainer.num_training_batches
-        if self._epoch_whole or done % trainer.accumulate_grad_batches:
+        if self._epoch_whole:
             return
-        if trainer.should_stop or trainer.global_step == trainer.max_steps:
+        self._stopping = self._stopping or trainer.should_stop
+        if done % trainer.accumulate_grad_batches:
+            trainer.should_stop = False  # as on max_time: finish the step first
+            return
+        if self._stopping or trainer.global_step == trainer.max_steps:
             trainer.should_stop = True  # which makes Lightning validate once more
             self._save_last(trainer)
             return
@@ -108,6 +108,8 @@ class Checkpoints(Checkpoint):
         if not trainer.sanity_checking and score is not None and float(score) > self._best:
             self._best = float(score)
             save(trainer, BEST, weights_only=True)
+        if trainer.state.fn == "fit" and trainer.should_stop and not self._epoch_whole:
+            self._save_last(trainer)  # early stopping in mid-epoch
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._epoch_whole:
@@ -115,9 +117,16 @@ class Checkpoints(Checkpoint):
             self._save_if_due(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.global_step:
+            raise UserError("Training stopped before its first step. Check the trainer's limits.")
         if not trainer.strategy.broadcast(Path(trainer.default_root_dir, BEST).exists()):
             logger.warning("There was no validation PR AUC, so %s has the last weights.", BEST)
             save(trainer, BEST, weights_only=True)
+
+    def _recall_best(self, path: Path) -> None:
+        """From best.ckpt itself, which may be newer than the last.ckpt that is being resumed."""
+        if path.exists() and (score := read_checkpoint(path)[KEY]["val_pr_auc"]) is not None:
+            self._best = score
 
     def _note_signal(self, number: int, frame: Any) -> None:
         if number == self._signal == signal.SIGINT:  # pressed twice: stop now

@@ -19,11 +19,23 @@ from marginal_abuse.plugins import class_path
 from marginal_abuse.training.checkpoints import BEST, LAST
 from marginal_abuse.training.datamodule import RaterDataModule
 from marginal_abuse.training.messages import plain_messages
-from marginal_abuse.training.options import as_typed, check_same_model, stored_options
+from marginal_abuse.training.options import (
+    as_typed,
+    check_same_meaning,
+    check_same_model,
+    joins_other_labels,
+    stored_options,
+)
 from marginal_abuse.training.ranks import on_first_rank
 from marginal_abuse.training.results import write_results
 from marginal_abuse.training.run_folder import RunFolder, new_run_folder
-from marginal_abuse.training.trainer import DEFAULTS, evaluation_trainer, fitting_trainer
+from marginal_abuse.training.trainer import (
+    DEFAULTS,
+    EPOCHS,
+    TypedTrainer,
+    evaluation_trainer,
+    fitting_trainer,
+)
 
 _SPLITS = {"validate": "val", "test": "test", "predict": "predict"}
 
@@ -73,6 +85,7 @@ class _Cli(LightningCLI):
             RaterDataModule,
             subclass_mode_model=True,
             save_config_callback=None,
+            trainer_class=TypedTrainer,
             trainer_defaults=dict(DEFAULTS),
             seed_everything_default=0,
             parser_class=_Parser,
@@ -113,9 +126,14 @@ class _Cli(LightningCLI):
             path = self.config.ckpt_path
         if path is not None:
             self.checkpoint_path, self.checkpoint = Path(path), read_checkpoint(path)
-            self.config = parser.parse_args([*stored_options(self.checkpoint), *args])
+            stored = stored_options(self.checkpoint, training=self.command == "fit")
+            self.config = parser.parse_args([*stored, *args])
+            if joins_other_labels(self.checkpoint, self.config.data.source):
+                self.config = parser.parse_args([*stored, "--data.source.texts=null", *args])
         elif self.command != "fit":
             raise UserError(f"`{self.command}` needs a checkpoint: --ckpt_path RUN/best.ckpt.")
+        if self.config.trainer.max_epochs is None and self.config.trainer.max_steps == -1:
+            self.config.trainer.max_epochs = EPOCHS
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         if not self.build_trainer:
@@ -140,7 +158,8 @@ class _Cli(LightningCLI):
         try:
             if isinstance(model, SecondStep) and model.hparams["first_step"]:
                 model.load_frozen(data.annotations.fingerprint)
-                trainer.validate(model, data, verbose=False)
+                if not trainer.validate(model, data, verbose=False):
+                    raise UserError("The pooling is fitted at validation, which is turned off.")
             else:
                 if self.checkpoint:
                     model.restore(self.checkpoint)
@@ -150,17 +169,20 @@ class _Cli(LightningCLI):
                 )
         finally:
             self.run_folder.release()
-        return Outcome(self.folder, {"checkpoint": str(self.folder / BEST)})
+        written = not trainer.fast_dev_run  # type: ignore[attr-defined]
+        return Outcome(self.folder, {"checkpoint": str(self.folder / BEST) if written else ""})
 
     def evaluate(self) -> Outcome:
         assert self.checkpoint is not None
         model, data, name = self.model, self.datamodule, _SPLITS[self.command]
         stored = self.checkpoint[KEY]
         check_same_model(model, self.checkpoint)
+        check_same_meaning(model, data, self.checkpoint)
         model.restore(self.checkpoint)
         source = self.checkpoint["datamodule_hyper_parameters"]["source"]
         data.memory = {**stored["data"], "source": source}
-        data.split(name)  # bad input should fail before other ranks are started
+        if data.split(name).items.is_empty():  # bad input should fail before other ranks start
+            raise UserError(f"{data.source.path} has no texts to score.")
         if name == "predict":
             self.trainer.predict(model, datamodule=data, return_predictions=False)
         else:
@@ -184,8 +206,8 @@ class _Cli(LightningCLI):
 
     def _claim_folder(self) -> RunFolder:
         path = self.checkpoint_path
-        may_continue = self.config.resume or (
-            path and path.parent.resolve() == self.folder.resolve()
+        may_continue = (
+            path.parent.resolve() == self.folder.resolve() if path else self.config.resume
         )
         trains = not self.model.hparams.get("first_step")
         if path is None and trains and self.config.resume and (self.folder / LAST).exists():
@@ -195,4 +217,4 @@ class _Cli(LightningCLI):
             check_same_model(self.model, self.checkpoint)
             if "plan" not in self.checkpoint[KEY]:
                 raise UserError(f"{self.checkpoint_path} holds weights only. Resume from {LAST}.")
-        return RunFolder(self.dump(), self.checkpoint, bool(may_continue))
+        return RunFolder(self.dump(), self.checkpoint, may_continue)

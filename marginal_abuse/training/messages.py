@@ -18,6 +18,7 @@ _EXPECTED_WARNINGS = (
     ".*It is recommended to use `self.log",  # every rank already holds the global value
     "Using `DistributedSampler` with the dataloaders",
     "The `srun` command is available",
+    "predict returned None",
     ".*LeafSpec",
     ".*removed in v5",
 )
@@ -38,6 +39,12 @@ def plain_messages() -> Iterator[None]:
         except ValueError as error:
             if isinstance(error.__cause__, UserError):  # jsonargparse wraps a constructor's error
                 raise error.__cause__ from None
+            if "`val_check_interval`" in str(error):
+                raise UserError(f"Bad trainer settings: {error}") from error
+            raise
+        except RuntimeError as error:
+            if str(error).startswith("Early stopping conditioned on"):
+                raise UserError(str(error)) from error
             raise
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

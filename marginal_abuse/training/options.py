@@ -2,16 +2,25 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from marginal_abuse.aggregation import MajorityVote
 from marginal_abuse.data.source import label_values
 from marginal_abuse.errors import UserError
 from marginal_abuse.models import Classifier
-from marginal_abuse.models.checkpoint import KEY
+from marginal_abuse.models.checkpoint import KEY, plain
 from marginal_abuse.plugins import class_path, import_stored_class
 from marginal_abuse.presets import locate
+from marginal_abuse.training.datamodule import RaterDataModule
 
 _LABEL_LISTS = ("--data.source.positive", "--data.source.negative", "--data.source.skip")
+_FIXED_BY_TRAINING = [
+    ("model", "readout"),
+    ("model", "aggregator"),
+    ("data", "aggregator"),
+    ("data", "soft"),
+]
 
 
 def as_typed(options: Sequence[str]) -> list[str]:
@@ -42,7 +51,8 @@ def _is_quoted(value: str) -> bool:
     return isinstance(values, list) and all(isinstance(entry, str) for entry in values)
 
 
-def stored_options(checkpoint: dict[str, Any]) -> list[str]:
+def stored_options(checkpoint: dict[str, Any], training: bool) -> list[str]:
+    """The checkpoint's settings as options, to go in front of the user's."""
     stored = checkpoint[KEY]
     import_stored_class(stored["class_path"], Classifier)
     model = {"class_path": stored["class_path"], "init_args": checkpoint["hyper_parameters"]}
@@ -53,7 +63,35 @@ def stored_options(checkpoint: dict[str, Any]) -> list[str]:
     ]
     if "plan" in stored:
         options.append(f"--seed_everything={stored['plan']['seed_everything']}")
+    if training:
+        schedule = stored.get("schedule", {})
+        options += [f"--trainer.{name}={json.dumps(value)}" for name, value in schedule.items()]
     return options
+
+
+def joins_other_labels(checkpoint: dict[str, Any], source: Any) -> bool:
+    """Whether the training run's file of texts would be joined, by id, to some other file."""
+    stored = checkpoint["datamodule_hyper_parameters"]["source"]
+    if not (stored["texts"] and stored["path"] and source.path):
+        return False
+    return Path(source.path).resolve() != Path(stored["path"]).resolve()
+
+
+def check_same_meaning(
+    model: Classifier, data: RaterDataModule, checkpoint: dict[str, Any]
+) -> None:
+    """At evaluation time, refuse overrides that would misread the weights or misname the method."""
+    given = {"model": plain(model.hparams), "data": data.settings()}
+    stored = {
+        "model": checkpoint["hyper_parameters"],
+        "data": checkpoint["datamodule_hyper_parameters"],
+    }
+    for part, name in _FIXED_BY_TRAINING:
+        before, now = (settings[part].get(name) for settings in (stored, given))
+        if part == "data" and name == "aggregator":  # None stands for majority vote
+            before, now = (value or plain(MajorityVote()) for value in (before, now))
+        if before != now:
+            raise UserError(f"The model was trained with {part}.{name} = {before}, not {now}.")
 
 
 def check_same_model(model: Classifier, checkpoint: dict[str, Any]) -> None:

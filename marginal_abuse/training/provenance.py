@@ -32,10 +32,13 @@ def select_remembered(annotations: Annotations, split: str, memory: dict[str, An
     part of a file that is meant for evaluation as a whole.
     """
     others = [memory["items"][name].numpy() for name in SPLITS if name != split]
-    keep = ~np.isin(_item_hashes(annotations), np.concatenate(others))
+    hashes = _item_hashes(annotations)
+    keep = ~np.isin(hashes, np.concatenate(others))
+    if split == "val" and (known := np.isin(hashes, memory["items"]["val"].numpy())).any():
+        keep = known  # new items go to the test split alone, so the two never overlap
     logger.warning(
         "These are not the labels that the model was trained with, and they have no splits. "
-        "Evaluating %s items, and leaving out %s that training had in splits other than %s.",
+        "Evaluating %s items, and leaving out %s that belong to splits other than %s.",
         f"{keep.sum():,}",
         f"{(~keep).sum():,}",
         split,

@@ -1,10 +1,12 @@
 """Write a split's predictions and metrics."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.metrics import compute_metrics
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.files import write_json
@@ -12,13 +14,20 @@ from marginal_abuse.models import Classifier
 from marginal_abuse.models.checkpoint import weights_hash
 from marginal_abuse.training.datamodule import RaterDataModule
 
+logger = logging.getLogger(__name__)
+
 
 def write_results(
     model: Classifier, data: RaterDataModule, name: str, folder: Path
 ) -> dict[str, Any]:
     """Write predictions.parquet and, with labels, metrics.json. Return the metrics."""
     split = data.split(name)
+    if not hasattr(model, "outputs"):
+        raise UserError(f"Nothing was scored: the trainer's limit on {name} batches is 0.")
     rows = model.outputs["row"]
+    if len(rows) < len(split.items):
+        counts = f"{len(rows):,}", f"{len(split.items):,}"
+        logger.warning("The limit on batches leaves %s of the %s items in the results.", *counts)
     table = split.predictions({**model.outputs, "truncated": data.truncated[name][rows]})
     metadata = {
         "split": name,

@@ -17,6 +17,10 @@ from marginal_abuse.training.ranks import on_first_rank
 
 # These change neither the batches nor the weights, or the data's fingerprint covers them.
 _FREE = ("model.rater_scores", "model.compile", "data.source")
+_SCHEDULE = (
+    *("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val"),
+    *("limit_train_batches", "val_check_interval", "check_val_every_n_epoch"),
+)
 
 
 def new_run_folder() -> Path:
@@ -50,11 +54,11 @@ class RunFolder(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         # The module's own hook runs later, and adds to this.
-        checkpoint[KEY] = {"plan": _plan(trainer)}
+        schedule = {name: getattr(trainer, name) for name in _SCHEDULE}
+        checkpoint[KEY] = {"plan": _plan(trainer), "schedule": schedule}
 
     def _claim(self, folder: Path) -> None:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(folder / ".lock", timeout=0)
             self._lock.acquire()
         except Timeout as error:

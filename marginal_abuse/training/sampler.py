@@ -63,12 +63,15 @@ class TrainingSampler(DistributedSampler[Any]):
 
 
 class EvaluationSampler(DistributedSampler[Any]):
-    """Each item once, longest first, in the same batches whatever the number of ranks."""
+    """Each item once, in the same batches whatever the number of ranks."""
 
     def __init__(
         self, lengths: NDArray[np.int64], rows: Rows, batch_size: int, rank: int, world_size: int
     ) -> None:
         batches = _cut(rows[np.argsort(-lengths[rows], kind="stable")], batch_size)
+        # So that a limit on batches takes a fair sample, and not the longest texts.
+        order = np.random.default_rng(0).permutation(len(batches))
+        batches = [batches[position] for position in order]
         batches += [rows[:0]] * (-len(batches) % world_size)
         self.batches = batches[rank::world_size]
 

@@ -88,6 +88,7 @@ def test_an_axis_that_a_method_ignores_costs_it_no_runs(lab):
     assert (effect["method"], effect["against"]) == ("majority", "false")
     assert effect["low"] > 0
     assert summary["data_sets"][0]["cell"] == "labels, data.soft=true"
+    assert summary["verdict"].endswith("Train it on soft targets.")
     assert len(lab.checkpoints()) == 1
     assert "0 runs to train" in lab.compare("--dry-run").out
 

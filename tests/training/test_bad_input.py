@@ -1,4 +1,5 @@
 import resource
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -31,6 +32,12 @@ def refused(result, *words):
         ("--model.colour=red", "colour"),
         ("--trainer.max_epochs=-1", "max_epochs"),
         ("--trainer.precision=7", "precision"),
+        ("--trainer.precision=bf16-true", "bf16-mixed"),
+        ("--trainer.strategy=ddp_spawn", "ddp_spawn"),
+        ("--trainer.overfit_batches=1", "overfit_batches"),
+        ("--trainer.max_epochs=0", "nothing is trained"),
+        ("--trainer.val_check_interval=100", "val_check_interval"),
+        (f"--trainer.default_root_dir={__file__}", "run folder"),
         ("--config=absent.yaml", "absent.yaml"),
     ],
 )
@@ -92,9 +99,31 @@ def test_a_checkpoint_cannot_import_what_is_no_plugin(cli, trained, tmp_path, mo
     assert "bystander" not in sys.modules
 
 
-def test_another_encoder_at_test_time(cli, trained):
-    result = cli("test", "--ckpt_path", trained / "best.ckpt", "--model.encoder=other")
-    refused(result, "encoder is scratch")
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("--model.encoder=other", "encoder is scratch"),
+        ("--model.readout=first", "model.readout"),
+        ("--data.soft=true", "data.soft"),
+        ("--trainer.limit_test_batches=0", "Nothing was scored"),
+    ],
+)
+def test_overrides_that_make_no_sense_at_test_time(cli, trained, option, cause):
+    refused(cli("test", "--ckpt_path", trained / "best.ckpt", option), cause)
+
+
+def test_another_runs_checkpoint_cannot_be_resumed_over_this_run(cli, trained, tmp_path):
+    other = shutil.copytree(trained, tmp_path / "other")
+    options = ["--ckpt_path", other / "last.ckpt", "--trainer.default_root_dir", trained]
+    refused(cli("fit", *options, "--resume"), "already holds")
+
+
+def test_a_file_with_no_texts_to_score(cli, trained, tmp_path):
+    (path := tmp_path / "empty.csv").write_text("id,text\n")
+    refused(
+        cli("predict", "--ckpt_path", trained / "best.ckpt", "--data.source.path", path),
+        "empty.csv",
+    )
 
 
 def test_a_new_run_never_overwrites_an_old_one(cli, fit_args, trained):

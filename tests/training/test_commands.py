@@ -161,6 +161,40 @@ def test_a_separate_test_file_is_evaluated_whole_but_for_training_items(
     )
     assert len(predictions(trained)) == 37 + 10
     assert "leaving out 134" in result.err
+    cli(
+        "validate", "--ckpt_path", trained / "best.ckpt", "--data.source.path", tmp_path / "new.csv"
+    )
+    assert len(predictions(trained, "val")) == 31
+
+
+def test_the_training_runs_file_of_texts_is_not_joined_to_a_new_file(
+    cli, fit_args, votes, tmp_path
+):
+    votes.drop("text").write_csv(tmp_path / "votes.csv")
+    votes.select("item", "text").unique().write_csv(tmp_path / "texts.csv")
+    source = [
+        f"--data.source.path={tmp_path}/votes.csv",
+        f"--data.source.texts={tmp_path}/texts.csv",
+    ]
+    assert cli(*fit_args(tmp_path, "majority", *source)).status == 0
+    (new := tmp_path / "new.csv").write_text(f"item,text\n{votes['item'][0]},brand new\n")
+    cli("predict", "--ckpt_path", tmp_path / "best.ckpt", "--data.source.path", new)
+    assert predictions(tmp_path, "predict").table["text"].to_list() == ["brand new"]
+
+
+def test_a_trial_run_leaves_the_folder_free(cli, fit_args, tmp_path):
+    assert cli(*fit_args(tmp_path, "majority", "--trainer.fast_dev_run=true")).status == 0
+    assert not list(tmp_path.glob("*.ckpt"))
+
+
+def test_a_limit_of_one_batch_is_one_batch_in_a_fresh_process(trained):
+    options = [
+        f"--ckpt_path={trained}/best.ckpt",
+        "--trainer.limit_test_batches=1",
+        "--data.batch_size=1",
+    ]
+    command = [sys.executable, "-m", "marginal_abuse", "test", *options]
+    assert "1 of the 37 items" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_label_values_that_look_like_numbers_survive_the_checkpoint(cli, fit_args, votes, tmp_path):

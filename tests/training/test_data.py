@@ -8,6 +8,7 @@ from lightning import Trainer
 from marginal_abuse.aggregation import DawidSkene, MajorityVote
 from marginal_abuse.data import Source, load
 from marginal_abuse.encoding.tokenizer import Tokenizer, Tokens
+from marginal_abuse.errors import UserError
 from marginal_abuse.models import Classifier, LabelModelPooling
 from marginal_abuse.models.checkpoint import weights_hash
 from marginal_abuse.training import RaterDataModule
@@ -110,3 +111,6 @@ def test_objects_built_in_python_save_a_checkpoint_that_loads_weights_only(cli, 
     loaded = Classifier.load_from_checkpoint(tmp_path / "own.ckpt")
     assert (type(loaded), weights_hash(loaded)) == (LabelModelPooling, weights_hash(model))
     assert cli("test", "--ckpt_path", tmp_path / "own.ckpt").status == 0
+    strangers = RaterDataModule(Source("simulated:n_items=200"))
+    with pytest.raises(UserError, match="no head for"):
+        Trainer(max_epochs=1, logger=False, enable_checkpointing=False).fit(loaded, strangers)

@@ -21,6 +21,13 @@ class SignalAfter(Callback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+class OutOfTime(Callback):
+    """Asks to stop inside an accumulation window, as Lightning's timer may."""
+
+    def on_train_batch_end(self, trainer, *args):
+        trainer.should_stop = trainer.should_stop or args[-1] == 0
+
+
 @pytest.mark.parametrize(
     ("batches", "option"),
     [
@@ -51,10 +58,36 @@ def test_a_stopped_run_goes_on_with_the_next_batch(cli, fit_args, tmp_path, batc
 
 
 def test_a_run_that_ended_on_max_steps_can_be_extended(cli, fit_args, tmp_path):
-    assert cli(*fit_args(tmp_path / "calm", "majority", JOURNAL)).status == 0
+    assert (
+        cli(*fit_args(tmp_path / "calm", "majority", JOURNAL, "--trainer.max_epochs=3")).status == 0
+    )
     assert cli(*fit_args(tmp_path, "majority", JOURNAL, "--trainer.max_steps=3")).status == 0
-    assert cli("fit", "--ckpt_path", tmp_path / "last.ckpt", JOURNAL).status == 0
+    assert (
+        cli("fit", "--ckpt_path", tmp_path / "last.ckpt", JOURNAL, "--trainer.max_steps=21").status
+        == 0
+    )
     assert kills.journal(tmp_path) == kills.journal(tmp_path / "calm")
+
+
+def test_a_checkpoint_alone_resumes_with_its_own_schedule(cli, fit_args, tmp_path):
+    options = ["--trainer.max_epochs=4", "--trainer.accumulate_grad_batches=3"]
+    assert (
+        cli(
+            *fit_args(tmp_path, "majority", *options, f"--trainer.callbacks+={__name__}.OutOfTime")
+        ).status
+        == 0
+    )
+    assert read_checkpoint(tmp_path / "last.ckpt")["global_step"] == 1
+    assert cli("fit", "--ckpt_path", tmp_path / "last.ckpt").status == 0
+    assert read_checkpoint(tmp_path / "last.ckpt")["global_step"] == 4 * 3
+
+
+def test_a_resumed_run_keeps_a_better_best(cli, fit_args, trained):
+    best = read_checkpoint(trained / "best.ckpt")
+    best["marginal_abuse"]["val_pr_auc"] = 1.0
+    torch.save(best, trained / "best.ckpt")
+    assert cli(*fit_args(trained, "multi_label", "--resume", "--trainer.max_epochs=3")).status == 0
+    assert read_checkpoint(trained / "best.ckpt")["global_step"] == best["global_step"]
 
 
 def test_last_is_the_latest_and_a_finished_run_trains_no_more(cli, fit_args, trained):
