@@ -37,7 +37,7 @@ class OurClock(lightning.Callback):
         tick()
 
     def on_train_batch_end(self, trainer, *args):
-        if trainer.is_last_batch:
+        if trainer.is_last_batch or trainer.global_step == trainer.max_steps:
             tick()
 
 
@@ -107,9 +107,9 @@ def matmul_peak(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--texts", type=int, default=1600)
+    parser.add_argument("--texts", type=int, default=960)
     parser.add_argument("--batch_size", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--precision", default="32-true", choices=["32-true", "bf16-mixed"])
     parser.add_argument("--accelerator", default="cpu", choices=["cpu", "gpu"])
     options = parser.parse_args()
@@ -141,8 +141,9 @@ def main():
             "Trainer, grouped by length": lambda: peer(options, rows, tokenizer, "group_by_length"),
             "Trainer, dynamic padding": lambda: peer(options, rows, tokenizer, "random"),
         }
+        ours(options, labels, "majority", "--trainer.max_steps=8")  # the first steps are slow
         rounds = [{name: go() for name, go in contenders.items()} for _ in range(options.rounds)]
-    seconds = {name: statistics.median(one[name] for one in rounds) for name in contenders}
+    seconds = {name: statistics.mean(one[name] for one in rounds) for name in contenders}
 
     config = transformers.AutoConfig.from_pretrained(options.encoder)
     width, lengths = config.hidden_size, np.array([len(row["input_ids"]) for row in rows])

@@ -24,7 +24,7 @@ class SharedRater(MultiRater):
 
     def __init__(
         self,
-        rank: int = 0,
+        rank: int = 4,
         shrinkage: float = 1.0,
         rater_learning_rate: float = 2e-2,
         **kwargs: Any,
