@@ -1,5 +1,5 @@
-# The paper's question on three public data sets, with MiniLM.
-data: [md_agreement, convabuse, hs_brexit]
+# The paper's question on MD-Agreement, with MiniLM. One epoch keeps it to hours on a CPU.
+data: md_agreement
 methods:
   - majority
   - majority_soft
@@ -13,3 +13,4 @@ methods:
 seeds: 3
 settings:
   model.encoder: sentence-transformers/all-MiniLM-L6-v2
+  trainer.max_epochs: 1
