@@ -1,6 +1,7 @@
 """Write files so that a reader sees the old content or the new, never a part of either."""
 
 import glob
+import hashlib
 import json
 import os
 import uuid
@@ -58,6 +59,12 @@ def read_json(path: Path) -> Any:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
     except ValueError as error:
         raise UserError(f"{path} is damaged: it is not valid JSON ({error}).") from error
+
+
+def sha256(path: Path) -> str:
+    """The hash of a file's bytes, which are never all in memory."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def cache_folder() -> Path:

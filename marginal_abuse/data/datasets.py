@@ -1,6 +1,5 @@
 """Public data sets by name: downloaded once, checked, and read with the right settings."""
 
-import hashlib
 import logging
 import os
 from dataclasses import dataclass, field, replace
@@ -9,7 +8,7 @@ from typing import Any
 
 from marginal_abuse.data.source import Source
 from marginal_abuse.errors import UserError
-from marginal_abuse.files import cache_folder
+from marginal_abuse.files import cache_folder, sha256
 
 logger = logging.getLogger(__name__)
 
@@ -135,7 +134,7 @@ def fetch(source: Source) -> Source:
 
 def _is_intact(path: Path, checksum: str) -> bool:
     try:
-        return hashlib.sha256(path.read_bytes()).hexdigest() == checksum
+        return sha256(path) == checksum
     except OSError:
         return False
 

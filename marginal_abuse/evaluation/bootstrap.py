@@ -8,8 +8,6 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-__all__ = ["Ranking", "bootstrap_aucs", "interval", "resample_weights"]
-
 _BLOCK_CELLS = 250_000  # weights drawn at a time: small enough to stay in the CPU's cache
 
 

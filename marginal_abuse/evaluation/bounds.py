@@ -8,8 +8,6 @@ from scipy.special import betainc, betaincinv
 
 from marginal_abuse.evaluation.metrics import Labels, decision_metrics
 
-__all__ = ["at_prevalence", "bounded_metrics", "lower_bound", "p_value", "upper_bound"]
-
 
 def lower_bound(hits: int, trials: int, confidence: float) -> float:
     """The one-sided Clopper-Pearson bound on a rate."""

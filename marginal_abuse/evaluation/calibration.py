@@ -10,8 +10,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from marginal_abuse.errors import UserError, check_version
 
-__all__ = ["Calibrator", "reliability"]
-
 FORMAT_VERSION = 1
 _LEAST_MARGIN = 1e-12
 _LEAST_SLOPE = 1e-3  # a model that ranks backwards is flattened, never turned round
@@ -31,7 +29,7 @@ class Calibrator:
     margin: float = _LEAST_MARGIN
 
     def __call__(self, scores: ArrayLike) -> NDArray[np.float64]:
-        return _sigmoid(self.slope * _logits(scores, self.margin) + self.intercept)
+        return sigmoid(self.slope * _logits(scores, self.margin) + self.intercept)
 
     @classmethod
     def fit(cls, labels: NDArray[np.int64], scores: NDArray[np.float64]) -> "Calibrator":
@@ -53,7 +51,7 @@ class Calibrator:
 
         def loss(line: NDArray[np.float64]) -> tuple[float, list[float]]:
             z = line[0] * x + line[1]
-            errors = _sigmoid(z) - targets
+            errors = sigmoid(z) - targets
             return np.mean(np.logaddexp(0, z) - targets * z), [np.mean(errors * x), errors.mean()]
 
         slope, intercept = minimize(
@@ -118,5 +116,5 @@ def _logits(scores: ArrayLike, margin: float) -> NDArray[np.float64]:
     return np.log(p + margin) - np.log(1 - p + margin)
 
 
-def _sigmoid(z: NDArray[np.float64]) -> NDArray[np.float64]:
-    return np.exp(-np.logaddexp(0, -z))
+def sigmoid(logits: NDArray[np.floating]) -> NDArray[np.float64]:
+    return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))

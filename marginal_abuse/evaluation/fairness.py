@@ -9,8 +9,6 @@ from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation.metrics import Scores, aucs, decision_metrics, ratio
 from marginal_abuse.evaluation.predictions import Predictions
 
-__all__ = ["group_metrics"]
-
 SEPARATOR = "|"
 _SCHEMA = {
     "group": pl.String,

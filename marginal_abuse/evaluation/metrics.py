@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 from marginal_abuse.evaluation.bootstrap import Ranking
 from marginal_abuse.evaluation.predictions import Predictions
 
-__all__ = ["aucs", "compute_metrics", "cross_entropy", "decision_metrics", "ratio", "sweep"]
-
 Labels = NDArray[np.int64]
 Scores = NDArray[np.float64]
 

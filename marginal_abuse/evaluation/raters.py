@@ -8,8 +8,6 @@ import polars as pl
 from marginal_abuse.evaluation.metrics import Scores, aucs
 from marginal_abuse.evaluation.predictions import Predictions
 
-__all__ = ["rater_accuracy", "uncertainty"]
-
 _N_BINS = 5
 
 

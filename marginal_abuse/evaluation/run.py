@@ -1,6 +1,5 @@
 """Evaluate a run folder from the predictions stored in it."""
 
-import hashlib
 import logging
 import shlex
 from collections.abc import Sequence
@@ -14,14 +13,12 @@ from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.evaluation.slices import HATECHECK_COLUMNS
 from marginal_abuse.evaluation.summary import FORMAT_VERSION, evaluate
 from marginal_abuse.evaluation.thresholds import Target
-from marginal_abuse.files import read_json
-
-__all__ = ["evaluate_run", "get_evaluation"]
+from marginal_abuse.files import read_json, sha256
 
 log = logging.getLogger(__name__)
 
 _FILE = "predictions.parquet"
-_COMMANDS = {"val": "validate", "test": "test"}
+SPLIT_COMMANDS = {"val": "validate", "test": "test"}
 
 
 def evaluate_run(
@@ -65,7 +62,7 @@ def get_evaluation(run: Path, weights: str | None = None) -> dict[str, Any]:
     if weights is not None and evaluation["weights"] != weights:
         raise UserError(
             f"The predictions in {run} come from other weights than the checkpoint's. "
-            + _advice(run, list(_COMMANDS))
+            + _advice(run, list(SPLIT_COMMANDS))
         )
     return evaluation
 
@@ -73,14 +70,15 @@ def get_evaluation(run: Path, weights: str | None = None) -> dict[str, Any]:
 def _load_pair(run: Path) -> tuple[Predictions, Predictions]:
     if not run.is_dir():
         raise UserError(f"{run} is not a folder. Give the run folder that `fit` wrote.")
-    if missing := [split for split in _COMMANDS if not (run / split / _FILE).is_file()]:
+    if missing := [split for split in SPLIT_COMMANDS if not (run / split / _FILE).is_file()]:
         files = " and no ".join(f"{split}/{_FILE}" for split in missing)
         raise UserError(f"{run} has no {files}. {_advice(run, missing)}")
-    validation, test = (_load_split(run, split) for split in _COMMANDS)
+    validation, test = (_load_split(run, split) for split in SPLIT_COMMANDS)
     if difference := _difference(validation, test):
         raise UserError(
             f"The validation and test predictions in {run} come from different {difference}, "
-            f"so a threshold from one says nothing of the other. {_advice(run, list(_COMMANDS))}"
+            "so a threshold from one says nothing of the other. "
+            + _advice(run, list(SPLIT_COMMANDS))
         )
     if "text" in validation.table.columns and "text" in test.table.columns:
         shared = len(test.table.join(validation.table, on=["item", "text"], how="semi"))
@@ -134,16 +132,12 @@ def _difference(one: Predictions, other: Predictions) -> str | None:
 
 
 def _digests(run: Path) -> dict[str, str]:
-    paths = {split: run / split / _FILE for split in _COMMANDS}
-    return {
-        split: hashlib.sha256(path.read_bytes()).hexdigest()
-        for split, path in paths.items()
-        if path.is_file()
-    }
+    paths = {split: run / split / _FILE for split in SPLIT_COMMANDS}
+    return {split: sha256(path) for split, path in paths.items() if path.is_file()}
 
 
 def _advice(run: Path, splits: list[str]) -> str:
     checkpoint = shlex.quote(str(run / "best.ckpt"))
     return "Run:" + "".join(
-        f"\n  marginal-abuse {_COMMANDS[split]} --ckpt_path {checkpoint}" for split in splits
+        f"\n  marginal-abuse {SPLIT_COMMANDS[split]} --ckpt_path {checkpoint}" for split in splits
     )

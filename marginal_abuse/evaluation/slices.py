@@ -10,8 +10,6 @@ from marginal_abuse.evaluation.fairness import group_metrics
 from marginal_abuse.evaluation.metrics import aucs, decision_metrics
 from marginal_abuse.evaluation.predictions import COLUMNS, Predictions
 
-__all__ = ["HATECHECK_COLUMNS", "default_slices", "hatecheck_metrics", "slice_metrics"]
-
 HATECHECK_COLUMNS = ("functionality", "target_ident", "label_gold")
 _MOST_VALUES = 20  # a column with more is no default slice, and its numbers are cut into ranges
 _N_RANGES = 5

@@ -25,8 +25,6 @@ from marginal_abuse.evaluation.slices import default_slices, hatecheck_metrics, 
 from marginal_abuse.evaluation.thresholds import Target, choose_threshold
 from marginal_abuse.evaluation.verdict import verdict
 
-__all__ = ["FORMAT_VERSION", "evaluate"]
-
 FORMAT_VERSION = 1
 _N_RESAMPLES = 2000
 _CURVE_POINTS = 200

@@ -15,8 +15,6 @@ from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.bounds import at_prevalence, p_value
 from marginal_abuse.evaluation.metrics import Labels, Scores, sweep
 
-__all__ = ["Target", "Threshold", "choose_threshold", "share"]
-
 
 @dataclass(frozen=True)
 class Target:

@@ -7,8 +7,6 @@ from marginal_abuse.errors import listed
 from marginal_abuse.evaluation.bounds import lower_bound
 from marginal_abuse.evaluation.thresholds import Target, share
 
-__all__ = ["verdict"]
-
 
 def verdict(evaluation: dict[str, Any], target: Target) -> dict[str, Any]:
     """`status` (fit, unfit, unproven or no_target), a `headline`, its `grounds`, and `cautions`."""

@@ -7,8 +7,6 @@ from marginal_abuse.reports.evaluation_plots import curves_plot, reliability_plo
 from marginal_abuse.reports.page import DASH, number, percent, render_page
 from marginal_abuse.reports.terminal import print_table, print_text
 
-__all__ = ["print_evaluation", "write_evaluation_page"]
-
 _MOST_ROWS = 300  # of a table on the page, which says so; the JSON file has them all
 _MOST_PRINTED = 20
 

@@ -7,7 +7,6 @@ from marginal_abuse.reports.page import COLOURS, GREY, embed, figure
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["curves_plot", "reliability_plot", "uncertainty_plot"]
 
 _CHANCE: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1.2}
 _MARK: dict[str, Any] = {"color": "black", "markerfacecolor": "white", "markeredgewidth": 1.6}

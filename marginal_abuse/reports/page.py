@@ -21,7 +21,6 @@ from marginal_abuse.files import write_text
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["COLOURS", "GREY", "embed", "figure", "integer", "number", "percent", "render_page"]
 
 DASH = "–"
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.

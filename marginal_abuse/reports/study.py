@@ -11,8 +11,6 @@ from marginal_abuse.reports.page import render_page
 from marginal_abuse.reports.study_tables import NAMES, Json
 from marginal_abuse.reports.terminal import print_table, print_text
 
-__all__ = ["print_summary", "write_reports"]
-
 
 def write_reports(summary: Json, root: Path, folders: list[Path]) -> None:
     """Write report.html, tables.md and tables.tex to each folder. Runs lie under `root`."""

@@ -10,11 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from marginal_abuse.reports.page import DASH
+from marginal_abuse.text import CONTROL
 
-__all__ = ["print_table", "print_text"]
-
-# Control characters, and the marks that reverse the direction of what follows them.
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _NUMERIC = re.compile(rf"[-+<\[(]?\s?\d[\d\s.,%±()\[\]+\-–e]*|{DASH}|")
 
 
@@ -45,7 +42,7 @@ def _cell(value: object) -> Text:
         value = f"{value:.3f}"
     elif isinstance(value, int) and not isinstance(value, bool):
         value = f"{value:,}"
-    text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(value))
+    text = CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(value))
     encoding = sys.stdout.encoding or "utf-8"
     if not DASH.encode(encoding, "ignore"):
         text = text.replace(DASH, "-")

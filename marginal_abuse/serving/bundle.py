@@ -1,6 +1,5 @@
 """The bundle format: a folder of tensors, text and JSON, which holds no code and no pickle."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -19,7 +18,7 @@ from marginal_abuse import __version__
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, check_version, listed
 from marginal_abuse.evaluation.calibration import Calibrator
-from marginal_abuse.files import read_json
+from marginal_abuse.files import read_json, sha256
 from marginal_abuse.serving.pooling import Pooling
 
 FORMAT_VERSION = 1
@@ -85,7 +84,7 @@ class Bundle:
             "threshold": self.threshold,
             "pooling": self.pooling.state(),
             "files": {
-                name: _digest(self.folder / name)
+                name: sha256(self.folder / name)
                 for name in _names(self.folder)
                 if name not in (MANIFEST, CARD)
             },
@@ -206,7 +205,7 @@ def _checked(folder: Path, files: Mapping[str, str], name: str) -> Path:
     if name not in files or not path.is_file():
         raise UserError(f"The bundle {folder} is incomplete: it has no {name}.")
     try:
-        intact = _digest(path) == files[name]
+        intact = sha256(path) == files[name]
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     if not intact:
@@ -224,8 +223,3 @@ def _not_a_bundle(folder: Path) -> str:
 
 def _names(folder: Path) -> list[str]:
     return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if not p.is_dir())
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from marginal_abuse import __version__
+from marginal_abuse.text import CONTROL
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&!#~$]")
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _FIGURES = {
     "n_items": "Items",
     "n_positive": "Positive items",
@@ -157,4 +157,4 @@ def _range(bounds: Sequence[float] | None) -> str:
 
 def _text(value: object) -> str:
     """A name from the user's data stays text in Markdown."""
-    return _MARKUP.sub(r"\\\g<0>", _CONTROL.sub(" ", str(value)))
+    return _MARKUP.sub(r"\\\g<0>", CONTROL.sub(" ", str(value)))

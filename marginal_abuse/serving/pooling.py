@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from marginal_abuse.evaluation.calibration import sigmoid
+
 if TYPE_CHECKING:
     from marginal_abuse.aggregation import LabelModel
     from marginal_abuse.data import Annotations
@@ -58,10 +60,6 @@ class Pooling:
         from marginal_abuse.aggregation import LabelModel
 
         return cls(state["kind"], label_model=LabelModel.from_state(state["label_model"]))
-
-
-def sigmoid(logits: NDArray[np.floating]) -> NDArray[np.float64]:
-    return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
 
 
 def head_votes(logits: NDArray[np.floating]) -> "Annotations":

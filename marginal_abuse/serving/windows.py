@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from marginal_abuse.encoding.tokenizer import Tokenizer
+from marginal_abuse.text import mend_surrogates
 
 _PIECE = 2**15  # characters: a tokenizer takes about a hundred times its input's size in memory
 _TEXTS_AT_ONCE = 64
@@ -47,13 +48,6 @@ def _pieces(text: str) -> Iterator[str]:
     while len(text) - start > _PIECE:
         words = _LAST_WORD_END.match(text, start, start + _PIECE)
         end = words.end() if words else start + _PIECE
-        yield _valid(text[start:end])
+        yield mend_surrogates(text[start:end])
         start = end
-    yield _valid(text[start:])
-
-
-def _valid(text: str) -> str:
-    """Half an emoji, as a cut JSON string may hold, makes a tokenizer raise."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    yield mend_surrogates(text[start:])

@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from marginal_abuse.files import sha256
 from marginal_abuse.study.backend import Resolved
 
 _NO_EFFECT = (
@@ -50,5 +51,4 @@ def _content(value: Any) -> Any:
 
 @lru_cache
 def _digest(path: Path, modified: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return sha256(path)

@@ -20,7 +20,7 @@ from marginal_abuse.aggregation import Aggregator, aggregate
 from marginal_abuse.data import Annotations
 from marginal_abuse.encoding.tokenizer import Tokenizer, Tokens
 from marginal_abuse.errors import UserError
-from marginal_abuse.files import cache_folder, replacing
+from marginal_abuse.files import cache_folder, replacing, sha256
 from marginal_abuse.models.checkpoint import plain
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def _dependencies(aggregator: Aggregator, settings: dict[str, Any]) -> list[str]
     with suppress(TypeError, OSError):  # a class defined in a notebook has no file
         paths.append(Path(inspect.getfile(type(aggregator))))
     paths += [Path(value) for value in settings["init_args"].values() if isinstance(value, str)]
-    return [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths if path.is_file()]
+    return [sha256(path) for path in paths if path.is_file()]
 
 
 def _cached(kind: str, key: Any, compute: Callable[[], Arrays]) -> tuple[Arrays, bool]:

@@ -13,7 +13,7 @@ from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.calibration import Calibrator
 from marginal_abuse.evaluation.metrics import aucs, decision_metrics
 from marginal_abuse.evaluation.predictions import Predictions
-from marginal_abuse.evaluation.run import get_evaluation
+from marginal_abuse.evaluation.run import SPLIT_COMMANDS, get_evaluation
 from marginal_abuse.models import Classifier
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint, weights_hash
 from marginal_abuse.serving import Scorer
@@ -24,11 +24,8 @@ from marginal_abuse.training import lightning_cli
 from marginal_abuse.training.checkpoints import BEST
 from marginal_abuse.training.equivalence import Reference, linear_head
 
-__all__ = ["export"]
-
 logger = logging.getLogger(__name__)
 
-_COMMANDS = {"val": "validate", "test": "test"}
 _INT8_TEXTS = 20_000
 
 
@@ -91,7 +88,7 @@ def export(
 
 def _validation_predictions(run: Path) -> Predictions:
     """Run `validate` and `test` where they have not run, with the pooling of the one that has."""
-    paths = {split: run / split / "predictions.parquet" for split in _COMMANDS}
+    paths = {split: run / split / "predictions.parquet" for split in SPLIT_COMMANDS}
     missing = [split for split, path in paths.items() if not path.is_file()]
     options = [f"--ckpt_path={run / BEST}", "--trainer.devices=1"]
     if len(missing) == 1:
@@ -99,8 +96,8 @@ def _validation_predictions(run: Path) -> Predictions:
         if pooling := Predictions.load(present).metadata.get("pooling"):
             options.append(f"--model.pooling={pooling}")
     for split in missing:
-        logger.info("%s has no %s predictions. Running `%s`.", run, split, _COMMANDS[split])
-        lightning_cli.run([_COMMANDS[split], *options])
+        logger.info("%s has no %s predictions. Running `%s`.", run, split, SPLIT_COMMANDS[split])
+        lightning_cli.run([SPLIT_COMMANDS[split], *options])
     return Predictions.load(paths["val"])
 
 

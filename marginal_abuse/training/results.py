@@ -6,6 +6,7 @@ from typing import Any
 
 import polars as pl
 
+from marginal_abuse.data.loading import is_simulated
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.metrics import compute_metrics
 from marginal_abuse.evaluation.predictions import Predictions
@@ -36,7 +37,7 @@ def write_results(
         "weights": weights_hash(model),
         "pooling": model.hparams.get("pooling"),
         "data_fingerprint": None if split.votes is None else data.annotations.fingerprint,
-        "simulated": str(data.source.path).partition(":")[0] == "simulated",
+        "simulated": is_simulated(data.source.path),
         "raters": model.crowd.raters if "rater_scores" in table.columns else None,
     }
     predictions = Predictions(table, metadata)

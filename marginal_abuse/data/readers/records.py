@@ -12,6 +12,7 @@ from marginal_abuse.data import limits
 from marginal_abuse.data.readers.columns import header_score, split_named, usual_columns
 from marginal_abuse.data.source import Source
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.text import mend_surrogates
 
 Record = dict[str, Any]
 Row = dict[str, str | None]
@@ -147,13 +148,8 @@ def to_table(rows: Iterable[Row]) -> pl.DataFrame:
 
 def _strings(name: str, cells: list[str | None]) -> pl.Series:
     if not all(text is None or text.isascii() for text in (name, *cells)):
-        name, cells = _whole(name), [text and _whole(text) for text in cells]
+        name, cells = mend_surrogates(name), [text and mend_surrogates(text) for text in cells]
     return pl.Series(name, cells, dtype=pl.String)
-
-
-def _whole(text: str) -> str:
-    """Replace half an emoji, which a text cut at a length limit may end in."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _too_deep() -> UserError:

@@ -1,0 +1,13 @@
+"""Characters in users' text that would break an output or a library."""
+
+import re
+
+# Control characters, and the marks that reverse the direction of what follows them.
+CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def mend_surrogates(text: str) -> str:
+    """Replace half an emoji, as a text that was cut may hold. Polars and tokenizers refuse it."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
