@@ -2,12 +2,15 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import polars as pl
 import pytest
 
 from marginal_abuse.data import simulate
+from marginal_abuse.evaluation import Predictions
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,15 +57,26 @@ def test_the_python_examples(capsys):
     assert "cross_entropy" in printed
 
 
-def test_the_example_method_and_aggregator_train_together(cli):
-    for page in ("docs/contributing.md", "docs/aggregating.md"):
-        (source,) = [block for block in blocks(page, "python") if block.startswith("# my_")]
+def test_the_example_method_and_aggregator_work_in_fit_and_compare(cli):
+    page = "docs/contributing.md"
+    for source in blocks(page, "python") + blocks(page, "yaml"):
         assert len(source.splitlines()) < 30
         Path(source.split()[1]).write_text(source)
-    (command,) = [command for command in commands("docs/contributing.md") if command[0] == "fit"]
-    options = ["--data.aggregator=my_methods.AtLeast", "--trainer.max_steps=3"]
-    checkpoint = cli(*command, *options).out.strip()
-    assert cli("test", "--ckpt_path", checkpoint).status == 0
+    Path("votes.csv").write_text("item,rater,label\na,x,1\na,y,0\na,z,0\nb,x,0\nb,y,0\n")
+    method, aggregate, aggregator, compare = commands(page)
+    assert pl.read_csv(cli(*aggregate).out.encode())["label"].to_list() == [1, 0]
+    for fit, name in ((method, "Brier"), (aggregator, "AtLeast")):
+        checkpoint = Path(cli(*fit, "--trainer.max_steps=3").out.strip())
+        assert cli("test", "--ckpt_path", checkpoint).status == 0
+        assert (
+            name
+            in Predictions.load(checkpoint.parent / "test/predictions.parquet").metadata["method"]
+        )
+    program = [sys.executable, "-m", "marginal_abuse"]  # its workers must import the plug-ins too
+    subprocess.run([*program, *compare, "--seeds=1", "--trainer.max_steps=3"], check=True)
+    results = pl.read_csv("runs/compare/results.csv")
+    assert results["method"].to_list() == ["majority", "brier", "at_least"]
+    assert results["test_cross_entropy"].n_unique() == 3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -104,13 +104,13 @@ def test_mistakes_are_named(cli, args, cause):
 def test_the_manuals_plug_in_works_by_class_path(cli, small):
     from marginal_abuse.aggregation import LabelModel, get_aggregator
 
-    manual = (Path(__file__).parents[2] / "docs" / "aggregating.md").read_text()
-    (code,) = re.findall(r"```python\n(# my_methods\.py\n.*?)```", manual, re.DOTALL)
+    manual = (Path(__file__).parents[2] / "docs" / "contributing.md").read_text()
+    (code,) = re.findall(r"```python\n(# my_votes\.py\n.*?)```", manual, re.DOTALL)
     assert len(code.splitlines()) < 30
-    Path("my_methods.py").write_text(code)
-    args = ["--method", "my_methods.AtLeast", "--settings.votes", 1, "--rater_table", "raters.csv"]
+    Path("my_votes.py").write_text(code)
+    args = ["--method", "my_votes.AtLeast", "--settings.votes", 1, "--rater_table", "raters.csv"]
     assert table(cli("aggregate", "votes.csv", *args))["label"].to_list() == [1, 1]
-    model = get_aggregator("my_methods.AtLeast", votes=3).fit(small)
+    model = get_aggregator("my_votes.AtLeast", votes=3).fit(small)
     assert LabelModel.from_state(model.state()) == model
 
 
