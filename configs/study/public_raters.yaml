@@ -1,5 +1,9 @@
-# The number of raters on MD-Agreement, with an encoder that is small enough for a CPU.
+# The number of raters on MD-Agreement, sized for a CPU.
 extends: raters
 data: md_agreement
+methods: [majority, dawid_skene, multi_label]
 settings:
   model.encoder: google/bert_uncased_L-2_H-128_A-2
+  trainer.max_epochs: 1
+axes:
+  data.top_raters: [null, 200, 100, 50]

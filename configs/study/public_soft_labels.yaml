@@ -1,5 +1,6 @@
-# Hard or soft targets on MD-Agreement, with an encoder that is small enough for a CPU.
+# Hard or soft targets on MD-Agreement, sized for a CPU.
 extends: soft_labels
 data: md_agreement
 settings:
   model.encoder: google/bert_uncased_L-2_H-128_A-2
+  trainer.max_epochs: 1
