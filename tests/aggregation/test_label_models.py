@@ -142,6 +142,10 @@ def test_any_votes_give_probabilities(method, votes_of, n_classes, data):
     cells = data.draw(st.dictionaries(pairs, st.integers(0, n_classes - 1), min_size=1))
     votes = votes_of([(*pair, label) for pair, label in cells.items()], tuple("0123"[:n_classes]))
     settings = {"n_iter": 3} if method == "dawid_skene" else {}
+    if method == "flyingsquid" and votes.n_raters < 3:
+        with pytest.raises(UserError, match="at least three raters"):
+            aggregate(get_aggregator(method), votes)
+        return
     result = aggregate(get_aggregator(method, **settings), votes)
     assert_allclose(result.probabilities.sum(axis=1), 1)
     assert result.model.rater_table(votes)["accuracy"].is_between(0, 1 + 1e-9).all()

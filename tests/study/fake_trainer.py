@@ -88,5 +88,7 @@ if __name__ == "__main__":
     from marginal_abuse.cli import main
     from marginal_abuse.commands import compare
 
+    # A shell's background job inherits an ignored SIGINT, and the tests may run as one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     compare.Backend = fake_trainer.FakeTrainer
     sys.exit(main(sys.argv[1:]))

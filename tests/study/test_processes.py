@@ -65,7 +65,7 @@ def test_an_interrupt_stops_the_workers_and_marks_nothing_as_failed(lab):
 
     assert counts() == ["0", "1", "0", "1", "0"]
     process.send_signal(signal.SIGINT)
-    assert "Traceback" not in process.communicate()[1]
+    assert "Traceback" not in process.communicate(timeout=120)[1]
     assert process.returncode == 130
     assert counts() == ["0", "0", "1", "1", "0"]
 
