@@ -28,7 +28,8 @@ class Backend:
         from marginal_abuse.models.multi_rater import MultiRater
         from marginal_abuse.training.lightning_cli import resolve
 
-        settings = resolve(args)
+        # Not `fit`'s default method, which an axis or a trial that sets targets would switch off.
+        settings = resolve(["--model=marginal_abuse.models.Baseline", *args])
         model = settings["model"]
         if model["init_args"].get("rater_scores", False) is None:
             model["init_args"]["rater_scores"] = False  # items × raters, for every run, is too much

@@ -18,6 +18,7 @@ from marginal_abuse.models.second_step import SecondStep
 from marginal_abuse.plugins import class_path
 from marginal_abuse.training.checkpoints import BEST, LAST
 from marginal_abuse.training.datamodule import RaterDataModule
+from marginal_abuse.training.default_method import HELP, with_default_method
 from marginal_abuse.training.messages import plain_messages
 from marginal_abuse.training.options import (
     as_typed,
@@ -80,6 +81,7 @@ class _Cli(LightningCLI):
         self.command, self.build_trainer = command, build_trainer
         self.checkpoint: dict[str, Any] | None = None
         self.checkpoint_path: Path | None = None
+        options = as_typed(options)
         super().__init__(
             Classifier,
             RaterDataModule,
@@ -89,8 +91,12 @@ class _Cli(LightningCLI):
             trainer_defaults=dict(DEFAULTS),
             seed_everything_default=0,
             parser_class=_Parser,
-            parser_kwargs={"prog": f"marginal-abuse {command}", "description": None},
-            args=as_typed(options),
+            parser_kwargs={
+                "prog": f"marginal-abuse {command}",
+                "description": HELP if command == "fit" else None,
+                "allow_abbrev": False,  # a later option could make an abbreviation ambiguous
+            },
+            args=with_default_method(options) if command == "fit" else options,
             run=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,

@@ -1,0 +1,64 @@
+"""The method that `fit` trains when its options and configs name none."""
+
+import os
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from marginal_abuse.errors import UserError
+from marginal_abuse.presets import preset
+
+DEFAULT_METHOD = "dawid_skene"  # chosen on validation: see docs/results.md
+HELP = (
+    f"With no method named, trains {DEFAULT_METHOD}. A method is named by a config from "
+    "configs/method/, by --model, or by --data.aggregator or --data.soft, which train a Baseline."
+)
+_NAME_A_METHOD = ("model.class_path", "data.aggregator", "data.soft", "ckpt_path")
+_HOLD_SETTINGS = {"-c": "", "--config": "", "--model": "model", "--data": "data"}
+
+
+def with_default_method(options: Sequence[str]) -> list[str]:
+    """Put the default method's config in front, unless a model class or targets are chosen.
+
+    So a named method never inherits half of the default, such as its soft targets.
+    """
+    for option, following in pairwise([*options, ""]):
+        name, equals, value = option.partition("=")
+        value = value if equals else following
+        if name in _HOLD_SETTINGS:
+            keys = list(_keys(_HOLD_SETTINGS[name], value))
+        else:
+            keys = [name[2:]] if name.startswith("--") and value != "null" else []
+        if any(f"{key}.".startswith(f"{named}.") for key in keys for named in _NAME_A_METHOD):
+            return list(options)
+    return [f"--config={preset('method', DEFAULT_METHOD)}", *options]
+
+
+def _keys(prefix: str, value: Any) -> Iterator[str]:
+    """The dotted keys that a config, or a part of one, sets."""
+    if isinstance(value, str) and prefix in _HOLD_SETTINGS.values():
+        value = _read(value)
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _keys(f"{prefix}.{key}".lstrip("."), inner)
+    elif value is not None:
+        yield "model.class_path" if prefix == "model" else prefix
+
+
+def _read(value: str) -> Any:
+    """A file's settings or inline ones. What cannot be read is left for the parser to explain."""
+    try:
+        path = Path(value).expanduser()
+        if os.path.isfile(path):  # noqa: PTH113 (Path raises on a long inline config)
+            return yaml.safe_load(path.read_bytes())
+        if os.path.exists(path):  # noqa: PTH110
+            raise UserError(
+                f"{value} is not a regular file, so it cannot be searched for a method. Name the "
+                "method before it, as in --config configs/method/majority.yaml."
+            )
+        return yaml.safe_load(value)
+    except (OSError, RuntimeError, yaml.YAMLError):
+        return value

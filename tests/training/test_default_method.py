@@ -1,0 +1,67 @@
+import os
+
+import pytest
+import yaml
+
+from marginal_abuse.study.backend import Backend
+from marginal_abuse.training.default_method import DEFAULT_METHOD
+from marginal_abuse.training.lightning_cli import resolve
+
+
+def method(*options):
+    settings = resolve(list(map(str, options)))
+    aggregator = settings["data"]["aggregator"] or {"class_path": "MajorityVote"}
+    classes = (part["class_path"].split(".")[-1] for part in (settings["model"], aggregator))
+    return (*classes, settings["data"]["soft"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        [],
+        ["--config", "configs/data/simulated.yaml", "--model.encoder", "scratch"],
+        ["--config=configs/paper.yaml", "--data", '{"batch_size": 4}'],
+        ["--ckpt_path", "null", "--data.aggregator=null"],
+    ],
+)
+def test_options_that_name_no_method_get_the_default(options):
+    assert method(*options) == method(f"--config=configs/method/{DEFAULT_METHOD}.yaml")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (["-c", "configs/method/majority.yaml"], ("Baseline", "MajorityVote", False)),
+        (["--data.soft", "true"], ("Baseline", "MajorityVote", True)),
+        (["--data.soft=false"], ("Baseline", "MajorityVote", False)),
+        (["--data", "soft: true"], ("Baseline", "MajorityVote", True)),
+        (["--data.aggregator", "Snorkel"], ("Baseline", "Snorkel", False)),
+        (["--model", "Baseline"], ("Baseline", "MajorityVote", False)),
+        (["--config=configs/method/multi_task.yaml"], ("MultiTask", "MajorityVote", False)),
+    ],
+)
+def test_nothing_of_the_default_is_mixed_into_a_named_method(options, expected):
+    assert method(*options) == expected
+
+
+def test_targets_in_a_config_file_name_a_method(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "mine.yaml").write_text("data:\n  aggregator: {class_path: Snorkel}\n")
+    assert method("--config=~/mine.yaml") == ("Baseline", "Snorkel", False)
+
+
+def test_a_piped_config_needs_the_method_named_first(cli, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    result = cli("fit", "--config", tmp_path / "pipe")
+    assert result.status == 2
+    assert "Name the method before it" in result.err
+
+
+def test_a_studys_method_without_a_config_starts_from_majority_vote():
+    data = Backend().resolve(["--model.learning_rate=1e-3"]).settings["data"]
+    assert (data["aggregator"], data["soft"]) == (None, False)
+
+
+def test_print_config_shows_the_default(cli):
+    printed = yaml.safe_load(cli("fit", "--print_config").out)
+    assert printed["data"]["aggregator"]["class_path"].endswith("DawidSkene")
