@@ -28,10 +28,9 @@ def with_default_method(options: Sequence[str]) -> list[str]:
     for option, following in pairwise([*options, ""]):
         name, equals, value = option.partition("=")
         value = value if equals else following
-        if name in _HOLD_SETTINGS:
-            keys = list(_keys(_HOLD_SETTINGS[name], value))
-        else:
-            keys = [name[2:]] if name.startswith("--") and value != "null" else []
+        if name != "-c" and not name.startswith("--"):
+            continue
+        keys = _keys(_HOLD_SETTINGS.get(name, name[2:]), None if value == "null" else value)
         if any(f"{key}.".startswith(f"{named}.") for key in keys for named in _NAME_A_METHOD):
             return list(options)
     return [f"--config={preset('method', DEFAULT_METHOD)}", *options]
@@ -44,7 +43,7 @@ def _keys(prefix: str, value: Any) -> Iterator[str]:
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from _keys(f"{prefix}.{key}".lstrip("."), inner)
-    elif value is not None:
+    elif value is not None or prefix == "data.aggregator":  # a null aggregator is majority vote
         yield "model.class_path" if prefix == "model" else prefix
 
 

@@ -21,7 +21,7 @@ def method(*options):
         [],
         ["--config", "configs/data/simulated.yaml", "--model.encoder", "scratch"],
         ["--config=configs/paper.yaml", "--data", '{"batch_size": 4}'],
-        ["--ckpt_path", "null", "--data.aggregator=null"],
+        ["--ckpt_path", "null"],
     ],
 )
 def test_options_that_name_no_method_get_the_default(options):
@@ -36,6 +36,7 @@ def test_options_that_name_no_method_get_the_default(options):
         (["--data.soft=false"], ("Baseline", "MajorityVote", False)),
         (["--data", "soft: true"], ("Baseline", "MajorityVote", True)),
         (["--data.aggregator", "Snorkel"], ("Baseline", "Snorkel", False)),
+        (["--data.aggregator=null"], ("Baseline", "MajorityVote", False)),
         (["--model", "Baseline"], ("Baseline", "MajorityVote", False)),
         (["--config=configs/method/multi_task.yaml"], ("MultiTask", "MajorityVote", False)),
     ],
