@@ -11,7 +11,7 @@ import yaml
 from marginal_abuse.errors import UserError
 from marginal_abuse.presets import preset
 
-DEFAULT_METHOD = "dawid_skene"  # chosen on validation: see docs/results.md
+DEFAULT_METHOD = "shared_rater"  # chosen on validation: see docs/results.md
 HELP = (
     f"With no method named, trains {DEFAULT_METHOD}. A method is named by a config from "
     "configs/method/, by --model, or by --data.aggregator or --data.soft, which train a Baseline."
@@ -23,7 +23,7 @@ _HOLD_SETTINGS = {"-c": "", "--config": "", "--model": "model", "--data": "data"
 def with_default_method(options: Sequence[str]) -> list[str]:
     """Put the default method's config in front, unless a model class or targets are chosen.
 
-    So a named method never inherits half of the default, such as its soft targets.
+    So a named method never inherits part of the default, and chosen targets are never ignored.
     """
     for option, following in pairwise([*options, ""]):
         name, equals, value = option.partition("=")

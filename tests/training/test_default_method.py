@@ -59,10 +59,11 @@ def test_a_piped_config_needs_the_method_named_first(cli, tmp_path):
 
 
 def test_a_studys_method_without_a_config_starts_from_majority_vote():
-    data = Backend().resolve(["--model.learning_rate=1e-3"]).settings["data"]
-    assert (data["aggregator"], data["soft"]) == (None, False)
+    settings = Backend().resolve(["--model.learning_rate=1e-3"]).settings
+    assert settings["model"]["class_path"].endswith("Baseline")
+    assert (settings["data"]["aggregator"], settings["data"]["soft"]) == (None, False)
 
 
 def test_print_config_shows_the_default(cli):
     printed = yaml.safe_load(cli("fit", "--print_config").out)
-    assert printed["data"]["aggregator"]["class_path"].endswith("DawidSkene")
+    assert printed["model"]["class_path"].endswith("SharedRater")
