@@ -2,8 +2,8 @@
 
     python -m benchmarks.startup
 
-380,000 simulated texts and 1.9 million votes are read from a CSV file, aggregated and tokenised.
-The second run finds the cache that the first one left.
+380,000 simulated training texts, with five votes each, are read from a CSV file, aggregated and
+tokenised. The second run finds the cache that the first one left.
 """
 
 import argparse
