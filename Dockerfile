@@ -1,6 +1,7 @@
 # PyPI's torch for Linux brings its own CUDA libraries, so one image serves GPU and CPU:
 #   docker build -t marginal-abuse .
 #   docker run --rm --gpus all --shm-size 1g -v "$PWD:/work" --user "$(id -u)" marginal-abuse demo
+#   docker run --rm -p 127.0.0.1:8000:8000 -v "$PWD:/work" marginal-abuse serve bundle --host 0.0.0.0
 # That torch needs NVIDIA driver 580 and a card newer than the V100. For older ones, build with
 #   --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cu126
 FROM python:3.11-slim-bookworm
@@ -18,7 +19,7 @@ COPY pyproject.toml constraints.txt README.md ./
 COPY marginal_abuse marginal_abuse
 COPY configs configs
 RUN pip install -c constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch \
-    && pip install -c constraints.txt ".[onnx]" \
+    && pip install -c constraints.txt ".[onnx,serve]" \
     && useradd --uid 1000 --create-home app \
     && install -d -o app /work
 
@@ -26,5 +27,6 @@ RUN pip install -c constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} to
 ENV HOME=/work USER=app
 USER 1000
 WORKDIR /work
+EXPOSE 8000
 ENTRYPOINT ["marginal-abuse"]
 CMD ["--help"]

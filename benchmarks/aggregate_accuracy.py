@@ -27,6 +27,12 @@ CROWDS = {
     "6 classes, own habits": ("habits", 6, 3000, 30, 4, 0.8),
     "5 classes, misleading items": ("misleading", 5, 2000, 100, 5, 0.6),
     "3 classes, skewed, 3 votes": ("habits", 3, 3000, 400, 3, 0.25),
+    '3 classes, one is "unsure"': ("unsure", 3, 3000, 50, 5, 0.3),
+    "4 classes, hard items look alike": ("hard", 4, 3000, 200, 5, 0.4),
+    "4 classes, busy raters with one answer": ("busy", 4, 3000, 300, 5, 0.7),
+    "3 classes, a bias that all share": ("shared", 3, 2000, 60, 7, 1.0),
+    "4 classes, raters in two camps": ("camps", 4, 3000, 60, 5, 0.5),
+    "3 classes, 200 items, 3 votes": ("spammers", 3, 200, 60, 3, 0.5),
     "2 classes, 5% positive": ("habits", 2, 5000, 100, 5, 0.05),
     "2 classes, misleading items": ("misleading", 2, 3000, 100, 5, 0.3),
 }
@@ -41,9 +47,10 @@ def read_gold(folder):
 
 
 def simulate_crowd(kind, n_classes, n_items, n_raters, n_votes, decay, seed):
-    """Votes from raters of very unequal volume who err in one of five ways, and the truth."""
+    """Votes from raters of very unequal volume who err as `kind` says, and the truth."""
     rng = np.random.default_rng(seed)
     rates = decay ** np.arange(n_classes)
+    rates[-1] *= kind != "unsure"
     truth = rng.choice(n_classes, n_items, p=rates / rates.sum())
     volume = rng.normal(0, 1.3, n_raters)
     raters = np.argsort(-volume - rng.gumbel(size=(n_items, n_raters)))[:, :n_votes].ravel()
@@ -69,6 +76,19 @@ def simulate_crowd(kind, n_classes, n_items, n_raters, n_votes, decay, seed):
             lure = np.eye(n_classes)[(truth + rng.integers(1, n_classes, n_items)) % n_classes]
             slip = rng.beta(0.6, 2.5, n_items)[items, None]
             right = (1 - slip) * right + slip * lure[items]
+        elif kind in ("unsure", "hard"):  # on a hard item, raters guess or pick the last class
+            slip = rng.beta(0.5, 1.5, n_items)[items, None]
+            right = (1 - slip) * right + slip * (np.eye(n_classes)[-1] + 2 / n_classes) / 3
+            skill = np.sqrt(skill)
+        elif kind == "busy":  # half of the busiest raters give nearly every item the same class
+            lazy = ((volume > 1.5) & (rng.random(n_raters) < 0.5))[raters, None]
+            habit = np.eye(n_classes)[rng.integers(0, 2, n_raters)][raters]
+            guess, skill = np.where(lazy, habit, guess), np.where(lazy, 0.1, skill)
+        elif kind == "shared":  # everyone takes the second class for the first half of the time
+            right[truth[items] == 1, :2], skill = 0.5, np.sqrt(skill)
+        elif kind == "camps":  # a third of the raters read some of the first class as the second
+            moved = (rng.random(n_raters) < 1 / 3)[raters] & (rng.random(n_items) < 0.4)[items]
+            right[moved & (truth[items] == 0)], skill = np.eye(n_classes)[1], np.sqrt(skill)
         logits = np.log(skill * right + (1 - skill) * guess + 1e-12)
     labels = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
     return to_annotations(items, raters, labels, n_classes), truth

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 METHODS = ["snorkel", "flyingsquid", "bayesian"]
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"], "1")
+ROOM = {"MARGINAL_ABUSE_MEMORY_GB": "16"}  # the largest table is past the default limit on rows
 
 # The table is written by another process, because a child's peak memory starts at its parent's.
 WRITE = """
@@ -57,7 +58,9 @@ def measure(*args):
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         command = [sys.executable, *map(str, args)]
-        child = subprocess.Popen(command, env=os.environ | ONE_THREAD, stdout=log, stderr=log)
+        child = subprocess.Popen(
+            command, env=os.environ | ONE_THREAD | ROOM, stdout=log, stderr=log
+        )
         _, status, usage = os.wait4(child.pid, 0)
         child.returncode = os.waitstatus_to_exitcode(status)
         if child.returncode:

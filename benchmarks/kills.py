@@ -11,11 +11,14 @@ import json
 import multiprocessing
 import os
 import random
+import secrets
 import signal
 import socket
 import sys
 import tempfile
 import time
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -32,12 +35,18 @@ CONTEXT.set_forkserver_preload(
 
 
 class Journal(Callback):
-    """Appends each training batch's rows to RUN/journal.RANK."""
+    """Appends each training batch's rows to RUN/journal.RANK, and waits where it is told to."""
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
         path = Path(trainer.default_root_dir, f"journal.{trainer.global_rank}")
         with path.open("a") as file:
             print(json.dumps([trainer.current_epoch, batch_idx, batch.row.tolist()]), file=file)
+        while _hold(trainer.default_root_dir, trainer.current_epoch, batch_idx).exists():
+            time.sleep(0.01)
+
+
+def _hold(run, epoch, batch):
+    return Path(f"{run}.hold-{epoch}-{batch}")
 
 
 def journal(run, rank=0):
@@ -55,9 +64,11 @@ def _rank_main(commands, environment):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """It is below the ports that Linux hands out, so no other connection takes it meanwhile."""
+    while True:
+        with socket.socket() as listener, suppress(OSError):
+            listener.bind(("127.0.0.1", port := 20_000 + secrets.randbelow(12_000)))
+            return port
 
 
 def start(commands, world_size):
@@ -105,17 +116,24 @@ def kill_and_resume(run, undisturbed, world_size, number, during_save, seed):
     """Assert that the resumed run saw the right batches and ended with the right weights."""
     chance = random.Random(seed)
     expected = [journal(undisturbed, rank) for rank in range(world_size)]
-    after = chance.randrange(1, len(expected[0]) - 10)
+    after = chance.randrange(1, (latest := len(expected[0]) - 6) - 4)
+    # On a busy machine, the run could otherwise finish before the signal is sent.
+    (hold := _hold(run, *expected[0][latest - 1][:2])).touch()
     command = fit_command(run, every_step=during_save)
     processes = start([command], world_size)
     while len(journal(run)) < after and processes[0].is_alive():
         time.sleep(0.002)
-    while during_save and not list(run.glob(".*.ckpt.*.partial")) and processes[0].is_alive():
-        pass
+    while during_save and not list(run.glob(".*.ckpt.*.partial")):
+        if len(journal(run)) >= latest or not processes[0].is_alive():
+            break
     time.sleep(0 if during_save else chance.uniform(0, 0.02))
     # SIGTERM goes to one rank only, which is the hard case; SIGKILL takes the whole job.
-    for process in [chance.choice(processes)] if number == signal.SIGTERM else processes:
-        os.kill(process.pid, number)
+    if number == signal.SIGTERM:
+        os.kill(chance.choice(processes).pid, number)
+    else:  # stopped first, or one rank could fail over the other's death before its own
+        for sent, process in product((signal.SIGSTOP, number), processes):
+            os.kill(process.pid, sent)
+    hold.unlink()
     assert wait(processes) == [143 if number == signal.SIGTERM else -9] * world_size
 
     saved = 0

@@ -1,4 +1,4 @@
-"""Copy finished studies' figures, tables and plots into docs/results/. No text is copied.
+"""Copy finished studies' figures and tables, and the main one's plot, into docs/results/.
 
 python benchmarks/publish_results.py runs/public
 """
@@ -9,16 +9,9 @@ import json
 import shutil
 from pathlib import Path
 
-from marginal_abuse.reports.study_plots import curves, forest
+from marginal_abuse.reports.study_plots import forest
 
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
-
-
-def plots(summary):
-    """A study with an axis gets its curves, and any other a forest plot for each data set."""
-    if summary["axes"]:
-        return curves(summary)
-    return [(cell["data"], forest(summary, cell)) for cell in summary["cells"]]
 
 
 def main():
@@ -30,8 +23,10 @@ def main():
         for name in ("results.csv", "trials.csv", "tables.md"):
             if (study / name).exists():
                 shutil.copyfile(study / name, target / name)
-        for label, uri in plots(json.loads(path.read_text())):
-            (target / f"{label}.png").write_bytes(base64.b64decode(uri.partition(",")[2]))
+        summary = json.loads(path.read_text())
+        for cell in summary["cells"] if study.name == "public" else ():
+            picture = base64.b64decode(forest(summary, cell).partition(",")[2])
+            (target / f"{cell['data']}.png").write_bytes(picture)
         print(target)
 
 

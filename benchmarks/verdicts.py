@@ -21,14 +21,13 @@ from sklearn.preprocessing import scale
 from marginal_abuse import aggregation, models
 from marginal_abuse.data import Source, assign_splits, load
 from marginal_abuse.data.splits import split_units
-from marginal_abuse.encoding.pretrained import load_pretrained
+from marginal_abuse.encoding.features import TextFeatures
 from marginal_abuse.evaluation.bootstrap import Ranking
 from marginal_abuse.evaluation.intervals import Resampler
 from marginal_abuse.evaluation.metrics import aucs, cross_entropy
 from marginal_abuse.models.spec import TrainingSpec
 from marginal_abuse.study.statistics import Judge
 from marginal_abuse.study.verdict import Evidence, best_of, decide
-from marginal_abuse.training.cache import cached_features
 from marginal_abuse.training.dataset import Batches
 from marginal_abuse.training.frozen import solve
 from marginal_abuse.training.split import Split
@@ -234,9 +233,8 @@ def main():
     votes = assign_splits(load("md_agreement"), Source(split="none"))
     votes = votes.with_items(votes.items.drop("split"))
     votes = votes.with_items(votes.items.with_columns(row=np.arange(votes.n_items)))
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    encoder, tokenizer = load_pretrained(name, "middle_and_last")
-    features = cached_features(encoder, tokenizer, Split.of(votes).inputs(), 256)
+    reader = TextFeatures.load()
+    features, encoder = reader.cached(Split.of(votes).inputs()), reader.encoder
     run, count = {"alarms": (alarms, 200), "regret": (regret, 6)}[options.what]
     run(votes, features, encoder, options.count or count)
 

@@ -12,17 +12,21 @@ from marginal_abuse.files import checked_stdout
 
 PROGRAM = "marginal-abuse"
 COMMANDS = {
-    "demo": "Train and test on a simulated corpus, with no arguments",
+    "demo": "Try it out: train and evaluate a model on simulated data",
     "audit": "Report on the quality of a label file and its raters",
     "aggregate": "Turn votes into one label for each item",
+    "suggest": "List the texts to label next, and those to label again",
+    "budget": "Find out whether to pay for more items or for more votes on each",
     "compare": "Find out which method is best on your data",
     "fit": "Train a model",
-    "validate": "Evaluate a checkpoint on the validation split",
-    "test": "Evaluate a checkpoint on the test split",
-    "predict": "Score texts with a checkpoint",
-    "evaluate": "Choose a threshold; report calibration, slices and fairness",
-    "export": "Write a bundle to deploy",
-    "score": "Stream texts through a bundle",
+    "validate": "Measure a trained model on the validation items",
+    "test": "Measure a trained model on the test items",
+    "predict": "Score texts with a trained model, before it is exported",
+    "evaluate": "Choose the threshold for flagging, and report whether a model is fit to use",
+    "distil": "Teach a small or standard classifier to give a run's scores",
+    "export": "Write a trained model as a bundle, the folder that you deploy",
+    "score": "Score a file of texts with a bundle",
+    "serve": "Score texts over HTTP, also as OpenAI's and Perspective's APIs do",
 }
 _LIGHTNING_COMMANDS = ("fit", "validate", "test", "predict")
 

@@ -57,6 +57,10 @@ class RunFolder:
         """The scores for `val`, `test` or `predict`."""
         return self.path / split / PREDICTIONS
 
+    def shipped(self, split: str) -> Path:
+        """A bundle's scores for the items of a split on which it differs from the checkpoint."""
+        return self.path / split / "shipped.parquet"
+
     def metrics(self, split: str) -> Path:
         return self.path / split / METRICS
 

@@ -11,9 +11,9 @@ import polars as pl
 
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import replacing
+from marginal_abuse.text import FORMULA
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
-_FORMULA = r"^(?:\s*[=+\-@＝＋－＠]|[\t\r])"
 _NUMBER = r"^[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?$"
 _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 _ROWS_AT_ONCE = 250_000
@@ -103,7 +103,7 @@ def _inert(column: pl.Series) -> pl.Series:
     if column.dtype not in (pl.String, pl.Categorical, pl.Enum):
         return column
     text = column.cast(pl.String)
-    formula = text.str.contains(_FORMULA).fill_null(False)
+    formula = text.str.contains(FORMULA).fill_null(False)
     if not formula.any():
         return text
     formula &= ~text.str.contains(_NUMBER).fill_null(False)

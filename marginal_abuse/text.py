@@ -4,6 +4,8 @@ import re
 
 # Control characters, and the marks that reverse the direction of what follows them.
 CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# How a cell starts that a spreadsheet would run as a formula.
+FORMULA = r"^(?:\s*[=+\-@＝＋－＠]|[\t\r])"
 
 
 def mend_surrogates(text: str) -> str:

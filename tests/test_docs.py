@@ -1,30 +1,90 @@
 """The README's commands and the docs' examples run as printed."""
 
+import json
+import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import urlopen
 
+import numpy as np
 import polars as pl
 import pytest
 
-from marginal_abuse.data import simulate
+from marginal_abuse.data import load, simulate
+from marginal_abuse.data.datasets import DATA_SETS
 from marginal_abuse.evaluation import Predictions
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL, EXPORT = "docs/tutorial.md", "ConvAbuseEMNLPfull.csv"
+# A virtual environment with the package installed, to run the tutorial in place of this checkout.
+INSTALLED = os.environ.get("MARGINAL_ABUSE_INSTALLED")
+PROGRAM = [f"{INSTALLED}/bin/marginal-abuse"] if INSTALLED else [sys.executable, ROOT / "main.py"]
+SMALL = {  # no download, and seconds to train
+    "fit": ["--model.encoder=scratch", "--trainer.max_steps=60"],
+    "compare": [
+        *("--model.encoder=scratch", "--trainer.max_epochs=2"),
+        *("--folds=0", "--seeds=1", "--methods", "shared_rater"),
+    ],
+}
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def commands(page):
+def commands(page, program="marginal-abuse"):
     lines = "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines()
-    return [
-        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("marginal-abuse")
-    ]
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith(program)]
+
+
+def simulated_votes():
+    votes = simulate(n_items=400, n_raters=8, prevalence=0.45).annotations
+    return votes.items.select("item", "text")[votes.item_index].with_columns(
+        rater=votes.rater_index, label=votes.label_index
+    )
+
+
+def write_export():
+    """Simulated votes in the tutorial's columns, with texts so plain that a tiny model learns."""
+    votes = simulated_votes()
+    grade = pl.col("label") * -2 + 1 - pl.col("rater") % (2 + pl.col("label"))
+    abusive = pl.col("label").mean().over("item") >= 0.5
+    votes.select(
+        annotator_id="rater",
+        conv_id="item",
+        **{name: pl.lit("Go on.") for name in ("prev_agent", "prev_user", "agent")},
+        user=pl.when(abusive).then(pl.lit("you useless idiot ")).otherwise(pl.lit("thanks "))
+        + pl.col("text"),
+        **{f"is_abuse.{k}": (grade == k).cast(int) for k in (1, 0, -1, -2, -3)},
+    ).write_csv(EXPORT)
+
+
+@contextmanager
+def served(command):
+    """Start the server on a free port, and yield its address."""
+    with subprocess.Popen(
+        [*PROGRAM, *command, "--port=0"], stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            log = ""
+            while not (found := re.search(r"http://127\.0\.0\.1:\d+", log)):
+                log += (line := server.stderr.readline())
+                assert line, log
+            yield found[0]
+        finally:
+            server.terminate()
+
+
+def post(url, body):
+    with urlopen(url, body.encode(), timeout=60) as response:
+        return json.load(response)
 
 
 @pytest.fixture(autouse=True)
@@ -33,20 +93,87 @@ def _in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
 
-def test_the_readmes_commands(cli):
-    votes = simulate(n_items=400, n_raters=8, prevalence=0.3).annotations
-    votes.items.select("item", "text")[votes.item_index].with_columns(
-        rater=votes.rater_index, label=pl.Series(["fine", "toxic"]).gather(votes.label_index)
-    ).write_csv("labels.csv")
-    Path("new_texts.csv").write_text("id,text\na,hello there\nb,\n")
-    small = {"fit": ["--model.encoder=scratch"]}  # no download, and seconds to train
-    small["compare"] = [*small["fit"], "--seeds=1", "--methods", "majority", "shared_rater"]
-    for command in commands("README.md"):
-        result = cli(*command, *small.get(command[0], []))
+@pytest.fixture
+def run(cli, monkeypatch):
+    """Run a page's command at a small size, and return what it prints."""
+    if INSTALLED:
+        monkeypatch.delenv("PYTHONPATH", raising=False)
+        where = [f"{INSTALLED}/bin/python", "-c", "import marginal_abuse as m; print(m.__file__)"]
+        assert subprocess.check_output(where, text=True).startswith(INSTALLED)
+
+    def run(command):
+        command = [*command, *SMALL.get(command[0], [])]
+        if INSTALLED:
+            return subprocess.check_output([*PROGRAM, *command], text=True)
+        result = cli(*command)
         assert result.status == 0, (command, result.err)
-    assert Path("audit/report.html").exists()
-    assert Path("study/report.html").exists()
-    assert pl.read_csv("scores.csv")[:, 0].to_list() == ["a", "b"]
+        return result.out
+
+    return run
+
+
+def test_the_readmes_commands(run):
+    names = pl.col("label").replace_strict({0: "fine", 1: "toxic"})
+    simulated_votes().with_columns(names).write_csv("labels.csv")
+    for command in commands("README.md"):
+        if command[0] == "serve":
+            with served(command) as url:
+                answer = post(f"{url}/score", '{"texts": ["hello there"]}')
+        else:
+            run(command)
+    assert 0 < answer["results"][0]["probability"] < 1
+    for folder in ("audit", "study", "run/evaluation"):
+        assert Path(folder, "report.html").exists()
+
+
+def test_the_tutorial_goes_from_the_export_to_a_server(run):
+    write_export()
+    for name, language in (("labels.yaml", "yaml"), ("new.csv", "csv")):
+        Path(name).write_text(*blocks(TUTORIAL, language))
+    *steps, serve = commands(TUTORIAL)
+    printed = {command[0]: run(command) for command in steps}
+    for folder in ("audit", "study", "run/evaluation"):
+        assert Path(folder, "report.html").exists()
+
+    _, (address, _, body) = commands(TUTORIAL, "curl")
+    assert str(urlsplit(address).port) == serve[-1]
+    with served(serve) as url:
+        answers = pl.DataFrame(post(url + urlsplit(address).path, body)["results"])
+    scores = pl.read_csv(printed["score"].encode())
+    assert scores["item"].to_list() == ["a", "b"]
+    assert answers["flagged"].to_list() == scores["flagged"].to_list() == [False, True]
+    np.testing.assert_allclose(answers["probability"], scores["probability"], atol=1e-5)
+
+
+def test_the_tutorial_reads_the_real_export_as_it_says(real_data):
+    url = f"{DATA_SETS['convabuse_full'].url}/{EXPORT}"
+    assert commands(TUTORIAL, "curl")[0] == ["-O", url]
+    assert url.removesuffix(EXPORT) in (ROOT / "examples/tutorial.py").read_text()
+    Path(EXPORT).symlink_to(real_data / "convabuse_full" / EXPORT)
+    Path("labels.yaml").write_text(*blocks(TUTORIAL, "yaml"))
+    votes = load("labels.yaml")
+    read = f"Read {votes.n_votes:,} votes by {votes.n_raters} raters on {votes.n_items:,} items."
+    assert read in (ROOT / TUTORIAL).read_text()
+
+
+def test_the_tutorial_as_a_script(run):
+    write_export()
+    source = (ROOT / "examples/tutorial.py").read_text()
+    for full, small in (
+        ("sentence-transformers/all-MiniLM-L6-v2", "scratch"),
+        ('out="study"', 'out="study", methods=["shared_rater"], folds=0'),
+        ('out="run"', 'out="run", settings={"trainer.max_steps": 40}'),
+    ):
+        assert source.count(full) == 1
+        source = source.replace(full, small)
+    Path("small.py").write_text(source + 'Path("answer.json").write_text(json.dumps(answer))')
+    if INSTALLED:
+        subprocess.run([f"{INSTALLED}/bin/python", "small.py"], check=True)
+    else:
+        runpy.run_path("small.py")
+    assert len(json.loads(Path("answer.json").read_text())["results"]) == 2
+    for folder in ("audit", "study", "run/evaluation"):
+        assert Path(folder, "report.html").exists()
 
 
 def test_a_notebook_goes_from_a_pandas_frame_to_scores_with_no_flags(capsys):

@@ -41,6 +41,25 @@ def test_each_command_has_help(cli, command):
     assert f"marginal-abuse {command}" in result.out
 
 
+@pytest.mark.parametrize(
+    ("args", "start"),
+    [
+        (("distil", "run", "--epochs", "two"), "--epochs cannot be 'two'.\n"),
+        (("serve", "bundle", "--port", "localhost:80"), "--port cannot be 'localhost:80'.\n"),
+        (("serve", "bundle", "--threshold", "{a: b}"), "--threshold cannot be \"{'a': 'b'}\".\n"),
+        (
+            ("serve", "bundle", "--threshold", "{a:0.3}"),
+            "--threshold cannot be '{a:0.3}'. Put a space after each colon.\n",
+        ),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_named_without_pythons_types(cli, args, start):
+    result = cli(*args)
+    assert result.status == 2
+    assert result.err.startswith(f"error: {start}")
+    assert "<class" not in result.err
+
+
 def test_the_three_spellings_are_one_program():
     script = Path(sys.executable).with_name("marginal-abuse")
     programs = [

@@ -1,6 +1,8 @@
 """Signs that a label model's output should not be trusted."""
 
-from collections.abc import Iterator
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +13,8 @@ from marginal_abuse.aggregation.majority import VoteShare
 from marginal_abuse.data.annotations import Annotations
 from marginal_abuse.errors import listed
 
+logger = logging.getLogger(__name__)
+
 RATE_RATIO = 1.5  # a class's share may grow or shrink by this factor
 RATE_GAP = 0.15  # or by this share of all items
 FEW_ITEMS = 5  # a shift of fewer items than this is no pattern
@@ -20,6 +24,11 @@ LONE_SHARE = 0.5
 FEW_SHARED_VOTES = 10
 STRANDED_SHARE = 0.1
 _UNCONVERGED = "The model reached its step limit before it converged. Raise its `n_iter` setting."
+_SHIFTED = (
+    " The model may be correcting strict or lenient raters, or it may have misjudged them. Read "
+    "some of the items on which the two differ, and use majority vote if you side with it."
+)
+_SHARE_MORE = "Have several raters label the same items, or use majority vote."
 
 Ints = NDArray[np.int64]
 
@@ -29,8 +38,8 @@ class Alarm:
     """A warning about one aggregation.
 
     Attributes:
-        kind: `prevalence`, `overturned`, `convergence` or `overlap`.
-        message: What was found, in a sentence or two.
+        kind: `prevalence`, `overturned`, `convergence`, `overlap`, or a model's own kind.
+        message: What was found, its likely cause, and what to do.
     """
 
     kind: str
@@ -48,7 +57,21 @@ def find_alarms(annotations: Annotations, model: LabelModel, probabilities: Floa
         "convergence": [] if model.converged else [_UNCONVERGED],
         "overlap": _overlap(annotations),
     }
-    return [Alarm(kind, message) for kind, messages in checks.items() for message in messages]
+    found = {kind: message for kind, messages in checks.items() for message in messages}
+    return [Alarm(*alarm) for alarm in model.review_alarms(found).items()]
+
+
+def log_alarms(alarms: Mapping[str, Sequence[Alarm]], question: str = "") -> None:
+    """Warn of each method's alarms. An alarm or advice that several share is printed once."""
+    methods = defaultdict(list)
+    for method, own in alarms.items():
+        for alarm in own:
+            methods[alarm.message].append(method)
+    advised = False
+    for message, names in methods.items():
+        shown = message.replace(_SHIFTED, "") if advised else message
+        advised |= _SHIFTED in message
+        logger.warning("%s%s: %s", ", ".join(names), question and f" on {question!r}", shown)
 
 
 def _tallies(annotations: Annotations, counts: Ints, labels: Ints) -> tuple[list[str], Ints]:
@@ -90,7 +113,7 @@ def _prevalence(annotations: Annotations, counts: Ints, labels: Ints) -> Iterato
         yield (
             f"The model gives {titles[worst]} to {found[worst] / n_items:.1%} of the items, and "
             f"{'the median' if annotations.ordered else 'majority'} vote to "
-            f"{voted[worst] / n_items:.1%}{ties}. Read some of the items on which they differ."
+            f"{voted[worst] / n_items:.1%}{ties}.{_SHIFTED}"
         )
 
 
@@ -106,7 +129,9 @@ def _overturned(annotations: Annotations, counts: Ints, labels: Ints) -> Iterato
     if (lost > OVERTURNED_SHARE * had).any():
         yield (
             f"The model overturns {overturned.sum():,} of {unanimous.sum():,} unanimous items: "
-            f"{listed(annotations.items['item'].filter(overturned), 3)}."
+            f"{listed(annotations.items['item'].filter(overturned), 3)}. It has too little "
+            "trust in their raters to follow them. Read these items, and use majority vote if the "
+            "raters were right."
         )
 
 
@@ -118,17 +143,18 @@ def _overlap(annotations: Annotations) -> Iterator[str]:
     if thin_share > LONE_SHARE:
         yield (
             f"Raters overlap too little to be judged: {thin_share:.0%} of the votes come from "
-            f"raters who share fewer than {FEW_SHARED_VOTES} items with anyone."
+            f"raters who share fewer than {FEW_SHARED_VOTES} items with anyone. {_SHARE_MORE}"
         )
     elif (lone_share := (n_votes == 1).mean()) > LONE_SHARE:
         yield (
             f"Raters overlap little: {lone_share:.0%} of the items have one vote, so what the "
-            "model knows about the raters comes from the rest."
+            f"model knows about the raters comes from the rest. {_SHARE_MORE}"
         )
     elif (teams := _team_shares(annotations)).max() < 1 - STRANDED_SHARE:
         yield (
             f"The raters form {len(teams):,} groups with no item in common, so the model cannot "
-            "tell a strict group from one that was given different items."
+            "tell a strict group from one that was given different items. Have some items "
+            "labelled by raters from every group, or use majority vote."
         )
 
 

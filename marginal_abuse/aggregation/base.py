@@ -21,7 +21,8 @@ class LabelModel(ABC):
     """What an aggregator learnt about the raters.
 
     A subclass supplies `predict_proba`, and keeps each constructor argument as an attribute of
-    the same name, as a dataclass does. `state` stores those: plain values and NumPy arrays.
+    the same name, as a dataclass does. `state` stores those: plain values, NumPy arrays and other
+    label models.
 
     Attributes:
         converged: False if fitting reached its step limit while the estimates still moved.
@@ -43,6 +44,14 @@ class LabelModel(ABC):
         By default these are the rates expected under the model's own class probabilities.
         """
         return agreement_table(annotations, self.predict_proba(annotations))
+
+    def review_alarms(self, found: dict[str, str]) -> dict[str, str]:
+        """Add this model's own alarms to the general ones, or drop any. Each is kind: message."""
+        return found
+
+    def remarks_on(self, annotations: Annotations) -> list[str]:
+        """What a user should hear about this model's labels, even when nothing is wrong."""
+        return []
 
     def state(self) -> dict[str, Any]:
         """The model as plain values, fit for JSON and for a weights-only checkpoint."""
@@ -82,7 +91,16 @@ def hard_labels(probabilities: Floats, ordered: bool = False) -> NDArray[np.int6
     return probabilities.shape[1] - 1 - leading(probabilities)[::-1].argmax(axis=0)
 
 
-def median_range(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def overturned(annotations: Annotations, probabilities: Floats) -> NDArray[np.bool_]:
+    """The items whose label the vote could not give them, whichever way its ties went."""
+    labels, counts = hard_labels(probabilities, annotations.ordered), annotations.class_counts()
+    if annotations.ordered:
+        lowest, highest = median_range(counts)
+        return (labels < lowest) | (labels > highest)
+    return ~leading(counts.astype(np.float64))[labels, np.arange(len(labels))]
+
+
+def median_range(counts: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Each item's lower and upper middle vote. They differ where the median is tied."""
     return counts.shape[1] - 1 - median(counts[:, ::-1]), median(counts)
 
@@ -95,14 +113,17 @@ def leading(scores: Floats) -> NDArray[np.bool_]:
 
 
 def agreement_table(annotations: Annotations, probabilities: Floats) -> pl.DataFrame:
-    """The rater table that follows from taking these class probabilities as the truth."""
+    """The rater table that follows from taking these class probabilities as the truth.
+
+    An item whose row is all zeros judges nobody.
+    """
     items, raters, labels = annotations.item_index, annotations.rater_index, annotations.label_index
-    right = probabilities[items, labels]
-    rates = {"accuracy": np.bincount(raters, right) / annotations.votes_per_rater()}
-    if annotations.is_binary:
-        for name, label in (("sensitivity", 1), ("specificity", 0)):
-            seen = np.bincount(raters, probabilities[items, label])
-            with np.errstate(invalid="ignore"):  # a rater may have seen no item of the class
+    right, judged = probabilities[items, labels], probabilities.sum(axis=1)[items] > 0
+    with np.errstate(invalid="ignore"):  # a rater may have seen no item, or none of a class
+        rates = {"accuracy": np.bincount(raters, right) / np.bincount(raters, judged)}
+        if annotations.is_binary:
+            for name, label in (("sensitivity", 1), ("specificity", 0)):
+                seen = np.bincount(raters, probabilities[items, label])
                 rates[name] = np.bincount(raters, right * (labels == label)) / seen
     return rates_table(annotations, rates)
 
@@ -117,6 +138,8 @@ def rates_table(annotations: Annotations, rates: Mapping[str, Any]) -> pl.DataFr
 def _to_plain(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return {"__array__": value.tolist()}
+    if isinstance(value, LabelModel):
+        return {"__model__": value.state()}
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Mapping):
@@ -137,4 +160,6 @@ def _from_plain(value: Any) -> Any:
         return value
     if value.keys() == {"__array__"}:
         return np.array(value["__array__"])
+    if value.keys() == {"__model__"}:
+        return LabelModel.from_state(value["__model__"])
     return {key: _from_plain(inner) for key, inner in value.items()}

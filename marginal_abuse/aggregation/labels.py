@@ -107,7 +107,8 @@ def aggregate_votes(
     The method is fitted on each question by itself. One on which it cannot run gets no labels.
     """
     source = Source.of(data, **source_fields)
-    if gold is None and method == "bayesian":  # a data config's gold is no mistake for the others
+    # A data config's gold is no mistake for the other methods.
+    if gold is None and method in ("bayesian", "with_text"):
         gold = source.gold
     refuse_overwriting([source.path, source.texts, gold], [out, rater_table])
 
@@ -125,6 +126,8 @@ def aggregate_votes(
         known = None if gold is None else _gold_table(votes)
         if known is not None:  # it names classes, which must not be read as the file's values
             votes = replace(votes, report=ReadReport())
+        if name and method == "with_text":  # so that its reports can be told apart
+            logger.info("Question %r:", name)
         try:
             results[name] = aggregate(build(priors.get(name), known), votes, question=name)
         except UserError as error:

@@ -3,13 +3,13 @@
 import inspect
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from marginal_abuse.aggregation.alarms import Alarm, find_alarms
+from marginal_abuse.aggregation.alarms import Alarm, find_alarms, log_alarms
 from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
 from marginal_abuse.aggregation.bayesian import Bayesian
 from marginal_abuse.aggregation.crowdkit import MODELS, CrowdKit
@@ -31,15 +31,18 @@ METHODS: dict[str, Callable[..., Aggregator]] = {
     "bayesian": Bayesian,
     **{name: partial(CrowdKit, name) for name in MODELS},
 }
+# Methods that need an encoder are plug-ins, so that this package needs no torch.
+PLUG_INS = {"with_text": "marginal_abuse.labelling.WithText"}
 
 
 @dataclass(frozen=True, eq=False)
 class Aggregation:
-    """A fitted model, its [items, classes] probabilities, and the alarms that they set off."""
+    """A fitted model, its [items, classes] probabilities, their alarms, and its own remarks."""
 
     model: LabelModel
     probabilities: Floats
     alarms: list[Alarm]
+    remarks: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         headline = f"{len(self.probabilities):,} items labelled by {self.model!r}"
@@ -48,11 +51,11 @@ class Aggregation:
 
 def get_aggregator(method: str, /, **settings: Any) -> Aggregator:
     """Build the aggregator that a short name or a class path stands for."""
-    if method not in METHODS and "." not in method:
+    if method not in (names := [*METHODS, *PLUG_INS]) and "." not in method:
         raise UserError(
-            f"There is no method {method!r}. Give a class path or one of {listed(METHODS, 20)}."
+            f"There is no method {method!r}. Give a class path or one of {listed(names, 20)}."
         )
-    build = METHODS.get(method) or import_class(method, Aggregator)
+    build = METHODS.get(method) or import_class(PLUG_INS.get(method, method), Aggregator)
     if inspect.isabstract(build):
         raise UserError(f"{method!r} has no `fit` method.")
     signature = inspect.signature(build)
@@ -65,9 +68,12 @@ def get_aggregator(method: str, /, **settings: Any) -> Aggregator:
 
 
 def aggregate(
-    aggregator: Aggregator, annotations: Annotations, *, question: str = ""
+    aggregator: Aggregator, annotations: Annotations, *, question: str = "", quiet: bool = False
 ) -> Aggregation:
-    """Fit an aggregator, label the same items, and log any alarm, naming the `question`."""
+    """Fit an aggregator, label the same items, and log any alarm, naming the `question`.
+
+    With `quiet`, the alarms are only returned, for a caller who would otherwise repeat them.
+    """
     name = type(aggregator).__name__
     if not annotations.n_votes:
         raise UserError("There are no votes to aggregate.")
@@ -81,6 +87,9 @@ def aggregate(
     if not ((probabilities >= 0).all() and np.allclose(probabilities.sum(axis=1), 1, atol=1e-4)):
         raise UserError(f"{name} gave rows that are not probabilities which sum to 1.")
     alarms = find_alarms(annotations, model, probabilities)
-    for alarm in alarms:
-        logger.warning("%s%s: %s", name, question and f" on {question!r}", alarm.message)
-    return Aggregation(model, probabilities, alarms)
+    result = Aggregation(model, probabilities, alarms, model.remarks_on(annotations))
+    if not quiet:
+        for remark in result.remarks:
+            logger.info("%s", remark)
+        log_alarms({name: alarms}, question)
+    return result

@@ -12,6 +12,8 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
+_MOST_CLASSES = 5  # that stand for a vote in a correlation
+
 
 def krippendorff_alpha(annotations: Annotations) -> float | None:
     """Krippendorff's alpha: 1 − observed / expected disagreement. It is ordinal for grades.
@@ -104,6 +106,16 @@ def uses_one_class(annotations: Annotations) -> Mask:
     last = np.zeros(annotations.n_raters, dtype=np.int32)
     last[annotations.rater_index] = annotations.label_index
     return per_rater(annotations, annotations.label_index != last[annotations.rater_index]) == 0
+
+
+def vote_features(annotations: Annotations, among: Mask) -> list[np.ndarray]:
+    """Votes as numbers from 0 to 1: their height on a scale, or each common class, in turn."""
+    labels = annotations.label_index
+    if annotations.ordered:
+        return [labels / max(annotations.n_classes - 1, 1)]
+    volume = np.bincount(labels[among], minlength=annotations.n_classes)
+    classes = np.argsort(-volume, kind="stable")[: 1 if len(volume) <= 2 else _MOST_CLASSES]
+    return [labels == k for k in classes]
 
 
 def divide_or_nan(part: Floats, whole: Floats) -> Floats:

@@ -5,15 +5,27 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from marginal_abuse.audit.candidates import LEAST_ITEMS
 from marginal_abuse.audit.verdicts import FALSE_ALARM
 from marginal_abuse.errors import listed
+from marginal_abuse.evaluation.gap_words import describe
 from marginal_abuse.evaluation.metrics import LEAST_POSITIVES
 
 _AGREEMENT = (  # by the least alpha. The first two bounds are Krippendorff's own.
     (0.8, "good", "Raters agree well", ""),
     (0.667, "good", "Raters agree fairly well", ""),
-    (0.2, "note", "Raters often disagree", " One vote is a weak label here."),
-    (-float("inf"), "problem", "Raters barely agree", " Check the guidelines and the data."),
+    (
+        0.2,
+        "note",
+        "Raters often disagree",
+        " A single vote is unreliable here, so collect several.",
+    ),
+    (
+        -float("inf"),
+        "problem",
+        "Raters barely agree",
+        " Check the guidelines, and the columns read.",
+    ),
 )
 _TIES = {
     "binary": "counts as positive",
@@ -21,20 +33,38 @@ _TIES = {
     "grades": "between the two middle votes goes to the higher grade",
 }
 _NOTABLE_SHARE = 0.05
+_LEAST_FOR_ALPHA = 10  # items with a vote for anything but the commonest answer
+_MOSTLY = 0.9
+
+EXCLUDING = (
+    "To train without flagged raters, give `fit` --data.exclude_raters flagged, or name those you "
+    'choose: --data.exclude_raters "[a,b]".'
+)
 
 Summary = Mapping[str, Any]
 
 
 class Finding(NamedTuple):
-    topic: str  # rare, raters, groups, gold, leaks, agreement, data or aggregators
+    topic: str  # such as raters, candidates, rater_groups, gold, leaks or agreement
     level: str  # problem, note or good
     headline: str
     detail: str  # its figures, and what to do about it
 
 
+CANNOT_JUDGE = Finding(
+    "raters",
+    "note",
+    "The raters cannot be judged",
+    "They labelled too few of the same items, or agree too little on those. Have several raters "
+    "label the same items.",
+)
+
+
 def list_findings(summary: Summary, raters: pl.DataFrame) -> list[Finding]:
     """The findings, problems first."""
     findings = [
+        *_candidates(summary),
+        *_rater_groups(summary),
         *_rare(summary),
         *_groups(summary),
         *_raters(summary, raters),
@@ -50,6 +80,46 @@ def list_findings(summary: Summary, raters: pl.DataFrame) -> list[Finding]:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _candidates(summary: Summary) -> Iterator[Finding]:
+    tested = {name: own for name, own in summary["candidates"].items() if own["n_raters"]}
+    if untested := [name for name in summary["candidates"] if name not in tested]:
+        detail = (
+            f"The test takes {LEAST_ITEMS} items that were labelled by the candidate, by one and "
+            "the same rater, and by at least one other rater."
+        )
+        yield Finding("candidates", "note", f"{listed(untested)} cannot be tested", detail)
+    if not tested:
+        return
+    passed = [name for name in tested if tested[name]["passed"]]
+    failed = [name for name in tested if name not in passed]
+    detail = "".join(
+        f"{outcome}: {listed(names, 20)}. "
+        for outcome, names in (("Passed", passed), ("Not passed", failed))
+        if names
+    )
+    detail += (
+        "A candidate passes if it is shown to be about as close to the other raters as at least "
+        f"half of the raters are, with an epsilon of {next(iter(tested.values()))['epsilon']:g}."
+    )
+    if any(own["n_raters"] < 3 for own in tested.values()):
+        detail += " Fewer than three raters could be compared, which makes the result weak."
+    headline = f"{len(passed)} of {counted(len(tested), 'candidate')} could stand in for a rater"
+    yield Finding("candidates", "note", headline, detail)
+    if empty := [name for name in passed if tested[name]["constant_passes"]]:
+        yield Finding(
+            "candidates",
+            "problem",
+            "A candidate's pass says little on these items",
+            f"Always giving the commonest answer would pass too, on the items of {listed(empty)}. "
+            "Test on items among which the other answers are common, or lower --epsilon.",
+        )
+
+
+def _rater_groups(summary: Summary) -> Iterator[Finding]:
+    for column, rows in summary["rater_groups"].items():
+        yield Finding("rater_groups", "note", *describe(column, rows, summary["kind"]))
 
 
 def _rare(summary: Summary) -> Iterator[Finding]:
@@ -79,7 +149,7 @@ def _groups(summary: Summary) -> Iterator[Finding]:
         if group["mean_grade"] is not None:
             votes = f" gives a mean grade of {group['mean_grade']:.2f}, where the lowest is 0"
         detail += f"Group {group['group']} ({listed(group['raters'], 3)}){votes}. "
-    detail += "The difference is systematic, not noise: decide whose view the model should learn."
+    detail += "They hold different views, so decide whose view the model should learn."
     yield Finding("groups", "note", f"The raters form {len(groups)} consistent groups", detail)
 
 
@@ -87,7 +157,7 @@ def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[Finding]:
     verdicts, flagged = summary["verdicts"], raters.filter("flagged")
     unclear, suspects = verdicts["unclear"], verdicts["suspect"]
     rest = (
-        f" Some evidence, too weak for a flag, is against {counted(suspects, 'rater')}."
+        f" {counted(suspects, 'rater')} may be poor, but the evidence is too thin for a flag."
         if suspects
         else ""
     )
@@ -101,15 +171,15 @@ def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[Finding]:
             "problem",
             f"{len(flagged):,} of {len(raters):,} raters {'is' if len(flagged) == 1 else 'are'} "
             f"flagged ({', '.join(f'{n:,} {kind}' for kind, n in kinds.rows())})",
-            f"Review {listed(flagged['rater'].reverse(), 3)}, who cast {share:.1%} of the votes."
-            + rest,
+            f"Review {listed(flagged['rater'].reverse(), 3)}, who cast {share:.1%} of the votes. "
+            f"{EXCLUDING}{rest}",
         )
     elif unclear == len(raters):
-        detail = "Too few votes fall on shared items, or too few of those agree."
-        yield Finding("raters", "note", "The raters cannot be judged", detail)
+        yield CANNOT_JUDGE
     else:
         if (leaning := verdicts["strict"] + verdicts["lenient"]) and summary["kind"] == "binary":
-            rest = f" Strict or lenient, but consistent: {counted(leaning, 'rater')}." + rest
+            are = f"{counted(leaning, 'rater')} {'is' if leaning == 1 else 'are'}"
+            rest = f" {are} strict or lenient, which is no reason for a flag.{rest}"
         detail = rest.strip() or "Each follows the others' votes closely enough."
         yield Finding("raters", "good", "No rater is flagged", detail)
 
@@ -183,7 +253,7 @@ def leak_findings(summary: Summary) -> Iterator[Finding]:
             "problem" if worst >= 0.01 else "note",
             f"{'Texts' if worst >= 0.01 else 'A few texts'} leak across splits",
             f"Training also holds {' and '.join(counts)}{same}, "
-            "which can flatter a model's scores.",
+            "so a model may look better on them than it is.",
         )
 
 
@@ -199,6 +269,17 @@ def _agreement(summary: Summary) -> Iterator[Finding]:
         return
     _, level, words, advice = next(grade for grade in _AGREEMENT if alpha >= grade[0])
     name = "Krippendorff's ordinal alpha" if summary["kind"] == "grades" else "Krippendorff's alpha"
+    usual, n_other = summary["commonest_share"], summary["n_with_other_answer"]
+    # Alpha rests on the votes for the rarer answers, however many the others are.
+    if level != "good" and n_other < _LEAST_FOR_ALPHA:
+        level, words = "note", "Too few votes differ to measure agreement"
+        advice = (
+            f" That says little here: {usual:.0%} of the votes give the same answer, and any other "
+            f"answer appears on only {counted(n_other, 'item')}."
+        )
+    elif level == "problem" and usual >= _MOSTLY:
+        words = "Raters agree on the usual answer, but rarely on the exceptions"
+        advice = f" {usual:.0%} of the votes give the same answer.{advice}"
     detail = f"{name} is {alpha:z.2f}, where 0 is chance and 1 is perfect.{advice}"
     yield Finding("agreement", level, words, detail)
 
@@ -217,7 +298,7 @@ def _data(summary: Summary) -> Iterator[Finding]:
         detail = f"A tie {_TIES[summary['kind']]}, and one more vote would settle it."
         yield Finding("data", "note", f"{tied / n_items:.0%} of the items are tied", detail)
     if _NOTABLE_SHARE * n_items <= (single := summary["n_single_vote"]) < n_items:
-        detail = "Nothing checks their labels, and they say nothing of their raters."
+        detail = "No second vote confirms their labels, so they cannot help to judge a rater."
         yield Finding("data", "note", f"{single / n_items:.0%} of the items have one vote", detail)
 
 
@@ -226,7 +307,10 @@ def _aggregators(summary: Summary) -> Iterator[Finding]:
     alarmed = [trial["method"] for trial in trials if trial["alarms"]]
     failed = [trial["method"] for trial in trials if trial["error"]]
     if alarmed:
-        detail = f"Read the alarms before you use the labels of {', '.join(alarmed)}."
+        detail = (
+            "An aggregator turns votes into labels, and an alarm says why its labels may be wrong. "
+            f"Read the alarms before you use {', '.join(alarmed)}."
+        )
         headline = f"{counted(len(alarmed), 'aggregator')} set off an alarm"
         yield Finding("aggregators", "note", headline, detail)
     if failed:

@@ -14,17 +14,23 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
-from scipy.special import logit
 
-from marginal_abuse.audit.agreement import Floats, Ints, Mask, divide_or_nan, per_rater
+from marginal_abuse.audit.agreement import (
+    Floats,
+    Ints,
+    Mask,
+    divide_or_nan,
+    per_rater,
+    vote_features,
+)
+from marginal_abuse.audit.latent import Thresholds
 from marginal_abuse.data.annotations import Annotations
 
 MIN_VOTES = 30  # on shared items; fewer cannot place a rater
 MAX_LIKENESS = 0.8
 MIN_LIKENESS = -0.5  # below this, one side has swapped the labels
 _SURE = 3.0  # standard errors
-_CLEAR_GAP = 5.0  # standard deviations; the two halves of a bell curve lie 2.7 apart
-_MOST_CLASSES = 5
+_MAX_LATENT_LIKENESS, _LATENT_SURE = 0.9, 2.5
 _MOST_GROUPS = 8
 
 
@@ -97,41 +103,19 @@ def _split(annotations: Annotations, members: Mask) -> tuple[Mask, Mask] | None:
     if not MIN_LIKENESS < likeness < min(MAX_LIKENESS, 1 - _SURE * error):
         return None
     sides = _settle(votes, sides, margin=2.0)
-    if not sides or _one_scale(annotations, sides, _likeness(votes, *sides)[0]):
+    if not sides:
         return None
-    return sides
-
-
-def _one_scale(annotations: Annotations, sides: tuple[Mask, Mask], likeness: float) -> bool:
-    """Whether the sides may be just the two ends of a smooth range from lenient to strict.
-
-    On borderline items, strict raters agree with each other and so do lenient ones. With one view
-    and thresholds that lie d apart in log-odds, simulated likeness stays above exp(−d/3). Such
-    sides count as groups only if a clear gap parts them.
-    """
-    first = _features(annotations, np.ones(annotations.n_votes, dtype=bool))[0]
-    odds = logit((per_rater(annotations, first) + 0.5) / (annotations.votes_per_rater() + 1))
-    one, other = (odds[side] for side in sides)
-    gap = abs(one.mean() - other.mean())
-    spread = np.sqrt((one.var(ddof=1) + other.var(ddof=1)) / 2)
-    return bool(likeness > np.exp(-gap / 3) and gap < _CLEAR_GAP * spread)
-
-
-def _features(annotations: Annotations, among: Mask) -> list[np.ndarray]:
-    """Votes as numbers from 0 to 1: their height on a scale, or each common class, in turn."""
-    labels = annotations.label_index
-    if annotations.ordered:
-        return [labels / max(annotations.n_classes - 1, 1)]
-    volume = np.bincount(labels[among], minlength=annotations.n_classes)
-    classes = np.argsort(-volume, kind="stable")[: 1 if len(volume) <= 2 else _MOST_CLASSES]
-    return [labels == k for k in classes]
+    # On borderline items, strict raters agree with each other and so do lenient ones. That alone
+    # is no difference of view, so the sides must also differ once their thresholds are allowed for.
+    likeness, error = _likeness(votes, *sides, Thresholds.of(annotations))
+    return sides if likeness < min(_MAX_LATENT_LIKENESS, 1 - _LATENT_SURE * error) else None
 
 
 def _standardise(annotations: Annotations, members: Mask) -> tuple[_Votes, Mask]:
     items, raters = annotations.item_index, annotations.rater_index
     keep = members[raters] & (np.bincount(items, members[raters])[items] > 1)
     n_votes = per_rater(annotations, keep)
-    features, divisor = _features(annotations, keep), np.maximum(n_votes, 1)
+    features, divisor = vote_features(annotations, keep), np.maximum(n_votes, 1)
     means = [per_rater(annotations, keep * values) / divisor for values in features]
     squares = sum(keep * (x - mean[raters]) ** 2 for x, mean in zip(features, means, strict=True))
     deviation = np.sqrt(per_rater(annotations, np.asarray(squares)) / divisor)
@@ -209,14 +193,20 @@ def _error(votes: _Votes, side: Mask, weight: Floats) -> Floats:
     return np.sqrt(variance + 1e-9) / weight
 
 
-def _likeness(votes: _Votes, one: Mask, other: Mask) -> tuple[float, float]:
-    """Two sides' likeness and its standard error, by a jackknife over blocks of items."""
+def _likeness(
+    votes: _Votes, one: Mask, other: Mask, thresholds: Thresholds | None = None
+) -> tuple[float, float]:
+    """Two sides' likeness and its standard error, by a jackknife over blocks of items.
+
+    With the raters' `thresholds`, it is the likeness of their impressions, not of their votes.
+    """
     blocks = 40
     block = np.random.default_rng(1).integers(blocks, size=votes.present.shape[0])
     correlations = []
     for pair in ((one, other), (one, one), (other, other)):
         sums = [np.bincount(block, values, blocks) for values in votes.by_item(*pair)]
-        correlations.append(divide_or_nan(*(total.sum() - total for total in sums)))
+        found = divide_or_nan(*(total.sum() - total for total in sums))
+        correlations.append(thresholds.latent(found, *pair) if thresholds else found)
     between, *within = correlations
     if not (np.array(within) > 0).all():
         return 1.0, np.inf

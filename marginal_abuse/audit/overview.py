@@ -6,7 +6,14 @@ from typing import Any
 import polars as pl
 
 from marginal_abuse.aggregation.labels import side_by_side
-from marginal_abuse.audit.findings import Finding, Summary, counted, leak_findings
+from marginal_abuse.audit.findings import (
+    CANNOT_JUDGE,
+    EXCLUDING,
+    Finding,
+    Summary,
+    counted,
+    leak_findings,
+)
 from marginal_abuse.data import Questions
 from marginal_abuse.errors import listed
 
@@ -44,10 +51,48 @@ def overview(
         "context": list(questions.first.context),
         "leaks": leaks,
         "flagged_raters": flags.sort(-pl.col("len").cast(int), "skill", "rater")["rater"].to_list(),
+        "candidates": _over_questions(summaries),
     }
-    findings = [*_raters(summary, raters), *leak_findings(summary), *_questions(summaries)]
+    findings = [
+        *_candidates(summary),
+        *_raters(summary, raters),
+        *leak_findings(summary),
+        *_questions(summaries),
+    ]
     findings.sort(key=lambda finding: finding.level != "problem")
     return summary | {"findings": [f._asdict() for f in findings], "questions": dict(summaries)}
+
+
+def _over_questions(summaries: Mapping[str, Summary]) -> dict[str, dict[str, Any]]:
+    """Each candidate's worst result among the questions on which it could be tested."""
+    found = {}
+    for name in next(iter(summaries.values()))["candidates"]:
+        each = {question: own["candidates"][name] for question, own in summaries.items()}
+        tested = {question: own for question, own in each.items() if own["n_raters"]}
+        failed = [question for question, own in tested.items() if not own["passed"]]
+        found[name] = {
+            **{
+                key: min((own[key] for own in tested.values()), default=None)
+                for key in ("winning_rate", "advantage_probability")
+            },
+            "passed": bool(tested) and not failed,
+            "failed_on": failed,
+            "untested_on": [question for question in each if question not in tested],
+        }
+    return found
+
+
+def _candidates(summary: Summary) -> Iterator[Finding]:
+    for name, own in summary["candidates"].items():
+        failed, untested = own["failed_on"], own["untested_on"]
+        outcome = "could" if own["passed"] else "is not shown fit to"
+        detail = f"It did not pass on {listed(failed, 20)}. " if failed else ""
+        if own["passed"]:
+            detail = "It passed on every question that could be tested. "
+        if untested:
+            detail += f"It shares too few items with the raters on {listed(untested, 20)}."
+        headline = f"{listed([name])} {outcome} stand in for a rater"
+        yield Finding("candidates", "note", headline, detail.strip())
 
 
 def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[Finding]:
@@ -61,11 +106,10 @@ def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[Finding]:
             "problem",
             f"{len(flagged):,} of {summary['n_raters']:,} raters "
             f"{'is' if len(flagged) == 1 else 'are'} flagged on at least one question",
-            f"{'Review' if len(flagged) <= 3 else 'Review first'} {'; '.join(cases)}.",
+            f"{'Review' if len(flagged) <= 3 else 'Review first'} {'; '.join(cases)}. {EXCLUDING}",
         )
     elif (raters["verdict"] == "unclear").all():
-        detail = "Too few votes fall on shared items, or too few of those agree."
-        yield Finding("raters", "note", "The raters cannot be judged", detail)
+        yield CANNOT_JUDGE
     else:
         detail = "Each follows the others' votes closely enough."
         if (raters["verdict"] == "unclear").any():
@@ -93,6 +137,12 @@ def _concerns(own: Summary) -> Iterator[tuple[str, str, str]]:
             yield "agreement", "problem", finding["headline"]
         elif finding["level"] == "problem" and finding["topic"] == "gold":
             yield "gold", "problem", "The experts side with a flagged rater"
+        elif finding["level"] == "problem" and finding["topic"] == "candidates":
+            yield "candidates", "problem", "Always giving one answer would pass as a candidate"
+    for column, rows in own["rater_groups"].items():
+        differ = any(row["differs"] for row in rows.values())
+        words = "raters vote differently" if differ else "no gap between raters is shown"
+        yield "rater_groups", "note", f"By {listed([column])}, {words}"
     if own["groups"]:
         yield "groups", "note", "The raters form groups with different views"
     if any(trial["error"] for trial in own["aggregators"]):

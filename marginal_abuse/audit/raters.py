@@ -1,5 +1,7 @@
 """The rater table: verdicts, and rates against the other raters with their intervals."""
 
+from itertools import compress
+
 import numpy as np
 import polars as pl
 
@@ -11,9 +13,21 @@ from marginal_abuse.audit.agreement import (
     share_with_interval,
     uses_one_class,
 )
+from marginal_abuse.audit.groups import find_groups
 from marginal_abuse.audit.strictness import judge_strictness
 from marginal_abuse.audit.verdicts import is_flagged, judge_raters
 from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.data.questions import Questions
+
+
+def flagged_raters(annotations: Annotations | Questions) -> list[str]:
+    """The ids of the raters whom `audit` would flag on these votes, on any question, sorted."""
+    flagged: set[str] = set()
+    for votes in Questions.of(annotations).votes.values():
+        if votes.n_votes:
+            judged = judge_raters(votes, find_groups(votes))
+            flagged.update(compress(votes.raters, is_flagged(judged)))
+    return sorted(flagged)
 
 
 def rater_table(annotations: Annotations, groups: Ints) -> pl.DataFrame:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -10,8 +9,9 @@ from typing import Any
 
 import polars as pl
 
-from marginal_abuse.aggregation import Aggregator, aggregate, get_aggregator
+from marginal_abuse.aggregation import Aggregator, get_aggregator
 from marginal_abuse.audit.aggregators import METHODS, try_aggregators
+from marginal_abuse.audit.candidates import set_candidates_apart
 from marginal_abuse.audit.filters import filter_costs
 from marginal_abuse.audit.findings import list_findings
 from marginal_abuse.audit.gold import Gold
@@ -20,11 +20,12 @@ from marginal_abuse.audit.items import item_doubts, item_queue
 from marginal_abuse.audit.leakage import find_leaks
 from marginal_abuse.audit.overview import join_doubts, join_raters, overview
 from marginal_abuse.audit.raters import rater_table
-from marginal_abuse.audit.summary import describe_data, describe_groups
+from marginal_abuse.audit.summary import compare_groups, describe_data, describe_groups
 from marginal_abuse.audit.verdicts import VERDICTS, is_flagged
 from marginal_abuse.data import Annotations, Questions, Source, assign_splits, load_questions
+from marginal_abuse.data.backgrounds import chosen_backgrounds
 from marginal_abuse.data.splits import own_group, split_units
-from marginal_abuse.errors import UserError, silenced
+from marginal_abuse.errors import UserError
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
 from marginal_abuse.reports.audit import write_audit_page
 from marginal_abuse.tables import write_table
@@ -76,6 +77,9 @@ def audit(
     methods: Sequence[str] = METHODS,
     *,
     out: str | PathLike[str] | None = None,
+    candidates: str | Sequence[str] = (),
+    epsilon: float = 0.1,
+    rater_groups: str | Sequence[str] = (),
     **source_fields: Any,
 ) -> Audit:
     """Describe the labels, judge the raters, queue the items and try some aggregators.
@@ -84,6 +88,11 @@ def audit(
         annotations: The votes, or anything that `load_questions` takes, such as a frame or a path.
         methods: The aggregators to try, by name or class path.
         out: A folder for the report and its tables. By default nothing is written.
+        candidates: Raters who are models or vendors. Each is tested on whether it could stand in
+            for one of the others, and is left out of all other figures.
+        epsilon: How far a candidate may trail a rater and still pass: 0.1 against crowd workers,
+            and 0.2 against experts.
+        rater_groups: Raters' backgrounds, such as age, by which to compare them.
         **source_fields: Fields of `Source`, such as `label="toxic"`. With `gold`, the raters and
             aggregators are also measured against experts' labels.
     """
@@ -91,16 +100,24 @@ def audit(
     aggregators = {method: get_aggregator(method) for method in methods}
     if out and Path(out).exists() and not Path(out).is_dir():
         raise UserError(f"--out names a folder, and {out} is a file.")
+    if not 0 <= epsilon < 1:
+        raise UserError(
+            f"`epsilon` is {epsilon:g}. It must be at least 0 and below 1, such as 0.1."
+        )
     refuse_overwriting(
-        [source.path, source.texts, source.gold], [Path(out, name) for name in FILES] if out else []
+        [source.path, source.texts, source.gold, source.backgrounds],
+        [Path(out, name) for name in FILES] if out else [],
     )
     votes = load_questions(annotations, **source_fields)
     if not votes.n_votes:
         raise UserError("There are no votes to audit.")
+    backgrounds = chosen_backgrounds(votes, source, rater_groups)
+    names = [candidates] if isinstance(candidates, str) else [*map(str, candidates)]
+    votes, tested = set_candidates_apart(votes, names, epsilon)
     # The leaks that matter are those of the split to be used.
     if source.time or source.group or own_group(source):
         votes = assign_splits(votes, source)
-    result = _examine_all(votes, aggregators, source)
+    result = _examine_all(votes, aggregators, source, backgrounds, tested)
     if out:
         result.write(out, Path(source.path or "your labels").resolve().name)
         logger.info("Open %s for the full report.", Path(out, FILES[-1]))
@@ -108,16 +125,19 @@ def audit(
 
 
 def _examine_all(
-    questions: Questions, aggregators: Mapping[str, Aggregator], source: Source
+    questions: Questions,
+    aggregators: Mapping[str, Aggregator],
+    source: Source,
+    backgrounds: pl.DataFrame,
+    candidates: Mapping[str, dict[str, Any]],
 ) -> Audit:
     """Audit each question as if it were alone, and then join the results."""
     parts, doubts = {}, {}
     for name, votes in questions.votes.items():
         if name:
             logger.info("Auditing the question %r.", name)
-        # The alarms of a dozen questions would bury the summary, which counts them.
-        with silenced(aggregate.__module__) if name else nullcontext():
-            parts[name], doubts[name] = _examine(votes, aggregators, source, name)
+        asked = {"candidates": candidates[name], "rater_groups": compare_groups(votes, backgrounds)}
+        parts[name], doubts[name] = _examine(votes, aggregators, source, name, asked)
     if "" in parts:
         return parts[""]
 
@@ -135,9 +155,16 @@ def _examine_all(
 
 
 def _examine(
-    annotations: Annotations, aggregators: Mapping[str, Aggregator], source: Source, name: str
+    annotations: Annotations,
+    aggregators: Mapping[str, Aggregator],
+    source: Source,
+    name: str,
+    asked: dict[str, Any],
 ) -> tuple[Audit, pl.DataFrame]:
-    """One question's audit, and its items' doubts in the order of the items."""
+    """One question's audit, and its items' doubts in the order of the items.
+
+    `asked` has the parts of its summary that options asked for.
+    """
     gold = None
     if annotations.has_gold and annotations.items["gold"].count():
         classes = annotations.items["gold"].fill_null(-1).to_numpy()
@@ -175,6 +202,7 @@ def _examine(
         },
         "aggregators": trials,
         "gold": gold and gold.describe(),
+        **asked,
     }
     summary["findings"] = [finding._asdict() for finding in list_findings(summary, raters)]
     return Audit(summary, raters, items), doubts

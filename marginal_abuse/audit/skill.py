@@ -34,6 +34,7 @@ def _normal(grid: Floats, mean: float, deviation: float) -> Floats:
 
 # Most raters are near the crowd, a few ignore the item, and a few could be anything.
 _SKILL_PRIOR = 0.9 * _normal(_SKILLS, 1, 0.4) + 0.05 * (_SKILLS == 0) + 0.05 / len(_SKILLS)
+SHARE_POOR = float(_SKILL_PRIOR[_SKILLS < POOR].sum())
 _CONSTANT_PRIOR = 0.02
 # A random rater's rate owes little to the crowd's. The others' prior has the same far tail, so
 # that an odd rate alone is never more than tenfold evidence of randomness.

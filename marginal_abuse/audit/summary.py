@@ -6,10 +6,13 @@ import numpy as np
 import polars as pl
 
 from marginal_abuse.aggregation.base import median_range
-from marginal_abuse.audit.agreement import Ints, krippendorff_alpha, uses_one_class
+from marginal_abuse.audit.agreement import Floats, Ints, krippendorff_alpha, uses_one_class
 from marginal_abuse.data.annotations import SPLITS, Annotations
 from marginal_abuse.evaluation.metrics import LEAST_POSITIVES
+from marginal_abuse.evaluation.rater_groups import Comparison, Rows
 from marginal_abuse.tasks import Task
+
+_MOST_CLASSES = 10  # on which backgrounds are compared
 
 
 def describe_data(annotations: Annotations) -> dict[str, Any]:
@@ -40,6 +43,7 @@ def describe_data(annotations: Annotations) -> dict[str, Any]:
         "n_single_vote": int((n_votes == 1).sum()),
         "n_unanimous": int(((most == n_votes) & (n_votes > 1)).sum()),
         "n_tied": int(tied.sum()),
+        **_commonest(counts[n_votes > 1]),
         "votes_per_item": _spread(n_votes),
         "votes_per_rater": _spread(annotations.votes_per_rater()),
         "items_by_votes": [
@@ -70,6 +74,18 @@ def describe_groups(annotations: Annotations, groups: Ints) -> list[dict[str, An
     return described
 
 
+def compare_groups(annotations: Annotations, backgrounds: pl.DataFrame) -> dict[str, Rows]:
+    """How the raters of each background vote, beside the others on the same items."""
+    if backgrounds.width < 2:
+        return {}
+    labels = annotations.label_index
+    compared: dict[str | None, Floats] = {None: labels.astype(np.float64)}
+    if not (annotations.is_binary or annotations.ordered):
+        commonest = np.argsort(-np.bincount(labels), kind="stable")[:_MOST_CLASSES]
+        compared = {annotations.classes[k]: (labels == k).astype(np.float64) for k in commonest}
+    return Comparison(annotations, compared, {}).by(backgrounds)
+
+
 def _counts(annotations: Annotations) -> dict[str, Any]:
     binary = annotations.is_binary
     return {
@@ -79,6 +95,15 @@ def _counts(annotations: Annotations) -> dict[str, Any]:
         "n_one_class_raters": int(uses_one_class(annotations).sum()),
         "krippendorff_alpha": krippendorff_alpha(annotations),
         "prevalence": float(annotations.majority().mean()) if binary else None,
+    }
+
+
+def _commonest(counts: Ints) -> dict[str, Any]:
+    """On items with several votes: the commonest answer's share, and the items with another."""
+    usual = counts[:, counts.sum(axis=0).argmax()]
+    return {
+        "commonest_share": float(usual.sum() / counts.sum()) if len(counts) else None,
+        "n_with_other_answer": int((usual < counts.sum(axis=1)).sum()),
     }
 
 

@@ -2,9 +2,11 @@
 
 import numpy as np
 import polars as pl
+from scipy.special import expit, logit
 
 from marginal_abuse.audit.agreement import Floats, Ints, Mask, Others, per_rater, uses_one_class
-from marginal_abuse.audit.skill import estimate_skill
+from marginal_abuse.audit.reference import doubtful_raters
+from marginal_abuse.audit.skill import POOR, SHARE_POOR, estimate_skill
 from marginal_abuse.data.annotations import Annotations
 
 FLAGGED = ("noisy", "random", "contrary", "constant")
@@ -12,9 +14,11 @@ VERDICTS = ("consistent", "strict", "lenient", "unclear", "suspect", *FLAGGED)
 FALSE_ALARM = 0.05  # the chance of flagging any sound rater, however many raters there are
 
 _NO_SKILL = 0.2  # a flagged rater this near to 0 is random
-_CLEARED = np.log(20)  # the evidence that it takes to call a rater consistent
+_MISPLACED_TRUST = 0.05  # the most chance that a rater who is called consistent is poor
+_LEAST_SUPPORT, _LEAST_VOTES = np.log(3), 10  # a good crowd alone clears nobody
+_PRIOR_RATERS = 10  # the weight of the usual share of poor raters, beside this crowd's
 _SUSPECT = np.log(200)  # strong for one rater, but a large crowd reaches it by chance
-_PLAIN_MISSES = 10
+_ROUNDS = 3
 
 
 def judge_raters(annotations: Annotations, groups: Ints) -> pl.DataFrame:
@@ -24,10 +28,12 @@ def judge_raters(annotations: Annotations, groups: Ints) -> pl.DataFrame:
     is not taken for noise.
     """
     # A sound rater reaches a Bayes factor of B with a chance of at most 1/B (Markov's inequality).
-    needed = np.log(annotations.n_raters / FALSE_ALARM)
+    # Half of the allowed chance is shared equally, and half by votes, since the busy do most harm.
+    shares = (1 / annotations.n_raters + annotations.votes_per_rater() / annotations.n_votes) / 2
+    needed = -np.log(FALSE_ALARM * shares)
     parts = [_judge(annotations, needed).filter(groups == 0)]
     for group in range(1, groups.max() + 1):
-        parts.append(_judge(annotations.select_raters(groups == group), needed))
+        parts.append(_judge(annotations.select_raters(groups == group), needed[groups == group]))
     return pl.concat(parts)[np.argsort(np.argsort(groups, kind="stable"))]
 
 
@@ -35,27 +41,19 @@ def is_flagged(raters: pl.DataFrame) -> Mask:
     return raters["verdict"].is_in(FLAGGED).to_numpy()
 
 
-def _judge(annotations: Annotations, needed: float) -> pl.DataFrame:
-    """Judge twice, so that in the end nobody is measured against a flagged rater."""
-    one_class = uses_one_class(annotations)
-    majority = Others.among(annotations, np.ones(annotations.n_raters, dtype=bool)).majority()
-    hits = per_rater(annotations, majority == annotations.label_index)
-    misses = per_rater(annotations, majority >= 0) - hits
-    far = misses
-    if annotations.ordered and annotations.n_classes > 2:  # the next grade is no plain miss
-        far = per_rater(
-            annotations, (majority >= 0) & (abs(majority - annotations.label_index) > 1)
-        )
-    # In a panel of three, one such rater would hide that the other two agree.
-    doubtful = (misses >= _PLAIN_MISSES) & (one_class | (far > 3 * (hits + misses - far)))
-
-    first = _verdicts(Others.among(annotations, ~doubtful), one_class, needed)
-    if (is_flagged(first) == doubtful).all():
-        return first
-    return _verdicts(Others.among(annotations, ~is_flagged(first)), one_class, needed)
+def _judge(annotations: Annotations, needed: Floats) -> pl.DataFrame:
+    """Judge again whenever the verdicts change whom the raters should be measured against."""
+    one_class, aside = uses_one_class(annotations), doubtful_raters(annotations)
+    for _ in range(_ROUNDS):
+        judged = _verdicts(Others.among(annotations, ~aside), one_class, needed)
+        # Ten coins with too few votes for a flag would blur the yardstick as much as one with many.
+        before, aside = aside, is_flagged(judged) | (aside & (judged["skill"] < POOR).to_numpy())
+        if (before == aside).all():
+            break
+    return judged
 
 
-def _verdicts(others: Others, one_class: Mask, needed: float) -> pl.DataFrame:
+def _verdicts(others: Others, one_class: Mask, needed: Floats) -> pl.DataFrame:
     skill, evidence = estimate_skill(others, one_class)
     mean, _, high = skill
     surprise = one_class * _constant_evidence(others)
@@ -66,12 +64,22 @@ def _verdicts(others: Others, one_class: Mask, needed: float) -> pl.DataFrame:
         "random": poor & (mean < _NO_SKILL),
         "noisy": poor,
         "suspect": np.maximum(evidence, surprise) >= _SUSPECT,
-        "consistent": (evidence <= -_CLEARED) & ~one_class,
+        "consistent": _cleared(others, evidence) & ~one_class,
     }
     verdict = np.select(list(cases.values()), list(cases), "unclear")
     skill[:, cases["constant"]] = 0
     figures = dict(zip(("skill", "skill_low", "skill_high"), skill, strict=True))
     return pl.DataFrame({"verdict": verdict, **figures})
+
+
+def _cleared(others: Others, evidence: Floats) -> Mask:
+    """Who is very unlikely to be poor, given their votes and how common poor raters are here."""
+    share = SHARE_POOR
+    for _ in range(100):  # expectation-maximisation
+        chances = expit(evidence + logit(share))
+        share = (chances.sum() + _PRIOR_RATERS * SHARE_POOR) / (len(chances) + _PRIOR_RATERS)
+    enough = per_rater(others.annotations, others.size > 0) >= _LEAST_VOTES
+    return enough & (evidence <= -_LEAST_SUPPORT) & (chances <= _MISPLACED_TRUST)
 
 
 def _constant_evidence(others: Others) -> Floats:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from marginal_abuse.aggregation import aggregate_votes
-from marginal_abuse.aggregation.run import METHODS
+from marginal_abuse.aggregation.run import METHODS, PLUG_INS
 from marginal_abuse.commands.options import add_source, command_parser, source_from
 from marginal_abuse.tables import write_table
 
@@ -13,11 +13,16 @@ def main(args: list[str]) -> None:
     parser = command_parser(
         "aggregate",
         "Turn votes into one label for each item and question. With --grades, the label is the "
-        "median. Here --gold is for the method bayesian: those "
-        "items keep their label, and teach it about their raters.",
+        "median. Here --gold is for the methods bayesian and with_text: those items keep their "
+        "label, and show which raters are right.",
     )
     parser.add_argument(
-        "--method", type=str, default="majority", help=f"{', '.join(METHODS)}, or a class path."
+        "--method",
+        type=str,
+        default="majority",
+        help="majority counts the votes. bayesian also learns how far to trust each rater. "
+        "with_text also reads the texts, and works even with one vote an item. "
+        f"The choices are {', '.join([*METHODS, *PLUG_INS])}, or a class path.",
     )
     parser.add_argument(
         "--prior",
@@ -29,7 +34,8 @@ def main(args: list[str]) -> None:
         "--settings",
         type=dict[str, Any],
         default={},
-        help="Any other setting of the method, as in --settings.n_iter 500.",
+        help="Any other setting of the method, as in --settings.n_iter 500. For texts that are "
+        "not in English, give with_text another Hugging Face model: --settings.encoder NAME.",
     )
     parser.add_argument(
         "--out",

@@ -53,29 +53,76 @@ def main(args: list[str]) -> None:
 def _parser() -> ArgumentParser:
     parser = command_parser(
         "compare",
-        "Find out which method is best on your data. PATH replaces the study's own data. Any "
-        "setting of `fit` applies to every run, as in --model.encoder NAME --trainer.max_epochs 3. "
-        "--model.frozen true gives a quick preview.",
+        "Train several methods on your labels, and find out which is best, as in `compare "
+        "labels.csv --positive toxic`. Add --model.frozen true for a quick preview. Any other "
+        "setting of `fit` applies to every run too, as in --model.encoder NAME or "
+        "--trainer.max_epochs 3. If it is stopped, the same command goes on where it was.",
     )
     add = parser.add_argument
-    add("--config", default="default", help="A study config: a path, or a shipped study's name.")
-    add("--out", type=Path, default=Path("runs/compare"), help="The study folder.")
-    add("--methods", nargs="+", help="Shipped methods or `fit` configs to try beside the baseline.")
-    add("--seeds", type=int | list[int] | None, help="How many seeds, or a list of them.")
+    add(
+        "--config",
+        default="default",
+        help="Which methods and settings to compare: a YAML file, or the name of a study that "
+        "comes with the program. PATH replaces the data that it names.",
+    )
+    add(
+        "--out",
+        type=Path,
+        default=Path("runs/compare"),
+        help="The folder for the runs and the report.",
+    )
+    add(
+        "--methods",
+        nargs="+",
+        help="The methods to compare with majority vote, such as majority_soft shared_rater, or "
+        "configs of `fit`.",
+    )
+    add(
+        "--seeds",
+        type=int | list[int] | None,
+        help="How many times to train each method with another random seed, or a list of seeds.",
+    )
     add(
         "--folds",
         type=int | Literal["auto"] | None,
-        help="Test every item once, in this many folds; 0 for one split. The default study takes "
-        "3 for up to 20,000 items with no split of their own.",
+        help="Divide the items into this many parts, and test each part with models trained on "
+        "the others. With 0, one split is used. The default study takes 3 for up to 20,000 "
+        "items that have no split of their own.",
     )
-    add("--metric", help="What decides: pr_auc (the default), roc_auc or cross_entropy.")
-    add("--trials", type=int | None, help="First search this many settings for each method.")
-    add("--groups", nargs="+", metavar="COLUMN", help="Compare fairness over these groups.")
-    add("--workers", type=int | None, help="Runs at a time. By default, one for each GPU.")
+    add(
+        "--metric",
+        help="The figure that picks the winner: pr_auc (the default), roc_auc or cross_entropy.",
+    )
+    add(
+        "--trials",
+        type=int | None,
+        help="First try this many settings (learning rate and so on) for each method, and keep "
+        "the best.",
+    )
+    add(
+        "--groups",
+        nargs="+",
+        metavar="COLUMN",
+        help="Columns that name the groups an item is about. Each group gets its own figures.",
+    )
+    add(
+        "--workers",
+        type=int | None,
+        help="How many runs to train at a time. By default, one for each GPU, or else 2 or more.",
+    )
     add("--gpus", type=list[int] | None, help="The GPUs to use, such as [0,2]. By default, all.")
-    add("--slurm", action="store_true", help="Train in Slurm job arrays.")
-    add("--sbatch", type=dict[str, Any], default={}, help="As in --sbatch.partition NAME.")
-    add("--keep_checkpoints", action="store_true", help="Keep every run's best.ckpt.")
+    add("--slurm", action="store_true", help="Train on a Slurm cluster, as job arrays.")
+    add(
+        "--sbatch",
+        type=dict[str, Any],
+        default={},
+        help="Settings of the Slurm jobs, as in --sbatch.partition NAME.",
+    )
+    add(
+        "--keep_checkpoints",
+        action="store_true",
+        help="Keep the model of every run, not only the recommended one.",
+    )
     add("--dry-run", "--dry_run", action="store_true", help="Print the plan and train nothing.")
     add("--status", action="store_true", help="Print the state of the studies in --out.")
     add_source(parser, optional=True)  # a study may name its own data

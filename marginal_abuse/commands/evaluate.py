@@ -1,8 +1,8 @@
 """`evaluate RUN`: is the model fit to ship, and at which threshold?"""
 
-import csv
+from marginal_abuse.commands.options import add_source, command_parser, name_list
 
-from marginal_abuse.commands.options import add_source, command_parser
+_COLUMNS = ("slices", "groups", "rater_groups")
 
 
 def main(args: list[str]) -> None:
@@ -15,22 +15,29 @@ def main(args: list[str]) -> None:
     add = parser.add_argument
     add("--target_precision", type=float, help="The least precision to accept, such as 0.9.")
     add("--target_recall", type=float, help="The least recall to accept, such as 0.8.")
-    add("--confidence", type=float, default=0.95, help="The level of every bound and interval.")
+    add("--confidence", type=float, default=0.95, help="How sure every bound and interval must be.")
     add(
         "--prevalence",
         type=float,
-        help="The share of positives in deployment, such as 0.02. Precision is reported there "
-        "too, and a target precision must hold there.",
+        help="The share of your live content that is positive, such as 0.02. Precision is also "
+        "reported at that share, and a target precision must hold at it.",
     )
     for flag, summary in (
-        ("--slices", "Columns to break the figures down by. Without it, those with few values."),
-        ("--groups", "Columns that name the groups an item is about, with | between several."),
+        ("--slices", "Columns to break the figures down by. By default, those with few values."),
+        ("--groups", "Columns that say whom an item is about, to check for unfair flags."),
     ):
         add(flag, nargs="+", action="extend", metavar="COLUMN", help=summary)
     add(
+        "--rater_groups",
+        action="append",
+        metavar="COLUMN",
+        help="Show whose votes the model follows, by a fact about the raters such as age or team. "
+        "It is a column of the label file or of --backgrounds. Put commas between several.",
+    )
+    add(
         "--hatecheck",
         metavar="DIR",
-        help="Where `predict --data.source.path hatecheck` wrote, if not to RUN/predict.",
+        help="The folder of the run's HateCheck predictions, if it is not RUN/predict.",
     )
     add(
         "--against",
@@ -45,7 +52,7 @@ def main(args: list[str]) -> None:
     add(
         "--out",
         metavar="DIR",
-        help="Where to write, if not to RUN/evaluation, or runs/evaluation for --scores.",
+        help="The folder to write to. By default RUN/evaluation, or with --scores runs/evaluation.",
     )
     add_source(parser, path_help="The run folder that `fit` wrote or, with --scores, the labels.")
     options = parser.parse_args(args)
@@ -54,11 +61,5 @@ def main(args: list[str]) -> None:
     from marginal_abuse.shipping import evaluate
 
     given = {name: value for name, value in options.as_dict().items() if value is not None}
-    given |= {name: _columns(given[name]) for name in ("slices", "groups") if name in given}
+    given |= {name: name_list(given[name]) for name in _COLUMNS if name in given}
     print_evaluation(evaluate(given.pop("path"), **given).summary)
-
-
-def _columns(values: list[str]) -> list[str]:
-    """`a b`, `a,b` and `[a, b]` are the same. Double quotes keep a name with a comma whole."""
-    lines = (value[1:-1] if value[:1] + value[-1:] == "[]" else value for value in values)
-    return [name for row in csv.reader(lines, skipinitialspace=True) for name in row]

@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+import csv
+import re
 from dataclasses import fields
 from textwrap import fill
 from typing import Any, NoReturn
@@ -18,6 +20,12 @@ _HELPS = {
 
 class _Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        # jsonargparse would list Python's types. The option's own help says more to a user.
+        if found := re.match(r'Parser key "(\w+)".*(?:Got|Given) value: (.*)', message, re.S):
+            name, value = found.groups()
+            hint = " Put a space after each colon." * bool(re.match(r"{.*:\S", value))
+            described = "".join(own.help or "" for own in self._actions if own.dest == name)
+            message = f"--{name} cannot be {value!r}.{hint}\n  {described}"
         raise UserError(f"{message}\n`{self.prog} --help` lists the options.") from ex
 
 
@@ -33,7 +41,8 @@ def add_source(parser: ArgumentParser, optional: bool = False, path_help: str = 
         "path",
         metavar="PATH",
         help=path_help
-        or "A label file, a folder of split files, the name of a data set, or a data config.",
+        or "The labels: a file, a folder of files, the name of a public data set, or a YAML "
+        "config that describes them.",
         **absent,
     )
     group = parser.add_argument_group("How to read the labels")
@@ -42,6 +51,12 @@ def add_source(parser: ArgumentParser, optional: bool = False, path_help: str = 
         # no default, a value that was typed overrides a data config even if it is the usual one.
         usual = "" if field.default is None else f" (default: {field.default})"
         group.add_argument(f"--{field.name}", help=_HELPS[field.name] + usual)
+
+
+def name_list(values: list[str]) -> list[str]:
+    """`a b`, `a,b` and `[a, b]` are the same. Double quotes keep a name with a comma whole."""
+    lines = (value[1:-1] if value[:1] + value[-1:] == "[]" else value for value in values)
+    return [name for row in csv.reader(lines, skipinitialspace=True) for name in row]
 
 
 def source_helps(prefix: str) -> str:

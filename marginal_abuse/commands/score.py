@@ -1,5 +1,7 @@
 """`score BUNDLE FILE`: stream texts through a bundle."""
 
+from jsonargparse import ArgumentParser
+
 from marginal_abuse.commands.options import command_parser
 
 
@@ -29,6 +31,18 @@ def main(args: list[str]) -> None:
     )
     add("--format", help="The file's type, if it is not plain to see; txt is one text a line.")
     add("--encoding", help="The file's text encoding, such as cp1250. Detected unless given.")
+    add_scoring(parser)
+    options = parser.parse_args(args)
+
+    from marginal_abuse.serving import score
+
+    settings = {name: value for name, value in options.as_dict().items() if name != "file"}
+    score(data=options.file, **settings | {"out": options.out or "-"})
+
+
+def add_scoring(parser: ArgumentParser) -> None:
+    """Add the arguments of `Scorer.load`."""
+    add = parser.add_argument
     add(
         "--long_texts",
         choices=("windows", "truncate"),
@@ -50,10 +64,4 @@ def main(args: list[str]) -> None:
         help="auto takes the first that the bundle has of int8, onnx and torch.",
     )
     add("--device", default="cpu", help="A torch device, such as cuda.")
-    add("--batch_size", type=int, default=32, help="Windows in one pass of the encoder.")
-    options = parser.parse_args(args)
-
-    from marginal_abuse.serving import score
-
-    settings = {name: value for name, value in options.as_dict().items() if name != "file"}
-    score(data=options.file, **settings | {"out": options.out or "-"})
+    add("--batch_size", type=int, default=32, help="The most windows in one pass of the encoder.")

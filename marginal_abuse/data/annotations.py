@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 BINARY = ("0", "1")
 SPLITS = ("train", "val", "test")
+Input = tuple[str, ...]  # a text, and perhaps its context
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +58,8 @@ class Annotations:
         report: What the reader dropped and mapped.
         ordered: Whether the classes are grades, from lowest to highest.
         context: The columns of `items` that a model reads beside the text.
+        backgrounds: Facts about the raters, if there are any: `rater`, and a column of strings
+            for each fact. It may also list raters who have no vote here.
     """
 
     items: pl.DataFrame
@@ -68,6 +71,7 @@ class Annotations:
     report: ReadReport = field(default_factory=ReadReport)
     ordered: bool = False
     context: tuple[str, ...] = ()
+    backgrounds: pl.DataFrame | None = None
 
     def __post_init__(self) -> None:
         for array in (self.item_index, self.rater_index, self.label_index):
@@ -192,7 +196,9 @@ class Annotations:
         """The same votes with a changed item table, row for row, sorted again."""
         votes = (self.item_index, self.rater_index, self.label_index)
         built = self.build(items, self.raters, self.classes, *votes, self.report)
-        return replace(built, ordered=self.ordered, context=self.context)
+        return replace(
+            built, ordered=self.ordered, context=self.context, backgrounds=self.backgrounds
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -255,6 +261,18 @@ def joined_context(items: pl.DataFrame, columns: Sequence[str]) -> pl.Series | N
         return None
     cells = [pl.col(name).cast(pl.String).replace("", None) for name in columns]
     return items.select(pl.concat_str(cells, separator="\n", ignore_nulls=True)).to_series()
+
+
+def has_text(items: pl.DataFrame) -> NDArray[np.bool_]:
+    """Which items have a text that is more than spaces."""
+    return (items["text"].fill_null("").str.strip_chars() != "").to_numpy()
+
+
+def text_inputs(items: pl.DataFrame, context: Sequence[str]) -> list[Input]:
+    """What an encoder reads of each item: its text, followed by its context if there is any."""
+    before = joined_context(items, context)
+    parts = [items["text"].fill_null(""), *([] if before is None else [before])]
+    return list(zip(*(part.to_list() for part in parts), strict=True))
 
 
 def _positions(order: NDArray[np.integer], size: int) -> NDArray[np.int32]:

@@ -82,9 +82,12 @@ def fitted(
 
 
 def by_option(answers: pl.Series, source: Source) -> tuple[pl.Series, dict[str, Source]]:
-    """Tick-any answers in one spelling, and the source of a yes/no question for each option."""
+    """Respell answers that tick several options, and make a yes/no question of each option."""
     if source.positive or source.negative or source.grades:
-        raise UserError("Each of `options` is positive in turn, so give no `positive` or `grades`.")
+        raise UserError(
+            "`options` makes a yes/no question of each option, so give no `positive` or `grades` "
+            "with it."
+        )
     options, values = label_values(source.options), answers.drop_nulls().unique().to_list()
     lists = {value: found for value in values if (found := parse_list(value)) is not None}
     cells = {value: cell(lists.get(value, value)) or NOTHING_TICKED for value in values}

@@ -13,9 +13,11 @@ from marginal_abuse.errors import UserError, listed
 # No trimmed header starts with a space, so these names cannot meet a user's.
 ITEM, RATER, LABEL, TEXT, SPLIT = " item", " rater", " label", " text", " split"
 DROPPED = " dropped"  # why a row is no vote
-FILE, COLUMN, ROW = " file", " column", " row"  # where a vote was, if that may tell raters apart
+KIND = " kind"  # why `suggest` asked for a row, if it did
+# Where in the data a vote was, which may tell two raters apart.
+FILE, COLUMN, ROW = " file", " column", " row"
 
-HEAD_ROWS = 40  # in which the header is looked for
+HEAD_ROWS = 40  # the header is looked for in this many first rows
 ROLES = ("item", "rater", "label", "text")
 # Each role's usual names, as `plain` writes them. A later tier counts only if no earlier one does.
 _THINGS = "comment|post|tweet|text|message|case|doc|document|example|instance|sample|content|unit"
@@ -151,7 +153,7 @@ def named_column(columns: Sequence[str], role: str, name: str) -> str:
     )
 
 
-def context_columns(columns: Iterable[str], source: Source, strict: bool = True) -> list[str]:
+def named_context(columns: Iterable[str], source: Source, strict: bool = True) -> list[str]:
     """The columns that `context` names. Unless `strict`, those that are absent are left out."""
     columns, found = own(columns), {}
     for name in label_values(source.context):
@@ -172,7 +174,7 @@ def kept_name(column: str) -> str:
 
 
 def only_column(candidates: Sequence[str], role: str) -> str | None:
-    """The one candidate, if there is any. A guess between two could be silently wrong."""
+    """Return the only candidate. Two are refused, since a guess could be silently wrong."""
     if len(candidates) > 1:
         raise UserError(
             f"The {role} could be in any of {listed(candidates, 30)}. "

@@ -19,7 +19,7 @@ from marginal_abuse.data.questions import Labels, Questions
 from marginal_abuse.data.reading import about
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.tables import naming, read_table
-from marginal_abuse.errors import UserError, listed
+from marginal_abuse.errors import UserError, listed, silenced
 
 logger = logging.getLogger(__name__)
 
@@ -76,15 +76,18 @@ def _positions(annotations: Annotations, table: pl.DataFrame) -> NDArray[np.int6
     items = annotations.items.select(keys).join(known, keys, "left", maintain_order="left")
     found = items.drop_nulls("label")
     if found.is_empty():
-        raise UserError(f"None of the gold items has votes. They are {listed(known['item'])}.")
+        raise UserError(
+            "None of the gold items has votes. Check that their ids are those of the label file. "
+            f"They are {listed(known['item'])}."
+        )
     if unclear := _repeated(found, keys):
         raise UserError(
             f"These gold items occur in more than one split: {listed(unclear)}. "
             "Give the gold labels as a table with a `split` column."
         )
-    logger.info(
-        "Gold labels: %d used, %d for items with no votes.", len(found), len(known) - len(found)
-    )
+    n_left = len(known) - len(found)
+    others = f" {n_left:,} more are left out, because their items have no votes."
+    logger.info(f"Read {len(found):,} gold labels.{others * bool(n_left)}")
     return items["label"].fill_null(-1).to_numpy()
 
 
@@ -103,7 +106,8 @@ def _class_positions(annotations: Annotations, labels: list[str]) -> dict[str, i
     classes, readings = annotations.classes, []
     names = {name: name for name in classes} | (_WORDS if annotations.is_binary else {})
     for meanings in (annotations.report.mapping, names):
-        codes = map_labels(dict.fromkeys([*meanings, *labels], 1), Source()).codes
+        with silenced(map_labels.__module__):  # no file holds this mixture of values
+            codes = map_labels(dict.fromkeys([*meanings, *labels], 1), Source()).codes
         known = {codes[value]: classes.index(name) for value, name in meanings.items()}
         unknown = [label for label in labels if codes[label] not in (*known, EMPTY)]
         if not unknown:
@@ -115,8 +119,9 @@ def _class_positions(annotations: Annotations, labels: list[str]) -> dict[str, i
         )
     if readings[0] != readings[-1]:
         raise UserError(
-            f"The gold labels {listed(labels)} mean one thing as classes and another as votes. "
-            "Write yes for a positive item and no for a negative one."
+            f"The gold labels {listed(labels)} are ambiguous: they mean one thing as class names "
+            "and another as the values of votes. Write yes for a positive item and no for a "
+            "negative one."
         )
     return readings[0]
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from marginal_abuse.data import columns
 from marginal_abuse.data.columns import ITEM, SPLIT, TEXT
+from marginal_abuse.data.marks import is_later
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.tables.cells import AND, is_blank
 from marginal_abuse.data.times import time_ranks
@@ -57,7 +58,10 @@ def with_splits(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
     splits = {value: columns.split_named(value) for value in values.unique().sort().head(1000)}
     if unknown := [value for value, split in splits.items() if split is None]:
         if source.split == "none" or (source.split is None and len(unknown) == len(splits)):
-            logger.info(f"The column {name!r} does not say train, val or test; it is no split.")
+            logger.info(
+                f"The column {name!r} does not say train, val or test, so it is not used to split "
+                "the items."
+            )
             return rows
         raise UserError(
             f"The split column {name!r} holds {listed(unknown)}. It must say train, val (or dev) "
@@ -79,13 +83,15 @@ def item_table(rows: pl.DataFrame, source: Source) -> tuple[pl.DataFrame, NDArra
     own = columns.own(rows.columns)
     time = columns.named_column(own, "time", source.time) if source.time else None
     group = columns.named_column(own, "group", source.group) if source.group else None
-    context = columns.context_columns(own, source)
+    context = columns.named_context(own, source)
+    is_first_round = pl.Series(~is_later(rows))
     for name in own:
         if name in context:
             items[columns.kept_name(name)] = _texts(rows, name, index, first)
             continue
         column = rows[name].replace("", None)
         values, differs = _per_item(column, index, first)
+        differs &= is_first_round  # a later vote comes back without the item's columns
         if differs.any() and name == time:  # the times of the votes: an item is as old as its first
             timed = np.flatnonzero(column.is_not_null())
             order = timed[np.argsort(-time_ranks(column.gather(timed)), kind="stable")]
@@ -107,7 +113,7 @@ def item_table(rows: pl.DataFrame, source: Source) -> tuple[pl.DataFrame, NDArra
 def context_columns(items: pl.DataFrame, source: Source) -> list[str]:
     """The columns of a table of items that `context` names."""
     further = [name for name in items.columns if columns.kept_name(name) == name]
-    return columns.context_columns(further, source)
+    return columns.named_context(further, source)
 
 
 def _per_item(

@@ -83,8 +83,8 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
         words = [names[key] for key in ordered if not _NUMBER.fullmatch(key)]
         if words and {key for key in found if _NUMBER.fullmatch(key)} == {"0", "1"}:
             logger.warning(
-                f"Beside 0 and 1, {listed(words)} is read as a class of its own. "
-                "If it is a mistake or no vote, correct it or add it to `skip`."
+                f"The labels are 0 and 1, apart from {listed(words)}, which is read as a class of "
+                "its own. If it is a mistake or should not count, correct it or add it to `skip`."
             )
     several = [value for value in counts if len(choices[value] - skip) > 1]
     if several and (grades or classes != BINARY):

@@ -29,6 +29,6 @@ def check(amount: float, what: str) -> None:
         raise UserError(f"MARGINAL_ABUSE_MEMORY_GB must be a whole number, and is {allowed!r}.")
     if amount > (most := SIZES[what] * int(allowed) // 4):
         raise UserError(
-            f"It is past the limit of {most:,} {what}, which is what {allowed} GB of memory can "
-            "hold. If this machine has more, set MARGINAL_ABUSE_MEMORY_GB to that many GB."
+            f"The data is past the limit of {most:,} {what}, which is what {allowed} GB of memory "
+            "can hold. If this machine has more, set MARGINAL_ABUSE_MEMORY_GB to that many GB."
         )

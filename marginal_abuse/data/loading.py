@@ -2,8 +2,9 @@
 
 import logging
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import polars as pl
 from marginal_abuse.data import columns
 from marginal_abuse.data.annotations import Annotations
 from marginal_abuse.data.asking import asked, picked
+from marginal_abuse.data.backgrounds import with_backgrounds
 from marginal_abuse.data.columns import ITEM, SPLIT, TEXT
 from marginal_abuse.data.datasets import DATA_SETS, fetch, germs_records
 from marginal_abuse.data.gold import with_gold
@@ -27,7 +29,7 @@ from marginal_abuse.data.simulation import simulate_named
 from marginal_abuse.data.source import Source, label_values
 from marginal_abuse.data.tables.cells import trimmed
 from marginal_abuse.data.tables.files import FILE_TYPES, naming
-from marginal_abuse.errors import UserError, listed
+from marginal_abuse.errors import UserError, listed, silenced
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +63,7 @@ def load_questions(source: Any, **fields: Any) -> Questions:
             with naming(source.path or "The table"), about(name):
                 votes[name] = take_in(with_splits(rows, own), own, taken, name)
         questions = Questions.of(votes)
+    questions = with_backgrounds(questions, source)
     if source.gold is None:
         return questions
     return with_gold(questions, source.gold, next(iter(label_values(source.label)), ""))
@@ -97,16 +100,19 @@ def load_texts(source: Any, **fields: Any) -> pl.DataFrame:
         return item_table(with_splits(rows, source), source)[0]
 
 
-def stream_texts(source: Any, **fields: Any) -> Iterator[pl.DataFrame]:
+def stream_texts(
+    source: Any, *, beside: Sequence[str] = (), numbered: bool = True, **fields: Any
+) -> Iterator[pl.DataFrame]:
     """Yield `item`, `text` and the context columns for every row, in order, some rows at a time.
 
     Takes what `load` takes, and `-` for standard input. A file of any size takes the same memory,
-    unless it is a workbook or one JSON document. Rows with no id are numbered from 1.
+    unless it is a workbook or one JSON document. Rows with no id are numbered from 1, or unless
+    `numbered` get an empty one. The columns named in `beside` come too, where the data has them.
     """
     source, data = _resolve(source, fields)
     if is_simulated(source.path) or source.texts:
         items = load_texts(source if isinstance(data, str) else data, **fields)
-        yield items.select("item", "text", *context_columns(items, source))
+        yield items.select("item", "text", *context_columns(items, source), *_named(items, beside))
         return
     source = next(iter(asked(source).values()))
     done: Counter[str | None] = Counter()
@@ -116,16 +122,43 @@ def stream_texts(source: Any, **fields: Any) -> Iterator[pl.DataFrame]:
         with naming(file):
             layout = one_column_a_role(find_layout(table, tool, source), source, voting=False)
             if file not in found:  # the first batch decides for the whole file
-                context[file] = columns.context_columns(layout.rows.columns, source)
+                context[file] = columns.named_context(layout.rows.columns, source)
                 found[file] = find_roles(layout, source, voting=False)
                 log_columns(examples(layout, found[file]))
             rows = take(layout, found[file], source)
         numbers = pl.int_range(1, len(rows) + 1, eager=True) + done[split]
         done[split] += len(rows)
-        item = trimmed(rows.get_column(ITEM, default=numbers.cast(pl.String)))
         empty = pl.repeat("", len(rows), eager=True)  # a later batch of records may lack a field
+        item = trimmed(
+            rows.get_column(ITEM, default=numbers.cast(pl.String) if numbered else empty)
+        )
         cells = {columns.kept_name(n): rows.get_column(n, default=empty) for n in context[file]}
+        cells |= {column.name: column for column in _named(rows, beside)}
         yield pl.DataFrame({"item": item, "text": rows[TEXT], **cells}).fill_null("")
+
+
+def stream_unlabelled(given: Any, **options: Any) -> Iterator[pl.DataFrame]:
+    """As `stream_texts`, except that a .txt file with no header has one text a line."""
+    fields = {name: options[name] for name in options.keys() - {"beside", "numbered"}}
+    source = Source.of(given, **fields)
+    says_more = source.format or source.text or source.context
+    if Path(source.path or "").suffix.lower() == ".txt" and not (says_more or _has_header(source)):
+        logger.info(f"{source.path} has no column named `text`, so each line is read as one text.")
+        options["format"] = "txt"
+    return stream_texts(given, **options)
+
+
+def _has_header(source: Source) -> bool:
+    """Spreadsheets save tables as .txt too, with tabs, and perhaps with a title on top."""
+    with silenced("marginal_abuse.data.tables"):
+        head = next(read_tables(*_resolve(source, {"format": "txt"}), voting=False)).rows["text"]
+    lines = [*head[:1], *(line for line in head[1 : columns.HEAD_ROWS] if "\t" in line)]
+    return any(columns.usual_columns(re.split("[\t,;|]", line), "text") for line in lines)
+
+
+def _named(rows: pl.DataFrame, names: Sequence[str]) -> list[pl.Series]:
+    found = {name: columns.matching_columns(columns.own(rows.columns), name) for name in names}
+    return [rows[matches[0]].alias(name) for name, matches in found.items() if matches]
 
 
 def is_simulated(path: str | None) -> bool:
@@ -138,7 +171,10 @@ def _resolve(given: Any, fields: dict[str, Any]) -> tuple[Source, Any]:
     if source.format not in (None, *(known := (*FILE_TYPES, *LAYOUTS))):
         raise UserError(f"There is no format {source.format!r}. There are {listed(known, 30)}.")
     if source.format == "wide" and not source.raters:
-        raise UserError("The wide format needs `raters`, a glob over the raters' columns.")
+        raise UserError(
+            "The wide format needs `raters`, a pattern that matches the raters' columns, such as "
+            "'label_*'."
+        )
     is_object = not (given is None or isinstance(given, Source | str | os.PathLike))
     if not is_object and not source.path:
         raise UserError("No data is given. Set `path` to a file, a folder or a data set's name.")

@@ -63,8 +63,8 @@ class Questions:
         """The one question, where several would make no sense."""
         if len(self.votes) > 1:
             raise UserError(
-                f"These labels answer several questions, {listed(self.votes)}, and this takes one. "
-                "Name one as `label`, or read them all with `load_questions`."
+                f"These labels answer several questions, {listed(self.votes)}, but only one can "
+                "be used here. Name one as `label`, or read them all with `load_questions`."
             )
         return self.first
 
@@ -79,6 +79,15 @@ class Questions:
     @property
     def n_raters(self) -> int:
         return len({rater for own in self.votes.values() for rater in own.raters})
+
+    @cached_property
+    def backgrounds(self) -> pl.DataFrame | None:
+        """The facts about every question's raters, as in `Annotations`."""
+        known = [own.backgrounds for own in self.votes.values() if own.backgrounds is not None]
+        if not known:
+            return None
+        raters = pl.concat(known, how="diagonal").group_by("rater")
+        return raters.agg(pl.all().drop_nulls().first()).sort("rater")
 
     @cached_property
     def fingerprint(self) -> str:

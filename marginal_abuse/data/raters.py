@@ -1,4 +1,4 @@
-"""Settle who gave each vote, so that two people never become one rater unasked."""
+"""Work out who gave each vote, so that two people are never merged unless the user says so."""
 
 import logging
 import re
@@ -39,7 +39,9 @@ def rater_ids(rows: pl.DataFrame, given: pl.Series | None, source: Source) -> pl
         if source.items:  # a row for each rater
             given = "row " + (rows[ROW] + 1).cast(pl.String)
     if source.rater_scope == "column" and COLUMN not in rows.columns and not source.raters:
-        raise UserError("`rater_scope` is column, so `rater` must be a glob over several columns.")
+        raise UserError(
+            "With --rater_scope column, `rater` must be a pattern that matches several columns."
+        )
     scopes = {"column": rows.get_column(COLUMN, default=None), "file": files}
     scope = scopes.get(source.rater_scope or "")
     return given if scope is None else (scope + "/" + given).zip_with(given != "", given)
@@ -74,12 +76,14 @@ def refuse_clashes(answers: pl.DataFrame, source: Source) -> None:
 def seats(answers: pl.DataFrame) -> pl.Series:
     """Names for the unknown people behind an item's several votes: `all`, `all (2)` and so on."""
     logger.warning(
-        "Nobody knows who gave these votes, so each one counts. Figures about single raters, and "
-        "methods that model them, mean little here."
+        "The raters of these votes are unknown, so every row or cell counts as a vote of its "
+        "own. Figures about single raters, and methods that model them, mean little here."
     )
     # This order depends neither on that of the rows, nor on the labels alone.
     keys = answers.select(pl.format("{} {}", "label", ITEM)).to_series()
-    order = pl.Series([zlib.crc32(key.encode()) for key in keys])
+    order = pl.Series([zlib.crc32(key.encode()) for key in keys]) + 2**32 * answers["later"].cast(
+        pl.Int64
+    )
     nth = answers.with_columns(n=order).select(pl.col("n").rank("ordinal").over("pair")).to_series()
     return (answers[RATER] + " (" + nth.cast(pl.String) + ")").zip_with(nth > 1, answers[RATER])
 

@@ -13,12 +13,13 @@ import polars as pl
 
 from marginal_abuse.data import columns
 from marginal_abuse.data.asking import asked, by_option, fitted
-from marginal_abuse.data.columns import FILE, ITEM, LABEL, SPLIT, TEXT, own
+from marginal_abuse.data.columns import FILE, ITEM, KIND, LABEL, SPLIT, TEXT, own
 from marginal_abuse.data.items import item_table
 from marginal_abuse.data.layouts import Layout
 from marginal_abuse.data.layouts.recognise import find_layout, unfold
 from marginal_abuse.data.layouts.roles import examples, find_roles, take
 from marginal_abuse.data.layouts.spread import one_column_a_role
+from marginal_abuse.data.marks import marked_apart, rejoined
 from marginal_abuse.data.source import Source, label_values, refuse_repeated
 from marginal_abuse.data.tables.cells import Size, check_cells, trimmed
 from marginal_abuse.data.tables.files import Part, naming, read_batches
@@ -58,7 +59,7 @@ def read_answers(source: Source, data: Any, voting: bool) -> dict[str, Answers]:
 
     sources = {name: each.source for name, each in read.items()}
     sources = fitted(sources, {name: each.rows[LABEL] for name, each in read.items()}, source)
-    # One question's labels are no fact about the item for another.
+    # Another question's labels must not be kept as a column that describes the item.
     common = set.intersection(*(set(each.rows.columns) for each in read.values()))
     found = []
     for name, (rows, taken, _) in read.items():
@@ -91,22 +92,30 @@ def read_tables(source: Source, data: Any, voting: bool) -> Iterator[Part]:
 
 
 def _answers(files: list[Part], texts: list[Part], source: Source, voting: bool) -> Answers:
-    parts = []
+    parts: list[pl.DataFrame] = []
+    suggested: list[pl.DataFrame] = []
     taken: Taken = {}
-    for name, layout in _layouts(files, source, voting):
+    for part, settings in marked_apart(files, source):
+        name, layout = part.file, _layout(part, settings, voting)
         try:
-            found = find_roles(layout, source, voting)
+            found = find_roles(layout, settings, voting)
         except UserError as error:
-            advice = " Each table is read. If this one holds the texts, give it as `texts`."
+            advice = (
+                " Every file in a folder is read as votes. If this one holds the texts, give it "
+                "as --texts."
+            )
             is_one_of_several = source.path not in (None, name) and not source.texts
             raise UserError(f"{name}: {error}{advice * is_one_of_several}") from error
-        parts.append(take(layout, found, source))
-        taken = examples(layout, found) | taken
-    rows = pl.concat(parts, how="diagonal", rechunk=True)
-    if ITEM in rows.columns:
-        rows = rows.with_columns(trimmed(rows[ITEM]))
-    if source.texts:
-        rows, taken["text"] = _join_texts(rows, texts, source)
+        rows, shown = take(layout, found, settings), examples(layout, found)
+        if ITEM in rows.columns:
+            rows = rows.with_columns(trimmed(rows[ITEM]))
+        taken = (shown | taken) if parts else shown
+        # What `suggest` asked for brings its own texts, which a second file would not have.
+        (suggested if {KIND, TEXT} <= set(rows.columns) else parts).append(rows)
+    if source.texts and parts:
+        rows, taken["text"] = _join_texts(pl.concat(parts, how="diagonal"), texts, source)
+        parts = [rows]
+    rows = rejoined(pl.concat([*parts, *suggested], how="diagonal", rechunk=True), source)
     is_own_question = found.get("label") in layout.roles.get("label", [])
     if (
         layout.classes
@@ -145,11 +154,9 @@ def _files(source: Source, data: Any, voting: bool) -> list[Part]:
     return files
 
 
-def _layouts(files: list[Part], source: Source, voting: bool) -> Iterator[tuple[str, Layout]]:
-    for table, name, _, tool in files:
-        with naming(name):
-            layout = one_column_a_role(find_layout(table, tool, source), source, voting)
-        yield name, layout
+def _layout(part: Part, source: Source, voting: bool) -> Layout:
+    with naming(part.file):
+        return one_column_a_role(find_layout(part.rows, part.tool, source), source, voting)
 
 
 def _without_repeated_headers(table: pl.DataFrame) -> pl.DataFrame:
@@ -174,22 +181,28 @@ def _join_texts(
     """Add the second file's texts, and those of its columns that the votes do not have."""
     second = _of_texts(source)
     parts, keys = [], label_values(source.item)
-    for name, layout in _layouts(files, second, voting=False):
+    for name, layout in [(part.file, _layout(part, second, voting=False)) for part in files]:
         names = own(layout.rows.columns)
-        second = Source.of(second, context=columns.context_columns(names, source, strict=False))
+        second = Source.of(second, context=columns.named_context(names, source, strict=False))
         if all(columns.matching_columns(names, key) for key in keys):
             second = replace(second, item=source.item)
         with naming(name):
             layout = one_column_a_role(layout, second, voting=False)
             found = find_roles(layout, second, voting=False)
             if found.get("item", found["text"]) == found["text"] or ITEM not in rows.columns:
-                raise UserError(f"Both files need an item id to join on. It has {listed(names)}.")
+                raise UserError(
+                    "Both files need an item id to join on. This one has the columns "
+                    f"{listed(names)}."
+                )
         parts.append(take(layout, found, second).drop(SPLIT, strict=False))
     table = pl.concat(parts, how="diagonal").with_columns(pl.col(ITEM).str.strip_chars())
     with naming(source.texts):
         table = table.filter(table[ITEM].is_in(rows[ITEM].unique().implode()))
         if table.is_empty():
-            raise UserError(f"It has none of the labelled items, such as {listed(rows[ITEM][:1])}.")
+            raise UserError(
+                f"It has none of the labelled items, such as {listed(rows[ITEM][:1])}. Check that "
+                "both files use the same ids."
+            )
         items = item_table(table, second)[0]
     origin, example = examples(layout, found)["text"]
     items = items.rename({"item": ITEM, "text": TEXT, "split_original": "split"}, strict=False)

@@ -1,6 +1,7 @@
 """Train on a part of the votes. No choice here depends on row order or on the raters' names."""
 
 import logging
+from collections.abc import Collection
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,20 +13,27 @@ logger = logging.getLogger(__name__)
 
 
 def filter_raters(
-    annotations: Annotations, min_votes: int | None = None, top_k: int | None = None
+    annotations: Annotations,
+    min_votes: int | None = None,
+    top_k: int | None = None,
+    exclude: Collection[str] = (),
 ) -> Annotations:
     """Keep the raters who have at least `min_votes` votes and are among the `top_k` busiest.
 
-    Items left with no vote are removed, and their number is logged.
+    Raters in `exclude` are never kept. Items left with no vote are removed, and their number is
+    logged.
     """
-    if min_votes is None and top_k is None:
+    if min_votes is None and top_k is None and not exclude:
         return annotations
     if min_votes is not None and min_votes < 0:
         raise UserError(f"A rater's minimum number of votes cannot be {min_votes}.")
     if top_k is not None and top_k < 1:
         raise UserError(f"The rater filter leaves no rater: it asks for the top {top_k}.")
-    volume = annotations.votes_per_rater()
-    keep = volume >= (min_votes or 0)
+    allowed = np.array([rater not in exclude for rater in annotations.raters], dtype=bool)
+    if exclude and not allowed.any():
+        raise UserError("The rater filter leaves no rater: all of them are excluded.")
+    volume = annotations.votes_per_rater() * allowed
+    keep = allowed & (volume >= (min_votes or 0))
     if top_k is not None:
         keep[np.lexsort((_signatures(annotations), -volume))[top_k:]] = False
     if not keep.any():
@@ -38,8 +46,8 @@ def filter_raters(
     logger.log(
         logging.WARNING if orphaned else logging.INFO,
         f"The rater filter keeps {kept.n_raters:,} of {annotations.n_raters:,} raters and "
-        f"{kept.n_votes:,} of {annotations.n_votes:,} votes. It orphans {orphaned:,} of "
-        f"{annotations.n_items:,} items, which have no vote left.",
+        f"{kept.n_votes:,} of {annotations.n_votes:,} votes. {orphaned:,} of "
+        f"{annotations.n_items:,} items have no vote left, and are left out.",
     )
     return kept
 
@@ -62,7 +70,9 @@ def subsample(
         return annotations
     n_items = round(fraction * annotations.n_items)
     if n_items == 0:
-        raise UserError(f"A fraction of {fraction} of {annotations.n_items:,} items is no item.")
+        raise UserError(
+            f"A fraction of {fraction} of {annotations.n_items:,} items leaves no item to train on."
+        )
 
     lots = np.random.default_rng(seed).integers(2**64, size=annotations.n_items, dtype=np.uint64)
     strata = annotations.majority()

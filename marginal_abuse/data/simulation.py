@@ -165,7 +165,9 @@ def simulate_named(path: str) -> Simulation:
     for setting in filter(None, path.partition(":")[2].split(",")):
         name, _, value = (part.strip() for part in setting.partition("="))
         if name not in parameters:
-            raise UserError(f"The simulator has no {name!r}. It has {listed(parameters, 20)}.")
+            raise UserError(
+                f"The simulator has no setting {name!r}. It has {listed(parameters, 20)}."
+            )
         kind = parameters[name].annotation
         try:
             arguments[name] = kind(value)
@@ -192,7 +194,8 @@ def _panels(
 ) -> NDArray[np.int32]:
     """Draw `size` different raters for each item, in proportion to their shares of the work."""
     panels = np.empty((n_items, size), dtype=np.int32)
-    if size > 20 or np.sort(share)[-size:].sum() > 0.8:  # redrawing would be slow: race instead
+    # Redrawing would be slow, so sort by random keys.
+    if size > 20 or np.sort(share)[-size:].sum() > 0.8:
         step = max(1, 2_000_000 // len(share))
         for start in range(0, n_items, step):
             block = panels[start : start + step]

@@ -26,43 +26,47 @@ class Source:
     """Where the labels are, and how to read them.
 
     Args:
-        path: A file, a folder of split files, or the name of a data set.
+        path: A file, a folder of files, or the name of a public data set.
         format: The file type or the labelling tool. Detected from the content unless given.
         item: The column of item ids, or a list of columns that are the id together, such as
-            `[thread,turn]`. Without one, equal texts are one item.
-        rater: The column of rater ids; or `file` if each file is one rater's; or `none` if nobody
+            `[thread,turn]`. Without one, rows with the same text are one item.
+        rater: The column of rater ids. Give `file` if each file is one rater's, or `none` if nobody
             knows who gave the votes.
-        label: The column or question that holds the labels, or the name that a 0/1 column for each
-            option starts with. For several votes in a row, give globs, such as `rude_*` here and
-            `coder_*` as `rater`; `item` and `text` take globs too. A list, such as
-            `[hate,threat]`, is several questions. Beside `questions`, it picks some by name.
+        label: The column of labels. A list, such as `[hate,threat]`, is several questions. If each
+            option has a 0/1 column, give the name that those columns start with. For several votes
+            in a row, give patterns, such as `rude_*` here and `coder_*` as `rater`; `item` and
+            `text` take patterns too. With `questions`, it picks some of those by name.
         text: The column of texts.
-        raters: For one column a rater, a glob over the column names, such as `label_[0-9]*`.
+        raters: If each rater has a column: a pattern for their names, such as `label_[0-9]*`.
         texts: A second file with the texts, joined on the item id.
-        positive: The label values that are positive, such as `[toxic,hateful]`.
-        negative: The label values that are negative. By default, all the others.
-        skip: The label values that are no vote, such as `[unsure]`.
-        repeats: What to do when a rater answered an item more than once: `merge` (their most
-            frequent answer, no vote if tied), `last` or `error`.
+        positive: The labels that the model should flag, such as `[toxic,hateful]`.
+        negative: The labels that it should not flag. By default, all the others.
+        skip: Labels that should not count as votes, such as `[unsure]`.
+        repeats: What to do when a rater answered an item more than once: `merge` (take their most
+            frequent answer, or none if there is a tie), `last` or `error`.
         split: The column that says train, val or test; `none` ignores the data's own splits.
         time: A column of times to split by. The latest items are the test split.
         group: A column to split by, such as an author or thread. A group stays in one split.
         val_fraction: The share of items for validation, if the data has no such split.
         test_fraction: The share of items for testing, if the data has no such split.
         split_seed: The seed of the split.
-        items: For one row a rater and one column an item, as in a survey, a glob over the items'
-            column names, such as `Q[0-9]*`.
-        rater_scope: Where a rater id means one person, if files or columns reuse ids: only in its
-            `file`, only in its `column`, or in `all` of the data.
+        items: If each rater has a row and each item a column, as in a survey: a pattern for the
+            names of the items' columns, such as `Q[0-9]*`.
+        rater_scope: If several files or columns use the same rater ids: `file` or `column` if an id
+            is another person in each, or `all` if it is the same person everywhere.
         encoding: The text encoding of the files, such as `cp1250`. Detected unless given.
         gold: A table of `item,label` from experts. Training leaves these items out, and results
-            are reported against them too. In `aggregate`, the method `bayesian` learns from them.
+            are reported against them too. In `aggregate`, bayesian and with_text learn from them.
         grades: The label values as a scale, lowest first, such as `[none,mild,severe]`.
         context: Columns that a model reads before the text, such as `[post]` for a reply.
-        options: For an answer that may tick several options: those that each become a yes/no
+        options: If raters could tick several options: the options that should each become a yes/no
             question, such as `[insult,threat]`, or `all`.
         questions: Several questions by name, each with its own `label` (by default its name),
             `positive`, `negative`, `skip`, `grades` or `options`, as in YAML.
+        suggestions: The file that `suggest` wrote, or a folder of such files, if your labelling
+            tool dropped its columns `item` and `kind`. `none` says that `kind` is your own column.
+        backgrounds: A second file with a row for each rater: their id, and facts such as age or
+            team. `--rater_groups` compares raters by these. No model reads them.
     """
 
     path: str | None = None
@@ -91,9 +95,11 @@ class Source:
     context: LabelValues = None
     options: LabelValues = None
     questions: list[dict[str, str | list[str]]] | dict[str, Any] | str | None = None
+    suggestions: str | None = None
+    backgrounds: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("path", "texts", "gold"):
+        for name in ("path", "texts", "gold", "suggestions", "backgrounds"):
             if isinstance(value := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(value))
         for name in (*MAPPING, "skip", "context"):
@@ -112,8 +118,9 @@ class Source:
             )
         if self.raters and (self.items or self.rater not in (None, "none")):
             raise UserError(
-                "Give only one of `raters` (one column a rater), `items` (one row a rater) and "
-                "`rater`. Only `rater: none` may stand beside `raters`."
+                "Give only one of `raters` (a column for each rater), `items` (a row for each "
+                "rater) and `rater` (a row for each vote). Only `rater: none` may be given with "
+                "`raters`."
             )
         try:
             "".encode(self.encoding or "utf-8")

@@ -13,6 +13,8 @@ from marginal_abuse.data.annotations import SPLITS, Annotations, joined_context
 from marginal_abuse.data.columns import named_column
 from marginal_abuse.data.datasets import DATA_SETS
 from marginal_abuse.data.items import context_columns
+from marginal_abuse.data.marks import NEW, TEST
+from marginal_abuse.data.placing import first_votes, marked, placed, settled
 from marginal_abuse.data.questions import Labels, Questions
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.times import time_ranks
@@ -21,7 +23,9 @@ from marginal_abuse.errors import UserError, listed
 logger = logging.getLogger(__name__)
 
 _TRAIN, _VAL, _TEST = range(3)
-_LARGE_UNIT = 0.15  # of the items: as much as a usual test split
+_LARGE_UNIT = 0.15  # a share of the items, as large as a usual test split
+_MOST_IMBALANCE = 1.5  # between a class's share of one split and its share of all items
+_ENOUGH_TO_TELL = 20  # items of that class that the split should have
 
 
 def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | None = None) -> Labels:
@@ -31,7 +35,7 @@ def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | Non
     `source.time` or `source.group` replaces them, unless `source.split` names their column too.
     Otherwise the split is seeded, stratified by majority label, and keeps equal texts together.
     With `fold=(k, K)`, fold k of K is the test split instead. Items with gold labels are tested.
-    Several questions are split together.
+    Several questions are split together. What `suggest` asked for is placed afterwards.
     """
     questions = Questions.of(annotations)
     source = Source.of(source, context=list(questions.first.context))
@@ -41,14 +45,18 @@ def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | Non
 
 def _assign(annotations: Questions, source: Source, fold: Sequence[int] | None) -> Questions:
     if "split" in annotations.items.columns and (fold or not keeps_own_splits(annotations, source)):
-        logger.info("The data's own splits are set aside, as the settings ask.")
+        logger.info(
+            "The data's own splits are ignored, because the settings ask for another split."
+        )
         annotations = _without_splits(annotations)
     source = replace(source, time=None) if fold else source
     items = annotations.items
     own = items["split"] if "split" in items.columns else pl.Series(["train"] * len(items))
+    own = own.set(pl.Series(suggested := _set_apart(items, fold)), None)
     if fold:
-        own = own.set(pl.Series(_folds(items, source, fold[1]) == fold[0]), "test")
-    present = set(own.unique())
+        tested = _folds(items.filter(~suggested), source, fold[1]) == fold[0]
+        own = own.scatter(np.flatnonzero(~suggested)[tested], "test")
+    present = set(own.unique()) - {None} | ({"test"} if marked(items).all() else set())
     if "train" not in present:
         logger.warning("The data has no training split. Set `split` to none to split it afresh.")
         return annotations
@@ -57,12 +65,12 @@ def _assign(annotations: Questions, source: Source, fold: Sequence[int] | None) 
         for split, share in ((_TEST, source.test_fraction), (_VAL, source.val_fraction))
         if share > 0 and SPLITS[split] not in present
     }
-    if (gold := annotations.gold_items()).any():
-        items = _with_unique_ids(items)  # an item may move to a split where its id is taken
-        own = own.set(pl.Series(_held_for_gold(items, gold, source)), "test")
-    pool = (own == "train").to_numpy()
+    if annotations.gold_items().any():
+        items = with_unique_ids(items)  # an item may move to a split where its id is taken
+        own = own.set(pl.Series(_tested_for_gold(annotations, source)), "test")
+    pool = (own == "train").fill_null(False).to_numpy()
     if shares:
-        drawn = _draw(annotations.select_items(pool), shares, source)
+        drawn = _draw(first_votes(annotations).select_items(pool), shares, source)
         own = own.clone().scatter(np.flatnonzero(pool), pl.Series(SPLITS).gather(drawn))
         sizes = ", ".join(f"{(own == split).sum():,} {split}" for split in SPLITS)
         how = f"by {source.time!r}" if source.time else f"with seed {source.split_seed}"
@@ -73,15 +81,41 @@ def _assign(annotations: Questions, source: Source, fold: Sequence[int] | None) 
         else:
             lacking = SPLITS[next(iter(shares))]
             logger.info(
-                f"The data has no {lacking} split, so one is taken from train {how}: {sizes}."
+                f"The data has no {lacking} split, so one is taken from the training items {how}: "
+                f"{sizes}."
             )
-    return annotations.with_items(items.with_columns(split=own))
+    if suggested.any():
+        own = placed(own, items, split_units(items, replace(source, time=None)))
+        if source.time and marked(items, NEW).any():
+            logger.warning(
+                "Items that `suggest` marked as `new` are used for training, even those that are "
+                "later than the test items."
+            )
+    return settled(annotations.with_items(items.with_columns(split=own)))
+
+
+def _set_apart(items: pl.DataFrame, fold: Sequence[int] | None) -> NDArray[np.bool_]:
+    """The suggested items, which take no part in the draw unless there are no others."""
+    if fold or not marked(items).all():
+        return marked(items)
+    logger.warning(
+        "All of these items came from `suggest`, so some that a model picked must be used for "
+        "validation, and a threshold set on them may not hold. Put the earlier labels in the "
+        "same folder, and give that folder."
+    )
+    return marked(items, TEST)
 
 
 def keeps_own_splits(annotations: Annotations | Questions, source: Source) -> bool:
     """Whether the data has splits, and the settings leave them in place."""
     replaced = source.split == "none" or (source.split is None and (source.time or source.group))
     return "split" in annotations.items.columns and not replaced
+
+
+def item_units(questions: Questions, source: Source) -> NDArray[np.int64]:
+    """Number the sets of items that share a group, or a text and its context, at any time."""
+    reading = replace(source, time=None, context=list(questions.first.context))
+    return split_units(questions.items, reading)
 
 
 def unit_names(items: pl.DataFrame, source: Source) -> pl.Series:
@@ -91,10 +125,10 @@ def unit_names(items: pl.DataFrame, source: Source) -> pl.Series:
 
 
 def _without_splits(annotations: Questions) -> Questions:
-    return annotations.with_items(_with_unique_ids(annotations.items).drop("split"))
+    return annotations.with_items(with_unique_ids(annotations.items).drop("split"))
 
 
-def _with_unique_ids(items: pl.DataFrame) -> pl.DataFrame:
+def with_unique_ids(items: pl.DataFrame) -> pl.DataFrame:
     if items["item"].n_unique() < len(items):  # ids restart in each split
         return items.with_columns(item=pl.col("split") + "/" + pl.col("item"))
     return items
@@ -111,26 +145,35 @@ def _folds(items: pl.DataFrame, source: Source, n_folds: int) -> NDArray[np.int6
         )
     order = np.random.default_rng(source.split_seed).permutation(len(sizes))
     folds, filled = np.empty_like(sizes), [(0, fold) for fold in range(n_folds)]
-    for unit in order[np.argsort(-sizes[order], kind="stable")].tolist():  # into the emptiest
+    # Into the fold with the fewest items.
+    for unit in order[np.argsort(-sizes[order], kind="stable")].tolist():
         size, folds[unit] = filled[0]
         heapq.heapreplace(filled, (size + int(sizes[unit]), int(folds[unit])))
     return folds[units]
 
 
-def _held_for_gold(
-    items: pl.DataFrame, gold: NDArray[np.bool_], source: Source
-) -> NDArray[np.bool_]:
-    units = split_units(items, replace(source, time=None))
-    held = np.isin(units, units[gold])
-    if held.mean() <= 0.5:
+def holds_gold_out(questions: Questions, source: Source) -> bool:
+    """Whether there are items with gold labels, and few enough for all of them to be tested."""
+    return bool(questions.gold_items().any() and _tied_to_gold(questions, source).mean() <= 0.5)
+
+
+def _tied_to_gold(questions: Questions, source: Source) -> NDArray[np.bool_]:
+    units = item_units(questions, source)
+    return np.isin(units, units[questions.gold_items()])
+
+
+def _tested_for_gold(questions: Questions, source: Source) -> NDArray[np.bool_]:
+    held = _tied_to_gold(questions, source)
+    if holds_gold_out(questions, source):
         logger.info(
-            f"{held.sum():,} items have a gold label, or go with one that has. All are tested."
+            f"{held.sum():,} items have a gold label, or share a text or a group with one that "
+            "has. They all go to the test split."
         )
         return held
     logger.warning(
-        f"{held.mean():.0%} of the items have a gold label, or go with one that has. Holding them "
-        "all out would leave too few to train on, so only those in the usual test split are judged "
-        "against gold. No model sees a gold label."
+        f"{held.mean():.0%} of the items have a gold label, or share a text or a group with one "
+        "that has. Testing them all would leave too few to train on, so only those in the usual "
+        "test split are judged against gold. No model sees a gold label."
     )
     return np.zeros_like(held)
 
@@ -152,9 +195,9 @@ def _draw(pool: Questions, shares: dict[int, float], source: Source) -> NDArray[
             else f"the text {listed(largest['text'][:1])}"
         )
         logger.warning(
-            f"{sizes.max():,} of {pool.n_items:,} items share {what}, or are tied to it. They all "
-            "go to one split, which skews the splits' sizes and figures. Remove the copies, or "
-            "group by something finer."
+            f"{sizes.max():,} of {pool.n_items:,} items share {what}, directly or through other "
+            "items. They all go to one split, which skews the splits' sizes and figures. Remove "
+            "the copies, or group by something finer."
         )
     splits = np.zeros(len(sizes), dtype=np.int64)
     if source.time:
@@ -177,7 +220,25 @@ def _draw(pool: Questions, shares: dict[int, float], source: Source) -> NDArray[
             splits[members] = _cut(sizes[members], shares)
     if not splits.any():  # too few units to stratify
         splits[order] = _cut(sizes[order], shares)
+    _warn_of_imbalance(pool.first, splits[units][next(iter(pool.rows.values()))], int(sizes.max()))
     return splits[units]
+
+
+def _warn_of_imbalance(votes: Annotations, splits: NDArray[np.int64], largest: int) -> None:
+    """Large units can leave a split with far too much or too little of a class."""
+    counts = np.zeros((len(SPLITS), votes.n_classes))
+    np.add.at(counts, (splits, votes.majority()), 1)
+    usual = counts.sum(axis=0) / max(counts.sum(), 1)
+    expected = counts.sum(axis=1, keepdims=True) * usual
+    off = np.abs(np.log((counts + 0.5) / (expected + 0.5))) * (expected >= _ENOUGH_TO_TELL)
+    split, label = np.unravel_index(off.argmax(), off.shape)
+    if off.max() > np.log(_MOST_IMBALANCE):
+        logger.warning(
+            f"{counts[split, label] / counts[split].sum():.0%} of the {SPLITS[split]} items have "
+            f"the label {votes.classes[label]!r}, against {usual[label]:.0%} of all items. That is "
+            f"because items with the same text or group stay together, up to {largest:,} at a "
+            "time. Before you train, remove most of the copies, or add a `split` column."
+        )
 
 
 def _cut(sizes: NDArray[np.int64], shares: dict[int, float]) -> NDArray[np.int64]:

@@ -35,13 +35,17 @@ def storable(data: Any, folder: Path, **fields: Any) -> Source:
     write_table(questions.items.join(pl.concat(answers, how="align"), keys), path)
     if golds:
         write_table(pl.concat(golds, how="align"), path.with_name("gold.parquet"))
+    if (facts := questions.backgrounds) is not None:
+        write_table(facts.rename({"rater": "vote_rater"}), path.with_name("backgrounds.parquet"))
     return Source.of(
         path,
+        backgrounds=None if facts is None else path.with_name("backgrounds.parquet"),
         gold=path.with_name("gold.parquet") if golds else None,
         item="item",
         rater="vote_rater",
         text="text" if "text" in questions.items.columns else None,
         context=list(questions.first.context),
+        suggestions="none" if source.suggestions == "none" else None,
         split=source.split and ("none" if source.split == "none" else "split"),
         **(
             {"questions": asked}

@@ -1,5 +1,6 @@
 """Any Hugging Face encoder, as a module from token ids to one vector a text."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 from marginal_abuse.encoding import Readout as Readout
 from marginal_abuse.encoding.dropout import use_quick_dropout
@@ -23,17 +24,22 @@ class Encoder(nn.Module):
         super().__init__()
         config = model.config
         self.config_json = json.dumps(_settings(config.to_json_string(use_diff=False)), indent=2)
-        if config.is_encoder_decoder:
+        width = 0
+        if readout == "native":  # a method's head takes the place of the last layer
+            name = last_layer(model)
+            width = model.get_submodule(name).in_features
+            model.set_submodule(name, nn.Identity())
+        elif config.is_encoder_decoder:
             model = model.get_encoder()
         if not hasattr(model.config, "hidden_size"):  # it reads images too: take the text part
             model = model.get_decoder()
         self._bert_like = config.model_type in _BERT_LIKE and not getattr(config, "is_decoder", 0)
-        if self._bert_like:  # stored weights hold the unused pooler of any other type
+        if self._bert_like and not width:  # stored weights hold the unused pooler of any other type
             model.pooler = None
         model.config.use_cache = False
         use_quick_dropout(model)
         self.model, self.readout = model, readout
-        self.width: int = model.config.hidden_size * (2 if readout == "middle_and_last" else 1)
+        self.width: int = width or model.config.hidden_size * (1 + (readout == "middle_and_last"))
         self.train()  # pretrained models arrive with dropout off
 
     @classmethod
@@ -46,7 +52,9 @@ class Encoder(nn.Module):
             raise UserError(
                 f"This release of transformers cannot build a {settings.get('model_type')!r} model."
             ) from error
-        model = AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        model = model_class(readout).from_config(
+            config, dtype=torch.float32, trust_remote_code=False
+        )
         return cls(model, readout)
 
     def forward(
@@ -64,6 +72,8 @@ class Encoder(nn.Module):
             **({"token_type_ids": token_type_ids} if typed else {}),
         )
         hidden = output[0]
+        if self.readout == "native":
+            return hidden.float()
         if self.readout == "first":
             return hidden[:, 0].float()
         if two_layers:
@@ -114,6 +124,36 @@ class Encoder(nn.Module):
             if (parameter.grad is not None) == used:
                 parameter.requires_grad_(False)
             parameter.grad = None
+
+
+def model_class(readout: Readout) -> Any:
+    return AutoModelForSequenceClassification if readout == "native" else AutoModel
+
+
+def last_layer(classifier: Any) -> str:
+    """The name of the layer that gives a sequence classifier's logits."""
+    config, body = classifier.config, set(classifier.base_model.modules())
+    names = [
+        name
+        for name, layer in classifier.named_modules()
+        if isinstance(layer, nn.Linear) and layer not in body
+        if layer.out_features == config.num_labels and layer.bias is not None
+    ]
+    if not names or config.is_encoder_decoder:
+        raise UserError(
+            f"The readout 'native' does not work with a {config.model_type!r} model. It needs an "
+            "encoder whose classification head ends in a linear layer with a bias, as BERT's, "
+            "RoBERTa's and ModernBERT's do."
+        )
+    return names[-1]
+
+
+def weights_hash(module: nn.Module) -> str:
+    """Tells two sets of weights apart, so that results of different models are never paired."""
+    digest = hashlib.sha256()
+    for tensor in module.state_dict().values():
+        digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def _settings(config_json: str) -> dict[str, Any]:

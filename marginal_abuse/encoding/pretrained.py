@@ -2,16 +2,18 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import tokenizers
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils.logging import set_tqdm_hook
 
-from marginal_abuse.encoding.encoder import Encoder, Readout
+from marginal_abuse.encoding.encoder import Encoder, Readout, model_class
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, listed, silenced
 
@@ -20,15 +22,27 @@ logger = logging.getLogger(__name__)
 SCRATCH = "scratch"
 
 
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide transformers' warnings, and draw its progress bars on a terminal only."""
+    # To tqdm, `disable=None` means: unless the output is a terminal.
+    before = set_tqdm_hook(lambda bar, args, options: bar(*args, **{"disable": None} | options))
+    try:
+        with silenced("transformers"):
+            yield
+    finally:
+        set_tqdm_hook(before)
+
+
 def load_pretrained(name: str, readout: Readout) -> tuple[Encoder, Tokenizer]:
     """Load by hub name or folder, in float32 whatever the stored type."""
     try:
-        with silenced("transformers"):  # missing weights get a warning of our own
+        with quiet_transformers():  # missing weights get a warning of our own
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             # A folder that holds the encoder alone, as of T5, loads as the whole of its kind.
             config.is_encoder_decoder |= getattr(type(config), "is_encoder_decoder", False)
             source = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model, loading = AutoModel.from_pretrained(
+            model, loading = model_class(readout).from_pretrained(
                 name,
                 config=config,
                 dtype=torch.float32,
@@ -48,7 +62,10 @@ def load_pretrained(name: str, readout: Readout) -> tuple[Encoder, Tokenizer]:
             f"{name!r} reads from left to right, so its first token sees none of the text that "
             "follows. Use the readout 'mean' (--model.readout mean) in place of 'first'."
         )
-    used, lacking = set(encoder.parameters()), set(loading["missing_keys"])
+    body = (
+        encoder.model.base_model if readout == "native" else encoder
+    )  # the head is meant to be new
+    used, lacking = set(body.parameters()), set(loading["missing_keys"])
     names = (key for key, value in model.named_parameters() if value in used and key in lacking)
     if missing := [key for key in names if "pooler" not in key]:
         logger.warning("%r lacks weights, which start at random: %s.", name, listed(missing, 3))
@@ -94,7 +111,9 @@ def make_scratch(texts: Sequence[str], readout: Readout) -> tuple[Encoder, Token
         num_attention_heads=2,
         intermediate_size=128,
     )
-    return Encoder(AutoModel.from_config(config), readout), Tokenizer(files, [2], [3], 0, [3])
+    return Encoder(model_class(readout).from_config(config), readout), Tokenizer(
+        files, [2], [3], 0, [3]
+    )
 
 
 def length_limit(encoder: Encoder) -> int | None:
@@ -102,6 +121,7 @@ def length_limit(encoder: Encoder) -> int | None:
     positions: Any = getattr(encoder.model.config, "max_position_embeddings", None)
     if positions is None or positions <= 0:  # relative positions
         return None
-    table = getattr(getattr(encoder.model, "embeddings", None), "position_embeddings", None)
+    embeddings = getattr(encoder.model.base_model, "embeddings", None)
+    table = getattr(embeddings, "position_embeddings", None)
     reserved = getattr(table, "padding_idx", None)  # RoBERTa counts from just past this index
     return positions if reserved is None else positions - reserved - 1

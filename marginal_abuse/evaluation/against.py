@@ -123,6 +123,8 @@ def compare_means(
     }
     lists[f"{name} has no scores for"] = [key for key in views if key not in found]
     sides = [f"{w} {listed([dotted(*k) for k in keys], 20)}." for w, keys in lists.items() if keys]
+    if len(found) > 1 and any(own["status"] in ("better", "worse") for own in found.values()):
+        sides.append(f"Each decision is compared alone, so one of {len(found)} may differ by luck.")
     if not tasks:
         headline = f"Compared with {name} on {len(found)} of the {len(views)} yes/no decisions."
         return {"name": name, "status": "unclear", "headline": headline, "notes": sides + notes}

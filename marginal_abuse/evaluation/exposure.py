@@ -8,7 +8,10 @@ import polars as pl
 
 from marginal_abuse.data import Questions, Source, assign_splits, load_questions
 from marginal_abuse.data.annotations import joined_context
-from marginal_abuse.errors import UserError
+from marginal_abuse.data.placing import settled
+from marginal_abuse.data.splits import with_unique_ids
+from marginal_abuse.errors import UserError, silenced
+from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.tables import write_parquet
 
@@ -28,9 +31,17 @@ def text_keys(items: pl.DataFrame, context: Sequence[str] = ()) -> pl.Series:
     return pl.Series("key", keys, dtype=pl.Binary)
 
 
-def save_used(run: RunFolder, items: pl.DataFrame, context: Sequence[str] = ()) -> None:
-    """Record the training and validation texts, since the label file may be overwritten later."""
-    write_parquet(_used(items, context).to_frame(), run.used)
+def save_used(
+    run: RunFolder, items: pl.DataFrame, context: Sequence[str] = (), more: pl.Series | None = None
+) -> None:
+    """Record the training and validation texts, since the label file may be overwritten later.
+
+    `more` has the keys of texts that shaped the model in other ways.
+    """
+    keys = _used(items, context)
+    write_parquet(
+        (keys if more is None else keys.append(more)).unique().sort().to_frame(), run.used
+    )
 
 
 def used_keys(run: RunFolder, fingerprint: str | None) -> pl.Series | None:
@@ -48,10 +59,24 @@ def run_data(run: RunFolder, fingerprint: str | None) -> Questions | None:
     """The labels that a run was trained on, split as they were. None if they have changed."""
     try:
         source = Source.from_config(run.config)
-        data = assign_splits(load_questions(source), source)
+        with silenced("marginal_abuse.data"):  # `fit` said how these labels are read
+            data = assign_splits(load_questions(source), source)
+            if data.fingerprint != fingerprint:
+                data = _split_as_scored(run, data)
     except UserError:
         return None
     return data if data.fingerprint == fingerprint else None
+
+
+def _split_as_scored(run: RunFolder, data: Questions) -> Questions:
+    """The splits of a run's predictions. A warm start's cannot be drawn from its settings."""
+    items, split = with_unique_ids(data.items), pl.lit("train")
+    for name in ("val", "test"):
+        if not run.predictions(name).is_file():
+            return data
+        scored = Predictions.of_run(run, name).table["item"].implode()
+        split = pl.when(pl.col("item").is_in(scored)).then(pl.lit(name)).otherwise(split)
+    return settled(data.with_items(items.with_columns(split=split)))
 
 
 def _used(items: pl.DataFrame, context: Sequence[str]) -> pl.Series:

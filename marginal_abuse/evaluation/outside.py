@@ -8,6 +8,9 @@ import numpy as np
 import polars as pl
 
 from marginal_abuse.data import Questions, Source, assign_splits
+from marginal_abuse.data.backgrounds import backgrounds_among_items
+from marginal_abuse.data.marks import NEW
+from marginal_abuse.data.placing import marked, settled
 from marginal_abuse.data.splits import keeps_own_splits, unit_names
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation.calibration import Calibrator
@@ -49,6 +52,7 @@ class ScoredLabels:
         if gold is not None:
             labels, n_gold = counted_gold(labels, gold, source)
         tasks, files, notes = _questions(table, labels)
+        private = backgrounds_among_items(labels)
         scores = {n: np.column_stack([f.of(labels.items) for f in own]) for n, own in files.items()}
         labels, scored = labels.with_items(labels.items.with_row_index(_ROW)), {}
         for name, own in scores.items():
@@ -81,6 +85,7 @@ class ScoredLabels:
             "simulated": labels.first.report.simulated,
             "questions": {name: task.state() for name, task in tasks.items()},
             "context": list(labels.first.context),
+            "backgrounds": private,
             "n_gold": n_gold,
         }
         validation, test = (Predictions(_table(p, tasks, scores, source), metadata) for p in parts)
@@ -138,5 +143,10 @@ def _divide(labels: Questions, source: Source) -> Questions:
     )
     if labels.items["split"].n_unique() < 2:
         raise UserError("No item is left to test on. Give a `test_fraction` above 0.")
+    labels = labels.select_items(
+        ~marked(labels.items, NEW) | (labels.items["split"] != "train").to_numpy()
+    )
     logger.info("Nothing is trained, so the train items serve as validation items.")
-    return labels.with_items(labels.items.with_columns(pl.col("split").replace("train", "val")))
+    return settled(
+        labels.with_items(labels.items.with_columns(pl.col("split").replace("train", "val")))
+    )

@@ -90,6 +90,11 @@ class Predictions:
         return list(self.metadata.get("context") or ())
 
     @property
+    def backgrounds(self) -> list[str]:
+        """The columns that describe an item's raters, and must stay out of a bundle."""
+        return list(self.metadata.get("backgrounds") or ())
+
+    @property
     def views(self) -> dict[Key, View]:
         """Every yes/no side of every question, by the names of both."""
         return {(name, view.name): view for name, task in self.tasks.items() for view in task.views}
@@ -97,8 +102,7 @@ class Predictions:
     @property
     def view_scores(self) -> NDArray[np.float64]:
         """The probability of yes as [items, views], also where no rater answered the question."""
-        each = {name: self._distribution("p", "score", name) for name in self.tasks}
-        return np.column_stack([view.scores(each[name]) for (name, _), view in self.views.items()])
+        return np.column_stack([self._yes(view, name) for (name, _), view in self.views.items()])
 
     def inputs(self, context: Sequence[str] | None = None) -> pl.DataFrame:
         """The text and the context columns that this model reads, or that another does."""
@@ -142,7 +146,7 @@ class Predictions:
         classes = self.tasks[""].classes
         gone = [f"{kind}_{name}" for kind in ("p", "share") for name in classes]
         gone += ["predicted", "vote_scores", "rater_variance", "rater_scores"]
-        changed = [pl.Series("score", view.scores(self.probabilities))]
+        changed = [pl.Series("score", self._yes(view))]
         yes = pl.element().is_in(view.classes).cast(pl.Int8)
         labels = [
             pl.col(n).is_in(view.classes).cast(pl.Int8) for n in ("label", "gold") if self.has(n)
@@ -242,6 +246,11 @@ class Predictions:
         if foreign := stored.pop("foreign", [n for n in ("unit", "gold") if n in table.columns]):
             stored["foreign"] = foreign
         return cls(table, stored)
+
+    def _yes(self, view: View, question: str = "") -> NDArray[np.float64]:
+        if self.metadata.get("shipped"):  # each view has its own highest window of a long text
+            return self._numbers(dotted(question, view.name, "score"))
+        return view.scores(self._distribution("p", "score", question))
 
     def _distribution(self, prefix: str, of_yes: str, question: str = "") -> NDArray[np.float64]:
         task = self.tasks.get(question, Binary())

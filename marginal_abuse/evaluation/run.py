@@ -10,9 +10,11 @@ import polars as pl
 
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.evaluation.shipped import load_shipped
 from marginal_abuse.evaluation.slices import HATECHECK_COLUMNS
 from marginal_abuse.evaluation.summary import evaluate, read_evaluation, view_evaluations
 from marginal_abuse.evaluation.target import Target
+from marginal_abuse.evaluation.verdict import public_groups
 from marginal_abuse.files import sha256
 from marginal_abuse.runs import PREDICTIONS, RunFolder
 from marginal_abuse.tasks import dotted
@@ -44,9 +46,16 @@ def load_run(
     run: RunFolder, hatecheck: Path | None
 ) -> tuple[Predictions, Predictions, Predictions | None]:
     """A run's validation, test and HateCheck predictions, once they are known to be one model's."""
-    validation, test = _load_pair(run)
+    validation, test = load_pair(run)
+    _warn_of_shared_items(validation, test)
     cases = _load_hatecheck(hatecheck, test) if hatecheck else _find_hatecheck(run, test)
     return validation, test, cases
+
+
+def scored_pooling(run: RunFolder) -> str | None:
+    """How the raters' heads were pooled for a run's predictions, if it has such heads."""
+    stored = [path for path in map(run.predictions, SPLIT_COMMANDS) if path.is_file()]
+    return Predictions.load(stored[0]).metadata.get("pooling") if stored else None
 
 
 def get_evaluation(run: Path | RunFolder, weights: str | None = None) -> dict[str, Any]:
@@ -62,7 +71,7 @@ def get_evaluation(run: Path | RunFolder, weights: str | None = None) -> dict[st
         try:
             evaluation = read_evaluation(path)
             first, *_ = view_evaluations(evaluation).values()
-            target, groups = Target(**evaluation["target"]), list(first["groups"])
+            target, groups = Target(**evaluation["target"]), list(public_groups(first))
             current = digests(run).items() <= evaluation["predictions_sha256"].items()
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} is damaged ({error!r}). Run `evaluate` again.") from error
@@ -77,7 +86,7 @@ def get_evaluation(run: Path | RunFolder, weights: str | None = None) -> dict[st
     return evaluation
 
 
-def _load_pair(run: RunFolder) -> tuple[Predictions, Predictions]:
+def load_pair(run: RunFolder) -> tuple[Predictions, Predictions]:
     if not run.path.is_dir():
         raise UserError(
             f"{run} is not a folder. Give the run folder that `fit` wrote, "
@@ -93,6 +102,10 @@ def _load_pair(run: RunFolder) -> tuple[Predictions, Predictions]:
             "so a threshold from one says nothing of the other. "
             + _advice(run, list(SPLIT_COMMANDS))
         )
+    return validation, test
+
+
+def _warn_of_shared_items(validation: Predictions, test: Predictions) -> None:
     if "text" in validation.table.columns and "text" in test.table.columns:
         ours, used = (own.inputs().with_columns(own.table["item"]) for own in (test, validation))
         shared = len(ours.join(used, ours.columns, "semi", nulls_equal=True))
@@ -103,12 +116,11 @@ def _load_pair(run: RunFolder) -> tuple[Predictions, Predictions]:
                 f"{shared:,}",
                 f"{len(test):,}",
             )
-    return validation, test
 
 
 def _load_split(run: RunFolder, split: str) -> Predictions:
     path = run.predictions(split)
-    predictions = Predictions.of_run(run, split)
+    predictions = load_shipped(run, split)
     if (found := predictions.metadata.get("split", split)) != split:
         raise UserError(f"{path} holds the split {found!r}. {_advice(run, [split])}")
     labelled = all(predictions.has(dotted(name, "label")) for name in predictions.tasks)

@@ -4,6 +4,7 @@ from typing import Any
 
 import polars as pl
 
+from marginal_abuse.data.marks import BOOKKEEPING
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation.fairness import (
     Members,
@@ -25,10 +26,12 @@ _FAIRNESS_ONLY = ("bpsn_auc", "bnsp_auc", "overall_auc")
 def default_slices(predictions: Predictions) -> list[str]:
     """The data's own columns that look like categories, and `truncated` if any text was."""
     ours = {*COLUMNS, "text"} - {"truncated"}
+    hidden = {*BOOKKEEPING, *predictions.backgrounds}
     return [
         column.name
         for column in predictions.table
         if (column.name not in ours or not predictions.has(column.name))
+        and column.name not in hidden
         and not (column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Duration))
         and 1 < column.n_unique() <= min(_MOST_VALUES, len(column) // 2)
     ]

@@ -5,16 +5,22 @@ level with one unnamed part is that part, so a yes/no run's evaluation is that o
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
+from marginal_abuse.data.columns import kept_name
 from marginal_abuse.errors import check_version
 from marginal_abuse.evaluation.against import Rival, compare_means
 from marginal_abuse.evaluation.distributions import confusion
 from marginal_abuse.evaluation.experts import gold_distribution
+from marginal_abuse.evaluation.following import followed_groups
 from marginal_abuse.evaluation.intervals import metrics_with_intervals
 from marginal_abuse.evaluation.metrics import LEAST_POSITIVES, compute_metrics
 from marginal_abuse.evaluation.predictions import Key, Predictions
+from marginal_abuse.evaluation.shipped import unlike_bundle
 from marginal_abuse.evaluation.target import Target
 from marginal_abuse.evaluation.verdict import overall_verdict
 from marginal_abuse.evaluation.yes_no import evaluate_view, heading
@@ -33,6 +39,7 @@ def evaluate(
     groups: Sequence[str] = (),
     hatecheck: Predictions | None = None,
     against: Mapping[Key, Rival] | None = None,
+    backgrounds: pl.DataFrame | None = None,
 ) -> dict[str, Any]:
     """For each view, calibrate and choose a threshold on `validation`, and measure on `test`.
 
@@ -44,11 +51,15 @@ def evaluate(
         groups: Columns of `test` that name the groups an item is about, for fairness.
         hatecheck: The same model's predictions on HateCheck.
         against: Another scorer's scores for the test items, for the views that it has.
+        backgrounds: `rater`, and the facts by which to ask whose votes the model follows.
 
     Returns:
         The content of `evaluation.json`.
     """
     target, rivals, questions = target or Target(), against or {}, {}
+    if backgrounds is not None:  # such as a site, which an item and all of its raters may share
+        private = [*test.backgrounds, *map(kept_name, backgrounds.columns[1:])]
+        test = replace(test, metadata=test.metadata | {"backgrounds": private})
     for name, task in test.tasks.items():
         val, own, views = validation.question(name), test.question(name), {}
         for view in task.views:
@@ -58,11 +69,14 @@ def evaluate(
             pair = val.view(view), own.view(view)
             views[view.name] = evaluate_view(*pair, target, slices, groups, cases, rival)
         found = views.get("") or _over("views", views, val, own, target) | _by_class(own)
-        questions[name] = found | {"task": task.state()}
+        followed = followed_groups(own, found, backgrounds, target.confidence)
+        questions[name] = found | {"task": task.state()} | followed
     found = questions.get("") or _over("questions", questions, validation, test, target)
     if rivals and list(test.views) != [("", "")]:
         found["against"] = compare_means(view_evaluations(found), test, rivals, target.confidence)
-    return {"format_version": FORMAT_VERSION} | found
+    if caution := unlike_bundle(validation, test):
+        found["verdict"]["cautions"].append(caution)
+    return {"format_version": FORMAT_VERSION, "as_shipped": not caution} | found
 
 
 def question_evaluations(evaluation: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -119,8 +133,12 @@ def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
         "task": Binary().state(),
         "judged": min(n_positive, n_items - n_positive) >= LEAST_POSITIVES,
         "frozen": False,
+        "as_shipped": False,
+        "private_groups": [],
+        "rater_groups": {},
+        "rater_group_findings": [],
     }
-    return added | dict.fromkeys(("gold", "against", "mistakes")) | stored
+    return added | dict.fromkeys(("gold", "against", "mistakes", "survey_equivalence")) | stored
 
 
 _MIGRATIONS = {1: _from_version_1}

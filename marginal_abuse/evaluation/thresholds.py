@@ -134,8 +134,8 @@ def _for_precision(found: _Evidence, precision: float, target: Target) -> Thresh
         return Threshold(None, few.reason + notes, few.positives_needed)
     return Threshold(
         None,
-        f"No threshold shows {target} with {share(target.confidence)} confidence: too many of "
-        f"the highest scores on validation belong to negative items.{notes}",
+        "Too many of the highest scores on validation belong to negative items to show "
+        f"{target} with {share(target.confidence)} confidence.{notes}",
     )
 
 
@@ -179,7 +179,11 @@ def _too_few(
     trials = np.geomspace(needed, 100 * needed, 400)
     likely = halfway * trials[np.argmax(p_value(halfway * trials, trials, rate) <= alpha)]
     labels, worth = found.labels, round(found.n_positive_units)
-    grouped = f" They come in groups, and so count as {worth:,}." if worth < labels.sum() else ""
+    grouped = (
+        f" They come in groups, and so count as {worth:,} separate ones."
+        if worth < labels.sum()
+        else ""
+    )
     return Threshold(
         None,
         f"Too few positives: the validation split has {labels.sum():,} among {len(labels):,} "

@@ -24,6 +24,8 @@ def verdict(evaluation: dict[str, Any], target: Target) -> dict[str, Any]:
     """`status` (fit, unfit, unproven or no_target), a `headline`, its `grounds`, and `cautions`."""
     status, headline = _judge(evaluation, target)
     grounds = [*_grounds(evaluation["threshold"], target), *_experts(evaluation["gold"])]
+    if (worth := evaluation["survey_equivalence"])["curve"]:
+        grounds.append(worth["sentence"])
     cautions = [*_faults(evaluation, target), *_prevalence(evaluation, target)]
     return _verdict(status, headline, grounds, cautions, evaluation["frozen"])
 
@@ -54,7 +56,7 @@ def overall_verdict(views: dict[str, dict[str, Any]], target: Target) -> dict[st
         "real shares of positives may differ."
         if target.prevalence
         else "Each precision is for the test split's share of positives. If positives are rarer "
-        "in deployment it will be lower.",
+        "in your live content, it will be lower.",
         *(
             f"{name}: {line}"
             for name, view in views.items()
@@ -77,13 +79,19 @@ def outcome(view: dict[str, Any]) -> str:
     )
 
 
+def public_groups(view: dict[str, Any]) -> dict[str, Any]:
+    """A view's fairness tables, but for those by a rater's background, which no bundle may hold."""
+    private = view.get("private_groups", ())
+    return {column: rows for column, rows in view["groups"].items() if column not in private}
+
+
 def _verdict(
     status: str, headline: str, grounds: list[str], cautions: list[str], frozen: bool
 ) -> dict[str, Any]:
     if frozen:
         headline = f"Preview, with a frozen encoder. {headline}"
         cautions = [
-            "Only the head of this model was trained. The figures hold for it, but training "
+            "Only the last layer of this model was trained. The figures hold for it, but training "
             "without --model.frozen often gives a better model.",
             *cautions,
         ]
@@ -131,7 +139,7 @@ def _judge(evaluation: dict[str, Any], target: Target) -> tuple[str, str]:
 
 def _grounds(threshold: dict[str, Any], target: Target) -> Iterator[str]:
     if threshold["value"] is None:
-        yield f"No threshold. {threshold['reason']}"
+        yield f"No threshold is set. {threshold['reason']}"
         return
     yield f"Flag calibrated scores of {threshold['value']:.4g} or more. {threshold['reason']}"
     test = threshold["test"]
@@ -175,8 +183,8 @@ def _prevalence(evaluation: dict[str, Any], target: Target) -> Iterator[str]:
     if evaluation["threshold"]["test"] and test["n_items"] and target.prevalence is None:
         yield (
             f"This precision is for items that are {test['n_positive'] / test['n_items']:.1%} "
-            "positive, as in the test split. If abuse is rarer in deployment it will be lower: "
-            "give --prevalence."
+            "positive, as in the test split. If positives are rarer in your live content, it will "
+            "be lower. To see by how much, give their share as --prevalence."
         )
 
 
@@ -188,7 +196,7 @@ def _faults(evaluation: dict[str, Any], target: Target) -> Iterator[str]:
         return
     if gold := evaluation["gold"]:
         yield from _short_of_experts(gold["experts"]["decisions"], target)
-    tables = {f"By {column!r}": rows for column, rows in evaluation["groups"].items()}
+    tables = {f"By {column!r}": rows for column, rows in public_groups(evaluation).items()}
     if hatecheck := evaluation["hatecheck"]:
         tables["On HateCheck"] = hatecheck["groups"]
     for where, rows in tables.items():

@@ -28,6 +28,7 @@ from marginal_abuse.evaluation.slices import default_slices, hatecheck_metrics, 
 from marginal_abuse.evaluation.target import Target
 from marginal_abuse.evaluation.thresholds import choose_threshold, rules_out
 from marginal_abuse.evaluation.verdict import verdict
+from marginal_abuse.evaluation.worth import survey_equivalence
 
 _CURVE_POINTS = 200
 
@@ -56,6 +57,7 @@ def evaluate_view(
         "threshold": threshold,
         "slices": {name: slice_metrics(calibrated, name, value).to_dicts() for name in slices},
         "groups": {name: fairness_rows(calibrated, name, value, confidence) for name in groups},
+        "private_groups": [name for name in groups if name in test.backgrounds],
         "hatecheck": (
             hatecheck_metrics(_calibrated(hatecheck, calibrator), value, confidence)
             if hatecheck
@@ -69,6 +71,7 @@ def evaluate_view(
             for name, scores in (("raw", test.scores), ("calibrated", calibrated.scores))
         },
         "raters": rater_accuracy(test),
+        "survey_equivalence": survey_equivalence(validation, test, confidence),
         "uncertainty": uncertainty(test),
         "curves": _curves(labels, test.scores, target.prevalence),
         "mistakes": worst_mistakes(calibrated, flagged),

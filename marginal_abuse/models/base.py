@@ -29,6 +29,7 @@ from marginal_abuse.plugins import class_path, import_stored_class
 from marginal_abuse.tasks import Binary, Task, dotted
 from marginal_abuse.tasks.pooling import Pooling
 
+DEFAULT_ENCODER = "FacebookAI/roberta-base"
 _CUT_RATE = 1e-2  # cut-points are few, and have far to move
 
 
@@ -43,7 +44,7 @@ class Classifier(Network, ABC):
 
     def __init__(
         self,
-        encoder: str = "FacebookAI/roberta-base",
+        encoder: str = DEFAULT_ENCODER,
         learning_rate: float | None = None,
         head_learning_rate: float = 1e-3,
         weight_decay: float = 0.01,
@@ -54,6 +55,7 @@ class Classifier(Network, ABC):
         compile: bool = False,
         frozen: bool = False,
         frozen_layers: int | None = None,
+        warm_start: str | None = None,
     ) -> None:
         """Keep the settings. The network is made by `build`, or comes from a checkpoint.
 
@@ -66,12 +68,16 @@ class Classifier(Network, ABC):
             warmup: The share of steps over which the rates rise. Then they fall to zero.
             max_length: The most tokens of a text. Longer texts are cut, counted and marked.
             readout: A text's vector is the mean of its tokens' vectors, or the first token's.
+                `native` trains the architecture's own classification head, which `export
+                --transformers` needs.
             rater_scores: Whether predictions hold every rater head's score. By default they do
                 for up to 1,000 raters.
             compile: Whether to train the encoder through `torch.compile`.
             frozen: Whether to leave the encoder as it is, and solve the head on cached features.
                 This is a quick preview, which misses some of what fine-tuning gains.
             frozen_layers: Fine-tune all but the embeddings and this many of the lowest layers.
+            warm_start: A run or a bundle to go on from, with new items and raters. Its encoder is
+                kept, and the items that it was trained on are never tested.
         """
         super().__init__()
         self.save_hyperparameters(logger=False)  # a subclass's arguments too
@@ -84,6 +90,11 @@ class Classifier(Network, ABC):
             raise UserError(f"max_length must be at least 4 tokens, not {max_length}.")
         if frozen and frozen_layers is not None:
             raise UserError("`frozen` freezes the whole encoder, so leave `frozen_layers` out.")
+        if frozen and readout == "native":
+            raise UserError(
+                "The readout 'native' has layers that are trained with the encoder, so it cannot "
+                "go with `frozen`. Train the frozen model without it, and then `distil` that run."
+            )
         self.outputs: Outputs = {}
         self.others = nn.ModuleList()
         self._collector = Collector()
@@ -112,6 +123,13 @@ class Classifier(Network, ABC):
     def describe(self, logits: NDArray[np.float32], batch: Batch) -> Outputs:
         """A batch's columns in the predictions."""
         return {"score": self.pool()(logits)}
+
+    @torch.inference_mode()
+    def scores_from(self, features: NDArray[np.float32]) -> list[NDArray[np.float64]]:
+        """Each question's scores for texts that the encoder has read already."""
+        logits = self.head_logits(torch.from_numpy(features).to(self.device)).cpu()
+        each = zip(self.members, self.split_logits(logits), strict=True)
+        return [member.pool()(own.numpy()) for member, own in each]
 
     def head_groups(self) -> Groups:
         """This question's own parameters, with their learning rates."""

@@ -1,6 +1,5 @@
 """The checkpoint format: tensors and plain values only, so that it loads weights-only."""
 
-import hashlib
 import inspect
 import os
 import pickle
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 
 from marginal_abuse.aggregation import Aggregator
+from marginal_abuse.encoding.encoder import weights_hash as weights_hash
 from marginal_abuse.errors import UserError, check_version, listed
 from marginal_abuse.plugins import class_path, import_stored_class
 from marginal_abuse.runs import BEST
@@ -109,14 +109,6 @@ def revive(value: Any) -> Any:
             return _stored_class(value["class_path"])(**entries["init_args"])
         return entries
     return value
-
-
-def weights_hash(module: torch.nn.Module) -> str:
-    """Tells two sets of weights apart, so that results of different models are never paired."""
-    digest = hashlib.sha256()
-    for tensor in module.state_dict().values():
-        digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
-    return digest.hexdigest()[:16]
 
 
 def _stored_class(path: str) -> Any:

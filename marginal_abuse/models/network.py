@@ -1,10 +1,13 @@
 """The layers of a model: one encoder, and a head for each question."""
 
+from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
 import torch
 from lightning import LightningModule
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from marginal_abuse.encoding.encoder import Encoder, Readout
@@ -16,6 +19,9 @@ from marginal_abuse.models.scaler import Scaler
 from marginal_abuse.models.spec import Crowd, TrainingSpec
 from marginal_abuse.tasks import Task
 
+Line = tuple[NDArray[np.float64], NDArray[np.float64]]
+"""A linear head: its weights [logits, width], and its biases."""
+
 
 class Network(LightningModule):
     """The part of `Classifier` that builds the layers and runs them."""
@@ -24,17 +30,22 @@ class Network(LightningModule):
     encoder: Encoder
     head: nn.Module
     others: nn.ModuleList
+    is_warm = False  # whether the head was carried over from an earlier model
 
-    def build(self, spec: TrainingSpec, encoder: Encoder) -> None:
-        """Put a new head for each of the spec's questions on an encoder."""
+    def build(
+        self, spec: TrainingSpec, encoder: Encoder, starts: Mapping[str, Line] | None = None
+    ) -> None:
+        """Put a new head for each question on an encoder. It starts as in `starts`, if there."""
         self.encoder = encoder
         members = [self, *(type(self)(**self.hparams) for _ in range(len(spec.crowds) - 1))]
         for member, question in zip(members, spec.crowds, strict=True):
-            member._build_head(spec, question, encoder.width)
+            member.build_head(spec, question, encoder.width, (starts or {}).get(question))
         self.others = nn.ModuleList(members[1:])
 
-    def _build_head(self, spec: TrainingSpec, question: str, width: int) -> None:
-        self.spec, self.question = spec, question
+    def build_head(
+        self, spec: TrainingSpec, question: str, width: int, start: Line | None = None
+    ) -> None:
+        self.spec, self.question, self.width, self._start = spec, question, width, start
         self.scaler: Any = Scaler(width) if self.hparams["frozen"] else nn.Identity()
         self.head = self.make_head(width)
         with torch.random.fork_rng([]):
@@ -55,6 +66,8 @@ class Network(LightningModule):
         """Heads that start equal, so that raters' names and order change nothing."""
         size = self.task.n_scores
         start = torch.randn(size, width) * 0.02
+        if self._start is not None:
+            start = torch.from_numpy(self._start[0][:size]).float()
         with torch.random.fork_rng([]):
             heads = nn.Linear(width, n_heads * size)
         with torch.no_grad():
@@ -63,12 +76,21 @@ class Network(LightningModule):
         return heads
 
     def _usual_logits(self) -> Tensor:
+        if self._start is not None:
+            return torch.from_numpy(self._start[1]).float()
         shares = np.maximum(self.crowd.shares, 1e-3)
         return torch.from_numpy(self.task.logits(shares / shares.sum())).float()
 
     def whole_head(self) -> nn.Module:
         """From the encoder's features to this question's logits."""
         return nn.Sequential(self.scaler, self.head, self.cuts)
+
+    @torch.no_grad()
+    def linear_head(self, width: int) -> Line:
+        """`whole_head` as one layer, found by trying unit vectors. Exact if that is linear."""
+        head = deepcopy(self.whole_head()).double().eval()
+        bias = head(torch.zeros(1, width, dtype=torch.float64))[0]
+        return (head(torch.eye(width, dtype=torch.float64)) - bias).T.numpy(), bias.numpy()
 
     def length_for(self, encoder: Encoder) -> int:
         wanted = self.hparams["max_length"]

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from marginal_abuse.aggregation import Aggregator, DawidSkene, aggregate
+from marginal_abuse.aggregation.alarms import log_alarms
 from marginal_abuse.errors import UserError
 from marginal_abuse.models.batch import Batch
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
@@ -45,7 +46,7 @@ class SecondStep(LearnedPooling):
         """Fit on logits [items, heads] and the items' majority votes."""
 
     def load_first_step(self, fingerprint: str) -> None:
-        """Take the first step's weights. The next validation fits the pooling."""
+        """Take the first step's weights, and ask the next validation to fit the pooling."""
         path = self.hparams["first_step"]
         checkpoint = read_checkpoint(path)
         stored = checkpoint["hyper_parameters"]
@@ -119,7 +120,11 @@ class LabelModelPooling(SecondStep):
         """
         super().__init__(**kwargs)
         self._aggregator = aggregator or DawidSkene()
+        self._alarmed: set[str] = set()  # the pooling is fitted again before each validation
 
     def fit_pooling(self, logits: NDArray[Any], majority: NDArray[Any]) -> Pooling:
-        fitted = aggregate(self._aggregator, head_votes(logits))
+        fitted = aggregate(self._aggregator, head_votes(logits), quiet=True)
+        new = [alarm for alarm in fitted.alarms if alarm.kind not in self._alarmed]
+        log_alarms({type(self._aggregator).__name__: new})
+        self._alarmed.update(alarm.kind for alarm in new)
         return Pooling("label_model", label_model=fitted.model)

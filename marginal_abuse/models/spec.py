@@ -48,7 +48,8 @@ class TrainingSpec:
         max_length: The most tokens of a text that the encoder is given.
         seed: Decides the subsample, the order of the batches and dropout.
         data_settings: The data module's arguments, as plain values.
-        data_record: The data's fingerprint, its sizes, and hashes of the items in each split.
+        data_record: The data's fingerprint and sizes, how its labels were read, and hashes of the
+            items in each split.
         context: The columns that the encoder reads before the text.
     """
 

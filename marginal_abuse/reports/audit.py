@@ -9,6 +9,7 @@ import polars as pl
 from marginal_abuse.reports import audit_plots
 from marginal_abuse.reports.audit_overview import question_table, rater_overview
 from marginal_abuse.reports.page import DASH, number, percent, render_page, signed
+from marginal_abuse.reports.rater_tables import candidate_tables, group_tables
 from marginal_abuse.reports.terminal import print_table, print_text
 
 # Past these sizes a browser grows slow. The CSV files hold every row, and the page says so.
@@ -17,7 +18,11 @@ PAGE_ITEMS = 200
 PAGE_TEXT = 2000
 _TERMINAL_RATERS = 10
 _RATES = {
-    "binary": {"positive_rate": "positive", "sensitivity": "sens.", "specificity": "spec."},
+    "binary": {
+        "positive_rate": "says yes",
+        "sensitivity": "agrees on yes",
+        "specificity": "agrees on no",
+    },
     "classes": {"agreement": "agreement"},
     "grades": {"within_one": "within one grade", "shift": "grades above others"},
 }
@@ -55,6 +60,8 @@ def _section(
         "items": items.head(max(PAGE_ITEMS // n_questions, 20)).to_dicts(),
         "ids_are_texts": _ids_are_texts(items),
         "vote": _vote(summary),
+        "candidates": candidate_tables(summary),
+        "rater_groups": group_tables(summary),
         "gold_rows": _gold_rows(summary),
         "plots": audit_plots.draw(summary, raters, brief=n_questions > 1),
     }
@@ -70,7 +77,14 @@ def print_audit(summary: Mapping[str, Any], raters: pl.DataFrame) -> None:
     title += ": {n_items:,} items, {n_raters:,} raters".format(**summary)
     print_table(title, [name.removeprefix("#").lower() for name in header], rows)
     _print_findings(summary)
+    for name, own in summary["questions"].items():
+        _print_asked(own, name)
     print_text("Each question's details are in the report that --out writes.")
+
+
+def _print_asked(summary: Mapping[str, Any], question: str = "") -> None:
+    for table in (*candidate_tables(summary), *group_tables(summary)):
+        table.print(question)
 
 
 def _print_findings(summary: Mapping[str, Any]) -> None:
@@ -93,6 +107,7 @@ def _print_question(title: str, summary: Mapping[str, Any], raters: pl.DataFrame
     }
     print_table(title, list(counts), [list(counts.values())])
     _print_findings(summary)
+    _print_asked(summary)
 
     rates = _RATES[summary["kind"]]
     rates = {} if summary["gold"] else rates  # a terminal has no room for both
@@ -108,6 +123,8 @@ def _print_question(title: str, summary: Mapping[str, Any], raters: pl.DataFrame
         + (["gold items", "right on gold"] if summary["gold"] else []),
         rows,
     )
+    print_text("Skill is about 1 for a typical rater, and 0 for one who ignores the item.")
+    print_text()
     if trials := summary["aggregators"]:
         columns = {
             "aggregator": [trial["method"] for trial in trials],
@@ -121,7 +138,14 @@ def _print_question(title: str, summary: Mapping[str, Any], raters: pl.DataFrame
     if judged := _gold_rows(summary):
         print_table(
             "Against the experts",
-            ["labels from", "right", "of", "accuracy (95% interval)", "mended", "new mistakes"],
+            [
+                "labels from",
+                "right",
+                "of",
+                "accuracy (95% interval)",
+                "vote's mistakes mended",
+                "new mistakes",
+            ],
             (
                 [
                     name,
@@ -180,5 +204,5 @@ def _filter_name(cost: Mapping[str, Any]) -> str:
     if cost["kind"] == "unflagged":
         return "Leave out the flagged raters"
     if cost["kind"] == "min_rater_votes":
-        return f"At least {cost['value']:,} votes"
-    return f"The {cost['value']:,} busiest raters"
+        return f"Keep raters with at least {cost['value']:,} votes"
+    return f"Keep the {cost['value']:,} busiest raters"

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from marginal_abuse.evaluation.summary import question_evaluations
 from marginal_abuse.reports.evaluation_overview import (
     difference_cells,
     overview_context,
@@ -12,6 +13,7 @@ from marginal_abuse.reports.evaluation_overview import (
 )
 from marginal_abuse.reports.evaluation_plots import curves_plot, reliability_plot, uncertainty_plot
 from marginal_abuse.reports.page import DASH, number, percent, render_page
+from marginal_abuse.reports.rater_tables import Table, group_tables
 from marginal_abuse.reports.terminal import print_table, print_text
 
 REPORT, CHANGED = "report.html", "changed.csv"
@@ -35,8 +37,18 @@ def write_evaluation_page(
         changed_file=CHANGED,
         most_rows=_MOST_ROWS,
         rows=rows,
+        followed=_followed(evaluation),
         **(overview_context(evaluation, rows) if rows else {"plots": _plots(evaluation)}),
     )
+
+
+def _followed(evaluation: dict[str, Any]) -> list[tuple[str, list[Any], list[Table]]]:
+    """The questions that have rater groups, each with its findings and tables."""
+    return [
+        (name, own["rater_group_findings"], group_tables(own))
+        for name, own in question_evaluations(evaluation).items()
+        if own.get("rater_groups")
+    ]
 
 
 def _plots(view: dict[str, Any]) -> dict[str, str | None]:
@@ -61,10 +73,20 @@ def summary_lines(evaluation: dict[str, Any]) -> list[str]:
 
 
 def print_evaluation(evaluation: dict[str, Any]) -> None:
-    """Print the verdict, the test figures and the fairness tables."""
+    """Print the verdict, the test figures, and the tables of fairness and of rater groups."""
     if rows := overview_rows(evaluation):
         print_overview(evaluation, rows)
-        return
+    else:
+        _print_view(evaluation)
+    for question, findings, tables in _followed(evaluation):
+        for finding in findings:
+            print_text(f"{question}: " * bool(question) + "{headline}. {detail}".format(**finding))
+        print_text()
+        for table in tables:
+            table.print(question)
+
+
+def _print_view(evaluation: dict[str, Any]) -> None:
     verdict, test = evaluation["verdict"], evaluation["test"]
     print_text(verdict["headline"], style="bold")
     for line in (*verdict["grounds"], *verdict["cautions"]):
@@ -85,12 +107,17 @@ def print_evaluation(evaluation: dict[str, Any]) -> None:
         _print_groups(f"Fairness by {column}", rows)
     if hatecheck := evaluation["hatecheck"]:
         _print_groups("HateCheck by target group", hatecheck["groups"])
+    if evaluation["groups"] or hatecheck:
+        print_text(
+            "Compare each AUC with the overall one. A low BPSN AUC means that harmless items about "
+            "the group score high, and a low BNSP AUC that abuse of it scores low."
+        )
 
 
 def _print_against(against: dict[str, Any]) -> None:
     changed = against["changed"]
     right = sum(row["right"] for row in changed)
-    sides = f"{len(changed):,} items changed sides: this model is right on {right:,} of them."
+    sides = f"The two disagree on {len(changed):,} items, and this model is right on {right:,}."
     print_text(against["headline"], style="bold")
     for line in (*against["notes"], sides):
         print_text(f"- {line}")

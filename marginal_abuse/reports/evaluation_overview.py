@@ -19,8 +19,11 @@ _TITLES = {
     "macro_f1": "Macro F1",
 }
 _MEAN = (
-    "The mean is taken over each question's decisions, and then over questions. It leaves out "
-    f"those with under {LEAST_POSITIVES} positive or negative items, which are too few to judge."
+    "In the mean, every question counts equally, however many decisions it has. It leaves out "
+    f"decisions with under {LEAST_POSITIVES} positive or negative items, as too few to judge."
+)
+_WORTH = (
+    "Worth is the number of raters whose votes predict another rater's as well as the model does."
 )
 
 
@@ -29,12 +32,13 @@ def overview_rows(evaluation: dict[str, Any]) -> list[dict[str, Any]]:
 
     `precision` and `recall` are the sets of test figures to take those two from.
     """
-    rows = []
+    rows: list[dict[str, Any]] = []
     for key, view in view_evaluations(evaluation).items():
         decided = view["threshold"]["test"] or {}
         deployed = decided.get("at_prevalence") if view["target"]["prevalence"] else decided
         row = {"name": dotted(*key), "view": view, "outcome": outcome(view)}
-        rows.append(row | {"precision": deployed or {}, "recall": decided})
+        worth = (view.get("survey_equivalence") or {}).get("text")
+        rows.append({**row, "precision": deployed or {}, "recall": decided, "worth": worth})
     return [row for row in rows if row["name"]]
 
 
@@ -57,7 +61,7 @@ def overview_context(evaluation: dict[str, Any], rows: list[dict[str, Any]]) -> 
             "js_distance": "Jensen-Shannon distance",
             "wasserstein": "Wasserstein distance, in grades",
         },
-        "mean_note": _MEAN,
+        "mean_note": f"{_MEAN} {_WORTH}",
         "most_cautions": _MOST_CAUTIONS,
         "plots": {
             "curves": drawn and plots.panels(drawn, plots.draw_precision, "Recall", "Precision"),
@@ -77,10 +81,11 @@ def print_overview(evaluation: dict[str, Any], rows: list[dict[str, Any]]) -> No
     print_text()
     print_table(
         f"Test: {test['n_items']:,} {simulated}items{where}",
-        ["Decision", "Verdict", "Positive", "PR AUC", "Threshold", "Precision", "Recall"],
-        [*map(_cells, rows), ["Mean", "", "", test["pr_auc"], "", "", ""]],
+        ["Decision", "Verdict", "Positive", "PR AUC", "Threshold", "Precision", "Recall", "Worth"],
+        [*map(_cells, rows), ["Mean", "", "", test["pr_auc"], "", "", "", ""]],
     )
-    for line in (_MEAN, "The report gives the reasons behind each verdict.", *verdict["cautions"]):
+    reasons = "The report gives the reasons behind each verdict."
+    for line in (_MEAN, _WORTH, reasons, *verdict["cautions"]):
         print_text(f"- {line}")
     print_text()
     if found := _distributions(evaluation):
@@ -107,7 +112,7 @@ def _cells(row: dict[str, Any]) -> list[Any]:
     view, test = row["view"], row["view"]["test"]
     figures = test["n_positive"], test["pr_auc"], view["threshold"]["value"]
     rates = (percent(row[name].get(name)) for name in ("precision", "recall"))
-    return [row["name"], row["outcome"], *figures, *rates]
+    return [row["name"], row["outcome"], *figures, *rates, row["worth"]]
 
 
 def _print_against(against: dict[str, Any], rows: list[dict[str, Any]]) -> None:

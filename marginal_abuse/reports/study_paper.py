@@ -12,7 +12,7 @@ CITATION = (
 _AUCS = ["#ROC AUC", "#PR AUC"]
 TABLES = (
     Table(
-        "Its Table 1: the best run on validation",
+        "Each method's best run (the paper's Table 1)",
         ["Method", *_AUCS],
         [
             ["Majority vote", "0.9829", "0.6854"],
@@ -24,7 +24,7 @@ TABLES = (
         ],
     ),
     Table(
-        "Its Table 4: mean (deviation) over three seeds",
+        "Mean (standard deviation) over three runs (Table 4)",
         ["Method", *_AUCS],
         [
             ["Majority vote", "0.9824 (0.0014)", "0.6889 (0.0048)"],
@@ -36,7 +36,7 @@ TABLES = (
         ],
     ),
     Table(
-        "Its Table 2: hard or soft targets",
+        "Learning yes or no (hard), or a probability (soft) (Table 2)",
         ["Method", "Targets", *_AUCS],
         [
             ["Majority vote", "Hard", "0.9829", "0.6811"],
@@ -50,7 +50,7 @@ TABLES = (
         ],
     ),
     Table(
-        "Its Table 5: pooling the raters' heads",
+        "Ways to combine the predictions for each rater (Table 5)",
         ["Method", "Pooling", *_AUCS],
         [
             ["Majority vote", "–", "0.9829", "0.6811"],

@@ -1,4 +1,4 @@
-"""A study's forest plot, and the paper's Figure 1 for any axis."""
+"""A study's plots: each method's gain, and its figures along an axis."""
 
 import textwrap
 

@@ -8,9 +8,9 @@ from marginal_abuse.reports.page import DASH, integer, number, percent, signed
 
 NAMES = {"pr_auc": "PR AUC", "roc_auc": "ROC AUC", "cross_entropy": "cross-entropy"}
 PREVIEW = (
-    "This is a preview: the encoder is frozen, and only each method's last layer is trained. It "
-    "misses gains that need fine-tuning, and its model is usually weaker. Leave out "
-    "--model.frozen for the full answer."
+    "This is a preview: the language model is left as it is (frozen), and only each method's "
+    "last layer is trained. It misses gains that need full training, and its model is usually "
+    "weaker. Leave out --model.frozen for the full answer."
 )
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -71,36 +71,40 @@ def methods_table(summary: Json, cell: Json, brief: bool = False, gold: bool = F
         first = 3 + list(NAMES).index(metric)
         wanted = [0, first, 6, 7] if brief else [0, 1, *range(3, 10)]
         header, *rows = ([row[i] for i in wanted] for row in (header, *rows))
-    against = "gold labels" if gold else "the raters' vote"
+    against = "gold labels" if gold else "the raters' majority vote"
     return Table(
-        f"{title(cell)}: against {against}", header, rows, _methods_note(summary, cell, gold)
+        f"{title(cell)}: judged against {against}", header, rows, _methods_note(summary, cell, gold)
     )
 
 
 def _methods_note(summary: Json, cell: Json, gold: bool) -> str:
     note = (
-        f"Each item is scored by the one of {cell['folds']} models that did not train on it. "
-        "Brackets give the deviation between the models."
+        f"The items were divided into {cell['folds']} parts, and each part was scored by a model "
+        "that did not train on it. The figure in brackets is the standard deviation between "
+        "those models."
         if cell["folds"] and not gold
-        else "A figure is the mean of the runs, and a bracket after it holds their deviation."
+        else "Each row is a method's mean over its runs, with their standard deviation in brackets."
     )
     note += (
-        f" A gain says how much better than {summary['baseline']} a method is; for cross-entropy, "
-        "lower is better. Its interval allows for the luck of the items and of training, and for "
-        "trying several methods"
+        f" A gain says how much better a method is than {summary['baseline']}. A positive gain is "
+        "always better, also in cross-entropy. If its interval includes zero, the gain could be "
+        "luck: of the items tested, of training, or of trying several methods"
     )
     if not cell["folds"] and not gold:
-        note += " (the one that led on validation needs no allowance for that)"
+        note += " (the last does not apply to the method that was picked on validation)"
     starred = any(
         _star(found) for row in cell["methods"] for found in (row["versus_baseline"] or {}).values()
     )
     note += (
-        ". * marks the paper's t-test (p < 0.05), which allows for seeds alone."
+        ". A * marks a difference that is larger than the runs' own spread explains (t-test, p < "
+        "0.05). It ignores the luck of the items, so the verdict does not use it."
         if starred or gold
         else "."
     )
     if any(row["n_diverged"] for row in cell["methods"]):
-        note += " A run that diverged counts as a model that has learnt nothing."
+        note += (
+            " A run whose training broke down (diverged) counts as a model that has learnt nothing."
+        )
     return note
 
 
@@ -120,10 +124,10 @@ def questions_table(summary: Json, cell: Json) -> Table:
         name = question + " (too few positives)" * (not first["judged"])
         rows.append([name, *(number(row["questions"][question][metric]) for row in methods)])
     note = (
-        "Each figure is the mean of a method's runs. "
-        "The methods are compared on the mean over these questions. One with fewer than five test "
-        "items on a side is left out of it. For classes and grades, an area under a curve is the "
-        "mean over each class, or over each 'at least this grade'."
+        "Each figure is the mean of a method's runs. The methods are compared on the mean over "
+        "these questions. A question with fewer than five positive or five negative test items "
+        "is left out of that mean. For classes and grades, PR AUC and ROC AUC are the mean over "
+        "each class, or over each 'at least this grade'."
     )
     header = ["Question", *(f"#{row['method']}" for row in methods)]
     return Table(f"{title(cell)}: test {NAMES[metric]} for each question", header, rows, note)
@@ -132,10 +136,13 @@ def questions_table(summary: Json, cell: Json) -> Table:
 def selection_table(summary: Json, cell: Json) -> Table:
     """Each method's best run, the search's choice, and the gap from validation to test."""
     name, rows = NAMES[summary["metric"]], []
-    header, note = ["Method", "#Gap"], f"The gap is mean test less validation {name}."
+    header, note = (
+        ["Method", "#Gap"],
+        f"The gap is the mean {name} on the test items minus that on the validation items.",
+    )
     if not cell["folds"]:
         header[1:1] = ["#Best seed", *(f"#Its test {other}" for other in NAMES.values())]
-        note = f"The best seed is chosen on validation. {note}"
+        note = f"The best seed is the run that did best on validation. {note}"
     for row in cell["methods"]:
         best, search = row["best_run"], row["search"]
         figures = [str(best["seed"]), *(number(best["test"][m]) for m in NAMES)] if best else []
@@ -149,12 +156,15 @@ def selection_table(summary: Json, cell: Json) -> Table:
         header += ["#Best trial", "#Gap from it", "Chosen settings"]
         each = " in each fold" * bool(cell["folds"])
         note += f" Each method had {summary['trials']} trials{each}, scored by validation {name}."
-    note += " A method that falls much further than the others has overfitted the validation items."
+    note += (
+        " If a method does much worse on test than the others do, it only suited the validation "
+        "items by chance."
+    )
     return Table(f"{title(cell)}: from validation to test", header, rows, note)
 
 
 def axis_tables(summary: Json) -> list[Table]:
-    """The paper's Table 2 for any axis, each cell's verdict, and what each axis changes."""
+    """Each method's figure and the verdict in each setting, and what each axis changes."""
     if not summary["axes"]:
         return []
     name, tables = NAMES[summary["metric"]], []
@@ -166,14 +176,21 @@ def axis_tables(summary: Json) -> list[Table]:
             figures = [_spread(found[m]) if m in found else "failed" for m in summary["methods"]]
             rows.append([*cell["axes"].values(), *figures, cell["verdict"]["recommended"] or DASH])
         header = [*summary["axes"], *(f"#{method}" for method in summary["methods"]), "Verdict"]
-        note = "Mean (deviation) over the runs. Each verdict is a test of its own."
+        note = (
+            "Each figure is a method's mean over its runs, with their standard deviation in "
+            "brackets. Each row's verdict is reached on its own."
+        )
         tables.append(Table(f"{data}{preview}: test {name} in each setting", header, rows, note))
     for axis, values in summary["axes"].items():
         effects = [effect for effect in summary["axis_effects"] if effect["axis"] == axis]
         if rows := [[effect["cell"], effect["method"], *_gain(effect)] for effect in effects]:
             header = ["Setting", "Method", "#Gain", "#95% interval", "#p"]
             heading = f"Gain in test {name} over {axis}={values[0]}{preview}"
-            note = "Corrected for the number of methods and of values on this axis."
+            note = (
+                "p is the chance that luck alone would give a difference this large, so a p "
+                "below 0.05 speaks for a real one. Both p and the interval allow for trying "
+                "several methods and values."
+            )
             tables.append(Table(heading, header, rows, note))
     return tables
 
@@ -198,9 +215,11 @@ def fairness_table(cell: Json) -> Table:
     ]
     header = ["Group", "Method", "#Items", "#Positive", "#Subgroup AUC", "#BPSN AUC", "#BNSP AUC"]
     note = (
-        "Test items, mean over seeds. A low BPSN AUC means that the group's harmless items get "
-        "flagged; a low BNSP AUC, that its abuse gets missed. False positives are at a score of "
-        "0.5. Figures for a small group are noisy."
+        "These are means over the runs, on the test items. Each AUC is at most 1, and higher is "
+        "better. Subgroup AUC says how well abuse is told from harmless items within the group. "
+        "A low BPSN AUC means that the group's harmless items get flagged, and a low BNSP AUC "
+        "that its abuse gets missed. False positives are the harmless items that score 0.5 or "
+        "more. Figures for a small group are noisy."
     )
     return Table(f"{title(cell)}: fairness", [*header, "#False positives"], rows, note)
 

@@ -2,5 +2,7 @@
 
 from marginal_abuse.serving.scorer import Scorer
 from marginal_abuse.serving.scoring import score
+from marginal_abuse.serving.server import Server, serve
+from marginal_abuse.serving.web.limits import Limits
 
-__all__ = ["Scorer", "score"]
+__all__ = ["Limits", "Scorer", "Server", "score", "serve"]

@@ -5,13 +5,16 @@ import os
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.serving.bundle import CONFIG, ENCODER, GRAPHS, Bundle
+
+if TYPE_CHECKING:
+    from marginal_abuse.encoding.encoder import Encoder
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,9 @@ def choose_backend(bundle: Bundle, name: str, device: str) -> str:
         raise UserError(f"There is no backend {name!r}. Choose from {listed(BACKENDS)}.")
     graphs = [backend for backend in ("int8", "onnx") if GRAPHS[backend] in bundle.files]
     if name == "auto":
+        if gone := [own for own in graphs if not (bundle.folder / GRAPHS[own]).is_file()]:
+            logger.warning(f"Not using {listed(gone)}: the files are gone from {bundle.folder}.")
+            graphs = [own for own in graphs if own not in gone]
         if not graphs or device != "cpu":
             return "torch"
         if find_spec("onnxruntime"):
@@ -63,13 +69,24 @@ def import_onnxruntime() -> Any:
     return onnxruntime
 
 
+def chosen_threads() -> int:
+    """What `OMP_NUM_THREADS` asks for, as torch reads it. With 0, a runtime takes every core."""
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    return int(threads) if threads.isdecimal() else 0
+
+
 def _onnx(path: Path) -> Backend:
     runtime = import_onnxruntime()
     options = runtime.SessionOptions()
-    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # as torch does
-        options.intra_op_num_threads = int(threads)
+    options.intra_op_num_threads = chosen_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle between passes
     try:
-        session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = runtime.InferenceSession(
+            path,
+            options,
+            providers=["CPUExecutionProvider"],
+            disabled_optimizers=["SkipLayerNormFusion"],  # slower than the two steps that it joins
+        )
     except Exception as error:  # its errors share no narrower base
         raise UserError(
             f"onnxruntime {runtime.__version__} cannot load {path}. Upgrade it, or use the torch "
@@ -78,7 +95,7 @@ def _onnx(path: Path) -> Backend:
     return lambda inputs: session.run(None, dict(zip(INPUTS, inputs, strict=False)))[0]
 
 
-def _torch(bundle: Bundle, device: str) -> Backend:
+def load_encoder(bundle: Bundle) -> "Encoder":
     config, weights = bundle.checked(CONFIG), bundle.checked(ENCODER)
     try:
         import safetensors.torch
@@ -97,6 +114,13 @@ def _torch(bundle: Bundle, device: str) -> Backend:
         encoder.model.load_state_dict(safetensors.torch.load_file(weights))
     except RuntimeError as error:
         raise UserError(f"{weights} does not fit this release of transformers. {error}") from error
+    return encoder
+
+
+def _torch(bundle: Bundle, device: str) -> Backend:
+    encoder = load_encoder(bundle)
+    import torch
+
     try:
         encoder.to(device).eval()
     except (RuntimeError, AssertionError) as error:

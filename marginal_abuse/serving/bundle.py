@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 import safetensors.numpy
@@ -18,9 +18,15 @@ from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving.heads import Head, nested, parts
 from marginal_abuse.tasks import dotted
 
-FORMAT_VERSION = 2
+if TYPE_CHECKING:
+    from marginal_abuse.evaluation.history import History
+
+FORMAT_VERSION = 3
 MANIFEST, CARD = "bundle.json", "README.md"
-CONFIG, ENCODER, HEAD = "config.json", "model.safetensors", "head.safetensors"
+# Under the usual names, transformers would load the encoder, and put a random head on it.
+CONFIG, ENCODER, HEAD = "encoder.json", "encoder.safetensors", "head.safetensors"
+_FORMER_NAMES = {CONFIG: "config.json", ENCODER: "model.safetensors"}  # in versions 1 and 2
+HISTORY, STANDARD = "history.safetensors", "transformers"
 GRAPHS = {"onnx": "model.onnx", "int8": "model.int8.onnx"}
 _TOKENIZER = "tokenizer/"
 _SPECIAL = ("prefix", "suffix", "pad_id", "separator")
@@ -39,6 +45,7 @@ class Bundle:
         context: The columns that the encoder reads before each text.
         heads: What answers each question, by its name. A lone question has the empty name.
         files: The SHA-256 of each file, by its path in the folder.
+        int8_heads: The same heads, with calibrators and thresholds made for the int8 model.
     """
 
     folder: Path
@@ -48,6 +55,13 @@ class Bundle:
     context: tuple[str, ...]
     heads: Mapping[str, Head]
     files: Mapping[str, str]
+    int8_heads: Mapping[str, Head] = field(default_factory=dict)
+
+    def on(self, backend: str) -> "Bundle":
+        """The bundle with the calibrators and thresholds that hold on a backend."""
+        return (
+            replace(self, heads=self.int8_heads) if backend == "int8" and self.int8_heads else self
+        )
 
     @property
     def thresholds(self) -> dict[str, float | None]:
@@ -60,7 +74,16 @@ class Bundle:
 
     def checked(self, name: str) -> Path:
         """The path of a file, once it is known to be as `export` wrote it."""
+        if name not in self.files and _FORMER_NAMES.get(name) in self.files:
+            name = _FORMER_NAMES[name]
         return _checked(self.folder, self.files, name)
+
+    def history(self) -> "History | None":
+        """The texts that its model has met, unless it is too old or the user deleted the record."""
+        from marginal_abuse.evaluation.history import History  # scoring has no need of it
+
+        has_one = HISTORY in self.files and (self.folder / HISTORY).is_file()
+        return History.load(self.checked(HISTORY)) if has_one else None
 
     def write(self, **record: Any) -> None:
         """Write this part beside the encoder's files, then the manifest, which adds `record`."""
@@ -84,7 +107,8 @@ class Bundle:
             "readout": self.readout,
             "tokenizer": {key: getattr(tokenizer, key) for key in _SPECIAL},
             "context": list(self.context),
-            **nested("questions", {name: head.state() for name, head in self.heads.items()}),
+            **_state(self.heads),
+            "on_int8": _state(self.int8_heads) if self.int8_heads else None,
             "files": {
                 name: sha256(self.folder / name)
                 for name in file_names(self.folder)
@@ -121,10 +145,13 @@ class Bundle:
             if name.startswith(_TOKENIZER)
         }
         tensors = safetensors.numpy.load(_checked(folder, files, HEAD).read_bytes())
-        heads = {
-            question: Head.from_state(state, *(tensors[dotted(question, n)] for n in _TENSORS))
-            for question, state in parts("questions", manifest).items()
-        }
+
+        def heads(stored: dict[str, Any]) -> dict[str, Head]:
+            return {
+                question: Head.from_state(state, *(tensors[dotted(question, n)] for n in _TENSORS))
+                for question, state in parts("questions", stored).items()
+            }
+
         return cls(
             folder,
             Tokenizer(
@@ -134,8 +161,9 @@ class Bundle:
             manifest["max_length"],
             manifest["readout"],
             tuple(manifest["context"]),
-            heads,
+            heads(manifest),
             files,
+            heads(manifest["on_int8"]) if manifest["on_int8"] else {},
         )
 
     def _check(self) -> None:
@@ -149,11 +177,17 @@ class Bundle:
             "readout": self.readout in get_args(Readout),
             "context": all(isinstance(name, str) for name in self.context),
             "questions": self.heads,
+            "on_int8": self.on("int8").thresholds.keys() == self.thresholds.keys(),
         }
         bad = [name for name, holds in sound.items() if not holds]
-        bad += [dotted(name, fault) for name, head in self.heads.items() for fault in head.faults()]
+        for name, head in (*self.heads.items(), *self.int8_heads.items()):
+            bad += [dotted(name, fault) for fault in head.faults()]
         if bad:
             raise ValueError(f"bad {', '.join(bad)}")
+
+
+def _state(heads: Mapping[str, Head]) -> dict[str, Any]:
+    return nested("questions", {name: head.state() for name, head in heads.items()})
 
 
 def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -161,7 +195,12 @@ def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
     return manifest | {"context": [], "tokenizer": manifest["tokenizer"] | {"separator": []}}
 
 
-_MIGRATIONS = {1: _from_version_1}
+def _from_version_2(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Its int8 model shared the float32 model's calibrators and thresholds."""
+    return manifest | {"on_int8": None}
+
+
+_MIGRATIONS = {1: _from_version_1, 2: _from_version_2}
 
 
 def check_destination(out: Path, overwrite: bool) -> None:

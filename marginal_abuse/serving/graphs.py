@@ -12,6 +12,7 @@ from onnxscript import optimizer
 from marginal_abuse.encoding.encoder import Encoder
 from marginal_abuse.errors import UserError, silenced
 from marginal_abuse.serving.backends import INPUTS
+from marginal_abuse.serving.first_token import drop_unread_tokens
 
 _OPSET = 20
 _CONTRIB = "com.microsoft"
@@ -53,8 +54,9 @@ def write_graph(encoder: Encoder, path: Path, max_length: int, paired: bool = Fa
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(
-            f"torch cannot convert this encoder to ONNX. Export without --onnx. ({reason})"
+            f"torch cannot convert this encoder to ONNX. Export with --no_onnx. ({reason})"
         ) from error
+    drop_unread_tokens(program.model.graph)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.save(path)

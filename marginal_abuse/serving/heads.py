@@ -12,6 +12,9 @@ from marginal_abuse.tasks import Task
 from marginal_abuse.tasks.pooling import Pooling
 
 Floats = NDArray[np.float64]
+# With thousands of rater heads, most of the time would go on fetching and allocating memory.
+_LOGITS_MULTIPLIED = 2**20  # many at a time, because each product reads all of the weights
+_LOGITS_POOLED = 2**15  # few at a time, so that each step's result stays in the processor's cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +39,26 @@ class Head:
     def task(self) -> Task:
         return self.pooling.task
 
-    def logits(self, features: NDArray[np.floating]) -> Floats:
-        return features.astype(np.float64) @ self.weight.T + self.bias
+    def logits(self, features: NDArray[np.floating], out: Floats | None = None) -> Floats:
+        logits = np.matmul(features.astype(np.float64), self.weight.T, out=out)
+        logits += self.bias
+        return logits
 
     def probabilities(self, features: NDArray[np.floating]) -> Floats:
         """As [texts, classes]."""
-        return self.task.expand(self.pooling(self.logits(features)))
+        blocks = self._blocks(features, _LOGITS_MULTIPLIED)
+        reused = np.empty((len(blocks[0]), len(self.bias)))
+        scores = [
+            self.pooling(logits)
+            for block in blocks
+            for logits in self._blocks(self.logits(block, reused[: len(block)]), _LOGITS_POOLED)
+        ]
+        return self.task.expand(np.concatenate(scores))
+
+    def _blocks(self, rows: NDArray[np.floating], n_logits: int) -> list[NDArray[np.floating]]:
+        """Runs of rows, each for as many texts as have this many logits between them."""
+        step = max(n_logits // len(self.bias), 1)
+        return np.split(rows, range(step, len(rows), step))
 
     def state(self) -> dict[str, Any]:
         """All but the tensors, as plain values."""

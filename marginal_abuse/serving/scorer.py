@@ -1,7 +1,7 @@
 """Score texts with a bundle."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -11,9 +11,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, Tokens
+from marginal_abuse.encoding.tokenizer import Tokens
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.serving.backends import choose_backend, load_backend
+from marginal_abuse.serving.batching import Batching
 from marginal_abuse.serving.bundle import Bundle
 from marginal_abuse.serving.heads import Floats, Head
 from marginal_abuse.serving.inputs import as_contexts, as_texts
@@ -27,7 +28,7 @@ Thresholds = float | Mapping[str, float] | None
 
 
 class Scorer:
-    """A bundle, ready to score: `Scorer.load("bundle")(["a text", "another"])`.
+    """A bundle, ready to score: `Scorer.load("bundle").flags(["a text", "another"])`.
 
     Attributes:
         backend: The runtime in use: `torch`, `onnx` or `int8`.
@@ -51,20 +52,27 @@ class Scorer:
             raise UserError(f"batch_size must be at least 1, not {batch_size}.")
         if long_texts not in ("windows", "truncate"):
             raise UserError(f"long_texts must be 'windows' or 'truncate', not {long_texts!r}.")
+        self.backend = choose_backend(bundle, backend, device)
+        bundle = bundle.on(self.backend)
         self.tasks = {name: head.task for name, head in bundle.heads.items()}
         self.context, self.thresholds = list(bundle.context), bundle.thresholds
         if threshold is not None:
             self.threshold = threshold
-        self.backend = choose_backend(bundle, backend, device)
         self._bundle, self._batch_size, self._truncate = bundle, batch_size, long_texts != "windows"
         self._features = load_backend(bundle, self.backend, device)
-        self._multiple = CUDA_MULTIPLE if device.startswith("cuda") else 1
+        width = next(iter(bundle.heads.values())).weight.shape[1]
+        self._batching = Batching.on(device, batch_size, width)
 
     def __repr__(self) -> str:
         about = "no threshold" if self.threshold is None else f"threshold {self.threshold:.3f}"
         about = about if "" in self.thresholds else f"deciding {listed(self.thresholds)}"
         about += f", after the context {listed(self.context)}" * bool(self.context)
         return f"<Scorer of {self._bundle.folder}: {self.backend} backend, {about}>"
+
+    @property
+    def batch_size(self) -> int:
+        """The most windows in one pass of the encoder."""
+        return self._batch_size
 
     @property
     def threshold(self) -> float | None:
@@ -102,7 +110,7 @@ class Scorer:
             bundle: The folder that `export` wrote.
             backend: `auto` takes the first that the bundle has of int8, onnx and torch.
             device: A torch device, such as `cuda`.
-            batch_size: Windows in one pass of the encoder.
+            batch_size: The most windows in one pass of the encoder.
             long_texts: A text past the length limit gets the highest score of its overlapping
                 `windows`, or with `truncate` that of its start, as from the checkpoint.
             threshold: The least probability to flag, in place of the bundle's. One number holds
@@ -110,13 +118,33 @@ class Scorer:
         """
         return cls(Bundle.read(Path(bundle)), backend, device, batch_size, long_texts, threshold)
 
+    def probabilities(self, texts: Iterable[str | None], contexts: Any = None) -> Floats:
+        """For each text, the calibrated chance that the raters' majority would say yes.
+
+        Thresholds are on this scale. A model that makes several decisions (it has classes, grades
+        or several questions) gives [texts, decisions], in the order of `thresholds`. The arguments
+        are those of `table`.
+        """
+        return self._column("probability", self.thresholds, texts, contexts)
+
+    def flags(self, texts: Iterable[str | None], contexts: Any = None) -> NDArray[np.bool_]:
+        """Whether each of `probabilities` reaches its threshold, in an array of the same shape."""
+        if lacking := [name for name, value in self.thresholds.items() if value is None]:
+            example = {lacking[0]: 0.5} if lacking[0] else 0.5
+            raise UserError(
+                f"The bundle has no threshold{f' for {listed(lacking)}' * any(lacking)}, and its "
+                f"README.md says why. Set one, as in `scorer.threshold = {example}`, or use "
+                "`probabilities`."
+            )
+        return self._column("flagged", self.thresholds, texts, contexts)
+
     def __call__(self, texts: Iterable[str | None], contexts: Any = None) -> NDArray[np.float64]:
-        """Each text's `score`, in order. With named questions, [texts, questions] as in `tasks`."""
-        table = self.table(texts, contexts)
-        if cut := table["truncated"].sum():
-            logger.warning("%s of %s texts were truncated.", f"{cut:,}", f"{len(table):,}")
-        scores = np.column_stack([table[dotted(name, "score")].to_numpy() for name in self.tasks])
-        return scores[:, 0] if "" in self.tasks else scores
+        """Each text's `score`, in order. With named questions, [texts, questions] as in `tasks`.
+
+        These are the model's own scores, before calibration, so do not compare them with
+        `threshold`. Use `probabilities` or `flags` for that.
+        """
+        return self._column("score", self.tasks, texts, contexts)
 
     def table(self, texts: Iterable[str | None], contexts: Any = None) -> pl.DataFrame:
         """One row a text: `score`, `flagged`, `truncated`, `probability` and `n_windows`.
@@ -161,18 +189,25 @@ class Scorer:
             columns["context_truncated"] = cut[:, 1]
         return pl.DataFrame({**columns, **calibrated, "n_windows": n_windows})
 
+    def _column(
+        self, column: str, names: Collection[str], texts: Iterable[str | None], contexts: Any
+    ) -> NDArray[Any]:
+        """One column of `table` for each name. A lone one with the empty name is a flat array."""
+        table = self.table(texts, contexts)
+        if cut := table["truncated"].sum():
+            logger.warning("%s of %s texts were truncated.", f"{cut:,}", f"{len(table):,}")
+        values = np.column_stack([table[dotted(name, column)].to_numpy() for name in names])
+        return values[:, 0] if "" in names else values
+
     def _answer(self, windows: Sequence[Window]) -> list[Floats]:
         """Each question's probabilities, as [windows, classes]."""
         bundle, (_, ids, starts, truncated, _) = self._bundle, zip(*windows, strict=True)
         tokens = Tokens.from_rows(ids, truncated, starts if self.context else ())
-        order = np.argsort(-tokens.lengths, kind="stable")  # longest first, so memory is reused
-        answers = [np.empty((len(order), len(task.classes))) for task in self.tasks.values()]
-        for start in range(0, len(order), self._batch_size):
-            rows = order[start : start + self._batch_size]
-            inputs = tokens.inputs(rows, bundle.tokenizer.pad_id, self._multiple, bundle.max_length)
-            features = self._features(inputs)
-            for head, own in zip(bundle.heads.values(), answers, strict=True):
-                own[rows] = head.probabilities(features)
+        batches = list(self._batching.split(tokens.lengths))
+        padding = bundle.tokenizer.pad_id, self._batching.multiple, bundle.max_length
+        features = np.concatenate([self._features(tokens.inputs(b, *padding)) for b in batches])
+        features = features[np.argsort(np.concatenate(batches))]
+        answers = [head.probabilities(features) for head in bundle.heads.values()]
         if not all(np.isfinite(own).all() for own in answers):  # NaN would pass for "not flagged"
             raise UserError(f"The {self.backend} model in {bundle.folder} gives non-finite scores.")
         return answers

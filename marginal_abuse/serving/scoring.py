@@ -54,9 +54,7 @@ def score(
     is_file = isinstance(data, str | os.PathLike) and Path(data).is_file()
     if is_file and target and target.is_file() and target.samefile(data):
         raise UserError(f"--out would replace the texts in {data}. Name another file.")
-    if isinstance(bundle, Scorer) and scoring:
-        raise UserError(f"The scorer is loaded already. Give {', '.join(scoring)} to Scorer.load.")
-    scorer = bundle if isinstance(bundle, Scorer) else Scorer.load(bundle, **scoring)
+    scorer = ready_scorer(bundle, scoring)
     columns = label_values(context) or scorer.context
     if len(columns) != len(scorer.context):
         raise UserError(
@@ -68,19 +66,27 @@ def score(
             f"The model reads a context before each text, so the input needs {listed(columns, 30)}."
             + " --context names other columns." * (not context)
         )
-    if lacking := [name for name, value in scorer.thresholds.items() if value is None]:
-        logger.warning(
-            "The bundle has no threshold%s (its README.md says why), so `flagged` is empty. "
-            "--threshold sets one.",
-            f" for {listed(lacking)}" * any(lacking),
-        )
-    reading = {"item": item, "text": text, "format": format, "encoding": encoding}
+    reading: dict[str, Any] = {"item": item, "text": text, "format": format, "encoding": encoding}
     reading["context"] = columns
     tables = _scored(scorer, stream_texts(data, **{k: v for k, v in reading.items() if v}))
     if out is None:
         return pl.concat(tables)
     write_tables(tables, target)
     return None
+
+
+def ready_scorer(bundle: str | os.PathLike[str] | Scorer, scoring: dict[str, Any]) -> Scorer:
+    """Load the bundle unless that is done, and warn if it cannot flag texts."""
+    if isinstance(bundle, Scorer) and scoring:
+        raise UserError(f"The scorer is loaded already. Give {', '.join(scoring)} to Scorer.load.")
+    scorer = bundle if isinstance(bundle, Scorer) else Scorer.load(bundle, **scoring)
+    if lacking := [name for name, value in scorer.thresholds.items() if value is None]:
+        logger.warning(
+            "The bundle has no threshold%s (its README.md says why), so `flagged` is empty. "
+            "--threshold sets one.",
+            f" for {listed(lacking)}" * any(lacking),
+        )
+    return scorer
 
 
 def _scored(scorer: Scorer, batches: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:

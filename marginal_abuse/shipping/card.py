@@ -1,4 +1,4 @@
-"""A bundle's model card. It holds measured figures, and no texts or rater ids."""
+"""A bundle's model card. It holds measured figures, and no texts, rater ids or backgrounds."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from marginal_abuse import __version__
 from marginal_abuse.evaluation.summary import question_evaluations, view_evaluations
-from marginal_abuse.evaluation.verdict import outcome
+from marginal_abuse.evaluation.verdict import outcome, public_groups
 from marginal_abuse.tasks import dotted
 from marginal_abuse.text import CONTROL
 
@@ -46,7 +46,7 @@ def model_card(
         _figures(evaluation),
         _fairness(views),
         _runtimes(record),
-        _limits(record, max_length, context),
+        _limits(record, max_length, context, bool(evaluation.get("as_shipped"))),
     )
     return "\n\n".join(block for section in sections for block in section) + "\n"
 
@@ -79,7 +79,10 @@ def _opening(
     if context:
         columns = ", ".join(map(_text, context))
         yield f"It reads each text after its context, so its input needs these columns: {columns}."
-    yield "```sh\nmarginal-abuse score BUNDLE texts.csv --out scores.csv\n```"
+    yield (
+        "```sh\nmarginal-abuse score BUNDLE texts.csv --out scores.csv\n"
+        "marginal-abuse serve BUNDLE\n```"
+    )
 
 
 def _verdict(verdict: dict[str, Any]) -> Iterator[str]:
@@ -164,7 +167,7 @@ def _fairness(views: dict[str, dict[str, Any]]) -> Iterator[str]:
     tables: dict[str, list[list[Any]]] = {}
     figures = ("n_items", "subgroup_auc", "false_positive_rate", "recall")
     for name, view in views.items():
-        own = {f"By {_text(column)}, on test": rows for column, rows in view["groups"].items()}
+        own = {f"By {_text(column)}, on test": rows for column, rows in public_groups(view).items()}
         if view["hatecheck"]:
             own["On HateCheck (Röttger et al., 2021)"] = view["hatecheck"]["groups"]
         for title, rows in own.items():
@@ -190,33 +193,38 @@ def _runtimes(record: dict[str, Any]) -> Iterator[str]:
     )
     if int8 := record["int8"]:
         fate = "is included and is the default" if int8["accepted"] else "was left out"
+        before, after = (_cell(int8[name]["pr_auc"]) for name in ("float32", "int8"))
         yield (
-            f"The int8 model {fate}. On {int8['n_texts']:,} validation texts, where it may "
-            f"lose {int8['tolerance']:g}, its scores differ from float32's by "
-            f"{int8['mean_difference']:.4f} on average. The figures above are not int8's."
+            f"The int8 model {fate}. On {int8['n_texts']:,} validation texts its PR AUC is "
+            f"{after}, against {before} in float32, and it may lose {int8['tolerance']:g}. "
+            f"Its scores differ from float32's by {int8['mean_difference']:.4f} on average."
         )
         if worst := int8.get("worst"):
             yield (
                 f"These are {_MEANS}. The largest loss in one decision is {worst['loss']:.4f}, "
                 f"in the {worst['figure']} of {_text(worst['name'])}."
             )
-        yield _table(
-            ["On validation", "float32", "int8"],
-            (
-                [title, int8["float32"][name], int8["int8"][name]]
-                for name, title in (("pr_auc", "PR AUC"), ("f1", "F1 at the threshold"))
-            ),
-        )
+        if int8["accepted"]:
+            yield (
+                "The verdict, thresholds and figures above are the int8 model's own. The other "
+                "backends use the thresholds that `evaluate` chose in float32."
+            )
 
 
-def _limits(record: dict[str, Any], max_length: int, context: Sequence[str]) -> Iterator[str]:
+def _limits(
+    record: dict[str, Any], max_length: int, context: Sequence[str], as_shipped: bool
+) -> Iterator[str]:
     limits = [
         "The model has its raters' biases. Classifiers of this kind tend to flag mentions of "
         "identities, dialects, quotations and counter-speech, and to miss disguised abuse.",
         "The figures hold for texts like the test split's. Measure again for another language, "
         "platform or period.",
-        f"The figures were measured on texts cut at {max_length} tokens. By default a longer text "
-        "gets the highest score of its windows, so it is flagged at least as often.",
+        f"A text of more than {max_length} tokens gets the highest score of its windows. "
+        + (
+            "The figures were measured in that way, and do not hold for `--long_texts truncate`."
+            if as_shipped
+            else "The figures were measured on the first window alone."
+        ),
     ]
     if context:
         limits.append("The context counts towards that limit, and loses its beginning first.")

@@ -27,16 +27,15 @@ _HALF_PRECISION = 0.02  # the mean change in scores that a validation in bf16 ex
 
 @torch.no_grad()
 def linear_head(model: Classifier, width: int) -> tuple[Floats, Floats]:
-    """A question's head as a matrix [logits, width] and a bias, found by trying unit vectors."""
-    head = deepcopy(model.whole_head()).double().eval()
-    features = 3 * torch.from_numpy(np.random.default_rng(0).normal(size=(64, width)))
-    bias = head(torch.zeros(1, width, dtype=torch.float64))[0]
-    weight = head(torch.eye(width, dtype=torch.float64)) - bias
-    if not (weight.isfinite().all() and bias.isfinite().all()):
+    """A question's head as a matrix [logits, width] and a bias, if it is no more than that."""
+    weight, bias = model.linear_head(width)
+    if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
         raise UserError("The checkpoint's head has non-finite weights. Train it again.")
-    if not torch.allclose(head(features), features @ weight + bias, atol=1e-8, rtol=1e-8):
+    features = 3 * np.random.default_rng(0).normal(size=(64, width))
+    logits = deepcopy(model.whole_head()).double().eval()(torch.from_numpy(features)).numpy()
+    if not np.allclose(logits, features @ weight.T + bias, atol=1e-8, rtol=1e-8):
         raise _refusal(model, "its head is not linear in the encoder's features")
-    return weight.T.numpy(), bias.numpy()
+    return weight, bias
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +98,7 @@ class Reference:
                 if backend == "torch":
                     reason = "its logits are not its head's, on its encoder's output"
                     raise _refusal(self.model, reason)
-                raise UserError("This encoder gives other scores in ONNX. Export without --onnx.")
+                raise UserError("This encoder gives other scores in ONNX. Export with --no_onnx.")
             differences.append(float(np.abs(head.pooling(logits) - scores).max()))
         return {"n_texts": len(self.texts), "largest_difference": max(differences)}
 

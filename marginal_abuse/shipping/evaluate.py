@@ -10,9 +10,11 @@ from typing import Any
 import polars as pl
 
 from marginal_abuse.data import Annotations, Questions, Source, load_questions
+from marginal_abuse.data.backgrounds import chosen_backgrounds, with_backgrounds
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation import summary
 from marginal_abuse.evaluation.experts import add_gold
+from marginal_abuse.evaluation.following import run_backgrounds
 from marginal_abuse.evaluation.outside import ScoredLabels
 from marginal_abuse.evaluation.run import digests, load_run
 from marginal_abuse.evaluation.score_files import ScoreTable
@@ -20,7 +22,7 @@ from marginal_abuse.evaluation.target import Target
 from marginal_abuse.files import replacing_files, write_json
 from marginal_abuse.reports.evaluation import CHANGED, REPORT, summary_lines, write_evaluation_page
 from marginal_abuse.runs import EVALUATION, RunFolder
-from marginal_abuse.shipping.predictions import complete_predictions
+from marginal_abuse.shipping.predictions import complete_predictions, complete_shipped
 from marginal_abuse.shipping.rivals import load_rivals
 from marginal_abuse.tables import write_table
 from marginal_abuse.tasks import dotted
@@ -69,6 +71,7 @@ def evaluate(
     prevalence: float | None = None,
     slices: Sequence[str] | None = None,
     groups: Sequence[str] = (),
+    rater_groups: str | Sequence[str] = (),
     hatecheck: PathLike | None = None,
     against: Any = None,
     gold: Any = None,
@@ -88,28 +91,42 @@ def evaluate(
         prevalence: The share of positives in deployment.
         slices: Columns to break the figures down by; by default, those with few values.
         groups: Columns that name the groups an item is about, for fairness.
+        rater_groups: Raters' backgrounds, such as age, by which to ask whom the model follows.
         hatecheck: The run's HateCheck predictions, if they are not in RUN/predict.
         against: A scorer to compare with: a run, a bundle, or a file or frame of `item,score`.
         gold: Experts' labels, as a file or frame of `item,label`.
         scores: A file or frame of `item,score`, to evaluate in place of a run.
         out: The folder to write to; by default RUN/evaluation, or runs/evaluation for `scores`.
         **source_fields: With `scores`, the fields of `Source` that say how to read the labels.
+            A run takes only `backgrounds`.
     """
     target = Target(target_precision, target_recall, confidence, prevalence)
-    options = {"target": target, "slices": slices, "groups": groups}
+    options: dict[str, Any] = {"target": target, "slices": slices, "groups": groups}
     if scores is None:
+        file, run = source_fields.pop("backgrounds", None), RunFolder.of(run)
         _refuse_source_fields(source_fields)
-        run = RunFolder.of(run)
+        if (rater_groups or file is not None) and run.path.is_dir():
+            options["backgrounds"] = run_backgrounds(run, rater_groups, file)
         found = _of_run(run, Path(hatecheck) if hatecheck else None, against, gold, options)
         name, checkpoint = run.path.resolve().name, run.best if run.best.is_file() else None
-        return _write(found, Path(out or run.evaluation.parent), name, checkpoint)
+        folder = Path(out or run.evaluation.parent)
+        if (
+            checkpoint
+            and target != Target()
+            and folder.resolve() != run.evaluation.parent.resolve()
+        ):
+            logger.warning(
+                "`export` will not use this threshold. For that, evaluate without --out."
+            )
+        return _write(found, folder, name, checkpoint)
     if hatecheck:
         raise UserError("--hatecheck is for a run's predictions, and cannot go with --scores.")
     source = Source.of(run, **source_fields)
     if isinstance(run, Annotations | Questions):
-        labels = Questions.of(run)
+        labels = with_backgrounds(Questions.of(run), source)
     else:
         labels = load_questions(source) if source.path else load_questions(run, **source_fields)
+    options["backgrounds"] = chosen_backgrounds(labels, source, rater_groups)
     table = ScoreTable.read(scores, labels.first.context)
     found = _of_scores(ScoredLabels.of(table, labels, source, gold), table.name, against, options)
     return _write(found, Path(out or SCORES_FOLDER), table.name, None)
@@ -128,6 +145,7 @@ def _of_run(
     run: RunFolder, hatecheck: Path | None, against: Any, gold: Any, options: dict[str, Any]
 ) -> dict[str, Any]:
     complete_predictions(run)
+    complete_shipped(run)
     validation, test, cases = load_run(run, hatecheck)
     if gold is not None:
         test = add_gold(run, validation, test, gold)

@@ -1,5 +1,6 @@
 """Get another scorer's scores for the test items: a run's, a bundle's, or those in a table."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from marginal_abuse.errors import UserError, listed
+from marginal_abuse.errors import UserError, listed, silenced
 from marginal_abuse.evaluation.against import Rival
 from marginal_abuse.evaluation.bounds import Mask
 from marginal_abuse.evaluation.calibration import Calibrator
@@ -19,9 +20,15 @@ from marginal_abuse.evaluation.predictions import Key, Predictions
 from marginal_abuse.evaluation.run import get_evaluation
 from marginal_abuse.evaluation.score_columns import Match, match_columns, wanted_columns
 from marginal_abuse.evaluation.score_files import ScoreTable
+from marginal_abuse.evaluation.shipped import load_shipped
 from marginal_abuse.evaluation.summary import view_evaluations
 from marginal_abuse.runs import RunFolder
+from marginal_abuse.serving.backends import choose_backend
+from marginal_abuse.serving.bundle import MANIFEST, Bundle
+from marginal_abuse.shipping.predictions import as_shipped, raw_table
 from marginal_abuse.tasks import Task, dotted
+
+logger = logging.getLogger(__name__)
 
 
 def load_rivals(given: Any, validation: Predictions, test: Predictions) -> dict[Key, Rival]:
@@ -53,27 +60,33 @@ def _from_table(table: ScoreTable, match: Match, items: pl.DataFrame) -> Rival:
 
 
 def _from_bundle(folder: Path, test: Predictions) -> dict[Key, Rival]:
-    from marginal_abuse.serving import Scorer
-    from marginal_abuse.serving.bundle import MANIFEST
-
     if not (folder / MANIFEST).is_file():
         raise UserError(
             f"{folder} is neither a run nor a bundle. --against takes a folder that `fit` or "
             "`export` wrote, or a file with the columns `item` and `score`."
         )
-    scorer = Scorer.load(folder, long_texts="truncate")  # as a run's own texts are
-    name, rivals = folder.resolve().name, {}
-    matches = _shared(name, scorer.tasks, scorer.context, test)
-    inputs = test.inputs(scorer.context)
-    table = scorer.table(inputs["text"], inputs if scorer.context else None)
-    note = (
-        f"A bundle does not record its training items. If {name} was trained on some of these "
-        "test items, it looks better than it is. Give its run folder to have them left out."
-    )
+    bundle, name, rivals = Bundle.read(folder), folder.resolve().name, {}
+    backend = choose_backend(bundle, "auto", "cpu")
+    bundle, context = bundle.on(backend), list(bundle.context)
+    matches = _shared(name, {q: head.task for q, head in bundle.heads.items()}, context, test)
+    inputs = test.inputs(context)
+    table = raw_table(bundle, backend, inputs["text"], inputs if context else None)
+    seen, notes = np.zeros(len(test), dtype=bool), []
+    if history := bundle.history():
+        seen = _among(text_keys(inputs, context), history.used())
+    else:
+        notes.append(
+            f"{name} does not record its training items. If it was trained on some of these test "
+            "items, it looks better than it is. Give its run folder to have them left out."
+        )
+    if seen.all():
+        raise UserError(f"{folder} was trained or validated on all {len(test):,} test items.")
     for (key, match), scores in zip(matches.items(), _matched(table, matches).T, strict=True):
-        decided = not match.ranking and scorer.thresholds[dotted(*match.key)] is not None
-        flagged = table[dotted(*match.key, "flagged")].to_numpy() if decided else None
-        rivals[key] = Rival(name, scores, flagged, not match.ranking, notes=[note])
+        flagged = None
+        if not match.ranking and (threshold := bundle.thresholds[dotted(*match.key)]) is not None:
+            flagged = bundle.heads[match.key[0]].calibrators[match.key[1]](scores) >= threshold
+        scores[seen] = np.nan
+        rivals[key] = Rival(name, scores, flagged, not match.ranking, seen, notes)
     return rivals
 
 
@@ -81,7 +94,7 @@ def _from_run(run: RunFolder, validation: Predictions, test: Predictions) -> dic
     """Stored scores are used where there are any, so that the checkpoint may not be needed."""
     name, notes = run.path.resolve().name, []
     stored = {
-        split: Predictions.load(run.predictions(split))
+        split: load_shipped(run, split)
         for split in ("val", "test")
         if run.predictions(split).is_file()
     }
@@ -92,7 +105,9 @@ def _from_run(run: RunFolder, validation: Predictions, test: Predictions) -> dic
         known = joined_inputs(stored["test"].inputs(), context)
         places = dict(zip(known, range(len(known)), strict=True))
         rows = np.array([places.get(text, -1) for text in joined_inputs(inputs, context)])
-        scores[rows >= 0] = _matched(stored["test"].table, matches)[rows[rows >= 0]]
+        scores[rows >= 0] = _matched(as_shipped(run, stored["test"]).table, matches)[
+            rows[rows >= 0]
+        ]
     keys, used = text_keys(inputs, context), used_keys(run, metadata.get("data_fingerprint"))
     seen = np.zeros(len(test), dtype=bool) if used is None else _among(keys, used)
     wanted = np.isnan(scores[:, 0]) & ~seen
@@ -146,7 +161,10 @@ def _shared(
 
 def _matched(table: pl.DataFrame, matches: dict[Key, Match]) -> Scores:
     """A model's scores as [items, views]."""
-    sums = [table[match.columns].sum_horizontal() for match in matches.values()]
+    sums = []
+    for match in matches.values():  # a view of a long text has its own highest window
+        own = not match.ranking and dotted(*match.key, "score")
+        sums.append(table[own] if own and own in table else table[match.columns].sum_horizontal())
     return np.column_stack(sums).clip(0, 1)
 
 
@@ -175,9 +193,11 @@ def _predict(
     frame = items.with_columns(pl.col("text").fill_null("")).with_row_index("item")
     settings = {"model.pooling": pooling} if pooling else None
     options: dict[str, Any] = {"settings": settings} | ({"context": context} if context else {})
-    with tempfile.TemporaryDirectory() as out:  # the other run's folder is left as it is
-        table = predict(run, frame, out=out, **options).predictions.table
-    return table.sort(pl.col("item").cast(pl.Int64))
+    logger.info(f"Scoring {len(frame):,} test items with {run}.")
+    # The other run's folder is left as it is, and the messages would describe a temporary file.
+    with tempfile.TemporaryDirectory() as out, silenced("marginal_abuse"):
+        predictions = predict(run, frame, out=out, **options).predictions
+    return as_shipped(run, predictions).table.sort(pl.col("item").cast(pl.Int64))
 
 
 def _flags(views: dict[Key, Any], match: Match, scores: Scores) -> Mask | None:

@@ -76,9 +76,15 @@ def compare(
     fixed = dict(settings or {}) | ({"model.encoder": str(encoder)} if encoder else {})
     source = source_fields if data is None else asdict(storable(data, store.root, **source_fields))
     study = read_study(str(config), keys, source, fixed)
-    if study.folds == AUTO and folds is None and store.predates_folds(Path(config).stem):
-        logger.info("The study in %s began on one split, and goes on so. See --folds.", store.root)
+    if study.folds == AUTO and folds is None and store.predates("folds", Path(config).stem):
+        logger.info(
+            "The study in %s began on one split, so it goes on without folds. Give --folds to "
+            "change that.",
+            store.root,
+        )
         study = replace(study, folds=0)
+    if config == "default":  # any other config, and a study that is under way, keeps its runs
+        study = replace(study, enough_steps=not store.predates("enough_steps", "default"))
     command = command or f"compare({source.get('path')!r}, **{source_fields | keys}, {settings=})"
     if slurm is not None:
         from marginal_abuse.study.slurm import SlurmPool
@@ -108,7 +114,10 @@ def compare(
 def _pace(
     fitter: Fitter, slots: list[local.Slot], settings: dict[str, Any], texts: list[str]
 ) -> tuple[float, float] | None:
-    """A cluster's pace cannot be measured here. What goes wrong is left for the runs to report."""
+    """Time the encoder on this machine, unless the runs go to a cluster.
+
+    An error is ignored here, because the runs will report it.
+    """
     if slots:
         with suppress(Exception), local.asking(fitter, slots[0]) as ask:
             return ask(fitter.pace, settings, texts)

@@ -1,4 +1,4 @@
-"""Every figure of one cell, from its runs' predictions."""
+"""Compute every figure of one cell (a data set with one value on each axis) from its runs."""
 
 from dataclasses import asdict
 from itertools import product
@@ -159,8 +159,8 @@ class Comparison:
             )
         elif gold["n_items"]:
             verdict["reason"] += (
-                f" The raters' vote is the judge here, because only {rarer} of the tested gold "
-                "items are in their rarer class."
+                " The raters' vote is the judge here, because the tested gold items have only "
+                f"{rarer} in their rarer class, and {LEAST_UNITS} are needed."
             )
         verdict["preview"] = any(run.frozen for run in planned)
         if verdict["preview"]:

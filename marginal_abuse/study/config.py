@@ -51,7 +51,8 @@ class Study:
     """Every method is trained with every seed in every cell: a data set and one value an axis.
 
     `folds` is a count, 0 for one split, or `auto`. Folds and frozen heads need no second seed, so
-    they use the first alone unless `every_seed` is set.
+    they use the first alone unless `every_seed` is set. Runs whose length is not given train for
+    two epochs, or with `enough_steps` for longer on small data, as `fit` does.
     """
 
     name: str
@@ -68,6 +69,7 @@ class Study:
     groups: tuple[str, ...]
     folds: int | str
     every_seed: bool
+    enough_steps: bool = False
 
 
 def read_study(
@@ -114,7 +116,10 @@ def read_study(
         if trials and name not in settings and name not in axes
     }
     if trials and not space:
-        raise UserError("Every setting of the search is fixed or an axis: there is nothing to try.")
+        raise UserError(
+            "The search has nothing to try: every setting in its `space` is already fixed, or is "
+            "one of the `axes`."
+        )
     return Study(
         name=path.stem + (f"-{next(iter(sources))}" if source.get("path") else ""),
         data=sources,
@@ -221,7 +226,8 @@ def _settings(raw: object, where: str, may_change_data: bool = True) -> Settings
     for name, value in settings.items():
         if name in _OWNED or (name.startswith(SOURCE) and not may_change_data):
             raise UserError(
-                f"In {where}, {name!r} cannot be set: the study's seeds, folds and data do."
+                f"In {where}, {name!r} cannot be set, because the study's `seeds`, `folds` and "
+                "`data` decide it."
             )
         if name in ("model", "data", "trainer") and isinstance(value, dict):
             raise UserError(f"In {where}, write settings with dots, like `{name}.NAME: VALUE`.")
@@ -257,4 +263,7 @@ def _dimension(name: str, values: object) -> Range | list[Any]:
             return found
     except (KeyError, TypeError, ValueError):
         pass
-    raise UserError(f"{name!r} needs a list, or `low` < `high` (over 0 with `log`): {values!r}.")
+    raise UserError(
+        f"{name!r} needs a list of values, or a range with `low` < `high` (both over 0 with "
+        f"`log`). It has {values!r}."
+    )

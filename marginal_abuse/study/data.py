@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from marginal_abuse.data import Questions, Source, assign_splits, load_questions
-from marginal_abuse.data.splits import keeps_own_splits, unit_names
+from marginal_abuse.data.splits import holds_gold_out, keeps_own_splits, unit_names
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.evaluation.tabulate import prediction_table
@@ -121,7 +121,8 @@ def read_data(name: str, label: str, source: Source, study: Study) -> Data:
         )
     split = assign_splits(loaded, source)
     ordinary, folded = _division(split, source), _folds(loaded, source, study)
-    items = folded[0][0].items if folded else split.select_split("test").items
+    tested = [each.select_split("test").items for each in [s for s, _ in folded] or [split]]
+    items = pl.concat(tested).unique("item", keep="first", maintain_order=True)
     columns = dict.fromkeys(["item", *(column for column in study.groups if column in items)])
     facts = {
         "simulated": loaded.first.report.simulated,
@@ -156,7 +157,7 @@ def _folds(loaded: Questions, source: Source, study: Study) -> list[tuple[Questi
         or loaded.n_items > MOST_ITEMS_FOR_FOLDS
         or study.trials
         # Gold items judge the methods, and a few of them are all tested as it is.
-        or 0 < loaded.gold_items().mean() <= 0.5
+        or holds_gold_out(loaded, source)
     ):
         return []
     try:
@@ -194,7 +195,7 @@ def _division(split: Questions, source: Source, fold: int | None = None) -> Divi
 
 
 def _stamp(source: Source) -> list[tuple[int, int]]:
-    names = (source.path, source.texts, source.items, source.gold)
+    names = (source.path, source.texts, source.items, source.suggestions, source.gold)
     paths = [Path(name) for name in names if name and os.path.exists(name)]  # noqa: PTH110
     files = sorted(file for path in paths for file in (path, *path.glob("*")) if file.is_file())
     return [(found.st_size, found.st_mtime_ns) for found in map(Path.stat, files)]

@@ -35,7 +35,7 @@ class Figures:
         return self._known[run.key, split]
 
     def merit(self, run: Run) -> float:
-        """The study's metric on validation, turned so that more is better."""
+        """The study's metric on validation, with its sign chosen so that more is better."""
         return SIGNS[self._metric] * self(run, "val")[self._metric]
 
     def questions(self, run: Run, split: str) -> dict[str, dict[str, Any]]:

@@ -9,8 +9,8 @@ from marginal_abuse.study.data import Data, count
 from marginal_abuse.study.keys import by_option
 from marginal_abuse.study.plan import Plan, Run
 
-# Half of a gain's interval, times the root of the count of items (for an area, of the rarer
-# class), as it usually is on the public data sets.
+# On the public data sets, half of a gain's interval is about this figure over the square root of
+# the number of items (for PR AUC and ROC AUC, of the items in the rarer class).
 _WIDTHS = {"pr_auc": 0.5, "roc_auc": 0.25, "cross_entropy": 0.3}
 _SECONDS_TO_START = 3  # a run reads the data, loads the encoder and writes its files
 _SECONDS_TO_SOLVE = 1e-3  # a frozen head, for each training item
@@ -20,7 +20,10 @@ Pace = Callable[[dict[str, Any], list[str]], tuple[float, float] | None]
 def forecast(
     plan: Plan, runs: list[Run], waiting: list[Run], pace: Pace, workers: int
 ) -> list[str]:
-    """A few sentences. `pace` gives the seconds to train on a text and to score one, if it can."""
+    """Say what the study can find out, and how long it will take.
+
+    `pace` gives the seconds to train on a text and to score one, if it can.
+    """
     encoders = sorted({str(by_option(run.settings).get("model.encoder")) for run in runs})
     lines = [f"Encoder: {', '.join(encoders)}."]
     if any(run.frozen for run in runs):
@@ -32,7 +35,7 @@ def forecast(
         lines.append(
             "Expected time: known when the first run ends."
             if seconds is None
-            else f"Expected time: about {_duration(seconds / min(workers, len(waiting)))}."
+            else f"Expected time: about {duration(seconds / min(workers, len(waiting)))}."
         )
     return lines
 
@@ -50,8 +53,8 @@ def _reach(data: Data, metric: str) -> str:
     evidence = size["n_items" if metric == "cross_entropy" else "n_rarer"]
     gain = min(_WIDTHS[metric] / math.sqrt(max(evidence, 1)), 1)
     return (
-        f"{data.label}: {what}. The smallest gain that they can confirm "
-        f"is about {gain:.1g} {NAMES[metric]}."
+        f"{data.label}: {what}. With this much data, a gain smaller than about {gain:.1g} "
+        f"{NAMES[metric]} cannot be told from luck."
     )
 
 
@@ -81,6 +84,6 @@ def _seconds(runs: list[Run], pace: Pace) -> float | None:
     return total if 0 < total < math.inf else None
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     minutes = math.ceil(seconds / 60)
     return f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes} minute{'s' * (minutes > 1)}"

@@ -16,13 +16,15 @@ import yaml
 
 from marginal_abuse.files import sha256
 from marginal_abuse.plugins import import_class
+from marginal_abuse.runs import RunFolder
+from marginal_abuse.serving.bundle import MANIFEST
 
 _NO_EFFECT = (
     *("seed_everything", "resume", "data.source", "data.num_workers", "trainer.default_root_dir"),
     *("trainer.enable_model_summary", "trainer.enable_progress_bar", "trainer.log_every_n_steps"),
     *("trainer.logger", "trainer.profiler"),
 )
-_FILES = ("encoder", "first_step", "gold")
+_FILES = ("encoder", "first_step", "gold", "warm_start", "teacher", "unlabelled")
 _RELEASED = yaml.safe_load(Path(__file__).with_name("released.yaml").read_bytes())
 
 
@@ -86,7 +88,8 @@ def _content(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     path = Path(value)
-    found = sorted(path.glob("[!.]*")) if (path / "config.json").is_file() else [path]
+    found = [path, RunFolder(path).best, path / MANIFEST]  # a manifest holds checksums
+    found = sorted(path.glob("[!.]*")) if (path / "config.json").is_file() else found
     digests = [_digest(file.resolve(), file.stat().st_mtime_ns) for file in found if file.is_file()]
     return digests or value
 

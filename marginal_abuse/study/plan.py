@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from marginal_abuse.data import Source
+from marginal_abuse.epochs import USUAL_EPOCHS, enough_epochs
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.study.config import SOURCE, Method, Settings, Study, spell
 from marginal_abuse.study.data import Data, read_data
@@ -128,10 +129,20 @@ class Plan:
         data["source"] = asdict(cell.data.snapshot.source)
         if fold is not None:
             data["fold"] = [fold, len(cell.data.folds)]
+        division, trainer = cell.data.division(fold), settings["trainer"]
+        if trainer["max_epochs"] is None and trainer["max_steps"] == -1:
+            trainer["max_epochs"] = self._epochs(by_option(settings), division.sizes["train"])
+            resolved = resolved._replace(settings=resolved.settings | {"trainer": trainer})
         # The fingerprint covers the splits, so it tells the folds apart.
-        key = run_key(resolved, cell.data.division(fold).fingerprint, seed, trial is not None)
+        key = run_key(resolved, division.fingerprint, seed, trial is not None)
         used = {name: value for name, value in varied.items() if name not in resolved.unused}
         return Run(cell, method.name, seed, key, settings, used, trial, fold, repeat)
+
+    def _epochs(self, settings: Settings, size: dict[str, Any]) -> int:
+        if settings.get("model.frozen") or not self.study.enough_steps:
+            return USUAL_EPOCHS
+        step_size = settings["data.batch_size"] * settings["trainer.accumulate_grad_batches"]
+        return enough_epochs(round(size["n_items"] * settings["data.train_fraction"]), step_size)
 
     def _accepts(self, method: Method, name: str) -> bool:
         """A study-wide model setting, such as `model.pooling`, passes over classes without it."""

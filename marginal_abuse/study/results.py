@@ -42,7 +42,7 @@ class Results:
         return self._comparisons[cell, len(ended)]
 
     def deciding(self, data: Data) -> Comparison:
-        """Of the cells with these very labels, the one where the baseline does best on validation.
+        """Among the cells with the same labels, the one where the baseline does best on validation.
 
         A method that wins only where the baseline was handicapped is no reason to switch.
         """

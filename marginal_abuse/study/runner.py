@@ -4,12 +4,12 @@ import logging
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
-from datetime import timedelta
 
 from marginal_abuse.errors import UserError
 from marginal_abuse.reports.study_tables import NAMES
 from marginal_abuse.study.config import Settings
 from marginal_abuse.study.fitter import Fitter
+from marginal_abuse.study.forecast import duration
 from marginal_abuse.study.job import Job
 from marginal_abuse.study.plan import Cell, Plan, Run
 from marginal_abuse.study.results import Results
@@ -52,7 +52,7 @@ class Runner:
         return results
 
     def _train_winners(self, chosen: Choices) -> None:
-        """No fold's model is one to ship, so the winner is trained on the ordinary split."""
+        """Train the winner on the ordinary split, since a fold's model is only for comparing."""
         results, methods = self._results, {m.name: m for m in self._plan.study.methods}
         for found in (results.deciding(data) for data in results.data_sets if data.folds):
             if winner := found.verdict["recommended"]:
@@ -81,7 +81,7 @@ class Runner:
         results = self._results
         planned = [_entry(run) for run in (*results.trials, *results.runs, *results.finals)]
         folds = max(len(data.folds) for data in results.data_sets)
-        self._store.save_plan(self._plan.study.name, planned, self._total, folds)
+        self._store.save_plan(self._plan.study, planned, self._total, folds)
         new = {run.key: run for run in runs if run.key not in self._seen}
         self._seen |= set(new)  # a failed run gets one more try for each call, not more
         for key in new:
@@ -91,7 +91,7 @@ class Runner:
         if not wanted:
             return
         what = "the recommended method once more" if results.finals else f"{len(wanted)} runs"
-        logger.info("Training %s in %s.", what, self._store.root)
+        logger.info("Training %s, in the folder %s.", what, self._store.root)
         with closing(self._pool([self._job(run) for run in wanted.values()])) as ended:
             for job in ended:
                 self._report(wanted[job.folder.path.name])
@@ -102,7 +102,8 @@ class Runner:
         self._trained += 1
         done, folder = self._trained + self._skipped, self._store.run(run.key)
         seconds = (time.monotonic() - self._started) / self._trained * (self._total - done)
-        line = f"[{done}/{self._total}, about {timedelta(seconds=round(seconds))} left] {run.label}"
+        left = f", about {duration(seconds)} left" if done < self._total else ""
+        line = f"[{done}/{self._total}{left}] {run.label}"
         if self._results.finished(run):
             metric = self._plan.study.metric
             score = self._results.figures(run, "val")[metric]

@@ -63,7 +63,10 @@ class SlurmPool:
             yield from self._watch(jobs)
         except KeyboardInterrupt:
             names = sorted({name for job in jobs for name in _ticket(job)[1:]})
-            logger.info("The jobs go on, and the same command collects them. To end them instead:")
+            logger.info(
+                "The jobs keep running, and the same command collects their results. To end them "
+                "instead:"
+            )
             logger.info("  scancel --name %s", shlex.quote(",".join(names)))
             raise
 

@@ -20,6 +20,7 @@ from marginal_abuse.errors import UserError, check_version
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.files import read_json, write_json, write_text
 from marginal_abuse.runs import RunFolder
+from marginal_abuse.study.config import Study
 from marginal_abuse.study.keys import by_option
 
 FORMAT_VERSION = 1
@@ -161,7 +162,7 @@ class Store:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Be the folder's only `compare`. A second one waits, then finds the runs finished."""
+        """Lock the folder. A second `compare` waits here, then finds the runs finished."""
         lock = FileLock(self.root / ".lock")
         try:
             self.root.mkdir(parents=True, exist_ok=True)
@@ -177,24 +178,26 @@ class Store:
         finally:
             lock.release()
 
-    def save_plan(self, study: str, runs: list[dict[str, str]], total: int, folds: int) -> None:
+    def save_plan(self, study: Study, runs: list[dict[str, str]], total: int, folds: int) -> None:
         """Record the runs known so far (`key`, `cell`, `method`, `label`), for `--status`."""
-        path = self.results(study) / "plan.json"
-        plan = {"name": study, "total": total, "runs": runs}
-        write_json(path, plan if _predates_folds(path) and not folds else plan | {"folds": folds})
+        path = self.results(study.name) / "plan.json"
+        plan = {"name": study.name, "total": total, "runs": runs}
+        if folds or not _lacks(path, "folds"):
+            plan["folds"] = folds
+        write_json(path, plan | ({"enough_steps": True} if study.enough_steps else {}))
 
     def plans(self) -> list[dict[str, Any]]:
         return [read_json(path) for path in sorted(self.root.glob("studies/*/plan.json"))]
 
-    def predates_folds(self, config: str) -> bool:
-        """Whether a study of this config was begun here by a release that had no folds."""
+    def predates(self, feature: str, config: str) -> bool:
+        """Whether a release without `folds`, or `enough_steps`, began this config's study here."""
         return any(
-            _predates_folds(path) and f"{path.parent.name}-".startswith(f"{config}-")
+            _lacks(path, feature) and f"{path.parent.name}-".startswith(f"{config}-")
             for path in self.root.glob("studies/*/plan.json")
         )
 
 
-def _predates_folds(plan: Path) -> bool:
+def _lacks(plan: Path, key: str) -> bool:
     with suppress(UserError, TypeError):
-        return "folds" not in read_json(plan)
+        return key not in read_json(plan)
     return False

@@ -6,7 +6,7 @@ from typing import Any
 from marginal_abuse.reports.study_tables import NAMES
 from marginal_abuse.study.statistics import SIGNS, Gain
 
-MATTERS = {"pr_auc": 0.01, "roc_auc": 0.005, "cross_entropy": 0.005}  # the least gain that does
+MATTERS = {"pr_auc": 0.01, "roc_auc": 0.005, "cross_entropy": 0.005}  # the smallest useful gains
 CONFIRMED, LIKELY = "confirmed", "likely"
 NO_DIFFERENCE, TOO_LITTLE = "no difference that matters", "too little data to tell"
 _LIKELY_P = 0.4  # two-sided: luck alone gives such a lead in one study of five
@@ -40,7 +40,7 @@ class Evidence:
 
 
 def best_of(figures: dict[str, float], metric: str, but: str | None = None) -> str:
-    """Of equals, the first, and the baseline comes first."""
+    """The method with the best figure. A tie goes to the first, which is the baseline."""
     return max((m for m in figures if m != but), key=lambda m: SIGNS[metric] * figures[m])
 
 
@@ -53,7 +53,7 @@ def decide(evidence: Evidence) -> dict[str, Any]:
         missing = "any other method" if baseline in evidence.figures else _called(baseline)
         return verdict | {
             "sentence": f"No verdict: the runs of {missing} did not finish.",
-            "reason": "Mend what the failed runs report, then run the same command again.",
+            "reason": "Fix what the failed runs report, then run the same command again.",
         }
     rival, recommended, sureness = _weigh(evidence)
     own = gains.get(recommended, Gain(0.0, 0.0, 0.0))
@@ -66,7 +66,8 @@ def decide(evidence: Evidence) -> dict[str, Any]:
         "sureness": sureness,
         **{"gain": own.value, "low": own.low, "high": own.high, "more_items": more},
         "sentence": _sentence(evidence, recommended, sureness),
-        "reason": _reason(evidence, rival, more),
+        "reason": f"The strongest other method is {rival}. " * (recommended == baseline)
+        + _reason(evidence, rival, more),
     }
 
 
@@ -90,7 +91,7 @@ def _weigh(evidence: Evidence) -> tuple[str, str, str]:
     rival = best_of(val or evidence.figures, evidence.metric, but=baseline)
     confirmed = [method for method, gain in gains.items() if (gain.low or 0) > 0]
     if confirmed:
-        # Another than the rival must have cleared the wider interval that allows for picking it.
+        # Any method but the rival has had to clear a wider interval, which allows for picking it.
         rival = rival if rival in confirmed else max(confirmed, key=lambda m: gains[m].value)
         return rival, rival, CONFIRMED
     highest = max(float("inf") if gain.high is None else gain.high for gain in gains.values())
@@ -109,7 +110,7 @@ def _leans(gain: Gain, side: int) -> bool:
 
 
 def _more_items(evidence: Evidence, gain: Gain) -> int | None:
-    """How many more would move the interval above zero, or below the least gain that matters."""
+    """How many more items would confirm the gain, or show that it is too small to matter."""
     if gain.high is None:
         return None
     room = max(gain.value, MATTERS[evidence.metric] - gain.value)
@@ -139,18 +140,19 @@ def _reason(evidence: Evidence, rival: str, more: int | None) -> str:
     figures, val = evidence.figures, evidence.validation
     items = f"{'all' if evidence.items == 'labelled' else 'the'} {evidence.n_items:,}"
     parts = [
-        f"On {items} {evidence.items} items, {rival} has a {name} of {figures[rival]:.3f} "
-        f"and {base} {figures[evidence.baseline]:.3f}."
+        f"On {items} {evidence.items} items, {rival} has a {name} of {figures[rival]:.3f}, and "
+        f"{base} has {figures[evidence.baseline]:.3f}."
     ]
     if gain.low is None:
         parts.append(
             "One seed cannot tell a gain from luck. Run two or more seeds to find out."
             if evidence.one_seed
-            else "Too few of them are in the rarer class to say how much of that is luck."
+            else "Too few of these items are in the rarer class (usually the abusive one) to say "
+            "how much of the difference is luck."
         )
     else:
         parts.append(
-            f"That is a gain of {gain.value:+.3f}, and allowing for luck it lies between "
+            f"That is a gain of {gain.value:+z.3f}, and allowing for luck it lies between "
             f"{gain.low:+.3f} and {gain.high:+.3f}."
         )
     if (
@@ -165,10 +167,14 @@ def _reason(evidence: Evidence, rival: str, more: int | None) -> str:
         )
     if more:
         parts.append(
-            f"If the gain holds, about {more:,} more {evidence.items} items would settle it."
+            f"If the gain stays this size, about {more:,} more {evidence.items} items would "
+            "settle the question."
         )
         if (gain.training_share or 0) > 0.5:
-            parts.append("Much of the luck is in training, so more --seeds would help as well.")
+            parts.append(
+                "Much of the uncertainty comes from training, which differs from run to run, so "
+                "more --seeds would help as well."
+            )
         elif val:
             parts.append("--folds 3 would test every item that you already have.")
     return " ".join(parts)

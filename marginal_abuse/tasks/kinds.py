@@ -5,6 +5,7 @@ With K classes, a head gives K − 1 logits. So two classes, or two grades, are 
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -97,6 +98,10 @@ class Task(ABC):
         """Probabilities as models, poolings and batches pass them on. Yes/no needs one number."""
         return probabilities
 
+    def compact_link(self, logits: NDArray[np.floating]) -> Floats:
+        """`link`, then `compact`."""
+        return self.link(logits)
+
     def expand(self, compact: Floats) -> Floats:
         """Undo `compact`."""
         return compact
@@ -120,8 +125,12 @@ class Classes(Task):
         return [View(f"is_{name}", name, (k,)) for k, name in enumerate(self.classes)]
 
     def link(self, logits: NDArray[np.floating]) -> Floats:
-        every = np.insert(logits.astype(np.float64), 0, 0.0, axis=-1)
-        return np.exp(every - np.logaddexp.reduce(every, axis=-1, keepdims=True))
+        odds = _per_class(logits)
+        odds[..., 1:] = logits
+        odds -= odds.max(axis=-1, keepdims=True)
+        np.exp(odds, out=odds)
+        odds /= odds.sum(axis=-1, keepdims=True)
+        return odds
 
     def logits(self, probabilities: Floats) -> Floats:
         return np.log(probabilities[1:] / probabilities[0])
@@ -153,7 +162,10 @@ class Grades(Task):
         ]
 
     def link(self, logits: NDArray[np.floating]) -> Floats:
-        return np.maximum(-np.diff(sigmoid(logits), axis=-1, prepend=1.0, append=0.0), 0)
+        at_least, shares = sigmoid(logits), _per_class(logits)
+        shares[..., 0], shares[..., 1:] = 1, at_least
+        shares[..., :-1] -= at_least
+        return np.maximum(shares, 0, out=shares)
 
     def logits(self, probabilities: Floats) -> Floats:
         below = np.cumsum(probabilities)[:-1]
@@ -161,7 +173,8 @@ class Grades(Task):
 
     def decide(self, probabilities: Floats) -> Positions:
         """The median."""
-        return (probabilities.cumsum(axis=-1)[..., :-1] <= 0.5 + 1e-9).sum(axis=-1)
+        at_most = accumulate(np.moveaxis(probabilities, -1, 0)[:-1])  # quicker than a short cumsum
+        return np.sum([share <= 0.5 + 1e-9 for share in at_most], axis=0)
 
     def score(self, probabilities: Floats) -> Floats:
         """The expected grade, where the lowest is 0 and the highest 1."""
@@ -182,11 +195,19 @@ class Binary(Grades):
     def compact(self, probabilities: Floats) -> Floats:
         return probabilities[..., 1]
 
+    def compact_link(self, logits: NDArray[np.floating]) -> Floats:
+        return sigmoid(logits[..., 0])
+
     def expand(self, compact: Floats) -> Floats:
         return np.stack([1 - compact, compact], axis=-1)
 
     def columns(self, probabilities: Floats) -> dict[str, NDArray[Any]]:
         return {"score": probabilities[:, 1]}
+
+
+def _per_class(logits: NDArray[np.floating]) -> Floats:
+    """Zeros [..., classes], laid out class by class: NumPy is slow to work on many short rows."""
+    return np.moveaxis(np.zeros((logits.shape[-1] + 1, *logits.shape[:-1])), 0, -1)
 
 
 def dotted(*names: str) -> str:

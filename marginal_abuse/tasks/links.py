@@ -5,4 +5,5 @@ from numpy.typing import NDArray
 
 
 def sigmoid(logits: NDArray[np.floating]) -> NDArray[np.float64]:
-    return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+    with np.errstate(over="ignore"):  # infinity gives 0, which is right
+        return 1 / (1 + np.exp(np.negative(logits, dtype=np.float64)))

@@ -39,23 +39,30 @@ class Pooling:
 
         With K classes or grades, probabilities [texts, K] from logits [texts, heads × (K − 1)].
         """
-        wide = logits.astype(np.float64)
+        wide = logits.astype(np.float64, copy=False)
         if self.label_model is not None:
             scores = self.label_model.predict_proba(head_votes(wide))[:, 1]
         elif self.kind == "dense":
             scores = sigmoid((wide * np.asarray(self.weights)).sum(1) + self.bias)
+        elif self.kind == "vote":
+            votes = self.task.decide(self.opinions(wide))
+            shares = [self._mean(votes == position) for position in range(len(self.task.classes))]
+            scores = self.task.compact(np.stack(shares, axis=-1))
         else:
-            opinions = self.opinions(wide)
-            if self.kind == "vote":
-                opinions = np.eye(opinions.shape[-1])[self.task.decide(opinions)]
-            scores = np.average(self.task.compact(opinions), axis=1, weights=self.weights)
+            scores = self._mean(self.task.compact_link(self._by_head(wide)))
         scores = scores.clip(0, 1)
         scores[~np.isfinite(wide).all(1)] = np.nan
         return scores
 
     def opinions(self, logits: NDArray[np.floating]) -> NDArray[np.float64]:
         """Each head's probabilities, as [texts, heads, classes]."""
-        return self.task.link(logits.reshape(len(logits), -1, self.task.n_logits))
+        return self.task.link(self._by_head(logits))
+
+    def _by_head(self, logits: NDArray[np.floating]) -> NDArray[np.floating]:
+        return logits.reshape(len(logits), -1, self.task.n_logits)
+
+    def _mean(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        return np.average(values, axis=1, weights=self.weights)
 
     def state(self) -> dict[str, Any]:
         """Plain values that `from_state` takes."""

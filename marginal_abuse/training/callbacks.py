@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import TQDMProgressBar
 from torchmetrics import MeanMetric
 
 from marginal_abuse.errors import UserError
@@ -92,8 +90,8 @@ def _diverged(trainer: Trainer) -> UserError:
 class Pace(Callback):
     """Says how much training there will be. Each further device makes the steps fewer."""
 
-    def __init__(self, batch_size: int) -> None:
-        self._batch_size = batch_size
+    def __init__(self, batch_size: int, taught: bool = False) -> None:
+        self._batch_size, self._taught = batch_size, taught
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         steps, devices = int(trainer.estimated_stepping_batches), trainer.world_size
@@ -101,10 +99,11 @@ class Pace(Callback):
         where = f"shared among {devices} devices" if devices > 1 else "on one device"
         logger.info(f"Training takes {steps:,} steps of {size:,} items each, {where}.")
         if steps < _FEW_STEPS:
+            advice = "train for longer (--trainer.max_epochs) or lower --data.batch_size"
+            advice += " or --trainer.devices" * (devices > 1)
             logger.warning(
                 f"{steps:,} steps may be too few for an encoder to learn. For {_FEW_STEPS} or "
-                "more, train for longer (--trainer.max_epochs) or lower --data.batch_size"
-                f"{' or --trainer.devices' * (devices > 1)}."
+                f"more, {'give `distil` more --epochs or --texts' if self._taught else advice}."
             )
 
 
@@ -142,17 +141,3 @@ class DieOnSigterm(Callback):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     on_validation_start = on_test_start = on_predict_start = _restore
-
-
-class ProgressBar(TQDMProgressBar):
-    """Redraws rarely when it writes to a log file, and knows its place after a resume."""
-
-    def __init__(self) -> None:
-        super().__init__(refresh_rate=1 if sys.stderr.isatty() else 50)
-
-    def on_train_start(self, *args: Any) -> None:
-        super().on_train_start(*args)
-        self.on_train_epoch_start(self.trainer)  # Lightning skips this in mid-epoch
-
-    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
-        return dict(trainer.progress_bar_metrics)

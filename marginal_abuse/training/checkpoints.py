@@ -119,7 +119,9 @@ class Checkpoints(Checkpoint):
         if not trainer.global_step:
             raise UserError("Training stopped before its first step. Check the trainer's limits.")
         if not trainer.strategy.broadcast(self._run.best.exists()):
-            logger.warning("There was no validation PR AUC, so the last weights count as best.")
+            logger.warning(
+                "No validation PR AUC was measured, so best.ckpt holds the last weights."
+            )
             save(trainer, self._run.best, weights_only=True)
 
     def _recall_best(self, path: Path) -> None:

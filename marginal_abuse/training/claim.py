@@ -1,5 +1,6 @@
 """Claim a run's folder, and refuse to overwrite another run or to resume a different one."""
 
+from collections.abc import Callable
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -12,7 +13,7 @@ from marginal_abuse.models.checkpoint import KEY, plain_values
 from marginal_abuse.plugins import class_path
 from marginal_abuse.runs import BEST, RunFolder
 from marginal_abuse.training.datamodule import RaterDataModule
-from marginal_abuse.training.ranks import on_first_rank
+from marginal_abuse.training.ranks import count_ranks, on_first_rank
 
 # These change neither the batches nor the weights, or the data's fingerprint covers them.
 _FREE = ("model.rater_scores", "model.compile", "data.source")
@@ -26,12 +27,14 @@ class Claim(Callback):
     """Holds the folder's lock while training, and writes config.yaml.
 
     Args:
-        config: The resolved settings, as YAML.
+        config: Gives the resolved settings, as YAML, once training starts.
         may_continue: Whether the folder's checkpoints belong to this very run.
         resumed: Whether the run goes on from a checkpoint.
     """
 
-    def __init__(self, run: RunFolder, config: str, may_continue: bool, resumed: bool) -> None:
+    def __init__(
+        self, run: RunFolder, config: Callable[[], str], may_continue: bool, resumed: bool
+    ) -> None:
         self._run, self._config = run, config
         self._may_continue, self._resumed = may_continue, resumed
         self._lock: FileLock | None = None
@@ -50,7 +53,7 @@ class Claim(Callback):
         checkpoint[KEY] = {"plan": plan, "schedule": schedule}
 
     def _claim(self) -> None:
-        folder, config = self._run.path, self._run.config
+        folder, config, settings = self._run.path, self._run.config, self._config()
         try:
             self._lock = FileLock(folder / ".lock", timeout=0)
             self._lock.acquire()
@@ -58,7 +61,7 @@ class Claim(Callback):
             raise UserError(f"Another process is training in {folder}.") from error
         found = sorted(path.name for path in folder.glob("*.ckpt"))
         # A kill between the first best.ckpt and the first last.ckpt leaves only the former.
-        same_start = found == [BEST] and config.is_file() and config.read_text() == self._config
+        same_start = found == [BEST] and config.is_file() and config.read_text() == settings
         if found and self._may_continue and not (self._resumed or same_start):
             raise UserError(
                 f"Cannot resume: {folder} already holds {listed(found)} of a run with other "
@@ -71,7 +74,7 @@ class Claim(Callback):
             )
         for path in (self._run.best, self._run.last):
             remove_partials(path)
-        write_text(config, self._config)
+        write_text(config, settings)
 
 
 def check_same_run(
@@ -97,8 +100,7 @@ def _plan(trainer: Trainer, model: Classifier, data: dict[str, Any], seed: int) 
         **{f"model.{name}": value for name, value in plain_values(model.hparams).items()},
         **{f"data.{name}": value for name, value in data.items()},
         "seed_everything": seed,
-        # Under Lightning's launcher, `world_size` is final only once the ranks have started.
-        "processes": max(trainer.world_size, trainer.num_devices * trainer.num_nodes),
+        "processes": count_ranks(trainer),
         "trainer.accumulate_grad_batches": trainer.accumulate_grad_batches,
         "trainer.limit_train_batches": trainer.limit_train_batches,
     }

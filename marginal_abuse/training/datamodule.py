@@ -14,33 +14,39 @@ from lightning import LightningDataModule, Trainer
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
-from marginal_abuse.aggregation import Aggregator, MajorityVote
+from marginal_abuse.aggregation import Aggregator
 from marginal_abuse.data import (
     Annotations,
     Questions,
     Source,
     assign_splits,
-    filter_raters,
     load_questions,
-    subsample,
 )
-from marginal_abuse.data.reading import about
+from marginal_abuse.data.source import label_values
 from marginal_abuse.data.splits import keeps_own_splits, unit_names
 from marginal_abuse.encoding.encoder import Encoder
+from marginal_abuse.encoding.features import TextFeatures, cached_tokens
 from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE
 from marginal_abuse.errors import UserError
 from marginal_abuse.models import Batch
 from marginal_abuse.models.checkpoint import plain_values
 from marginal_abuse.models.spec import TrainingSpec
 from marginal_abuse.training import own_trainer
-from marginal_abuse.training.cache import cached_features, cached_tokens
 from marginal_abuse.training.dataset import Batches, warn_of_lost_text
-from marginal_abuse.training.held_out import held_out, unlabelled
+from marginal_abuse.training.held_out import held_out, texts_to_score
+from marginal_abuse.training.provenance import Record, inherit_splits
 from marginal_abuse.training.sampler import EvaluationSampler, TrainingSampler
+from marginal_abuse.training.selecting import select_training
 from marginal_abuse.training.split import Split
-from marginal_abuse.training.targets import as_trained, make_targets, require_two_classes
+from marginal_abuse.training.targets import (
+    as_trained,
+    require_two_classes,
+)
+from marginal_abuse.training.teaching import Teacher
 
 logger = logging.getLogger(__name__)
+
+_PATHS = {"path", "texts", "gold", "suggestions", "backgrounds", "teacher", "unlabelled"}
 
 
 class RaterDataModule(LightningDataModule):
@@ -58,6 +64,9 @@ class RaterDataModule(LightningDataModule):
         votes_per_item: int | None = None,
         num_workers: int = 0,
         fold: list[int] | None = None,
+        exclude_raters: list[str | int] | str | None = None,
+        teacher: str | None = None,
+        unlabelled: str | None = None,
     ) -> None:
         """Keep the settings. Files are read when they are first needed.
 
@@ -72,6 +81,10 @@ class RaterDataModule(LightningDataModule):
             votes_per_item: Train on at most this many votes an item, drawn by the run's seed.
             num_workers: Loader processes. Texts are tokenised beforehand, so 0 is usually best.
             fold: `[k, K]` tests on fold k of K, counted from 0, in place of the usual splits.
+            exclude_raters: The ids of raters to leave out of training, or `flagged` for those whom
+                the audit flags on the training votes.
+            teacher: A run whose scores are the targets, in place of the votes. `distil` sets it.
+            unlabelled: A file of further texts for the teacher to score.
         """
         super().__init__()
         if batch_size < 1 or num_workers < 0:
@@ -84,7 +97,13 @@ class RaterDataModule(LightningDataModule):
             raise UserError(
                 f"`fold` is {fold}. Give [k, K], with K at least 2 and k from 0 to K-1."
             )
-        self.fold = fold
+        if unlabelled and not teacher:
+            raise UserError(
+                "Unlabelled texts need a trained model to score them first. Use `distil --texts`."
+            )
+        self.fold, self.exclude_raters = fold, label_values(exclude_raters) or None  # type: ignore[arg-type]
+        self.teacher, self.unlabelled = teacher, unlabelled
+        self.earlier: list[Record] = []  # of the models that this one learns from
         self.seed = own_trainer.seed()  # until `use` brings the run's
         self.truncated: dict[str, NDArray[np.bool_]] = {}  # by split, once it is tokenised
         self._spec: TrainingSpec | None = None
@@ -110,7 +129,29 @@ class RaterDataModule(LightningDataModule):
                 f"{self.source.path} has no texts. Name their column with --data.source.text, or "
                 "their file with --data.source.texts."
             )
-        return assign_splits(self._loaded, self.source, self.fold)
+        split = assign_splits(self._loaded, self.source, self.fold)
+        if not self.earlier:
+            return split
+        return inherit_splits(split, self.earlier, self.source, self._splits_are_drawn)
+
+    def inherit(self, record: Record | None, name: str = "") -> None:
+        """Split the items so that none which shaped an earlier model judges this one."""
+        if record is not None:
+            self.earlier.append(record)
+            self._training, self._splits = {}, {}
+            vars(self).pop("questions", None)
+        elif self._splits_are_drawn or self.fold:
+            raise UserError(
+                f"{name} does not record its training items, so some of them could be tested. Give "
+                "its run folder, or mark items that it has never seen as `test` in a split column."
+            )
+        else:
+            logger.warning(f"{name} does not record its training items. Check that none is tested.")
+
+    def recall(self, record: Record) -> None:
+        """Split the items as a trained model did, if it inherited its splits."""
+        if record.get("inherited") and not self.earlier:
+            self.inherit(record)
 
     @property
     def annotations(self) -> Annotations:
@@ -120,9 +161,11 @@ class RaterDataModule(LightningDataModule):
     def use(self, spec: TrainingSpec, frozen: Encoder | None = None) -> None:
         """Make batches for this spec. Given a frozen encoder, they hold its cached features."""
         self._spec, self.seed, self._batches, self._features = spec, spec.seed, {}, {}
+        self.recall(spec.data_record)
         if frozen is not None:
             inputs = Split.of(self.questions).inputs()
-            features = cached_features(frozen, spec.tokenizer, inputs, spec.max_length)
+            inputs += self.training_set.inputs() if self.unlabelled else []
+            features = TextFeatures(frozen, spec.tokenizer, spec.max_length).cached(inputs)
             self._features = dict(zip(inputs, features, strict=True))
 
     @property
@@ -135,28 +178,12 @@ class RaterDataModule(LightningDataModule):
 
     def training_split(self, seed: int) -> Split:
         """The training items, with the votes and targets that a run of this seed learns from."""
-        if seed in self._training:
-            return self._training[seed]
-        training = self.questions.select_split("train")
-        require_two_classes(training, "training split")
-        kept, targets, alone = {}, {}, len(training.votes) == 1
-        for name, votes in training.votes.items():
-            if name:  # so that the messages which follow can be told apart
-                logger.info("Question %r:", name)
-            with about(name):
-                votes = subsample(votes, self.train_fraction, self.votes_per_item, seed)
-                votes = kept[name] = filter_raters(votes, self.min_rater_votes, self.top_raters)
-                if alone:
-                    require_two_classes(
-                        Questions.of(votes), "training split, once subsampled and filtered,"
-                    )
-                targets[name] = make_targets(
-                    name, votes, self.aggregator or MajorityVote(), self.soft, alone
-                )
-        training = Questions.of(kept)
-        counts = (f"{n:,}" for n in (training.n_items, training.n_votes, training.n_raters))
-        logger.info("Training on %s items, %s votes, %s raters.", *counts)
-        return self._training.setdefault(seed, Split.of(training, learnt=targets))
+        if seed not in self._training:
+            teacher = Teacher(self.teacher) if self.teacher else None
+            if teacher:
+                self.inherit(teacher.record)
+            self._training[seed] = select_training(self, seed, teacher)
+        return self._training[seed]
 
     def split(self, name: str) -> Split:
         """`train`, `val`, `test`, or `predict`: every text, labelled or not."""
@@ -216,12 +243,14 @@ class RaterDataModule(LightningDataModule):
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments as plain values, with paths that work from any folder."""
         source = asdict(self.source)
-        for name in ("path", "texts", "gold"):
-            if source.get(name) and Path(source[name]).exists():
-                source[name] = str(Path(source[name]).resolve())
-        names = ["aggregator", "soft", "batch_size", "min_rater_votes", "top_raters"]
-        names += ["train_fraction", "votes_per_item", "fold"]
-        return plain_values({"source": source, **{name: getattr(self, name) for name in names}})
+        names = ["aggregator", "soft", "batch_size", "min_rater_votes", "top_raters", "fold"]
+        names += ["train_fraction", "votes_per_item", "exclude_raters", "teacher", "unlabelled"]
+        own = {name: getattr(self, name) for name in names}
+        for settings in (source, own):
+            for name in _PATHS & settings.keys():
+                if settings[name] and Path(settings[name]).exists():
+                    settings[name] = str(Path(settings[name]).resolve())
+        return plain_values({"source": source, **own})
 
     def state_dict(self) -> dict[str, Any]:
         return {"batches_done": self._batches_done()}
@@ -232,6 +261,10 @@ class RaterDataModule(LightningDataModule):
     @cached_property
     def _loaded(self) -> Questions:
         return load_questions(self._located())
+
+    @property
+    def _splits_are_drawn(self) -> bool:
+        return not (self.fold or self.source.time or keeps_own_splits(self._loaded, self.source))
 
     @property
     def _attached(self) -> Trainer:
@@ -263,7 +296,9 @@ class RaterDataModule(LightningDataModule):
         return Split.of(votes, units=unit_names(votes.items, self.source))
 
     def _unlabelled(self) -> Split:
-        return unlabelled(self._located(), self._spec.data_settings["source"] if self._spec else {})
+        return texts_to_score(
+            self._located(), self._spec.data_settings["source"] if self._spec else {}
+        )
 
     def _evaluation_loader(self, name: str, most: int | None = None) -> DataLoader[Batch]:
         batches, trainer = self.batches(name), self._attached

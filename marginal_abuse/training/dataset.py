@@ -87,6 +87,9 @@ class _Answers:
         self.targets = task.compact(np.eye(len(task.classes))[self.majority])
         if split.learnt is not None:
             self.targets[places] = split.learnt[name]
+        self.answered = self.counts > 0
+        if split.taught is not None:
+            self.targets, self.answered = split.taught[name], np.ones(n_items, dtype=bool)
         self.starts = np.cumsum(self.counts) - self.counts
         self.mean_votes = max(self.counts.sum() / max(np.count_nonzero(self.counts), 1), 1)
 
@@ -95,7 +98,7 @@ class _Answers:
         vote_item = np.repeat(np.arange(len(rows)), counts)
         shifts = self.starts[rows] - (np.cumsum(counts) - counts)
         votes = np.arange(len(vote_item)) + shifts[vote_item]
-        answered = (self.counts[shown] > 0) & (len(rows) > 0)
+        answered = self.answered[shown] & (len(rows) > 0)
         return {
             "target": _floats(self.targets[shown]),
             "majority": _floats(self.majority[shown]),
@@ -116,7 +119,10 @@ def warn_of_lost_text(tokens: Tokens, spec: TrainingSpec, split: str) -> None:
             f"({spec.max_length} tokens) and are cut."
         )
     if cut := int(tokens.context_cut.sum()):
-        logger.warning(f"{cut:,} {split} items lose the start of their context to max_length.")
+        logger.warning(
+            f"{cut:,} {split} items are too long for max_length, so the start of their context is "
+            "cut."
+        )
 
 
 def _floats(array: NDArray[Any]) -> torch.Tensor:

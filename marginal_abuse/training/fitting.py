@@ -9,7 +9,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from lightning import Trainer
+
 from marginal_abuse.data import Source, storable
+from marginal_abuse.epochs import USUAL_EPOCHS, enough_epochs
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.exposure import save_used
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
@@ -18,11 +21,13 @@ from marginal_abuse.presets import locate, preset
 from marginal_abuse.runs import LAST, RunFolder
 from marginal_abuse.training.callbacks import FitPooling, Pace, SeedEachBatch
 from marginal_abuse.training.claim import Claim, check_same_run
+from marginal_abuse.training.datamodule import RaterDataModule
 from marginal_abuse.training.frozen import solve
 from marginal_abuse.training.messages import plain_messages
 from marginal_abuse.training.overrides import check_same_model
 from marginal_abuse.training.preparing import prepare
-from marginal_abuse.training.ranks import on_first_rank
+from marginal_abuse.training.provenance import history_of
+from marginal_abuse.training.ranks import count_ranks, on_first_rank
 from marginal_abuse.training.settings import Layer, Settings
 from marginal_abuse.training.testing import ONE_DEVICE, score_split
 from marginal_abuse.training.trainer import fitting_trainer
@@ -86,7 +91,7 @@ def train(settings: Settings, score: Sequence[str] = ()) -> RunFolder:
     model, data, config = settings.model, settings.datamodule, settings.config
     first_step = model.hparams.get("first_step")
     has_steps = not (first_step or model.hparams["frozen"])
-    if model.hparams["frozen"]:  # there is nothing to share out or to round
+    if model.hparams["frozen"]:  # solving a head needs neither several devices nor half precision
         if any(int(os.environ.get(name, 1)) > 1 for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")):
             raise UserError(
                 "A frozen model trains in one process, and several were started. Run the command "
@@ -103,22 +108,31 @@ def train(settings: Settings, score: Sequence[str] = ()) -> RunFolder:
     if config.resume and not path and has_steps and run.last.exists():
         path, checkpoint = run.last, read_checkpoint(run.last)
     seed = int(config.seed_everything)
-    claim = Claim(run, settings.as_yaml(), may_continue, resumed=checkpoint is not None)
+    claim = Claim(run, settings.as_yaml, may_continue, resumed=checkpoint is not None)
     pooling = FitPooling(data.training_sample)
-    callbacks = [SeedEachBatch(seed), pooling, Pace(data.batch_size), claim]
+    callbacks = [SeedEachBatch(seed), pooling, Pace(data.batch_size, bool(data.teacher)), claim]
     trainer = fitting_trainer(settings.trainer_arguments, run, callbacks, config.checkpoint_minutes)
+    epochs_before = 0
     if checkpoint:
         check_same_model(model, checkpoint)
         if "plan" not in checkpoint[KEY]:
             raise UserError(f"{path} holds weights only. Resume from {LAST}.")
+        data.recall(checkpoint[KEY]["data"])
         check_same_run(checkpoint[KEY], trainer, model, data, seed)
         model.restore(checkpoint)
+        epochs_before = checkpoint[KEY]["schedule"]["max_epochs"] or 0
         checkpoint = settings.checkpoint = None  # Lightning reads it again, and it is large
     if first_step and isinstance(model, SecondStep):
         model.load_first_step(data.questions.fingerprint)
     if model.hparams["frozen"]:
-        logger.info("This is a preview: a frozen encoder misses some of what fine-tuning gains.")
+        logger.info(
+            "This is a preview: the encoder is frozen, so only the last layer learns. Without "
+            "--model.frozen, the model is usually better."
+        )
     spec = prepare(model, data, seed)
+    if config.trainer.max_epochs is None and config.trainer.max_steps == -1:
+        epochs = epochs_before if epochs_before > 0 else _epochs(trainer, data, seed)
+        trainer.fit_loop.max_epochs = config.trainer.max_epochs = epochs
     data.use(
         spec, model.to(trainer.strategy.root_device).encoder if model.hparams["frozen"] else None
     )
@@ -133,8 +147,19 @@ def train(settings: Settings, score: Sequence[str] = ()) -> RunFolder:
             if isinstance(model, SecondStep):
                 model.wants_pooling = True
             if not trainer.validate(model, data, verbose=False):  # which writes best.ckpt
-                raise UserError("This model is chosen at validation, which is turned off.")
-        on_first_rank(trainer, lambda: save_used(run, data.questions.items, model.spec.context))
+                raise UserError(
+                    "This model needs the validation split to be fitted, but validation is "
+                    "turned off. Check --trainer.limit_val_batches."
+                )
+        used = history_of(spec.data_record).used()
+        on_first_rank(trainer, lambda: save_used(run, data.questions.items, spec.context, used))
         for split in score:
             score_split(settings, split, run.predictions(split).parent)
     return run
+
+
+def _epochs(trainer: Trainer, data: RaterDataModule, seed: int) -> int:
+    """A student gets one pass more, since a teacher's scores hold less noise to overfit."""
+    step_size = data.batch_size * count_ranks(trainer) * trainer.accumulate_grad_batches
+    n_items = len(data.training_split(seed).items)
+    return enough_epochs(n_items, step_size, USUAL_EPOCHS + bool(data.teacher))

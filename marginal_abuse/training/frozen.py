@@ -1,7 +1,8 @@
 """Solve a method's head on features that never change.
 
 The head is fitted to convergence by L-BFGS under a ridge penalty. The penalty starts strong and is
-relaxed for as long as that helps on the validation items. No random number is drawn.
+relaxed for as long as that helps on the validation items. After a warm start it pulls towards the
+earlier head, not towards zero. No random number is drawn.
 """
 
 import logging
@@ -33,8 +34,9 @@ def solve(model: Classifier, training: Batches, validation: Batches) -> None:
     """Set each question's head. Both splits must hold their features."""
     assert training.features is not None
     features = torch.from_numpy(training.features).to(model.device)
-    for member in model.eval().members:
-        member.scaler.fit(features)
+    if not any(member.is_warm for member in model.eval().members):
+        for member in model.members:
+            member.scaler.fit(features)
     features = model.scaler(features)
     spectrum = torch.linalg.eigh(features.T @ features / len(features))
     widest = max(member.n_heads * member.task.n_logits for member in model.members)
@@ -54,8 +56,10 @@ def _solve_head(model: Classifier, spectrum: Spectrum, batches: _Scaled, held_ou
     parameters = [p for group, _ in model.head_groups() for p in group]
     parameters += model.cuts.parameters()
     best = (math.inf, 0.0, [p.detach().clone() for p in parameters])
+    pairs = [(p, p.detach() * model.is_warm) for p in parameters]  # and what each is shrunk to
     for strength in _STRENGTHS.tolist():
-        _minimise(model, [_Move(p, model.n_heads, strength, spectrum) for p in parameters], batches)
+        moves = [_Move(*pair, model.n_heads, strength, spectrum) for pair in pairs]
+        _minimise(model, moves, batches)
         if not (loss := _cross_entropy(model, held_out)) < best[0]:
             break
         best = (loss, strength, deepcopy([p.detach() for p in parameters]))
@@ -64,7 +68,10 @@ def _solve_head(model: Classifier, spectrum: Spectrum, batches: _Scaled, held_ou
     for parameter, value in zip(parameters, best[2], strict=True):
         parameter.data, parameter.grad = value, None
     head = f"the head for {model.question!r}" if model.question else "the head"
-    logger.info(f"Solved {head}. The validation items chose a ridge penalty of {best[1]:.3g}.")
+    logger.info(
+        f"Solved {head}. A ridge penalty of {best[1]:.3g}, which limits overfitting, did best on "
+        "validation."
+    )
 
 
 class _Move:
@@ -75,9 +82,14 @@ class _Move:
     """
 
     def __init__(
-        self, parameter: nn.Parameter, n_heads: int, strength: float, spectrum: Spectrum
+        self,
+        parameter: nn.Parameter,
+        anchor: Tensor,
+        n_heads: int,
+        strength: float,
+        spectrum: Spectrum,
     ) -> None:
-        variances, self._axes = spectrum
+        (variances, self._axes), self._anchor = spectrum, anchor
         self.parameter, self._start = parameter, parameter.detach().clone()
         self._reads = parameter.ndim == 2 and parameter.shape[1] == len(variances)
         self._ridge = strength if self._reads else 0.0
@@ -97,7 +109,7 @@ class _Move:
         return self._start + (change @ self._axes.T if self._reads else change).view_as(self._start)
 
     def penalty(self, value: Tensor, n_items: int) -> Tensor:
-        mean = (rows := self._by_head(value)).mean(0)
+        mean = (rows := self._by_head(value - self._anchor)).mean(0)
         # Biases are shrunk a little too, or a rater who always said no would have no finite one.
         weight = self._ridge * _OWN_PENALTY or 1 / (4 * n_items)
         return (self._ridge * mean.square().sum() + weight * (rows - mean).square().sum()) / 2

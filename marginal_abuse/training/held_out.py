@@ -27,7 +27,7 @@ def held_out(
     return chosen
 
 
-def unlabelled(source: Source, trained: dict[str, Any]) -> Split:
+def texts_to_score(source: Source, trained: dict[str, Any]) -> Split:
     """Every text of a source. `trained` is the source that the model was trained on."""
     items = _texts(source, trained)
     return Split(items, context=tuple(context_columns(items, source)))

@@ -1,21 +1,25 @@
 """The settings that a checkpoint brings, and how far the user's may override them."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from marginal_abuse.aggregation import MajorityVote
+from marginal_abuse.aggregation import MajorityVote, get_aggregator
 from marginal_abuse.data.source import MAPPING, label_values, question_list
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.models import Classifier
 from marginal_abuse.models.checkpoint import DATA_SETTINGS, KEY, plain_values
 from marginal_abuse.plugins import class_path, import_stored_class
 from marginal_abuse.presets import locate
-from marginal_abuse.training.datamodule import RaterDataModule
+
+if TYPE_CHECKING:
+    from marginal_abuse.training.datamodule import RaterDataModule
 
 _LABEL_LISTS = [f"--data.source.{name}" for name in (*MAPPING, "skip", "context")]
-_OF_ONE_FILE = ("texts", "encoding", "gold")
+_LABEL_LISTS.append("--data.exclude_raters")
+_OF_ONE_FILE = ("texts", "encoding", "suggestions", "gold", "backgrounds")
 _FIXED_BY_TRAINING = [
     ("model", "readout"),
     ("model", "frozen"),
@@ -26,7 +30,7 @@ _FIXED_BY_TRAINING = [
 
 
 def as_typed(options: Sequence[str]) -> list[str]:
-    """Find the shipped configs, and quote label values, because YAML reads `[010]` as 8."""
+    """Find shipped configs and aggregators by name. Quote labels, since YAML reads `[010]` as 8."""
     prepared: list[str] = []
     for option in map(str, options):
         name, equals, value = option.partition("=")
@@ -44,6 +48,9 @@ def _value(name: str, value: str) -> str:
         return str(locate(value))
     if name in _LABEL_LISTS and value != "null" and not value.startswith("--"):
         return value if _is_quoted(value) else json.dumps(label_values(value), ensure_ascii=False)
+    is_name = re.fullmatch("[a-z_]+", value) and value != "null"
+    if name == "--data.aggregator" and is_name and not Path(value).is_file():
+        return json.dumps(plain_values(get_aggregator(value)))
     if name == "--data.source.questions" and value != "null" and not value.startswith("--"):
         return json.dumps(question_list(value), ensure_ascii=False)
     return value
@@ -80,7 +87,7 @@ def of_other_labels(checkpoint: dict[str, Any], path: str | None) -> dict[str, N
 
 
 def check_same_meaning(
-    model: Classifier, data: RaterDataModule, checkpoint: dict[str, Any]
+    model: Classifier, data: "RaterDataModule", checkpoint: dict[str, Any]
 ) -> None:
     """At evaluation time, refuse overrides that would misread the weights or misname the method."""
     given = {"model": plain_values(model.hparams), "data": data.settings()}
@@ -93,7 +100,9 @@ def check_same_meaning(
             raise UserError(f"The model was trained with {part}.{name} = {before}, not {now}.")
     if bool(before := checkpoint[KEY]["context"]) != bool(data.source.context):
         needs = f"the context columns {listed(before)}" if before else "no context"
-        raise UserError(f"The model was trained to read {needs}. Set --data.source.context so.")
+        raise UserError(
+            f"The model was trained to read {needs}. Set --data.source.context to match."
+        )
 
 
 def check_same_model(model: Classifier, checkpoint: dict[str, Any]) -> None:

@@ -15,13 +15,15 @@ if TYPE_CHECKING:
 
 
 def seed() -> int:
-    """The seed of the latest `seed_everything`, which Lightning keeps nowhere else."""
+    """The seed of the latest `seed_everything`, which Lightning keeps only in the environment."""
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
 def join(trainer: Any, data: "RaterDataModule", stage: str) -> None:
     if trainer is None:  # `setup` was called by hand
         return
+    if trainer.lightning_module.is_built:
+        data.recall(spec(trainer).data_record)
     if stage == "fit":
         prepare(trainer.lightning_module, data, data.seed)
     others = [callback for callback in trainer.callbacks if not isinstance(callback, FitPooling)]

@@ -13,7 +13,9 @@ from torch.utils.data import DistributedSampler
 
 Rows = NDArray[np.int64]
 
-_POOL = 50  # steps whose items are sorted together: little padding, yet new company each epoch
+# This many steps' items are sorted by length together, which leaves little padding and still mixes
+# the batches each epoch.
+_POOL = 50
 
 
 class TrainingSampler(DistributedSampler[Any]):

@@ -14,16 +14,14 @@ from marginal_abuse.errors import UserError
 from marginal_abuse.models import Baseline, Classifier
 from marginal_abuse.models.checkpoint import plain_values, read_checkpoint
 from marginal_abuse.plugins import class_path
-from marginal_abuse.presets import locate, preset
+from marginal_abuse.presets import locate
 from marginal_abuse.runs import BEST
 from marginal_abuse.training.datamodule import RaterDataModule
-from marginal_abuse.training.default_method import DEFAULT_METHOD, names_a_method
+from marginal_abuse.training.default_method import Layer as Layer
+from marginal_abuse.training.default_method import starting_layers
 from marginal_abuse.training.messages import plain_messages
 from marginal_abuse.training.overrides import as_typed, of_other_labels, stored_settings
-from marginal_abuse.training.trainer import DEFAULTS, EPOCHS, TypedTrainer
-
-Layer = Path | Mapping[str, Any]
-"""A config file, or settings under nested or dotted names. A later layer overrides an earlier."""
+from marginal_abuse.training.trainer import DEFAULTS, TypedTrainer
 
 
 def resolve(*layers: Layer) -> dict[str, Any]:
@@ -44,8 +42,8 @@ class Settings(LightningCLI):
     def __init__(self, command: str, layers: Sequence[Layer], args: Sequence[str] = ()) -> None:
         self.command, self.layers, args = command, list(layers), as_typed(args)
         self.checkpoint: dict[str, Any] | None = None
-        if command == "fit" and not names_a_method(layers, args):
-            self.layers.insert(0, preset("method", DEFAULT_METHOD))
+        if command == "fit":
+            self.layers[:0] = starting_layers(layers, args)
         with plain_messages():
             super().__init__(
                 Classifier,
@@ -95,8 +93,6 @@ class Settings(LightningCLI):
                 self.config = self._parse([stored, reset, *self.layers], args)
         elif self.command != "fit":
             raise UserError(f"`{self.command}` needs a checkpoint: --ckpt_path RUN/{BEST}.")
-        if self.config.trainer.max_epochs is None and self.config.trainer.max_steps == -1:
-            self.config.trainer.max_epochs = EPOCHS
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         """Only keep its arguments: building one claims devices, and its callbacks need the run."""

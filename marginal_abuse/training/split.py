@@ -8,7 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from marginal_abuse.data import Annotations, Questions
-from marginal_abuse.data.annotations import joined_context
+from marginal_abuse.data.annotations import Input, joined_context, text_inputs
 from marginal_abuse.evaluation.tabulate import prediction_table
 from marginal_abuse.models.outputs import Outputs
 from marginal_abuse.models.spec import Crowd
@@ -25,6 +25,7 @@ class Split:
         learnt: In training, each question's targets, as `Task.compact` gives them.
         units: Outside training, a name that items share if they are resampled together.
         context: The columns that are read before the text.
+        taught: In place of `learnt`, a teacher's targets for every item. Unlabelled ones are last.
     """
 
     items: pl.DataFrame
@@ -32,6 +33,7 @@ class Split:
     learnt: dict[str, NDArray[np.float64]] | None = None
     units: pl.Series | None = None
     context: tuple[str, ...] = ()
+    taught: dict[str, NDArray[np.float64]] | None = None
 
     @classmethod
     def of(cls, votes: Questions | Annotations, **more: Any) -> "Split":
@@ -45,9 +47,8 @@ class Split:
         joined = joined_context(self.items, self.context)
         return None if joined is None else joined.to_list()
 
-    def inputs(self) -> list[tuple[str, ...]]:
-        """Each item's text, followed by its context if there is any."""
-        return list(zip(*filter(None, (self.texts(), self.contexts())), strict=True))
+    def inputs(self) -> list[Input]:
+        return text_inputs(self.items, self.context)
 
     @property
     def votes(self) -> Annotations | None:

@@ -1,6 +1,7 @@
 """What a model learns from each question's votes, and whether a split can serve at all."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,33 @@ from marginal_abuse.tasks import Task
 from marginal_abuse.training.cache import cached_probabilities
 
 logger = logging.getLogger(__name__)
+
+FLAGGED = "flagged"
+
+
+def excluded_raters(given: Sequence[str], everyone: Questions, training: Questions) -> set[str]:
+    """The ids that `exclude_raters` stands for. `flagged` is judged on the training votes alone."""
+    known = {rater for votes in everyone.votes.values() for rater in votes.raters}
+    named = set(given)
+    if FLAGGED in named - known:
+        from marginal_abuse.audit import flagged_raters
+
+        flagged = flagged_raters(training)
+        who = f"{len(flagged):,} of the raters: {listed(flagged, 50)}" if flagged else "no rater"
+        logger.info(f"On the training votes, the audit flags {who}.")
+        named = named - {FLAGGED} | set(flagged)
+    if unknown := sorted(named - known):
+        raise UserError(
+            f"Cannot exclude {listed(unknown)}: no rater has that id. The ids are "
+            f'{listed(sorted(known))}. Give several as "[a,b]". The word {FLAGGED} stands for '
+            "those whom the audit flags."
+        )
+    if named:
+        logger.info(
+            "The excluded raters are left out of training only. Their votes still count in the "
+            "validation and test labels."
+        )
+    return named
 
 
 def make_targets(
@@ -40,7 +68,7 @@ def make_targets(
 
 
 def require_two_classes(questions: Questions, what: str) -> None:
-    """Some question's items must differ, or nothing can be learnt or measured."""
+    """Refuse a split in which every item has the same label on every question."""
     if not questions.n_items:
         raise UserError(f"The {what} has no items.")
     if any(len(np.unique(own.majority())) > 1 for own in questions.votes.values()):
@@ -48,7 +76,10 @@ def require_two_classes(questions: Questions, what: str) -> None:
     votes = next(own for own in questions.votes.values() if own.n_items)
     if votes.is_binary:
         kind = "negative" if votes.majority()[0] else "positive"
-        raise UserError(f"The {what} has no {kind} item among its {votes.n_items:,}.")
+        raise UserError(
+            f"The {what} has no {kind} item among its {votes.n_items:,} items. Both kinds are "
+            "needed."
+        )
     only = votes.classes[votes.majority()[0]]
     raise UserError(f"All {votes.n_items:,} items of the {what} have the label {only!r}.")
 

@@ -13,6 +13,7 @@ from typing import Any
 import polars as pl
 
 from marginal_abuse.data import Source, load_texts, storable
+from marginal_abuse.data.backgrounds import backgrounds_among_items
 from marginal_abuse.data.loading import is_simulated
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.metrics import compute_metrics
@@ -150,11 +151,13 @@ def _write(model: Classifier, data: RaterDataModule, name: str, out: Path) -> di
         "weights": weights_hash(model),
         "pooling": model.hparams.get("pooling"),
         "frozen": model.hparams["frozen"],
+        "precision": str(model.trainer.precision),
         "data_fingerprint": split.questions and data.questions.fingerprint,
         "simulated": is_simulated(data.source.path),
         "raters": raters.get("", raters or None),
         "questions": {name: task.state() for name, task in model.spec.tasks.items()},
         "context": list(split.context),
+        "backgrounds": backgrounds_among_items(data.questions) if split.questions else [],
     }
     predictions = Predictions(table, metadata)
     with replacing_files(out, outdated=[METRICS]) as scratch:
@@ -186,5 +189,7 @@ def _method_name(model: Classifier, data: RaterDataModule) -> str:
     """A short description, such as `Baseline on soft MajorityVote targets`."""
     if "pooling" in model.hparams:
         return f"{type(model).__name__}, {model.hparams['pooling']} pooling"
+    if data.teacher:
+        return f"{type(model).__name__} distilled from another model"
     aggregator = type(data.aggregator).__name__ if data.aggregator else "MajorityVote"
     return f"{type(model).__name__} on {'soft' if data.soft else 'hard'} {aggregator} targets"

@@ -18,10 +18,11 @@ from marginal_abuse.errors import UserError
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.training import callbacks
 from marginal_abuse.training.checkpoints import AtomicIO, Checkpoints
+from marginal_abuse.training.progress import progress
+from marginal_abuse.training.ranks import count_ranks, leave_groups_at_exit
 
 logger = logging.getLogger(__name__)
 
-EPOCHS = 2  # unless max_epochs or max_steps is given
 DEFAULTS = {
     "gradient_clip_val": 1.0,
     "num_sanity_val_steps": 0,
@@ -88,9 +89,9 @@ def _trainer(settings: dict[str, Any], folder: Path, extra: list[Callback]) -> T
     if any(word in str(settings.get("strategy")) for word in ("spawn", "fork", "notebook")):
         raise UserError(f"The strategy {settings['strategy']} is not supported. Use ddp.")
     chosen = [*_listed(settings.get("callbacks")), callbacks.DieOnSigterm(), *extra]
-    has_bar = any(isinstance(callback, ProgressBar) for callback in chosen)
-    if settings["enable_progress_bar"] is not False and not has_bar:
-        chosen.append(callbacks.ProgressBar())
+    if settings["enable_progress_bar"] is not False and not _has_bar(chosen):
+        chosen.append(progress())
+        settings = settings | {"enable_progress_bar": _has_bar(chosen)}  # or Lightning adds its own
     plugins = [*_listed(settings.get("plugins")), AtomicIO()]
     ours: dict[str, Any] = {"default_root_dir": folder, "callbacks": chosen, "plugins": plugins}
     if hasattr(sys, "ps1") and not isinstance(settings["devices"], list):
@@ -100,9 +101,16 @@ def _trainer(settings: dict[str, Any], folder: Path, extra: list[Callback]) -> T
     try:
         if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
             plugins += _slurm_environment(settings)
-        return Trainer(**settings | ours)
+        trainer = Trainer(**settings | ours)
     except (ValueError, TypeError) as error:
         raise UserError(f"Bad trainer settings: {error}") from error
+    if count_ranks(trainer) > 1:
+        leave_groups_at_exit()
+    return trainer
+
+
+def _has_bar(chosen: list[Callback]) -> bool:
+    return any(isinstance(callback, ProgressBar) for callback in chosen)
 
 
 def _slurm_environment(settings: dict[str, Any]) -> list[ClusterEnvironment]:

@@ -67,3 +67,16 @@ def test_groups_with_no_item_in_common_are_counted_as_scipy_does(seed, votes_of)
     links[tuple(votes.rater_index.reshape(-1, 2).T)] = 1
     n_groups, _ = connected_components(links, directed=False)
     assert f"form {n_groups} groups" in alarms(FlyingSquid(), votes)["overlap"]
+
+
+def test_the_audit_prints_an_alarm_that_methods_share_once(cli, tmp_path):
+    path = "simulated:n_items=200,n_raters=400,votes_per_item=2"
+    result = cli("audit", path, "--out", tmp_path, "--methods", "[snorkel,flyingsquid]")
+    assert result.err.count("Raters overlap too little") == 1
+    assert "snorkel, flyingsquid: Raters overlap too little" in result.err
+
+
+def test_falling_back_for_want_of_overlap_is_one_alarm():
+    found = alarms(get_aggregator("bayesian"), simulate(n_items=200, votes_per_item=1).annotations)
+    assert list(found) == ["fallback"]
+    assert "overlap too little" in found["fallback"]

@@ -129,11 +129,21 @@ def test_a_plug_in_that_gives_no_probabilities_is_refused(cli):
     assert "not probabilities" in result.err
 
 
+def test_gold_in_the_votes_own_words_raises_no_warning(cli):
+    Path("votes.csv").write_text("item,rater,label\n1,a,toxic\n1,b,fine\n2,a,fine\n")
+    Path("gold.csv").write_text("item,label\n1,toxic\n2,fine\n")
+    result = cli(
+        "aggregate", "votes.csv", "--positive=toxic", "--method=bayesian", "--gold=gold.csv"
+    )
+    assert table(result)["p_1"].to_list() == [1, 0]
+    assert "a class of its own" not in result.err
+
+
 def test_gold_that_reads_two_ways_is_refused(cli):
     Path("votes.csv").write_text("item,rater,label\n1,a,-1\n1,b,0\n2,a,1\n")
     Path("gold.csv").write_text("item,label\n1,1\n2,0\n")
     args = ["aggregate", "votes.csv", "--positive=-1", "--method", "bayesian", "--gold", "gold.csv"]
-    assert "one thing as classes and another as votes" in cli(*args).err
+    assert "one thing as class names and another as" in cli(*args).err
     Path("gold.csv").write_text("item,label\n1,yes\n2,no\n")
     assert table(cli(*args))["p_1"].to_list() == [1, 0]
 

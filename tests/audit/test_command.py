@@ -132,3 +132,11 @@ def test_the_function_takes_a_frame_and_writes_what_the_command_does(cli, tmp_pa
     assert summary_in(tmp_path / "command") == summary_in(tmp_path / "function") == result.summary
     assert repr(result).startswith("Audit of 1,500 votes by 8 raters on 300 items\n- ")
     assert len(repr(result)) < 1000
+
+
+def test_the_advice_on_flagged_raters_names_the_setting(cli, tmp_path):
+    path = "simulated:n_items=600,n_raters=8,n_spammers=1"
+    assert (
+        "--data.exclude_raters flagged" in cli("audit", path, "--methods=", "--out", tmp_path).out
+    )
+    assert "exclude_raters&nbsp;flagged" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -3,6 +3,7 @@ import pytest
 
 from marginal_abuse.audit import audit
 from marginal_abuse.audit.groups import find_groups
+from marginal_abuse.audit.latent import Thresholds
 from marginal_abuse.data import load, simulate
 
 
@@ -60,3 +61,22 @@ def test_hs_brexit_has_two_consistent_groups_and_no_bad_rater(real_data):
     assert [g["positive_rate"] for g in groups] == pytest.approx([0.05, 0.20], abs=0.01)
     assert summary["flagged_raters"] == []
     assert summary["findings"][0]["topic"] == "groups"
+
+
+def test_six_raters_who_differ_only_in_strictness_are_not_two_groups(from_matrix):
+    found = []
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        felt = random.normal(size=(1200, 1)) + 0.5 * random.normal(size=(1200, 6))
+        found.append(find_groups(from_matrix(felt > np.repeat([0.2, 1.5], 3))).any())
+    assert sum(found) <= 1
+
+
+@pytest.mark.parametrize("cuts", [[0.0], [-0.5, 0.3, 1.0]])
+def test_the_correlation_of_impressions_is_recovered_whatever_the_thresholds(from_matrix, cuts):
+    felt = np.random.default_rng(0).multivariate_normal([0.3, -1.2], [[1, 0.7], [0.7, 1]], 40_000)
+    matrix, first = np.searchsorted(cuts, felt), np.array([True, False])
+    thresholds = Thresholds.of(from_matrix(matrix, "abcd"[: len(cuts) + 1], ordered=True))
+    observed = np.corrcoef(matrix.T)[0, 1:]
+    assert observed < 0.55
+    assert thresholds.latent(observed, first, ~first) == pytest.approx(0.7, abs=0.02)

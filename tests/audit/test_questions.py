@@ -61,7 +61,7 @@ def test_an_item_has_one_row_and_is_ranked_by_its_most_urgent_question(questions
 def test_a_rare_question_and_a_failing_aggregator_stop_nothing(result):
     assert result.summary["flagged_raters"] == ["r0000"]
     found = {finding["topic"]: finding["detail"] for finding in result.summary["findings"]}
-    assert found["raters"] == "Review 'r0000' on 'hate'."
+    assert found["raters"].startswith("Review 'r0000' on 'hate'. To train without")
     assert found["rare"] == "See 'threat'."
     assert "An aggregator cannot run on 1 question. See '^target.*$'." in repr(result)
 

@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 from scipy.stats import binomtest
 
-from marginal_abuse.audit import audit
+from marginal_abuse.audit import audit, flagged_raters
 from marginal_abuse.data import simulate
 
 
@@ -31,6 +31,7 @@ def test_simulated_spammers_are_flagged_and_ranked_last(seed):
     assert sorted(raters.filter(planted)["rank"]) == [37, 38, 39, 40]
     assert set(raters.filter(planted)["verdict"]) == {"random"}
     assert not raters.filter(~planted)["flagged"].any()
+    assert flagged_raters(crowd.annotations) == raters.filter(planted)["rater"].to_list()
 
 
 def test_each_way_to_be_wrong_gets_its_own_verdict(from_matrix, honest_votes):
@@ -113,3 +114,37 @@ def test_raters_who_share_no_item_have_no_rates(from_matrix):
     raters = raters_of(from_matrix([[0, -1], [1, -1], [-1, 1]] * 20))
     assert set(raters["verdict"]) == {"unclear"}
     assert raters.select(pl.col("agreement", "sensitivity_low").null_count()).row(0) == (2, 2)
+
+
+def noisy_crowd(seed, n_items, n_raters, per_item):
+    """Raters who differ in strictness and agree about as little as real crowds do."""
+    random = np.random.default_rng(seed)
+    felt = random.normal(size=(n_items, 1)) + random.normal(0, 0.4, n_raters)
+    votes = felt + 0.9 * random.normal(size=felt.shape) > 0.8
+    return np.where(random.random(votes.shape).argsort(axis=1) < per_item, votes, -1)
+
+
+@pytest.mark.parametrize(("n_raters", "seed"), [(6, 0), (40, 1), (260, 2)])
+def test_coins_that_cast_most_of_the_votes_are_all_flagged(from_matrix, n_raters, seed):
+    coins = np.random.default_rng(9).choice([-1, 0, 1], (1500, 4), p=[0.24, 0.38, 0.38])
+    raters = raters_of(from_matrix(np.hstack([noisy_crowd(seed, 1500, n_raters, 3), coins])))
+    assert raters["verdict"][-4:].to_list() == ["random"] * 4
+    assert not raters["flagged"][:-4].any()
+
+
+def test_a_crowd_with_many_poor_raters_needs_more_evidence_to_clear_one(from_matrix):
+    matrix = noisy_crowd(0, 1500, 260, 9)
+    blind = np.where(matrix[:, :80] >= 0, np.random.default_rng(1).random((1500, 80)) < 0.3, -1)
+    sound, mixed = (
+        raters_of(from_matrix(votes))["verdict"].is_in(["consistent", "strict", "lenient"])
+        for votes in (matrix, np.hstack([blind, matrix[:, 80:]]))
+    )
+    assert sound[80:].mean() > 0.8
+    assert mixed[80:].mean() < sound[80:].mean()
+    assert mixed[:80].sum() < 0.05 * mixed.sum()
+
+
+def test_most_of_popquorns_raters_are_judged(real_data):
+    verdicts = audit("popquorn", methods=(), positive=[3, 4, 5]).summary["verdicts"]
+    assert verdicts["unclear"] < 75
+    assert verdicts["consistent"] + verdicts["strict"] + verdicts["lenient"] > 180

@@ -42,7 +42,7 @@ def test_filter_costs_are_those_of_the_filter_on_the_training_split(caplog):
         votes.items.with_columns(split=np.array(["train", "train", "test"] * 200))
     )
     costs = audit(votes, methods=()).summary["filters"]["costs"]
-    assert "orphans" not in caplog.text
+    assert "The rater filter" not in caplog.text
     training = votes.select_split("train")
     before = dict(zip(training.items["item"], training.positive_share() >= 0.5, strict=True))
     possible = [cost for cost in costs if cost["raters_kept"]]
@@ -69,7 +69,8 @@ def test_renaming_the_raters_changes_nothing(seed):
     assert_frame_equal(first.items, second.items)
 
 
-@pytest.mark.filterwarnings("error")
+# The garbage collector may come upon another test's open file at any moment, and warn of it here.
+@pytest.mark.filterwarnings("error", "default::ResourceWarning", "default::pytest.PytestWarning")
 @given(
     matrix=arrays(np.int64, array_shapes(min_dims=2, max_dims=2), elements=st.integers(-1, 2)),
     classes=st.sampled_from(["a", "01", "abc"]),
@@ -104,3 +105,18 @@ def test_md_agreement_is_described_as_its_files_are(real_data):
     assert (train["n_items"], train["n_votes"], train["n_raters"]) == (6592, 32960, 670)
     assert train["n_one_class_raters"] == 87
     assert (test["n_raters"], test["n_unseen_raters"]) == (246, 148)
+
+
+@pytest.mark.parametrize(
+    ("n_items", "share", "level", "headline"),
+    [
+        (5, 0.05, "note", "Too few votes differ to measure agreement"),
+        (500, 0.05, "problem", "Raters agree on the usual answer, but rarely on the exceptions"),
+        (500, 0.5, "problem", "Raters barely agree"),
+    ],
+)
+def test_a_low_alpha_is_called_what_it_is(from_matrix, n_items, share, level, headline):
+    matrix = np.random.default_rng(0).permutation(4 * n_items) < share * 4 * n_items
+    findings = audit(from_matrix(matrix.reshape(-1, 4)), methods=()).summary["findings"]
+    [found] = [finding for finding in findings if finding["topic"] == "agreement"]
+    assert (found["level"], found["headline"]) == (level, headline)

@@ -200,14 +200,14 @@ def test_a_number_is_one_label_however_it_is_written(write):
 
 def test_a_glob_that_takes_in_the_gold_label_is_warned_of(write, cli):
     path = write("id,label_1,label_2,label_gold,label_goldie\na,1,0,1,1\n")
-    assert "warning: 'label_gold' is read" in cli("aggregate", path, "--raters", "label_*").err
+    assert "column 'label_gold' is read" in cli("aggregate", path, "--raters", "label_*").err
     assert "warning" not in cli("aggregate", path, "--raters", "label_[0-9]*").err
 
 
 def test_a_folder_of_votes_and_texts_says_what_to_do(write, tmp_path):
     write(HEAD + "a,r,1\n")
     texts = write("item,text\na,hi\n", "comments.csv")
-    with pytest.raises(UserError, match=r"comments\.csv.*give it as `texts`"):
+    with pytest.raises(UserError, match=r"comments\.csv.*give it as --texts"):
         load(tmp_path)
     assert load(tmp_path, texts=texts).items.rows() == [("a", "hi")]
 

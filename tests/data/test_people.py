@@ -272,5 +272,5 @@ def test_a_lone_glob_for_the_label_is_not_guessed_at(read):
 
 def test_a_record_whose_votes_lack_raters_is_not_called_unrated(read):
     records = [{"id": 1, "votes": [{"rater": "a", "label": 1}]}, {"id": 2, "votes": [1, 0]}]
-    with pytest.raises(UserError, match="'votes' are not votes with raters"):
+    with pytest.raises(UserError, match="'votes' does not hold votes with their"):
         read(json.dumps(records))

@@ -96,3 +96,18 @@ def test_subsamples_nest_and_nonsense_is_refused():
             subsample(CROWD, fraction)
     with pytest.raises(UserError, match="leaves no rater"):
         filter_raters(CROWD, min_votes=2000)
+
+
+def test_a_split_that_a_repeated_text_unbalances_gets_a_warning(caplog):
+    def warnings(n_copies):
+        rows = [(f"text {k}", k < 200) for k in range(1000)] + [("again", True)] * n_copies
+        table = pl.DataFrame(rows, ["text", "label"], orient="row").with_row_index("item")
+        caplog.clear()
+        votes = assign_splits(load(table.with_columns(rater=pl.lit("a"))), Source(split_seed=4))
+        shares = [votes.select_split(name).majority().mean() for name in ("val", "test")]
+        return [r.message for r in caplog.records if r.levelname == "WARNING"], shares
+
+    assert warnings(0)[0] == []
+    [message], shares = warnings(90)
+    assert "up to 90 at a time" in message
+    assert any(message.startswith(f"{share:.0%} of the ") for share in shares)

@@ -1,5 +1,6 @@
 import json
 
+import onnx
 import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
@@ -94,6 +95,26 @@ def test_two_layers_are_read_side_by_side_in_torch_and_onnx(encoder_folder, tmp_
     session = import_onnxruntime().InferenceSession(path)
     (converted,) = session.run(None, {"input_ids": ids.numpy(), "attention_mask": mask.numpy()})
     torch.testing.assert_close(torch.from_numpy(converted), features, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "readout", "n_spared"),
+    [("bert", "native", 3), ("distilbert", "first", 3), ("bert", "mean", 0)],
+)
+def test_onnx_spares_the_tokens_that_are_never_read(
+    encoder_folder, tmp_path, model_type, readout, n_spared
+):
+    folder = encoder_folder(model_type, initializer_range=0.3)
+    encoder, tokenizer = load_pretrained(str(folder), readout)
+    write_graph(encoder.eval(), path := tmp_path / "model.onnx", 60)
+    model = onnx.load(path)
+    products = [node.output[0] for node in model.graph.node if node.op_type == "MatMul"]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in products)
+    session = import_onnxruntime().InferenceSession(model.SerializeToString())
+    ids, mask = inputs(tokenizer)
+    features, *steps = session.run(None, {"input_ids": ids.numpy(), "attention_mask": mask.numpy()})
+    torch.testing.assert_close(torch.from_numpy(features), encoder(ids, mask), atol=1e-4, rtol=1e-4)
+    assert sum(step.shape[-2] == 1 for step in steps) == n_spared
 
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "distilbert"])

@@ -20,6 +20,7 @@ def _fit(folder, *options, method="majority_soft", steps=4, encoder="scratch"):
         "--trainer.enable_progress_bar=false",
     ]
     model = [f"--model.encoder={encoder}", "--model.max_length=16"]
+    model += [f"--data.aggregator.encoder={encoder}"] * (method == "with_text")
     assert main(["fit", *settings, *map(str, options), *model]) == 0
     return folder
 

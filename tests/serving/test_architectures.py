@@ -81,7 +81,7 @@ def test_it_trains_exports_and_scores(cli, fit, stored, encoder_folder, tmp_path
     assert "lacks weights" not in capsys.readouterr().err
     result = cli("export", run, "--out", bundle := tmp_path / "bundle")
     assert result.status == 0, result.err
-    assert str(folder) not in (bundle / "config.json").read_text()
+    assert str(folder) not in (bundle / "encoder.json").read_text()
 
     scorer, table = Scorer.load(bundle, long_texts="truncate", batch_size=5), stored(run)
     np.testing.assert_allclose(scorer(table["text"]), table["score"], atol=1e-5)

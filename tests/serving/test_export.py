@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from sklearn.metrics import average_precision_score
 
 from marginal_abuse.evaluation import Predictions
 from marginal_abuse.presets import preset
@@ -100,7 +101,8 @@ def test_flags_are_those_that_evaluate_reported(cli, run, stored, tmp_path):
     assert cli("evaluate", run, "--target_recall", 0.5).status == 0
     assert cli("export", run, "--out", tmp_path / "bundle").status == 0
     reported = json.loads((run / "evaluation" / "evaluation.json").read_text())["threshold"]
-    scorer, table = Scorer.load(tmp_path / "bundle", long_texts="truncate"), stored(run)
+    scorer, table = Scorer.load(tmp_path / "bundle"), stored(run)
+    assert table["truncated"].any()
     flagged = scorer.table(table["text"])["flagged"]
     assert scorer.threshold == reported["value"]
     assert 0 < flagged.sum() == reported["test"]["n_flagged"] < len(table)
@@ -203,7 +205,7 @@ def test_a_plugin_exports_exactly_or_not_at_all(
 def test_the_bundle_has_figures_and_no_texts_raters_or_paths(exported, stored):
     run, bundle = exported
     card, table = (bundle / "README.md").read_text(), stored(run)
-    pr_auc = json.loads((run / "test" / "metrics.json").read_text())["pr_auc"]
+    pr_auc = average_precision_score(table["label"], Scorer.load(bundle)(table["text"]))
     assert all(s in card for s in (f"| {pr_auc:.3f} |", "simulated", "not a moderation decision"))
     private = [*table["text"], str(run.parent), "site-packages"]
     private += [f'"{rater}"' for raters in table["raters"] for rater in raters]

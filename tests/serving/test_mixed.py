@@ -210,13 +210,13 @@ def test_an_altered_question_is_refused(mixed, tmp_path, change, message):
 
 
 def test_every_question_is_checked_against_the_checkpoint(mixed, tmp_path, monkeypatch):
-    from marginal_abuse.shipping import equivalence
+    from marginal_abuse.shipping import bundling
 
-    def shifted(member, width, right=equivalence.linear_head):
+    def shifted(member, width, right=bundling.linear_head):
         weight, bias = right(member, width)
         return weight, bias + 0.1 * (member.question == "target")
 
-    monkeypatch.setattr(equivalence, "linear_head", shifted)
+    monkeypatch.setattr(bundling, "linear_head", shifted)
     with pytest.raises(UserError, match="not its head's"):
         export(mixed[0], tmp_path / "bundle")
 

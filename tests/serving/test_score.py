@@ -139,16 +139,16 @@ def test_without_onnxruntime_torch_is_used(bundle, monkeypatch):
         ("bundle.json", "auto"),
         ("head.safetensors", "auto"),
         ("tokenizer/tokenizer.json", "auto"),
-        ("model.int8.onnx", "auto"),
+        ("model.int8.onnx", "int8"),
         ("model.onnx", "onnx"),
-        ("model.safetensors", "torch"),
-        ("config.json", "torch"),
+        ("encoder.safetensors", "torch"),
+        ("encoder.json", "torch"),
     ],
 )
 def test_a_damaged_or_missing_file_is_named(bundle, name, backend):
     (bundle / name).write_bytes((bundle / name).read_bytes()[:-9])
     with pytest.raises(UserError, match=f"{name} is damaged"):
-        Scorer.load(bundle, backend=backend)
+        Scorer.load(bundle, backend="auto" if backend == "int8" else backend)  # it is the default
     (bundle / name).unlink()
     with pytest.raises(UserError, match=f"incomplete: it has no {name}"):
         Scorer.load(bundle, backend=backend)
@@ -157,7 +157,7 @@ def test_a_damaged_or_missing_file_is_named(bundle, name, backend):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "Upgrade"),
+        ({"format_version": 4}, "Upgrade"),
         ({"threshold": 50}, "damaged.*threshold"),
         ({"max_length": 2}, "damaged.*max_length"),
         ({"files": None}, "damaged"),

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from marginal_abuse.data import simulate
+from marginal_abuse.study.fitter import Fitter
 
 HERE = Path(__file__).parent
 
@@ -75,6 +76,8 @@ def lab(tmp_path, cli, monkeypatch):
     monkeypatch.setenv("FAKE_TRAINER", str(tmp_path))
     trainer = importlib.import_module("fake_trainer").FakeTrainer
     monkeypatch.setattr("marginal_abuse.study.api.Fitter", trainer)
+    # A process has one fork server. Without torch in it, each later real run would import torch.
+    monkeypatch.setattr(trainer, "preload", (*trainer.preload, *Fitter.preload))
     lab = Lab(tmp_path, cli)
     yield lab
     for hold in tmp_path.glob("hold-*"):

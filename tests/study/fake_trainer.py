@@ -60,13 +60,13 @@ class FakeTrainer(Fitter):
         record = {"key": folder.name, "pid": os.getpid(), "test": test, "seed": seed}
         record["fold"] = data.get("fold")
         record |= {"resumed": (folder / "last.ckpt").exists(), "at": time.time()}
-        with (control / "trained.jsonl").open("a") as file:
-            print(json.dumps(record | {name: os.environ.get(name) for name in names}), file=file)
         print("fake training")
         for name in ("last.ckpt", "best.ckpt"):
             with zipfile.ZipFile(folder / "scratch", "w") as checkpoint:
                 checkpoint.writestr("weights", "1")
             (folder / "scratch").replace(folder / name)
+        with (control / "trained.jsonl").open("a") as file:  # tests may interrupt from here on
+            print(json.dumps(record | {name: os.environ.get(name) for name in names}), file=file)
         while (control / f"hold-seed-{seed}").exists():
             time.sleep(0.02)
         if (control / f"raise-{model['skill']}").exists():

@@ -39,7 +39,7 @@ def test_a_tiny_gain_keeps_majority_vote_and_both_checkpoints(lab):
 
 def test_an_unconfirmed_leader_is_recommended_and_its_checkpoint_kept(lab):
     lab.configure({"majority": 1.0, "a_little": 1.05})
-    assert "more test items would settle it" in lab.compare().out
+    assert "more test items would settle the question" in lab.compare().out
     [found] = lab.summary()["data_sets"]
     verdict = found["verdict"]
     assert (verdict["decision"], verdict["recommended"]) == ("keep", "a_little")
@@ -113,7 +113,7 @@ def test_a_frozen_study_is_called_a_preview_and_needs_one_seed(lab):
 def test_the_encoder_the_time_and_the_smallest_gain_come_before_training(lab):
     before = lab.compare("--workers", 1).err.partition("Training 4 runs")[0]
     # Four runs of two epochs over 560 items, at the stand-in's 0.1 s an item.
-    for words in ("Encoder: fake.", "Expected time: about 8 minutes.", "The smallest gain"):
+    for words in ("Encoder: fake.", "Expected time: about 8 minutes.", "cannot be told from luck"):
         assert words in before
 
 

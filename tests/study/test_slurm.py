@@ -28,13 +28,15 @@ class Trap:
 
 @needs_slurm
 def test_a_restarted_study_collects_its_array_and_equals_a_local_one(lab):
-    (hold := lab.folder / "hold-seed-1").touch()
+    for hold in (holds := [lab.folder / f"hold-seed-{seed}" for seed in (1, 2)]):
+        hold.touch()
     process = lab.start(*SLURM)
     lab.wait_for(lambda: len(list(lab.out.glob("runs/*/slurm.json"))) == 4 and lab.trained())
     process.kill()
     process = lab.start(*SLURM)
     assert any("4 runs are still in the queue" in line for line in process.stderr)
-    hold.unlink()
+    for hold in holds:
+        hold.unlink()
     assert "Switch to better" in process.communicate()[0]
     [array] = {run["SLURM_ARRAY_JOB_ID"] for run in lab.trained()}
     assert array is not None
@@ -72,14 +74,13 @@ def test_a_job_at_its_time_limit_is_queued_again_and_resumes(lab):
     run = lab.out / "runs" / lab.trained()[0]["key"]
     job, _ = json.loads((run / "slurm.json").read_text())
     subprocess.run(["scancel", "--batch", "--signal=USR2", job], check=True)
-
-    def resumed():  # Slurm holds a requeued job for two minutes unless told otherwise
-        subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], capture_output=True)
-        return any(record["resumed"] for record in lab.trained())
-
-    lab.wait_for(lambda: "equeued job" in (run / "log.txt").read_text() or resumed())
+    state = ["squeue", "--noheader", "--format=%T", f"--jobs={job}"]
+    lab.wait_for(lambda: subprocess.check_output(state, text=True).strip() == "PENDING")
     hold.unlink()
-    lab.wait_for(resumed)
+    # Slurm holds a requeued job for two minutes unless told otherwise. It fails one that starts in
+    # the second in which it was killed.
+    subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now+2"], check=True)
+    lab.wait_for(lambda: any(record["resumed"] for record in lab.trained()))
     process.communicate()
     assert process.returncode == 0
 

@@ -41,9 +41,11 @@ def fit_args(labels):
             f"--config=configs/method/{method}.yaml",
             f"--data.source.path={labels}",
             "--model.encoder=scratch",
+            *["--data.aggregator.encoder=scratch"] * (method == "with_text"),
             "--data.batch_size=16",
             "--trainer.accelerator=cpu",
             "--trainer.enable_progress_bar=false",
+            *["--trainer.max_epochs=2"] * ("max_steps" not in str(options)),
             f"--trainer.default_root_dir={folder}",
             *map(str, options),
         ]

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import polars as pl
@@ -65,6 +66,25 @@ def test_the_demo_learns_and_says_that_its_data_is_simulated(cli, tmp_path):
     assert "simulated" in result.out
     assert f"{metrics['pr_auc']:.3f}" in result.out
     assert metrics["pr_auc"] > 0.8
+    report = tmp_path / "evaluation/report.html"
+    assert result.out.splitlines()[-1].endswith(str(report))
+    assert f"{metrics['pr_auc']:.3f}" in report.read_text()
+    assert "validation PR AUC is" in result.err
+    assert "\r" not in result.out + result.err
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_bars_are_drawn_on_a_terminal_only(cli, encoder_folder, tmp_path, terminal):
+    encoder = encoder_folder("bert")
+    with patch.object(sys.stderr, "isatty", return_value=terminal):
+        result = cli(
+            *("fit", "--data.source.path=simulated:n_items=200", "--model.encoder", encoder),
+            *("--trainer.max_steps=2", "--trainer.default_root_dir", tmp_path / "run"),
+        )
+    assert result.status == 0
+    for drawn in ("\r", "Loading weights", "Epoch 0"):
+        assert (drawn in result.err) == terminal
+    assert ("After 2 steps, validation PR AUC is" in result.err) != terminal
 
 
 @pytest.mark.parametrize(
@@ -158,13 +178,17 @@ def test_predict_needs_no_labels_and_keeps_rows_and_columns(cli, fit_args, tmp_p
 def test_a_separate_test_file_is_evaluated_whole_but_for_training_items(
     cli, trained, votes, tmp_path
 ):
-    new = votes.head(30).with_columns(item="new" + pl.col("item"), label=pl.int_range(30) // 15)
-    pl.concat([votes, new], how="vertical_relaxed").drop("split").write_csv(tmp_path / "new.csv")
+    renamed = votes.head(30).with_columns(item="copy" + pl.col("item"))  # ten training texts
+    new = renamed.with_columns(
+        item="new" + pl.col("item"), text="new " + pl.col("text"), label=pl.int_range(30) // 15
+    )
+    everything = pl.concat([votes, renamed, new], how="vertical_relaxed")
+    everything.drop("split").write_csv(tmp_path / "new.csv")
     result = cli(
         "test", "--ckpt_path", trained / "best.ckpt", "--data.source.path", tmp_path / "new.csv"
     )
     assert len(predictions(trained)) == 37 + 10
-    assert "leaving out 134" in result.err
+    assert "leaving out 144" in result.err
     cli(
         "validate", "--ckpt_path", trained / "best.ckpt", "--data.source.path", tmp_path / "new.csv"
     )
@@ -257,6 +281,7 @@ def test_weights_and_biases_logs_by_config(cli, fit_args, tmp_path, monkeypatch)
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     result = cli(*fit_args(tmp_path, "majority", "--config=configs/trainer/wandb.yaml"))
     logged = dict(wandb.run.summary)
+    wandb.finish()  # or its hook on standard error outlives it, and fails in later tests
     wandb.teardown()
     assert result.status == 0
     assert {"val_pr_auc", "train_loss"} <= logged.keys()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.models.checkpoint import read_checkpoint
 
 ROOT = Path(__file__).parents[2]
+MAIN = Path(__file__).with_name("counting_threads.py")
 JOURNAL = "--trainer.callbacks+=benchmarks.kills.Journal"
 METHODS = ["majority", "snorkel", "multi_label", "multi_task", "shared_rater"]
 METHODS += ["multi_label_double_loss", "multi_task_two_step", "multi_label_label_model"]
@@ -84,29 +86,39 @@ def test_a_refusal_ends_every_rank(fit_args, trained):
     assert kills.wait(kills.start([fit_args(trained)], 2)) == [2, 2]
 
 
-def test_sigterm_to_the_group_under_lightnings_own_launcher(fit_args, tmp_path):
+def assert_gloo_threads_ended(printed):
+    counts = re.findall(r"gloo threads: (\d+), then (\d+)", printed)
+    assert counts
+    assert all(int(running) > 0 and int(left) == 0 for running, left in counts), counts
+
+
+def test_sigterm_to_the_group_under_lightnings_own_launcher(fit_args, tmp_path, capfd):
     options = [JOURNAL, "--trainer.devices=2", "--trainer.max_epochs=500"]
     environment = {**os.environ, "MARGINAL_ABUSE_CACHE": str(tmp_path / "cache")}
     with (tmp_path / "log").open("w") as log:
         job = subprocess.Popen(
-            [sys.executable, "main.py", *fit_args(tmp_path, "dawid_skene", *options)],
+            [sys.executable, MAIN, *fit_args(tmp_path, "dawid_skene", *options)],
             cwd=ROOT,
             env=environment,
             stderr=log,
             start_new_session=True,
         )
     try:
+        deadline = time.monotonic() + 300
         while len(kills.journal(tmp_path)) < 6 and job.poll() is None:
+            assert time.monotonic() < deadline, (tmp_path / "log").read_text()
             time.sleep(0.05)
         os.killpg(job.pid, signal.SIGTERM)
         assert job.wait(120) == 143, (tmp_path / "log").read_text()
     finally:
-        job.kill()
+        if job.poll() is None:
+            os.killpg(job.pid, signal.SIGKILL)
+    assert_gloo_threads_ended(capfd.readouterr().out)
     saved = read_checkpoint(tmp_path / "last.ckpt")["RaterDataModule"]["batches_done"]
     assert saved == len(kills.journal(tmp_path, 0)) == len(kills.journal(tmp_path, 1))
 
 
-def test_two_torchrun_nodes_train_and_test(fit_args, tmp_path):
+def test_two_torchrun_nodes_train_and_test(fit_args, tmp_path, capfd):
     for command in (
         fit_args(tmp_path, "multi_label"),
         ["test", f"--ckpt_path={tmp_path}/best.ckpt"],
@@ -123,7 +135,7 @@ def test_two_torchrun_nodes_train_and_test(fit_args, tmp_path):
         options.append("--trainer.strategy=ddp")
         agents = [
             subprocess.Popen(
-                [*launcher, f"--node-rank={node}", "main.py", *command, *options],
+                [*launcher, f"--node-rank={node}", MAIN, *command, *options],
                 cwd=ROOT,
                 env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
             )
@@ -134,6 +146,7 @@ def test_two_torchrun_nodes_train_and_test(fit_args, tmp_path):
         finally:
             for agent in agents:
                 agent.terminate()
+        assert_gloo_threads_ended(capfd.readouterr().out)
     plan = read_checkpoint(tmp_path / "last.ckpt")["marginal_abuse"]["plan"]
     assert plan["processes"] == 2
     assert json.loads((tmp_path / "test/metrics.json").read_text())["n_items"] == 37

@@ -35,6 +35,12 @@ def test_options_that_name_no_method_get_the_default(options):
         (["--data.soft=false"], ("Baseline", "MajorityVote", False)),
         (["--data", "soft: true"], ("Baseline", "MajorityVote", True)),
         (["--data.aggregator", "Snorkel"], ("Baseline", "Snorkel", False)),
+        (["--data.aggregator", "bayesian"], ("Baseline", "Bayesian", False)),
+        (["--data.aggregator=mace"], ("Baseline", "CrowdKit", False)),
+        (
+            ["--data.aggregator=with_text", "--data.aggregator.encoder=x", "--data.soft=true"],
+            ("Baseline", "WithText", True),
+        ),
         (["--data.aggregator=null"], ("Baseline", "MajorityVote", False)),
         (["--model", "Baseline"], ("Baseline", "MajorityVote", False)),
         (["--config=configs/method/multi_task.yaml"], ("MultiTask", "MajorityVote", False)),
@@ -42,6 +48,11 @@ def test_options_that_name_no_method_get_the_default(options):
 )
 def test_nothing_of_the_default_is_mixed_into_a_named_method(options, expected):
     assert method(*options) == expected
+
+
+def test_an_unknown_aggregator_gets_the_list_of_names(cli):
+    result = cli("fit", "--data.aggregator=bayes")
+    assert (result.status, "'bayesian'" in result.err) == (2, True)
 
 
 def test_targets_in_a_config_file_name_a_method(tmp_path, monkeypatch):

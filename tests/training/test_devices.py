@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
+from lightning.pytorch.utilities import rank_zero_only
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -89,6 +90,7 @@ def test_lightning_still_polls_by_the_name_that_we_replace():
 @pytest.fixture
 def in_job(monkeypatch, tmp_path):
     """A trainer, made where Slurm has set these variables."""
+    monkeypatch.setattr(rank_zero_only, "rank", 0)  # Lightning's own global, which a trainer sets
 
     def make(devices, **variables):
         variables = {"JOB_ID": 7, "NNODES": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0} | variables

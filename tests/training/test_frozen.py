@@ -35,7 +35,7 @@ def test_the_baselines_head_is_scikit_learns_ridge_regression(votes, caplog, mon
     data = RaterDataModule.from_frame(votes)
     with caplog.at_level(logging.INFO, "marginal_abuse"):
         features, scores = solved(Baseline(encoder="scratch", frozen=True), data)
-    strength = float(re.search(r"penalty of ([\d.e-]+)\.", caplog.text)[1])
+    strength = float(re.search(r"penalty of ([\d.e-]+),", caplog.text)[1])
     reference = LogisticRegression(C=1 / (strength * len(features)), tol=1e-8, max_iter=1000)
     expected = reference.fit(features, data.training_set.targets).predict_proba(features)[:, 1]
     assert expected.std() > 0.05

@@ -20,7 +20,7 @@ QUIET = {"trainer.enable_progress_bar": False, "trainer.accelerator": "cpu"}
 
 
 def test_a_frame_trains_the_commands_model_and_can_be_tested_later(trained, votes, tmp_path):
-    settings = QUIET | {"data.batch_size": 16}
+    settings = QUIET | {"data.batch_size": 16, "trainer.max_epochs": 2}
     frame = votes.rename({"label": "rude"}).to_pandas()
     options = {"out": tmp_path / "run", "encoder": "scratch", "settings": settings}
     (config := tmp_path / "data.yaml").write_text("data: {source: {path: a.csv, label: rude}}")

@@ -52,6 +52,6 @@ def joined(parts: Sequence[pl.Series]) -> pl.Series:
 
 
 def dropping(table: pl.DataFrame, which: pl.Series | pl.Expr, reason: str) -> pl.DataFrame:
-    """Mark rows as no votes, unless they have a reason already."""
+    """Mark rows to be skipped for this reason, unless they have a reason already."""
     before = pl.col(DROPPED) if DROPPED in table.columns else pl.lit(None, pl.String)
     return table.with_columns(before.fill_null(pl.when(which).then(pl.lit(reason))).alias(DROPPED))

@@ -39,7 +39,7 @@ def merge_options(
 
 
 def with_unticked(table: pl.DataFrame, questions: Sequence[str], source: Source) -> pl.DataFrame:
-    """For a tool that leaves a question empty when nothing is ticked."""
+    """Handle a tool that leaves a question empty when nothing is ticked."""
     asked = table[DROPPED].is_null() if DROPPED in table.columns else pl.Series([True] * len(table))
     return table.with_columns(_or_nothing(table[name], asked, source, 0.5) for name in questions)
 

@@ -74,7 +74,7 @@ def find_layout(table: pl.DataFrame, tool: str | None, source: Source) -> Layout
 
 
 def _of_records(table: pl.DataFrame, tool: str, source: Source) -> Layout:
-    """What takes all of a tool's records to decide."""
+    """Do the part of reading a tool's export that needs all of its records at once."""
     fields = own(table.columns)
     asked = [name.removeprefix(_ASKED) for name in table.columns if name.startswith(_ASKED)]
     names = {_ASKED + name: f"answer.{name}" if name in fields else name for name in asked}
@@ -83,7 +83,8 @@ def _of_records(table: pl.DataFrame, tool: str, source: Source) -> Layout:
         holders = {name.split(".")[0] for name in asked}
         if strays := answered(table, [name for name in fields if name in holders]):
             raise UserError(
-                f"Some records' {listed(strays)} are not votes with raters, as others are."
+                f"In some records, {listed(strays)} does not hold votes with their raters, as it "
+                "does in the others."
             )
         raters = with_role(questions, "rater", source) or usual_columns(questions, "item")
         others = [name for name in questions if name not in raters]

@@ -17,9 +17,9 @@ _SAMPLE = 2000
 _SENTENCE = r"\S\s+\S+\s+\S|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{5}"
 _TOTALS = r"(?i)^\W*((grand )?totals?|sum|mean|average)\W*$"
 _ADVICE = {
-    "rater": " If each rater has a column, give a glob such as --raters 'label_[0-9]*'; if each "
-    "has a row, give the items' columns as --items. If each file is one rater's, give --rater file."
-    " If nobody knows who gave the votes, set `rater` to none.",
+    "rater": " If each rater has a column, give a pattern such as --raters 'label_[0-9]*'. If each "
+    "rater has a row, give the items' columns as --items. If each file is one rater's, give "
+    "--rater file. If nobody knows who gave the votes, set `rater` to none.",
     "label": " If each option has a 0/1 column, give the name that those columns start with.",
 }
 
@@ -28,9 +28,11 @@ def find_roles(layout: Layout, source: Source, voting: bool) -> dict[str, str]:
     """The column of each role that has one. Unless `voting`, the text is all that is needed."""
     names, roles = own(layout.rows.columns), columns.ROLES if voting else ("item", "text")
     found = {role: name for role in roles if (name := _column(layout, role, source))}
-    context = columns.context_columns(names, source, strict=False)
+    context = columns.named_context(names, source, strict=False)
     if both := [role for role in found if role != "item" and found[role] in context]:
-        raise UserError(f"{found[both[0]]!r} is the {both[0]}, so it cannot be `context` too.")
+        raise UserError(
+            f"The column {found[both[0]]!r} is the {both[0]}, so it cannot be `context` too."
+        )
     if "text" in found and not (source.text or source.texts or "text" in layout.settled):
         _check_text(replace(layout, internal=[*layout.internal, *context]), found, voting)
     if "item" not in found and "text" in found and (voting or _vote_columns(layout, source)):
@@ -56,7 +58,7 @@ def take(layout: Layout, found: dict[str, str], source: Source) -> pl.DataFrame:
     chosen = {f" {role}": rows.get_column(name, default=absent) for role, name in found.items()}
     if found.get("text", "").lower().endswith("tokens"):
         chosen[TEXT] = chosen[TEXT].str.replace_all(AND, " ")
-    context = columns.context_columns(rows.columns, source, strict=False)
+    context = columns.named_context(rows.columns, source, strict=False)
     rows = rows.with_columns(rows[name].str.replace_all(AND, "\n") for name in context)
     if TEXT in chosen and found.get("item") == found["text"]:
         chosen[ITEM] = joined([*rows[context], chosen[TEXT]]) if context else chosen[TEXT]
@@ -67,7 +69,9 @@ def take(layout: Layout, found: dict[str, str], source: Source) -> pl.DataFrame:
     for given in filter(None, (source.split, source.time, source.group)):
         spent -= set(columns.matching_columns(own(rows.columns), given))
     further = [name for name in own(rows.columns) if name not in spent or name in context]
-    places = [name for name in (SPLIT, DROPPED, FILE, COLUMN, ROW) if name in rows.columns]
+    places = [
+        name for name in (SPLIT, DROPPED, FILE, COLUMN, ROW, columns.KIND) if name in rows.columns
+    ]
     rows = pl.DataFrame(chosen | {name: rows[name] for name in (*further, *places)})
     if source.raters and ROW in places:  # a sheet's sums of the raters' columns are no votes
         totals = (rows[ROW] == rows[ROW].max()) & rows[ITEM].str.contains(_TOTALS)
@@ -104,7 +108,7 @@ def _column(layout: Layout, role: str, source: Source) -> str | None:
             return None
         likely = columns.matching_columns(own(known or []), given)
         return columns.named_column(likely or names, role, given)
-    context = columns.context_columns(names, source, strict=False)
+    context = columns.named_context(names, source, strict=False)
     if known is None:
         # A column that the user gave one role has no other, but the item may be the text.
         others = ("rater", "label") if role in ("item", "text") else columns.ROLES
@@ -137,7 +141,7 @@ def _vote_columns(layout: Layout, source: Source) -> list[str]:
 
 
 def _check_text(layout: Layout, found: dict[str, str], voting: bool) -> None:
-    """A guessed text must hold words, and must not be the post that a rated reply answers."""
+    """Check a guessed text column: it must hold words, and not the post that a reply answers."""
     name, rows = found["text"], layout.rows
     is_plain = columns.plain(name) == "text"
     others = [n for n in own(rows.columns) if n not in (*found.values(), *layout.internal)][:100]
@@ -149,10 +153,12 @@ def _check_text(layout: Layout, found: dict[str, str], voting: bool) -> None:
     if _share(rows[name], rf"\S\s+\S|{_SENTENCE}") < 0.1 and (voting or not is_plain):
         rivals += [other for other in others if _share(rows[other], _SENTENCE) > 0.5]
         if not rivals and not is_plain and _share(rows[name], "[0-9]|://") > 0.9:
-            found.setdefault("item", found.pop("text"))  # codes are no texts, but may be ids
+            found.setdefault("item", found.pop("text"))  # codes are not texts, but they may be ids
     if rivals:
         both = {n: f"{n!r} (such as {listed(rows[n].drop_nulls()[:1])})" for n in (name, *rivals)}
-        raise UserError(f"The text could be in {' or '.join(both.values())}. Set --text.")
+        raise UserError(
+            f"The text could be in {' or '.join(both.values())}. Choose one with --text."
+        )
 
 
 def _is_note(rows: pl.DataFrame, name: str, found: dict[str, str]) -> bool:
@@ -167,7 +173,7 @@ def _is_note(rows: pl.DataFrame, name: str, found: dict[str, str]) -> bool:
 
 
 def _check_rater(raters: pl.Series, items: pl.Series) -> None:
-    """A column such as `user` may be the text's author, or the user's turn in a dialogue."""
+    """Check a guessed rater column: `user` may be the text's author, or a turn in a dialogue."""
     is_vague = "user" in columns.plain(raters.name)
     if not is_vague and _share(raters, _SENTENCE) < 0.5:
         return
@@ -182,7 +188,7 @@ def _check_rater(raters: pl.Series, items: pl.Series) -> None:
     else:
         return
     raise UserError(
-        f"The column {raters.name!r} has a rater's name, but {doubt} (one value is "
+        f"The column {raters.name!r} is named like a column of raters, but {doubt} (one value is "
         f"{listed(raters.drop_nulls()[:1])}). Name the raters' column with the `rater` setting "
         "(--rater), or set `rater` to none if nobody knows who gave the votes."
     )

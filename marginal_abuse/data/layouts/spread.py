@@ -20,7 +20,7 @@ _VERDICT = re.compile(r"(?i)(?<![a-z])(gold|maj|majority|final|consensus|truth|m
 
 
 def one_column_a_role(layout: Layout, source: Source, voting: bool) -> Layout:
-    """Make the shared column of each role that the settings spread over several."""
+    """Where the settings name several columns for one role, combine them into one column."""
     table, names = layout.rows, own(layout.rows.columns)
     keys = [key for key in label_values(source.item) if key != "none" and "*" not in key]
     if len(keys) > 1 or (source.items and keys):
@@ -41,16 +41,17 @@ def one_column_a_role(layout: Layout, source: Source, voting: bool) -> Layout:
     differs = (table[name].n_unique() > 1 for name in names if name not in layout.internal)
     if layout.tool == "mturk" and source.items and not source.item and any(differs):
         raise UserError(
-            "Its HITs have different inputs, so one column may hold several items. If so, give "
-            "--item HITId. If each column is one item in every HIT, give --item none."
+            "The HITs in this Mechanical Turk file have different inputs, so one column may hold "
+            "several items. If so, give --item HITId. If each column is one item in every HIT, "
+            "give --item none."
         )
     if wide := source.items or (voting and source.raters):
         globs["label"] = wide
     elif globs.keys() == {"label"} and voting:
         raise UserError(
-            f"`label` is the glob {source.label!r}, so `rater`, `item` or `text` must be one too. "
-            "If each of these columns is a rater or an item, give it as --raters or --items. "
-            "If each is an option of one question, leave out the *."
+            f"`label` is the pattern {source.label!r}, so `rater`, `item` or `text` must be a "
+            "pattern too. If each of these columns is a rater or an item, give the pattern as "
+            "--raters or --items. If each is an option of one question, leave out the *."
         )
     holds_items = source.items or globs.keys() & {"item", "text"}
     if table.is_empty() or not (holds_items or (voting and globs)):
@@ -60,7 +61,7 @@ def one_column_a_role(layout: Layout, source: Source, voting: bool) -> Layout:
 
 
 def _spread(layout: Layout, taken: dict[str, list[str]], source: Source) -> Layout:
-    """Give each filled cell a row of its own, so that the result is as long as the votes."""
+    """Give each filled cell a row of its own, so that there is one row for each vote."""
     table, labels, wording = layout.rows, taken.get("label", []), None
     is_qualtrics = layout.tool == "qualtrics" and labels and len(table) > 1
     if is_qualtrics and "responseid" in (columns.plain(cell or "") for cell in table.row(0)):
@@ -98,8 +99,8 @@ def _spread(layout: Layout, taken: dict[str, list[str]], source: Source) -> Layo
         layout = _settle(layout, "text", wording.gather(place), [])
     if source.raters and (verdicts := [name for name in labels if _VERDICT.search(name)]):
         logger.warning(
-            f"{listed(verdicts)} is read as a rater, but is named like a summary of the others. "
-            "If it is one, narrow `raters`."
+            f"The column {listed(verdicts)} is read as a rater, but is named like a summary of "
+            "the others. If it is one, give --raters a pattern that does not match it."
         )
     return layout
 

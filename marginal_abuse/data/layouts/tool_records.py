@@ -171,7 +171,8 @@ def lewidi(record: Record) -> tuple[Row, list[Row]]:
             text = json.loads(text)
     mark: Row = {}
     if isinstance(text, dict) and "user" in text:  # ConvAbuse's dialogue, and its rated turn
-        fields["text"], mark = text["user"], {DIALOGUE: ""}
+        fields["text"], mark = text.pop("user"), {DIALOGUE: ""}
+        fields = text | fields  # the turns before it, which `context` may name
     votes = by_vote(lists, record.get("id"))
     return flatten(fields) | mark, [{name: cell(vote[name]) for name in vote} for vote in votes]
 

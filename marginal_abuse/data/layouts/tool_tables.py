@@ -119,7 +119,8 @@ def label_studio(table: pl.DataFrame, source: Source) -> Layout:
     asked = [name for name in theirs if is_blank(table[name].filter(unrated)).all()]
     questions = _questions(table, item, [name for name in asked if not name.startswith("_data_")])
     table = dropping(table, unrated, NOT_RATED)
-    if _named(table, "annotation_id", "lead_time"):  # else it may be anybody's table
+    # Without these, the table may not be Label Studio's.
+    if _named(table, "annotation_id", "lead_time"):
         table = with_unticked(table, questions, source)
     uploaded = [name for name in theirs if name not in questions and f"_data_{name}" not in theirs]
     return _crowd(table, item, rater, questions, uploaded)

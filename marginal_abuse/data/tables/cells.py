@@ -60,7 +60,7 @@ def check_shape(rows: int, columns: int) -> None:
 
 
 def stacked(columns: Iterable[pl.Series]) -> pl.Series:
-    """Columns end to end. One call on this is far quicker than a call on each of thousands."""
+    """Join columns end to end, since one call on them all is far quicker than a call on each."""
     return pl.concat(list(columns), rechunk=False)
 
 
@@ -80,7 +80,7 @@ def without_empty_rows(table: pl.DataFrame) -> pl.DataFrame:
     """Remove the rows that have nothing in any cell. In a lone column, they are empty texts."""
     if table.width < 2:
         return table
-    # A first cell that starts with a visible character settles the matter.
+    # A row whose first cell starts with a visible character cannot be empty.
     if (suspects := (table.to_series() < "!").fill_null(True).arg_true()).is_empty():
         return table
     blank: Any = is_blank(stacked(table[suspects])).to_numpy().reshape(table.width, -1).all(axis=0)

@@ -26,7 +26,7 @@ _HEAD_SIZE = 2**20
 
 
 def read_delimited(blocks: Iterator[str], source: Source) -> Iterator[pl.DataFrame]:
-    """A table for each block of lines. A row that a block's end cuts in two goes to the next."""
+    """Yield a table for each block of lines. A row that spans two blocks goes to the second."""
     head = next(blocks)
     parser = _sniff(head[:_HEAD_SIZE], source)
     body = head.split("\n", parser.lines_read)[-1]
@@ -75,7 +75,7 @@ class _Parser:
         return line.count(self.separator) == len(self.names) - 1 or not line.strip()
 
     def _well_formed(self, data: bytes, ends: NDArray[np.intp]) -> int:
-        """How many lines are whole rows. None are, unless quotes only open and close cells."""
+        """Count the lines that form whole rows, or return 0 if a cell has a quote in its middle."""
         if self.padded or not self.quote or b'"' not in data:
             return 0 if self.padded else len(ends)
         text = np.frombuffer(data, np.uint8)

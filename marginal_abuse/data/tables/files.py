@@ -86,8 +86,9 @@ def _listing(folder: Path, source: Source) -> dict[PurePath, str]:
     """The files in a folder and its split folders, each with its name from there."""
     folders = [folder, *(part for part in folder.glob("*/") if split_named(part.name))]
     files = sorted(file for part in folders for file in part.glob("*") if file.is_file())
-    texts = Path(source.texts).resolve() if source.texts else None
-    return {file: str(file.relative_to(folder)) for file in files if file.resolve() != texts}
+    named = (source.texts, source.suggestions, source.backgrounds)
+    others = [Path(name).resolve() for name in named if isinstance(name, str)]
+    return {file: str(file.relative_to(folder)) for file in files if file.resolve() not in others}
 
 
 def _data_files(names: dict[PurePath, str], source: Source) -> dict[PurePath, str | None]:
@@ -96,12 +97,15 @@ def _data_files(names: dict[PurePath, str], source: Source) -> dict[PurePath, st
         file: split_named(name) for file, name in names.items() if _DATA_FILE.fullmatch(file.name)
     }
     if not files:
-        raise UserError("It holds no CSV, TSV, JSON, Parquet or workbook file.")
+        raise UserError("There is no CSV, TSV, JSON, Parquet or workbook file in it.")
     others = [file.name for file in files if not files[file]]
     if others and source.by_file:  # a rater may be called Val or Dev
         return dict.fromkeys(files)
     if others and any(files.values()):
-        logger.warning(f"Not read, because the name says no split: {listed(others)}.")
+        logger.warning(
+            "These files are not read, because their names do not say train, val or test, as the "
+            f"others' do: {listed(others)}."
+        )
         return {file: split for file, split in files.items() if split}
     return files
 

@@ -60,7 +60,7 @@ def read_records(
 ) -> Iterator[tuple[str | None, list[Record]]]:
     """Lists of records, each with its split if the file is an object of splits."""
     head = next(blocks) + next(blocks, "")
-    if re.match(r"\s*\{.*\}[ \t\r]*\n\s*\{", head):  # a record on each line
+    if re.match(r"\s*\{.*\}[ \t\r]*\n\s*\{", head):  # JSON Lines: a record on each line
         line = 1
         for block in chain([head], blocks):
             yield None, _records(list(json_values(block, line)), source)
@@ -86,12 +86,16 @@ def _records(top: Any, source: Source) -> list[Record]:
     if isinstance(top, dict):
         top = _unwrapped(top, source)
     if not isinstance(top, list) or not all(isinstance(record, dict) for record in top):
-        raise UserError("Its JSON must hold objects, one for each item or vote.")
+        raise UserError("The JSON must hold objects, one for each item or vote.")
     return top
 
 
 def _unwrapped(top: Record, source: Source) -> list[Any]:
-    """The records in a lone object: by column, keyed by id, wrapped in a field, or just itself."""
+    """Find the records in a file that is one JSON object.
+
+    The object may hold columns, records keyed by id, or a field with a list of records. Otherwise
+    it is a record itself.
+    """
     values = list(top.values())
     if len(roles_named(top, source)) >= 2 or {"_input_hash", "was_cancelled"} & top.keys():
         if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):

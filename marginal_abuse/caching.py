@@ -1,0 +1,46 @@
+"""Arrays that are computed once and shared by all ranks and later runs."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from marginal_abuse import __version__
+from marginal_abuse.errors import UserError
+from marginal_abuse.files import cache_folder, replacing
+
+logger = logging.getLogger(__name__)
+
+Arrays = dict[str, Any]
+
+
+def cached_arrays(
+    kind: str, names: list[str], key: Any, compute: Callable[[], Arrays]
+) -> tuple[Arrays, bool]:
+    """The arrays, and whether they were in the cache.
+
+    The first process to take the lock computes. The others wait, then read.
+    """
+    name = hashlib.sha256(json.dumps([__version__, key]).encode()).hexdigest()[:32]
+    path = cache_folder() / kind / f"{name}.npz"
+    with ExitStack() as stack:
+        with suppress(OSError):  # an unwritable cache is reported below
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        # Damage can surface as any error of zipfile's, zlib's or NumPy's header parser.
+        with suppress(Exception), path.open("rb") as file, np.load(file) as stored:
+            if stored.zip.testzip():  # NumPy skips the checksum of an array that it reads in part
+                raise OSError
+            return {name: stored[name] for name in names}, True
+        arrays = compute()
+        try:
+            with replacing(path) as scratch, scratch.open("wb") as output:
+                np.savez(output, **arrays)
+        except UserError as error:
+            logger.warning("%s Going on without the cache; MARGINAL_ABUSE_CACHE moves it.", error)
+        return arrays, False

@@ -1,0 +1,131 @@
+"""How many raters a model is worth: survey equivalence (Resnick et al., 2021).
+
+One vote on an item is hidden. The model predicts it from the text, and a panel of k other raters
+predicts it from their votes. The k at which the panel's squared error falls to the model's is the
+model's worth. Every choice of hidden vote and panel is counted exactly, so nothing is sampled.
+"""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+from scipy.special import binom, stdtrit
+
+from marginal_abuse.evaluation.calibration import Calibrator
+from marginal_abuse.evaluation.metrics import LEAST_POSITIVES
+from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.evaluation.target import share
+
+Floats = NDArray[np.float64]
+
+LEAST_ITEMS = 30
+_LARGEST_PANEL = 10
+
+
+def survey_equivalence(
+    validation: Predictions, test: Predictions, confidence: float
+) -> dict[str, Any]:
+    """The `survey_equivalence` of evaluation.json. A figure that is above `most` is None."""
+    found: dict[str, Any] = dict.fromkeys(("value", "low", "high", "most"))
+    (sizes, yeses), (val_sizes, val_yeses) = _counts(test), _counts(validation)
+    units, panels = test.units, sizes[sizes > 1]
+    # A panel's size is measured only if most items can seat it, and one more rater.
+    usual = int(np.quantile(panels, 0.5, method="lower")) if len(panels) else 2
+    most = min(usual - 1, _LARGEST_PANEL)
+    used = sizes > most
+    rarer = min(len(set(units[used & side])) for side in (yeses > 0, yeses < sizes))
+    if len(set(units[used])) < LEAST_ITEMS or rarer < LEAST_POSITIVES or not val_sizes.any():
+        sentence = (
+            f"The model's worth in raters cannot be measured. That takes {LEAST_ITEMS} test items "
+            f"with two or more votes, {LEAST_POSITIVES} of them with a yes and as many with a no."
+        )
+        return found | {"text": None, "interval_text": None, "sentence": sentence, "curve": []}
+
+    chances = _chance_of_yes(validation, val_sizes, val_yeses)(test.scores)
+    model = chances**2 + (1 - 2 * chances) * yeses / sizes.clip(1)
+    known = np.r_[sizes, val_sizes], np.r_[yeses, val_yeses]
+    curve, leads = [], []
+    for k in range(most + 1):
+        rows = sizes > max(k, 1)
+        panel = _panel_errors(*known, k)[: len(test)][rows]
+        leads.append(_mean(panel - model[rows], units[rows], confidence))
+        errors = {"panel_error": float(panel.mean()), "model_error": float(model[rows].mean())}
+        curve.append({"n_raters": k, "n_items": int(rows.sum()), **errors})
+    value, low, high = map(_crossing, np.array(leads).T)
+    text, ends = _words(value, most), f"{_words(low, most)} to {_words(high, most)}"
+    sure = f" ({share(confidence)} interval: {ends})"
+    if low is None:  # the whole interval lies beyond what these votes can measure
+        ends, sure = _words(low, most), f", with {share(confidence)} confidence"
+    sentence = (
+        f"The model is worth {text} rater{'' if text.endswith(' 1') else 's'}{sure}. It takes that "
+        "many raters' votes to predict another rater's vote as well as the model does from the "
+        "text."
+    )
+    found |= {"value": value, "low": low, "high": high, "most": most}
+    return found | {"text": text, "interval_text": ends, "sentence": sentence, "curve": curve}
+
+
+def _counts(predictions: Predictions) -> tuple[Floats, Floats]:
+    """Each item's number of votes, and of yeses."""
+    if not predictions.has("votes"):
+        return np.zeros(len(predictions)), np.zeros(len(predictions))
+    votes = predictions.table["votes"].cast(pl.List(pl.Int64)).list
+    sizes, yeses = (part.fill_null(0).to_numpy() * 1.0 for part in (votes.len(), votes.sum()))
+    return sizes, yeses
+
+
+def _chance_of_yes(validation: Predictions, sizes: Floats, yeses: Floats) -> Calibrator:
+    """From a score to the chance of one rater's yes, which is not that of a majority's."""
+    seats = np.minimum(sizes, 2 * _LARGEST_PANEL)  # an item with thousands of votes is one item
+    ayes = np.rint(yeses * seats / sizes.clip(1))
+    times = np.r_[ayes, seats - ayes].astype(np.int64)
+    labels = np.repeat([1, 0], len(sizes))
+    return Calibrator.fit(labels.repeat(times), np.tile(validation.scores, 2).repeat(times))
+
+
+def _panel_errors(sizes: Floats, yeses: Floats, k: int) -> Floats:
+    """Each item's mean squared error when k of its votes predict another; 0 if it has too few.
+
+    A panel with j yeses predicts the share of hidden votes that are yes after such panels.
+    """
+    rows, j = sizes > max(k, 1), np.arange(k + 1)
+    n, yes = sizes[rows, None], yeses[rows, None]
+    panels = binom(yes, j) * binom(n - yes, k - j) / binom(n, k)  # the chance of j yeses
+    hidden = ((yes - j) / (n - k)).clip(0, 1)  # and then of a hidden yes
+    prior = (yes / n).mean()  # one imagined item, for a panel that never occurs
+    predicted = ((panels * hidden).sum(axis=0) + prior) / (panels.sum(axis=0) + 1)
+    errors = np.zeros(len(sizes))
+    errors[rows] = (panels * (predicted**2 + (1 - 2 * predicted) * hidden)).sum(axis=1)
+    return errors
+
+
+def _mean(values: Floats, units: NDArray[np.int64], confidence: float) -> list[float]:
+    """A mean over items, and the ends of its interval. A unit's items go together.
+
+    A few confident mistakes make up much of a squared error, and a sample that lacks them looks
+    both good and steady. So Student's interval is widened on that side, as in Hall (1992).
+    """
+    mean, n_units = float(values.mean()), len(set(units))
+    sums = np.bincount(units, values - mean)
+    spread = np.sqrt((sums**2).sum() * n_units / (n_units - 1))
+    plain = stdtrit(n_units - 1, (1 + confidence) / 2) * np.array([1, -1])
+    skew = ((sums / max(spread, 1e-12)) ** 3).sum()
+    root = np.cbrt(1 + skew * (plain - skew / 6))
+    skewed = 3 * (plain - skew / 6) / (root**2 + root + 1)
+    ends = mean - np.r_[plain, skewed] * spread / len(values)
+    return [mean, ends.min(), ends.max()]
+
+
+def _crossing(leads: Floats) -> float | None:
+    """Where the model's lead over panels of 0, 1, 2, … raters ends; None if it never does."""
+    if leads[-1] > 0:
+        return None
+    if not len(ahead := np.flatnonzero(leads > 0)):
+        return 0.0
+    k = ahead[-1]
+    return float(k + leads[k] / (leads[k] - leads[k + 1]))
+
+
+def _words(value: float | None, most: int) -> str:
+    return f"more than {most}" if value is None else f"{value:.1f}"

@@ -1,0 +1,7 @@
+"""What to spend on labels. Everything here rests on one quick text model, in `head`."""
+
+from marginal_abuse.labelling.budgeting import Budget, budget
+from marginal_abuse.labelling.suggestions import Suggestions, suggest
+from marginal_abuse.labelling.with_text import WithText
+
+__all__ = ["Budget", "Suggestions", "WithText", "budget", "suggest"]

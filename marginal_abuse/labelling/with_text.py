@@ -1,0 +1,263 @@
+"""`with_text`: a label model that takes the text as one more rater."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from marginal_abuse.aggregation.base import (
+    Aggregator,
+    LabelModel,
+    agreement_table,
+    hard_labels,
+    overturned,
+)
+from marginal_abuse.aggregation.bayesian import Bayesian, StackedModel
+from marginal_abuse.aggregation.confusion import require_classes
+from marginal_abuse.aggregation.guided import Guided
+from marginal_abuse.aggregation.scale import Scale
+from marginal_abuse.data import Annotations, Source
+from marginal_abuse.data.annotations import Input, has_text, text_inputs
+from marginal_abuse.data.splits import split_units
+from marginal_abuse.encoding import SMALL_ENCODER
+from marginal_abuse.errors import UserError, listed
+from marginal_abuse.labelling.head import Features, Floats, Head, Whitening, cross_fit
+from marginal_abuse.tasks import Task
+
+logger = logging.getLogger(__name__)
+
+FEWEST_TEXTS = 20  # distinct ones; fewer cannot show that the text helps
+_REMEMBERED: dict[tuple[str, str, int], dict[Input, Features]] = {}  # for the latest encoder
+
+
+class WithText(Aggregator):
+    """The votes, who cast them, and what a text model makes of the item.
+
+    1. A linear model on frozen features guesses each item's votes from its text. The model that
+       guesses an item has seen neither that item nor a copy of its text.
+    2. The guess is what is known of the item beforehand, and each vote adds to it by as much as
+       its rater has proved to be worth. See `aggregation.scale`.
+    3. The result is averaged with `Bayesian`'s. If the guesses are no better than chance, it is
+       `Bayesian`'s alone. See `aggregation.guided`.
+
+    Args:
+        encoder: A Hugging Face name or a folder. The default reads English.
+        max_length: The most tokens to read of each text.
+        gold: Items whose class is known, as for `Bayesian`. They keep that class.
+        n_iter: The most steps for each model of the raters.
+    """
+
+    def __init__(
+        self,
+        encoder: str = SMALL_ENCODER,
+        max_length: int = 256,
+        gold: str | dict[str, str] | None = None,
+        n_iter: int = 500,
+    ) -> None:
+        if not isinstance(encoder, str) or not encoder:
+            raise UserError(
+                f"`encoder` must be a Hugging Face name or a folder. It is {encoder!r}."
+            )
+        if not isinstance(max_length, int) or max_length < 8:
+            raise UserError(
+                f"`max_length` must be a whole number of at least 8, not {max_length!r}."
+            )
+        self.encoder, self.max_length = encoder, max_length
+        self.gold, self.n_iter = Bayesian(gold, n_iter).gold, n_iter
+
+    def fit(self, annotations: Annotations) -> "TextAndVotes":
+        inputs, readable = _inputs(annotations)
+        if not readable.any():
+            raise UserError(
+                "with_text needs each item's text, and these labels have none. Name the text "
+                "column with `text`, give a file of texts with `texts`, or use the method bayesian."
+            )
+        if blank := int((~readable).sum()):
+            logger.warning(f"{blank:,} of the items have no text, so only their votes count.")
+        crowd = Bayesian(self.gold, self.n_iter).fit(annotations)
+        units = split_units(annotations.items, Source(context=list(annotations.context)))
+        if len(np.unique(units[readable])) < FEWEST_TEXTS:
+            return TextAndVotes(crowd, [], 0.0, {})
+
+        targets = crowd.with_gold(annotations, annotations.class_shares())[readable]
+        reader = _Reader.trained(self, Task.of(annotations), inputs, targets, units[readable])
+        guided = Guided.fit(annotations, crowd, reader.guess(annotations), units, self.n_iter)
+        return TextAndVotes(crowd, guided.scales, guided.trust, vars(reader))
+
+
+@dataclass(eq=False, repr=False)
+class TextAndVotes(LabelModel):
+    """What `WithText` learnt.
+
+    Attributes:
+        crowd: The model of the votes alone.
+        scales: The models of the votes and the text together.
+        trust: Their weight against `crowd`. It is 0 if the texts do not help.
+        reader: The text model, as plain values.
+    """
+
+    crowd: StackedModel
+    scales: Sequence[Scale]
+    trust: float
+    reader: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self.scales = [Scale(*scale) for scale in self.scales]  # they are stored as lists
+        self.raters = self.crowd.raters
+        self.converged = self.crowd.converged and all(scale.converged for scale in self.scales)
+
+    def predict_proba(self, annotations: Annotations) -> Floats:
+        if not self.trust:
+            return self.crowd.predict_proba(annotations)
+        require_classes(self.crowd.classes, annotations)
+        guided = Guided(self.crowd, self.scales, self.trust)
+        return guided.predict_proba(annotations, self.guesses(annotations))
+
+    def guesses(self, annotations: Annotations) -> Floats:
+        """What the text alone says, as [items, classes]. It is out of fold for the fitted texts."""
+        if not self.reader:
+            raise UserError(f"No text model was trained: that takes {FEWEST_TEXTS} distinct texts.")
+        return _Reader(**self.reader).guess(annotations)
+
+    def rater_table(self, annotations: Annotations) -> pl.DataFrame:
+        """Agreement with the labels, and `weight`: what a vote counts for, where 1 is typical."""
+        if not self.trust:
+            table = self.crowd.rater_table(annotations)
+            return table.with_columns(weight=pl.lit(None, pl.Float64))
+        labels = hard_labels(self.predict_proba(annotations), annotations.ordered)
+        weights = np.mean([scale.habits_of(annotations)[:, 0] for scale in self.scales], axis=0)
+        truth = np.eye(annotations.n_classes)[labels]
+        truth[annotations.votes_per_item() == 1] = 0  # a lone vote mostly decides its own label
+        table = agreement_table(annotations, self.crowd.with_gold(annotations, truth))
+        return table.with_columns(weight=pl.Series(weights))
+
+    def remarks_on(self, annotations: Annotations) -> list[str]:
+        return [self.describe(annotations)] if self.trust else []
+
+    def describe(self, annotations: Annotations) -> str:
+        """How often the vote is overturned, with and without the texts."""
+        changed = overturned(annotations, self.predict_proba(annotations))
+        without = overturned(annotations, self.crowd.predict_proba(annotations))
+        if not changed.any():
+            return "with_text overturns the vote on no item. The texts refine the probabilities."
+        telling = changed & ~without if (changed & ~without).any() else changed
+        return (
+            f"with_text overturns the vote on {changed.sum():,} of {len(changed):,} items "
+            f"({changed.mean():.1%}); weighing the raters without the texts overturns "
+            f"{without.sum():,}. A text model can copy its own bias into the labels, so read some "
+            f"of these items, such as {listed(annotations.items['item'].filter(telling)[:5])}."
+        )
+
+    def review_alarms(self, found: dict[str, str]) -> dict[str, str]:
+        if self.trust:
+            blame = " If the method bayesian raises no such alarm, the text model is the cause."
+            return {
+                kind: message + blame * (kind != "convergence")
+                for kind, message in found.items()
+                if kind != "overlap"  # the text gives every rater something to be compared with
+            }
+        cause = (
+            "The texts predict the votes too poorly to help. Check that each text belongs to its "
+            f"item and that the encoder, {self.reader['encoder']}, reads their language (the "
+            "`encoder` setting names another), or label more items."
+            if self.reader
+            else f"There are fewer than {FEWEST_TEXTS} distinct texts to learn from. Label more."
+        )
+        alarm = f"The labels come from the votes alone, as with the method bayesian. {cause}"
+        return {"text": alarm} | self.crowd.review_alarms(found)
+
+
+@dataclass(eq=False)
+class _Reader:
+    """The text model.
+
+    Attributes:
+        vocabulary: The texts that the encoder `scratch` takes its words from. Empty for any other.
+        weights: With `biases`, a head on the encoder's own features, for new texts.
+        rates: The class rates, which are the guess for an item without a text.
+        known: A hash of each training text.
+        out_of_fold: Their guesses.
+    """
+
+    encoder: str
+    max_length: int
+    vocabulary: list[str]
+    weights: Features
+    biases: Floats
+    rates: Floats
+    known: list[str]
+    out_of_fold: Floats
+
+    @classmethod
+    def trained(
+        cls,
+        settings: WithText,
+        task: Task,
+        inputs: list[Input],
+        targets: Floats,
+        units: NDArray[np.int64],
+    ) -> "_Reader":
+        from marginal_abuse.encoding.pretrained import SCRATCH
+
+        words = {part for each in inputs for part in each} if settings.encoder == SCRATCH else ()
+        encoding = settings.encoder, settings.max_length, sorted(words)
+        features = _features(*encoding, inputs)
+        whitening = Whitening.of(features)
+        fit = cross_fit(task, whitening(features), targets, units)
+        weights = whitening.axes @ fit.head.weights
+        biases = fit.head.biases - whitening.mean @ weights
+        known = [_hash(each) for each in inputs]
+        return cls(*encoding, weights, biases, targets.mean(axis=0), known, fit.out_of_fold)
+
+    def guess(self, annotations: Annotations) -> Floats:
+        inputs, readable = _inputs(annotations)
+        places = {key: place for place, key in enumerate(self.known)}
+        rows = np.array([places.get(_hash(each), -1) for each in inputs], dtype=np.int64)
+        found = self.out_of_fold[rows]
+        if new := [inputs[place] for place in np.flatnonzero(rows < 0)]:
+            head = Head(Task.of(annotations), self.weights, self.biases, 0.0)
+            found[rows < 0] = head(_features(self.encoder, self.max_length, self.vocabulary, new))
+        guesses = np.tile(self.rates, (annotations.n_items, 1))
+        guesses[readable] = found
+        return guesses
+
+
+def _inputs(annotations: Annotations) -> tuple[list[Input], NDArray[np.bool_]]:
+    """What the encoder reads of the items that have a text, and which items those are."""
+    if "text" not in annotations.items.columns:
+        return [], np.zeros(annotations.n_items, dtype=bool)
+    readable = has_text(annotations.items)
+    return text_inputs(annotations.items.filter(readable), annotations.context), readable
+
+
+def _hash(text: Input) -> str:
+    return hashlib.blake2b("\0".join(text).encode(), digest_size=12).hexdigest()
+
+
+def _features(name: str, max_length: int, vocabulary: list[str], inputs: list[Input]) -> Features:
+    """Frozen features. Texts that an earlier question shared are not encoded again."""
+    from marginal_abuse.encoding.encoder import weights_hash
+    from marginal_abuse.encoding.features import TextFeatures, cached_tokens
+    from marginal_abuse.encoding.tokenizer import warn_of_unreadable_texts
+
+    reader = TextFeatures.load(name, max_length, vocabulary)
+    key = weights_hash(reader.encoder), reader.tokenizer.fingerprint, reader.max_length
+    if key not in _REMEMBERED:
+        _REMEMBERED.clear()
+    rows = _REMEMBERED.setdefault(key, {})
+    if new := [each for each in inputs if each not in rows]:
+        tokens = cached_tokens(reader.tokenizer, new, reader.max_length)
+        warn_of_unreadable_texts(reader.tokenizer, tokens, "labelled")
+        for part, cut in (("texts", tokens.truncated), ("contexts", tokens.context_cut)):
+            if cut.any():
+                logger.warning(
+                    f"with_text reads only part of {cut.sum():,} of the {len(new):,} {part}, "
+                    f"because its max_length is {reader.max_length} tokens."
+                )
+        rows.update(zip(new, reader.cached(new), strict=True))
+    return np.stack([rows[each] for each in inputs])

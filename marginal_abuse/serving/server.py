@@ -1,0 +1,182 @@
+"""Run a bundle behind HTTP."""
+
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import threading
+from contextlib import closing
+from importlib.util import find_spec
+from typing import Any, Self
+
+from marginal_abuse.errors import UserError, listed
+from marginal_abuse.serving.scorer import Scorer
+from marginal_abuse.serving.scoring import ready_scorer
+from marginal_abuse.serving.web.limits import Limits
+from marginal_abuse.serving.web.names import ATTRIBUTES, CATEGORIES, Names
+
+logger = logging.getLogger(__name__)
+
+KEY_VARIABLE = "MARGINAL_ABUSE_API_KEY"
+_PACKAGES = ("fastapi", "fastapi_offline", "prometheus_client", "uvicorn")
+_WRITING_SECONDS = 5  # for clients that do not read their last reply
+
+
+class Server:
+    """A server that runs on a thread of this process. Use `serve`.
+
+    Attributes:
+        url: Where it listens, such as `http://127.0.0.1:8000`.
+    """
+
+    def __init__(self, app: Any, listener: socket.socket, timeout: float) -> None:
+        import uvicorn
+
+        from marginal_abuse.serving.web.stopping import GentleServer
+
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        config = uvicorn.Config(
+            app,
+            http="h11",  # it limits the size of the headers
+            loop="asyncio",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,  # an address may hold the key
+            server_header=False,
+            timeout_keep_alive=75,  # longer than load balancers keep an idle connection
+            timeout_graceful_shutdown=int(timeout) + _WRITING_SECONDS,
+        )
+        self._server = GentleServer(config)
+
+        def run() -> None:
+            with closing(app.state.service):
+                self._server.run([listener])
+
+        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread.start()
+
+    def __repr__(self) -> str:
+        return f"<Server at {self.url}{'' if self._thread.is_alive() else ', stopped'}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """Take no more connections, answer the requests that were accepted, and return."""
+        self._server.should_exit = True
+        self._thread.join()
+
+    def wait(self) -> None:
+        """Serve until SIGTERM or Ctrl-C, and then `stop`. A second signal has its usual effect."""
+
+        def begin_to_stop(*_: object) -> None:
+            self._server.should_exit = True
+            restore()
+
+        def restore() -> None:
+            for number, handler in usual.items():
+                signal.signal(number, handler)
+
+        usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            for number in usual:
+                signal.signal(number, begin_to_stop)
+            # Only now, since a supervisor may send its signal as soon as it reads this.
+            logger.info(f"Listening at {self.url}. See /docs there.")
+            while self._thread.is_alive() and not self._server.should_exit:
+                self._thread.join(0.1)
+            if not self._server.should_exit:
+                raise RuntimeError("The server stopped by itself.")
+            logger.info("Stopping, once the requests in flight are answered.")
+            self.stop()
+        finally:
+            restore()
+
+
+def serve(
+    bundle: str | os.PathLike[str] | Scorer,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    categories: Names = None,
+    attributes: Names = None,
+    api_key: str | None = None,
+    limits: Limits = Limits(),  # noqa: B008 (frozen)
+    **scoring: Any,
+) -> Server:
+    """Start a server in the background. Use it in a `with` block, or call its `wait`.
+
+    Args:
+        bundle: The folder that `export` wrote, or a `Scorer` that is loaded already.
+        host: The address to listen on. By default only this machine can connect.
+        port: With 0, any free port, which the result's `url` shows.
+        categories: What `/v1/moderations` answers, as `{category: decision}`. For a model with
+            one question, a list of categories will do.
+        attributes: The same for Perspective's attributes.
+        api_key: What clients must send. The default is `MARGINAL_ABUSE_API_KEY`, if that is set.
+        limits: The most that the server accepts.
+        **scoring: Arguments of `Scorer.load`, such as `threshold` or `backend`.
+    """
+    if not all(map(find_spec, _PACKAGES)):
+        raise UserError("Serving needs more packages: pip install 'marginal-abuse[serve]'")
+    from marginal_abuse.serving.web import moderations, perspective
+    from marginal_abuse.serving.web.app import create_app
+    from marginal_abuse.serving.web.service import Service
+
+    key, scorer = _key(api_key), ready_scorer(bundle, scoring)
+    moderated = CATEGORIES.decisions(scorer.tasks, categories)
+    analysed = ATTRIBUTES.decisions(scorer.tasks, attributes)
+    service, listener = Service(scorer, limits), _listen(host, port)
+    app = create_app(service, moderated, analysed, key)  # last: from here on, it must be closed
+
+    logger.info(f"Scoring with the {scorer.backend} backend.")
+    if obstacle := moderations.obstacle(moderated, scorer.thresholds):
+        logger.warning("%s will refuse requests. %s", moderations.PATH, obstacle)
+    else:
+        logger.info("%s answers %s.", moderations.PATH, CATEGORIES.describe(moderated))
+    logger.info("%s answers %s.", perspective.PATH, ATTRIBUTES.describe(analysed))
+    for naming, given in ((CATEGORIES, categories), (ATTRIBUTES, attributes)):
+        if given is None and (note := naming.left_out(scorer.tasks)):
+            logger.warning("%s", note)
+    if scorer.context:
+        logger.warning(
+            "The model reads %s before each text. /score requires it, but the other two APIs "
+            "score a request that lacks it as a text with no context.",
+            listed(scorer.context),
+        )
+    if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        logger.warning("Anyone who can reach this port can use it. %s sets a key.", KEY_VARIABLE)
+    return Server(app, listener, limits.timeout)
+
+
+def _key(given: str | None) -> str | None:
+    key = os.environ.get(KEY_VARIABLE) if given is None else given
+    if key is None:
+        return None
+    key = key.strip()  # a key that is read from a file ends with a line break
+    if not (key and key.isascii() and key.isprintable()):
+        raise UserError(
+            "The API key must be printable ASCII, and not empty. To serve without a key, unset "
+            f"{KEY_VARIABLE}."
+        )
+    return key
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not host or not 0 <= port < 2**16:  # an empty host would mean every address
+        raise UserError(f"Give a host and a port from 0 to 65535, not {host!r} and {port}.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        raise UserError(
+            f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms
+    return listener

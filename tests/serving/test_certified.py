@@ -1,0 +1,87 @@
+"""The figures that `evaluate` and the model card report are those of the scorer that ships."""
+
+import json
+import shutil
+
+import numpy as np
+import polars as pl
+import pytest
+from transformers import pipeline
+
+from marginal_abuse.evaluation import Predictions, Target, evaluate_run
+from marginal_abuse.evaluation.calibration import Calibrator
+from marginal_abuse.files import read_json, write_json
+from marginal_abuse.serving import Scorer
+from marginal_abuse.shipping import evaluate, export
+
+
+def test_every_backend_is_calibrated_on_its_own_scores(exported):
+    run, bundle = exported
+    validation = Predictions.load(run / "val/predictions.parquet")
+    thresholds = {}
+    for backend in ("torch", "onnx", "int8"):
+        scorer = Scorer.load(bundle, backend=backend)
+        table = scorer.table(validation.table["text"])
+        scores = table["score"].to_numpy()
+        own = Calibrator.fit(validation.labels, scores)(scores)
+        np.testing.assert_allclose(table["probability"], own, atol=2e-5)
+        thresholds[backend] = scorer.threshold
+    assert thresholds["torch"] == thresholds["onnx"] != thresholds["int8"]
+
+
+def test_the_card_gives_the_default_backends_figures(exported, stored):
+    table = stored(exported[0])
+    flags = Scorer.load(exported[1]).flags(table["text"])
+    card = (exported[1] / "README.md").read_text()
+    (row,) = (line for line in card.splitlines() if line.startswith("| Precision at"))
+    assert row.split(" | ")[2] == f"{table['label'].filter(flags).mean():.3f}"
+    assert "the int8 model's own" in card
+
+
+def test_half_precision_predictions_are_made_again(cli, run, exported):
+    wanted = evaluate(run).summary["calibrator"]
+    for command in ("validate", "test"):
+        cli(command, "--ckpt_path", run / "best.ckpt", "--trainer.precision", "bf16-mixed")
+    assert evaluate(run).summary["calibrator"] == pytest.approx(wanted, rel=1e-3)
+    assert len(Predictions.load(run / "val/predictions.parquet")) == len(
+        pl.read_parquet(run / "val/shipped.parquet")
+    )
+
+
+def test_without_a_checkpoint_cut_texts_get_a_caution(run):
+    (run / "best.ckpt").unlink()
+    assert evaluate(run).summary["as_shipped"]
+    (run / "test/shipped.parquet").unlink()
+    found = evaluate(run).summary
+    assert not found["as_shipped"]
+    assert "not scored as a bundle scores them" in found["verdict"]["cautions"][-1]
+
+
+def test_an_evaluation_of_cut_texts_no_longer_certifies(run, tmp_path):
+    for split in ("val", "test"):
+        (run / split / "shipped.parquet").unlink()
+    older = evaluate_run(run, Target(recall=0.5))
+    del older["as_shipped"]
+    older["verdict"] |= {"status": "fit", "headline": "Fit to ship."}
+    write_json(run / "evaluation/evaluation.json", older)
+    bundle = export(run, tmp_path / "bundle")
+    assert (bundle.status, bundle.threshold) == ("unproven", older["threshold"]["value"])
+    assert "Run \\`evaluate\\` again" in (bundle.path / "README.md").read_text()
+
+
+def test_a_run_equals_its_own_bundle_on_long_texts(run, tmp_path):
+    bundle = export(run, tmp_path / "bundle").path
+    other = shutil.copytree(run, tmp_path / "other")
+    (other / "test/shipped.parquet").unlink()
+    for rival in (bundle, other):
+        against = json.dumps(evaluate(run, against=rival).summary["against"])
+        assert '"changed": []' in against
+    assert not (other / "test/shipped.parquet").exists()
+
+
+def test_transformers_cannot_mistake_a_bundle_for_a_classifier(exported):
+    with pytest.raises((OSError, ValueError)):
+        pipeline("text-classification", str(exported[1]))
+    assert {"model.onnx", "encoder.safetensors"} <= {
+        *read_json(exported[1] / "bundle.json")["files"]
+    }

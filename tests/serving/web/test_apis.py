@@ -1,0 +1,252 @@
+"""The three APIs give `score`'s probabilities, to their own official clients."""
+
+import json
+from pathlib import Path
+
+import httplib2
+import openai
+import pytest
+from googleapiclient import discovery
+from googleapiclient.errors import HttpError
+
+from marginal_abuse.errors import UserError
+from marginal_abuse.serving import Scorer, score
+from marginal_abuse.serving.web.names import ATTRIBUTES, CATEGORIES
+from marginal_abuse.tasks import Binary, Classes, Grades
+
+TEXTS = ["you are a fool", "have a good day 🙂", "so rude " * 60, "the the the"]
+POSTS = ["what a day", "", "you", "so good"]
+ANALYZE = "/v1alpha1/comments:analyze"
+
+
+def expected(served, texts=TEXTS, posts=None):
+    posts = posts or [""] * len(texts)
+    rows = [{"text": text, "post": post} for text, post in zip(texts, posts, strict=True)]
+    return score(served.scorer, rows).drop("item")
+
+
+def moderations(served, key="unused"):
+    options = {"max_retries": 0, "http_client": openai.DefaultHttpxClient(trust_env=False)}
+    client = openai.OpenAI(base_url=f"{served.server.url}/v1", api_key=key, **options)
+    return served.stack.enter_context(client).moderations
+
+
+def analyzer(served, key="unused"):
+    client = discovery.build(
+        "commentanalyzer",
+        "v1alpha1",
+        developerKey=key,
+        discoveryServiceUrl=f"{served.server.url}/$discovery/rest?version=v1alpha1",
+        static_discovery=False,
+        cache_discovery=False,
+        http=httplib2.Http(proxy_info=None),
+    )
+    comments = served.stack.enter_context(client).comments()
+    return lambda body: comments.analyze(body=body).execute()
+
+
+def asking(text, *names, **more):
+    return {"comment": {"text": text}, "requestedAttributes": {n: {} for n in names}, **more}
+
+
+def values(analysis):
+    return {name: own["summaryScore"]["value"] for name, own in analysis["attributeScores"].items()}
+
+
+def test_score_gives_the_commands_rows(binary, several):
+    rows = [pytest.approx(row, abs=1e-6) for row in expected(binary).to_dicts()]
+    assert binary.score(*TEXTS).json() == {"results": rows}
+    assert binary.score().json() == {"results": []}
+    rows = [pytest.approx(row, abs=1e-6) for row in expected(several, posts=POSTS).to_dicts()]
+    for contexts in ({"post": POSTS}, [post or None for post in POSTS]):
+        found = several.http.post("/score", json={"texts": TEXTS, "contexts": contexts})
+        assert found.json() == {"results": rows}
+
+
+def test_score_refuses_a_context_that_is_missing_or_not_read(binary, several):
+    assert "lacks 'post'" in several.score("a").json()["detail"]
+    for served, contexts, message in [
+        (binary, ["b"], "trained without context"),
+        (several, ["b", "c"], "has 2 values"),
+        (several, ["b" * 30_000], "context at position 0 has 30,000 characters"),
+    ]:
+        found = served.http.post("/score", json={"texts": ["a"], "contexts": contexts})
+        assert (found.status_code, message in found.json()["detail"]) == (400, True)
+
+
+def test_openais_client_with_one_question(start, released):
+    middle = Scorer.load(released("v1")).probabilities(TEXTS).mean()
+    served = start(scorer=Scorer.load(released("v1"), threshold=middle))
+    client, table = moderations(served), expected(served)
+    results = client.create(input=TEXTS, model="omni-moderation-latest").results
+    assert [r.category_scores.harassment for r in results] == pytest.approx([*table["probability"]])
+    assert [r.categories.harassment for r in results] == [r.flagged for r in results]
+    assert [r.flagged for r in results] == table["flagged"].to_list()
+    assert 0 < table["flagged"].sum() < len(table)
+    assert results[0].category_scores.model_dump(exclude_none=True).keys() == {"harassment"}
+    assert results[0].category_applied_input_types.harassment == ["text"]
+
+    whole = expected(served, ["\n".join(TEXTS[:2])])["probability"].item()
+    for given in ("\n".join(TEXTS[:2]), [{"type": "text", "text": text} for text in TEXTS[:2]]):
+        (result,) = client.create(input=given).results
+        assert result.category_scores.harassment == pytest.approx(whole)
+    with pytest.raises(openai.BadRequestError, match="reads no images") as caught:
+        client.create(input=[{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}])
+    assert (caught.value.type, caught.value.code) == ("invalid_request_error", "unsupported_input")
+
+
+def test_openais_client_with_several_questions(start, several):
+    mapping = {"harassment": "rude", "violence": "severity.at_least_2", "hate": "target.is_person"}
+    served = start("v2", categories=mapping)
+    served.scorer.threshold = {"rude": 1, "severity.at_least_2": None, "target.is_person": 0}
+    with pytest.raises(openai.BadRequestError, match="no threshold for 'violence'"):
+        moderations(served).create(input=TEXTS)
+    served.scorer.threshold = {"severity.at_least_2": 1}
+    table = expected(served, posts=POSTS)
+    results = moderations(served).create(input=TEXTS, extra_body={"contexts": POSTS}).results
+    assert results == moderations(served).create(input=TEXTS, extra_body={"context": POSTS}).results
+    for result, row in zip(results, table.to_dicts(), strict=True):
+        scores = {name: row[f"{own}.probability"] for name, own in mapping.items()}
+        assert result.category_scores.model_dump(exclude_none=True) == pytest.approx(
+            scores, abs=1e-6
+        )
+        own = result.categories
+        assert (own.harassment, own.violence, own.hate, result.flagged) == (
+            False,
+            False,
+            True,
+            True,
+        )
+
+    row = expected(several).row(0, named=True)
+    (result,) = moderations(several).create(input=TEXTS[0]).results
+    assert result.category_scores.model_dump(exclude_none=True) == pytest.approx(
+        {"rude": row["rude.probability"], "severity": row["severity.at_least_1.probability"]}
+    )
+
+
+def test_without_a_threshold_no_text_passes_for_harmless(start):
+    served = start()
+    served.scorer.threshold = None
+    with pytest.raises(openai.BadRequestError, match="no threshold"):
+        moderations(served).create(input="a")
+    assert served.score("a").json()["results"][0]["flagged"] is None
+
+
+def test_googles_client_with_one_question(binary):
+    analyze, probability = analyzer(binary), expected(binary)["probability"][1]
+    found = analyze(
+        asking(TEXTS[1], "TOXICITY", languages=["en"], clientToken="7", doNotStore=True)
+    )
+    own = {"value": pytest.approx(probability), "type": "PROBABILITY"}
+    spans = [{"begin": 0, "end": len(TEXTS[1]) + 1, "score": own}]  # an emoji is two UTF-16 units
+    assert found["attributeScores"] == {"TOXICITY": {"summaryScore": own, "spanScores": spans}}
+    assert (found["languages"], found["clientToken"]) == (["en"], "7")
+
+    for offset, given in ((-1e-3, True), (1e-3, False)):
+        asked = {"requested_attributes": {"TOXICITY": {"scoreThreshold": probability + offset}}}
+        assert ("attributeScores" in analyze({"comment": {"text": TEXTS[1]}, **asked})) == given
+    with pytest.raises(HttpError, match=r"no score for 'THREAT'.*scores 'TOXICITY'"):
+        analyze(asking("a", "TOXICITY", "THREAT"))
+    found = analyze(asking(TEXTS[1], "TOXICITY", "THREAT", dropUnsupportedAttributes=True))
+    assert values(found) == {"TOXICITY": pytest.approx(probability)}
+    for text, kind in (("", "COMMENT_EMPTY"), ("a" * 20_481, "COMMENT_TOO_LONG")):
+        with pytest.raises(HttpError) as caught:
+            analyze(asking(text, "TOXICITY"))
+        assert (caught.value.status_code, caught.value.error_details[0]["errorType"]) == (400, kind)
+
+
+def test_perspective_with_several_questions_and_context(start, several):
+    served = start("v2", attributes={"TOXICITY": "rude", "SEVERE_TOXICITY": "severity.at_least_3"})
+    row = expected(served, TEXTS[:1], ["you\nwhat a day"]).row(0, named=True)
+    context = {"entries": [{"text": "you"}, {"text": "what a day"}]}
+    body = asking(TEXTS[0], "TOXICITY", "SEVERE_TOXICITY", context=context, languages="en")
+    assert values(served.http.post(ANALYZE, json=body).json()) == pytest.approx(
+        {
+            "TOXICITY": row["rude.probability"],
+            "SEVERE_TOXICITY": row["severity.at_least_3.probability"],
+        }
+    )
+    pair = {"article": {"text": "you"}, "parentComment": {"text": "what a day"}}
+    same = served.http.post(ANALYZE, json=body | {"context": {"articleAndParentComment": pair}})
+    assert same.json() == served.http.post(ANALYZE, json=body).json()
+    for unread in ({"entry": []}, context | {"articleAndParentComment": pair}):
+        assert served.http.post(ANALYZE, json=body | {"context": unread}).status_code == 400
+    assert several.http.post(ANALYZE, json=body).json()["error"]["status"] == "INVALID_ARGUMENT"
+    found = several.http.post(ANALYZE, json=asking(TEXTS[0], "RUDE")).json()
+    assert values(found) == {"RUDE": pytest.approx(expected(several)["rude.probability"][0])}
+
+
+def test_each_client_sends_the_key_in_its_own_way(start, monkeypatch):
+    monkeypatch.setenv("MARGINAL_ABUSE_API_KEY", "sesame\n")
+    served = start()
+    assert moderations(served, "sesame").create(input="a").results
+    assert values(analyzer(served, "sesame")(asking("a", "TOXICITY")))
+    assert served.http.get("/metrics", headers={"x-goog-api-key": "sesame"}).status_code == 200
+    with pytest.raises(openai.AuthenticationError):
+        moderations(served, "sesam").create(input="a")
+    with pytest.raises(HttpError, match="401"):
+        analyzer(served, "sésame")(asking("a", "TOXICITY"))
+    statuses = {"/metrics": 401, "/score": 401, "/healthz": 200, "/docs": 200}
+    assert {path: served.http.get(path).status_code for path in statuses} == statuses
+    assert served.http.head("/healthz").status_code == 200
+
+
+def test_the_api_page_is_self_contained_and_its_examples_run(several):
+    assert "http" not in several.http.get("/docs").text
+    document = several.http.get("/openapi.json").json()
+    posts = {path: own["post"] for path, own in document["paths"].items() if "post" in own}
+    assert posts.keys() == {"/score", "/v1/moderations", ANALYZE}
+    for path, route in posts.items():
+        (example,) = route["requestBody"]["content"]["application/json"]["schema"]["examples"]
+        shown = route["responses"]["200"]["content"]["application/json"]["example"]
+        assert several.http.post(path, json=example).json().keys() == shown.keys()
+    assert '"target.predicted": {"type": "string"}' in json.dumps(posts["/score"])
+
+
+@pytest.mark.parametrize(
+    ("tasks", "categories", "attributes"),
+    [
+        ({"insult": Binary()}, {"harassment": "insult"}, {"TOXICITY": "insult"}),
+        ({"": Grades(("0", "1", "2"))}, {"harassment": "at_least_1"}, {"TOXICITY": "at_least_1"}),
+        ({"": Classes(("fine", "hate", "spam"))}, {}, {}),
+        (
+            {"Self harm": Binary(), "threat": Binary(), "topic": Classes(("a", "b", "c"))},
+            {"self-harm": "Self harm", "threat": "threat"},
+            {"SELF_HARM": "Self harm", "THREAT": "threat"},
+        ),
+    ],
+)
+def test_default_names(tasks, categories, attributes):
+    assert CATEGORIES.decisions(tasks, None) == categories
+    assert ATTRIBUTES.decisions(tasks, None) == attributes
+
+
+def test_a_question_that_the_default_names_leave_out_is_named():
+    tasks = {"threat": Binary(), "topic": Classes(("a", "b", "c"))}
+    assert "'topic'" in CATEGORIES.left_out(tasks)
+    assert "'{TOXICITY: topic.is_c}'" in ATTRIBUTES.left_out(tasks)
+    assert CATEGORIES.left_out(tasks | {"topic": Binary()}) is None
+
+
+def test_chosen_names():
+    lone, two = {"": Binary()}, {"a": Binary(), "b": Grades(("0", "1", "2"))}
+    assert CATEGORIES.decisions(lone, ["hate", "sexual"]) == {"hate": "", "sexual": ""}
+    assert CATEGORIES.decisions(two, {"hate": "b"}) == {"hate": "b.at_least_1"}
+    for tasks, given, message in [
+        (lone, {"hate": "slur"}, "give a list"),
+        (two, ["hate"], "Say which"),
+        (two, {"a": "hate"}, "put one of 'a', 'b.at_least_1'"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            CATEGORIES.decisions(tasks, given)
+
+
+def test_the_example_in_the_docs(released, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[3] / "docs/serving.md").read_text()
+    (tmp_path / "bundle").symlink_to(released("v1"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    exec(page.split("```python")[1].split("```")[0], {})
+    row = Scorer.load("bundle").table(["You are a fool."]).row(0, named=True)
+    assert capsys.readouterr().out == f"{row['flagged']} {row['probability']}\n"
