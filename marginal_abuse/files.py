@@ -9,7 +9,7 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -79,17 +79,19 @@ def remove_partials(path: Path) -> None:
 
 
 def refuse_overwriting(
-    inputs: Iterable[object], outputs: Iterable[str | os.PathLike[str] | None]
+    inputs: Sequence[Path], outputs: Iterable[str | os.PathLike[str] | None]
 ) -> None:
-    """Refuse an output that is also an input or another output. An input may be no path at all."""
-    taken = {Path(path).resolve() for path in inputs if isinstance(path, str | os.PathLike)}
-    for out in filter(None, outputs):
-        if Path(out).resolve() in taken:
+    """Refuse an output that is another output, or one of these existing files under any name."""
+    taken = set()
+    for out in map(Path, filter(None, outputs)):
+        if out.is_file() and any(map(out.samefile, inputs)):
             raise UserError(
-                f"{out} is already an input or output of this command, which would overwrite its "
-                "input or lose a result. Choose another name."
+                f"This command reads {out}, so writing there would overwrite its input. Choose "
+                "another name or folder for the output."
             )
-        taken.add(Path(out).resolve())
+        if out.resolve() in taken:
+            raise UserError(f"Two outputs are both named {out}. Choose another name for one.")
+        taken.add(out.resolve())
 
 
 def file_names(folder: Path) -> list[str]:

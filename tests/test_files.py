@@ -65,6 +65,48 @@ def test_a_folder_in_the_way_of_a_result_is_kept(tmp_path):
     assert content(tmp_path) == before
 
 
+INPUTS = {
+    "votes.csv": "item,rater,label\n1,a,1\n1,b,0\n2,a,1\n2,b,1\n3,a,0\n3,b,0\n",
+    "raters.csv": "rater,age\na,20\nb,30\n",
+    "changed.csv": "item,label\n1,1\n",
+    "lists/next.csv": "item,kind,text\n4,test,hello\n",
+}
+INPUTS |= dict.fromkeys(["labels/raters.csv", "splits/train/a.csv"], INPUTS["votes.csv"])
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "aggregate votes.csv --backgrounds raters.csv --rater_table raters.csv",
+        "aggregate votes.csv --method bayesian --gold changed.csv --out changed.csv",
+        "aggregate labels --out labels/raters.csv",
+        "aggregate splits --out splits/train/a.csv",
+        "aggregate ~/votes.csv --out labels/../votes.csv",
+        "audit labels --out labels",
+        "suggest votes.csv --n 5 --suggestions lists/next.csv --out lists/next.csv",
+        "suggest votes.csv --n 5 --suggestions lists --out lists/next.csv",
+        "suggest votes.csv --n 5 --unlabelled lists --out lists/next.csv",
+        "evaluate run --gold changed.csv --out .",
+        "evaluate votes.csv --scores changed.csv --out .",
+    ],
+)
+def test_no_command_writes_over_a_file_that_it_reads(cli, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    fill(tmp_path, INPUTS)
+    result = cli(*command.split())
+    assert (result.status, content(tmp_path)) == (2, INPUTS)
+    assert "would overwrite its input" in result.err
+
+
+@pytest.mark.parametrize("data", ["splits", "simulated"])
+def test_an_earlier_result_that_is_not_read_is_replaced(cli, tmp_path, monkeypatch, data):
+    monkeypatch.chdir(tmp_path)
+    fill(tmp_path, INPUTS | {f"{data}/labels.csv": "earlier"})
+    assert cli("aggregate", data, "--out", f"{data}/labels.csv").status == 0
+    assert ",label,n_votes," in Path(data, "labels.csv").read_text()
+
+
 def test_an_interrupted_audit_changes_nothing(cli, tmp_path, monkeypatch):
     def interrupt(*args, **kwargs):
         raise KeyboardInterrupt

@@ -14,6 +14,7 @@ from marginal_abuse.aggregation.base import hard_labels, rates_table
 from marginal_abuse.aggregation.run import Aggregation, aggregate, get_aggregator
 from marginal_abuse.data import Annotations, Questions, Source, load_questions
 from marginal_abuse.data.annotations import ReadReport
+from marginal_abuse.data.tables import input_files
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting
 from marginal_abuse.tables import write_table
@@ -110,7 +111,7 @@ def aggregate_votes(
     # A data config's gold is no mistake for the other methods.
     if gold is None and method in ("bayesian", "with_text"):
         gold = source.gold
-    refuse_overwriting([source.path, source.texts, gold], [out, rater_table])
+    refuse_overwriting(input_files(source, gold), [out, rater_table])
 
     def build(prior: Any, gold: Any) -> Any:
         given = {"prior": prior, "gold": gold}

@@ -25,6 +25,7 @@ from marginal_abuse.audit.verdicts import VERDICTS, is_flagged
 from marginal_abuse.data import Annotations, Questions, Source, assign_splits, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
 from marginal_abuse.data.splits import own_group, split_units
+from marginal_abuse.data.tables import input_files
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
 from marginal_abuse.reports.audit import write_audit_page
@@ -104,10 +105,7 @@ def audit(
         raise UserError(
             f"`epsilon` is {epsilon:g}. It must be at least 0 and below 1, such as 0.1."
         )
-    refuse_overwriting(
-        [source.path, source.texts, source.gold, source.backgrounds],
-        [Path(out, name) for name in FILES] if out else [],
-    )
+    refuse_overwriting(input_files(source), [Path(out, name) for name in FILES] if out else [])
     votes = load_questions(annotations, **source_fields)
     if not votes.n_votes:
         raise UserError("There are no votes to audit.")

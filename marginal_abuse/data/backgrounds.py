@@ -4,11 +4,9 @@ A table of backgrounds has the column `rater`, and then one column of strings or
 """
 
 import logging
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +17,7 @@ from marginal_abuse.data import columns
 from marginal_abuse.data.marks import BOOKKEEPING
 from marginal_abuse.data.questions import Questions
 from marginal_abuse.data.source import Source
-from marginal_abuse.data.tables import naming, read_table
+from marginal_abuse.data.tables import is_missing, naming, read_table
 from marginal_abuse.data.tables.cells import AND, trimmed
 from marginal_abuse.errors import UserError, listed
 
@@ -66,7 +64,7 @@ def backgrounds_among_items(questions: Questions) -> list[str]:
 
 def with_backgrounds(questions: Questions, source: Source) -> Questions:
     """Join the file that `source` names. Its columns replace the label file's of the same name."""
-    if _is_missing(source.backgrounds):  # it may be deleted for privacy, and training needs none
+    if is_missing(source.backgrounds):  # it may be deleted for privacy, and training needs none
         logger.warning(f"There is no file {source.backgrounds}, so its backgrounds are left out.")
     elif source.backgrounds is not None:
         raters = sorted({rater for own in questions.votes.values() for rater in own.raters})
@@ -90,7 +88,7 @@ def chosen_backgrounds(
     questions: Questions | None, source: Source, names: str | Sequence[str]
 ) -> pl.DataFrame:
     """`rater` and the columns that the user named. With no `questions`, only the file is read."""
-    if _is_missing(source.backgrounds):
+    if is_missing(source.backgrounds):
         raise UserError(f"There is no file {source.backgrounds}, which `backgrounds` names.")
     table = _read(source, None) if questions is None else questions.backgrounds
     table = pl.DataFrame(schema={"rater": pl.String}) if table is None else table
@@ -104,11 +102,6 @@ def chosen_backgrounds(
             "also give a file with a row for each rater as --backgrounds."
         )
     return table[["rater", *dict.fromkeys(name for [name] in found.values())]]
-
-
-def _is_missing(given: Any) -> bool:
-    forms = filter(None, (given, given.rpartition("#")[0])) if isinstance(given, str) else None
-    return forms is not None and not any(os.path.exists(Path(f).expanduser()) for f in forms)  # noqa: PTH110
 
 
 def _read(source: Source, raters: list[str] | None) -> pl.DataFrame:

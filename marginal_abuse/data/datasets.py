@@ -31,6 +31,10 @@ _CATALOGUE = yaml.load(Path(__file__).with_suffix(".yaml").read_bytes(), yaml.Ba
 DATA_SETS = {name: DataSet(**entry) for name, entry in _CATALOGUE.items()}
 
 
+def is_simulated(path: str | None) -> bool:
+    return path is not None and path.partition(":")[0] == "simulated"
+
+
 def fetch(source: Source) -> Source:
     """Make sure that a named set is in the cache, and return the `Source` that reads it."""
     name = str(source.path)

@@ -16,7 +16,7 @@ from marginal_abuse.data.annotations import Annotations
 from marginal_abuse.data.asking import asked, picked
 from marginal_abuse.data.backgrounds import with_backgrounds
 from marginal_abuse.data.columns import ITEM, SPLIT, TEXT
-from marginal_abuse.data.datasets import DATA_SETS, fetch, germs_records
+from marginal_abuse.data.datasets import DATA_SETS, fetch, germs_records, is_simulated
 from marginal_abuse.data.gold import with_gold
 from marginal_abuse.data.intake import take_in
 from marginal_abuse.data.items import context_columns, item_table, with_splits
@@ -27,6 +27,7 @@ from marginal_abuse.data.questions import Questions
 from marginal_abuse.data.reading import about, log_columns, read_answers, read_tables
 from marginal_abuse.data.simulation import simulate_named
 from marginal_abuse.data.source import Source, label_values
+from marginal_abuse.data.tables import is_missing
 from marginal_abuse.data.tables.cells import trimmed
 from marginal_abuse.data.tables.files import FILE_TYPES, naming
 from marginal_abuse.errors import UserError, listed, silenced
@@ -161,10 +162,6 @@ def _named(rows: pl.DataFrame, names: Sequence[str]) -> list[pl.Series]:
     return [rows[matches[0]].alias(name) for name, matches in found.items() if matches]
 
 
-def is_simulated(path: str | None) -> bool:
-    return path is not None and path.partition(":")[0] == "simulated"
-
-
 def _resolve(given: Any, fields: dict[str, Any]) -> tuple[Source, Any]:
     """The full `Source`, and the path or the object that holds the data."""
     source = Source.of(given, **fields)
@@ -184,10 +181,7 @@ def _resolve(given: Any, fields: dict[str, Any]) -> tuple[Source, Any]:
         if name == "germs":
             return source, germs_records(Path(str(source.path)))
     for path in filter(None, (source.path, source.texts)):
-        # Unlike Path.exists, this does not raise for a name that is too long or not permitted.
-        names = filter(None, (path, path.rpartition("#")[0]))
-        exists = any(os.path.exists(Path(name).expanduser()) for name in names)  # noqa: PTH110
-        if not (exists or path == "-" or is_simulated(path)):
+        if is_missing(path) and not (path == "-" or is_simulated(path)):
             sets = f" The named data sets are {listed([*DATA_SETS, 'simulated'])}."
             raise UserError(f"There is no file or folder {path}.{sets * (not Path(path).suffix)}")
     return source, given if is_object else source.path

@@ -15,6 +15,7 @@ from marginal_abuse.presets import locate
 REPEATS = ("merge", "last", "error")
 RATER_SCOPES = ("file", "column", "all")
 MAPPING = ("positive", "negative", "grades", "options")  # these decide a question's kind
+SIDE_FILES = ("texts", "gold", "suggestions", "backgrounds")  # what `path` may come with
 _OF_A_QUESTION = ("name", "label", "skip", *MAPPING)
 
 # YAML turns `[yes]` into a boolean and `[-1]` into a number before a Source sees them.
@@ -99,7 +100,7 @@ class Source:
     backgrounds: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("path", "texts", "gold", "suggestions", "backgrounds"):
+        for name in ("path", *SIDE_FILES):
             if isinstance(value := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(value))
         for name in (*MAPPING, "skip", "context"):
@@ -141,6 +142,11 @@ class Source:
     def by_file(self) -> bool:
         """Whether files tell raters apart."""
         return "file" in (self.rater, self.rater_scope)
+
+    @property
+    def side_files(self) -> list[str]:
+        """The paths that it names beside the votes' own. A frame in a path's place is left out."""
+        return [path for name in SIDE_FILES if isinstance(path := getattr(self, name), str)]
 
     @classmethod
     def of(cls, given: Any = None, **changes: Any) -> "Source":

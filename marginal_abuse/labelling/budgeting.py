@@ -15,6 +15,7 @@ from marginal_abuse.data.annotations import has_text
 from marginal_abuse.data.marks import NEW
 from marginal_abuse.data.placing import first_votes, marked
 from marginal_abuse.data.splits import item_units
+from marginal_abuse.data.tables import input_files
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
@@ -84,7 +85,7 @@ def budget(
     if seed < 0 or not (draws is None or 2 <= draws <= _MOST_DRAWS):
         raise UserError(f"`draws` must be from 2 to {_MOST_DRAWS}, and `seed` 0 or more.")
     if out is not None:
-        refuse_overwriting([source.path, source.texts], [Path(out, name) for name in _FILES])
+        refuse_overwriting(input_files(source), [Path(out, name) for name in _FILES])
         if Path(out).is_file():
             raise UserError(f"{out} is a file. `out` is the folder to write the report in.")
     questions = _fair_sample(load_questions(labels, **fields))

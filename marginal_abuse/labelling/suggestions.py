@@ -17,6 +17,7 @@ from marginal_abuse.data.columns import named_column
 from marginal_abuse.data.loading import stream_unlabelled
 from marginal_abuse.data.marks import AGAIN, NEW, TEST
 from marginal_abuse.data.splits import item_units, own_group
+from marginal_abuse.data.tables import input_files
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting, write_json
@@ -84,7 +85,7 @@ def suggest(
     """
     source = Source.of(labels, **fields)
     _check(n, test_share, sample, run and encoder, out)
-    refuse_overwriting([source.path, source.texts, source.gold, Source.of(unlabelled).path], [out])
+    refuse_overwriting(input_files(source, Source.of(unlabelled).path), [out])
     adviser = trained_adviser(run) if run else None
     if adviser and adviser.context and not source.context:
         fields = fields | {"context": list(adviser.context)}

@@ -10,8 +10,10 @@ from typing import Any
 import polars as pl
 
 from marginal_abuse.data.loading import stream_texts
-from marginal_abuse.data.source import label_values
+from marginal_abuse.data.source import Source, label_values
+from marginal_abuse.data.tables import input_files
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.files import refuse_overwriting
 from marginal_abuse.serving.scorer import Scorer
 from marginal_abuse.tables import write_tables
 from marginal_abuse.tasks import dotted
@@ -51,9 +53,7 @@ def score(
         `item` and the columns of `Scorer.table`, or None if they went to `out`.
     """
     target = None if out in (None, "-") else Path(str(out))
-    is_file = isinstance(data, str | os.PathLike) and Path(data).is_file()
-    if is_file and target and target.is_file() and target.samefile(data):
-        raise UserError(f"--out would replace the texts in {data}. Name another file.")
+    refuse_overwriting(input_files(Source.of(data)), [target])
     scorer = ready_scorer(bundle, scoring)
     columns = label_values(context) or scorer.context
     if len(columns) != len(scorer.context):

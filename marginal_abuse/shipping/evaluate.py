@@ -11,6 +11,7 @@ import polars as pl
 
 from marginal_abuse.data import Annotations, Questions, Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds, with_backgrounds
+from marginal_abuse.data.tables import input_files
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation import summary
 from marginal_abuse.evaluation.experts import add_gold
@@ -19,7 +20,7 @@ from marginal_abuse.evaluation.outside import ScoredLabels
 from marginal_abuse.evaluation.run import digests, load_run
 from marginal_abuse.evaluation.score_files import ScoreTable
 from marginal_abuse.evaluation.target import Target
-from marginal_abuse.files import replacing_files, write_json
+from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
 from marginal_abuse.reports.evaluation import CHANGED, REPORT, summary_lines, write_evaluation_page
 from marginal_abuse.runs import EVALUATION, RunFolder
 from marginal_abuse.shipping.predictions import complete_predictions, complete_shipped
@@ -105,11 +106,12 @@ def evaluate(
     if scores is None:
         file, run = source_fields.pop("backgrounds", None), RunFolder.of(run)
         _refuse_source_fields(source_fields)
+        folder = Path(out or run.evaluation.parent)
+        _keep_inputs(folder, Source(), file, gold, against)
         if (rater_groups or file is not None) and run.path.is_dir():
             options["backgrounds"] = run_backgrounds(run, rater_groups, file)
         found = _of_run(run, Path(hatecheck) if hatecheck else None, against, gold, options)
         name, checkpoint = run.path.resolve().name, run.best if run.best.is_file() else None
-        folder = Path(out or run.evaluation.parent)
         if (
             checkpoint
             and target != Target()
@@ -121,7 +123,8 @@ def evaluate(
         return _write(found, folder, name, checkpoint)
     if hatecheck:
         raise UserError("--hatecheck is for a run's predictions, and cannot go with --scores.")
-    source = Source.of(run, **source_fields)
+    source, folder = Source.of(run, **source_fields), Path(out or SCORES_FOLDER)
+    _keep_inputs(folder, source, scores, gold, against)
     if isinstance(run, Annotations | Questions):
         labels = with_backgrounds(Questions.of(run), source)
     else:
@@ -129,7 +132,12 @@ def evaluate(
     options["backgrounds"] = chosen_backgrounds(labels, source, rater_groups)
     table = ScoreTable.read(scores, labels.first.context)
     found = _of_scores(ScoredLabels.of(table, labels, source, gold), table.name, against, options)
-    return _write(found, Path(out or SCORES_FOLDER), table.name, None)
+    return _write(found, folder, table.name, None)
+
+
+def _keep_inputs(folder: Path, source: Source, *others: Any) -> None:
+    """Refuse to write over an input, such as a changed.csv to which experts added their labels."""
+    refuse_overwriting(input_files(source, *others), [folder / n for n in (EVALUATION, CHANGED)])
 
 
 def _refuse_source_fields(fields: dict[str, Any]) -> None:

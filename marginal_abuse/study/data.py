@@ -1,7 +1,6 @@
 """A study's data sets, with the items that each run is validated and tested on."""
 
 import logging
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +11,7 @@ import polars as pl
 
 from marginal_abuse.data import Questions, Source, assign_splits, load_questions
 from marginal_abuse.data.splits import holds_gold_out, keeps_own_splits, unit_names
+from marginal_abuse.data.tables import input_files
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.evaluation.tabulate import prediction_table
@@ -195,7 +195,4 @@ def _division(split: Questions, source: Source, fold: int | None = None) -> Divi
 
 
 def _stamp(source: Source) -> list[tuple[int, int]]:
-    names = (source.path, source.texts, source.items, source.suggestions, source.gold)
-    paths = [Path(name) for name in names if name and os.path.exists(name)]  # noqa: PTH110
-    files = sorted(file for path in paths for file in (path, *path.glob("*")) if file.is_file())
-    return [(found.st_size, found.st_mtime_ns) for found in map(Path.stat, files)]
+    return [(found.st_size, found.st_mtime_ns) for found in map(Path.stat, input_files(source))]

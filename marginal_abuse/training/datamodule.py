@@ -22,7 +22,7 @@ from marginal_abuse.data import (
     assign_splits,
     load_questions,
 )
-from marginal_abuse.data.source import label_values
+from marginal_abuse.data.source import SIDE_FILES, label_values
 from marginal_abuse.data.splits import keeps_own_splits, unit_names
 from marginal_abuse.encoding.encoder import Encoder
 from marginal_abuse.encoding.features import TextFeatures, cached_tokens
@@ -46,7 +46,7 @@ from marginal_abuse.training.teaching import Teacher
 
 logger = logging.getLogger(__name__)
 
-_PATHS = {"path", "texts", "gold", "suggestions", "backgrounds", "teacher", "unlabelled"}
+_PATHS = {"path", *SIDE_FILES, "teacher", "unlabelled"}
 
 
 class RaterDataModule(LightningDataModule):

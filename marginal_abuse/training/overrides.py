@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from marginal_abuse.aggregation import MajorityVote, get_aggregator
-from marginal_abuse.data.source import MAPPING, label_values, question_list
+from marginal_abuse.data.source import MAPPING, SIDE_FILES, label_values, question_list
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.models import Classifier
 from marginal_abuse.models.checkpoint import DATA_SETTINGS, KEY, plain_values
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _LABEL_LISTS = [f"--data.source.{name}" for name in (*MAPPING, "skip", "context")]
 _LABEL_LISTS.append("--data.exclude_raters")
-_OF_ONE_FILE = ("texts", "encoding", "suggestions", "gold", "backgrounds")
+_OF_ONE_FILE = ("encoding", *SIDE_FILES)
 _FIXED_BY_TRAINING = [
     ("model", "readout"),
     ("model", "frozen"),

@@ -14,7 +14,7 @@ import polars as pl
 
 from marginal_abuse.data import Source, load_texts, storable
 from marginal_abuse.data.backgrounds import backgrounds_among_items
-from marginal_abuse.data.loading import is_simulated
+from marginal_abuse.data.datasets import is_simulated
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.metrics import compute_metrics
 from marginal_abuse.evaluation.predictions import Predictions

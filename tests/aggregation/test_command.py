@@ -93,8 +93,8 @@ def test_bad_gold_file(cli, gold, cause):
         ("--method bayesian --settings.n_iter many", "`n_iter` must be"),
         ("--method bayesian --settings.gold 3", "`gold` must be"),
         ("--method bayesian --gold absent.csv", "absent.csv"),
-        ("--out votes.csv", "already an input"),
-        ("--out a.csv --rater_table a.csv", "already an input or output"),
+        ("--out votes.csv", "overwrite its input"),
+        ("--out a.csv --rater_table a.csv", "both named a.csv"),
     ],
 )
 def test_mistakes_are_named(cli, args, cause):

@@ -107,7 +107,8 @@ def test_no_file_is_lost(cli, bundle, tmp_path):
     (path := tmp_path / "texts.csv").write_text(content)
     (out := tmp_path / "scores.csv").write_text("earlier")
     assert "Line 5,002" in cli("score", bundle, path, "--out", out).err
-    assert "would replace the texts" in cli("score", bundle, path, "--out", path).err
+    for texts in (path, tmp_path):
+        assert "overwrite its input" in cli("score", bundle, texts, "--out", path).err
     assert (path.read_text(), out.read_text()) == (content, "earlier")
 
 

@@ -7,10 +7,10 @@ import polars as pl
 from marginal_abuse.data.columns import only_column, usual_columns
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.tables.cells import Size, flatten, to_table
-from marginal_abuse.data.tables.files import naming, read_batches
+from marginal_abuse.data.tables.files import input_files, is_missing, naming, read_batches
 from marginal_abuse.errors import UserError, listed
 
-__all__ = ["item_column", "naming", "read_table"]
+__all__ = ["input_files", "is_missing", "item_column", "naming", "read_table"]
 
 
 def read_table(given: Any, encoding: str | None = None) -> pl.DataFrame:

@@ -18,6 +18,7 @@ import polars as pl
 
 from marginal_abuse.data import limits
 from marginal_abuse.data.columns import split_named
+from marginal_abuse.data.datasets import DATA_SETS, is_simulated
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.tables.cells import Rows
 from marginal_abuse.data.tables.decoding import text_blocks
@@ -59,15 +60,28 @@ def read_batches(given: Any, source: Source) -> Iterator[Part]:
             yield from _read(io.BufferedReader(stream), "Standard input", None, source)
     else:
         with naming(given):
-            path, sheet = Path(given).expanduser(), None
-            if not path.exists() and "#" in path.name:
-                name, _, sheet = path.name.rpartition("#")
-                path = path.with_name(name)
+            path, sheet = _path_and_sheet(given)
             found = _data_files(_listing(path, source), source) if path.is_dir() else {path: None}
         for each, split in found.items():
             name = os.fspath(given if each == path else each)
             with naming(name), Path(each).open("rb") as file:
                 yield from _read(file, name, split, source, sheet)
+
+
+def is_missing(given: Any) -> bool:
+    """Whether this is a path with nothing at it. Unlike `Path.exists`, it never raises."""
+    return isinstance(given, str | os.PathLike) and not os.path.exists(_path_and_sheet(given)[0])  # noqa: PTH110
+
+
+def input_files(source: Source, *others: Any) -> list[Path]:
+    """The user's files that are read for a source, and for any of `others` that are paths."""
+    is_a_name = source.path in DATA_SETS or is_simulated(source.path)
+    files: list[PurePath] = []
+    for given in (None if is_a_name else source.path, *source.side_files, *others):
+        if isinstance(given, str | os.PathLike) and not is_missing(given):
+            path, _ = _path_and_sheet(given)
+            files += _chosen(_listing(path, source), source)[0] if path.is_dir() else [path]
+    return [*map(Path, files)]
 
 
 @contextmanager
@@ -82,32 +96,48 @@ def naming(what: object) -> Iterator[None]:
         raise UserError(f"{what}: Cannot read it: {reason}.") from error
 
 
+def _path_and_sheet(given: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """`book.xlsx#Votes` names a sheet, unless a file has that whole name."""
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's raises for `~$book.xlsx`)
+    name, _, sheet = path.name.rpartition("#")
+    return (path.parent / name, sheet) if name and not os.path.exists(path) else (path, None)  # noqa: PTH110
+
+
 def _listing(folder: Path, source: Source) -> dict[PurePath, str]:
     """The files in a folder and its split folders, each with its name from there."""
     folders = [folder, *(part for part in folder.glob("*/") if split_named(part.name))]
     files = sorted(file for part in folders for file in part.glob("*") if file.is_file())
-    named = (source.texts, source.suggestions, source.backgrounds)
-    others = [Path(name).resolve() for name in named if isinstance(name, str)]
+    apart = {*source.side_files} - {source.gold}  # an expert may be one of the raters too
+    others = [_path_and_sheet(given)[0].resolve() for given in apart]
     return {file: str(file.relative_to(folder)) for file in files if file.resolve() not in others}
 
 
 def _data_files(names: dict[PurePath, str], source: Source) -> dict[PurePath, str | None]:
-    """The files to read, with their splits. Where no name says a split, the files are batches."""
+    """The files to read, with their splits. The user is told of any that are passed over."""
+    files, unread = _chosen(names, source)
+    if not files:
+        raise UserError("There is no CSV, TSV, JSON, Parquet or workbook file in it.")
+    if unread:
+        logger.warning(
+            "These files are not read, because their names do not say train, val or test, as the "
+            f"others' do: {listed(unread)}."
+        )
+    return files
+
+
+def _chosen(
+    names: dict[PurePath, str], source: Source
+) -> tuple[dict[PurePath, str | None], list[str]]:
+    """The data files to read, and the others' names. Where no name says a split, all are read."""
     files = {
         file: split_named(name) for file, name in names.items() if _DATA_FILE.fullmatch(file.name)
     }
-    if not files:
-        raise UserError("There is no CSV, TSV, JSON, Parquet or workbook file in it.")
     others = [file.name for file in files if not files[file]]
     if others and source.by_file:  # a rater may be called Val or Dev
-        return dict.fromkeys(files)
-    if others and any(files.values()):
-        logger.warning(
-            "These files are not read, because their names do not say train, val or test, as the "
-            f"others' do: {listed(others)}."
-        )
-        return {file: split for file, split in files.items() if split}
-    return files
+        return dict.fromkeys(files), []
+    if any(files.values()):
+        return {file: split for file, split in files.items() if split}, others
+    return files, []
 
 
 def _read(
