@@ -182,8 +182,8 @@ class Earlier:
         head = f"The head for {listed([new.question])}" if new.question else "The head"
         if whole and old and new.n_heads > 1:
             known = int(np.isin(new.crowd.raters, old.crowd.raters).sum())
-            rest = f" {new.n_heads - known:,} new raters start as the average rater."
-            rest *= new.n_heads > known
+            added = new.n_heads - known
+            rest = f" Each new rater ({added:,} in all) starts as the average rater." * (added > 0)
             logger.info(f"{head} keeps what it learnt about {known:,} known raters.{rest}")
         elif mean and not whole and new.n_heads > 1:
             why = "It was trained by another method" if old else "A bundle names no raters"

@@ -148,7 +148,7 @@ def test_a_warm_start_resumes_and_refuses_another_encoder(cli, labels, earlier, 
     command = ["fit", "--data.source.path", path, "--model.warm_start", earlier.path]
     command += ["--trainer.devices=1", "--trainer.default_root_dir", tmp_path / "run", "--resume"]
     assert "keeps the encoder" in cli(*command, "--model.encoder=other").err
-    assert "4 known raters. 1 new" in cli(*command, "--trainer.max_epochs=1").err
+    assert "4 known raters. Each new rater (1 in" in cli(*command, "--trainer.max_epochs=1").err
     result = cli(*command, "--trainer.max_epochs=2")
     assert result.status == 0, result.err
     assert "there is no" in cli(*command, "--model.warm_start", tmp_path / "none").err
