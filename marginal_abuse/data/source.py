@@ -143,11 +143,6 @@ class Source:
         """Whether files tell raters apart."""
         return "file" in (self.rater, self.rater_scope)
 
-    @property
-    def side_files(self) -> list[str]:
-        """The paths that it names beside the votes' own. A frame in a path's place is left out."""
-        return [path for name in SIDE_FILES if isinstance(path := getattr(self, name), str)]
-
     @classmethod
     def of(cls, given: Any = None, **changes: Any) -> "Source":
         """The source that a `Source`, a path, a set's name or a data config stands for.

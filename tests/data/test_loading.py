@@ -223,3 +223,11 @@ def test_a_wide_sheet_with_spaced_headers_and_totals(write):
 def test_texts_that_differ_only_in_spaces_are_one_text(write):
     path = write("item,rater,label,text\na,r,1,x\u00a0y\na,s,1,x y\n")
     assert load(path).items["text"].to_list() == ["x y"]
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_a_folders_table_of_texts_is_no_votes_when_it_is_the_gold_too(tmp_path, as_frame):
+    (tmp_path / "votes.csv").write_text("item,rater,label\n1,a,1\n1,b,0\n2,a,0\n2,b,0\n")
+    (items := tmp_path / "items.csv").write_text("item,text,label\n1,you fool,1\n2,hello,0\n")
+    votes = load(tmp_path, texts=items, gold=pl.read_csv(items) if as_frame else items)
+    assert (votes.n_votes, votes.items["text"].to_list()) == (4, ["you fool", "hello"])

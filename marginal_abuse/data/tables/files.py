@@ -19,7 +19,7 @@ import polars as pl
 from marginal_abuse.data import limits
 from marginal_abuse.data.columns import split_named
 from marginal_abuse.data.datasets import DATA_SETS, is_simulated
-from marginal_abuse.data.source import Source
+from marginal_abuse.data.source import SIDE_FILES, Source
 from marginal_abuse.data.tables.cells import Rows
 from marginal_abuse.data.tables.decoding import text_blocks
 from marginal_abuse.data.tables.delimited import read_delimited
@@ -76,8 +76,9 @@ def is_missing(given: Any) -> bool:
 def input_files(source: Source, *others: Any) -> list[Path]:
     """The user's files that are read for a source, and for any of `others` that are paths."""
     is_a_name = source.path in DATA_SETS or is_simulated(source.path)
+    beside = [getattr(source, name) for name in SIDE_FILES]
     files: list[PurePath] = []
-    for given in (None if is_a_name else source.path, *source.side_files, *others):
+    for given in (None if is_a_name else source.path, *beside, *others):
         if isinstance(given, str | os.PathLike) and not is_missing(given):
             path, _ = _path_and_sheet(given)
             files += _chosen(_listing(path, source), source)[0] if path.is_dir() else [path]
@@ -107,8 +108,9 @@ def _listing(folder: Path, source: Source) -> dict[PurePath, str]:
     """The files in a folder and its split folders, each with its name from there."""
     folders = [folder, *(part for part in folder.glob("*/") if split_named(part.name))]
     files = sorted(file for part in folders for file in part.glob("*") if file.is_file())
-    apart = {*source.side_files} - {source.gold}  # an expert may be one of the raters too
-    others = [_path_and_sheet(given)[0].resolve() for given in apart]
+    # The gold file is not set apart, because an expert may be one of the raters too.
+    apart = [getattr(source, name) for name in SIDE_FILES if name != "gold"]
+    others = [_path_and_sheet(given)[0].resolve() for given in apart if isinstance(given, str)]
     return {file: str(file.relative_to(folder)) for file in files if file.resolve() not in others}
 
 
