@@ -32,7 +32,8 @@ class Runner:
         self._parts = [(c, m, f) for c in plan.cells for m in plan.study.methods for f in c.folds]
         self._total = sum(plan.study.trials + len(plan.seeds[cell]) for cell, _, _ in self._parts)
         self._total += sum(bool(data.folds) for data in self._results.data_sets)
-        self._skipped, self._trained, self._started = 0, 0, time.monotonic()
+        self._done, self._encoded = 0, False
+        self._timed, self._started = 0, time.monotonic()
         self._seen: set[str] = set()
 
     def run(self) -> Results:
@@ -87,7 +88,7 @@ class Runner:
         for key in new:
             self._store.run(key).mend()
         wanted = {key: run for key, run in new.items() if not results.finished(run)}
-        self._skipped += len(runs) - len(wanted)
+        self._done += len(runs) - len(wanted)
         if not wanted:
             return
         what = "the recommended method once more" if results.finals else f"{len(wanted)} runs"
@@ -99,11 +100,16 @@ class Runner:
 
     def _report(self, run: Run) -> None:
         """A line for a run that has ended. The time left is at the pace of this call's runs."""
-        self._trained += 1
-        done, folder = self._trained + self._skipped, self._store.run(run.key)
-        seconds = (time.monotonic() - self._started) / self._trained * (self._total - done)
-        left = f", about {duration(seconds)} left" if done < self._total else ""
-        line = f"[{done}/{self._total}{left}] {run.label}"
+        self._done += 1
+        self._timed += 1
+        now, left = time.monotonic(), ""
+        if run.frozen and not self._encoded:
+            # This run also encoded the texts for the later ones, so they will be much faster.
+            self._encoded, self._timed, self._started = True, 0, now
+        elif self._done < self._total:
+            seconds = (now - self._started) / self._timed * (self._total - self._done)
+            left = f", about {duration(seconds)} left"
+        line, folder = f"[{self._done}/{self._total}{left}] {run.label}", self._store.run(run.key)
         if self._results.finished(run):
             metric = self._plan.study.metric
             score = self._results.figures(run, "val")[metric]

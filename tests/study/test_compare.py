@@ -1,5 +1,8 @@
 """`compare` through the command line, with the stand-in trainer."""
 
+import re
+from types import SimpleNamespace
+
 import polars as pl
 import pytest
 from sklearn.metrics import average_precision_score
@@ -115,6 +118,21 @@ def test_the_encoder_the_time_and_the_smallest_gain_come_before_training(lab):
     # Four runs of two epochs over 560 items, at the stand-in's 0.1 s an item.
     for words in ("Encoder: fake.", "Expected time: about 8 minutes.", "cannot be told from luck"):
         assert words in before
+
+
+@pytest.mark.parametrize(
+    ("frozen", "first_run", "minutes_left"),
+    [("false", 60, ["3", "2", "1"]), ("true", 600, ["", "2", "1"])],
+)
+def test_the_time_left_ignores_the_run_that_encodes_a_previews_texts(
+    lab, monkeypatch, frozen, first_run, minutes_left
+):
+    readings = iter([0, *range(first_run, 1000, 60)])  # every later run takes a minute
+    clock = SimpleNamespace(monotonic=lambda: next(readings))
+    monkeypatch.setattr("marginal_abuse.study.runner.time", clock)
+    lab.configure({"majority": 1.0, "a": 2.0, "b": 3.0, "c": 4.0}, seeds=1)
+    said = lab.compare("--model.frozen", frozen).err
+    assert re.findall(r"\[\d/4(?:, about (\d+) minutes? left)?\]", said) == [*minutes_left, ""]
 
 
 def test_finished_runs_are_reused_whatever_their_names_and_paths(lab):
