@@ -1,5 +1,6 @@
-"""From the logits of a model to scores. Importing this package loads NumPy and nothing heavier."""
+"""The kinds of question, and how a model's logits become answers. It loads only NumPy."""
 
-from marginal_abuse.tasks.kinds import Binary, Classes, Grades, Task, View, dotted
+from marginal_abuse.tasks.kinds import Binary, Classes, Decision, Grades, Task, dotted, sigmoid
+from marginal_abuse.tasks.kinds import Decision as View  # SHIM  # noqa: F401
 
-__all__ = ["Binary", "Classes", "Grades", "Task", "View", "dotted"]
+__all__ = ["Binary", "Classes", "Decision", "Grades", "Task", "dotted", "sigmoid"]

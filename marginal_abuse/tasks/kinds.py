@@ -1,6 +1,8 @@
 """The kinds of question: yes or no, one of several classes, or a grade on a scale.
 
-With K classes, a head gives K − 1 logits. So two classes, or two grades, are the yes/no case.
+A `Task` links a head's logits to the probabilities of a question's classes, and lists the yes/no
+`Decision`s that can be taken from them. With K classes, a head gives K − 1 logits, so two classes,
+or two grades, are the yes/no case.
 """
 
 from abc import ABC, abstractmethod
@@ -11,8 +13,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from marginal_abuse.tasks.links import sigmoid
-
 if TYPE_CHECKING:
     from marginal_abuse.data import Annotations
 
@@ -21,8 +21,8 @@ Positions = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class View:
-    """A yes/no side of a question. Thresholds, calibration and fairness work on these.
+class Decision:
+    """A yes/no decision about a question. Thresholds, calibration and fairness work on these.
 
     Attributes:
         name: For columns and keys, such as `at_least_high`. Empty for a yes/no question.
@@ -35,10 +35,11 @@ class View:
     classes: tuple[int, ...]
 
     def scores(self, probabilities: Floats) -> Floats:
-        """The probability of yes, from [items, classes]."""
+        """Return each item's probability of yes, from [items, classes]."""
         return probabilities[:, self.classes].sum(axis=1).clip(0, 1)
 
     def labels(self, positions: NDArray[np.integer]) -> Positions:
+        """Return 1 for each class position that counts as yes, and 0 for the others."""
         return np.isin(positions, self.classes).astype(np.int64)
 
 
@@ -52,16 +53,19 @@ class Task(ABC):
 
     @staticmethod
     def of(votes: "Annotations") -> "Task":
-        return (
-            Binary() if votes.is_binary else (Grades if votes.ordered else Classes)(votes.classes)
-        )
+        """Return the task of the question that these votes answer."""
+        if votes.is_binary:
+            return Binary()
+        return Grades(votes.classes) if votes.ordered else Classes(votes.classes)
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Task":
+        """Return the task that `state` stored."""
         kinds = {task.kind: task for task in (Binary, Classes, Grades)}
         return kinds[state["kind"]](tuple(state["classes"]))
 
     def state(self) -> dict[str, Any]:
+        """Return the task as plain values, as checkpoints and bundles store it."""
         return {"kind": self.kind, "classes": list(self.classes)}
 
     @property
@@ -75,39 +79,43 @@ class Task(ABC):
 
     @property
     @abstractmethod
-    def views(self) -> list[View]:
-        """The yes/no questions that a threshold can be set for."""
+    def decisions(self) -> list[Decision]:
+        """The yes/no decisions that a threshold can be set for."""
+
+    @property
+    def views(self) -> list[Decision]:  # SHIM
+        return self.decisions  # SHIM
 
     @abstractmethod
     def link(self, logits: NDArray[np.floating]) -> Floats:
-        """Probabilities [..., classes] from logits [..., classes − 1]."""
+        """Return probabilities [..., classes] from logits [..., classes − 1]."""
 
     @abstractmethod
     def logits(self, probabilities: Floats) -> Floats:
-        """Undo `link` for one distribution that holds no zero."""
+        """Return the logits that `link` turns into this one distribution, which holds no zero."""
 
     @abstractmethod
     def decide(self, probabilities: Floats) -> Positions:
-        """The position of the class to answer with. A tie goes to the later class."""
+        """Return the position of the class to answer with. A tie goes to the later class."""
 
     @abstractmethod
     def score(self, probabilities: Floats) -> Floats:
-        """One number from 0 to 1 to sort by."""
+        """Return one number from 0 to 1 to sort the items by."""
 
     def compact(self, probabilities: Floats) -> Floats:
-        """Probabilities as models, poolings and batches pass them on. Yes/no needs one number."""
+        """Return probabilities as models and poolings pass them on: for yes/no, only P(yes)."""
         return probabilities
 
     def compact_link(self, logits: NDArray[np.floating]) -> Floats:
-        """`link`, then `compact`."""
+        """Return `compact(link(logits))`, which for yes/no needs only a sigmoid."""
         return self.link(logits)
 
     def expand(self, compact: Floats) -> Floats:
-        """Undo `compact`."""
+        """Return probabilities [..., classes] from what `compact` returned."""
         return compact
 
     def columns(self, probabilities: Floats) -> dict[str, NDArray[Any]]:
-        """`score`, `predicted` and `p_<class>`, as predictions and `score` show them."""
+        """Return the output columns `score`, `predicted` and `p_<class>`; for yes/no, `score`."""
         return {
             "score": self.score(probabilities),
             "predicted": np.array(self.classes)[self.decide(probabilities)],
@@ -121,8 +129,8 @@ class Classes(Task):
     kind = "classes"
 
     @property
-    def views(self) -> list[View]:
-        return [View(f"is_{name}", name, (k,)) for k, name in enumerate(self.classes)]
+    def decisions(self) -> list[Decision]:
+        return [Decision(f"is_{name}", name, (k,)) for k, name in enumerate(self.classes)]
 
     def link(self, logits: NDArray[np.floating]) -> Floats:
         odds = _per_class(logits)
@@ -139,12 +147,15 @@ class Classes(Task):
         return self.n_logits - probabilities[..., ::-1].argmax(axis=-1)
 
     def score(self, probabilities: Floats) -> Floats:
-        """The probability of any class but the first."""
+        """Return the probability of any class but the first."""
         return probabilities[..., 1:].sum(axis=-1).clip(0, 1)
 
 
 class Grades(Task):
-    """Classes from lowest to highest. Each logit is that of "at least this grade", so they fall."""
+    """Classes from lowest to highest, under the cumulative link of ordinal regression.
+
+    Each logit is that of "at least this grade", so they fall from one grade to the next.
+    """
 
     kind, ordered = "grades", True
 
@@ -154,43 +165,40 @@ class Grades(Task):
         return 1
 
     @property
-    def views(self) -> list[View]:
+    def decisions(self) -> list[Decision]:
         return [
-            View(f"at_least_{name}", f"at least {name}", tuple(range(k, len(self.classes))))
+            Decision(f"at_least_{name}", f"at least {name}", tuple(range(k, len(self.classes))))
             for k, name in enumerate(self.classes)
             if k
         ]
 
     def link(self, logits: NDArray[np.floating]) -> Floats:
-        at_least, shares = sigmoid(logits), _per_class(logits)
-        shares[..., 0], shares[..., 1:] = 1, at_least
-        shares[..., :-1] -= at_least
-        return np.maximum(shares, 0, out=shares)
+        return grade_probabilities(sigmoid(logits))
 
     def logits(self, probabilities: Floats) -> Floats:
         below = np.cumsum(probabilities)[:-1]
         return np.log((1 - below) / below)
 
     def decide(self, probabilities: Floats) -> Positions:
-        """The median."""
+        """Return the median grade."""
         at_most = accumulate(np.moveaxis(probabilities, -1, 0)[:-1])  # quicker than a short cumsum
         return np.sum([share <= 0.5 + 1e-9 for share in at_most], axis=0)
 
     def score(self, probabilities: Floats) -> Floats:
-        """The expected grade, where the lowest is 0 and the highest 1."""
+        """Return the expected grade, where the lowest is 0 and the highest 1."""
         return (probabilities @ np.linspace(0, 1, len(self.classes))).clip(0, 1)
 
 
 @dataclass(frozen=True)
 class Binary(Grades):
-    """Yes or no: two grades, whose one view is the question itself."""
+    """Yes or no: two grades, whose one decision is the question itself."""
 
     classes: tuple[str, ...] = ("0", "1")
     kind, ordered = "binary", False
 
     @property
-    def views(self) -> list[View]:
-        return [View("", "", (1,))]
+    def decisions(self) -> list[Decision]:
+        return [Decision("", "", (1,))]
 
     def compact(self, probabilities: Floats) -> Floats:
         return probabilities[..., 1]
@@ -205,11 +213,28 @@ class Binary(Grades):
         return {"score": probabilities[:, 1]}
 
 
+def sigmoid(logits: NDArray[np.floating]) -> Floats:
+    """Return the logistic function in float64. A bundle is scored without importing SciPy's."""
+    with np.errstate(over="ignore"):  # infinity gives 0, which is right
+        return 1 / (1 + np.exp(np.negative(logits, dtype=np.float64)))
+
+
+def grade_probabilities(at_least: Floats) -> Floats:
+    """Return each grade's probability [..., grades], from P(at least it) [..., grades − 1].
+
+    After `sigmoid`, this is the cumulative link. All NumPy code takes it from here.
+    """
+    shares = _per_class(at_least)
+    shares[..., 0], shares[..., 1:] = 1, at_least
+    shares[..., :-1] -= at_least
+    return np.maximum(shares, 0, out=shares)
+
+
 def _per_class(logits: NDArray[np.floating]) -> Floats:
-    """Zeros [..., classes], laid out class by class: NumPy is slow to work on many short rows."""
+    """Return zeros [..., classes], laid out by class: NumPy is slow on many short rows."""
     return np.moveaxis(np.zeros((logits.shape[-1] + 1, *logits.shape[:-1])), 0, -1)
 
 
 def dotted(*names: str) -> str:
-    """A column's or key's name, as `question.view.column`. Empty parts are left out."""
+    """Return a column's or key's name, as `question.decision.column`, without empty parts."""
     return ".".join(filter(None, names))

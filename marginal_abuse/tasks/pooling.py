@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from marginal_abuse.tasks.kinds import Binary, Task
-from marginal_abuse.tasks.links import sigmoid
+from marginal_abuse.tasks.kinds import Binary, Task, sigmoid
 
 if TYPE_CHECKING:
     from marginal_abuse.aggregation import LabelModel
@@ -35,9 +34,10 @@ class Pooling:
     task: Task = Binary()  # noqa: RUF009 (frozen)
 
     def __call__(self, logits: NDArray[np.floating]) -> NDArray[np.float64]:
-        """Scores [texts] from logits [texts, heads].
+        """Return scores [texts] from logits [texts, heads].
 
-        With K classes or grades, probabilities [texts, K] from logits [texts, heads × (K − 1)].
+        With K classes or grades, return probabilities [texts, K] from [texts, heads × (K − 1)].
+        A text with a logit that is not finite gets NaN.
         """
         wide = logits.astype(np.float64, copy=False)
         if self.label_model is not None:
@@ -55,7 +55,7 @@ class Pooling:
         return scores
 
     def opinions(self, logits: NDArray[np.floating]) -> NDArray[np.float64]:
-        """Each head's probabilities, as [texts, heads, classes]."""
+        """Return each head's probabilities, as [texts, heads, classes]."""
         return self.task.link(self._by_head(logits))
 
     def _by_head(self, logits: NDArray[np.floating]) -> NDArray[np.floating]:
@@ -65,7 +65,7 @@ class Pooling:
         return np.average(values, axis=1, weights=self.weights)
 
     def state(self) -> dict[str, Any]:
-        """Plain values that `from_state` takes."""
+        """Return the pooling as plain values, which `from_state` takes."""
         return {
             "kind": self.kind,
             "weights": None if self.weights is None else self.weights.tolist(),
@@ -76,17 +76,19 @@ class Pooling:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Pooling":
+        """Return the pooling that `state` stored."""
         weights = None if state["weights"] is None else np.array(state["weights"], dtype=np.float64)
         if state["label_model"] is None:
+            # MIGRATION: poolings stored before there were grades have no `task`.
             task = Task.from_state(state.get("task") or Binary().state())
             return cls(state["kind"], weights, state["bias"], task=task)
-        from marginal_abuse.aggregation import LabelModel
+        from marginal_abuse.aggregation import LabelModel  # it loads polars, so only if needed
 
         return cls(state["kind"], label_model=LabelModel.from_state(state["label_model"]))
 
 
 def head_votes(logits: NDArray[np.floating]) -> "Annotations":
-    """Each head's decision on each text, as if the heads were raters."""
+    """Return each head's yes or no on each text, as if the heads were raters."""
     import polars as pl
 
     from marginal_abuse.data.annotations import BINARY, Annotations
