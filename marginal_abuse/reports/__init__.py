@@ -1,1 +1,40 @@
-"""HTML pages and terminal tables. Reports draw what they are given and compute nothing."""
+"""Findings and tables, and how they are shown: on a page, on a terminal, as Markdown or LaTeX.
+
+This room knows no result. Each room that reports words its own, in its `report.py`.
+"""
+
+from marginal_abuse.reports.elements import (
+    DASH,
+    Cell,
+    Finding,
+    Table,
+    counted,
+    integer,
+    markdown_text,
+    number,
+    percent,
+    print_findings,
+    print_text,
+    signed,
+)
+from marginal_abuse.reports.page import COLOURS, GREY, new_figure, plot, render_page
+
+__all__ = [
+    "COLOURS",
+    "DASH",
+    "GREY",
+    "Cell",
+    "Finding",
+    "Table",
+    "counted",
+    "integer",
+    "markdown_text",
+    "new_figure",
+    "number",
+    "percent",
+    "plot",
+    "print_findings",
+    "print_text",
+    "render_page",
+    "signed",
+]

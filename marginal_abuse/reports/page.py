@@ -1,28 +1,30 @@
-"""One self-contained HTML page: the template engine, its number filters and the plot style.
+"""Self-contained HTML pages, and the plots in them.
 
-A page extends `base.html` and may import the verdict box, cards and tables of `macros.html`.
+A page extends `base.html` and may import the findings, cards and tables of `macros.html`.
+matplotlib is imported only when a plot is drawn.
 """
 
 import base64
 import hashlib
 import io
-import math
 import warnings
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 import jinja2
 
 from marginal_abuse import __version__
 from marginal_abuse.files import write_text
+from marginal_abuse.reports.elements import DASH, integer, number, percent, signed
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_P = ParamSpec("_P")
 
-DASH = "–"
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 GREY = "#8a94a0"
@@ -32,6 +34,7 @@ _STYLE: dict[Any, Any] = {
     "axes.edgecolor": GREY,
     "axes.grid": True,
     "axes.labelcolor": _INK,
+    "axes.prop_cycle": f"cycler(color={list(COLOURS)})",
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlelocation": "left",
@@ -52,53 +55,43 @@ def render_page(template_name: str, out: Path, **context: Any) -> None:
     write_text(out, _environment().get_template(template_name).render(**context))
 
 
-def figure(width: float, height: float) -> "Figure":
-    """An empty figure in the shared style; sizes are in inches, and a page is about 11 wide.
+def plot(draw: Callable[_P, "Figure"]) -> Callable[_P, str]:
+    """Decorate a function that draws a `new_figure`, so that it returns a data URI for an <img>.
 
+    The shared style holds only while it runs, and the caller's own style has no effect on it.
     Mathtext is off, so a logarithmic axis needs a plain formatter such as `"{x:,g}"`.
     """
-    import matplotlib
-    from matplotlib.figure import Figure
-    from matplotlib.rcsetup import cycler
 
-    # Axes and ticks read the style when they are made, which is after this call returns.
-    matplotlib.rcParams.update(_STYLE)
-    matplotlib.rcParams["axes.prop_cycle"] = cycler(color=COLOURS)
+    @wraps(draw)
+    def embedded(*args: _P.args, **kwargs: _P.kwargs) -> str:
+        import matplotlib.style
+
+        png = io.BytesIO()
+        with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+            # A label in a script that the font lacks is drawn as boxes; the tables spell it out.
+            warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
+            draw(*args, **kwargs).savefig(png, format="png", dpi=150, metadata={"Software": None})
+        return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+    return embedded
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    """Return an empty figure for a `plot`. Sizes are in inches, and a page is about 11 wide."""
+    from matplotlib.figure import Figure
+
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def embed(figure: "Figure") -> str:
-    """A figure as a data URI for an <img>."""
-    buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        # A label in a script that the font lacks is drawn as boxes; the tables spell it out.
-        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
-        figure.savefig(buffer, format="png", dpi=150, metadata={"Software": None})
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+def figure(width: float, height: float) -> "Figure":  # SHIM: use `plot` and `new_figure`
+    import matplotlib
+
+    matplotlib.rcParams.update(_STYLE)
+    return new_figure(width, height)
 
 
-def number(value: float | None, digits: int = 3) -> str:
-    """`0.812`, or a dash for an undefined figure."""
-    return _format(value, f"z,.{digits}f")
-
-
-def signed(value: float | None, digits: int = 3) -> str:
-    """`+0.012`, or a dash for an undefined figure."""
-    return _format(value, f"+z,.{digits}f")
-
-
-def integer(value: float | None) -> str:
-    """`10,753`, or a dash for an undefined figure."""
-    return _format(value, "z,.0f")
-
-
-def percent(value: float | None, digits: int = 1) -> str:
-    """`9.3%`, or a dash for an undefined figure."""
-    return _format(value, f"z.{digits}%")
-
-
-def _format(value: float | None, spec: str) -> str:
-    return DASH if value is None or math.isnan(value) else format(value, spec)
+def embed(figure: "Figure") -> str:  # SHIM: use `plot` and `new_figure`
+    return plot(lambda: figure)()
 
 
 @cache

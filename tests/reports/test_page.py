@@ -1,9 +1,10 @@
 import base64
 
 import jinja2
+import matplotlib
 import pytest
 
-from marginal_abuse.reports import page
+from marginal_abuse.reports import Cell, Finding, Table, new_figure, page, plot
 
 
 def render(body, out, **context):
@@ -38,10 +39,36 @@ def test_a_misspelt_name_fails_and_leaves_no_page(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@plot
+def dollars():
+    figure = new_figure(2, 2)
+    axes = figure.subplots()
+    axes.plot([0, 1])
+    axes.set(title=r"$\frac{$", xticks=[0], xticklabels=["$x^$ 走"])
+    return figure
+
+
 def test_dollar_signs_in_a_plot_are_not_read_as_math():
-    figure = page.figure(2, 2)
-    figure.subplots().set(title=r"$\frac{$", xticks=[0], xticklabels=["$x^$ 走"])
-    assert base64.b64decode(page.embed(figure).partition(",")[2]).startswith(b"\x89PNG")
+    assert base64.b64decode(dollars().partition(",")[2]).startswith(b"\x89PNG")
+
+
+def test_a_plot_neither_changes_nor_follows_the_callers_style():
+    usual = dollars()
+    with matplotlib.rc_context({"font.size": 20, "lines.linewidth": 9, "text.parse_math": True}):
+        before = matplotlib.rcParams.copy()
+        assert dollars() == usual
+        assert matplotlib.rcParams.copy() == before
+
+
+def test_findings_and_every_part_of_a_table_are_escaped(tmp_path):
+    tag = '"><i>'
+    cells = [tag, Cell(tag, tag), Cell(tag, badge="bad"), Cell(tag, hidden=True)]
+    table = Table(tag, [tag] * 4, [cells], tag)
+    findings = [Finding("note", tag, tag)] * 2
+    body = "{{ ui.findings(findings) }}{{ ui.show(table) }}"
+    html = render(body, tmp_path / "page.html", table=table, findings=findings).read_text()
+    assert "<i>" not in html
+    assert html.count("&#34;&gt;&lt;i&gt;") == 15
 
 
 def test_values_are_escaped_and_only_the_pages_own_script_runs(open_page, tmp_path):

@@ -1,0 +1,255 @@
+"""What every report is made of: figures as text, findings and tables.
+
+Each can be printed on a terminal, and a table can be written as Markdown or LaTeX. The macros
+`findings` and `show` of `templates/macros.html` put them on a page. All of these escape what
+they are given, so pass users' text as it is.
+"""
+
+import math
+import re
+import sys
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
+
+import rich.box
+import rich.console
+import rich.table
+import rich.text
+
+from marginal_abuse.text import CONTROL
+
+DASH = "–"
+Level = Literal["problem", "note", "good"]
+
+# An underscore within a word is not emphasis, and names read better with it unescaped.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&!#~$]|(?<![^\W_])_|_(?![^\W_])")
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*"},  # or `\\` would take them as its own
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    DASH: "--",
+}
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    """Return `0.812`, or a dash for an undefined figure."""
+    return _format(value, f"z,.{digits}f")
+
+
+def signed(value: float | None, digits: int = 3) -> str:
+    """Return `+0.012`, or a dash for an undefined figure."""
+    return _format(value, f"+z,.{digits}f")
+
+
+def integer(value: float | None) -> str:
+    """Return `10,753`, or a dash for an undefined figure."""
+    return _format(value, "z,.0f")
+
+
+def percent(value: float | None, digits: int = 1) -> str:
+    """Return `9.3%`, or a dash for an undefined figure."""
+    return _format(value, f"z.{digits}%")
+
+
+def counted(count: int, noun: str) -> str:
+    """Return `1 rater` or `1,200 raters`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _format(value: float | None, spec: str) -> str:
+    return DASH if value is None or math.isnan(value) else format(value, spec)
+
+
+class Finding(NamedTuple):
+    """One thing that a report tells its reader.
+
+    Attributes:
+        level: How much it matters.
+        headline: The finding in a few words, with no full stop.
+        detail: Its figures, and what to do about it, in whole sentences.
+        topic: What it is about, as a key for programs, such as `agreement`.
+    """
+
+    level: Level
+    headline: str
+    detail: str = ""
+    topic: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.headline}. {self.detail}".rstrip()
+
+
+class Cell(NamedTuple):
+    """A table's cell that is more than a value.
+
+    Attributes:
+        text: What it shows.
+        interval: Such as `0.7 to 0.9`. A page sets it under the text, and the rest in brackets.
+        badge: On a page, shows the text as a badge in this tone: good, warn, bad, plain or info.
+        hidden: On a page, the text stays closed until it is opened, since it may be abusive.
+        order: On a page, the number that the cell sorts by, if not the one that starts its text.
+    """
+
+    text: str
+    interval: str = ""
+    badge: str = ""
+    hidden: bool = False
+    order: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.interval})" if self.interval else self.text
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table that is laid out once, for a page, a terminal, Markdown and LaTeX.
+
+    Attributes:
+        title: Its heading.
+        header: The columns' names. That of a column of figures starts with `#`, which is not shown.
+        rows: A cell is a `Cell`, a string, None (a dash), an int (`1,234`) or a float (`0.123`).
+        note: How to read it. A terminal leaves this out.
+    """
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    note: str = ""
+
+    @classmethod
+    def of(cls, title: str, records: Iterable[Mapping[str, object]], note: str = "") -> Self:
+        """Return a table of records that map each column's name to a cell. A gap is a dash."""
+        records = list(records)
+        header = list({name: None for record in records for name in record})
+        return cls(title, header, [[*map(record.get, header)] for record in records], note)
+
+    @property
+    def names(self) -> list[str]:
+        """The columns' names, as they are shown."""
+        return [name.removeprefix("#") for name in self.header]
+
+    @property
+    def cells(self) -> list[list[Cell]]:
+        """The rows, with each value as a `Cell`."""
+        return [[*map(_cell, row)] for row in self.rows]
+
+    def only(self, names: Container[str]) -> Self:
+        """Return the table with only the columns of these names, which have no `#`."""
+        return self._select([i for i, name in enumerate(self.names) if name in names])
+
+    def without(self, names: Container[str]) -> Self:
+        """Return the table without the columns of these names, which have no `#`."""
+        return self._select([i for i, name in enumerate(self.names) if name not in names])
+
+    def without_empty(self) -> Self:
+        """Return the table without the columns that hold only dashes."""
+        columns = enumerate(zip(*self.cells, strict=True))
+        return self._select([i for i, cells in columns if any(c.text != DASH for c in cells)])
+
+    def _select(self, columns: list[int]) -> Self:
+        header, *rows = ([row[i] for i in columns] for row in (self.header, *self.rows))
+        return replace(self, header=[*map(str, header)], rows=rows)
+
+    def show(self, intervals: Container[str] | None = None) -> None:
+        """Print the table. `intervals` names the columns that keep theirs; by default all do."""
+        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for marked, name in zip(self.header, self.names, strict=True):
+            table.add_column(
+                _inert(name), justify="left" if marked == name else "right", overflow="fold"
+            )
+        for row in self.cells:
+            table.add_row(
+                *(
+                    _inert(str(cell) if intervals is None or name in intervals else cell.text)
+                    for name, cell in zip(self.names, row, strict=True)
+                )
+            )
+        print_text(self.title, style="bold")
+        _console().print(table)
+        print_text()
+
+    def markdown(self) -> str:
+        """Return the header and the rows as a Markdown table, with no title or note."""
+        header, *rows = ([*map(markdown_text, row)] for row in (self.names, *self.cells))
+        rule = ["---:" if name.startswith("#") else "---" for name in self.header]
+        return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+    def latex(self) -> str:
+        """Return a `table` float, which needs the booktabs package."""
+        align = "".join("r" if name.startswith("#") else "l" for name in self.header)
+        head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in (self.names, *self.cells))
+        lines = [
+            r"\begin{table}",
+            rf"\caption{{{_latex(self.title)}. {_latex(self.note)}}}",
+            r"\centering",
+            rf"\begin{{tabular}}{{{align}}}",
+            r"\toprule",
+            head,
+            r"\midrule",
+            *body,
+            r"\bottomrule",
+            r"\end{tabular}",
+            r"\end{table}",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def _cell(value: object) -> Cell:
+    if isinstance(value, Cell):
+        return value
+    if value is None or isinstance(value, float):
+        return Cell(number(value))
+    return Cell(integer(value) if type(value) is int else str(value))
+
+
+def markdown_text(value: object) -> str:
+    """Return the value on one line, escaped so that Markdown shows it as it is."""
+    return _MARKDOWN.sub(r"\\\g<0>", _one_line(value))
+
+
+def _latex(value: object) -> str:
+    return _one_line(value).translate(str.maketrans(_LATEX))
+
+
+def _one_line(value: object) -> str:
+    return " ".join(CONTROL.sub(" ", str(value)).split())
+
+
+def print_text(text: str = "", style: str = "") -> None:
+    """Print one line on standard output, in a rich style such as `bold`."""
+    _console().print(_inert(text, style), soft_wrap=True)
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    """Print each finding on a line, with a mark that makes problems stand out."""
+    for finding in findings:
+        if finding.level == "problem":
+            print_text(f"! {finding}", style="yellow")
+        else:
+            print_text(f"- {finding}")
+    print_text()
+
+
+def _inert(text: str, style: str = "") -> rich.text.Text:
+    """Return text that a terminal shows and does not obey, in characters that it can encode."""
+    text = CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    encoding = sys.stdout.encoding or "utf-8"
+    if not DASH.encode(encoding, "ignore"):
+        text = text.replace(DASH, "-")
+    return rich.text.Text(text.encode(encoding, "backslashreplace").decode(encoding), style)
+
+
+class _Console(rich.console.Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # the command line gives this its own exit status
+
+
+def _console() -> rich.console.Console:
+    # A file or a pipe has no width to fit, so its rows stay on one line each.
+    return _Console(width=None if sys.stdout.isatty() else 240)
