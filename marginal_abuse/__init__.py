@@ -3,4 +3,4 @@
 from marginal_abuse.errors import UserError
 
 __all__ = ["UserError"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
