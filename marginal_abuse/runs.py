@@ -40,7 +40,12 @@ class RunFolder:
         return self.path / "config.yaml"
 
     @property
-    def used(self) -> Path:
+    def history(self) -> Path:
+        """Hashes of the items that the model has seen."""
+        return self.path / "history.safetensors"
+
+    @property
+    def used(self) -> Path:  # SHIM
         """Hashes of the texts that trained the model or stopped its training."""
         return self.path / "used.parquet"
 

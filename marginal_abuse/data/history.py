@@ -1,0 +1,317 @@
+"""Which items a model has seen, and in which split, so that none that shaped it may judge it.
+
+A history holds hashes, and no text. They still let anyone confirm that a known text was in the
+data, so a history stays in its run's folder and does not go into a bundle.
+"""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from marginal_abuse.data.annotations import SPLITS, joined_context
+from marginal_abuse.data.columns import named_column
+from marginal_abuse.data.loading import load_questions
+from marginal_abuse.data.placing import settled
+from marginal_abuse.data.questions import Questions
+from marginal_abuse.data.same_text import exact_keys, hashed, near_keys
+from marginal_abuse.data.source import Source
+from marginal_abuse.data.splits import assign_splits, with_unique_ids
+from marginal_abuse.errors import UserError, check_version, silenced
+from marginal_abuse.files import replacing
+from marginal_abuse.runs import RunFolder
+
+logger = logging.getLogger(__name__)
+
+Hashes = NDArray[np.int64]
+Positions = NDArray[np.int64]  # for each item, one of these four:
+TRAIN, VAL, TEST, UNKNOWN = range(4)
+
+FORMAT_VERSION = 1
+_KEYS = {"exact": exact_keys, "near": near_keys}
+_NO_HASHES = np.zeros(0, dtype=np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """The items that a model has seen, with those of the models that it learnt from.
+
+    Attributes:
+        hashes: By `<kind>/<split>`. The kinds are `item` (an id with its text and context),
+            `group` (a group's name, or an id), `exact` and `near` (a text with its context), and
+            `exact_reply` and `near_reply` (a text that had a context, without it).
+        exact_only: Whether some of it was stored by version 0.1, which hashed no near copies.
+    """
+
+    hashes: Mapping[str, Hashes] = field(default_factory=dict)
+    exact_only: bool = False
+
+    @classmethod
+    def of(
+        cls, items: pl.DataFrame, context: Sequence[str] = (), group: str | None = None
+    ) -> "History":
+        """Return the history of items that have a `text`, a `split`, and perhaps an `item` id."""
+        keys = []
+        for kind, keys_of in _KEYS.items():
+            keys.append((kind, keys_of(items, context)))
+            if context:  # a later model that reads no context can only ask about the bare text
+                keys.append((f"{kind}_reply", keys_of(items)))
+        if "item" in items:
+            keys.append(("item", _item_keys(items["item"], items, context)))
+            keys += [("group", _group_keys(items, column)) for column in {None, group}]
+        history = cls()
+        for kind, strings in keys:
+            parts = {name: strings.filter(items["split"] == name).drop_nulls() for name in SPLITS}
+            history |= cls({f"{kind}/{name}": _hashes(part) for name, part in parts.items()})
+        return history
+
+    def __or__(self, other: "History") -> "History":
+        merged = dict(self.hashes)
+        for name, hashes in other.hashes.items():
+            merged[name] = np.union1d(merged.get(name, _NO_HASHES), hashes)
+        return History(merged, self.exact_only or other.exact_only)
+
+    @property
+    def knows_texts(self) -> bool:
+        """Whether it knows texts under any id. The earliest checkpoints, by themselves, do not."""
+        return "exact/train" in self.hashes
+
+    def split_of(self, items: pl.DataFrame, context: Sequence[str] = ()) -> Positions:
+        """Return the split in which each item was seen: under its id or, failing that, any id."""
+        ids = items["item"]
+        # Ids that restart in each split may gain or lose its name.
+        forms = [ids, ids.str.replace(f"^({'|'.join(SPLITS)})/", "")]
+        if "split" in items:
+            forms.append(items["split"].fill_null("") + "/" + ids)
+
+        def by_id(table: pl.DataFrame) -> Positions:
+            return self._first([("item", _item_keys(form, table, context)) for form in forms])
+
+        found = _or_else(by_id(items), self.split_of_text(items, context))
+        for edited in self._unedited(items, context):
+            found = _or_else(found, by_id(edited))
+        return found
+
+    def split_of_text(self, items: pl.DataFrame, context: Sequence[str] = ()) -> Positions:
+        """Return the first split that held each item's text or, failing that, a near copy of it."""
+        near = _lookups("near", items, context)
+        for edited in self._unedited(items, context):
+            near += _lookups("exact", edited, context)
+        return _or_else(self._first(_lookups("exact", items, context)), self._first(near))
+
+    def split_of_group(self, items: pl.DataFrame, group: str | None) -> Positions:
+        """Return the first split that held each item's group or, if it has none, its id.
+
+        Its text may have been rewritten since, or a new export may only have reused the name.
+        """
+        return self._first([("group", _group_keys(items, group))])
+
+    def used(self, items: pl.DataFrame, context: Sequence[str] = ()) -> NDArray[np.bool_]:
+        """Return which items' texts trained the model, stopped it or set its threshold."""
+        return self.split_of_text(items, context) < TEST
+
+    def held_out(self, items: pl.DataFrame, context: Sequence[str] = ()) -> NDArray[np.bool_]:
+        """Return which items nearly copy a validation or test text, after whatever context."""
+        lookups = _lookups("near", items, context) + _lookups("near", items, ())
+        for table in (items, *self._unedited(items, context)):
+            lookups += _lookups("exact", table, context) + _lookups("exact", table, ())
+        return self._first(lookups, among=(VAL, TEST)) != UNKNOWN
+
+    def state(self) -> dict[str, Hashes]:
+        """Return the arrays that a file holds, or a checkpoint's data record under `history`."""
+        header = {"format_version": FORMAT_VERSION, "exact_only": self.exact_only}
+        return {name: np.array([n], np.int64) for name, n in header.items()} | dict(self.hashes)
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as scratch:
+            scratch.write_bytes(safetensors.numpy.save(self.state()))
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "History":
+        """Return the history whose `state` this is. The arrays may have become tensors."""
+        arrays = {name: np.asarray(values) for name, values in state.items()}
+        check_version("The history", int(arrays.pop("format_version")[0]), FORMAT_VERSION)
+        exact_only = bool(arrays.pop("exact_only")[0])
+        return cls(arrays, exact_only)
+
+    @classmethod
+    def load(cls, path: Path) -> "History":
+        """Return the history in a file of a run, or of a bundle of format version 3."""
+        try:
+            state = safetensors.numpy.load(path.read_bytes())
+            if "format_version" not in state:
+                state = migrate_hash_sets({"texts": state})
+            return cls.from_state(state)
+        except (OSError, KeyError, safetensors.SafetensorError) as error:
+            raise UserError(f"Cannot read the history in {path}: {error}") from error
+
+    @classmethod
+    def of_record(cls, record: Mapping[str, Any]) -> "History":
+        """Return the history in a checkpoint's data record."""
+        return cls.from_state(record.get("history") or migrate_hash_sets(record))
+
+    @classmethod
+    def of_run(cls, run: RunFolder, record: Mapping[str, Any] | None = None) -> "History | None":
+        """Return a run's history, or None if nothing tells it.
+
+        Give its checkpoint's data `record` if that is at hand, since older runs keep more there.
+        """
+        stored = cls.of_record(record) if record else None
+        if stored and stored.knows_texts:
+            return stored
+        if run.history.is_file():
+            return cls.load(run.history)
+        found = _recover_history(run, record["fingerprint"] if record else None)
+        return stored | found if stored and found else stored or found
+
+    def _first(
+        self, lookups: list[tuple[str, pl.Series]], among: Sequence[int] = (TRAIN, VAL, TEST)
+    ) -> Positions:
+        """Return the first split that holds any of each item's keys, which come with their kind."""
+        found = np.full(len(lookups[0][1]), UNKNOWN)
+        for kind, keys in lookups:
+            known = {at: self.hashes.get(f"{kind}/{SPLITS[at]}", _NO_HASHES) for at in among}
+            if any(map(len, known.values())):
+                hashes = _hashes(keys.fill_null(""))
+                for split, own in known.items():
+                    found[np.isin(hashes, own) & (found > split)] = split
+        return found
+
+    def _unedited(self, items: pl.DataFrame, context: Sequence[str]) -> Iterator[pl.DataFrame]:
+        """Yield the items as they may have been before the commonest edits of punctuation.
+
+        These guesses stand in for the hashes of near copies, in a history that lacks those.
+        """
+        if not self.exact_only:
+            return
+        for columns in {("text",), ("text", *context)}:
+            texts = pl.col(columns).cast(pl.String).str.strip_chars()
+            for pattern in (r"\p{P}$", r"[\p{P}\s]+$", r"\p{P}"):
+                yield items.with_columns(texts.str.replace_all(pattern, ""))
+            yield items.with_columns(texts + ".")
+
+
+def require_history(history: History | None, name: object, unseen: bool = False) -> History:
+    """Return the history of the model called `name`, or stop if it has none.
+
+    `unseen` is the user's word that the model never saw the items, so an empty history will do.
+    """
+    if history is None and not unseen:
+        raise UserError(
+            f"{name} does not record its training items, so it may have learnt from some of "
+            "these. Give the run folder that `fit` wrote, or add --unseen (in Python, "
+            "unseen=True) if the model never saw these items."
+        )
+    if history and history.exact_only and not unseen:
+        logger.warning(
+            f"{name} holds a history from version 0.1, which knows a text only if little more "
+            "than its case, spacing or last punctuation has changed. If texts were edited further "
+            "since, it may be judged on some that it learnt from."
+        )
+    return history or History()
+
+
+def labels_of_run(run: RunFolder, fingerprint: str | None) -> Questions | None:
+    """Return the labels that a run was trained on, split as they were. None if they changed."""
+    try:
+        source = Source.from_config(run.config)
+        with silenced("marginal_abuse.data"):  # `fit` said how these labels are read
+            labels = assign_splits(load_questions(source), source)
+            if labels.fingerprint != fingerprint:
+                labels = _split_as_scored(run, labels)
+    except UserError:
+        return None
+    return labels if labels.fingerprint == fingerprint else None
+
+
+def _split_as_scored(run: RunFolder, labels: Questions) -> Questions:
+    """Return the labels split as the run's predictions are, as a warm start's cannot be redrawn."""
+    split = pl.lit("train")
+    for name, (table, _) in _scored(run).items():
+        was_scored = pl.col("item").is_in(table["item"].implode())
+        split = pl.when(was_scored).then(pl.lit(name)).otherwise(split)
+    return settled(labels.with_items(with_unique_ids(labels.items).with_columns(split=split)))
+
+
+def _scored(run: RunFolder) -> dict[str, tuple[pl.DataFrame, dict[str, Any]]]:
+    """Return the table and the metadata of a run's validation and test predictions."""
+    found = {}
+    for name in SPLITS[VAL:]:
+        if (path := run.predictions(name)).is_file():
+            try:
+                content = path.read_bytes()
+                metadata = pl.read_parquet_metadata(content).get("marginal_abuse", "{}")
+                found[name] = pl.read_parquet(content), json.loads(metadata)
+            except (ValueError, pl.exceptions.PolarsError) as error:
+                raise UserError(f"Cannot read the predictions in {path}: {error}") from error
+    return found
+
+
+def _lookups(kind: str, items: pl.DataFrame, context: Sequence[str]) -> list[tuple[str, pl.Series]]:
+    """Return the keys to look for, since either of two models may be the one that reads context."""
+    bare = _KEYS[kind](items)
+    other = (kind, _KEYS[kind](items, context)) if context else (f"{kind}_reply", bare)
+    return [(kind, bare), other]
+
+
+def _item_keys(ids: pl.Series, items: pl.DataFrame, context: Sequence[str]) -> pl.Series:
+    keys, before = ids + "\0" + items["text"].fill_null(""), joined_context(items, context)
+    return keys if before is None else keys + "\0" + before
+
+
+def _group_keys(items: pl.DataFrame, group: str | None) -> pl.Series:
+    names = "item " + items["item"]
+    if not group:
+        return names
+    groups = items[named_column(items.columns, "group", group)].cast(pl.String)
+    return ("group " + groups).fill_null(names)
+
+
+def _hashes(keys: pl.Series) -> Hashes:
+    return np.frombuffer(b"".join(hashed(keys)), dtype="<i8")
+
+
+def _or_else(found: Positions, fallback: Positions) -> Positions:
+    return np.where(found == UNKNOWN, fallback, found)
+
+
+# MIGRATION
+def migrate_hash_sets(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a history's state from version 0.1's `items`, `kin` and `texts`, each by split."""
+    state = {"format_version": [1], "exact_only": [1]}
+    for old, kind in (("items", "item"), ("kin", "group"), ("texts", "exact")):
+        state |= {f"{kind}/{split}": own for split, own in record.get(old, {}).items()}
+    # Replies were among the texts, with the last bit of their hashes flipped.
+    replies = record.get("texts", {}).items()
+    return state | {f"exact_reply/{split}": np.asarray(own) ^ 1 for split, own in replies}
+
+
+# MIGRATION
+def _recover_history(run: RunFolder, fingerprint: str | None) -> History | None:
+    """Return the history of a run that stored none: from used.parquet, or else its label file."""
+    scored = _scored(run)
+    if fingerprint is None and scored:
+        fingerprint = [*scored.values()][-1][1].get("data_fingerprint")
+    if (path := run.path / "used.parquet").is_file():
+        try:
+            used = np.frombuffer(b"".join(pl.read_parquet(path, glob=False)["key"]), dtype="<i8")
+        except pl.exceptions.PolarsError as error:
+            logger.warning("Cannot read %s: %s", path, error)
+        else:
+            history = History(exact_only=True)
+            for name, (table, metadata) in scored.items():
+                if metadata.get("data_fingerprint") == fingerprint:
+                    columns = metadata.get("context") or ()
+                    context = [f"data.{n}" if f"data.{n}" in table else n for n in columns]
+                    history |= History.of(table.with_columns(split=pl.lit(name)), context)
+            trained = np.setdiff1d(used, history.hashes.get("exact/val", _NO_HASHES))
+            return history | History.from_state(migrate_hash_sets({"texts": {"train": trained}}))
+    labels = labels_of_run(run, fingerprint)
+    return None if labels is None else History.of(labels.items, labels.first.context)

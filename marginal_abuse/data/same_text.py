@@ -1,0 +1,68 @@
+"""The two senses in which texts count as the same: exact copies and near copies.
+
+Exact copies differ at most in case and spacing. They share a split, and are labelled only once.
+Near copies may also differ in punctuation, symbols, mentions, links and Unicode's variant forms.
+A model that has learnt from a text is not judged on a near copy of it.
+"""
+
+import hashlib
+from collections.abc import Sequence
+
+import polars as pl
+
+from marginal_abuse.data.annotations import joined_context
+
+_MENTION_OR_LINK = r"@\w+|<user>|https?://\S+|<url>"
+# U+0307 is the dot that a Turkish capital İ leaves behind in lower case.
+_NOT_A_WORD = r"[^\p{L}\p{M}\p{N}]|[\p{Variation_Selector}\x{307}]"
+_PUNCTUATION_OR_SPACE = r"[\p{P}\s\p{Cf}\p{Variation_Selector}]"
+
+
+def exact_text(texts: pl.Series) -> pl.Series:
+    """Return what the exact copies of each text share, or null for an empty text.
+
+    Splits are drawn by this and stored runs hold hashes of it, so it must never change.
+    """
+    spaced = texts.str.to_lowercase().str.replace_all(r"\s\s+|[^\S ]", " ")
+    return spaced.str.strip_chars().replace("", None)
+
+
+def near_text(texts: pl.Series) -> pl.Series:
+    """Return what the near copies of each text share, or null for an empty text.
+
+    That is its letters and digits. A text that has none goes by its emoji, mentions and links,
+    and one of punctuation alone matches only its exact copies.
+    """
+    plain = texts.str.normalize("NFKC").str.to_lowercase()
+    words = plain.str.replace_all(_MENTION_OR_LINK, "").str.replace_all(_NOT_A_WORD, "")
+    words = words.str.to_uppercase()  # which also joins ß with ss, and ς with σ
+    symbols = plain.str.replace_all(_PUNCTUATION_OR_SPACE, "")
+    return words.replace("", None).fill_null(symbols.replace("", None)).fill_null(exact_text(texts))
+
+
+def exact_keys(items: pl.DataFrame, context: Sequence[str] = ()) -> pl.Series:
+    """Return a string that items share if their texts and contexts are exact copies.
+
+    The context counts, since the same words may mean something else in reply.
+    """
+    texts, before = items["text"].fill_null(""), joined_context(items, context)
+    return exact_text(texts if before is None else before + " \0 " + texts).fill_null("")
+
+
+def near_keys(items: pl.DataFrame, context: Sequence[str] = ()) -> pl.Series:
+    """Return a string that items share if their texts and contexts are near copies."""
+    texts, before = near_text(items["text"].fill_null("")), joined_context(items, context)
+    if before is None:
+        return texts.fill_null("")
+    return near_text(before).fill_null("") + "\0" + texts.fill_null("")
+
+
+def text_hashes(items: pl.DataFrame, context: Sequence[str] = ()) -> pl.Series:
+    """Return `exact_keys` as hashes of eight bytes."""
+    return hashed(exact_keys(items, context))
+
+
+def hashed(keys: pl.Series) -> pl.Series:
+    """Return eight bytes for each string, which are the same on any machine and in any release."""
+    digests = [hashlib.blake2b(key.encode(), digest_size=8).digest() for key in keys]
+    return pl.Series("key", digests, dtype=pl.Binary)
