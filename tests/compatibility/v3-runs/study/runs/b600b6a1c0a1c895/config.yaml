@@ -1,0 +1,104 @@
+seed_everything: 1001
+trainer:
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  accelerator: auto
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 10
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 20
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: study/runs/b600b6a1c0a1c895
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: marginal_abuse.models.Baseline
+  init_args:
+    encoder: enc
+    learning_rate: 0.01
+    head_learning_rate: 0.001
+    weight_decay: 0.01
+    warmup: 0.1
+    max_length: 16
+    readout: mean
+    rater_scores: false
+    compile: false
+    frozen: false
+    frozen_layers: null
+    warm_start: null
+data:
+  source:
+    path: simulated:n_items=240,n_raters=5,prevalence=0.45
+    format: null
+    item: null
+    rater: null
+    label: null
+    text: null
+    raters: null
+    texts: null
+    positive: null
+    negative: null
+    skip: null
+    repeats: merge
+    split: null
+    time: null
+    group: null
+    val_fraction: 0.15
+    test_fraction: 0.15
+    split_seed: 0
+    items: null
+    rater_scope: null
+    encoding: null
+    gold: null
+    grades: null
+    context: null
+    options: null
+    questions: null
+    suggestions: null
+    backgrounds: null
+  aggregator:
+    class_path: marginal_abuse.aggregation.MajorityVote
+  soft: false
+  batch_size: 32
+  min_rater_votes: null
+  top_raters: null
+  train_fraction: 1.0
+  votes_per_item: null
+  num_workers: 0
+  fold:
+  - 1
+  - 3
+  exclude_raters: null
+  teacher: null
+  unlabelled: null
+checkpoint_minutes: 10.0
