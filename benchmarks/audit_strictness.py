@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from marginal_abuse.audit.groups import find_groups
+from marginal_abuse.audit.camps import find_camps
 from marginal_abuse.audit.raters import rater_table
 from marginal_abuse.data import Annotations
 
@@ -49,7 +49,7 @@ def crowd(seed, n_items, n_raters, size, cuts, shift):
 
 def verdicts(*settings):
     votes = crowd(*settings)
-    table = rater_table(votes, find_groups(votes))
+    table = rater_table(votes, find_camps(votes))
     return table.with_columns(named=pl.col("verdict").is_in(["strict", "lenient"]))
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from marginal_abuse.audit.groups import find_groups
+from marginal_abuse.audit.camps import find_camps
 from marginal_abuse.audit.verdicts import is_flagged, judge_raters
 from marginal_abuse.data import Annotations, load, subsample
 
@@ -57,7 +57,7 @@ def with_coins(seed, real, n_votes):
             real.n_classes, size=n_votes
         )
     votes = build(labels, real.n_classes)
-    flagged = is_flagged(judge_raters(votes, find_groups(votes)))
+    flagged = is_flagged(judge_raters(votes, find_camps(votes)))
     return {
         "Coins flagged": flagged[-4:].mean(),
         "Tries with a real rater flagged": flagged[:-4].any(),
@@ -71,7 +71,7 @@ def crowd(seed, share_random):
     felt = random.normal(size=(1500, 1)) * ~blind + random.normal(0, 0.5, 260)
     felt += random.normal(size=felt.shape) * np.where(blind, 1.4, random.uniform(0.7, 1.3, 260))
     votes = build(np.where(random.random(felt.shape).argsort(axis=0) < 50, felt > 0.9, -1))
-    judged = judge_raters(votes, find_groups(votes))
+    judged = judge_raters(votes, find_camps(votes))
     cleared = (judged["verdict"] == "consistent").to_numpy()
     return {
         "Honest raters cleared": cleared[~blind].mean(),
@@ -87,7 +87,7 @@ def panel(seed, n_items, severity, cuts, own):
     felt = np.sqrt(1 - own) * shared[:, None] + np.sqrt(own) * np.repeat(views, 3, axis=0).T
     felt += random.logistic(size=felt.shape) * random.uniform(0.2, 0.4, 6)
     votes = build(np.searchsorted(cuts, felt + random.normal(0, 0.6, 6)), len(cuts) + 1)
-    return {"Groups reported": find_groups(votes).any()}
+    return {"Groups reported": find_camps(votes).any()}
 
 
 def print_table(title, measure, cases, n_tries):

@@ -9,7 +9,7 @@ import polars as pl
 
 from marginal_abuse.aggregation import Aggregator, aggregate, hard_labels
 from marginal_abuse.aggregation.alarms import log_alarms
-from marginal_abuse.audit.gold import Gold
+from marginal_abuse.audit.agreement import Gold
 from marginal_abuse.data.annotations import Annotations
 from marginal_abuse.errors import UserError
 

@@ -11,13 +11,12 @@ import polars as pl
 
 from marginal_abuse.aggregation import Aggregator, get_aggregator
 from marginal_abuse.audit.aggregators import METHODS, try_aggregators
+from marginal_abuse.audit.agreement import Gold
+from marginal_abuse.audit.camps import find_camps
 from marginal_abuse.audit.candidates import set_candidates_apart
 from marginal_abuse.audit.filters import filter_costs
 from marginal_abuse.audit.findings import list_findings
-from marginal_abuse.audit.gold import Gold
-from marginal_abuse.audit.groups import find_groups
-from marginal_abuse.audit.items import item_doubts, item_queue
-from marginal_abuse.audit.leakage import find_leaks
+from marginal_abuse.audit.items import find_leaks, item_doubts, item_queue
 from marginal_abuse.audit.overview import join_doubts, join_raters, overview
 from marginal_abuse.audit.raters import rater_table
 from marginal_abuse.audit.summary import compare_groups, describe_data, describe_groups
@@ -170,7 +169,7 @@ def _examine(
         gold = Gold(
             annotations, classes, split_units(annotations.items, replace(source, time=None))
         )
-    groups = find_groups(annotations)
+    groups = find_camps(annotations)
     raters = rater_table(annotations, groups)
     flagged = is_flagged(raters)
     leaks, also_in = find_leaks(annotations.items, annotations.context)

@@ -1,12 +1,35 @@
-"""Decide which raters to flag. Too few votes give `unclear`, never a flag."""
+"""Each rater's skill, and the verdict on whether to flag them. Too few votes never give a flag.
+
+Skill is how closely a rater's votes follow the other raters', however strict the rater is. Let x
+be the log-odds with which the crowd picks a class, given the other votes on the item, and x₀ the
+class's log-odds overall. One rater picks it with log-odds
+
+    x₀ + skill · (x − x₀) + lean
+
+A typical rater has skill 1, and one who ignores the item has skill 0. Strictness moves only the
+lean, which is integrated out. The posterior of the skill is computed on a grid.
+
+On a scale, the choices are "at least this grade", and x follows from the others' mean grade. Each
+has a lean of its own, so a rater who is always one grade off, or shuns the extremes, keeps skill.
+
+The file has three parts, in this order: the verdicts, the estimate of skill that they rest on, and
+the quick checks that choose which raters the others are first measured against.
+"""
 
 import numpy as np
 import polars as pl
-from scipy.special import expit, logit
+from scipy.optimize import isotonic_regression
+from scipy.special import expit, log_expit, logit, logsumexp, softmax
 
-from marginal_abuse.audit.agreement import Floats, Ints, Mask, Others, per_rater, uses_one_class
-from marginal_abuse.audit.reference import doubtful_raters
-from marginal_abuse.audit.skill import POOR, SHARE_POOR, estimate_skill
+from marginal_abuse.audit.agreement import (
+    Floats,
+    Ints,
+    Mask,
+    Others,
+    per_rater,
+    uses_one_class,
+    vote_features,
+)
 from marginal_abuse.data.annotations import Annotations
 
 FLAGGED = ("noisy", "random", "contrary", "constant")
@@ -20,9 +43,37 @@ _PRIOR_RATERS = 10  # the weight of the usual share of poor raters, beside this 
 _SUSPECT = np.log(200)  # strong for one rater, but a large crowd reaches it by chance
 _ROUNDS = 3
 
+POOR = 0.5  # a rater below this skill is worth flagging
+
+_STEP = 0.05
+_SKILLS = np.arange(-30, 51, dtype=np.float64) * _STEP
+_LEANS = np.linspace(-6, 6, 81)
+_BINS = 25
+_MOST_CLASSES = 10  # rarer classes add time and next to no evidence
+_RATERS_AT_ONCE = 256
+
+_PLAIN_MISSES = 10
+_PRIOR_VOTES = 4  # a rater's mean and spread are mixed with this many votes of the crowd's
+_SCREENING_ROUNDS = 6
+
+
+def _normal(grid: Floats, mean: float, deviation: float) -> Floats:
+    return softmax(-0.5 * ((grid - mean) / deviation) ** 2)
+
+
+# Most raters are near the crowd, a few ignore the item, and a few could be anything.
+_SKILL_PRIOR = 0.9 * _normal(_SKILLS, 1, 0.4) + 0.05 * (_SKILLS == 0) + 0.05 / len(_SKILLS)
+SHARE_POOR = float(_SKILL_PRIOR[_SKILLS < POOR].sum())
+_CONSTANT_PRIOR = 0.02
+# A random rater's rate owes little to the crowd's. The others' prior has the same far tail, so
+# that an odd rate alone is never more than tenfold evidence of randomness.
+_LEAN_PRIORS = np.stack(
+    [0.9 * _normal(_LEANS, 0, 1) + 0.1 * _normal(_LEANS, 0, 2.5), _normal(_LEANS, 0, 2.5)], axis=1
+)
+
 
 def judge_raters(annotations: Annotations, groups: Ints) -> pl.DataFrame:
-    """`verdict`, `skill`, `skill_low` and `skill_high`, in the order of `annotations.raters`.
+    """Return `verdict`, `skill`, `skill_low` and `skill_high` for each of `annotations.raters`.
 
     A member of a group (numbered from 1) is judged against that group, so that a minority's view
     is not taken for noise.
@@ -38,11 +89,15 @@ def judge_raters(annotations: Annotations, groups: Ints) -> pl.DataFrame:
 
 
 def is_flagged(raters: pl.DataFrame) -> Mask:
+    """Return which rows have a `verdict` that is a flag."""
     return raters["verdict"].is_in(FLAGGED).to_numpy()
 
 
 def _judge(annotations: Annotations, needed: Floats) -> pl.DataFrame:
-    """Judge again whenever the verdicts change whom the raters should be measured against."""
+    """Return the verdicts, repeated until the set of trusted raters stops changing.
+
+    `needed` is the log Bayes factor that it takes to flag each rater.
+    """
     one_class, aside = uses_one_class(annotations), doubtful_raters(annotations)
     for _ in range(_ROUNDS):
         judged = _verdicts(Others.among(annotations, ~aside), one_class, needed)
@@ -73,7 +128,7 @@ def _verdicts(others: Others, one_class: Mask, needed: Floats) -> pl.DataFrame:
 
 
 def _cleared(others: Others, evidence: Floats) -> Mask:
-    """Who is very unlikely to be poor, given their votes and how common poor raters are here."""
+    """Return who is very unlikely to be poor, given their votes and how common that is here."""
     share = SHARE_POOR
     for _ in range(100):  # expectation-maximisation
         chances = expit(evidence + logit(share))
@@ -83,9 +138,10 @@ def _cleared(others: Others, evidence: Floats) -> Mask:
 
 
 def _constant_evidence(others: Others) -> Floats:
-    """Minus the log chance that a sound rater sides with the others on none of these misses.
+    """Return the evidence that each rater ignores the item, if they only ever gave one answer.
 
-    That rater is allowed to side with them only half as often as the crowd does.
+    It is minus the log chance that a sound rater would have missed the others' majority on all of
+    the same items. That rater is taken to match it only half as often as the crowd does.
     """
     annotations, majority = others.annotations, others.majority()
     compared, agrees = majority >= 0, majority == annotations.label_index
@@ -95,3 +151,158 @@ def _constant_evidence(others: Others) -> Floats:
     )
     surprise = -np.log1p(-0.5 * (agreed + 0.5) / (seen + 1))
     return per_rater(annotations, surprise[majority] * (compared & ~agrees))
+
+
+def estimate_skill(others: Others, one_class: Mask) -> tuple[Floats, Floats]:
+    """Return each rater's skill, and the log Bayes factor for its being below `POOR`, not above.
+
+    Skill comes as three rows: the posterior mean and the ends of its 95% credible interval.
+    `one_class` marks the raters who always gave the same label.
+    """
+    annotations = others.annotations
+    likelihood = (_grade_likelihood if annotations.ordered else _class_likelihood)(others)
+
+    poor = _SKILLS < POOR
+    below, above = (
+        logsumexp(likelihood[:, side], b=_SKILL_PRIOR[side] / _SKILL_PRIOR[side].sum(), axis=1)
+        for side in (poor, ~poor)
+    )
+    joint = likelihood + np.log(_SKILL_PRIOR)
+    zero = int(np.argmin(np.abs(_SKILLS)))
+    constant = np.log(_CONSTANT_PRIOR / annotations.n_classes)
+    joint[one_class, zero] = np.logaddexp(joint[one_class, zero], constant)
+    posterior = softmax(joint, axis=1)
+    cumulative = posterior.cumsum(axis=1)
+    low, high = (_SKILLS[(cumulative < share).sum(axis=1)] for share in (0.025, 0.975))
+    return np.array([posterior @ _SKILLS, low - _STEP / 2, high + _STEP / 2]), below - above
+
+
+def _class_likelihood(others: Others) -> Floats:
+    """Return the log-likelihood [raters, skills], from each class against the rest."""
+    votes = others.annotations.label_index
+    volume = np.bincount(votes)
+    labels = np.flatnonzero(volume)[np.argsort(-volume[volume > 0], kind="stable")][:_MOST_CLASSES]
+    # One class against the rest counts each vote up to twice, and with two classes exactly twice.
+    labels, weight = (labels[:1], 1.0) if len(labels) <= 2 else (labels, 0.5)
+    parts = [_log_likelihood(others, votes == k, votes == k, others.votes_for(k)) for k in labels]
+    return weight * np.sum(parts, axis=0)
+
+
+def _grade_likelihood(others: Others) -> Floats:
+    """Return the log-likelihood [raters, skills], from each choice of "at least this grade"."""
+    votes, top = others.annotations.label_index, max(others.annotations.n_classes - 1, 1)
+    cuts = np.unique(votes)[1:] if np.ptp(votes) else np.array([1])
+    cuts = cuts[:: -(-len(cuts) // _MOST_CLASSES)]
+    choices = [votes >= cut for cut in cuts]
+    # One vote's choices go together. This is the usual weight for such a composite likelihood.
+    apart, together = sum(chosen.var() for chosen in choices), np.sum(choices, axis=0).var()
+    backing = others.total() / top
+    parts = [_log_likelihood(others, chosen, votes / top, backing) for chosen in choices]
+    return (apart / together if together else 1.0) * np.sum(parts, axis=0)
+
+
+def _log_likelihood(others: Others, chosen: Mask, own: np.ndarray, backing: np.ndarray) -> Floats:
+    """Return the log-likelihood of each rater's votes on one yes/no choice, as [raters, skills].
+
+    `own` is how far each vote backs that choice, from 0 to 1, and `backing` the others' sum.
+    """
+    annotations, shared = others.annotations, others.size > 0
+    crowd = shared & others.trusted
+    rate, usual = ((values[crowd].sum() + 0.5) / (crowd.sum() + 1) for values in (chosen, own))
+
+    # Votes are binned by the others' support for the class, so a rater is two short rows of counts.
+    support = logit((backing + usual) / (others.size + 1))
+    bins = np.clip(np.rint(2 * support).astype(np.int64) + _BINS // 2, 0, _BINS - 1)
+    cells = ((annotations.rater_index.astype(np.int64) * 2 + chosen) * _BINS + bins)[shared]
+    tallies = np.bincount(cells, minlength=annotations.n_raters * 2 * _BINS)
+
+    curve = _crowd_curve(bins[crowd], chosen[crowd], rate)
+    slope = (logit(curve) - logit(rate))[:, None, None] * _SKILLS[:, None]
+    odds = (logit(rate) + slope + _LEANS).reshape(_BINS, -1)
+    log_chances = np.concatenate([log_expit(-odds), log_expit(odds)])
+
+    distinct, which = np.unique(tallies.reshape(-1, 2 * _BINS), axis=0, return_inverse=True)
+    parts = []
+    for start in range(0, len(distinct), _RATERS_AT_ONCE):
+        grid = distinct[start : start + _RATERS_AT_ONCE] @ log_chances
+        grid = grid.reshape(-1, len(_SKILLS), len(_LEANS))
+        peak = grid.max(axis=2, keepdims=True)
+        both = np.log(np.exp(grid - peak) @ _LEAN_PRIORS) + peak
+        parts.append(np.where(_SKILLS == 0, both[..., 1], both[..., 0]))
+    return np.concatenate(parts)[which.ravel()]
+
+
+def _crowd_curve(bins: np.ndarray, chosen: Mask, rate: float) -> Floats:
+    """Return the crowd's chance of making a choice in each bin of support. It never falls."""
+    seen = np.bincount(bins, minlength=_BINS)
+    used = np.flatnonzero(seen)
+    if not len(used):
+        return np.full(_BINS, rate)
+    shares = (np.bincount(bins, chosen, _BINS)[used] + rate) / (seen[used] + 1)
+    curve = np.interp(np.arange(_BINS), used, isotonic_regression(shares, weights=seen[used]).x)
+    # Beside a crowd that never errs, a rater with one slip in fifty would otherwise be noisy.
+    return np.clip(curve, min(0.01, rate / 4), 1 - min(0.01, (1 - rate) / 4))
+
+
+def doubtful_raters(annotations: Annotations) -> Mask:
+    """Return the raters to leave out, at first, of those whom everyone is measured against.
+
+    They plainly contradict the others, or their votes seem unrelated to theirs. Where half of the
+    votes are coin flips, nobody agrees much with "the others", and a coin looks as good as anyone.
+    These quick checks flag nobody.
+    """
+    contradicting = _contradicting(annotations)
+    scores, doubtful = _standardised(annotations), contradicting
+    for _ in range(_SCREENING_ROUNDS):  # each one who leaves makes the next easier to see
+        before, doubtful = doubtful, contradicting | _unrelated(annotations, scores, ~doubtful)
+        if (before == doubtful).all():
+            break
+    return doubtful
+
+
+def _contradicting(annotations: Annotations) -> Mask:
+    """Return who mostly opposes the majority. In a panel of three, they hide that two agree."""
+    labels = annotations.label_index
+    majority = Others.among(annotations, np.ones(annotations.n_raters, dtype=bool)).majority()
+    compared = per_rater(annotations, majority >= 0)
+    far = misses = compared - per_rater(annotations, majority == labels)
+    if annotations.ordered and annotations.n_classes > 2:  # the next grade is no plain miss
+        far = per_rater(annotations, (majority >= 0) & (abs(majority - labels) > 1))
+    return (misses >= _PLAIN_MISSES) & (uses_one_class(annotations) | (far > 3 * (compared - far)))
+
+
+def _standardised(annotations: Annotations) -> list[Floats]:
+    """Return each vote's z-score among its rater's votes, so that strictness plays no part."""
+    raters, size = annotations.rater_index, annotations.votes_per_rater() + _PRIOR_VOTES
+
+    def mean(values: Floats) -> Floats:
+        return ((per_rater(annotations, values) + _PRIOR_VOTES * values.mean()) / size)[raters]
+
+    features = vote_features(annotations, np.ones(annotations.n_votes, dtype=bool))
+    centred = [values - mean(values) for values in features]
+    deviation = np.sqrt(mean(np.sum(np.square(centred), axis=0)) + 1e-12)
+    return [values / deviation for values in centred]
+
+
+def _unrelated(annotations: Annotations, scores: list[Floats], trusted_raters: Mask) -> Mask:
+    """Return whose correlation with the trusted is under half the usual, and clearly below it."""
+    items, trusted = annotations.item_index, trusted_raters[annotations.rater_index]
+
+    def of_others(values: np.ndarray) -> Floats:
+        return np.bincount(items, values * trusted)[items] - values * trusted
+
+    n_others, totals = of_others(np.ones(len(items))), [of_others(values) for values in scores]
+    scale = np.sqrt(n_others.clip(1))
+    products = sum(values * total for values, total in zip(scores, totals, strict=True)) / scale
+    sums, squares = (per_rater(annotations, products**power) for power in (1, 2))
+    shared = per_rater(annotations, n_others > 0)
+    usual = sums[trusted_raters].sum() / max(shared[trusted_raters].sum(), 1)
+    if usual <= 0:
+        return np.zeros(annotations.n_raters, dtype=bool)
+    # A few votes may all have small products by luck, so the crowd's spread is the least.
+    spread = np.maximum(squares, shared * squares.sum() / shared.sum())
+    # On hard items nobody agrees, so the rater must also fall short of the others on the same ones.
+    pairs = sum(t**2 - of_others(values**2) for values, t in zip(scores, totals, strict=True))
+    theirs = np.where(n_others > 1, pairs / (n_others - 1).clip(1) / scale, usual * (n_others > 0))
+    below_half = 2 * sums < np.minimum(usual * shared, per_rater(annotations, theirs))
+    return below_half & (sums + 2 * np.sqrt(spread) < usual * shared)

@@ -8,7 +8,7 @@ from sklearn.metrics import accuracy_score, recall_score
 
 from marginal_abuse.aggregation import MajorityVote
 from marginal_abuse.audit import audit
-from marginal_abuse.audit.gold import Gold
+from marginal_abuse.audit.agreement import Gold
 
 
 def with_gold(from_matrix, matrix, truth, **options):

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from marginal_abuse.audit import audit
-from marginal_abuse.audit.groups import find_groups
-from marginal_abuse.audit.latent import Thresholds
+from marginal_abuse.audit.camps import Polychoric, find_camps
 from marginal_abuse.data import load, simulate
 
 
@@ -20,7 +19,7 @@ def crowd(views, n_items=2000, per_item=6, shared=0.5, strictness=0.2, seed=0):
 @pytest.mark.parametrize("sizes", [(3, 3), (12, 4), (6, 6, 6)])
 def test_planted_views_are_recovered(from_matrix, sizes):
     views = np.repeat(range(len(sizes)), sizes)
-    groups = find_groups(from_matrix(crowd(views)))
+    groups = find_camps(from_matrix(crowd(views)))
     assert groups.all()
     assert np.array_equal(groups[:, None] == groups, views[:, None] == views)
 
@@ -29,13 +28,13 @@ def test_planted_views_are_recovered(from_matrix, sizes):
 @pytest.mark.parametrize(("n_raters", "n_spammers"), [(6, 0), (40, 8), (200, 10)])
 def test_a_crowd_with_one_view_has_no_groups(n_raters, n_spammers, seed):
     votes = simulate(1500, n_raters, n_spammers=n_spammers, seed=seed).annotations
-    assert not find_groups(votes).any()
+    assert not find_camps(votes).any()
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_smooth_range_of_strictness_is_not_two_groups(from_matrix, seed):
     matrix = crowd([0] * 16, n_items=5000, strictness=1.2, seed=seed)
-    assert not find_groups(from_matrix(matrix)).any()
+    assert not find_camps(from_matrix(matrix)).any()
 
 
 def test_a_minority_view_is_not_flagged_and_a_spammer_still_is(from_matrix):
@@ -68,7 +67,7 @@ def test_six_raters_who_differ_only_in_strictness_are_not_two_groups(from_matrix
     for seed in range(20):
         random = np.random.default_rng(seed)
         felt = random.normal(size=(1200, 1)) + 0.5 * random.normal(size=(1200, 6))
-        found.append(find_groups(from_matrix(felt > np.repeat([0.2, 1.5], 3))).any())
+        found.append(find_camps(from_matrix(felt > np.repeat([0.2, 1.5], 3))).any())
     assert sum(found) <= 1
 
 
@@ -76,7 +75,7 @@ def test_six_raters_who_differ_only_in_strictness_are_not_two_groups(from_matrix
 def test_the_correlation_of_impressions_is_recovered_whatever_the_thresholds(from_matrix, cuts):
     felt = np.random.default_rng(0).multivariate_normal([0.3, -1.2], [[1, 0.7], [0.7, 1]], 40_000)
     matrix, first = np.searchsorted(cuts, felt), np.array([True, False])
-    thresholds = Thresholds.of(from_matrix(matrix, "abcd"[: len(cuts) + 1], ordered=True))
+    thresholds = Polychoric.of(from_matrix(matrix, "abcd"[: len(cuts) + 1], ordered=True))
     observed = np.corrcoef(matrix.T)[0, 1:]
     assert observed < 0.55
     assert thresholds.latent(observed, first, ~first) == pytest.approx(0.7, abs=0.02)

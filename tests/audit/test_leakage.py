@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from marginal_abuse.audit import audit
-from marginal_abuse.audit.leakage import find_leaks
+from marginal_abuse.audit.items import find_leaks
 from marginal_abuse.data import Source, assign_splits, load
 
 PAIR = {"split": "test", "earlier": "train"}

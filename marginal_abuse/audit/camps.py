@@ -1,11 +1,11 @@
-"""Find groups of raters who share a view, from the votes alone.
+"""Find camps: sets of raters who share a view, as the votes alone show. Reports call them groups.
 
 If all raters see one truth through their own noise and strictness, the correlation of two raters
 is a product: r(a, b) = loading(a) · loading(b). For any two sets of raters, then,
 
     likeness = r(between the sets) / √(r(within one) · r(within the other)) = 1
 
-however good either set is. Groups with different views have a likeness below 1. A split is proposed
+however good either set is. Camps with different views have a likeness below 1. A split is proposed
 on half of the items and must hold on the other half, so that the search cannot fit one to chance.
 """
 
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
+from scipy.special import ndtri
 
 from marginal_abuse.audit.agreement import (
     Floats,
@@ -23,7 +24,6 @@ from marginal_abuse.audit.agreement import (
     per_rater,
     vote_features,
 )
-from marginal_abuse.audit.latent import Thresholds
 from marginal_abuse.data.annotations import Annotations
 
 MIN_VOTES = 30  # on shared items; fewer cannot place a rater
@@ -31,17 +31,20 @@ MAX_LIKENESS = 0.8
 MIN_LIKENESS = -0.5  # below this, one side has swapped the labels
 _SURE = 3.0  # standard errors
 _MAX_LATENT_LIKENESS, _LATENT_SURE = 0.9, 2.5
-_MOST_GROUPS = 8
+_MOST_CAMPS = 8
+
+_POWERS = np.arange(1, 101)
+_GRID = np.linspace(-1, 1, 401)
 
 
-def find_groups(annotations: Annotations) -> Ints:
-    """Each rater's group, numbered from 1 by volume. 0 is no group, and most crowds have none."""
-    groups = np.zeros(annotations.n_raters, dtype=np.int64)
+def find_camps(annotations: Annotations) -> Ints:
+    """Return each rater's camp, numbered from 1 by volume, or 0. Most crowds have no camps."""
+    camps = np.zeros(annotations.n_raters, dtype=np.int64)
     found: list[Mask] = []
     pending: list[Mask] = [np.ones(annotations.n_raters, dtype=bool)]
     while pending:
         members = pending.pop(0)
-        room = len(found) + len(pending) + 2 <= _MOST_GROUPS
+        room = len(found) + len(pending) + 2 <= _MOST_CAMPS
         if sides := room and _split(annotations, members):
             pending.extend(sides)
         else:
@@ -51,8 +54,8 @@ def find_groups(annotations: Annotations) -> Ints:
         labels = per_rater(annotations, annotations.label_index)
         found.sort(key=lambda members: (-volume[members].sum(), labels[members].sum()))
         for number, members in enumerate(found, 1):
-            groups[members] = number
-    return groups
+            camps[members] = number
+    return camps
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +72,7 @@ class _Votes:
         return _Votes([scores[keep] for scores in self.scores], self.present[keep])
 
     def by_item(self, one: Mask, other: Mask) -> tuple[Floats, Floats]:
-        """For each item, the products of votes across two sets of raters, and their weight."""
+        """Return each item's sum of products of votes across two sets of raters, and its weight."""
 
         def pairs(matrix: csr_array) -> Floats:
             return (matrix @ one) * (matrix @ other) - matrix.power(2) @ (one & other)
@@ -89,7 +92,7 @@ class _Pairs:
 
 
 def _split(annotations: Annotations, members: Mask) -> tuple[Mask, Mask] | None:
-    """Divide some raters into two groups, if their votes bear that out."""
+    """Return these raters divided into two camps, or None if their votes do not bear that out."""
     votes, placeable = _standardise(annotations, members)
     if placeable.sum() < 4:
         return None
@@ -107,11 +110,12 @@ def _split(annotations: Annotations, members: Mask) -> tuple[Mask, Mask] | None:
         return None
     # On borderline items, strict raters agree with each other and so do lenient ones. That alone
     # is no difference of view, so the sides must also differ once their thresholds are allowed for.
-    likeness, error = _likeness(votes, *sides, Thresholds.of(annotations))
+    likeness, error = _likeness(votes, *sides, Polychoric.of(annotations))
     return sides if likeness < min(_MAX_LATENT_LIKENESS, 1 - _LATENT_SURE * error) else None
 
 
 def _standardise(annotations: Annotations, members: Mask) -> tuple[_Votes, Mask]:
+    """Return the members' standardised votes, and who has enough to be placed in a camp."""
     items, raters = annotations.item_index, annotations.rater_index
     keep = members[raters] & (np.bincount(items, members[raters])[items] > 1)
     n_votes = per_rater(annotations, keep)
@@ -137,7 +141,7 @@ def _standardise(annotations: Annotations, members: Mask) -> tuple[_Votes, Mask]
 
 
 def _second_view(votes: _Votes) -> Floats:
-    """The strongest pattern of agreement that is left once a single shared view is taken out."""
+    """Return the raters' loadings on the second factor, once one shared view is taken out."""
     products, overlap = _Pairs(votes.scores), _Pairs([votes.present])
     degree = overlap @ np.ones(votes.present.shape[1])
     linked = degree > 1e-9
@@ -161,7 +165,10 @@ def _second_view(votes: _Votes) -> Floats:
 def _settle(
     votes: _Votes, sides: tuple[Mask, Mask], margin: float = 0.0
 ) -> tuple[Mask, Mask] | None:
-    """Move each rater to the side whose view the rater follows. Some follow neither."""
+    """Return the sides once each rater is on the one that they follow, or None if one dissolves.
+
+    A rater must fit one side better than the other by `margin` standard errors, or is on neither.
+    """
     products, overlap = _Pairs(votes.scores), _Pairs([votes.present])
     for needed in (0.0, 0.0, 0.0, margin):
         fits, errors = [], []
@@ -183,7 +190,7 @@ def _settle(
 
 
 def _error(votes: _Votes, side: Mask, weight: Floats) -> Floats:
-    """The standard error of each rater's correlation with a side, if the rater were random."""
+    """Return the standard error of each rater's correlation with a side, for random votes."""
     variance = np.zeros(len(side))
     for scores in votes.scores:
         entries = scores.tocoo()
@@ -194,11 +201,11 @@ def _error(votes: _Votes, side: Mask, weight: Floats) -> Floats:
 
 
 def _likeness(
-    votes: _Votes, one: Mask, other: Mask, thresholds: Thresholds | None = None
+    votes: _Votes, one: Mask, other: Mask, polychoric: "Polychoric | None" = None
 ) -> tuple[float, float]:
-    """Two sides' likeness and its standard error, by a jackknife over blocks of items.
+    """Return two sides' likeness and its standard error, by a jackknife over blocks of items.
 
-    With the raters' `thresholds`, it is the likeness of their impressions, not of their votes.
+    With `polychoric`, it is the likeness of their impressions, not of their votes.
     """
     blocks = 40
     block = np.random.default_rng(1).integers(blocks, size=votes.present.shape[0])
@@ -206,9 +213,64 @@ def _likeness(
     for pair in ((one, other), (one, one), (other, other)):
         sums = [np.bincount(block, values, blocks) for values in votes.by_item(*pair)]
         found = divide_or_nan(*(total.sum() - total for total in sums))
-        correlations.append(thresholds.latent(found, *pair) if thresholds else found)
+        correlations.append(polychoric.latent(found, *pair) if polychoric else found)
     between, *within = correlations
     if not (np.array(within) > 0).all():
         return 1.0, np.inf
     likeness = between / np.sqrt(within[0] * within[1])
     return float(likeness.mean()), float(np.sqrt((blocks - 1) * likeness.var()))
+
+
+@dataclass(frozen=True, eq=False)
+class Polychoric:
+    """How alike raters' impressions are, once their thresholds are allowed for.
+
+    Two raters with the very same impression of each item still correlate poorly if one says yes to
+    5% of the items and the other to 20%. The polychoric correlation is free of that: it is the
+    correlation ρ of normal impressions that would give the votes' correlation at the raters' own
+    thresholds. By Mehler's formula, the votes' correlation is Σ ρᵏ · aₖ · bₖ, where a and b are the
+    two raters' coefficients in Hermite polynomials.
+
+    Attributes:
+        coefficients: Each rater's Hermite coefficients, as [features, raters, powers].
+        volume: Each rater's number of votes.
+    """
+
+    coefficients: Floats
+    volume: Floats
+
+    @classmethod
+    def of(cls, annotations: Annotations) -> "Polychoric":
+        volume = annotations.votes_per_rater().astype(np.float64)
+        features = vote_features(annotations, np.ones(annotations.n_votes, dtype=bool))
+        coefficients = np.zeros((len(features), annotations.n_raters, len(_POWERS)))
+        variance = np.zeros(annotations.n_raters)
+        for own, feature in zip(coefficients, features, strict=True):
+            values = feature.astype(np.float64)
+            levels = np.unique(values)
+            for level, step in zip(levels[1:], np.diff(levels), strict=True):
+                own += step * _step_coefficients(per_rater(annotations, values >= level) / volume)
+            mean, square = (per_rater(annotations, values**power) / volume for power in (1, 2))
+            variance += square - mean**2
+        return cls(coefficients / np.sqrt(variance.clip(1e-12))[:, None], volume)
+
+    def latent(self, correlations: Floats, one: Mask, other: Mask) -> Floats:
+        """Return the polychoric correlations behind these mean correlations of two sets."""
+        weighted = self.coefficients * self.volume[:, None]
+        both = one & other  # nobody is paired with themselves
+        products = weighted[:, one].sum(1) * weighted[:, other].sum(1)
+        products -= (weighted[:, both] ** 2).sum(1)
+        pairs = self.volume[one].sum() * self.volume[other].sum() - (self.volume[both] ** 2).sum()
+        curve = _GRID[:, None] ** _POWERS @ products.sum(0) / pairs
+        return np.interp(correlations, np.maximum.accumulate(curve), _GRID)
+
+
+def _step_coefficients(rates: Floats) -> Floats:
+    """Return the Hermite coefficients of a step that a normal value passes at these rates."""
+    threshold = -ndtri(rates.clip(1e-12, 1 - 1e-12))
+    before, term = np.zeros(len(rates)), np.exp(-(threshold**2) / 2) / np.sqrt(2 * np.pi)
+    terms = []
+    for power in _POWERS:
+        terms.append(term / np.sqrt(power))
+        before, term = term, (threshold * term - np.sqrt(power - 1) * before) / np.sqrt(power)
+    return np.column_stack(terms)
