@@ -1,16 +1,28 @@
-"""Turn votes into labels."""
+"""Turn votes into labels. Each method has a file under its published name."""
 
-from marginal_abuse.aggregation.alarms import Alarm
-from marginal_abuse.aggregation.base import Aggregator, LabelModel, hard_labels
+from marginal_abuse.aggregation.alarms import Alarm, log_alarms
+from marginal_abuse.aggregation.api import (
+    Aggregation,
+    Labels,
+    aggregate,
+    aggregate_votes,
+    get_aggregator,
+    side_by_side,
+)
+from marginal_abuse.aggregation.base import (
+    Aggregator,
+    LabelModel,
+    hard_labels,
+    median_range,
+    overturned,
+)
 from marginal_abuse.aggregation.bayesian import Bayesian
 from marginal_abuse.aggregation.confusion import ConfusionModel
 from marginal_abuse.aggregation.crowdkit import CrowdKit
 from marginal_abuse.aggregation.dawid_skene import DawidSkene
-from marginal_abuse.aggregation.labels import Labels, aggregate_votes
+from marginal_abuse.aggregation.flyingsquid import FlyingSquid
 from marginal_abuse.aggregation.majority import MajorityVote
-from marginal_abuse.aggregation.run import Aggregation, aggregate, get_aggregator
 from marginal_abuse.aggregation.snorkel import Snorkel
-from marginal_abuse.aggregation.triplet import FlyingSquid
 
 __all__ = [
     "Aggregation",
@@ -29,4 +41,8 @@ __all__ = [
     "aggregate_votes",
     "get_aggregator",
     "hard_labels",
+    "log_alarms",
+    "median_range",
+    "overturned",
+    "side_by_side",
 ]

@@ -1,8 +1,8 @@
-"""Signs that a label model's output should not be trusted."""
+"""Check a label model's output against the votes, and warn of signs that it is wrong."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from marginal_abuse.aggregation.base import Floats, LabelModel, hard_labels, leading, median_range
 from marginal_abuse.aggregation.majority import VoteShare
-from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.data import Annotations
 from marginal_abuse.errors import listed
 
 logger = logging.getLogger(__name__)
@@ -47,17 +47,17 @@ class Alarm:
 
 
 def find_alarms(annotations: Annotations, model: LabelModel, probabilities: Floats) -> list[Alarm]:
-    """Compare a model's labels with the votes. Majority vote estimates nothing and raises none."""
+    """Return the alarms about a model's labels. Majority vote estimates nothing and raises none."""
     if isinstance(model, VoteShare):
         return []
     labels, counts = hard_labels(probabilities, annotations.ordered), annotations.class_counts()
     checks = {
         "prevalence": _prevalence(annotations, counts, labels),
         "overturned": _overturned(annotations, counts, labels),
-        "convergence": [] if model.converged else [_UNCONVERGED],
+        "convergence": None if model.converged else _UNCONVERGED,
         "overlap": _overlap(annotations),
     }
-    found = {kind: message for kind, messages in checks.items() for message in messages}
+    found = {kind: finding for kind, finding in checks.items() if finding}
     return [Alarm(*alarm) for alarm in model.review_alarms(found).items()]
 
 
@@ -75,49 +75,50 @@ def log_alarms(alarms: Mapping[str, Sequence[Alarm]], question: str = "") -> Non
 
 
 def _tallies(annotations: Annotations, counts: Ints, labels: Ints) -> tuple[list[str], Ints]:
-    """Some sets of classes, and their items: the fewest and most by the vote, and the model's.
+    """Return the titles of some sets of classes, and how many items each has, as [3, sets].
 
-    Ties may go either way, which is why the vote gives a range.
+    The rows are the fewest and the most that the vote can give, as its ties may go either way, and
+    the model's number. For grades, the sets are those above and below each step.
     """
     names, size = [listed([name]) for name in annotations.classes], annotations.n_classes
     if not annotations.ordered:
-        leads = leading(counts.astype(np.float64))
+        leads = leading(counts)
         fewest, most = (leads & (leads.sum(axis=0) == 1)).sum(axis=1), leads.sum(axis=1)
         tallies = np.array([fewest, most, np.bincount(labels, minlength=size)])
         return [f"the class {name}" for name in names], tallies
     each = np.array([np.bincount(own, minlength=size) for own in (*median_range(counts), labels)])
     at_most = each.cumsum(axis=1)[:, :-1]
-    titles = [name + " or higher" * (name != names[-1]) for name in names[1:]]
-    titles += [name + " or lower" * (name != names[0]) for name in names[:-1]]
+    titles = [f"{name} or higher" for name in names[1:-1]] + [names[-1], names[0]]
+    titles += [f"{name} or lower" for name in names[1:-1]]
     tallies = np.hstack([annotations.n_items - at_most, at_most[[1, 0, 2]]])
     return [f"the grade {title}" for title in titles], tallies
 
 
-def _prevalence(annotations: Annotations, counts: Ints, labels: Ints) -> Iterator[str]:
-    titles, (fewest, most, found) = _tallies(annotations, counts, labels)
-    n_items = annotations.n_items
-    voted = np.clip(found, fewest, most)
-    gap = np.abs(found - voted)
-    far = np.maximum(found, voted) > RATE_RATIO * np.minimum(found, voted)
-    far = (far | (gap > RATE_GAP * n_items)) & (gap >= FEW_ITEMS)
-    if far.any():
-        worst = 1 if annotations.is_binary else int(np.argmax(gap * far))
-        ties = ""
-        if fewest[worst] < most[worst]:
-            low, high = fewest[worst] / n_items, most[worst] / n_items
-            ties = (
-                f" if no tie goes to it ({high:.1%} if all do)"
-                if voted[worst] == fewest[worst]
-                else f" if all ties go to it ({low:.1%} if none do)"
-            )
-        yield (
-            f"The model gives {titles[worst]} to {found[worst] / n_items:.1%} of the items, and "
-            f"{'the median' if annotations.ordered else 'majority'} vote to "
-            f"{voted[worst] / n_items:.1%}{ties}.{_SHIFTED}"
-        )
+def _prevalence(annotations: Annotations, counts: Ints, labels: Ints) -> str | None:
+    """Return a finding if the model gives some class far more or fewer items than the vote does."""
+    titles, (fewest, most, modelled) = _tallies(annotations, counts, labels)
+    voted = np.clip(modelled, fewest, most)
+    gap = np.abs(modelled - voted)
+    far = np.maximum(modelled, voted) > RATE_RATIO * np.minimum(modelled, voted)
+    far = (far | (gap > RATE_GAP * annotations.n_items)) & (gap >= FEW_ITEMS)
+    if not far.any():
+        return None
+    worst = 1 if annotations.is_binary else int(np.argmax(gap * far))
+    low, high, share = np.array([fewest, most, modelled])[:, worst] / annotations.n_items
+    if low == high:
+        by_vote = f"{low:.1%}"
+    elif share < low:
+        by_vote = f"{low:.1%} if no tie goes to it ({high:.1%} if all do)"
+    else:
+        by_vote = f"{high:.1%} if all ties go to it ({low:.1%} if none do)"
+    return (
+        f"The model gives {titles[worst]} to {share:.1%} of the items, and "
+        f"{'the median' if annotations.ordered else 'majority'} vote to {by_vote}.{_SHIFTED}"
+    )
 
 
-def _overturned(annotations: Annotations, counts: Ints, labels: Ints) -> Iterator[str]:
+def _overturned(annotations: Annotations, counts: Ints, labels: Ints) -> str | None:
+    """Return a finding if the model changes the label of too many unanimous items."""
     voted, n_votes = counts.argmax(axis=1), annotations.votes_per_item()
     unanimous = (counts[np.arange(len(counts)), voted] == n_votes) & (n_votes > 1)
     overturned = unanimous & (labels != voted)
@@ -127,39 +128,42 @@ def _overturned(annotations: Annotations, counts: Ints, labels: Ints) -> Iterato
     # By class, or the loss of a rare class would hide among the items of a common one.
     lost, had = (np.bincount(voted, mask) for mask in (harm, unanimous))
     if (lost > OVERTURNED_SHARE * had).any():
-        yield (
+        return (
             f"The model overturns {overturned.sum():,} of {unanimous.sum():,} unanimous items: "
             f"{listed(annotations.items['item'].filter(overturned), 3)}. It has too little "
             "trust in their raters to follow them. Read these items, and use majority vote if the "
             "raters were right."
         )
+    return None
 
 
-def _overlap(annotations: Annotations) -> Iterator[str]:
+def _overlap(annotations: Annotations) -> str | None:
+    """Return a finding if raters share too few items to be compared."""
     n_votes = annotations.votes_per_item()
     shared = np.bincount(annotations.rater_index, (n_votes > 1)[annotations.item_index])
     thin = shared < FEW_SHARED_VOTES
     thin_share = annotations.votes_per_rater()[thin].sum() / annotations.n_votes
     if thin_share > LONE_SHARE:
-        yield (
+        return (
             f"Raters overlap too little to be judged: {thin_share:.0%} of the votes come from "
             f"raters who share fewer than {FEW_SHARED_VOTES} items with anyone. {_SHARE_MORE}"
         )
-    elif (lone_share := (n_votes == 1).mean()) > LONE_SHARE:
-        yield (
+    if (lone_share := (n_votes == 1).mean()) > LONE_SHARE:
+        return (
             f"Raters overlap little: {lone_share:.0%} of the items have one vote, so what the "
             f"model knows about the raters comes from the rest. {_SHARE_MORE}"
         )
-    elif (teams := _team_shares(annotations)).max() < 1 - STRANDED_SHARE:
-        yield (
+    if (teams := _team_shares(annotations)).max() < 1 - STRANDED_SHARE:
+        return (
             f"The raters form {len(teams):,} groups with no item in common, so the model cannot "
             "tell a strict group from one that was given different items. Have some items "
             "labelled by raters from every group, or use majority vote."
         )
+    return None
 
 
 def _team_shares(annotations: Annotations) -> Floats:
-    """The share of the votes in each set of raters that shared items connect."""
+    """Return the share of the votes in each set of raters that shared items connect."""
     from scipy.sparse import coo_array, csgraph
 
     same_item, raters = np.diff(annotations.item_index) == 0, annotations.rater_index

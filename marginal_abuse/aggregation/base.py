@@ -1,4 +1,7 @@
-"""What every aggregator and every fitted label model provides."""
+"""The plug-in interface: an `Aggregator` holds settings, and its `fit` returns a `LabelModel`.
+
+Also here: how class probabilities become labels, and how a label model is stored.
+"""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -36,25 +39,25 @@ class LabelModel(ABC):
 
     @abstractmethod
     def predict_proba(self, annotations: Annotations) -> Floats:
-        """Each item's class probabilities, as [items, classes]. Items and raters may be new."""
+        """Return class probabilities as [items, classes]. Items and raters may be new."""
 
     def rater_table(self, annotations: Annotations) -> pl.DataFrame:
-        """`rater`, `n_votes`, `accuracy` and, for binary labels, `sensitivity` and `specificity`.
+        """Return `rater`, `n_votes`, `accuracy` and, for yes/no, `sensitivity` and `specificity`.
 
         By default these are the rates expected under the model's own class probabilities.
         """
         return agreement_table(annotations, self.predict_proba(annotations))
 
     def review_alarms(self, found: dict[str, str]) -> dict[str, str]:
-        """Add this model's own alarms to the general ones, or drop any. Each is kind: message."""
+        """Return the alarms to raise, by kind: the general ones `found`, changed or added to."""
         return found
 
     def remarks_on(self, annotations: Annotations) -> list[str]:
-        """What a user should hear about this model's labels, even when nothing is wrong."""
+        """Return what a user should hear about these labels, even when nothing is wrong."""
         return []
 
     def state(self) -> dict[str, Any]:
-        """The model as plain values, fit for JSON and for a weights-only checkpoint."""
+        """Return the model as plain values, fit for JSON and for a weights-only checkpoint."""
         names = inspect.signature(type(self)).parameters
         return {
             "format_version": FORMAT_VERSION,
@@ -64,7 +67,7 @@ class LabelModel(ABC):
 
     @staticmethod
     def from_state(state: Mapping[str, Any]) -> "LabelModel":
-        """Rebuild the model that `state` stored."""
+        """Return the model that `state` stored."""
         check_version("The label model", state.get("format_version"), FORMAT_VERSION)
         try:
             cls = import_stored_class(state["class_path"], LabelModel)
@@ -81,39 +84,45 @@ class Aggregator(ABC):
 
     @abstractmethod
     def fit(self, annotations: Annotations) -> LabelModel:
-        """Learn about the raters from their votes."""
+        """Return a model of the raters, learnt from their votes."""
+
+
+def check_steps(n_iter: int) -> None:
+    """Refuse a step limit that allows no step."""
+    if not isinstance(n_iter, int) or n_iter < 1:
+        raise UserError(f"`n_iter` must be a whole number of at least 1. It is {n_iter!r}.")
 
 
 def hard_labels(probabilities: Floats, ordered: bool = False) -> NDArray[np.int64]:
-    """The position of each item's likeliest class, or median grade. A tie goes to the later."""
+    """Return the position of each item's likeliest class or median grade. Ties go to the later."""
     if ordered:
         return median(probabilities)
     return probabilities.shape[1] - 1 - leading(probabilities)[::-1].argmax(axis=0)
 
 
 def overturned(annotations: Annotations, probabilities: Floats) -> NDArray[np.bool_]:
-    """The items whose label the vote could not give them, whichever way its ties went."""
+    """Return which items get a label that the vote could not give them, however its ties went."""
     labels, counts = hard_labels(probabilities, annotations.ordered), annotations.class_counts()
     if annotations.ordered:
         lowest, highest = median_range(counts)
         return (labels < lowest) | (labels > highest)
-    return ~leading(counts.astype(np.float64))[labels, np.arange(len(labels))]
+    return ~leading(counts)[labels, np.arange(len(labels))]
 
 
 def median_range(counts: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Each item's lower and upper middle vote. They differ where the median is tied."""
+    """Return each item's lower and upper middle vote. They differ where the median is tied."""
     return counts.shape[1] - 1 - median(counts[:, ::-1]), median(counts)
 
 
-def leading(scores: Floats) -> NDArray[np.bool_]:
-    """Which classes have or share an item's top score, as [classes, items]."""
+def leading(scores: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return which classes have or share an item's top score, as [classes, items]."""
     by_class = np.ascontiguousarray(scores.T)  # NumPy is slow to reduce many short rows
     # The margin keeps the order of a floating-point sum from deciding a tie.
     return by_class >= by_class.max(axis=0) - 1e-12
 
 
 def agreement_table(annotations: Annotations, probabilities: Floats) -> pl.DataFrame:
-    """The rater table that follows from taking these class probabilities as the truth.
+    """Return the rater table that follows from taking these class probabilities as the truth.
 
     An item whose row is all zeros judges nobody.
     """
@@ -129,13 +138,14 @@ def agreement_table(annotations: Annotations, probabilities: Floats) -> pl.DataF
 
 
 def rates_table(annotations: Annotations, rates: Mapping[str, Any]) -> pl.DataFrame:
-    """A rater table with these columns. An undefined rate is null."""
+    """Return a rater table with these columns after `rater` and `n_votes`. NaN becomes null."""
     raters = pl.Series(annotations.raters, dtype=pl.String)
     columns = {"rater": raters, "n_votes": annotations.votes_per_rater(), **rates}
     return pl.DataFrame(columns).fill_nan(None)
 
 
 def _to_plain(value: Any) -> Any:
+    """Return the value in a form that JSON can hold, with arrays and label models tagged."""
     if isinstance(value, np.ndarray):
         return {"__array__": value.tolist()}
     if isinstance(value, LabelModel):
@@ -154,6 +164,7 @@ def _to_plain(value: Any) -> Any:
 
 
 def _from_plain(value: Any) -> Any:
+    """Return the value that `_to_plain` was given."""
     if isinstance(value, list):
         return [_from_plain(inner) for inner in value]
     if not isinstance(value, Mapping):

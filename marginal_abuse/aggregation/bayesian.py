@@ -1,4 +1,12 @@
-"""Two hierarchical models of the crowd, weighted by how well they predict its votes."""
+"""The `bayesian` method: two hierarchical models of the crowd, stacked and held close to the vote.
+
+`Bayesian.fit` tells the whole story. Its parts follow it:
+
+- `Mixture` fits one model by EM, under a `RaterPrior` that is learnt from the crowd;
+- `weighted_vote` gives the labels that the mixtures are anchored to;
+- `_stacking_weights` weighs the two mixtures, and `_earned_trust` weighs them against the vote;
+- `StackedModel` is the fitted result.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,18 +14,46 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
-from marginal_abuse.aggregation.confusion import ConfusionModel, look_up, require_classes
-from marginal_abuse.aggregation.fallback import earned_trust, weighted_vote
-from marginal_abuse.aggregation.matrices import log, softmax, sum_evidence, vote_matrix
-from marginal_abuse.aggregation.mixture import CELL_VOTES, MixtureFitter, by_class
-from marginal_abuse.aggregation.settings import check_steps
-from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.aggregation.base import (
+    Aggregator,
+    Floats,
+    LabelModel,
+    check_steps,
+    leading,
+    median_range,
+    overturned,
+)
+from marginal_abuse.aggregation.confusion import (
+    ConfusionModel,
+    count_votes,
+    log,
+    look_up,
+    normalise,
+    require_classes,
+    row_max,
+    softmax,
+    sum_evidence,
+    vote_matrix,
+)
+from marginal_abuse.data import Annotations
 from marginal_abuse.data.gold import gold_classes, item_keys
 from marginal_abuse.errors import UserError
 
 MIXTURES = ((1, 1.0), (4, 3.0))  # subtypes a class, and right votes added to each row
+CELL_VOTES = 2.5  # a rater's prior is worth this many votes for each cell of a confusion matrix
+ANCHOR_SHARE = 0.1  # the part of each item that is counted under the anchor's class
+TOLERANCE = 1e-4  # the probability that an item moves between classes in one step, on average
+LEAST_GAIN = 1e-5  # in log-likelihood an item, in one step
+MANY_VOTES = 1_000_000  # with fewer, steps are cheap, and the least gain is smaller in proportion
+
+SKILL_VOTES = 5.0  # the crowd's skill is worth this many of a rater's own votes
+HABIT_VOTES = 10.0  # and the crowd's liking for a class, this many of their votes for it
+
+WEIGHT_VOTES = 15.0  # the crowd's error is worth this many of a rater's own votes
+WEIGHT_STEPS = 20
+CROWD_VOTES = (0.5, 2.0, 8.0, 32.0, 1e9)  # from raters who all differ to raters who are all alike
 
 
 class Bayesian(Aggregator):
@@ -61,12 +97,12 @@ class Bayesian(Aggregator):
         gold = gold_classes(annotations, self.gold)
         anchor = weighted_vote(annotations) if annotations.n_classes > 2 else None
         fits = [
-            MixtureFitter(annotations, n_subtypes, right_votes, gold, anchor).fit(self.n_iter)
+            Mixture(annotations, n_subtypes, right_votes, gold, anchor).fit(self.n_iter)
             for n_subtypes, right_votes in MIXTURES
         ]
         held_out = np.stack([fit.held_out for fit in fits], axis=1)
-        weights = _stack(held_out)
-        trust = earned_trust(
+        weights = _stacking_weights(held_out)
+        trust = _earned_trust(
             annotations,
             np.average([fit.probabilities for fit in fits], 0, weights),
             np.logaddexp.reduce(held_out + log(weights), axis=1),
@@ -114,12 +150,12 @@ class StackedModel(LabelModel):
             confusion = look_up(annotations, self.raters, known, crowd)
             evidence = log(confusion).reshape(annotations.n_raters, -1, n_classes)
             posterior = softmax(log(shares.ravel() / shares.sum()) + sum_evidence(votes, evidence))
-            probabilities += shares.sum() * by_class(posterior, n_classes)
+            probabilities += shares.sum() * _by_class(posterior, n_classes)
         probabilities += self.vote_weight * (annotations.class_shares() - probabilities)
         return self.with_gold(annotations, probabilities)
 
     def with_gold(self, annotations: Annotations, probabilities: Floats) -> Floats:
-        """Set the gold items' rows to their known class."""
+        """Return the probabilities with the gold items' rows set, in place, to their class."""
         if self.gold:
             gold = item_keys(annotations).replace_strict(self.gold, default=-1).to_numpy()
             probabilities[gold >= 0] = np.eye(annotations.n_classes)[gold[gold >= 0]]
@@ -144,11 +180,233 @@ class StackedModel(LabelModel):
         return model.rater_table(annotations)
 
 
-def _stack(held_out: Floats) -> Floats:
-    """The two weights that maximise mean log(w · first + (1 − w) · second), by bisection."""
+class Mixture:
+    """P(class k, subtype m, votes) = shares[k, m] · ∏ confusion[rater, k, m, vote].
+
+    A state is a class and a subtype. Arrays over states have each class's subtypes side by side.
+
+    Args:
+        annotations: The votes.
+        n_subtypes: How many subtypes each class has.
+        right_votes: Right votes added to each row of a confusion matrix. The votes alone do not
+            say which class a subtype belongs to; these do.
+        gold: Each item's known class, or -1.
+        anchor: Labels that the classes must stay close to, as [items, classes], if any.
+
+    Attributes:
+        shares: After `fit`, P(class, subtype), as [class, subtype].
+        confusion: P(vote | class, subtype), as [raters, class, subtype, vote].
+        probabilities: P(class | votes), as [items, classes].
+        held_out: log P(an item's votes), with that item left out of the counts.
+        converged: Whether EM stopped before its step limit.
+    """
+
+    def __init__(
+        self,
+        annotations: Annotations,
+        n_subtypes: int,
+        right_votes: float,
+        gold: NDArray[np.int64],
+        anchor: Floats | None,
+    ) -> None:
+        self.annotations, self.votes = annotations, vote_matrix(annotations)
+        self.n_classes, self.n_subtypes = annotations.n_classes, n_subtypes
+        self.right_votes = right_votes * np.eye(self.n_classes)[:, None]
+        self.rater_prior = RaterPrior(annotations.n_raters, self.n_classes)
+        self.known = np.flatnonzero(gold >= 0)
+        self.gold = np.eye(self.n_classes)[gold[self.known]]
+        self.ruled_out = np.where(self.gold, 0, -np.inf).repeat(n_subtypes, axis=1)
+        self.anchor = anchor
+
+    def fit(self, n_iter: int) -> "Mixture":
+        """Alternate between the raters and the items until neither moves, and return self."""
+        posterior, likelihood = self._start(), -np.inf
+        classes = _by_class(posterior, self.n_classes)
+        least_gain = LEAST_GAIN * min(1, self.annotations.n_votes / MANY_VOTES)
+        for _ in range(n_iter):
+            weights = self._anchored(posterior, classes)
+            cells, shares = self._m_step(weights)
+            posterior, new_likelihood = self._e_step(cells, shares)
+            before, classes = classes, _by_class(posterior, self.n_classes)
+            moved = np.abs(classes - before).sum() / 2 / len(classes)
+            gain, likelihood = new_likelihood - likelihood, new_likelihood
+            # With much data, subtypes go on drifting long after that has stopped improving the fit.
+            self.converged = bool(moved < TOLERANCE or abs(gain) < least_gain)
+            if self.converged:
+                break
+        self.shares = shares.reshape(self.n_classes, -1)
+        self.confusion = normalise(cells).reshape(-1, *self.shares.shape, self.n_classes)
+        self.probabilities = classes
+        self.held_out = self._held_out(cells, shares, weights)
+        return self
+
+    def _start(self) -> Floats:
+        """Return the first P(state | votes), as [items, states].
+
+        A class's subtypes start as its items from the unanimous to the contested. Unlike a random
+        start, this depends on no id.
+        """
+        voted = self.annotations.class_shares()
+        gaps = voted.reshape(-1, 1) - np.linspace(1, 1 / self.n_classes, self.n_subtypes)
+        voted[self.known] = self.gold
+        return (voted.reshape(-1, 1) * softmax(-4 * gaps**2)).reshape(len(voted), -1)
+
+    def _anchored(self, posterior: Floats, classes: Floats) -> Floats:
+        """Return the weight with which each item counts for each state.
+
+        Part of it goes to the anchor's class. Unlike a prior, this is not outweighed by more votes.
+        """
+        if self.anchor is None:
+            return posterior
+        pulled = (1 - ANCHOR_SHARE) * classes + ANCHOR_SHARE * self.anchor
+        pulled[self.known] = self.gold
+        within_class = normalise(posterior.reshape(len(classes), self.n_classes, -1))
+        return (pulled[:, :, None] * within_class).reshape(posterior.shape)
+
+    def _m_step(self, weights: Floats) -> tuple[Floats, Floats]:
+        """Return the raters' counts plus prior as [raters, state, vote], and the states' shares."""
+        counts = count_votes(self.votes, weights, self.n_classes)
+        counts = counts.reshape(-1, self.n_classes, self.n_subtypes, self.n_classes)
+        prior = CELL_VOTES * self.n_classes * self.rater_prior.update(counts)
+        cells = (counts + prior + self.right_votes).reshape(len(counts), -1, self.n_classes)
+        return cells, normalise(np.einsum("is->s", weights) + 1)
+
+    def _e_step(self, cells: Floats, shares: Floats) -> tuple[Floats, float]:
+        """Return P(state | an item's votes), and the mean log-likelihood of an item."""
+        scores = sum_evidence(self.votes, log(normalise(cells)))
+        scores += log(shares)
+        scores[self.known] += self.ruled_out
+        posterior = softmax(scores)
+        return posterior, float((row_max(scores) - np.log(row_max(posterior))).mean())
+
+    def _held_out(self, cells: Floats, shares: Floats, weights: Floats) -> Floats:
+        """Return log P(an item's votes | any gold), with the item taken out of the counts."""
+        items, raters = self.annotations.item_index, self.annotations.rater_index
+        columns = raters.astype(np.int64) * self.n_classes + self.annotations.label_index
+        scores = np.broadcast_to(log(shares), weights.shape).copy()
+        scores[self.known] = log(softmax(scores[self.known] + self.ruled_out)) + self.ruled_out
+        for state, rows in enumerate(cells.swapaxes(0, 1)):  # in turn, to keep memory small
+            own = weights[:, state].take(items)
+            chance = (rows.ravel().take(columns) - own) / (rows.sum(axis=1).take(raters) - own)
+            scores[:, state] += np.bincount(items, log(chance))
+        return np.logaddexp.reduce(scores, axis=1)
+
+
+def _by_class(posterior: Floats, n_classes: int) -> Floats:
+    """Return [items, classes] from [items, states], by summing each class's subtypes."""
+    return np.einsum("ikm->ik", posterior.reshape(len(posterior), n_classes, -1))
+
+
+class RaterPrior:
+    """What to expect of a rater with few votes: the crowd's matrix, bent by a few numbers.
+
+        P(vote | rater, class) ∝ crowd[class, vote] · habit[rater, vote] · skill[rater]
+
+    where `skill` applies to right votes only. A whole matrix takes many votes to learn. These
+    numbers take few, and they are enough to tell an expert, a guesser and a rater who gives
+    nearly every item the same class.
+    """
+
+    def __init__(self, n_raters: int, n_classes: int) -> None:
+        self._skill = np.ones(n_raters)
+        self._habit = np.ones((n_raters, n_classes))
+
+    def update(self, counts: Floats) -> Floats:
+        """Move towards [raters, class, subtype, vote] counts, and return probabilities like them.
+
+        One call is one sweep of iterative scaling, so it is meant to be called at every EM step.
+        """
+        crowd, seen = _crowd(counts), np.einsum("rkmv->rkm", counts)[..., None]
+        self._update_skill(counts, seen * self._probabilities(crowd))
+        self._update_habit(counts, seen * self._probabilities(crowd))
+        return self._probabilities(crowd)
+
+    def _probabilities(self, crowd: Floats) -> Floats:
+        right = np.eye(len(crowd))[:, None]
+        skill = 1 + (self._skill - 1)[:, None, None, None] * right
+        return normalise(crowd * skill * self._habit[:, None, None])
+
+    def _update_skill(self, counts: Floats, expected: Floats) -> None:
+        """Match each rater's odds of a right vote, with some votes of the crowd's added."""
+        hits, total = np.einsum("rkmk->r", counts), np.einsum("rkmv->r", counts)
+        crowd_rate = (hits.sum() + 2) / (total.sum() + 3)
+        own_rate = crowd_rate * self._skill / (crowd_rate * self._skill + 1 - crowd_rate)
+        found = hits + SKILL_VOTES * crowd_rate
+        due = np.einsum("rkmk->r", expected) + SKILL_VOTES * own_rate
+        total = total + SKILL_VOTES
+        self._skill *= (found / (total - found)) / (due / (total - due))
+
+    def _update_habit(self, counts: Floats, expected: Floats) -> None:
+        """Match how often each rater gives each class."""
+        given, due = (np.einsum("rkmv->rv", cells) for cells in (counts, expected))
+        self._habit = (given + HABIT_VOTES) / (due / self._habit + HABIT_VOTES)
+
+
+def _crowd(counts: Floats) -> Floats:
+    """Return the crowd's P(vote | class, subtype). Subtypes differ only in where errors go."""
+    pooled, n_classes = counts.sum(axis=0), counts.shape[-1]
+    right = np.eye(n_classes)[:, None]
+    by_class = normalise(pooled.sum(axis=1, keepdims=True) + 1 + n_classes * right)
+    hit_rate = (by_class * right).sum(axis=2, keepdims=True)
+    return hit_rate * right + (1 - hit_rate) * normalise((pooled + n_classes) * (1 - right))
+
+
+def weighted_vote(annotations: Annotations) -> Floats:
+    """Return each item's winner as a 0/1 row, when raters who agree with the rest count more.
+
+    A rater's weight is one over their mean squared distance from the weighted shares (BWA: Li,
+    Rubinstein and Cohn, WWW 2019). Every vote counts for its own class, so unlike a confusion
+    matrix this cannot change what a class means. Tied classes share the row.
+    """
+    votes, identity = vote_matrix(annotations), np.eye(annotations.n_classes)
+    items, raters = annotations.item_index, annotations.rater_index
+    shares, n_votes = annotations.class_shares(), annotations.votes_per_rater()
+    for _ in range(WEIGHT_STEPS):
+        distances = 1 - 2 * shares + np.einsum("ik,ik->i", shares, shares)[:, None]
+        errors = np.bincount(raters, distances[items, annotations.label_index])
+        crowd_error = (errors.sum() + 1) / annotations.n_votes
+        weights = (n_votes + WEIGHT_VOTES) / (errors + WEIGHT_VOTES * crowd_error)
+        shares = normalise(sum_evidence(votes, weights[:, None, None] * identity))
+    if annotations.ordered:
+        return np.mean([identity[grade] for grade in median_range(shares)], axis=0)
+    return normalise(leading(shares).T.astype(np.float64))
+
+
+def _stacking_weights(held_out: Floats) -> Floats:
+    """Return the two weights that maximise mean log(w · first + (1 − w) · second), by bisection."""
     first, second = softmax(held_out).T
     weight, step = 0.5, 0.25
     for _ in range(20):
         slope = ((first - second) / (weight * first + (1 - weight) * second)).mean()
         weight, step = weight + step * np.sign(slope), step / 2
     return np.array([weight, 1 - weight])
+
+
+def _earned_trust(
+    annotations: Annotations, probabilities: Floats, held_out: Floats, telling: NDArray[np.bool_]
+) -> float:
+    """Return the weight, from 0 to 1, that a model's probabilities get against the vote shares.
+
+    The model's evidence is how much better it predicts left-out votes than the raters' habits
+    alone do, in log-likelihood. It has full weight if that is at least 1 for each item on which it
+    overturns the vote. With less, its weight is the square of that ratio.
+
+    Args:
+        annotations: The votes.
+        probabilities: The model's, as [items, classes].
+        held_out: The model's log P(an item's votes), with that item left out of the counts.
+        telling: The items that can be evidence. A lone vote, with nothing to check it by, cannot.
+    """
+    evidence = (held_out - _habits_alone(annotations))[telling].sum()
+    return float(np.clip(evidence / (overturned(annotations, probabilities).sum() + 1), 0, 1) ** 2)
+
+
+def _habits_alone(annotations: Annotations) -> Floats:
+    """Return log P(an item's votes) if raters ignored the items, each vote left out in turn."""
+    size = annotations.n_classes
+    cells = annotations.rater_index.astype(np.int64) * size + annotations.label_index
+    counts = np.bincount(cells, minlength=annotations.n_raters * size).reshape(-1, size)
+    crowd, others = normalise(counts.sum(axis=0) + 1.0), counts.sum(axis=1, keepdims=True) - 1
+    tables = (np.log((np.maximum(counts - 1, 0) + n * crowd) / (others + n)) for n in CROWD_VOTES)
+    best = max(tables, key=lambda table: (counts * table).sum())
+    return np.bincount(annotations.item_index, best.ravel().take(cells)).astype(np.float64)

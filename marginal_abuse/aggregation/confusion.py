@@ -1,22 +1,27 @@
-"""Raters as confusion matrices."""
+"""Raters as confusion matrices: the model that most methods return, and the sums that fit it.
+
+Votes are held as a sparse matrix, so that an E or M step is one matrix product.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 
-from marginal_abuse.aggregation.base import Floats, LabelModel, rates_table
-from marginal_abuse.aggregation.matrices import (
-    count_votes,
-    log,
-    normalise,
-    softmax,
-    sum_evidence,
-    vote_matrix,
-)
-from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.aggregation.base import Floats, LabelModel, leading, rates_table
+from marginal_abuse.data import Annotations
 from marginal_abuse.errors import UserError, listed
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+TINY = 1e-10  # the floor of a probability whose logarithm is taken
+MAX_CELLS = 10_000_000  # raters × classes²
+NARROW = 1500  # the most columns for which MᵀM is formed as a dense array
+_CHUNK = 16_000  # rows multiplied at a time
 
 
 @dataclass(eq=False, repr=False)
@@ -44,7 +49,10 @@ class ConfusionModel(LabelModel):
     def from_probabilities(
         cls, annotations: Annotations, probabilities: Floats, crowd_votes: float = 1.0
     ) -> "ConfusionModel":
-        """Count each rater's votes against class probabilities, and add some of the crowd's."""
+        """Return the model that counts each rater's votes against these class probabilities.
+
+        Each row of a rater's matrix also gets `crowd_votes` votes that follow the crowd's matrix.
+        """
         counts = count_votes(vote_matrix(annotations), probabilities, annotations.n_classes)
         crowd = normalise(counts.sum(axis=0))
         prior, confusion = probabilities.mean(axis=0), normalise(counts + crowd_votes * crowd)
@@ -55,7 +63,7 @@ class ConfusionModel(LabelModel):
         return softmax(self.log_joint(annotations))
 
     def log_joint(self, annotations: Annotations) -> Floats:
-        """log P(class, votes), as [items, classes]."""
+        """Return log P(class, votes), as [items, classes]."""
         confusion = look_up(annotations, self.raters, self.confusion, self.crowd)
         return log(self.prior) + sum_evidence(vote_matrix(annotations), log(confusion))
 
@@ -71,7 +79,7 @@ class ConfusionModel(LabelModel):
 def look_up(
     annotations: Annotations, raters: Sequence[str], known: Floats, other: Floats
 ) -> Floats:
-    """The rows of `known` for these annotations' raters, and `other` for those not in `raters`."""
+    """Return each voting rater's row of `known`, or `other` for one who is not in `raters`."""
     positions = annotations.rater_positions(raters)
     rows = known[positions]
     rows[positions < 0] = other
@@ -79,8 +87,9 @@ def look_up(
 
 
 def shrink(confusion: Floats, seen: Floats, crowd: Floats) -> Floats:
-    """Add one crowd-like item and one random one to rows that rest on [raters, class] items.
+    """Return the matrices with one crowd-like item and one random item added to each row.
 
+    `seen` is how many items each row rests on, as [raters, class].
     A moment estimate can be exactly 0, which would let one vote overrule all the others.
     """
     return normalise(seen[:, :, None] * confusion + crowd + 1 / len(crowd))
@@ -93,3 +102,116 @@ def require_classes(classes: Sequence[str], annotations: Annotations) -> None:
             f"The label model was fitted on the classes {listed(classes)}, "
             f"and these votes have {listed(annotations.classes)}."
         )
+
+
+def require_room(annotations: Annotations) -> None:
+    """Refuse a label set whose confusion matrices would fill the memory."""
+    if annotations.n_raters * annotations.n_classes**2 > MAX_CELLS:
+        raise UserError(
+            f"{annotations.n_raters:,} raters and {annotations.n_classes:,} classes need over "
+            f"{MAX_CELLS:,} confusion-matrix cells. Merge classes, or use majority vote."
+        )
+
+
+# The `prior` setting of the methods that match moments.
+
+
+def check_prior(prior: float | Sequence[float] | None) -> None:
+    """Refuse a `prior` setting that no data could make valid."""
+    values = np.atleast_1d(0.5 if prior is None else prior)
+    valid = values.dtype.kind == "f" and values.ndim == 1 and ((values > 0) & (values < 1)).all()
+    if not valid or (isinstance(prior, Sequence) and abs(values.sum() - 1) > 0.02):
+        raise UserError(
+            "`prior` must be the positive rate, above 0 and below 1, or a list of one rate for "
+            f"each class that sums to 1. It is {prior!r}."
+        )
+
+
+def class_prior(annotations: Annotations, prior: float | Sequence[float] | None) -> Floats:
+    """Return the `prior` setting as [classes]. None is the share of items that each class wins."""
+    if prior is None:
+        leads = leading(annotations.class_counts())
+        wins = leads @ (1 / leads.sum(axis=0))
+        return normalise(wins + 0.5)  # a class that never wins stays possible
+    if isinstance(prior, int | float):
+        annotations.require_binary("A `prior` of one number")
+        prior = [1 - prior, prior]
+    if len(prior) != annotations.n_classes:
+        raise UserError(
+            f"`prior` has {len(prior)} values, and the classes are {listed(annotations.classes)}."
+        )
+    return normalise(np.array(prior, dtype=np.float64))
+
+
+# Votes as sparse matrices.
+
+
+def vote_matrix(annotations: Annotations) -> "csr_array":
+    """Return a 0/1 matrix with a row for each item and a column for each (rater, vote) pair."""
+    require_room(annotations)
+    n_classes = annotations.n_classes
+    columns = annotations.rater_index * np.int32(n_classes) + annotations.label_index
+    return _by_item(annotations, np.ones(len(columns)), columns, annotations.n_raters * n_classes)
+
+
+def rater_matrix(annotations: Annotations, values: Floats | None = None) -> "csr_array":
+    """Return a sparse [items, raters] matrix with a value, or 1, for each vote."""
+    values = np.ones(annotations.n_votes) if values is None else values
+    return _by_item(annotations, values, annotations.rater_index, annotations.n_raters)
+
+
+def _by_item(annotations: Annotations, values: Floats, columns: Any, width: int) -> "csr_array":
+    from scipy.sparse import csr_array  # slow to import, and majority vote does without
+
+    starts = np.append(0, np.cumsum(annotations.votes_per_item())).astype(np.int32)
+    return csr_array((values, columns, starts), shape=(annotations.n_items, width))
+
+
+def count_votes(votes: "csr_array", weights: Floats, n_classes: int) -> Floats:
+    """Return [raters, k, vote] sums of [items, k] weights over each rater's votes: an M step."""
+    return (votes.T @ weights).reshape(-1, n_classes, weights.shape[1]).swapaxes(1, 2)
+
+
+def sum_evidence(votes: "csr_array", evidence: Floats) -> Floats:
+    """Return [items, k] sums of [raters, k, vote] evidence over each item's votes: an E step."""
+    return votes @ evidence.swapaxes(1, 2).reshape(-1, evidence.shape[1])
+
+
+def gram(matrix: "csr_array") -> Floats:
+    """Return MᵀM as a dense array, for a matrix of at most `NARROW` columns."""
+    total = np.zeros((matrix.shape[1],) * 2)
+    for start in range(0, matrix.shape[0], _CHUNK):  # a chunk stays in the processor's cache
+        chunk = matrix[start : start + _CHUNK]
+        if chunk.nnz > chunk.shape[0] * chunk.shape[1] / 20:  # from here on BLAS is faster
+            dense = chunk.toarray()
+            total += dense.T @ dense
+        else:
+            total += (chunk.T @ chunk).toarray()
+    return total
+
+
+# Rows of probabilities.
+
+
+def normalise(weights: Floats) -> Floats:
+    """Return the weights scaled to sum to 1 on the last axis. A row of zeros becomes uniform."""
+    weights = np.maximum(weights, 1e-300)
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def row_max(scores: Floats) -> Floats:
+    """Return each row's maximum. NumPy reduces short rows far slower than it sweeps columns."""
+    return reduce(np.maximum, scores.T)
+
+
+def softmax(scores: Floats) -> Floats:
+    """Return each row's softmax, without the slow reductions over short rows that SciPy's has."""
+    weights = scores - row_max(scores)[:, None]
+    np.exp(weights, out=weights)
+    weights /= np.einsum("ik->i", weights)[:, None]
+    return weights
+
+
+def log(probabilities: Floats) -> Floats:
+    """Return the logarithm, floored so that it is finite."""
+    return np.log(np.maximum(probabilities, TINY))

@@ -1,4 +1,4 @@
-"""The boundary with crowd-kit, and its models other than Dawid-Skene."""
+"""GLAD, MACE, one-coin Dawid-Skene and Wawa from crowd-kit, and conversions to and from it."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
-from marginal_abuse.aggregation.confusion import ConfusionModel
+from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel, check_steps
+from marginal_abuse.aggregation.confusion import ConfusionModel, normalise, require_room
 from marginal_abuse.aggregation.majority import VoteShare
-from marginal_abuse.aggregation.matrices import normalise, require_room
-from marginal_abuse.aggregation.settings import check_steps
-from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.data import Annotations
 from marginal_abuse.errors import UserError, listed, silenced
 
 if TYPE_CHECKING:
@@ -63,6 +61,7 @@ class CrowdKit(Aggregator):
         return RememberingModel(**vars(model), patterns=patterns)
 
     def _build(self) -> Any:
+        """Return crowd-kit's unfitted model."""
         from crowdkit import aggregation
         from sklearn.base import BaseEstimator
 
@@ -87,7 +86,7 @@ class RememberingModel(ConfusionModel):
 
 
 def to_frame(annotations: Annotations) -> "pd.DataFrame":
-    """The votes as positions, which pandas groups much faster than ids."""
+    """Return the votes in crowd-kit's columns, as positions, which pandas groups fastest."""
     import pandas as pd
 
     columns = {
@@ -99,12 +98,12 @@ def to_frame(annotations: Annotations) -> "pd.DataFrame":
 
 
 def align(frame: "pd.DataFrame", rows: Sequence[Any], n_classes: int) -> Floats:
-    """A crowd-kit result in our order. Its own follows first appearance, and omits the unseen."""
+    """Return a crowd-kit result with these rows and every class, and 0 for what it left out."""
     return frame.reindex(index=rows, columns=range(n_classes)).fillna(0).to_numpy(dtype=np.float64)
 
 
 def _vote_patterns(annotations: Annotations) -> list[str]:
-    """For each item, a hash of who voted what. Items with equal votes have equal results."""
+    """Return a hash of who voted what on each item. Items with equal votes have equal results."""
     digests = (
         hashlib.blake2b(f"{label} {rater}".encode(), digest_size=8).digest()
         for rater in annotations.raters

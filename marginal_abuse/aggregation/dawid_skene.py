@@ -1,15 +1,13 @@
-"""Dawid-Skene, through crowd-kit."""
+"""Dawid and Skene's label model, fitted by crowd-kit."""
 
 from typing import Any
 
 import numpy as np
 
-from marginal_abuse.aggregation.base import Aggregator, LabelModel
-from marginal_abuse.aggregation.confusion import ConfusionModel
+from marginal_abuse.aggregation.base import Aggregator, LabelModel, check_steps
+from marginal_abuse.aggregation.confusion import ConfusionModel, normalise, require_room
 from marginal_abuse.aggregation.crowdkit import align, to_frame
-from marginal_abuse.aggregation.matrices import normalise, require_room
-from marginal_abuse.aggregation.settings import check_steps
-from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.data import Annotations
 from marginal_abuse.errors import silenced
 
 TOLERANCE = 1e-5  # gain in log-likelihood a vote; crowd-kit's default
@@ -58,6 +56,7 @@ class DawidSkene(Aggregator):
 
 
 def _to_model(annotations: Annotations, priors: Any, errors: Any) -> ConfusionModel:
+    """Return crowd-kit's `priors_` and `errors_` as a model that can label new items."""
     import pandas as pd
 
     raters, classes = range(annotations.n_raters), range(annotations.n_classes)

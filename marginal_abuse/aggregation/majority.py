@@ -1,10 +1,10 @@
-"""Majority vote."""
+"""Majority vote: the default method, which learns nothing about the raters."""
 
 import numpy as np
 import polars as pl
 
 from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel, agreement_table
-from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.data import Annotations
 
 
 class MajorityVote(Aggregator):
@@ -27,8 +27,7 @@ class VoteShare(LabelModel):
     """The share of an item's votes that each class has."""
 
     def predict_proba(self, annotations: Annotations) -> Floats:
-        counts = annotations.class_counts()
-        return counts / counts.sum(axis=1, keepdims=True)
+        return annotations.class_shares()
 
     def rater_table(self, annotations: Annotations) -> pl.DataFrame:
         return agreement_table(annotations, np.eye(annotations.n_classes)[annotations.majority()])

@@ -5,19 +5,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
-from marginal_abuse.aggregation.confusion import ConfusionModel, shrink
-from marginal_abuse.aggregation.majority import VoteShare
-from marginal_abuse.aggregation.matrices import (
+from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel, check_steps
+from marginal_abuse.aggregation.confusion import (
     NARROW,
+    ConfusionModel,
+    check_prior,
+    class_prior,
     count_votes,
     gram,
     normalise,
     rater_matrix,
+    shrink,
     vote_matrix,
 )
-from marginal_abuse.aggregation.settings import check_prior, check_steps, class_prior
-from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.data import Annotations
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -60,7 +61,7 @@ class Snorkel(Aggregator):
         prior, n_classes = class_prior(annotations, self.prior), annotations.n_classes
         votes, n_votes = vote_matrix(annotations), annotations.votes_per_rater()
         co_votes, co_rated = _pair_sums(annotations, votes)
-        counts = count_votes(votes, VoteShare().predict_proba(annotations), n_classes)
+        counts = count_votes(votes, annotations.class_shares(), n_classes)
         crowd = normalise(counts.sum(axis=0))
         mu = normalise(counts + crowd)
 
@@ -86,7 +87,7 @@ class Snorkel(Aggregator):
 
 
 def _pair_sums(annotations: Annotations, votes: "csr_array") -> tuple[_Product, _Product]:
-    """Multiplication by the counts n · O and by n, which are zero where a = b."""
+    """Return functions that multiply by the counts n · O and by n, both zero where a = b."""
     if votes.shape[1] > NARROW:
         return _unformed(votes), _unformed(rater_matrix(annotations))
     co_votes = gram(votes)
@@ -96,6 +97,6 @@ def _pair_sums(annotations: Annotations, votes: "csr_array") -> tuple[_Product, 
 
 
 def _unformed(matrix: "csr_array") -> _Product:
-    """x ↦ (MᵀM less its diagonal) · x for a 0/1 matrix, without forming MᵀM."""
+    """Return x ↦ (MᵀM less its diagonal) · x for a 0/1 matrix, without forming MᵀM."""
     diagonal = matrix.sum(axis=0)[:, None]
     return lambda x: matrix.T @ (matrix @ x) - diagonal * x

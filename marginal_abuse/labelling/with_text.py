@@ -1,9 +1,13 @@
-"""`with_text`: a label model that takes the text as one more rater."""
+"""The `with_text` method: a label model that takes a text model's guess as each item's prior.
+
+`WithText` holds the settings, and `TextAndVotes` is what it learns. That mixes the `bayesian` model
+of the votes with graded response models, whose prior comes from the `_TextModel`.
+"""
 
 import hashlib
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,20 +22,22 @@ from marginal_abuse.aggregation.base import (
     overturned,
 )
 from marginal_abuse.aggregation.bayesian import Bayesian, StackedModel
-from marginal_abuse.aggregation.confusion import require_classes
-from marginal_abuse.aggregation.guided import Guided
-from marginal_abuse.aggregation.scale import Scale
+from marginal_abuse.aggregation.confusion import log, normalise
 from marginal_abuse.data import Annotations, Source
-from marginal_abuse.data.annotations import Input, has_text, text_inputs
+from marginal_abuse.data.annotations import BINARY, Input, has_text, text_inputs
 from marginal_abuse.data.splits import split_units
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.labelling.graded_response import GradedResponse, GradedResponseFitter
 from marginal_abuse.labelling.head import Features, Floats, Head, Whitening, cross_fit
 from marginal_abuse.tasks import Task
 
 logger = logging.getLogger(__name__)
 
 FEWEST_TEXTS = 20  # distinct ones; fewer cannot show that the text helps
+# The rest always stays with the votes, whose model knows which classes each rater confuses.
+MOST_TRUST = 0.85
+LEAST_Z = 2.5  # standard errors by which the guesses must beat the class rates
 _REMEMBERED: dict[tuple[str, str, int], dict[Input, Features]] = {}  # for the latest encoder
 
 
@@ -41,9 +47,9 @@ class WithText(Aggregator):
     1. A linear model on frozen features guesses each item's votes from its text. The model that
        guesses an item has seen neither that item nor a copy of its text.
     2. The guess is what is known of the item beforehand, and each vote adds to it by as much as
-       its rater has proved to be worth. See `aggregation.scale`.
+       its rater has proved to be worth. See `graded_response`.
     3. The result is averaged with `Bayesian`'s. If the guesses are no better than chance, it is
-       `Bayesian`'s alone. See `aggregation.guided`.
+       `Bayesian`'s alone.
 
     Args:
         encoder: A Hugging Face name or a folder. The default reads English.
@@ -85,79 +91,83 @@ class WithText(Aggregator):
             return TextAndVotes(crowd, [], 0.0, {})
 
         targets = crowd.with_gold(annotations, annotations.class_shares())[readable]
-        reader = _Reader.trained(self, Task.of(annotations), inputs, targets, units[readable])
-        guided = Guided.fit(annotations, crowd, reader.guess(annotations), units, self.n_iter)
-        return TextAndVotes(crowd, guided.scales, guided.trust, vars(reader))
+        reader = _TextModel.trained(self, Task.of(annotations), inputs, targets, units[readable])
+        scales, trust = fit_text_prior(
+            annotations, crowd, reader.guess(annotations), units, self.n_iter
+        )
+        return TextAndVotes(crowd, scales, trust, vars(reader))
 
 
 @dataclass(eq=False, repr=False)
 class TextAndVotes(LabelModel):
-    """What `WithText` learnt.
+    """What `WithText` learnt: trust · P(class | votes, text) + (1 − trust) · P(class | votes).
 
     Attributes:
         crowd: The model of the votes alone.
-        scales: The models of the votes and the text together.
+        scales: The models of the votes and the text together: one for yes/no or grades, and
+            otherwise one for each class against the rest.
         trust: Their weight against `crowd`. It is 0 if the texts do not help.
         reader: The text model, as plain values.
     """
 
     crowd: StackedModel
-    scales: Sequence[Scale]
+    scales: Sequence[GradedResponse]
     trust: float
     reader: dict[str, Any]
 
     def __post_init__(self) -> None:
-        self.scales = [Scale(*scale) for scale in self.scales]  # they are stored as lists
+        self.scales = [GradedResponse(*scale) for scale in self.scales]  # stored as lists
         self.raters = self.crowd.raters
         self.converged = self.crowd.converged and all(scale.converged for scale in self.scales)
 
     def predict_proba(self, annotations: Annotations) -> Floats:
+        alone = self.crowd.predict_proba(annotations)
         if not self.trust:
-            return self.crowd.predict_proba(annotations)
-        require_classes(self.crowd.classes, annotations)
-        guided = Guided(self.crowd, self.scales, self.trust)
-        return guided.predict_proba(annotations, self.guesses(annotations))
+            return alone
+        guided = _with_prior(self.scales, annotations, self.guesses(annotations))
+        return self.crowd.with_gold(annotations, alone + self.trust * (guided - alone))
 
     def guesses(self, annotations: Annotations) -> Floats:
-        """What the text alone says, as [items, classes]. It is out of fold for the fitted texts."""
+        """Return what the text alone says, as [items, classes]: out of fold for fitted texts."""
         if not self.reader:
             raise UserError(f"No text model was trained: that takes {FEWEST_TEXTS} distinct texts.")
-        return _Reader(**self.reader).guess(annotations)
+        return _TextModel(**self.reader).guess(annotations)
 
     def rater_table(self, annotations: Annotations) -> pl.DataFrame:
-        """Agreement with the labels, and `weight`: what a vote counts for, where 1 is typical."""
+        """Return each rater's agreement with the labels, and `weight`, where 1 is typical."""
         if not self.trust:
             table = self.crowd.rater_table(annotations)
             return table.with_columns(weight=pl.lit(None, pl.Float64))
         labels = hard_labels(self.predict_proba(annotations), annotations.ordered)
-        weights = np.mean([scale.habits_of(annotations)[:, 0] for scale in self.scales], axis=0)
+        weights = np.mean(
+            [scale.rater_terms_of(annotations)[:, 0] for scale in self.scales], axis=0
+        )
         truth = np.eye(annotations.n_classes)[labels]
         truth[annotations.votes_per_item() == 1] = 0  # a lone vote mostly decides its own label
         table = agreement_table(annotations, self.crowd.with_gold(annotations, truth))
         return table.with_columns(weight=pl.Series(weights))
 
     def remarks_on(self, annotations: Annotations) -> list[str]:
-        return [self.describe(annotations)] if self.trust else []
-
-    def describe(self, annotations: Annotations) -> str:
-        """How often the vote is overturned, with and without the texts."""
+        """Return how often the vote is overturned, with and without the texts."""
+        if not self.trust:
+            return []
         changed = overturned(annotations, self.predict_proba(annotations))
         without = overturned(annotations, self.crowd.predict_proba(annotations))
         if not changed.any():
-            return "with_text overturns the vote on no item. The texts refine the probabilities."
+            return ["with_text overturns the vote on no item. The texts refine the probabilities."]
         telling = changed & ~without if (changed & ~without).any() else changed
-        return (
+        return [
             f"with_text overturns the vote on {changed.sum():,} of {len(changed):,} items "
             f"({changed.mean():.1%}); weighing the raters without the texts overturns "
             f"{without.sum():,}. A text model can copy its own bias into the labels, so read some "
             f"of these items, such as {listed(annotations.items['item'].filter(telling)[:5])}."
-        )
+        ]
 
     def review_alarms(self, found: dict[str, str]) -> dict[str, str]:
         if self.trust:
             blame = " If the method bayesian raises no such alarm, the text model is the cause."
             return {
-                kind: message + blame * (kind != "convergence")
+                kind: message if kind == "convergence" else message + blame
                 for kind, message in found.items()
                 if kind != "overlap"  # the text gives every rater something to be compared with
             }
@@ -172,9 +182,64 @@ class TextAndVotes(LabelModel):
         return {"text": alarm} | self.crowd.review_alarms(found)
 
 
+def fit_text_prior(
+    annotations: Annotations,
+    crowd: StackedModel,
+    guesses: Floats,
+    units: NDArray[np.int64],
+    n_iter: int,
+) -> tuple[list[GradedResponse], float]:
+    """Return scales with the guesses as their prior, and the trust that they have earned.
+
+    The guesses may change one label for each unit of log-likelihood by which they predict the votes
+    better than the class rates do. A change back to the vote's own label is free. If they earn no
+    trust, there are no scales.
+
+    Args:
+        annotations: The votes.
+        crowd: The Bayesian model, fitted on them.
+        guesses: [items, classes], each made without that item's votes.
+        units: Items with the same number are no independent evidence.
+        n_iter: The most steps for each scale.
+    """
+    shares = annotations.class_shares()
+    gains = np.bincount(units, (shares * (log(guesses) - log(shares.mean(axis=0)))).sum(axis=1))
+    if gains.sum() <= LEAST_Z * gains.std() * len(gains) ** 0.5:  # chance could explain them
+        return [], 0.0
+    scales = [GradedResponseFitter(*each).fit(n_iter) for each in _by_scale(annotations, guesses)]
+    alone = crowd.predict_proba(annotations)
+    guided = crowd.with_gold(annotations, _with_prior(scales, annotations, guesses))
+    labels = hard_labels(alone, annotations.ordered)
+    for trust in np.linspace(MOST_TRUST, 0, 17, endpoint=False).tolist():
+        mixed = alone + trust * (guided - alone)
+        changed = hard_labels(mixed, annotations.ordered) != labels
+        if (changed & overturned(annotations, mixed)).sum() <= gains.sum():
+            return scales, trust
+    return [], 0.0
+
+
+def _with_prior(
+    scales: Sequence[GradedResponse], annotations: Annotations, guesses: Floats
+) -> Floats:
+    """Return P(class | votes, guess), as [items, classes]."""
+    pairs = zip(scales, _by_scale(annotations, guesses), strict=True)
+    each = [scale.predict_proba(*data) for scale, data in pairs]
+    return each[0] if len(each) == 1 else normalise(np.stack(each)[..., 1].T)
+
+
+def _by_scale(annotations: Annotations, guesses: Floats) -> Iterator[tuple[Annotations, Floats]]:
+    """Yield the votes and guesses for each scale. Unordered classes go one against the rest."""
+    if annotations.ordered or annotations.n_classes == 2:
+        yield annotations, guesses
+        return
+    for k, guess in enumerate(guesses.T):
+        is_k = (annotations.label_index == k).astype(np.int32)
+        yield replace(annotations, classes=BINARY, label_index=is_k), np.c_[1 - guess, guess]
+
+
 @dataclass(eq=False)
-class _Reader:
-    """The text model.
+class _TextModel:
+    """The quick head on an encoder's frozen features. Its fields are stored by name.
 
     Attributes:
         vocabulary: The texts that the encoder `scratch` takes its words from. Empty for any other.
@@ -201,7 +266,8 @@ class _Reader:
         inputs: list[Input],
         targets: Floats,
         units: NDArray[np.int64],
-    ) -> "_Reader":
+    ) -> "_TextModel":
+        """Return the model fitted to `targets`, which have a row for each of the `inputs`."""
         from marginal_abuse.encoding.pretrained import SCRATCH
 
         words = {part for each in inputs for part in each} if settings.encoder == SCRATCH else ()
@@ -215,6 +281,7 @@ class _Reader:
         return cls(*encoding, weights, biases, targets.mean(axis=0), known, fit.out_of_fold)
 
     def guess(self, annotations: Annotations) -> Floats:
+        """Return [items, classes]. A training text gets its out-of-fold guess."""
         inputs, readable = _inputs(annotations)
         places = {key: place for place, key in enumerate(self.known)}
         rows = np.array([places.get(_hash(each), -1) for each in inputs], dtype=np.int64)
@@ -228,7 +295,7 @@ class _Reader:
 
 
 def _inputs(annotations: Annotations) -> tuple[list[Input], NDArray[np.bool_]]:
-    """What the encoder reads of the items that have a text, and which items those are."""
+    """Return what the encoder reads of the items that have a text, and which items those are."""
     if "text" not in annotations.items.columns:
         return [], np.zeros(annotations.n_items, dtype=bool)
     readable = has_text(annotations.items)
@@ -240,7 +307,7 @@ def _hash(text: Input) -> str:
 
 
 def _features(name: str, max_length: int, vocabulary: list[str], inputs: list[Input]) -> Features:
-    """Frozen features. Texts that an earlier question shared are not encoded again."""
+    """Return frozen features. Texts that an earlier question shared are not encoded again."""
     from marginal_abuse.encoding.encoder import weights_hash
     from marginal_abuse.encoding.features import TextFeatures, cached_tokens
     from marginal_abuse.encoding.tokenizer import warn_of_unreadable_texts

@@ -6,8 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from marginal_abuse.aggregation import Bayesian, LabelModel, MajorityVote, aggregate, hard_labels
-from marginal_abuse.aggregation.fallback import weighted_vote
-from marginal_abuse.aggregation.habits import RaterPrior
+from marginal_abuse.aggregation.bayesian import RaterPrior, weighted_vote
 from marginal_abuse.errors import UserError
 
 

@@ -22,10 +22,10 @@ from marginal_abuse.aggregation import (
     MajorityVote,
     Snorkel,
     aggregate,
+    flyingsquid,
     get_aggregator,
     hard_labels,
     snorkel,
-    triplet,
 )
 from marginal_abuse.data import simulate
 from marginal_abuse.errors import UserError
@@ -175,8 +175,8 @@ def test_the_path_for_many_raters_gives_the_same_result(method, monkeypatch):
     votes = simulate(n_items=2000, n_raters=150).annotations
     expected = fit_predict(method, votes)
     monkeypatch.setattr(snorkel, "NARROW", 0)
-    monkeypatch.setattr(triplet, "NARROW", 0)
-    monkeypatch.setattr(triplet, "BLOCK_CELLS", 1000)
+    monkeypatch.setattr(flyingsquid, "NARROW", 0)
+    monkeypatch.setattr(flyingsquid, "BLOCK_CELLS", 1000)
     assert_allclose(fit_predict(method, votes), expected, atol=1e-9)
 
 

@@ -12,10 +12,10 @@ from scipy.special import expit
 from sklearn.metrics import average_precision_score
 
 from marginal_abuse.aggregation import Bayesian, LabelModel, aggregate, hard_labels
-from marginal_abuse.aggregation.guided import Guided
-from marginal_abuse.aggregation.scale import ScaleFitter
 from marginal_abuse.data import load
 from marginal_abuse.labelling import WithText
+from marginal_abuse.labelling.graded_response import GradedResponseFitter
+from marginal_abuse.labelling.with_text import TextAndVotes, fit_text_prior
 
 WORDS = np.array([["kind", "warm"], ["rude", "curt"], ["vile", "foul"]])
 
@@ -159,9 +159,11 @@ def test_what_it_cannot_use_is_named(cli, tmp_path, columns, setting, status, me
 
 
 def test_the_scale_recovers_the_model_that_made_the_votes():
-    scale = ScaleFitter(*on_a_scale([1] * 5, [0] * 5)).fit(200)
+    scale = GradedResponseFitter(*on_a_scale([1] * 5, [0] * 5)).fit(200)
     assert_allclose([scale.pull, scale.spread], [1.5, 1.2], atol=0.1)
-    weights, biases = ScaleFitter(*on_a_scale([1, 1, 1, 0], [0, 1, -1, 0])).fit(200).habits.T
+    weights, biases = (
+        GradedResponseFitter(*on_a_scale([1, 1, 1, 0], [0, 1, -1, 0])).fit(200).rater_terms.T
+    )
     assert abs(weights[3]) < 0.1 < 0.9 < weights[:3].min()
     assert_allclose(biases[1:3] - biases[0], [1, -1], atol=0.2)
 
@@ -169,7 +171,7 @@ def test_the_scale_recovers_the_model_that_made_the_votes():
 def test_the_scales_gradient_is_that_of_its_likelihood():
     votes = replace(load(table(3, 2, n_items=30)[0]), ordered=True)
     random = np.random.default_rng(0)
-    fitter = ScaleFitter(votes, random.dirichlet([1, 1, 1], 30))
+    fitter = GradedResponseFitter(votes, random.dirichlet([1, 1, 1], 30))
     point = random.normal(0, 0.5, 4 + 2 * votes.n_raters)
     slopes = approx_fprime(point, lambda at: fitter._log_likelihood(fitter._scale(at))[0])
     assert_allclose(fitter._log_likelihood(fitter._scale(point))[1], slopes, atol=1e-4)
@@ -178,9 +180,12 @@ def test_the_scales_gradient_is_that_of_its_likelihood():
 def test_a_weak_text_does_not_let_one_class_swallow_the_other():
     votes, guesses = on_a_scale([1] * 3, [0.9] * 3, pull=0.3, spread=0.05)
     guesses = 0.85 * votes.class_shares().mean(axis=0) + 0.15 * guesses
-    model = Guided.fit(votes, Bayesian().fit(votes), guesses, np.arange(votes.n_items), 200)
+    crowd = Bayesian().fit(votes)
+    prior = fit_text_prior(votes, crowd, guesses, np.arange(votes.n_items), 200)
+    model = TextAndVotes(crowd, *prior, reader={})
+    model.guesses = lambda _: guesses
     assert 0 < model.trust < 0.5
-    assert hard_labels(model.predict_proba(votes, guesses)).mean() < votes.majority().mean() + 0.05
+    assert hard_labels(model.predict_proba(votes)).mean() < votes.majority().mean() + 0.05
 
 
 def test_a_lone_vote_does_not_vouch_for_its_rater(fitted):

@@ -1,0 +1,254 @@
+"""Run a method: `aggregate` on one question's votes, and `aggregate_votes` on a file or a frame."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from marginal_abuse.aggregation.alarms import Alarm, find_alarms, log_alarms
+from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel, hard_labels, rates_table
+from marginal_abuse.aggregation.bayesian import Bayesian
+from marginal_abuse.aggregation.crowdkit import MODELS, CrowdKit
+from marginal_abuse.aggregation.dawid_skene import DawidSkene
+from marginal_abuse.aggregation.flyingsquid import FlyingSquid
+from marginal_abuse.aggregation.majority import MajorityVote
+from marginal_abuse.aggregation.snorkel import Snorkel
+from marginal_abuse.data import Annotations, Questions, Source, load_questions
+from marginal_abuse.data.annotations import ReadReport
+from marginal_abuse.data.tables import input_files
+from marginal_abuse.errors import UserError, listed
+from marginal_abuse.files import refuse_overwriting
+from marginal_abuse.plugins import import_class
+from marginal_abuse.tables import write_table
+
+logger = logging.getLogger(__name__)
+
+Prior = float | Sequence[float]
+
+METHODS: dict[str, Callable[..., Aggregator]] = {
+    "majority": MajorityVote,
+    "dawid_skene": DawidSkene,
+    "snorkel": Snorkel,
+    "flyingsquid": FlyingSquid,
+    "bayesian": Bayesian,
+    **{name: partial(CrowdKit, name) for name in MODELS},
+}
+# Methods that need an encoder are plug-ins, so that this package needs no torch.
+PLUG_INS = {"with_text": "marginal_abuse.labelling.WithText"}
+
+
+@dataclass(frozen=True, eq=False)
+class Aggregation:
+    """A fitted model, its [items, classes] probabilities, their alarms, and its own remarks."""
+
+    model: LabelModel
+    probabilities: Floats
+    alarms: list[Alarm]
+    remarks: Sequence[str] = ()
+
+    def __repr__(self) -> str:
+        headline = f"{len(self.probabilities):,} items labelled by {self.model!r}"
+        return "\n".join([headline, *(f"Alarm: {alarm.message}" for alarm in self.alarms)])
+
+
+def get_aggregator(method: str, /, **settings: Any) -> Aggregator:
+    """Return the aggregator that a short name or a class path stands for."""
+    if method not in (names := [*METHODS, *PLUG_INS]) and "." not in method:
+        raise UserError(
+            f"There is no method {method!r}. Give a class path or one of {listed(names, 20)}."
+        )
+    build = METHODS.get(method) or import_class(PLUG_INS.get(method, method), Aggregator)
+    if inspect.isabstract(build):
+        raise UserError(f"{method!r} has no `fit` method.")
+    signature = inspect.signature(build)
+    try:
+        signature.bind(**settings)
+    except TypeError as error:
+        known = listed(signature.parameters) or "none"
+        raise UserError(f"Wrong settings for {method}: {error}. It takes {known}.") from error
+    return build(**settings)
+
+
+def aggregate(
+    aggregator: Aggregator, annotations: Annotations, *, question: str = "", quiet: bool = False
+) -> Aggregation:
+    """Fit an aggregator, and return its model, its labels for the same items and their alarms.
+
+    The alarms are also logged, under the name of the `question`, unless `quiet` is set.
+    """
+    name = type(aggregator).__name__
+    if not annotations.n_votes:
+        raise UserError("There are no votes to aggregate.")
+    model = aggregator.fit(annotations)
+    if not isinstance(model, LabelModel):
+        raise UserError(f"{name}.fit must return a LabelModel, not a {type(model).__name__}.")
+    probabilities = np.asarray(model.predict_proba(annotations), dtype=np.float64)
+    shape = (annotations.n_items, annotations.n_classes)
+    if probabilities.shape != shape:
+        raise UserError(f"{name} gave an array of shape {probabilities.shape}, not {shape}.")
+    if not ((probabilities >= 0).all() and np.allclose(probabilities.sum(axis=1), 1, atol=1e-4)):
+        raise UserError(f"{name} gave rows that are not probabilities which sum to 1.")
+    alarms = find_alarms(annotations, model, probabilities)
+    result = Aggregation(model, probabilities, alarms, model.remarks_on(annotations))
+    if not quiet:
+        for remark in result.remarks:
+            logger.info("%s", remark)
+        log_alarms({name: alarms}, question)
+    return result
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Labels:
+    """Each question's aggregation, with the votes that it came from, so that it can give tables.
+
+    Attributes:
+        questions: The votes. A question that is asked alone has the empty name.
+        results: The fitted model, probabilities and alarms, by the question's name.
+        errors: For each question that has no result, why the method could not run.
+    """
+
+    questions: Questions
+    results: Mapping[str, Aggregation]
+    errors: Mapping[str, str]
+
+    def __repr__(self) -> str:
+        outcomes = {**self.results, **self.errors}
+        return "\n".join(
+            f"{name}: {outcomes[name]}".removeprefix(": ") for name in self.questions.votes
+        )
+
+    @property
+    def items(self) -> pl.DataFrame:
+        """`item`, perhaps `split`, and each question's `label`, `n_votes` and `p_<class>`."""
+        items = self.questions.items
+        keys = items.select(name for name in ("item", "split") if name in items.columns)
+        tables = {name: self._labels(name) for name in self.questions.votes}
+        return side_by_side(keys, tables, self.questions.rows)
+
+    @property
+    def raters(self) -> pl.DataFrame:
+        """Each rater's accuracy on each question, as the model estimates it."""
+        votes = self.questions.votes
+        raters = sorted({rater for own in votes.values() for rater in own.raters})
+        tables, rows = {}, {}
+        for name, own in votes.items():
+            result = self.results.get(name)
+            table = result.model.rater_table(own) if result else rates_table(own, {})
+            tables[name] = table.drop("rater")
+            rows[name] = table["rater"].replace_strict(raters, range(len(raters))).to_numpy()
+        return side_by_side(pl.DataFrame({"rater": raters}), tables, rows)
+
+    def _labels(self, name: str) -> pl.DataFrame:
+        """Return one question's columns of `items`. They are empty if the method could not run."""
+        votes = self.questions.votes[name]
+        labels = pl.repeat(None, votes.n_items, dtype=pl.String, eager=True)
+        probabilities = np.full((votes.n_items, votes.n_classes), np.nan)
+        if name in self.results:
+            probabilities = self.results[name].probabilities
+            labels = pl.Series(votes.classes).gather(hard_labels(probabilities, votes.ordered))
+        columns = {"label": labels, "n_votes": votes.votes_per_item()}
+        shares = {f"p_{label}": probabilities[:, k] for k, label in enumerate(votes.classes)}
+        return pl.DataFrame(columns | shares, nan_to_null=True)
+
+
+def side_by_side(
+    shared: pl.DataFrame, tables: Mapping[str, pl.DataFrame], rows: Mapping[str, Any]
+) -> pl.DataFrame:
+    """Return `shared` with each question's table added as `<name>.<column>`.
+
+    `rows` gives, for each question, the rows of `shared` that its table's rows belong to. A row
+    that a question lacks has no votes, and its other cells are empty.
+    """
+    for name, table in tables.items():
+        places = pl.repeat(None, len(shared), dtype=pl.Int64, eager=True)
+        placed = table.select(pl.all().gather(places.scatter(rows[name], np.arange(len(table)))))
+        placed = placed.with_columns(pl.col("^n_votes$").fill_null(0))
+        shared = shared.hstack(placed.select(pl.all().name.prefix(name and f"{name}.")))
+    return shared
+
+
+def aggregate_votes(
+    data: Any,
+    method: str = "majority",
+    *,
+    prior: Prior | Mapping[str, Prior] | None = None,
+    gold: str | PathLike[str] | Mapping[str, str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    out: str | PathLike[str] | None = None,
+    rater_table: str | PathLike[str] | None = None,
+    **source_fields: Any,
+) -> Labels:
+    """Label the items of anything that `load_questions` takes. The arguments are the command's.
+
+    The method is fitted on each question by itself. One on which it cannot run gets no labels.
+    """
+    source = Source.of(data, **source_fields)
+    # A data config's gold is no mistake for the other methods.
+    if gold is None and method in ("bayesian", "with_text"):
+        gold = source.gold
+    refuse_overwriting(input_files(source, gold), [out, rater_table])
+
+    def build(prior: Any, gold: Any) -> Any:
+        given = {"prior": prior, "gold": gold}
+        named = {name: value for name, value in given.items() if value is not None}
+        return get_aggregator(method, **{**(settings or {}), **named})
+
+    for rate in prior.values() if isinstance(prior, Mapping) else [prior]:
+        build(rate, gold)  # wrong settings are refused before a large file is read
+    questions = load_questions(data, **source_fields | {"gold": gold})
+    priors = _priors(prior, list(questions.votes))
+    results, errors = {}, {}
+    for name, votes in questions.votes.items():
+        known = None if gold is None else _gold_table(votes)
+        if known is not None:  # it names classes, which must not be read as the file's values
+            votes = replace(votes, report=ReadReport())
+        if name and method == "with_text":  # so that its reports can be told apart
+            logger.info("Question %r:", name)
+        try:
+            results[name] = aggregate(build(priors.get(name), known), votes, question=name)
+        except UserError as error:
+            errors[name] = str(error)
+    if not results:
+        name, cause = next(iter(errors.items()))
+        raise UserError(f"No question can be labelled. On {name!r}: {cause}" if name else cause)
+    for name, cause in errors.items():
+        logger.warning(f"{method} cannot run on {name!r}, so its labels are left empty. {cause}")
+
+    labels = Labels(questions, results, errors)
+    if rater_table:
+        write_table(labels.raters, Path(rater_table))
+    if out:
+        write_table(labels.items, Path(out))
+    return labels
+
+
+def _priors(prior: Prior | Mapping[str, Prior] | None, names: list[str]) -> Mapping[str, Prior]:
+    """Return the `prior` option by the name of its question."""
+    if prior is None:
+        return {}
+    if len(names) == 1:
+        if isinstance(prior, Mapping):
+            raise UserError("These labels answer one question, so give `prior` without a name.")
+        return {names[0]: prior}
+    if not isinstance(prior, Mapping) or not set(prior) <= set(names):
+        raise UserError(
+            f'Each question has a rate of its own, so give `prior` by name, as in "{{{names[-1]}: '
+            f'0.1}}". It is {prior!r}, and the questions are {listed(names, 20)}.'
+        )
+    return prior
+
+
+def _gold_table(votes: Annotations) -> pl.DataFrame | None:
+    """Return one question's gold labels as `item`, perhaps `split`, and `label`; else None."""
+    if not votes.has_gold or not votes.items["gold"].count():
+        return None
+    known = votes.items.drop_nulls("gold")
+    keys = (name for name in ("item", "split") if name in known.columns)
+    return known.select(*keys, label=pl.Series(votes.classes).gather(known["gold"]))
