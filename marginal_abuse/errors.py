@@ -10,6 +10,10 @@ class UserError(Exception):
     """Bad input or settings. The command line prints the message and exits with status 2."""
 
 
+class Diverged(UserError):
+    """Training reached a loss or weights that are not finite. A study scores it as chance."""
+
+
 def listed(values: Iterable[object], most: int = 8) -> str:
     """Quote some values for a message, and say how many more there are."""
     shown = [repr(value if len(str(value)) <= 60 else f"{str(value)[:60]}…") for value in values]

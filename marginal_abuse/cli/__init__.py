@@ -9,6 +9,7 @@ import importlib.util
 import logging
 import os
 import pkgutil
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -106,6 +107,8 @@ def _run(name: str, args: list[str]) -> int:
     keywords = CommandParser(name, function, command.positional).keywords(args)
     if name == "score":  # stream the rows, where Python would gather them in a frame
         keywords.setdefault("out", "-")
+    if name == "compare":  # its page shows how to run the study again
+        keywords["command"] = shlex.join([PROGRAM, name, *args])
     result = function(**keywords)
     if name == "serve":
         result.wait()
