@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, ndtri
 
-from marginal_abuse.evaluation.intervals import FIGURES, Resampler
+from marginal_abuse.stats.bootstrap import FIGURES, Resampler
 
 
 class Scenario(NamedTuple):
@@ -70,14 +70,18 @@ def simulate(scenario, repeats, seed=0, n_resamples=200, n_true=1_000_000):
     """For each figure, the share of repeats in which each thing happened."""
     rng, counts = np.random.default_rng(seed), defaultdict(lambda: defaultdict(float))
     labels, _, scores = scenario.draw(rng, n_true // scenario.n_items)
-    true, true_worse = (Resampler(labels, n_resamples=1).estimates(scores[i]) for i in (0, 2))
+    true, true_worse = (
+        Resampler.binary(labels, n_resamples=1).estimates(scores[i]) for i in (0, 2)
+    )
     for _ in range(repeats):
         labels, units, scores = scenario.draw(rng)
-        one, equal, worse = map(Resampler(labels, units, None, n_resamples).estimates, scores)
+        one, equal, worse = map(
+            Resampler.binary(labels, units, None, n_resamples).estimates, scores
+        )
         plain, plain_equal = one, equal
         if scenario.group > 1:
             plain, plain_equal = map(
-                Resampler(labels, None, None, n_resamples).estimates, scores[:2]
+                Resampler.binary(labels, None, None, n_resamples).estimates, scores[:2]
             )
         for name in FIGURES:
             truth, gap = true[name].value, (one[name] - worse[name]).interval()

@@ -13,11 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, logit, ndtr
 
-from marginal_abuse.evaluation.bounds import at_prevalence, bounded_metrics, p_value
-from marginal_abuse.evaluation.calibration import Calibrator
-from marginal_abuse.evaluation.metrics import sweep
-from marginal_abuse.evaluation.target import Target
-from marginal_abuse.evaluation.thresholds import choose_threshold
+from marginal_abuse.stats.bounds import at_prevalence, bounded_metrics, p_value
+from marginal_abuse.stats.calibration import Calibrator
+from marginal_abuse.stats.metrics import sweep
+from marginal_abuse.stats.thresholds import Target, choose_threshold
 
 
 class Scenario(NamedTuple):

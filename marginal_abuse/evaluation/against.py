@@ -10,7 +10,8 @@ import polars as pl
 from marginal_abuse.errors import listed
 from marginal_abuse.evaluation.bounds import Mask
 from marginal_abuse.evaluation.examples import examples
-from marginal_abuse.evaluation.intervals import FIGURES, LEAST_UNITS, Gap, Resampler
+from marginal_abuse.evaluation.intervals import FIGURES, LEAST_UNITS, Gap
+from marginal_abuse.stats.bootstrap import Resampler
 from marginal_abuse.evaluation.metrics import Scores, decision_metrics, sweep
 from marginal_abuse.evaluation.predictions import Key, Predictions
 from marginal_abuse.evaluation.slices import slice_members
@@ -69,7 +70,7 @@ def compare(
     def part(rows: Any, truth: Any, names: Sequence[str], shares: Any = None) -> dict[str, Any]:
         n_positive = int(truth.sum())
         few = shares is None and min(n_positive, len(truth) - n_positive) < LEAST_UNITS
-        items = Resampler(truth, units[rows], shares, n_resamples=1 if few else 1000)
+        items = Resampler.binary(truth, units[rows], shares, n_resamples=1 if few else 1000)
         one, other = map(items.estimates, scores[:, rows])
         return {"n_items": len(truth), "n_positive": n_positive} | {
             name: _figures(one[name].value, other[name].value, one[name] - other[name], confidence)
@@ -133,7 +134,7 @@ def compare_means(
     asked = np.column_stack([shared.answered(question) for question, _ in shared.views])
     kept = (np.isnan(theirs) & asked).sum(axis=1) == 0
     shared = replace(shared, table=shared.table.filter(kept))
-    one, other = map(Resampler.of(shared).estimates, (shared.view_scores, theirs[kept]))
+    one, other = map(shared.resampler().estimates, (shared.view_scores, theirs[kept]))
     figures = {
         area: _figures(one[area].value, other[area].value, one[area] - other[area], confidence)
         for area in _AREAS

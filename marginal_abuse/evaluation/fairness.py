@@ -7,7 +7,7 @@ import polars as pl
 
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation.bounds import rate_bounds
-from marginal_abuse.evaluation.metrics import Scores, aucs, decision_metrics, ratio
+from marginal_abuse.stats.metrics import Scores, aucs, decision_metrics, ratio
 from marginal_abuse.evaluation.predictions import Predictions
 
 Members = list[tuple[str | None, list[int]]]  # each group's name and row numbers

@@ -15,8 +15,10 @@ from marginal_abuse.data.source import Source
 from marginal_abuse.data.splits import split_units
 from marginal_abuse.errors import UserError, check_version, listed
 from marginal_abuse.runs import RunFolder
+from marginal_abuse.stats.bootstrap import Resampler, Truth
+from marginal_abuse.stats.metrics import Labels, Scores
 from marginal_abuse.tables import write_parquet
-from marginal_abuse.tasks import Binary, Task, View, dotted
+from marginal_abuse.tasks import Binary, Decision, Task, dotted
 
 FORMAT_VERSION = 2  # version 1 knew one yes/no question, which is what no `questions` means
 Key = tuple[str, str]  # a question's name and a view's
@@ -95,14 +97,44 @@ class Predictions:
         return list(self.metadata.get("backgrounds") or ())
 
     @property
-    def views(self) -> dict[Key, View]:
+    def views(self) -> dict[Key, Decision]:
         """Every yes/no side of every question, by the names of both."""
-        return {(name, view.name): view for name, task in self.tasks.items() for view in task.views}
+        return {
+            (name, view.name): view for name, task in self.tasks.items() for view in task.decisions
+        }
 
     @property
-    def view_scores(self) -> NDArray[np.float64]:
+    def decision_scores(self) -> NDArray[np.float64]:
         """The probability of yes as [items, views], also where no rater answered the question."""
         return np.column_stack([self._yes(view, name) for (name, _), view in self.views.items()])
+
+    view_scores = decision_scores  # SHIM
+
+    @property
+    def class_probabilities(self) -> Scores:
+        """Every question's distribution, side by side, as [items, classes]."""
+        return np.hstack([self._distribution("p", "score", name) for name in self.tasks])
+
+    def labelled_scores(self) -> list[list[tuple[Labels, Scores]]]:
+        """Return each decision's labels and scores, by question, as `mean_aucs` takes them."""
+        questions = [self.question(name) for name in self.tasks]
+        return [
+            [(side.labels(q.positions), q._yes(side)) for side in q.tasks[""].decisions]
+            for q in questions
+        ]
+
+    def resampler(self, n_resamples: int = 1000, gold: bool = False) -> Resampler:
+        """Return what judges scorers on these items: by the votes, or by the experts' labels."""
+        questions = []
+        for name, task in self.tasks.items():
+            question, rows = self.question(name), np.flatnonzero(self.answered(name))
+            if gold:
+                known, positions = question.gold
+                truth = Truth(task, rows[known], positions, np.eye(len(task.classes))[positions])
+            else:
+                truth = Truth(task, rows, question.positions, question.shares)
+            questions.append(truth)
+        return Resampler(questions, self.units, n_resamples)
 
     def inputs(self, context: Sequence[str] | None = None) -> pl.DataFrame:
         """The text and the context columns that this model reads, or that another does."""
@@ -139,7 +171,7 @@ class Predictions:
         metadata["n_gold"] = {"": counts[name]} if name in counts else None
         return Predictions(table.filter(self.answered(name)), metadata)
 
-    def view(self, view: View) -> "Predictions":
+    def view(self, view: Decision) -> "Predictions":
         """One yes/no side of a question that stands alone, as ordinary yes/no predictions."""
         if not view.name:
             return self
@@ -165,7 +197,7 @@ class Predictions:
     @property
     def shares(self) -> NDArray[np.float64]:
         """The share of the votes that each class has, as [items, classes]."""
-        return self._distribution("share", "soft_label")
+        return self._distribution("share", "soft_label" if "soft_label" in self.table else "label")
 
     @property
     def positions(self) -> NDArray[np.int64]:
@@ -185,7 +217,7 @@ class Predictions:
 
     @property
     def soft_labels(self) -> NDArray[np.float64]:
-        return self._numbers("soft_label")
+        return self.shares[:, 1]
 
     @property
     def gold(self) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
@@ -247,7 +279,7 @@ class Predictions:
             stored["foreign"] = foreign
         return cls(table, stored)
 
-    def _yes(self, view: View, question: str = "") -> NDArray[np.float64]:
+    def _yes(self, view: Decision, question: str = "") -> NDArray[np.float64]:
         if self.metadata.get("shipped"):  # each view has its own highest window of a long text
             return self._numbers(dotted(question, view.name, "score"))
         return view.scores(self._distribution("p", "score", question))

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from marginal_abuse.data.columns import kept_name
 from marginal_abuse.errors import check_version
 from marginal_abuse.evaluation.against import Rival, compare_means
-from marginal_abuse.evaluation.distributions import confusion
 from marginal_abuse.evaluation.experts import gold_distribution
 from marginal_abuse.evaluation.following import followed_groups
 from marginal_abuse.evaluation.intervals import metrics_with_intervals
@@ -62,7 +62,7 @@ def evaluate(
         test = replace(test, metadata=test.metadata | {"backgrounds": private})
     for name, task in test.tasks.items():
         val, own, views = validation.question(name), test.question(name), {}
-        for view in task.views:
+        for view in task.decisions:
             cases = hatecheck and hatecheck.question(name).view(view)
             rival = rivals.get((name, view.name))
             rival = rival and rival.select(test.answered(name))
@@ -122,7 +122,8 @@ def _over(
 
 def _by_class(test: Predictions) -> dict[str, Any]:
     task = test.tasks[""]
-    counts = confusion(test.positions, task.decide(test.probabilities), len(task.classes))
+    counts = np.zeros((len(task.classes),) * 2, dtype=int)
+    np.add.at(counts, (test.positions, task.decide(test.probabilities)), 1)
     return {"confusion": counts.tolist(), "gold": gold_distribution(test)}
 
 

@@ -6,7 +6,8 @@ from typing import Any
 from marginal_abuse.errors import listed
 from marginal_abuse.evaluation.metrics import LEAST_POSITIVES
 from marginal_abuse.evaluation.target import Target, share
-from marginal_abuse.evaluation.thresholds import LEAST_RECALL
+from marginal_abuse.stats.metrics import Labels
+from marginal_abuse.stats.thresholds import LEAST_RECALL, Choice
 
 _NEAR_CHANCE = 0.6  # of ROC AUC
 _WORST_FIRST = ("unfit", "unproven", "no_target", "fit")
@@ -221,3 +222,45 @@ def _short_of_experts(decisions: dict[str, Any], target: Target) -> Iterator[str
                 f"Judged by the experts, {name} is only {found[name]:.1%}, clearly below the "
                 "target. The threshold and the verdict rest on the raters' vote."
             )
+
+
+def threshold_reason(choice: Choice, labels: Labels, target: Target) -> str:
+    """Return how a threshold was chosen on these validation labels, or why none was."""
+    shown = f"{target} with {share(target.confidence)} confidence"
+    if choice.obstacle is None:
+        if not (target.precision or target.recall):
+            return f"No target was given, so this threshold has {target} on validation."
+        which = "lowest" if target.precision else "highest"
+        return f"This is the {which} threshold at which the validation split shows {shown}."
+    if choice.obstacle == "too few":
+        lines = [
+            f"Too few positives: the validation split has {labels.sum():,} among "
+            f"{len(labels):,} items."
+        ]
+        if (worth := round(choice.n_positive_units)) < labels.sum():
+            lines.append(f"They come in groups, and so count as {worth:,} separate ones.")
+        perfect = (
+            "all are flagged with no mistake" if target.precision else "none of them is missed"
+        )
+        lines.append(
+            f"Showing {shown} takes at least {choice.positives_needed:,} if {perfect}, and about "
+            f"{float(f'{choice.positives_likely:.2g}'):,.0f} if the model makes half the mistakes "
+            "that the target allows."
+        )
+    else:
+        reasons = {
+            "no items": "No validation item has a vote on this.",
+            "no negatives": "The validation split has no negative item to tell positives from.",
+            "no positives": "The validation split has no positive item.",
+            "mistakes": "Too many of the highest scores on validation belong to negative items to "
+            f"show {shown}.",
+        }
+        lines = [reasons[choice.obstacle]]
+    if choice.rate not in (None, target.precision):
+        lines.append(
+            f"Validation is {labels.mean():.1%} positive, "
+            f"so there the target means {choice.rate:.2%} precision."
+        )
+    if choice.supported:
+        lines.append(f"These data support a target of {choice.supported}%.")
+    return " ".join(lines)

@@ -27,7 +27,7 @@ from marginal_abuse.evaluation.raters import rater_accuracy, uncertainty
 from marginal_abuse.evaluation.slices import default_slices, hatecheck_metrics, slice_metrics
 from marginal_abuse.evaluation.target import Target
 from marginal_abuse.evaluation.thresholds import choose_threshold, rules_out
-from marginal_abuse.evaluation.verdict import verdict
+from marginal_abuse.evaluation.verdict import threshold_reason, verdict
 from marginal_abuse.evaluation.worth import survey_equivalence
 
 _CURVE_POINTS = 200
@@ -96,7 +96,12 @@ def _calibrated(predictions: Predictions, calibrator: Calibrator) -> Predictions
 def _threshold(validation: Predictions, test: Predictions, target: Target) -> dict[str, Any]:
     """The threshold with its figures, or else whether the target is out of reach."""
     chosen = choose_threshold(validation.labels, validation.scores, target, validation.units)
-    found = asdict(chosen) | {"ruled_out": False, "validation": None, "test": None}
+    reason = threshold_reason(chosen, validation.labels, target)
+    found = {
+        "value": chosen.value,
+        "reason": reason,
+        "positives_needed": chosen.positives_needed,
+    } | {"ruled_out": False, "validation": None, "test": None}
     if chosen.value is None:  # nothing is chosen, so the test items may add their evidence
         labels, scores = (
             np.r_[validation.labels, test.labels],

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
 
-from marginal_abuse.evaluation.bootstrap import Ranking, resample_weights
 from marginal_abuse.evaluation.metrics import compute_metrics
+from marginal_abuse.stats.bootstrap import resample_weights
+from marginal_abuse.stats.metrics import Ranking
 from tests.evaluation.synthetic import scored
 
 ROWS = st.lists(st.tuples(st.integers(0, 1), st.integers(0, 10), st.integers(0, 3)), max_size=30)
@@ -66,7 +67,7 @@ def test_each_resample_draws_as_many_items_as_there_are():
 def test_the_calibrator_needs_numpy_alone_and_evaluation_no_torch():
     code = """
 import sys
-import marginal_abuse.evaluation.calibration
+import marginal_abuse.stats.calibration
 assert not {"scipy", "polars", "sklearn", "matplotlib"} & set(sys.modules)
 import marginal_abuse.shipping
 assert "torch" not in sys.modules

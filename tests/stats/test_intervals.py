@@ -6,9 +6,9 @@ from scipy.stats import binom, binomtest, ttest_rel
 from sklearn.metrics import average_precision_score, log_loss
 
 from benchmarks.interval_coverage import Scenario, simulate
-from marginal_abuse.evaluation.intervals import FIGURES, Resampler
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.runs import RunFolder
+from marginal_abuse.stats.bootstrap import FIGURES, Resampler
 from tests.evaluation.synthetic import predictions, scored
 
 REPEATS = 100
@@ -34,7 +34,7 @@ def test_intervals_hold_where_the_plain_bootstrap_fails(scenario):
 def test_too_few_units_of_a_class_give_no_interval(n_positive, group):
     rng, items = (
         np.random.default_rng(0),
-        Resampler(np.arange(200) < n_positive, np.arange(200) // group),
+        Resampler.binary(np.arange(200) < n_positive, np.arange(200) // group),
     )
     one, other = (items.estimates(rng.random(200)) for _ in range(2))
     for name in FIGURES:
@@ -44,13 +44,13 @@ def test_too_few_units_of_a_class_give_no_interval(n_positive, group):
 
 def test_a_perfect_scorer_gets_the_exact_binomial_bound_on_its_positives():
     labels = np.arange(1000) < 100
-    low, high = Resampler(labels).estimates(labels)["pr_auc"].interval()
+    low, high = Resampler.binary(labels).estimates(labels)["pr_auc"].interval()
     assert (low, high) == pytest.approx(binomtest(100, 100).proportion_ci(), abs=0.002)
 
 
 def test_with_much_data_the_errors_are_the_textbook_ones():
     run = predictions(1500)
-    labels, scores, items = run.labels, run.scores, Resampler(run.labels)
+    labels, scores, items = run.labels, run.scores, Resampler.binary(run.labels)
     one, other = items.estimates(scores), items.estimates(scores**1.1)
     assert (one["roc_auc"].draws == other["roc_auc"].draws).all()
     wins = scores[labels == 1, None] > scores[labels == 0]
@@ -65,10 +65,12 @@ def test_with_much_data_the_errors_are_the_textbook_ones():
 def test_several_runs_give_their_mean_and_copies_of_an_item_add_no_certainty():
     run = predictions(200)
     runs = np.array([run.scores, run.scores.round(1).clip(0.01, 0.99)])
-    once = Resampler(run.labels).estimates(runs)
+    once = Resampler.binary(run.labels).estimates(runs)
     for name, figure in (("pr_auc", average_precision_score), ("cross_entropy", log_loss)):
         assert once[name].value == pytest.approx(np.mean([figure(run.labels, s) for s in runs]))
-    copied = Resampler(run.labels.repeat(5), np.arange(200).repeat(5)).estimates(runs.repeat(5, 1))
+    copied = Resampler.binary(run.labels.repeat(5), np.arange(200).repeat(5)).estimates(
+        runs.repeat(5, 1)
+    )
     for name in FIGURES:
         assert copied[name].interval() == pytest.approx(once[name].interval())
 

@@ -4,9 +4,9 @@ from scipy.stats import binom, binomtest
 from sklearn.metrics import f1_score, precision_score
 
 from benchmarks.threshold_coverage import Scenario, simulate
-from marginal_abuse.evaluation.bounds import bounded_metrics
-from marginal_abuse.evaluation.target import Target
-from marginal_abuse.evaluation.thresholds import choose_threshold
+from marginal_abuse.evaluation.verdict import threshold_reason
+from marginal_abuse.stats.bounds import bounded_metrics
+from marginal_abuse.stats.thresholds import Target, choose_threshold
 from tests.evaluation.synthetic import predictions
 
 REPEATS = 300
@@ -43,8 +43,9 @@ def test_copies_of_an_item_count_once(target):
         labels, scores = (each.repeat(20) for each in perfect(n_positive))
         return choose_threshold(labels, scores, target, np.arange(len(labels)) // 20)
 
-    assert "has 400 among" in chosen(20).reason
-    assert "count as 20" in chosen(20).reason
+    reason = threshold_reason(chosen(20), perfect(20)[0].repeat(20), target)
+    assert "has 400 among" in reason
+    assert "count as 20" in reason
     assert chosen(40).value == choose_threshold(*perfect(40), target).value
 
 
@@ -60,7 +61,7 @@ def test_the_bound_holds_where_trying_every_threshold_does_not():
 def test_the_positives_said_to_be_needed_are_just_enough(target, needed):
     declined = choose_threshold(*perfect(needed - 1), target)
     assert (declined.value, declined.positives_needed) == (None, needed)
-    assert f"at least {needed}" in declined.reason
+    assert f"at least {needed}" in threshold_reason(declined, perfect(needed - 1)[0], target)
     labels, scores = perfect(needed)
     assert ((scores >= choose_threshold(labels, scores, target).value) == labels).all()
 
@@ -75,7 +76,8 @@ def test_a_weak_model_is_told_which_target_it_supports():
     run = predictions(2000, noise=4)
     declined = choose_threshold(run.labels, run.scores, Target(precision=0.95))
     assert (declined.value, declined.positives_needed) == (None, None)
-    most = int(declined.reason.removesuffix("%.").split()[-1]) / 100
+    reason = threshold_reason(declined, run.labels, Target(precision=0.95))
+    most = int(reason.removesuffix("%.").split()[-1]) / 100
     assert choose_threshold(run.labels, run.scores, Target(precision=most)).value
 
 

@@ -1,0 +1,353 @@
+"""Intervals for PR AUC, ROC AUC and cross-entropy, and for the difference between two scorers.
+
+A `Resampler` holds the items that judge, and turns a scorer's scores into `Estimate`s. One estimate
+less another is a `Gap`. A resample draws whole split units, and is a weight for each item, so the
+scores are sorted once however many are drawn.
+
+A plain bootstrap is too sure of itself on little data, so three things are added:
+
+- The evidence is counted in units that hold the rarer class. That number sets the degrees of
+  freedom, and below `LEAST_UNITS` there is no interval.
+- Resamples cannot show a mistake that the sample lacks, which makes a nearly perfect scorer look
+  certain. So the variance gains that of one more wrong unit, divided by 1 + the wrong units seen.
+- One scorer's interval is not symmetric, because its figure has limits.
+
+`benchmarks/interval_coverage.py` measures the result.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import gammaincinv, ndtri, stdtr, stdtrit
+
+from marginal_abuse.stats.bounds import Units, clopper_pearson, effective_units
+from marginal_abuse.stats.metrics import (
+    AUCS,
+    EPSILON,
+    Labels,
+    Mask,
+    Ranking,
+    Scores,
+    can_be_judged,
+    counted_decisions,
+)
+from marginal_abuse.tasks import Binary, Classes, Task
+
+FIGURES = (*AUCS, "cross_entropy")
+LEAST_UNITS = 4
+# A positive that looks like a negative costs all of its precision, and half of its pairs.
+_COSTS = {"pr_auc": 1.0, "roc_auc": 0.5}
+_BLOCK_CELLS = 250_000  # weights drawn at a time: small enough to stay in the CPU's cache
+
+
+@dataclass(frozen=True, eq=False)
+class Gap:
+    """One scorer's figure less another's, on the same items.
+
+    Attributes:
+        value: The difference. NaN if the items lack a class that the figure needs.
+        error: Its standard error, or None if the items are too few to give an honest one.
+        df: The degrees of freedom of `error`.
+        draws: The difference in each resample, for correlations between several gaps. Their own
+            spread is smaller than `error`, and a resample that lacks a class is NaN.
+        limit: The most by which the figure can differ.
+    """
+
+    value: float
+    error: float | None
+    df: float
+    draws: Scores
+    limit: float
+
+    def interval(self, confidence: float = 0.95) -> list[float] | None:
+        """Return the two-sided interval, or None if the items are too few."""
+        if self.error is None:
+            return None
+        margin = float(stdtrit(self.df, (1 + confidence) / 2)) * self.error
+        return [max(self.value - margin, -self.limit), min(self.value + margin, self.limit)]
+
+    @property
+    def p(self) -> float | None:
+        """The two-sided p-value of "no difference", or None if the items are too few."""
+        if not self.error:
+            return None if self.error is None else 1.0
+        return float(2 * stdtr(self.df, -abs(self.value) / self.error))
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """An area under one scorer's curve. Subtract another's from the same `Resampler` for a `Gap`.
+
+    Attributes:
+        value: The figure on all items. NaN if they lack a class that it needs.
+        draws: The figure in each resample.
+        n_units: How many independent units of the rarer class the items are worth.
+        influence: How far one more wrong unit would move the figure.
+        n_wrong: How many wrong units the figure amounts to.
+    """
+
+    value: float
+    draws: Scores
+    n_units: float
+    influence: Any
+    n_wrong: float
+
+    def interval(self, confidence: float = 0.95) -> list[float] | None:
+        """Return the two-sided interval, or None if the items are too few."""
+        error, level = self._error(self.draws, self.influence, self.n_wrong), (1 + confidence) / 2
+        if error is None:
+            return None
+        # The error of a normal distribution whose interval is as wide as Student's.
+        return self._ends(stdtrit(self.n_units - 1, level) * error / ndtri(level), level)
+
+    def __sub__(self, other: "Estimate") -> Gap:
+        return self._gap(other, self.influence, limit=1.0)
+
+    @staticmethod
+    def _influence_on_sum(influences: list[Any]) -> Any:
+        """Return the influence on a sum of independent figures, given that on each."""
+        return float(np.linalg.norm(influences))
+
+    def _ends(self, error: float, level: float) -> list[float]:
+        """Return the exact binomial interval of a rate with this error (Korn and Graubard)."""
+        value = min(max(self.value, 0), 1)
+        trials = (value * (1 - value) + self.influence / (1 + self.n_wrong)) / error**2
+        return [float(end) for end in clopper_pearson(value * trials, trials, level)]
+
+    def _gap(self, other: "Estimate", influence: Any, limit: float) -> Gap:
+        draws = self.draws - other.draws
+        error = self._error(draws, influence, min(self.n_wrong, other.n_wrong))
+        return Gap(self.value - other.value, error, self.n_units - 1, draws, limit)
+
+    def _error(self, draws: Scores, influence: Any, n_wrong: float) -> float | None:
+        """Return the standard error of some draws, widened for a mistake that was not seen."""
+        if self.n_units < LEAST_UNITS:
+            return None
+        seen = np.nanvar(draws, ddof=1) * self.n_units / (self.n_units - 1)
+        return float(np.sqrt(seen + np.mean(influence**2) / (1 + n_wrong)))
+
+
+class Loss(Estimate):
+    """A cross-entropy.
+
+    What a wrong label costs depends on the item's score, so `influence` is an array, with an entry
+    for each item and class. Two scorers' influences cancel where they give the same scores.
+    """
+
+    def __sub__(self, other: Estimate) -> Gap:
+        return self._gap(other, self.influence - other.influence, limit=np.inf)
+
+    @staticmethod
+    def _influence_on_sum(influences: list[Any]) -> Any:
+        size = sum(map(len, influences))
+        return np.concatenate([part * np.sqrt(size / len(part)) for part in influences])
+
+    def _ends(self, error: float, level: float) -> list[float]:
+        """Return the exact Poisson interval with this error: a few mistakes may be all the loss."""
+        unseen = np.sqrt(np.mean(self.influence**2)) / (1 + self.n_wrong)
+        scale = max(error**2 / (self.value + unseen), 1e-15)
+        count = self.value / scale
+        return (scale * gammaincinv([count, count + 1], [1 - level, level])).tolist()
+
+
+def satterthwaite(variances: ArrayLike, dfs: ArrayLike) -> float:
+    """Return the degrees of freedom of a sum of independent variances, given those of each."""
+    return float(np.sum(variances) ** 2 / np.sum(np.square(variances) / dfs))
+
+
+def mean_of(parts: Sequence[Estimate]) -> Estimate:
+    """Return the mean of several decisions' or questions' figures, which share their resamples.
+
+    Where a resample lacks one part's rarer class, that part's own value stands in. The degrees of
+    freedom are Satterthwaite's, up to those of the largest part, since the parts share items. A
+    part with too few units for an interval widens the mean's, and does not take it away.
+    """
+    if len(parts) == 1:
+        return parts[0]
+    draws = np.mean([np.where(np.isnan(p.draws), p.value, p.draws) for p in parts], axis=0)
+    units = np.array([part.n_units for part in parts])
+    df = satterthwaite(1 / np.maximum(units, 1), np.maximum(units - 1, 1))
+    n_units = float(min(max(df + 1, LEAST_UNITS), units.max()))
+    squares = [np.mean(part.influence**2) + np.finfo(np.float64).tiny for part in parts]
+    n_wrong = 1 / np.average([1 / (1 + part.n_wrong) for part in parts], weights=squares) - 1
+    kind, value = type(parts[0]), float(np.mean([part.value for part in parts]))
+    influence = kind._influence_on_sum([part.influence / len(parts) for part in parts])
+    return kind(value, draws, n_units, influence, float(n_wrong))
+
+
+def resample_weights(units: Units, n_resamples: int, seed: int = 0) -> Iterator[Scores]:
+    """Yield blocks `[resamples, items]` of how often each item's unit is drawn, with replacement.
+
+    `units` numbers each item's unit from 0, with no number left out.
+    """
+    rng, n_units = np.random.default_rng(seed), int(units.max()) + 1
+    block = max(1, _BLOCK_CELLS // len(units))
+    for done in range(0, n_resamples, block):
+        rows = min(block, n_resamples - done)
+        draws = rng.integers(n_units, size=(rows, n_units)) + n_units * np.arange(rows)[:, None]
+        counts = np.bincount(draws.ravel(), minlength=rows * n_units)
+        yield counts.reshape(rows, n_units).astype(np.float64).take(units, axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Truth:
+    """The answers to one question, by which scorers are judged.
+
+    Attributes:
+        task: The kind of question.
+        rows: The items that have an answer, as positions among all the items.
+        positions: Each one's class, as its position among the task's classes.
+        shares: Each one's shares of the votes, as [rows, classes], for cross-entropy.
+    """
+
+    task: Task
+    rows: NDArray[np.intp]
+    positions: Labels
+    shares: Scores
+
+    @property
+    def labels(self) -> list[Labels]:
+        """The 0 or 1 of each row, for each decision."""
+        return [decision.labels(self.positions) for decision in self.task.decisions]
+
+
+@dataclass(frozen=True, eq=False)
+class Resampler:
+    """The items on which scorers are judged. Every scorer sees the same resamples of them.
+
+    Attributes:
+        questions: Each question's answers.
+        units: Each item's split unit, numbered from 0 with no number left out.
+        n_resamples: How many resamples to draw.
+        seed: The seed of the resamples.
+    """
+
+    questions: Sequence[Truth]
+    units: Units
+    n_resamples: int = 1000
+    seed: int = 0
+
+    @classmethod
+    def binary(
+        cls,
+        labels: ArrayLike,
+        units: ArrayLike | None = None,
+        shares: ArrayLike | None = None,
+        n_resamples: int = 1000,
+    ) -> "Resampler":
+        """Return the resampler of one yes/no question.
+
+        By default each item is a unit, and its share of positive votes is its label.
+        """
+        labels = np.asarray(labels, dtype=np.int64)
+        yes, rows = np.asarray(labels if shares is None else shares), np.arange(len(labels))
+        truth = Truth(Binary(), rows, labels, np.column_stack([1.0 - yes, yes]))
+        numbered = np.unique(rows if units is None else units, return_inverse=True)[1]
+        return cls([truth], numbered, n_resamples)
+
+    def within(self, keep: Mask) -> "Resampler":
+        """Return a resampler that judges by some of the items, for figures without intervals.
+
+        It still takes scores for all of the items.
+        """
+        questions = []
+        for q in self.questions:
+            kept = keep[q.rows]
+            questions.append(Truth(q.task, q.rows[kept], q.positions[kept], q.shares[kept]))
+        return replace(self, questions=questions, n_resamples=1)
+
+    def estimates(
+        self, scores: ArrayLike, probabilities: ArrayLike | None = None
+    ) -> dict[str, Estimate]:
+        """Return each of `FIGURES`, as a mean over runs, counted decisions, and then questions.
+
+        Args:
+            scores: The probability of yes, as [items, decisions] or [runs, items, decisions], with
+                the questions side by side. One decision needs no axis of its own.
+            probabilities: The same for each class of each question, for cross-entropy. By default
+                they are worked out from `scores`, which is right unless each decision took its
+                score from another window of a long text.
+        """
+        by_question = self._split(scores, [len(q.task.decisions) for q in self.questions])
+        if probabilities is None:
+            distributions = list(map(_distribution, self.questions, by_question))
+        else:
+            distributions = self._split(probabilities, [q.shares.shape[1] for q in self.questions])
+        counted = counted_decisions([question.labels for question in self.questions])
+        judged = any(can_be_judged(y) for question in self.questions for y in question.labels)
+        each = [
+            self._of_question(question, decisions or [0], *arrays)
+            for question, decisions, *arrays in zip(
+                self.questions, counted, by_question, distributions, strict=True
+            )
+            if decisions or (len(question.rows) and not judged)  # one class has a loss, if no AUC
+        ]
+        nothing = Estimate(np.nan, np.full(self.n_resamples, np.nan), 0, 0.0, 0)
+        return {
+            name: mean_of([e[name] for e in each if not np.isnan(e[name].value)] or [nothing])
+            for name in FIGURES
+        }
+
+    def _split(self, values: ArrayLike, widths: list[int]) -> list[Scores]:
+        """Return each question's columns, as [runs, items, columns]."""
+        runs = np.asarray(values, dtype=np.float64).reshape(
+            -1, max(len(self.units), 1), sum(widths)
+        )
+        return np.split(runs, np.cumsum(widths)[:-1], axis=2)
+
+    def _of_question(
+        self, question: Truth, decisions: list[int], scores: Scores, probabilities: Scores
+    ) -> dict[str, Estimate]:
+        """Return one question's figures. Its AUCs are means over `decisions`."""
+        rows, labels = question.rows, question.labels
+        rankings = [[Ranking(labels[k], run[rows, k], rows) for run in scores] for k in decisions]
+        probabilities = np.maximum(probabilities[:, rows], EPSILON)
+        by_class = -np.log(probabilities).mean(axis=0)
+        losses, answered = np.zeros((2, len(self.units)))
+        losses[rows], answered[rows] = (question.shares * by_class).sum(axis=1), 1
+
+        def figures(weights: Scores) -> Scores:
+            """Return [figures, resamples]: both AUCs of each decision in turn, and the loss."""
+            aucs = [[ranking.aucs(weights) for ranking in runs] for runs in rankings]
+            areas = [np.mean([run[name] for run in runs], axis=0) for runs in aucs for name in AUCS]
+            with np.errstate(invalid="ignore"):  # a resample may hold no answer
+                return np.array([*areas, weights @ losses / (weights @ answered)])
+
+        values = figures(np.ones((1, len(losses))))[:, 0].tolist()
+        draws = np.hstack(
+            [*map(figures, resample_weights(self.units, self.n_resamples, self.seed))]
+        )
+        drawn, units = zip(values, draws, strict=True), self.units[rows]
+        areas = [
+            [_area(*next(drawn), _rarer(units, labels[k]), _COSTS[name]) for name in AUCS]
+            for k in decisions
+        ]
+        n_all, n_classes = effective_units(np.bincount(units)), by_class.shape[1]
+        # What an item's loss would gain with another label. For yes or no, that is its logit.
+        centred = (by_class - by_class.mean(axis=1, keepdims=True)).ravel()
+        loss = Loss(
+            *next(drawn),
+            max(_rarer(units, side.scores(question.shares)) for side in question.task.decisions),
+            centred * np.sqrt(2 * n_classes / (n_classes - 1)) / n_all,
+            n_all * float(np.abs(probabilities - question.shares).sum(axis=-1).mean()) / 2,
+        )
+        return dict(zip(FIGURES, [*map(mean_of, zip(*areas, strict=True)), loss], strict=True))
+
+
+def _distribution(question: Truth, scores: Scores) -> Scores:
+    """Return the probabilities of the classes that give these scores of the decisions."""
+    if isinstance(question.task, Classes):
+        return scores
+    return -np.diff(scores, axis=-1, prepend=1.0, append=0.0)  # from "at least this grade"
+
+
+def _area(value: float, draws: Scores, n_units: float, cost: float) -> Estimate:
+    return Estimate(value, draws, n_units, cost / max(n_units, 1), (1 - value) * n_units / cost)
+
+
+def _rarer(units: Units, positive: Scores | Labels) -> float:
+    """Return how many independent units the rarer of yes and no is worth."""
+    return min(effective_units(np.bincount(units, w)) for w in (positive, 1 - positive))

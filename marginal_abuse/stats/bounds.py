@@ -1,0 +1,96 @@
+"""Exact binomial bounds for items that come in units, and precision at another prevalence.
+
+Items of one split unit tend to be right or wrong together. So counts are divided by their design
+effect before an exact bound is taken (Korn and Graubard, 1998). Single items are left as they are.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import betainc, betaincinv
+
+from marginal_abuse.stats.metrics import Labels, Mask, Scores, decision_metrics
+
+Units = NDArray[np.int64]  # the number of each item's split unit
+
+
+def clopper_pearson(hits: Any, trials: Any, confidence: float) -> tuple[Scores, Scores]:
+    """Return exact lower and upper bounds on a rate, for numbers or arrays.
+
+    Each is one-sided, so a confidence of 0.975 gives a 95% interval. No trials give 0 and 1.
+    """
+
+    def lower(count: Any) -> Scores:
+        return np.where(count > 0, betaincinv(count, trials - count + 1, 1 - confidence), 0.0)
+
+    return lower(hits), 1 - lower(trials - hits)
+
+
+def p_value(hits: Any, trials: Any, rate: float) -> Scores:
+    """Return the chance of at least so many hits at this true rate."""
+    return np.where(hits > 0, betainc(hits, trials - hits + 1, rate), 1.0)
+
+
+def effective_units(sizes: NDArray[Any]) -> float:
+    """Return how many units of equal size are worth as much as these sizes (Kish, 1965)."""
+    return float(sizes.sum() ** 2 / np.sum(sizes**2)) if sizes.any() else 0.0
+
+
+def effective_counts(hits: Any, trials: Any, hh: Any, ht: Any, tt: Any) -> tuple[Any, Any]:
+    """Return hits and trials, scaled down to the number of independent items that they are worth.
+
+    `hh`, `ht` and `tt` are the sums over units of hits², hits × trials and trials². The design
+    effect is estimated as if one more unit had been wholly wrong, since a sample with few mistakes
+    cannot show whether they come in groups.
+    """
+    rate, size = hits / trials, tt / trials
+    between_units = hh - 2 * rate * ht + rate**2 * tt
+    effect = np.clip((between_units + size**2) / (hits * (1 - rate) + size), 1, size)
+    return hits / effect, trials / effect
+
+
+def rate_bounds(hit: Mask, units: Units, confidence: float) -> tuple[float, float]:
+    """Return one-sided lower and upper bounds on the share of these items that are hits."""
+    h, t = np.bincount(units, hit), np.bincount(units).astype(np.float64)
+    hits, trials = effective_counts(h.sum(), t.sum(), h @ h, h @ t, t @ t)
+    lower, upper = clopper_pearson(hits, trials, confidence)
+    return float(lower), float(upper)
+
+
+def at_prevalence(precision: Any, measured_at: float, prevalence: float | None) -> Any:
+    """Return the precision that the same recall and false-positive rate give at `prevalence`."""
+    if prevalence is None:
+        return precision
+    true = precision * prevalence / measured_at
+    return true / (true + (1 - precision) * (1 - prevalence) / (1 - measured_at))
+
+
+def bounded_metrics(
+    labels: Labels,
+    flagged: Mask,
+    confidence: float,
+    prevalence: float | None,
+    units: Units | None = None,
+) -> dict[str, Any]:
+    """Return `decision_metrics`, with bounds on precision and recall.
+
+    The bounds hold if these labels played no part in choosing what to flag. The key
+    `at_prevalence` has the precision and its bounds at the given share of positives.
+    """
+    figures = decision_metrics(labels, flagged)
+    positive = labels == 1
+    units = np.arange(len(labels)) if units is None else units
+    for name, hit, tried in (("precision", positive, flagged), ("recall", flagged, positive)):
+        ends = rate_bounds(hit[tried], units[tried], confidence) if tried.any() else (None, None)
+        figures[f"{name}_lower"], figures[f"{name}_upper"] = ends
+    figures["at_prevalence"] = None
+    if prevalence is not None and flagged.any() and 0 < positive.mean() < 1:
+        figures["at_prevalence"] = {
+            name: at_prevalence(figures[name], float(positive.mean()), prevalence)
+            for name in ("precision", "precision_lower", "precision_upper")
+        } | {
+            "flagged_share": prevalence * figures["recall"]
+            + (1 - prevalence) * figures["false_positive_rate"]
+        }
+    return figures

@@ -1,0 +1,118 @@
+"""Turn scores into the probability that the raters' majority calls an item positive."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, astuple, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from marginal_abuse.errors import UserError, check_version
+from marginal_abuse.tasks import sigmoid
+
+FORMAT_VERSION = 1
+_LEAST_MARGIN = 1e-12
+_LEAST_SLOPE = 1e-3  # a model that ranks backwards is flattened, never turned round
+
+
+@dataclass(frozen=True)
+class Calibrator:
+    """Platt scaling: sigmoid(slope · log((score + margin) / (1 − score + margin)) + intercept).
+
+    The slope is positive, so the order of the items, and every AUC, stays as it was. Two
+    parameters can be fitted on a hundred items, where isotonic regression would overfit and tie.
+    The defaults leave scores as they are.
+    """
+
+    slope: float = 1.0
+    intercept: float = 0.0
+    margin: float = _LEAST_MARGIN
+
+    def __call__(self, scores: ArrayLike) -> NDArray[np.float64]:
+        return sigmoid(self.slope * _logits(scores, self.margin) + self.intercept)
+
+    @classmethod
+    def fit(cls, labels: NDArray[np.int64], scores: NDArray[np.float64]) -> "Calibrator":
+        """Return the calibrator of the highest likelihood, or the default if there is one class."""
+        from scipy.optimize import minimize  # scoring has no need of SciPy
+
+        n_positive = int(labels.sum())
+        n_negative = len(labels) - n_positive
+        if not n_positive or not n_negative:
+            return cls()
+        order = np.lexsort((labels, scores))  # so that row order cannot reach the last digit
+        labels, scores = labels[order], scores[order]
+        # Platt's smoothed targets keep the fit finite when the classes are separable.
+        targets = np.where(labels == 1, (n_positive + 1) / (n_positive + 2), 1 / (n_negative + 2))
+        margin = _margin(scores)
+        logits = _logits(scores, margin)
+        centre, spread = logits.mean(), logits.std() if np.ptp(logits) else 1.0
+        x = (logits - centre) / spread
+
+        def loss(line: NDArray[np.float64]) -> tuple[float, list[float]]:
+            z = line[0] * x + line[1]
+            errors = sigmoid(z) - targets
+            return np.mean(np.logaddexp(0, z) - targets * z), [np.mean(errors * x), errors.mean()]
+
+        slope, intercept = minimize(
+            loss,
+            [1.0, math.log(n_positive / n_negative)],
+            jac=True,
+            method="L-BFGS-B",
+            bounds=[(_LEAST_SLOPE, None), (None, None)],
+            options={"ftol": 1e-14, "gtol": 1e-10},
+        ).x
+        return cls(float(slope / spread), float(intercept - slope * centre / spread), margin)
+
+    def state(self) -> dict[str, Any]:
+        """Return the plain values that `from_state` reads."""
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Calibrator":
+        """Return the stored calibrator. Values that `fit` cannot have given are refused."""
+        try:
+            check_version("The calibrator", state.get("format_version"), FORMAT_VERSION)
+            calibrator = cls(*(float(state[name]) for name in ("slope", "intercept", "margin")))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f"The stored calibrator is damaged: {error!r}.") from error
+        if (
+            not all(map(math.isfinite, astuple(calibrator)))
+            or min(calibrator.slope, calibrator.margin) <= 0
+        ):
+            raise UserError(f"The stored calibrator is damaged: {calibrator} is not increasing.")
+        return calibrator
+
+
+def reliability(
+    labels: NDArray[np.int64], scores: NDArray[np.float64], n_bins: int = 10
+) -> dict[str, Any]:
+    """Return the reliability diagram's `bins`, the expected calibration error and Brier score."""
+    which = np.minimum((scores * n_bins).astype(np.int64), n_bins - 1)
+    counts, totals, positives = (np.bincount(which, w) for w in (None, scores, labels))
+    return {
+        "ece": float(np.abs(totals - positives).sum() / len(scores)) if len(scores) else None,
+        "brier": float(np.mean((scores - labels) ** 2)) if len(scores) else None,
+        "bins": [
+            {"n_items": int(n), "mean_score": float(total / n), "positive_rate": float(hits / n)}
+            for n, total, hits in zip(counts, totals, positives, strict=True)
+            if n
+        ],
+    }
+
+
+def _margin(scores: NDArray[np.float64]) -> float:
+    """Return the margin that puts scores of 0 and 1 half a step beyond the nearest other score.
+
+    Pooling by vote gives such scores, and their logits would swamp the rest.
+    """
+    gaps = np.minimum(scores, 1 - scores)
+    if gaps.all():
+        return _LEAST_MARGIN
+    return max(float(gaps[gaps > 0].min(initial=0.5)) / 2, _LEAST_MARGIN)
+
+
+def _logits(scores: ArrayLike, margin: float) -> NDArray[np.float64]:
+    p = np.asarray(scores, dtype=np.float64)
+    return np.log(p + margin) - np.log(1 - p + margin)

@@ -1,0 +1,182 @@
+"""Figures that compare scores with labels, in float64. One that the data leaves undefined is None.
+
+A decision is a yes/no side of a question, so its labels are 0 or 1.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import rel_entr
+
+from marginal_abuse.tasks import Task
+
+Labels = NDArray[np.int64]
+Scores = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+AUCS = ("pr_auc", "roc_auc")
+LEAST_POSITIVES = 5
+EPSILON = np.finfo(np.float64).eps  # probabilities are clipped here, as scikit-learn clips them
+
+
+class Ranking:
+    """One scorer's order of the items, sorted once, to be scored under many item weights.
+
+    Args:
+        labels: 0 or 1 for each item.
+        scores: Each item's score.
+        rows: Each item's column in the weights, if those cover other items too.
+    """
+
+    def __init__(
+        self, labels: ArrayLike, scores: ArrayLike, rows: NDArray[np.intp] | None = None
+    ) -> None:
+        keys = -np.asarray(scores, dtype=np.float64)
+        order = np.argsort(keys, kind="stable")
+        positive = np.asarray(labels)[order] == 1
+        self._positives, self._negatives = order[positive], order[~positive]
+        of_positives, of_negatives = keys[self._positives], keys[self._negatives]
+        # For each positive item, how many items score above it, or at least as high.
+        self._positives_at_least = np.searchsorted(of_positives, of_positives, side="right")
+        self._negatives_at_least = np.searchsorted(of_negatives, of_positives, side="right")
+        self._negatives_above = np.searchsorted(of_negatives, of_positives, side="left")
+        if rows is not None:
+            self._positives, self._negatives = rows[self._positives], rows[self._negatives]
+
+    def aucs(self, weights: Scores) -> dict[str, Scores]:
+        """Return `roc_auc` and `pr_auc` for each row of `weights[resamples, items]`.
+
+        Both are NaN in a resample that lacks one of the classes.
+        """
+        positives = weights.take(self._positives, axis=1)
+        hits = _running_total(positives)
+        misses = _running_total(weights.take(self._negatives, axis=1))
+        n_positive, n_negative = hits[:, -1], misses[:, -1]
+        n_positive = np.where((n_positive > 0) & (n_negative > 0), n_positive, np.nan)
+        true = hits.take(self._positives_at_least, axis=1)
+        false = misses.take(self._negatives_at_least, axis=1)
+        precision = true / np.maximum(true + false, np.finfo(np.float64).tiny)
+        false += misses.take(self._negatives_above, axis=1)  # a tie counts once, a loss twice
+        return {
+            "roc_auc": 1 - np.einsum("ij,ij->i", positives, false) / (2 * n_positive * n_negative),
+            "pr_auc": np.einsum("ij,ij->i", positives, precision) / n_positive,
+        }
+
+
+def _running_total(weights: Scores) -> Scores:
+    totals = np.zeros((len(weights), weights.shape[1] + 1))
+    np.cumsum(weights, axis=1, out=totals[:, 1:])
+    return totals
+
+
+def aucs(labels: Labels, scores: Scores) -> dict[str, Any]:
+    """Return `roc_auc` and `pr_auc` (average precision). Both need items of both classes."""
+    values = Ranking(labels, scores).aucs(np.ones((1, len(labels))))
+    return {name: None if np.isnan(value) else float(value) for name, (value,) in values.items()}
+
+
+def can_be_judged(labels: Labels) -> bool:
+    """Return whether a decision has enough items on each side for its figures to mean anything."""
+    return int(min(labels.sum(), len(labels) - labels.sum())) >= LEAST_POSITIVES
+
+
+def counted_decisions(questions: Sequence[Sequence[Labels]]) -> list[list[int]]:
+    """Return, for each question, the positions of the decisions that count in a mean.
+
+    They are those that can be judged or, if no question has one, those with both classes.
+    `questions` holds each decision's labels.
+    """
+    judged = [[k for k, y in enumerate(labels) if can_be_judged(y)] for labels in questions]
+    if any(judged):
+        return judged
+    return [[k for k, y in enumerate(labels) if 0 < y.sum() < len(y)] for labels in questions]
+
+
+def mean_aucs(questions: Sequence[Sequence[tuple[Labels, Scores]]]) -> dict[str, float | None]:
+    """Return the AUCs' means over each question's counted decisions, and then over the questions.
+
+    `questions` holds each decision's labels and scores.
+    """
+    counted = counted_decisions([[labels for labels, _ in pairs] for pairs in questions])
+    areas = [[aucs(*pairs[k]) for k in ks] for pairs, ks in zip(questions, counted, strict=True)]
+    return {
+        name: mean(mean(decision[name] for decision in question) for question in areas)
+        for name in AUCS
+    }
+
+
+def decision_metrics(labels: Labels, flagged: Mask) -> dict[str, Any]:
+    """Return the counts and rates of flagging these items."""
+    n_items, n_positive, n_flagged = len(labels), int(labels.sum()), int(flagged.sum())
+    true = int(labels[flagged].sum())
+    false = n_flagged - true
+    return {
+        "n_flagged": n_flagged,
+        "true_positives": true,
+        "false_positives": false,
+        "precision": ratio(true, n_flagged),
+        "recall": ratio(true, n_positive),
+        "false_positive_rate": ratio(false, n_items - n_positive),
+        "f1": ratio(2 * true, n_flagged + n_positive),
+        "accuracy": ratio(n_items - n_positive - false + true, n_items),
+    }
+
+
+def sweep(labels: Labels, scores: Scores) -> tuple[Scores, Labels, Labels]:
+    """Return the distinct scores from the top, and how many items and positives reach each."""
+    values, which, counts = np.unique(-scores, return_inverse=True, return_counts=True)
+    positives = np.bincount(which[labels == 1], minlength=len(values))
+    return -values, np.cumsum(counts), np.cumsum(positives)
+
+
+def cross_entropy(targets: Scores | Labels, scores: Scores) -> float | None:
+    """Return the mean cross-entropy, in nats, of probabilities of yes against shares of yes."""
+    p = np.clip(scores, EPSILON, 1 - EPSILON)
+    return ratio(-(np.log(p) * targets + np.log1p(-p) * (1 - targets)).sum(), len(scores))
+
+
+def class_losses(shares: Scores, probabilities: Scores) -> Scores:
+    """Return each item's cross-entropy in nats. Both arguments are [items, classes]."""
+    return -(shares * np.log(np.maximum(probabilities, EPSILON))).sum(axis=1)
+
+
+def js_distance(shares: Scores, probabilities: Scores) -> float:
+    """Return the items' mean Jensen-Shannon distance in base 2, which runs from 0 to 1."""
+    # SciPy's `jensenshannon` gives NaN where rounding takes a divergence below 0.
+    middle = (shares + probabilities) / 2
+    divergence = (rel_entr(shares, middle) + rel_entr(probabilities, middle)).sum(axis=1) / 2
+    return float(np.sqrt(np.maximum(divergence, 0) / np.log(2)).mean())
+
+
+def distribution_metrics(
+    task: Task, labels: Labels, shares: Scores, probabilities: Scores
+) -> dict[str, Any]:
+    """Return how close distributions over classes or grades are to the raters' `shares`.
+
+    `labels` are the positions of the raters' classes. The Wasserstein distance is in grades.
+    """
+    from sklearn.metrics import f1_score  # slow to import, and a yes/no question never needs it
+
+    predicted = task.decide(probabilities)
+    figures = {
+        "cross_entropy": class_losses(shares, probabilities).mean(),
+        "js_distance": js_distance(shares, probabilities),
+        "accuracy": np.mean(predicted == labels),
+        "macro_f1": f1_score(labels, predicted, average="macro"),
+    }
+    if task.ordered:
+        figures["wasserstein"] = np.abs((shares - probabilities).cumsum(axis=1)).sum(axis=1).mean()
+    return {name: float(value) for name, value in figures.items()}
+
+
+def ratio(part: float, whole: float) -> float | None:
+    """Return `part / whole`, or None if there is nothing to divide by."""
+    return float(part / whole) if whole else None
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """Return the mean of the values that are defined, or None if none is."""
+    defined = [value for value in values if value is not None]
+    return ratio(sum(defined), len(defined))
