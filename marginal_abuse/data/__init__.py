@@ -1,7 +1,7 @@
 """Read votes from label files, split them, and simulate them."""
 
 from marginal_abuse.data.annotations import Annotations
-from marginal_abuse.data.loading import load, load_questions, load_texts
+from marginal_abuse.data.loading import load, load_questions, load_texts, stream_texts
 from marginal_abuse.data.questions import Questions
 from marginal_abuse.data.selection import filter_raters, subsample
 from marginal_abuse.data.simulation import Simulation, simulate
@@ -21,5 +21,6 @@ __all__ = [
     "load_texts",
     "simulate",
     "storable",
+    "stream_texts",
     "subsample",
 ]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import polars as pl
 
 from marginal_abuse.data.labels import NOTHING_TICKED, is_yes_no, label_key, map_labels
-from marginal_abuse.data.source import MAPPING, Source, label_values, question_list, refuse_repeated
+from marginal_abuse.data.source import MAPPING, Source, as_list, question_list, refuse_repeated
 from marginal_abuse.data.tables.cells import AND, THEN, cell, parse_list
 from marginal_abuse.errors import UserError, listed
 
@@ -29,7 +29,7 @@ def asked(source: Source) -> dict[str, Source]:
 
 def picked(names: Collection[str], source: Source) -> list[str]:
     """The questions that `label` names, or else all."""
-    wanted = label_values(source.label)
+    wanted = as_list(source.label, names)
     refuse_repeated(wanted)
     if unknown := [name for name in wanted if name not in names]:
         raise UserError(
@@ -53,11 +53,11 @@ def fitted(
     ]
     if len(sources) < 2 or not (shared.grades or shared.positive or shared.negative):
         return dict(sources)
-    skipped = {name: set(map(label_key, label_values(sources[name].skip))) for name in sharing}
+    skipped = {name: set(map(label_key, as_list(sources[name].skip))) for name in sharing}
     keys = {name: _mentioned(labels[name]) - skipped[name] for name in sharing}
 
     def occurring(side: str, *names: str) -> list[str]:
-        given = label_values(getattr(shared, side))
+        given = as_list(getattr(shared, side))
         return [value for value in given if any(label_key(value) in keys[name] for name in names)]
 
     scales = [name for name in sharing if occurring("grades", name) and not is_yes_no(keys[name])]
@@ -76,7 +76,7 @@ def fitted(
             fits[name] = replace(fits[name], positive=None, negative=None)
         elif cut and not (shared.positive and shared.negative):
             others = set(occurring(side, *cut)) - set(occurring(side, name))
-            own = [value for value in label_values(getattr(shared, side)) if value not in others]
+            own = [value for value in as_list(getattr(shared, side)) if value not in others]
             fits[name] = Source.of(fits[name], **{side: own})
     return fits
 
@@ -88,7 +88,7 @@ def by_option(answers: pl.Series, source: Source) -> tuple[pl.Series, dict[str, 
             "`options` makes a yes/no question of each option, so give no `positive` or `grades` "
             "with it."
         )
-    options, values = label_values(source.options), answers.drop_nulls().unique().to_list()
+    options, values = as_list(source.options), answers.drop_nulls().unique().to_list()
     lists = {value: found for value in values if (found := parse_list(value)) is not None}
     cells = {value: cell(lists.get(value, value)) or NOTHING_TICKED for value in values}
     # A comma may belong to an option's name, so it separates only where nothing else does.

@@ -6,8 +6,9 @@ from fnmatch import translate
 from functools import lru_cache
 from itertools import islice, product
 from statistics import median_low
+from typing import Any
 
-from marginal_abuse.data.source import Source, label_values
+from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.errors import UserError, listed
 
 # No trimmed header starts with a space, so these names cannot meet a user's.
@@ -104,7 +105,7 @@ def find_header(rows: Sequence[Sequence[str]], source: Source) -> tuple[int, set
 def roles_named(cells: Iterable[str], source: Source) -> set[str]:
     """The roles that a row's first cells name, by their usual names or by the settings."""
     names = [cell.strip() for cell in islice(cells, 100) if 0 < len(cell) < 80]
-    given = {role: label_values(getattr(source, role)) for role in (*ROLES, "raters", "items")}
+    given = {role: as_list(getattr(source, role), names) for role in (*ROLES, "raters", "items")}
     return {role for role in ROLES if usual_columns(names, role)} | {
         role
         for role, settings in given.items()
@@ -113,7 +114,7 @@ def roles_named(cells: Iterable[str], source: Source) -> set[str]:
     }
 
 
-def globbed_columns(columns: Iterable[str], globs: str) -> list[str]:
+def globbed_columns(columns: Iterable[str], globs: Any) -> list[str]:
     """The columns that a glob matches, or any of several globs with commas between them."""
     patterns = [translate(loose(glob)) for glob in (globs, *globs.split(","))]
     pattern = re.compile("|".join(patterns))
@@ -156,7 +157,7 @@ def named_column(columns: Sequence[str], role: str, name: str) -> str:
 def named_context(columns: Iterable[str], source: Source, strict: bool = True) -> list[str]:
     """The columns that `context` names. Unless `strict`, those that are absent are left out."""
     columns, found = own(columns), {}
-    for name in label_values(source.context):
+    for name in as_list(source.context, columns):
         forms = (name, kept_name(name), name.removesuffix("_original"))
         matches = (matching_columns(columns, form) for form in forms)
         found[name] = only_column(next(filter(None, matches), []), "context")
@@ -166,6 +167,34 @@ def named_context(columns: Iterable[str], source: Source, strict: bool = True) -
             f"The other columns are {listed(columns, 30) or 'none'}."
         )
     return list(dict.fromkeys(filter(None, found.values())))
+
+
+def borrowing(source: Source, like: Source | None, columns: Iterable[str] | None = None) -> Source:
+    """Return `source`, with the column names that it lacks taken from `like`.
+
+    Given the `columns` of a table, only the names that occur among them are taken.
+    """
+    if like is None:
+        return source
+    settings = ["item", "text"]
+    if not (source.rater or source.raters or source.items):  # these exclude each other
+        settings += ["rater", "raters", "items"]
+    borrowed = {
+        setting: getattr(like, setting)
+        for setting in settings
+        if not getattr(source, setting)
+        and (columns is None or has(columns, getattr(like, setting)))
+    }
+    return Source.of(source, **borrowed)
+
+
+def has(columns: Iterable[str], setting: Any) -> bool:
+    """Return whether every name or pattern in a setting matches a column."""
+    columns = own(columns)
+    return all(
+        matching_columns(columns, name) or globbed_columns(columns, name)
+        for name in as_list(setting, columns)
+    )
 
 
 def kept_name(column: str) -> str:

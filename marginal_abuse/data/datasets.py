@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from marginal_abuse.data.source import MAPPING, Source, label_values
+from marginal_abuse.data.source import MAPPING, Source, as_list
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import cache_folder, sha256
 
@@ -51,7 +51,7 @@ def fetch(source: Source) -> Source:
         settings["texts"] = str(folder / settings["texts"])
     path = str(folder / settings.pop("path", ""))
     declared = settings.pop("questions", {})
-    asked = declared if {*label_values(source.label)} <= {*declared} else {}
+    asked = declared if {*as_list(source.label)} <= {*declared} else {}
     mapped = any(getattr(source, key) for key in MAPPING)  # the user's reading replaces the set's
     if mapped or source.label or source.questions:
         settings = {key: settings[key] for key in settings if key not in MAPPING}

@@ -87,7 +87,7 @@ def take_in(
             later=later[again],
         )
         refuse_clashes(answers.filter(~pl.col("later")), source)
-        if source.rater == "none" and source.repeats == "merge":
+        if source.rater == "none" and source.repeats in (None, "merge"):
             names = names.clone().scatter(again, seats(answers))
             rater_index, raters = few_values(names)
         else:
@@ -146,7 +146,7 @@ def _repeated_rows(pairs: NDArray[np.int64], keep: NDArray[np.bool_]) -> NDArray
     return np.flatnonzero(keep & pl.Series(pairs).is_in(pl.Series(twice).implode()).to_numpy())
 
 
-def _settle(answers: pl.DataFrame, rule: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _settle(answers: pl.DataFrame, rule: str | None) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The rows that stand for a rater's repeated answers, and the rows of those that tie."""
     if rule == "error":
         raise UserError(

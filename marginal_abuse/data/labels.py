@@ -4,13 +4,13 @@ import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
 from marginal_abuse.data import limits
 from marginal_abuse.data.annotations import BINARY
-from marginal_abuse.data.source import Source, label_values
+from marginal_abuse.data.source import MAPPING, Source, as_list
 from marginal_abuse.data.tables.cells import AND, THEN, cell, parse_list
 from marginal_abuse.errors import UserError, listed
 
@@ -49,8 +49,9 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
     """Map the distinct label values, given with their numbers of rows."""
     if len(counts) > 100 * limits.CLASSES:
         raise _too_many(list(counts))
-    given = {name: label_values(getattr(source, name)) for name in ("positive", "negative", "skip")}
-    grades = label_values(source.grades)
+    source = with_label_lists(source, counts)
+    given = {name: as_list(getattr(source, name)) for name in ("positive", "negative", "skip")}
+    grades = as_list(source.grades)
     if any(THEN in value for value in counts):
         paths = {tuple(path.split(THEN)) for value in counts for path in value.split(AND)}
         given = {side: [p for v in given[side] for p in _paths_below(v, paths)] for side in given}
@@ -98,6 +99,19 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
         for value, keys in choices.items()
     }
     return LabelMapping(classes, codes, {names[key]: classes[code[key]] for key in ordered})
+
+
+def with_label_lists(source: Source, values: Collection[str]) -> Source:
+    """Return the source with each bare `a,b` read as two labels, unless `values` has it as one."""
+    names = [n for n in (*MAPPING, "skip") if isinstance(getattr(source, n), str)]
+    if not names:
+        return source
+    known = [value.replace(THEN, "/") for value in values]
+    # A number may be typed with a decimal comma.
+    known += [value.replace(".", ",") for value in values if _NUMBER.fullmatch(value)]
+    if is_yes_no(values):
+        known += ["0,0", "1,0"]
+    return Source.of(source, **{name: as_list(getattr(source, name), known) for name in names})
 
 
 def is_yes_no(values: Iterable[str]) -> bool:
@@ -199,7 +213,7 @@ def _binary(found: dict[str, str], given: dict[str, list[str]]) -> dict[str, int
         if len(absent) == len(given[side]):
             raise UserError(
                 f"The {side} value {listed(absent)} never occurs. The labels are "
-                f"{listed(found.values(), 20)}. Write several values as [a,b]."
+                f"{listed(found.values(), 20)}."
             )
         unnamed = [key for key in found if key not in sets[side] and not _NUMBER.fullmatch(key)]
         if mixed := [

@@ -26,7 +26,7 @@ from marginal_abuse.data.layouts.spread import one_column_a_role
 from marginal_abuse.data.questions import Questions
 from marginal_abuse.data.reading import about, log_columns, read_answers, read_tables
 from marginal_abuse.data.simulation import simulate_named
-from marginal_abuse.data.source import Source, label_values
+from marginal_abuse.data.source import Source
 from marginal_abuse.data.tables import is_missing
 from marginal_abuse.data.tables.cells import trimmed
 from marginal_abuse.data.tables.files import FILE_TYPES, naming
@@ -67,7 +67,7 @@ def load_questions(source: Any, **fields: Any) -> Questions:
     questions = with_backgrounds(questions, source)
     if source.gold is None:
         return questions
-    return with_gold(questions, source.gold, next(iter(label_values(source.label)), ""))
+    return with_gold(questions, source.gold, source.label if isinstance(source.label, str) else "")
 
 
 def _as_asked(questions: Questions, source: Source) -> Questions:
@@ -80,8 +80,14 @@ def _as_asked(questions: Questions, source: Source) -> Questions:
     return Questions.of(votes if len(votes) > 1 else votes[names[0]])
 
 
-def load_texts(source: Any, **fields: Any) -> pl.DataFrame:
-    """Read texts, which need have no labels. Takes what `load` takes.
+def load_texts(source: Any, *, like: Source | None = None, **fields: Any) -> pl.DataFrame:
+    """Read texts, which need have no labels.
+
+    Args:
+        source: What `load` takes.
+        like: The source of other data, such as a model's labels. Where these texts have the
+            columns that it names, they are read in the same way.
+        **fields: Fields of `Source`.
 
     Returns:
         One row an item, in input order: `item`, `split` if the data has one, `text`, and the
@@ -91,7 +97,7 @@ def load_texts(source: Any, **fields: Any) -> pl.DataFrame:
     if is_simulated(source.path):
         return load_questions(replace(source, gold=None)).items
     source = replace(source, split="none", time=None, group=None)
-    rows, taken, _ = read_answers(source, data, voting=False)[""]
+    rows, taken, source = read_answers(source, data, voting=False, like=like)[""]
     if ITEM not in rows.columns:
         numbers = pl.int_range(1, pl.len() + 1).cast(pl.String)
         rows = rows.with_columns((numbers.over(SPLIT) if SPLIT in rows else numbers).alias(ITEM))
@@ -102,31 +108,50 @@ def load_texts(source: Any, **fields: Any) -> pl.DataFrame:
 
 
 def stream_texts(
-    source: Any, *, beside: Sequence[str] = (), numbered: bool = True, **fields: Any
+    source: Any,
+    *,
+    like: Source | None = None,
+    lines: bool = False,
+    beside: Sequence[str] = (),
+    numbered: bool = True,
+    **fields: Any,
 ) -> Iterator[pl.DataFrame]:
-    """Yield `item`, `text` and the context columns for every row, in order, some rows at a time.
+    """Yield `item`, `text` and the context columns of every row, in order, some rows at a time.
 
-    Takes what `load` takes, and `-` for standard input. A file of any size takes the same memory,
-    unless it is a workbook or one JSON document. Rows with no id are numbered from 1, or unless
-    `numbered` get an empty one. The columns named in `beside` come too, where the data has them.
+    A file of any size takes the same memory, unless it is a workbook or one JSON document.
+
+    Args:
+        source: What `load` takes, or `-` for standard input.
+        like: As in `load_texts`. Only its `item` and `text` count.
+        lines: Read a .txt file that has no header as one text a line.
+        beside: Further columns to yield, where the data has them.
+        numbered: Number the rows that have no id, from 1. Otherwise their id is empty.
+        **fields: Fields of `Source`.
     """
     source, data = _resolve(source, fields)
     if is_simulated(source.path) or source.texts:
-        items = load_texts(source if isinstance(data, str) else data, **fields)
+        items = load_texts(source if isinstance(data, str) else data, like=like, **fields)
         yield items.select("item", "text", *context_columns(items, source), *_named(items, beside))
         return
-    source = next(iter(asked(source).values()))
+    source, like = (
+        next(iter(asked(source).values())),
+        like and Source(item=like.item, text=like.text),
+    )
+    if lines and _is_list_of_texts(source, like):
+        logger.info(f"{source.path} has no column named `text`, so each line is read as one text.")
+        source = replace(source, format="txt")
     done: Counter[str | None] = Counter()
     found: dict[str, dict[str, str]] = {}
     context: dict[str, list[str]] = {}
-    for table, file, split, tool in read_tables(source, data, voting=False):
+    for table, file, split, tool in read_tables(columns.borrowing(source, like), data, False):
+        settings = columns.borrowing(source, like, table.columns)
         with naming(file):
-            layout = one_column_a_role(find_layout(table, tool, source), source, voting=False)
+            layout = one_column_a_role(find_layout(table, tool, settings), settings, voting=False)
             if file not in found:  # the first batch decides for the whole file
-                context[file] = columns.named_context(layout.rows.columns, source)
-                found[file] = find_roles(layout, source, voting=False)
+                context[file] = columns.named_context(layout.rows.columns, settings)
+                found[file] = find_roles(layout, settings, voting=False)
                 log_columns(examples(layout, found[file]))
-            rows = take(layout, found[file], source)
+            rows = take(layout, found[file], settings)
         numbers = pl.int_range(1, len(rows) + 1, eager=True) + done[split]
         done[split] += len(rows)
         empty = pl.repeat("", len(rows), eager=True)  # a later batch of records may lack a field
@@ -138,23 +163,23 @@ def stream_texts(
         yield pl.DataFrame({"item": item, "text": rows[TEXT], **cells}).fill_null("")
 
 
-def stream_unlabelled(given: Any, **options: Any) -> Iterator[pl.DataFrame]:
-    """As `stream_texts`, except that a .txt file with no header has one text a line."""
-    fields = {name: options[name] for name in options.keys() - {"beside", "numbered"}}
-    source = Source.of(given, **fields)
+def stream_unlabelled(given: Any, **options: Any) -> Iterator[pl.DataFrame]:  # SHIM
+    return stream_texts(given, lines=True, **options)
+
+
+def _is_list_of_texts(source: Source, like: Source | None) -> bool:
+    """Return whether this is a .txt file with no header, and no setting says otherwise.
+
+    Spreadsheets save tables as .txt too, with tabs, and perhaps with a title on top.
+    """
     says_more = source.format or source.text or source.context
-    if Path(source.path or "").suffix.lower() == ".txt" and not (says_more or _has_header(source)):
-        logger.info(f"{source.path} has no column named `text`, so each line is read as one text.")
-        options["format"] = "txt"
-    return stream_texts(given, **options)
-
-
-def _has_header(source: Source) -> bool:
-    """Spreadsheets save tables as .txt too, with tabs, and perhaps with a title on top."""
-    with silenced("marginal_abuse.data.tables"):
-        head = next(read_tables(*_resolve(source, {"format": "txt"}), voting=False)).rows["text"]
-    lines = [*head[:1], *(line for line in head[1 : columns.HEAD_ROWS] if "\t" in line)]
-    return any(columns.usual_columns(re.split("[\t,;|]", line), "text") for line in lines)
+    if says_more or Path(source.path or "").suffix.lower() != ".txt":
+        return False
+    with silenced("marginal_abuse.data"):
+        head = next(read_tables(replace(source, format="txt"), source.path, False)).rows["text"]
+    headers = [*head[:1], *(line for line in head[1 : columns.HEAD_ROWS] if "\t" in line)]
+    names = [name for line in headers for name in re.split("[\t,;|]", line)]
+    return not (columns.usual_columns(names, "text") or columns.borrowing(source, like, names).text)
 
 
 def _named(rows: pl.DataFrame, names: Sequence[str]) -> list[pl.Series]:

@@ -52,7 +52,7 @@ def refuse_clashes(answers: pl.DataFrame, source: Source) -> None:
 
     `answers` has the repeated votes, with their `pair` of item and rater and their `label`.
     """
-    if source.rater_scope == "all" or source.repeats != "merge":
+    if source.rater_scope == "all" or source.repeats in ("last", "error"):
         return
     differing = answers.filter(pl.col("label").n_unique().over("pair") > 1)
     for place in (place for place in _CLASHES if place in answers.columns):

@@ -15,12 +15,13 @@ from marginal_abuse.data import columns
 from marginal_abuse.data.asking import asked, by_option, fitted
 from marginal_abuse.data.columns import FILE, ITEM, KIND, LABEL, SPLIT, TEXT, own
 from marginal_abuse.data.items import item_table
+from marginal_abuse.data.labels import with_label_lists
 from marginal_abuse.data.layouts import Layout
 from marginal_abuse.data.layouts.recognise import find_layout, unfold
 from marginal_abuse.data.layouts.roles import examples, find_roles, take
 from marginal_abuse.data.layouts.spread import one_column_a_role
 from marginal_abuse.data.marks import marked_apart, rejoined
-from marginal_abuse.data.source import Source, label_values, refuse_repeated
+from marginal_abuse.data.source import Source, as_list, refuse_repeated
 from marginal_abuse.data.tables.cells import Size, check_cells, trimmed
 from marginal_abuse.data.tables.files import Part, naming, read_batches
 from marginal_abuse.errors import UserError, listed
@@ -38,12 +39,19 @@ class Answers(NamedTuple):
     source: Source
 
 
-def read_answers(source: Source, data: Any, voting: bool) -> dict[str, Answers]:
+def read_answers(
+    source: Source, data: Any, voting: bool, like: Source | None = None
+) -> dict[str, Answers]:
     """Each question's rows. Unless `voting`, only the texts matter, and come under one name."""
     sources = asked(source)
-    every = [label for each in sources.values() for label in label_values(each.label)]
-    whole = replace(source, label=every) if len(sources) > 1 else sources[""]
-    files = _files(whole, data, voting)
+    every = [each.label for each in sources.values()]
+    whole = Source.of(source, label=every) if len(sources) > 1 else sources[""]
+    files = _files(columns.borrowing(whole, like), data, voting)
+    names = [name for part in files for name in part.rows.columns]
+    source = columns.borrowing(source, like, names)
+    if not source.questions:  # only the columns can tell whether `a,b` is one label or two
+        source = replace(source, label=as_list(source.label, names))
+    sources = asked(source)
     texts = _files(_of_texts(source), source.texts, voting=False) if source.texts else []
     sources = sources if voting else {"": next(iter(sources.values()))}
     read = {}
@@ -52,12 +60,16 @@ def read_answers(source: Source, data: Any, voting: bool) -> dict[str, Answers]:
             read[name] = _answers(files, texts, each, voting)
     taken = next(iter(read.values())).taken
     if len(read) > 1:
-        taken = taken | {"label": (listed(every, 20), taken["label"][1])}
+        taken = taken | {
+            "label": (listed((each.label for each in sources.values()), 20), taken["label"][1])
+        }
     log_columns(taken)
     if not voting:
         return read
 
-    sources = {name: each.source for name, each in read.items()}
+    values = [v for each in read.values() for v in each.rows[LABEL].drop_nulls().unique()]
+    source = with_label_lists(source, values)
+    sources = {name: with_label_lists(each.source, values) for name, each in read.items()}
     sources = fitted(sources, {name: each.rows[LABEL] for name, each in read.items()}, source)
     # Another question's labels must not be kept as a column that describes the item.
     common = set.intersection(*(set(each.rows.columns) for each in read.values()))
@@ -180,11 +192,11 @@ def _join_texts(
 ) -> tuple[pl.DataFrame, tuple[str, str]]:
     """Add the second file's texts, and those of its columns that the votes do not have."""
     second = _of_texts(source)
-    parts, keys = [], label_values(source.item)
+    parts = []
     for name, layout in [(part.file, _layout(part, second, voting=False)) for part in files]:
         names = own(layout.rows.columns)
         second = Source.of(second, context=columns.named_context(names, source, strict=False))
-        if all(columns.matching_columns(names, key) for key in keys):
+        if all(columns.matching_columns(names, key) for key in as_list(source.item, names)):
             second = replace(second, item=source.item)
         with naming(name):
             layout = one_column_a_role(layout, second, voting=False)

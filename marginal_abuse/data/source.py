@@ -1,8 +1,13 @@
-"""Where the labels are, and how to read them."""
+"""`Source`: the settings that say where the labels are, how to read them and how to split them.
+
+Its docstring is the `--help` of every command that reads labels.
+"""
 
 import csv
 import os
-from dataclasses import dataclass, fields, replace
+import re
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -12,11 +17,18 @@ import yaml
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.presets import locate
 
-REPEATS = ("merge", "last", "error")
-RATER_SCOPES = ("file", "column", "all")
 MAPPING = ("positive", "negative", "grades", "options")  # these decide a question's kind
 SIDE_FILES = ("texts", "gold", "suggestions", "backgrounds")  # what `path` may come with
+# What a setting means when it is not given. For any other, None means "none" or "detect it".
+DEFAULTS: dict[str, Any] = {
+    "repeats": "merge",
+    "val_fraction": 0.15,
+    "test_fraction": 0.15,
+    "split_seed": 0,
+}
+_CHOICES = {"repeats": ("merge", "last", "error"), "rater_scope": ("file", "column", "all")}
 _OF_A_QUESTION = ("name", "label", "skip", *MAPPING)
+_WORD = r"(?:[^\W_]|,)"  # a letter, a digit or a comma
 
 # YAML turns `[yes]` into a boolean and `[-1]` into a number before a Source sees them.
 LabelValues = list[str | bool | int | float] | str | bool | int | float | None
@@ -26,97 +38,93 @@ LabelValues = list[str | bool | int | float] | str | bool | int | float | None
 class Source:
     """Where the labels are, and how to read them.
 
+    A setting that is not given is None. A list may be written as `[a,b]` or `a,b`.
+
     Args:
         path: A file, a folder of files, or the name of a public data set.
         format: The file type or the labelling tool. Detected from the content unless given.
+        encoding: The text encoding of the files, such as `cp1250`. Detected unless given.
+        texts: A second file with the texts, joined on the item id.
+        gold: A table of `item,label` from experts. Training leaves these items out, and results
+            are reported against them too. In `aggregate`, bayesian and with_text learn from them.
+        backgrounds: A second file with a row for each rater: their id, and facts such as age or
+            team. `--rater_groups` compares raters by these. No model reads them.
+        suggestions: The file that `suggest` wrote, or a folder of such files, if your labelling
+            tool dropped its columns `item` and `kind`. `none` says that `kind` is your own column.
         item: The column of item ids, or a list of columns that are the id together, such as
-            `[thread,turn]`. Without one, rows with the same text are one item.
+            `thread,turn`. Without one, rows with the same text are one item.
         rater: The column of rater ids. Give `file` if each file is one rater's, or `none` if nobody
             knows who gave the votes.
-        label: The column of labels. A list, such as `[hate,threat]`, is several questions. If each
+        label: The column of labels. A list, such as `hate,threat`, is several questions. If each
             option has a 0/1 column, give the name that those columns start with. For several votes
             in a row, give patterns, such as `rude_*` here and `coder_*` as `rater`; `item` and
             `text` take patterns too. With `questions`, it picks some of those by name.
         text: The column of texts.
-        raters: If each rater has a column: a pattern for their names, such as `label_[0-9]*`.
-        texts: A second file with the texts, joined on the item id.
-        positive: The labels that the model should flag, such as `[toxic,hateful]`.
+        context: Columns that a model reads before the text, such as `post` for a reply.
+        raters: If each rater has a column: a list of their names, or a pattern such as
+            `label_[0-9]*`.
+        items: If each rater has a row and each item a column, as in a survey: a list of the items'
+            columns, or a pattern such as `Q[0-9]*`.
+        rater_scope: If several files or columns use the same rater ids: `file` or `column` if an id
+            is another person in each, or `all` if it is the same person everywhere.
+        repeats: What to do when a rater answered an item more than once: `merge` (the default: take
+            their most frequent answer, or none if there is a tie), `last` or `error`.
+        positive: The labels that the model should flag, such as `toxic,hateful`.
         negative: The labels that it should not flag. By default, all the others.
-        skip: Labels that should not count as votes, such as `[unsure]`.
-        repeats: What to do when a rater answered an item more than once: `merge` (take their most
-            frequent answer, or none if there is a tie), `last` or `error`.
+        skip: Labels that should not count as votes, such as `unsure`.
+        grades: The label values as a scale, lowest first, such as `none,mild,severe`.
+        options: If raters could tick several options: the options that should each become a yes/no
+            question, such as `insult,threat`, or `all`.
+        questions: Several questions by name, each with its own `label` (by default its name),
+            `positive`, `negative`, `skip`, `grades` or `options`, as in YAML.
         split: The column that says train, val or test; `none` ignores the data's own splits.
         time: A column of times to split by. The latest items are the test split.
         group: A column to split by, such as an author or thread. A group stays in one split.
-        val_fraction: The share of items for validation, if the data has no such split.
-        test_fraction: The share of items for testing, if the data has no such split.
-        split_seed: The seed of the split.
-        items: If each rater has a row and each item a column, as in a survey: a pattern for the
-            names of the items' columns, such as `Q[0-9]*`.
-        rater_scope: If several files or columns use the same rater ids: `file` or `column` if an id
-            is another person in each, or `all` if it is the same person everywhere.
-        encoding: The text encoding of the files, such as `cp1250`. Detected unless given.
-        gold: A table of `item,label` from experts. Training leaves these items out, and results
-            are reported against them too. In `aggregate`, bayesian and with_text learn from them.
-        grades: The label values as a scale, lowest first, such as `[none,mild,severe]`.
-        context: Columns that a model reads before the text, such as `[post]` for a reply.
-        options: If raters could tick several options: the options that should each become a yes/no
-            question, such as `[insult,threat]`, or `all`.
-        questions: Several questions by name, each with its own `label` (by default its name),
-            `positive`, `negative`, `skip`, `grades` or `options`, as in YAML.
-        suggestions: The file that `suggest` wrote, or a folder of such files, if your labelling
-            tool dropped its columns `item` and `kind`. `none` says that `kind` is your own column.
-        backgrounds: A second file with a row for each rater: their id, and facts such as age or
-            team. `--rater_groups` compares raters by these. No model reads them.
+        val_fraction: The share of items for validation, if the data has no such split. By default
+            0.15.
+        test_fraction: The share of items for testing, if the data has no such split. By default
+            0.15.
+        split_seed: The seed of the split. By default 0.
     """
 
+    # The files
     path: str | None = None
+    _: KW_ONLY
     format: str | None = None
+    encoding: str | None = None
+    texts: str | None = None
+    gold: str | None = None
+    backgrounds: str | None = None
+    suggestions: str | None = None
+    # The columns, and who gave each vote
     item: str | list[str] | None = None
     rater: str | None = None
     label: str | list[str] | None = None
     text: str | None = None
-    raters: str | None = None
-    texts: str | None = None
+    context: LabelValues = None
+    raters: str | list[str] | None = None
+    items: str | list[str] | None = None
+    rater_scope: str | None = None
+    repeats: str | None = None
+    # The questions
     positive: LabelValues = None
     negative: LabelValues = None
     skip: LabelValues = None
-    repeats: str = "merge"
+    grades: LabelValues = None
+    options: LabelValues = None
+    questions: list[dict[str, str | list[str]]] | dict[str, Any] | str | None = None
+    # The split
     split: str | None = None
     time: str | None = None
     group: str | None = None
-    val_fraction: float = 0.15
-    test_fraction: float = 0.15
-    split_seed: int = 0
-    items: str | None = None
-    rater_scope: str | None = None
-    encoding: str | None = None
-    gold: str | None = None
-    grades: LabelValues = None
-    context: LabelValues = None
-    options: LabelValues = None
-    questions: list[dict[str, str | list[str]]] | dict[str, Any] | str | None = None
-    suggestions: str | None = None
-    backgrounds: str | None = None
+    val_fraction: float | None = None
+    test_fraction: float | None = None
+    split_seed: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("path", *SIDE_FILES):
-            if isinstance(value := getattr(self, name), os.PathLike):
-                object.__setattr__(self, name, os.fspath(value))
-        for name in (*MAPPING, "skip", "context"):
-            object.__setattr__(self, name, label_values(getattr(self, name)) or None)
-        object.__setattr__(self, "questions", question_list(self.questions) or None)
-        if self.repeats not in REPEATS:
-            raise UserError(f"`repeats` is {self.repeats!r}; it must be one of {listed(REPEATS)}.")
-        for name in ("item", "label"):
-            if len(keys := label_values(given := getattr(self, name))) > 1:
-                object.__setattr__(self, name, keys)
-            elif isinstance(given, list | tuple):
-                object.__setattr__(self, name, next(iter(keys), None))
-        if self.rater_scope not in (None, *RATER_SCOPES):
-            raise UserError(
-                f"`rater_scope` is {self.rater_scope!r}; it must be one of {listed(RATER_SCOPES)}."
-            )
+        for name, value in list(vars(self).items()):
+            if value is not None:
+                object.__setattr__(self, name, _normalised(name, value))
         if self.raters and (self.items or self.rater not in (None, "none")):
             raise UserError(
                 "Give only one of `raters` (a column for each rater), `items` (a row for each "
@@ -129,53 +137,64 @@ class Source:
             raise UserError(
                 f"There is no encoding {self.encoding!r}. An example is cp1252."
             ) from None
-        val, test = self.val_fraction, self.test_fraction
+        val, test = self.val_share, self.test_share
         if not (val >= 0 and test >= 0 and val + test < 1):
             raise UserError(
                 f"`val_fraction` ({val}) and `test_fraction` ({test}) must not be negative, "
                 "and must add up to less than 1."
             )
-        if self.split_seed < 0:
-            raise UserError(f"`split_seed` is {self.split_seed}; it must not be negative.")
+        if self.seed < 0:
+            raise UserError(f"`split_seed` is {self.seed}; it must not be negative.")
+
+    @property
+    def val_share(self) -> float:
+        """`val_fraction`, or its default."""
+        return DEFAULTS["val_fraction"] if self.val_fraction is None else self.val_fraction
+
+    @property
+    def test_share(self) -> float:
+        """`test_fraction`, or its default."""
+        return DEFAULTS["test_fraction"] if self.test_fraction is None else self.test_fraction
+
+    @property
+    def seed(self) -> int:
+        """`split_seed`, or its default."""
+        return self.split_seed or 0
 
     @property
     def by_file(self) -> bool:
         """Whether files tell raters apart."""
         return "file" in (self.rater, self.rater_scope)
 
+    def with_defaults(self) -> "Source":
+        """Return the source with the `DEFAULTS` filled in, to store it or to compare it."""
+        return replace(self, **{k: v for k, v in DEFAULTS.items() if getattr(self, k) is None})
+
     @classmethod
     def of(cls, given: Any = None, **changes: Any) -> "Source":
-        """The source that a `Source`, a path, a set's name or a data config stands for.
+        """Return the source that a `Source`, a path, a set's name or a data config stands for.
 
-        `changes` override its fields, and may give numbers as text. A frame has only those.
+        `changes` override its fields. A frame has only those.
         """
-        base = given if isinstance(given, Source) else cls()
         if isinstance(given, str | os.PathLike):
             named = cls._configured(locate(given)) if cls.is_config(given) else {"path": given}
             changes = named | changes
-        defaults = {field.name: field.default for field in fields(cls)}
-        for name, value in changes.items():
-            if name not in defaults:
-                raise UserError(f"A data source has no setting {name!r}.")
-            if (number := type(defaults[name])) in (int, float):
-                try:
-                    changes[name] = number(value)
-                except (TypeError, ValueError):
-                    raise UserError(f"`{name}` must be a number, and is {value!r}.") from None
-        return replace(base, **changes)
+        if unknown := changes.keys() - {field.name for field in fields(cls)}:
+            raise UserError(f"A data source has no setting {listed(sorted(unknown, key=str))}.")
+        return replace(given if isinstance(given, Source) else cls(), **changes)
 
     @classmethod
-    def from_config(cls, path: str | os.PathLike[str]) -> "Source":
-        """Read the `data.source` part of a config file."""
+    def from_config(cls, path: str | os.PathLike[str]) -> "Source":  # SHIM: use `Source.of`
         return cls.of(**cls._configured(locate(path)))
 
     @staticmethod
     def is_config(path: str | os.PathLike[str]) -> bool:
+        """Return whether a path names a data config, and not the labels themselves."""
         return Path(path).suffix in (".yaml", ".yml")
 
     @staticmethod
     def fields_in(config: str | bytes) -> dict[str, Any] | None:
-        """The fields that a config's text sets, as they were typed: YAML reads `no` as false."""
+        """Return the fields that a config's text sets, as typed; or None if it has no source."""
         found = yaml.load(config, AsTyped)
         asked: dict[str, Any] = {}
         for key in ("data", "source", ""):  # `questions` may stand at any of these depths
@@ -199,7 +218,7 @@ class Source:
 
 
 class AsTyped(yaml.SafeLoader):
-    """Reads every value but null as text, since labels and column names are text."""
+    """A YAML loader that reads every value but null as text, so that a label `no` is not false."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         start: [rule for rule in rules if rule[0].endswith((":null", ":merge"))]
@@ -213,8 +232,26 @@ class AsTyped(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def as_list(given: Any, known: Iterable[str] = ()) -> list[str]:
+    """Return a list, one value, `[a,b]` or `a,b` as a list of strings. None is the empty list.
+
+    Quotes keep a value with a comma whole, as in `a,"b, c"`. So does `known`, which holds the
+    columns or labels that the values are meant to name: `b, c` is one value if it occurs there.
+    """
+    if given is None:
+        return []
+    if isinstance(given, str) and given.startswith("[") and given.endswith("]"):
+        given = given[1:-1]
+    elif not _is_bare_list(given) or _occurs(given, known):
+        values = given if isinstance(given, list | tuple | set) else [given]
+        return [str(value).lower() if isinstance(value, bool) else str(value) for value in values]
+    quote = "'" if given.lstrip().startswith("'") else '"'
+    rows = csv.reader(given.splitlines(), quotechar=quote, skipinitialspace=True)
+    return [cell.strip() for row in rows for cell in row if cell.strip()]
+
+
 def question_list(given: Any) -> list[dict[str, Any]]:
-    """Questions, from a mapping, a list or the YAML of either, as a list that holds their names."""
+    """Return `questions` as a list of dicts with a `name`, from a mapping, a list or their YAML."""
     if isinstance(given, str):
         try:
             given = yaml.load("questions:\n" + indent(given, " "), AsTyped)["questions"]
@@ -222,10 +259,13 @@ def question_list(given: Any) -> list[dict[str, Any]]:
             raise UserError(f"`questions` is not valid YAML: {error}") from error
     if isinstance(given, dict):
         given = [
-            {"name": n, **own} if isinstance(own := given[n] or {}, dict) else n for n in given
+            {"name": name, **(settings or {})} if isinstance(settings or {}, dict) else name
+            for name, settings in given.items()
         ]
-    entries = given if isinstance(given, list | tuple) else [given] * bool(given)
-    for entry in entries:
+    if given and not isinstance(given, list | tuple):
+        given = [given]
+    questions = []
+    for entry in given or []:
         if not (isinstance(entry, dict) and str(entry.get("name") or "").strip()):
             raise UserError(
                 f"In `questions`, {entry!r} is not a name with settings. "
@@ -236,29 +276,64 @@ def question_list(given: Any) -> list[dict[str, Any]]:
                 f"The question {entry['name']!r} has the setting {listed(unknown)}. "
                 f"A question can only have {listed(_OF_A_QUESTION[1:])}."
             )
-    return [
-        {
-            key: str(value).strip() if key in ("name", "label") else label_values(value)
-            for key, value in entry.items()
-            if value not in (None, "", [])
-        }
-        for entry in entries
-    ]
+        questions.append(
+            {
+                key: str(value).strip() if key in ("name", "label") else _normalised(key, value)
+                for key, value in entry.items()
+                if value not in (None, "", [])
+            }
+        )
+    return questions
 
 
 def refuse_repeated(names: list[str]) -> None:
+    """Refuse two questions whose names differ at most in case."""
     folded = [name.casefold() for name in names]
     if twice := sorted({name for name in names if folded.count(name.casefold()) > 1}):
         raise UserError(f"Two questions are named {listed(twice)}. Give each its own name.")
 
 
-def label_values(given: LabelValues | list[str]) -> list[str]:
-    """One value, a list, or a list typed as `[a, "b, c"]`, as a list of strings."""
-    if given is None:
-        return []
-    if isinstance(given, str) and given.startswith("[") and given.endswith("]"):
-        quote = "'" if given[1:].lstrip().startswith("'") else '"'
-        cells = csv.reader(given[1:-1].splitlines(), quotechar=quote, skipinitialspace=True)
-        return [cell.strip() for row in cells for cell in row if cell.strip()]
-    values = given if isinstance(given, list | tuple | set) else [given]
-    return [str(value).lower() if isinstance(value, bool) else str(value) for value in values]
+def label_values(given: Any) -> list[str]:  # SHIM: use `as_list`
+    return as_list(given, [str(given)])
+
+
+def _normalised(name: str, value: Any) -> Any:
+    """Return a setting in its one stored form, or refuse it.
+
+    A bare `a,b` stays a string, because only the data can tell whether it is one value or two.
+    """
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if name in _CHOICES:
+        if value not in _CHOICES[name]:
+            raise UserError(f"`{name}` is {value!r}; it must be one of {listed(_CHOICES[name])}.")
+    elif name in DEFAULTS:  # a command line or a config gives numbers as text
+        try:
+            return type(DEFAULTS[name])(value)
+        except (TypeError, ValueError):
+            raise UserError(f"`{name}` must be a number, and is {value!r}.") from None
+    elif name == "questions":
+        return question_list(value) or None
+    elif name in ("raters", "items"):
+        # These are patterns with commas between them, in which `[0-9]` is no list.
+        if not isinstance(value, str) or re.fullmatch(r"\[[^]]*,[^]]*\]", value):
+            return ",".join(column.replace(",", "?") for column in as_list(value)) or None
+    elif name == "grades" or not _is_bare_list(value):
+        values = as_list(value)
+        if name in (*MAPPING, "skip", "context"):
+            return values or None
+        if name in ("item", "label") and (len(values) > 1 or not isinstance(value, str)):
+            return values if len(values) > 1 else next(iter(values), None)
+    return value
+
+
+def _is_bare_list(given: Any) -> bool:
+    """Return whether this is a string with a comma outside brackets, unlike `label_[1,2]`."""
+    return isinstance(given, str) and "," in re.sub(r"(?s)^\[.*\]$|\[[^]]*\]", "", given)
+
+
+def _occurs(value: str, known: Iterable[str]) -> bool:
+    """Return whether `a,b` is one of `known`, or a part of one, as in `Answer.a,b` or `a,b|c`."""
+    words = r"\s*,\s*".join(re.escape(word.strip()) for word in value.split(","))
+    whole = re.compile(rf"(?i)(?<!{_WORD})(?<!{_WORD} ){words}(?! ?{_WORD})")
+    return any(map(whole.search, known))

@@ -62,7 +62,7 @@ def _assign(annotations: Questions, source: Source, fold: Sequence[int] | None) 
         return annotations
     shares = {
         split: share
-        for split, share in ((_TEST, source.test_fraction), (_VAL, source.val_fraction))
+        for split, share in ((_TEST, source.test_share), (_VAL, source.val_share))
         if share > 0 and SPLITS[split] not in present
     }
     if annotations.gold_items().any():
@@ -73,7 +73,7 @@ def _assign(annotations: Questions, source: Source, fold: Sequence[int] | None) 
         drawn = _draw(first_votes(annotations).select_items(pool), shares, source)
         own = own.clone().scatter(np.flatnonzero(pool), pl.Series(SPLITS).gather(drawn))
         sizes = ", ".join(f"{(own == split).sum():,} {split}" for split in SPLITS)
-        how = f"by {source.time!r}" if source.time else f"with seed {source.split_seed}"
+        how = f"by {source.time!r}" if source.time else f"with seed {source.seed}"
         if fold:
             logger.info(f"Fold {fold[0] + 1} of {fold[1]}: {sizes}.")
         elif present == {"train"}:
@@ -143,7 +143,7 @@ def _folds(items: pl.DataFrame, source: Source, n_folds: int) -> NDArray[np.int6
             f"Cannot make {n_folds} folds of {len(items):,} items: with equal texts and groups "
             f"kept together, there are only {len(sizes)} to share out."
         )
-    order = np.random.default_rng(source.split_seed).permutation(len(sizes))
+    order = np.random.default_rng(source.seed).permutation(len(sizes))
     folds, filled = np.empty_like(sizes), [(0, fold) for fold in range(n_folds)]
     # Into the fold with the fewest items.
     for unit in order[np.argsort(-sizes[order], kind="stable")].tolist():
@@ -207,7 +207,7 @@ def _draw(pool: Questions, shares: dict[int, float], source: Source) -> NDArray[
         splits[order] = _cut(sizes[order], shares)
         return splits[units]
 
-    order = np.random.default_rng(source.split_seed).permutation(len(sizes))
+    order = np.random.default_rng(source.seed).permutation(len(sizes))
     tallies = [np.zeros((len(sizes), own.n_classes), np.int32) for own in pool.votes.values()]
     for tally, (name, own) in zip(tallies, pool.votes.items(), strict=True):
         np.add.at(tally, (units[pool.rows[name]], own.majority()), 1)

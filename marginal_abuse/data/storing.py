@@ -7,9 +7,11 @@ from typing import Any
 import polars as pl
 
 from marginal_abuse.data.loading import load_questions
-from marginal_abuse.data.source import Source
+from marginal_abuse.data.source import SIDE_FILES, Source
+from marginal_abuse.files import write_json
 from marginal_abuse.tables import write_table
 
+READ_AS = "read_as.json"  # beside the saved votes: the settings that the frame was read with
 _SPLITTING = ("time", "group", "val_fraction", "test_fraction", "split_seed")
 
 
@@ -33,6 +35,8 @@ def storable(data: Any, folder: Path, **fields: Any) -> Source:
             golds.append(known.select(*keys, classes.gather(known["gold"]).alias(name or "label")))
     path = (folder / "data" / questions.fingerprint[:12] / "labels.parquet").resolve()
     write_table(questions.items.join(pl.concat(answers, how="align"), keys), path)
+    settings = {k: v for k, v in vars(source).items() if k not in SIDE_FILES}  # which may be frames
+    write_json(path.with_name(READ_AS), settings)
     if golds:
         write_table(pl.concat(golds, how="align"), path.with_name("gold.parquet"))
     if (facts := questions.backgrounds) is not None:

@@ -3,7 +3,16 @@
 import polars as pl
 import pytest
 
-from marginal_abuse.data import Source, assign_splits, load, simulate, storable
+from marginal_abuse.data import (
+    Source,
+    assign_splits,
+    load,
+    load_questions,
+    load_texts,
+    simulate,
+    storable,
+    stream_texts,
+)
 from marginal_abuse.errors import UserError
 
 
@@ -50,3 +59,64 @@ def test_a_saved_frame_keeps_its_gold_labels(tmp_path):
     gold = pl.DataFrame({"item": [*"ac"], "label": ["fine", "mean"]})
     saved = storable(frame, tmp_path, positive=["rude", "mean"], gold=gold)
     assert load(saved).items["gold"].to_list() == [0, None, 1]
+
+
+def test_settings_that_are_not_given_are_none_and_split_as_their_defaults():
+    assert Source().test_fraction is None
+    assert Source.of(test_fraction="0.15").test_fraction == 0.15
+    stored = Source(repeats="merge", val_fraction=0.15, test_fraction=0.15, split_seed=0)
+    assert Source().with_defaults() == stored
+    votes = simulate(200).annotations
+    assert assign_splits(votes, Source()).fingerprint == assign_splits(votes, stored).fingerprint
+    with pytest.raises(TypeError):
+        Source("labels.csv", "csv")
+
+
+def _answers(*labels, **columns):
+    return [
+        {"item": str(n), "rater": "r", "label": label, "text": f"text {n}", **columns}
+        for n, label in enumerate(labels)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("labels", "positive", "expected"),
+    [
+        (["rude", "mean", "fine"], "rude,mean", [1, 1, 0]),
+        (["rude", "mean", "fine"], "[rude, mean]", [1, 1, 0]),
+        (["rude, but fair", "rude", "fine"], "Rude, but fair", [1, 0, 0]),
+        (["rude, but fair", "mean", "fine"], 'mean,"rude, but fair"', [1, 1, 0]),
+        (["spam|rude, but fair", "rude", "fine"], "rude, but fair", [1, 0, 0]),
+        (["0", "1", "2"], "1,2", [0, 1, 1]),
+        (["0", "1", "2"], "2,0", [1, 0, 1]),
+        (["0", "0.5", "5"], "0,5", [0, 1, 0]),
+        (["0", "1"], "1,0", [0, 1]),
+    ],
+)
+def test_a_list_needs_no_brackets_and_a_label_with_a_comma_stays_whole(labels, positive, expected):
+    assert load(_answers(*labels), positive=positive).label_index.tolist() == expected
+
+
+def test_columns_are_listed_without_brackets_and_one_with_a_comma_stays_whole():
+    rows = _answers("0", "1", **{"a": "1", "b": "0", "a, b or c?": "1", "c": "0"})
+    assert list(load_questions(rows, label="a,b").votes) == ["a", "b"]
+    assert load(rows, label="a, b or c?").label_index.tolist() == [1, 1]
+    assert load(rows, context="a,b").context == ("a", "b")
+    assert load(rows, context="a, b or c?").context == ("a, b or c?",)
+    assert load(rows, item="item,a").items["item"].to_list() == ["0 | 1", "1 | 1"]
+    assert load(rows, grades="1,0").classes == ("1", "0")
+    for raters in ("b,c", "[b,c]", ["b", "c"]):
+        assert load(rows, raters=raters).raters == ("b", "c")
+
+
+def test_texts_borrow_only_the_column_names_that_they_have(tmp_path):
+    def write(content):
+        (path := tmp_path / "texts.csv").write_text(content)
+        return path
+
+    labels = Source(item="key", text="said", rater="who")
+    for read in (load_texts, lambda *a, **k: pl.concat(stream_texts(*a, **k))):
+        same = read(write("key,said,text\nk,good day,other words\n"), like=labels)
+        assert same.select("item", "text").rows() == [("k", "good day")]
+        assert read(write("id,said\nk,good day\n"), like=labels).rows() == [("k", "good day")]
+        assert read(write("text\ngood day\n"), like=labels).rows() == [("1", "good day")]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from marginal_abuse.data.columns import matching_columns, plain, usual_columns
-from marginal_abuse.data.source import Source, label_values
+from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.data.tables.cells import Record, Row, flatten, is_objects
 from marginal_abuse.errors import UserError, listed
 
@@ -22,7 +22,7 @@ def nested(record: Record, source: Source) -> tuple[Row, list[Row]]:
         votes = [flatten(vote) for vote in by_vote({name: record[name] for name in holders}, item)]
     else:
         if len(holders) > 1 and source.label:
-            parts = ".".join(label_values(source.label)).split(".")
+            parts = ".".join(as_list(source.label, holders)).split(".")
             holders = [name for name in holders if name in parts] or holders
         if len(holders) > 1:
             raise UserError(
@@ -54,7 +54,7 @@ def by_vote(lists: dict[str, list[Any]], item: object) -> list[Record]:
 
 def with_role(names: Iterable[str], role: str, source: Source) -> list[str]:
     """The names that the user gave for a role, or else its usual names or their plurals."""
-    given = [name.rpartition(".")[2] for name in label_values(getattr(source, role))]
+    given = [name.rpartition(".")[2] for name in as_list(getattr(source, role), names)]
     if found := [name for key in given for name in matching_columns(names, key)]:
         return found
     singular = {str(name).removesuffix("s"): name for name in names}
@@ -68,7 +68,7 @@ def _is_plain_list(value: Any) -> bool:
 def _holds_votes(name: str, value: Any, source: Source) -> bool:
     if _is_plain_list(value):
         return False
-    usual = bool(re.fullmatch(_VOTE_FIELDS, plain(name))) or name in label_values(source.label)
+    usual = bool(re.fullmatch(_VOTE_FIELDS, plain(name))) or name in as_list(source.label, [name])
     if isinstance(value, list):
         return any(with_role(vote, "rater", source) or (usual and "id" in vote) for vote in value)
     if all(isinstance(part, list) for part in value.values()) and with_role(value, "rater", source):

@@ -7,7 +7,7 @@ import polars as pl
 
 from marginal_abuse.data.columns import DROPPED
 from marginal_abuse.data.labels import NOTHING_TICKED
-from marginal_abuse.data.source import Source, label_values
+from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.data.tables.cells import AND, is_blank, lower
 
 _TICKED = ["true", "1", "1.0", "1,0", "yes", "on", "x", "checked"]
@@ -53,8 +53,8 @@ def _or_nothing(answers: pl.Series, asked: pl.Series, source: Source, seldom: fl
     """
     unticked = asked & is_blank(answers)
     options = set(lower(answers.filter(asked & ~unticked).unique()))
-    named = {value.lower() for value in label_values(source.negative)}
-    grades = {value.lower() for value in label_values(source.grades)}
+    named = {value.lower() for value in as_list(source.negative)}
+    grades = {value.lower() for value in as_list(source.grades)}
     if options and options <= grades and NOTHING_TICKED not in grades:
         return answers  # a scale is no set of boxes, however few answer it
     has_negative = any(re.fullmatch(r"no|false|-?[0-9.]+", option) for option in options)
@@ -63,6 +63,9 @@ def _or_nothing(answers: pl.Series, asked: pl.Series, source: Source, seldom: fl
         or NOTHING_TICKED in named
         or bool(source.options)
         or (not has_negative and unticked.sum() > seldom * int(asked.sum()))
-        or (bool(options) and options <= {value.lower() for value in label_values(source.positive)})
+        or (
+            bool(options)
+            and options <= {value.lower() for value in as_list(source.positive, options)}
+        )
     )
     return answers.clone().scatter(unticked.arg_true(), NOTHING_TICKED) if are_boxes else answers

@@ -26,7 +26,7 @@ RECORD_TOOLS = {
     "lewidi": (tools.is_lewidi, tools.lewidi),
 }
 LAYOUTS = ("long", "wide", "nested", *{**RECORD_TOOLS, **TABLE_TOOLS})
-_ASKED = " asked "  # marks the columns of an answer, since a field may have a question's name
+_ASKED = " asked:"  # marks the columns of an answer, since a field may have a question's name
 _SHARED = (RATER, DROPPED, tools.STATUS)
 _CONVABUSE = (["-1", "-2", "-3"], ["0", "1"])
 

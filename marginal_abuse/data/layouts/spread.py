@@ -10,7 +10,7 @@ from marginal_abuse.data import columns
 from marginal_abuse.data.columns import COLUMN, ITEM, ROW, own
 from marginal_abuse.data.layouts import NOT_RATED, Layout, dropping, joined
 from marginal_abuse.data.layouts.options import merge_options, option_columns
-from marginal_abuse.data.source import Source, label_values
+from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.data.tables.cells import check_shape, is_blank, stacked
 from marginal_abuse.errors import UserError, listed
 
@@ -22,7 +22,7 @@ _VERDICT = re.compile(r"(?i)(?<![a-z])(gold|maj|majority|final|consensus|truth|m
 def one_column_a_role(layout: Layout, source: Source, voting: bool) -> Layout:
     """Where the settings name several columns for one role, combine them into one column."""
     table, names = layout.rows, own(layout.rows.columns)
-    keys = [key for key in label_values(source.item) if key != "none" and "*" not in key]
+    keys = [key for key in as_list(source.item, names) if key != "none" and "*" not in key]
     if len(keys) > 1 or (source.items and keys):
         parts = [table[columns.named_column(names, "item", key)] for key in keys]
         layout = _settle(layout, "item", joined(parts), keys)
@@ -116,7 +116,7 @@ def _matches(layout: Layout, role: str, glob: str, source: Source) -> list[str]:
     # A tool's questions come first, since the columns for their options may match too.
     known = layout.roles.get(role, []) if role == "label" else []
     found = columns.globbed_columns(known, glob) or columns.globbed_columns(names, glob)
-    named = [key for key in (*label_values(source.item), source.rater, source.text) if key]
+    named = [key for key in (*as_list(source.item, names), source.rater, source.text) if key]
     spared = [n for key in named if "*" not in key for n in columns.matching_columns(found, key)]
     if len(found) == len(names):
         keys = ("rater",) if source.items else ("item", "text")

@@ -8,7 +8,7 @@ from typing import IO, Any
 import polars as pl
 
 from marginal_abuse.data.columns import distinct_names
-from marginal_abuse.data.source import Source, label_values
+from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.data.tables.cells import Rows, cell
 from marginal_abuse.errors import UserError, listed
 
@@ -100,9 +100,7 @@ def _class_names(schema: Any, source: Source) -> dict[str, dict[int, str]]:
         classes = {column: [*map(str, f.get("names", []))] for column, f in features.items()}
     except (KeyError, ValueError, TypeError, AttributeError):
         return {}
-    given = [
-        v for part in (source.positive, source.negative, source.grades) for v in label_values(part)
-    ]
+    given = [v for part in (source.positive, source.negative, source.grades) for v in as_list(part)]
     shown = {}
     for column, names in classes.items():
         if names and column in schema.names and "int" in str(schema.field(column).type):
