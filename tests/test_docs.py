@@ -1,4 +1,7 @@
-"""The README's commands and the docs' examples run as printed."""
+"""The README, the tutorial, the notebook and the plug-ins work from start to end, as printed.
+
+test_examples.py runs or parses each example of the other pages.
+"""
 
 import json
 import os
