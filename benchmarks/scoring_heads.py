@@ -31,7 +31,7 @@ def with_heads(bundle, n_heads, backend):
     pooling = Pooling("mean", random.random(n_heads))
     head = replace(head, weight=weight, bias=random.normal(size=n_heads), pooling=pooling)
     bundle = replace(bundle, heads={"": head}, int8_heads={})
-    return Scorer(bundle, backend, "cpu", 32, "windows", None)
+    return Scorer(bundle, backend)
 
 
 def main():
@@ -44,10 +44,10 @@ def main():
     bundle, seconds = Bundle.read(options.bundle), Counter()
     scorers = {n_heads: with_heads(bundle, n_heads, options.backend) for n_heads in (FEW, MANY)}
     for scorer in scorers.values():
-        scorer(texts[:64])  # warm up
+        scorer.table(texts[:64])  # warm up
     for n_heads, scorer in [*scorers.items()] * ROUNDS:
         began = time.process_time()
-        scorer(texts)
+        scorer.table(texts)
         seconds[n_heads] += (time.process_time() - began) / ROUNDS
     for n_heads, own in seconds.items():
         print(f"{n_heads:5,} heads, {scorers[n_heads].backend}: {len(texts) / own:,.0f} texts/s")

@@ -22,9 +22,9 @@ import torch
 from sklearn.metrics import average_precision_score
 
 from benchmarks.stock_pipeline import stock_pipeline
+from marginal_abuse.encoding.windows import read_windows
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import GRAPHS, Bundle
-from marginal_abuse.serving.windows import read_windows
 
 BLOCK, BATCH_SIZE = 512, 32
 
@@ -38,9 +38,8 @@ def contestants(folder):
 
     found = {"pipeline": lambda texts: pipeline(texts, batch_size=BATCH_SIZE), "sorted": presorted}
     for name in ("torch", *(name for name, file in GRAPHS.items() if (folder / file).exists())):
-        found[name] = Scorer.load(
-            folder, backend=name, batch_size=BATCH_SIZE, long_texts="truncate"
-        )
+        scorer = Scorer.load(folder, backend=name, batch_size=BATCH_SIZE, long_texts="truncate")
+        found[name] = lambda texts, scorer=scorer: scorer.table(texts)["score"].to_numpy()
     return found
 
 

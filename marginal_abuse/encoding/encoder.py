@@ -2,11 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
@@ -82,6 +84,12 @@ class Encoder(nn.Module):
         own = attention_mask if token_type_ids is None else attention_mask * token_type_ids
         weights = own.unsqueeze(-1).float()
         return (hidden.float() * weights).sum(1) / weights.sum(1)
+
+    @torch.inference_mode()
+    def features(self, inputs: Sequence[NDArray[np.int64]]) -> NDArray[np.float32]:
+        """Return `forward` of NumPy arrays, wherever the weights are. This is a `Backend`."""
+        device = self.model.device
+        return self(*(torch.from_numpy(array).to(device) for array in inputs)).cpu().numpy()
 
     def freeze_unused(self) -> None:
         """Freeze the weights that no output depends on, such as a pooler's. DDP refuses them."""

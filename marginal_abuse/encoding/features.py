@@ -1,7 +1,6 @@
 """Texts' tokens and frozen features, computed once and kept in the cache."""
 
 import logging
-import math
 from dataclasses import asdict, dataclass, fields
 
 import numpy as np
@@ -11,9 +10,10 @@ from numpy.typing import NDArray
 from marginal_abuse.caching import Arrays, cached_arrays
 from marginal_abuse.data.annotations import Input
 from marginal_abuse.encoding import SMALL_ENCODER as SMALL_ENCODER
+from marginal_abuse.encoding.batching import Batching, choose_device
 from marginal_abuse.encoding.encoder import Encoder, weights_hash
 from marginal_abuse.encoding.pretrained import SCRATCH, length_limit, load_pretrained, make_scratch
-from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, Tokenizer, Tokens
+from marginal_abuse.encoding.tokenizer import Tokenizer, Tokens
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +28,13 @@ class TextFeatures:
 
     @classmethod
     def load(
-        cls, encoder: str = SMALL_ENCODER, max_length: int = 256, texts: list[str] | None = None
+        cls,
+        encoder: str = SMALL_ENCODER,
+        max_length: int = 256,
+        texts: list[str] | None = None,
+        device: str = "auto",
     ) -> "TextFeatures":
-        """The features of `--model.frozen`, on a GPU if there is one.
+        """Return the encoder as `--model.frozen` reads it, by default on a GPU if there is one.
 
         The encoder `scratch` is untrained, always the same, and knows the words of `texts`.
         """
@@ -41,10 +45,11 @@ class TextFeatures:
                 if encoder == SCRATCH
                 else load_pretrained(encoder, "middle_and_last")
             )
-        model.to("cuda" if torch.cuda.is_available() else "cpu")
+        model.to(choose_device(device))
         return cls(model, tokenizer, min(max_length, length_limit(model) or max_length))
 
     def cached(self, inputs: list[Input]) -> NDArray[np.float32]:
+        """Return the features, from the cache if these texts have been encoded before."""
         distinct = sorted(set(inputs))  # so that every split and fold of some data shares one file
 
         def compute() -> Arrays:
@@ -59,23 +64,19 @@ class TextFeatures:
             logger.info("Reusing cached features.")
         return arrays["features"][[place[text] for text in inputs]]
 
-    @torch.inference_mode()
     def computed(self, inputs: list[Input]) -> NDArray[np.float32]:
-        """The features without the cache, for texts that are seen only once."""
-        features = np.empty((len(inputs), self.encoder.width), dtype=np.float32)
+        """Return the features without the cache, for texts that are seen only once."""
+        encoder = self.encoder.eval()
         if not inputs:
-            return features
+            return np.empty((0, encoder.width), dtype=np.float32)
         tokens = _encode(self.tokenizer, inputs, self.max_length)
-        device = next(self.encoder.eval().parameters()).device
-        multiple = CUDA_MULTIPLE if device.type == "cuda" else 1
-        order = np.argsort(-tokens.lengths, kind="stable")
-        for rows in np.array_split(order, math.ceil(len(order) / 32)):
-            arrays = tokens.inputs(rows, self.tokenizer.pad_id, multiple, self.max_length)
-            features[rows] = self.encoder(*(torch.from_numpy(a).to(device) for a in arrays)).cpu()
-        return features
+        batching = Batching.on(str(encoder.model.device), 32, encoder.width)
+        features = batching.run(encoder.features, tokens, self.tokenizer.pad_id, self.max_length)
+        return features.astype(np.float32, copy=False)
 
 
 def cached_tokens(tokenizer: Tokenizer, inputs: list[Input], max_length: int) -> Tokens:
+    """Return one row of tokens for each input, from the cache if possible."""
     names = [field.name for field in fields(Tokens)]
     key = [names, tokenizer.fingerprint, max_length, [*map("\0".join, inputs)]]
     arrays, _ = cached_arrays(

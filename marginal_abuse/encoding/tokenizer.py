@@ -195,6 +195,13 @@ class Tokenizer:
             np.concatenate([chunk.context_cut for chunk in chunks]),
         )
 
+    def save(self, folder: Path) -> None:
+        """Write the tokenizer's files into a folder."""
+        for name, content in self.files.items():
+            if Path(name).name != name:
+                raise UserError(f"The stored tokenizer has a bad file name, {name!r}.")
+            (folder / name).write_bytes(content.encode("latin-1"))
+
     def __getstate__(self) -> dict[str, Any]:  # worker processes rebuild the backend
         return {name: value for name, value in vars(self).items() if name != "_split"}
 
@@ -216,10 +223,7 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         with tempfile.TemporaryDirectory() as folder:
-            for name, content in self.files.items():
-                if Path(name).name != name:
-                    raise UserError(f"The stored tokenizer has a bad file name, {name!r}.")
-                Path(folder, name).write_bytes(content.encode("latin-1"))
+            self.save(Path(folder))
             return AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, split_special_tokens=True, model_max_length=10**30
             )

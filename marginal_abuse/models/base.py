@@ -44,7 +44,7 @@ class Classifier(Network, ABC):
 
     def __init__(
         self,
-        encoder: str = DEFAULT_ENCODER,
+        encoder: str | None = None,
         learning_rate: float | None = None,
         head_learning_rate: float = 1e-3,
         weight_decay: float = 0.01,
@@ -60,7 +60,8 @@ class Classifier(Network, ABC):
         """Keep the settings. The network is made by `build`, or comes from a checkpoint.
 
         Args:
-            encoder: A Hugging Face name or folder, or `scratch` for a tiny untrained BERT.
+            encoder: A Hugging Face name or folder, or `scratch` for a tiny untrained BERT. By
+                default FacebookAI/roberta-base, or that of the `warm_start`.
             learning_rate: The encoder's peak rate. By default it follows the encoder's width:
                 1e-4 at 384, 3.5e-5 at 768, 2.3e-5 at 1024.
             head_learning_rate: The head's peak rate.
@@ -81,6 +82,8 @@ class Classifier(Network, ABC):
         """
         super().__init__()
         self.save_hyperparameters(logger=False)  # a subclass's arguments too
+        self.encoder_was_given = encoder is not None
+        self.hparams["encoder"] = DEFAULT_ENCODER if encoder is None else encoder
         rates = (1.0 if learning_rate is None else learning_rate, head_learning_rate)
         if not all(rate > 0 for rate in rates) or not weight_decay >= 0:
             raise UserError("Learning rates must be above 0, and weight_decay at least 0.")
@@ -252,7 +255,11 @@ class Classifier(Network, ABC):
         device = settings.pop("map_location", None) or "cpu"
         for name in ("strict", "weights_only"):  # Lightning's arguments; both always hold here
             settings.pop(name, None)
-        checkpoint = read_checkpoint(checkpoint_path)
+        return cls.from_checkpoint(read_checkpoint(checkpoint_path), **settings).to(device)
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any], **settings: Any) -> Self:
+        """Return the model in what `read_checkpoint` gave. `settings` override the stored ones."""
         method = import_stored_class(checkpoint[KEY]["class_path"], cls)
         model = method(**{**revive(checkpoint["hyper_parameters"]), **settings})
-        return model.restore(checkpoint).to(device)
+        return model.restore(checkpoint)

@@ -44,6 +44,13 @@ class Batch(NamedTuple):
     token_type_ids: Tensor | None = None
     others: tuple[Any, ...] = ()
 
+    @classmethod
+    def unlabelled(cls, input_ids: Tensor, attention_mask: Tensor) -> "Batch":
+        """Return a batch of texts that have no votes."""
+        zeros, none = torch.zeros(len(input_ids)), torch.zeros(0, dtype=torch.long)
+        items = torch.arange(len(input_ids)), zeros, zeros, zeros, zeros
+        return cls(input_ids, attention_mask, *items, none, none, none.float(), 0.0)
+
     @property
     def questions(self) -> list["Batch"]:
         return [self, *self.others]

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import distributed
 
-from marginal_abuse.errors import UserError
+from marginal_abuse.errors import Diverged
 from marginal_abuse.evaluation.metrics import judged_means, view_aucs
 from marginal_abuse.models.batch import Batch
 from marginal_abuse.tasks import Task
@@ -49,7 +49,7 @@ def check_scores(outputs: Outputs) -> None:
     """Refuse scores that would give plausible but meaningless metrics."""
     scores = outputs["score"].astype(np.float64)
     if bad := int(np.sum(~((scores >= 0) & (scores <= 1)).reshape(len(scores), -1).all(1))):
-        raise UserError(
+        raise Diverged(
             f"Training diverged: {bad:,} of {len(scores):,} scores are non-finite or outside 0 to "
             "1. Lower --model.learning_rate, or use --trainer.precision 32-true."
         )

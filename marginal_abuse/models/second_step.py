@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from marginal_abuse.aggregation import Aggregator, DawidSkene, aggregate
 from marginal_abuse.aggregation.alarms import log_alarms
-from marginal_abuse.errors import UserError
+from marginal_abuse.errors import Diverged, UserError
 from marginal_abuse.models.batch import Batch
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.models.multi_rater import LearnedPooling, MultiLabel, MultiTask
@@ -60,8 +60,6 @@ class SecondStep(LearnedPooling):
         self.restore(checkpoint).requires_grad_(False)
         self.wants_pooling = True
 
-    load_frozen = load_first_step  # its name in the first release
-
     def learned_pooling(self) -> Pooling:
         if self._pooling is None:
             raise UserError(
@@ -79,7 +77,7 @@ class SecondStep(LearnedPooling):
             collector.add(batch, {"logits": logits.float().cpu().numpy()})
         outputs = collector.gather()
         if not np.isfinite(outputs["logits"]).all():
-            raise UserError("Training diverged: the heads give non-finite outputs.")
+            raise Diverged("Training diverged: the heads give non-finite outputs.")
         logger.info("Fitting the pooling on %s training items.", f"{len(outputs['row']):,}")
         self._pooling = self.fit_pooling(outputs["logits"], outputs["majority"])
 

@@ -2,14 +2,12 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from marginal_abuse.encoding.batching import Backend, chosen_threads
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.serving.bundle import CONFIG, ENCODER, GRAPHS, Bundle
 
@@ -18,24 +16,22 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Backend = Callable[[Sequence[NDArray[np.int64]]], NDArray[np.float32]]
-"""From `Tokens.inputs`, each [texts, tokens], to features [texts, width]."""
-
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 BACKENDS = ("auto", "torch", "onnx", "int8")
 ONNX_EXTRA = "pip install 'marginal-abuse[onnx]'"
 
 
 def choose_backend(bundle: Bundle, name: str, device: str) -> str:
-    """Turn `auto` into the fastest backend at hand, and refuse one that cannot run."""
+    """Return the backend to use: for `auto`, the fastest at hand. Refuse one that cannot run."""
     if name not in BACKENDS:
         raise UserError(f"There is no backend {name!r}. Choose from {listed(BACKENDS)}.")
     graphs = [backend for backend in ("int8", "onnx") if GRAPHS[backend] in bundle.files]
+    cpu_will_do = device in ("cpu", "auto")
     if name == "auto":
-        if gone := [own for own in graphs if not (bundle.folder / GRAPHS[own]).is_file()]:
-            logger.warning(f"Not using {listed(gone)}: the files are gone from {bundle.folder}.")
-            graphs = [own for own in graphs if own not in gone]
-        if not graphs or device != "cpu":
+        if gone := [backend for backend in graphs if not bundle.has(GRAPHS[backend])]:
+            logger.warning(f"Not using {listed(gone)}: the files are gone from {bundle.path}.")
+            graphs = [backend for backend in graphs if backend not in gone]
+        if not graphs or not cpu_will_do:
             return "torch"
         if find_spec("onnxruntime"):
             return graphs[0]
@@ -43,8 +39,8 @@ def choose_backend(bundle: Bundle, name: str, device: str) -> str:
         return "torch"
     if name != "torch":
         if name not in graphs:
-            raise UserError(f"{bundle.folder} has no {name} model. Export it with --{name}.")
-        if device != "cpu":
+            raise UserError(f"{bundle.path} has no {name} model. Export it with --{name}.")
+        if not cpu_will_do:
             raise UserError(f"The {name} backend runs on the CPU. Use torch for {device!r}.")
         if not find_spec("onnxruntime"):
             raise UserError(f"The {name} backend needs onnxruntime: {ONNX_EXTRA}")
@@ -52,16 +48,26 @@ def choose_backend(bundle: Bundle, name: str, device: str) -> str:
 
 
 def load_backend(bundle: Bundle, name: str, device: str) -> Backend:
-    if name == "torch":
-        return _torch(bundle, device)
-    graph = GRAPHS[name]
-    if f"{graph}.data" in bundle.files:  # the weights of a graph past 2 GB
-        bundle.checked(f"{graph}.data")
-    return _onnx(bundle.checked(graph))
+    """Return a function that runs one pass of the bundle's encoder."""
+    if name != "torch":
+        return _load_graph(bundle, GRAPHS[name])
+    module = bundle.plugin or load_encoder(bundle)
+    try:
+        return module.to(device).eval().features
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"Cannot use the device {device!r}: {error}") from error
+
+
+def self_contained(bundle: Bundle, backend: str) -> Bundle:
+    """Return a copy for other machines, with the backend's files in memory and no history."""
+    names = [CONFIG, ENCODER] if backend == "torch" else [GRAPHS[backend]]
+    if bundle.plugin or f"{names[0]}.data" in bundle.files:  # a graph past 2 GB stays on disk
+        return replace(bundle, read_history=None)
+    return replace(bundle, files={name: bundle.content(name) for name in names}, read_history=None)
 
 
 def import_onnxruntime() -> Any:
-    """ONNX Runtime, with its usage reports off."""
+    """Return the module `onnxruntime`, with its usage reports off."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
@@ -69,37 +75,35 @@ def import_onnxruntime() -> Any:
     return onnxruntime
 
 
-def chosen_threads() -> int:
-    """What `OMP_NUM_THREADS` asks for, as torch reads it. With 0, a runtime takes every core."""
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    return int(threads) if threads.isdecimal() else 0
-
-
-def _onnx(path: Path) -> Backend:
+def _load_graph(bundle: Bundle, name: str) -> Backend:
+    if f"{name}.data" in bundle.files:  # the weights of a graph past 2 GB
+        bundle.source(f"{name}.data")
+    graph = bundle.source(name)
     runtime = import_onnxruntime()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = chosen_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle between passes
     try:
         session = runtime.InferenceSession(
-            path,
+            graph,
             options,
             providers=["CPUExecutionProvider"],
             disabled_optimizers=["SkipLayerNormFusion"],  # slower than the two steps that it joins
         )
     except Exception as error:  # its errors share no narrower base
         raise UserError(
-            f"onnxruntime {runtime.__version__} cannot load {path}. Upgrade it, or use the torch "
-            f"backend. ({error})"
+            f"onnxruntime {runtime.__version__} cannot load {bundle.path / name}. Upgrade it, or "
+            f"use the torch backend. ({error})"
         ) from error
     return lambda inputs: session.run(None, dict(zip(INPUTS, inputs, strict=False)))[0]
 
 
 def load_encoder(bundle: Bundle) -> "Encoder":
-    config, weights = bundle.checked(CONFIG), bundle.checked(ENCODER)
+    """Return the bundle's encoder as a torch module."""
+    config, weights = bundle.content(CONFIG), bundle.source(ENCODER)
     try:
-        import safetensors.torch
         import torch
+        from safetensors.torch import load, load_file
 
         from marginal_abuse.encoding.encoder import Encoder
     except ImportError as error:
@@ -109,25 +113,12 @@ def load_encoder(bundle: Bundle) -> "Encoder":
         ) from error
 
     with torch.random.fork_rng([]):  # initial weights must not move the caller's generator
-        encoder = Encoder.from_config(config.read_text(encoding="utf-8"), bundle.readout)
+        encoder = Encoder.from_config(config.decode(), bundle.readout)
+    tensors = load_file(weights) if isinstance(weights, Path) else load(weights)
     try:
-        encoder.model.load_state_dict(safetensors.torch.load_file(weights))
+        encoder.model.load_state_dict(tensors)
     except RuntimeError as error:
-        raise UserError(f"{weights} does not fit this release of transformers. {error}") from error
+        raise UserError(
+            f"The encoder in {bundle.path} does not fit this release of transformers. {error}"
+        ) from error
     return encoder
-
-
-def _torch(bundle: Bundle, device: str) -> Backend:
-    encoder = load_encoder(bundle)
-    import torch
-
-    try:
-        encoder.to(device).eval()
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"Cannot use the device {device!r}: {error}") from error
-
-    @torch.inference_mode()
-    def features(inputs: Sequence[NDArray[np.int64]]) -> NDArray[np.float32]:
-        return encoder(*(torch.from_numpy(array).to(device) for array in inputs)).cpu().numpy()
-
-    return features

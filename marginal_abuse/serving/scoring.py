@@ -80,12 +80,8 @@ def ready_scorer(bundle: str | os.PathLike[str] | Scorer, scoring: dict[str, Any
     if isinstance(bundle, Scorer) and scoring:
         raise UserError(f"The scorer is loaded already. Give {', '.join(scoring)} to Scorer.load.")
     scorer = bundle if isinstance(bundle, Scorer) else Scorer.load(bundle, **scoring)
-    if lacking := [name for name, value in scorer.thresholds.items() if value is None]:
-        logger.warning(
-            "The bundle has no threshold%s (its README.md says why), so `flagged` is empty. "
-            "--threshold sets one.",
-            f" for {listed(lacking)}" * any(lacking),
-        )
+    if lack := scorer.missing_thresholds():
+        logger.warning("%s, so `flagged` is empty. --threshold sets one.", lack)
     return scorer
 
 

@@ -18,8 +18,9 @@ from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.run import evaluate_run
 from marginal_abuse.evaluation.summary import view_evaluations
 from marginal_abuse.files import read_json, write_json
+from marginal_abuse.models import Classifier
 from marginal_abuse.serving import Scorer, score
-from marginal_abuse.serving.inputs import as_contexts
+from marginal_abuse.serving.scorer import as_contexts
 from marginal_abuse.shipping import export
 from marginal_abuse.tasks import dotted
 from marginal_abuse.training.split import Split
@@ -65,6 +66,10 @@ def scorer(mixed):
     return Scorer.load(mixed[1], backend="onnx", long_texts="truncate")
 
 
+def raw(scorer, texts, contexts):
+    return scorer.table(texts, contexts)[[dotted(q, "score") for q in scorer.tasks]].to_numpy()
+
+
 def assert_close(found, expected):
     assert_frame_equal(found, expected, rel_tol=0, abs_tol=1e-5)
 
@@ -100,8 +105,8 @@ def test_int8_is_measured_as_the_mean_over_views_and_questions(mixed, table, sco
     assert record["float32"]["pr_auc"] == pytest.approx(reported, abs=1e-3)
     assert record["worst"]["name"] in VIEWS
     assert record["worst"]["loss"] >= record["float32"]["pr_auc"] - record["int8"]["pr_auc"]
-    rough = Scorer.load(mixed[1], long_texts="truncate")(table["text"], table)
-    assert 1e-6 < np.abs(rough - scorer(table["text"], table)).max() < 0.02
+    rough = raw(Scorer.load(mixed[1], long_texts="truncate"), table["text"], table)
+    assert 1e-6 < np.abs(rough - raw(scorer, table["text"], table)).max() < 0.02
 
 
 def test_the_card_has_a_row_for_each_view_and_no_contexts(mixed, table):
@@ -120,10 +125,10 @@ def test_contexts_in_any_form_give_a_column_of_scores_for_each_question(table, s
     texts, posts = table["text"], table["post"]
     expected = table.select(f"{name}.score" for name in scorer.tasks).to_numpy()
     for contexts in (table, table[["post"]].to_pandas(), {"Post": posts.to_list()}, iter(posts)):
-        np.testing.assert_allclose(scorer(texts, contexts), expected, atol=1e-5)
-    assert np.abs(scorer(texts, posts.reverse()) - expected).max() > 1e-4
-    assert len(np.unique(scorer(["hi"] * 3, ["", None, float("nan")]), axis=0)) == 1
-    assert scorer([], []).shape == (0, 3)
+        np.testing.assert_allclose(raw(scorer, texts, contexts), expected, atol=1e-5)
+    assert np.abs(raw(scorer, texts, posts.reverse()) - expected).max() > 1e-4
+    assert len(np.unique(raw(scorer, ["hi"] * 3, ["", None, float("nan")]), axis=0)) == 1
+    assert raw(scorer, [], []).shape == (0, 3)
     assert scorer.table([], []).schema == scorer.table(texts, posts).schema
 
 
@@ -139,7 +144,7 @@ def test_contexts_in_any_form_give_a_column_of_scores_for_each_question(table, s
 )
 def test_wrong_contexts_are_refused(scorer, contexts, message):
     with pytest.raises(UserError, match=message):
-        scorer(["one", "two"], contexts)
+        raw(scorer, ["one", "two"], contexts)
 
 
 def test_several_contexts_are_joined_as_in_training():
@@ -210,13 +215,12 @@ def test_an_altered_question_is_refused(mixed, tmp_path, change, message):
 
 
 def test_every_question_is_checked_against_the_checkpoint(mixed, tmp_path, monkeypatch):
-    from marginal_abuse.shipping import bundling
+    def shifted(model, features, right=Classifier.head_logits):
+        logits = right(model, features)
+        logits[:, -1] += 0.1  # of the last question
+        return logits
 
-    def shifted(member, width, right=bundling.linear_head):
-        weight, bias = right(member, width)
-        return weight, bias + 0.1 * (member.question == "target")
-
-    monkeypatch.setattr(bundling, "linear_head", shifted)
+    monkeypatch.setattr(Classifier, "head_logits", shifted)
     with pytest.raises(UserError, match="not its head's"):
         export(mixed[0], tmp_path / "bundle")
 
@@ -243,6 +247,6 @@ def test_other_methods_and_lone_questions_export(fit, stored, tmp_path, method, 
             *(f"p_{k}" for k in range(4)),
             "at_least_1.flagged",
         ]
-        np.testing.assert_allclose(scorer(table["text"]), table["score"], atol=1e-5)
+        np.testing.assert_allclose(scorer.predict(table)["score"], table["score"], atol=1e-5)
         with pytest.raises(UserError, match="trained without context"):
-            scorer(["a text"], ["a context"])
+            raw(scorer, ["a text"], ["a context"])

@@ -41,7 +41,9 @@ def test_rows_keep_their_order_and_ids(cli, bundle, frame, tmp_path, monkeypatch
     alone = Scorer.load(bundle, backend="onnx")
     assert found.columns == COLUMNS
     assert found["item"].to_list() == frame["id"].to_list()
-    assert np.allclose(found["score"], [alone([text])[0] for text in frame["text"]], atol=1e-6)
+    assert np.allclose(
+        found["score"], [alone.table([text])["score"][0] for text in frame["text"]], atol=1e-6
+    )
     assert found["flagged"].to_list() == (found["probability"] >= alone.threshold).to_list()
     assert "scored in windows" in result.err
 
@@ -57,7 +59,7 @@ def test_each_row_is_scored_whatever_its_text_holds(exported, tmp_path):
         frame.write_csv(path := tmp_path / "texts.csv")
         for found in (score(scorer, path), score(scorer, frame.to_pandas())):
             assert found["item"].to_list() == frame["id"].to_list()
-            assert np.allclose(found["score"], scorer(texts), atol=1e-6)
+            assert np.allclose(found["score"], scorer.table(texts)["score"], atol=1e-6)
 
     check()
 
@@ -68,14 +70,14 @@ def test_a_long_text_gets_its_highest_window_or_is_marked(bundle, frame, caplog,
     windows, cutting = (
         Scorer.load(bundle, backend="onnx", long_texts=way) for way in ("windows", "truncate")
     )
-    each = windows([" ".join(words[start : start + 14]) for start in starts])
+    each = windows.table([" ".join(words[at : at + 14]) for at in starts])["score"].to_numpy()
     assert np.ptp(each) > 1e-3
     columns = ["score", "truncated", "n_windows"]
     assert windows.table([text])[columns].row(0) == (pytest.approx(each.max()), False, 4)
     assert cutting.table([text])[columns].row(0) == (pytest.approx(each[0]), True, 1)
     assert not cutting.table([" ".join(words[:14])])["truncated"].item()
     monkeypatch.setattr("marginal_abuse.serving.scorer.logger.handlers", [caplog.handler])
-    cutting([text])
+    cutting.probabilities([text])
     assert "1 of 1 texts were truncated" in caplog.text
 
 
@@ -89,12 +91,12 @@ def test_windows_that_span_chunks_belong_to_their_text(bundle, frame):
 
 def test_python_input(bundle):
     scorer = Scorer.load(bundle)
-    assert scorer([]).shape == (0,)
-    assert len(set(scorer(iter(["", None, float("nan"), " "])))) == 1
-    assert scorer(["a \ud83d"]) == scorer(["a \ufffd"])
+    assert scorer.probabilities([]).shape == (0,)
+    assert len(set(scorer.probabilities(iter(["", None, float("nan"), " "])))) == 1
+    assert scorer.probabilities(["a \ud83d"]) == scorer.probabilities(["a \ufffd"])
     for wrong in ("a text", [3], pl.DataFrame({"text": ["a"]})):
         with pytest.raises(UserError):
-            scorer(wrong)
+            scorer.probabilities(wrong)
 
 
 def test_a_header_alone_gives_a_header(cli, bundle, tmp_path):
@@ -123,7 +125,7 @@ def test_torch_needs_no_network(bundle, monkeypatch):
     attempts = []
     monkeypatch.setattr("socket.socket.connect", lambda *args: attempts.append(args))
     monkeypatch.setattr("socket.getaddrinfo", lambda *args, **_: attempts.append(args))
-    assert len(Scorer.load(bundle, backend="torch")(["a text"])) == 1
+    assert len(Scorer.load(bundle, backend="torch").table(["a text"])) == 1
     assert not attempts
 
 
@@ -172,6 +174,12 @@ def test_a_newer_or_altered_manifest_is_refused(bundle, change, message):
         Scorer.load(bundle)
 
 
-def test_a_run_is_not_a_bundle(cli, exported):
-    result = cli("score", exported[0], "texts.csv")
-    assert (result.status, "marginal-abuse export" in result.err) == (2, True)
+def test_what_is_no_model_is_named(cli, tmp_path):
+    (texts := tmp_path / "texts.csv").write_text("text\nhello\n")
+    assert "neither a run nor a bundle" in cli("score", tmp_path, texts).err
+    assert "There is no folder" in cli("score", texts, tmp_path / "bundle").err
+
+
+def test_the_raw_call_names_what_to_use(bundle):
+    with pytest.raises(UserError, match=r"probabilities.*flags"):
+        Scorer.load(bundle)(["a text"])

@@ -9,8 +9,7 @@ from fastapi import Request, Response
 from pydantic import Discriminator, Field, Tag
 
 from marginal_abuse.errors import UserError
-from marginal_abuse.serving.inputs import context_cells
-from marginal_abuse.serving.scorer import Scorer
+from marginal_abuse.serving.scorer import Scorer, context_cells
 from marginal_abuse.serving.web.batcher import Batcher, Result, Row
 from marginal_abuse.serving.web.limits import Limits, Refusal
 from marginal_abuse.serving.web.metrics import Metrics

@@ -168,7 +168,7 @@ def test_a_large_request_keeps_its_order_and_lets_a_small_one_pass(held, pool):
     assert small.result().status_code == 200
     found = [result["score"] for result in large.result().json()["results"]]
     assert ("small" in held.batches[1], len(held.batches)) == (True, 4)
-    assert found == pytest.approx(served.scorer(texts), abs=1e-6)
+    assert found == pytest.approx(served.scorer.table(texts)["score"].to_list(), abs=1e-6)
 
 
 def test_a_full_queue_refuses_and_a_vanished_client_leaves_it(held, pool):

@@ -1,0 +1,144 @@
+"""Turn a checkpoint into a `Bundle` in memory. This alone in `serving` imports Lightning."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+
+from marginal_abuse.data.history import History
+from marginal_abuse.encoding.encoder import weights_hash
+from marginal_abuse.errors import UserError
+from marginal_abuse.models import Batch, Classifier
+from marginal_abuse.models.checkpoint import read_checkpoint
+from marginal_abuse.runs import RunFolder
+from marginal_abuse.serving.bundle import CONFIG, ENCODER, Bundle, Floats, Head
+from marginal_abuse.serving.runs import scored_pooling
+from marginal_abuse.tasks.pooling import Pooling
+
+LOGIT_TOLERANCE = 1e-3  # far above rounding, far below any real difference
+
+
+class MethodRunner(torch.nn.Module):
+    """A checkpoint's model, run by its own code. It stands in for a plug-in's encoder."""
+
+    def __init__(self, path: Path, checkpoint: dict[str, Any], settings: dict[str, Any]) -> None:
+        super().__init__()
+        self.path, self._arguments = path, (path, checkpoint, settings)
+        with torch.random.fork_rng([]):  # initial weights must not move the caller's generator
+            self.model = Classifier.from_checkpoint(checkpoint, **settings).eval()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MethodRunner, self._arguments  # transformers adds hooks that cannot be pickled
+
+    @torch.inference_mode()
+    def logits(self, inputs: Sequence[NDArray[np.int64]]) -> list[NDArray[np.float32]]:
+        """Return each question's logits for some rows of tokens."""
+        logits = self.model(*(torch.from_numpy(array).to(self.model.device) for array in inputs))
+        return [part.numpy() for part in self.model.split_logits(logits.float().cpu())]
+
+    def features(self, inputs: Sequence[NDArray[np.int64]]) -> Floats:
+        """Return every question's probabilities, side by side."""
+        batch = Batch.unlabelled(*map(torch.from_numpy, inputs[:2]))
+        probabilities = [
+            member.task.expand(member.describe(logits, batch)["score"].astype(np.float64))
+            for member, logits in zip(self.model.members, self.logits(inputs), strict=True)
+        ]
+        return np.hstack(probabilities)
+
+
+class _Columns(Head):
+    """Picks one question's probabilities out of what `MethodRunner.features` gives."""
+
+    def probabilities(self, features: NDArray[np.floating]) -> Floats:
+        return self.logits(features)
+
+
+def load_method(checkpoint: Path, **settings: Any) -> MethodRunner:
+    """Return a checkpoint's model, with `settings` in place of the stored ones.
+
+    By default, a run's best model gets the pooling that it was evaluated with.
+    """
+    stored, run = read_checkpoint(checkpoint), RunFolder(checkpoint.parent)
+    pools = checkpoint == run.best and "pooling" in stored["hyper_parameters"]
+    if pools and "pooling" not in settings and (pooling := scored_pooling(run)):
+        settings["pooling"] = pooling
+    return MethodRunner(checkpoint, stored, settings)
+
+
+def as_bundle(runner: MethodRunner) -> Bundle:
+    """Return the model as `export` would write it, but with no calibrators or thresholds."""
+    model = runner.model
+    heads = {
+        member.question: Head(*member.linear_head(model.width), member.pool())
+        for member in model.members
+    }
+    if not all(np.isfinite(h.weight).all() and np.isfinite(h.bias).all() for h in heads.values()):
+        raise UserError("The checkpoint's head has non-finite weights. Train it again.")
+    plugin = runner if why_not_plain(runner) else None
+    return Bundle(
+        runner.path,
+        model.tokenizer,
+        model.max_length,
+        model.readout,
+        model.spec.context,
+        _column_heads(model) if plugin else heads,
+        {} if plugin else _encoder_files(model),
+        {"weights": weights_hash(model), "encoder": model.hparams["encoder"]},
+        read_history=partial(History.of_run, RunFolder(runner.path.parent), model.spec.data_record),
+        plugin=plugin,
+    )
+
+
+@torch.no_grad()
+def why_not_plain(runner: MethodRunner) -> str | None:
+    """Return how a method goes beyond an encoder, linear heads and a `Pooling`, if it does.
+
+    A plug-in may override any step, so each is tried on made-up inputs.
+    """
+    model, n_rows = runner.model, 64
+    features = 3 * np.random.default_rng(0).normal(size=(n_rows, model.width))
+    contexts = ["some context"] if model.spec.context else None
+    tokens = model.tokenizer.encode(["a short text"], model.max_length, contexts)
+    inputs = tokens.inputs(np.arange(1), model.tokenizer.pad_id)
+    batch = Batch.unlabelled(*(torch.from_numpy(array).repeat(n_rows, 1) for array in inputs[:2]))
+    encoded = model.encoder.features(inputs)
+    for member, text_logits in zip(model.members, runner.logits(inputs), strict=True):
+        head = Head(*member.linear_head(model.width), member.pool())
+        logits = deepcopy(member.whole_head()).double()(torch.from_numpy(features)).numpy()
+        if not np.allclose(logits, head.logits(features), atol=1e-8, rtol=1e-8):
+            return "its head is not linear in the encoder's features"
+        logits = logits.astype(np.float32)
+        if not isinstance(head.pooling, Pooling) or not np.allclose(
+            member.describe(logits, batch)["score"],
+            Pooling.from_state(head.pooling.state())(logits),
+            atol=1e-6,
+        ):
+            return "its score is not a plain `Pooling` of its heads' logits"
+        if not np.allclose(text_logits, head.logits(encoded), LOGIT_TOLERANCE, LOGIT_TOLERANCE):
+            return "its logits are not its head's, on its encoder's output"
+    return None
+
+
+def _encoder_files(model: Classifier) -> dict[str, bytes]:
+    # Copies, because safetensors refuses tied weights.
+    tensors = {k: v.contiguous().clone() for k, v in model.encoder.model.state_dict().items()}
+    return {
+        CONFIG: f"{model.encoder.config_json}\n".encode(),
+        ENCODER: safetensors.torch.save(tensors, {"format": "pt"}),
+    }
+
+
+def _column_heads(model: Classifier) -> dict[str, Head]:
+    tasks = model.spec.tasks
+    ends = np.cumsum([len(task.classes) for task in tasks.values()])
+    pickers = np.split(np.eye(ends[-1]), ends[:-1])
+    return {
+        question: _Columns(picker, np.zeros(len(picker)), Pooling(task=task))
+        for (question, task), picker in zip(tasks.items(), pickers, strict=True)
+    }

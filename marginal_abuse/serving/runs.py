@@ -1,0 +1,161 @@
+"""What a `Scorer` reads from a run's stored predictions and evaluation. Nothing is written.
+
+The functions that need scores take a `Predict`. Importing this module loads no torch.
+"""
+
+import logging
+import re
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from marginal_abuse.errors import UserError
+from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.evaluation.summary import read_evaluation, view_evaluations
+from marginal_abuse.files import sha256
+from marginal_abuse.runs import RunFolder
+from marginal_abuse.serving.bundle import Bundle
+from marginal_abuse.stats.calibration import Calibrator
+from marginal_abuse.stats.thresholds import Target, choose_threshold
+from marginal_abuse.tasks import dotted
+
+logger = logging.getLogger(__name__)
+
+_N_SAMPLED = 64
+_HALF_PRECISION = 0.02  # the mean change in scores that a validation in bf16 explains
+
+
+class Predict(Protocol):
+    """`Scorer.predict`."""
+
+    def __call__(self, items: pl.DataFrame, truncate: bool | None = None) -> pl.DataFrame: ...
+
+
+def scored_pooling(run: RunFolder) -> str | None:
+    """Return the pooling of the raters' heads that a run was last scored with, if there is one."""
+    for path in _predictions(run).values():
+        return Predictions.load(path).metadata.get("pooling")
+    if not run.evaluation.is_file():
+        return None
+    # An evaluation names its pooling only in `method`, as in "MultiLabel, vote pooling".
+    named = re.search(r", (\w+) pooling$", read_evaluation(run.evaluation).get("method") or "")
+    return named[1] if named else None
+
+
+def rows_to_rescore(predictions: Predictions) -> NDArray[np.int64]:
+    """Return the rows that a bundle scores otherwise: it reads whole texts, in float32."""
+    if predictions.metadata.get("shipped"):
+        return np.arange(0)
+    if predictions.metadata.get("precision", "32-true") not in ("32-true", "64-true"):
+        return np.arange(len(predictions))
+    cut = predictions.table.get_column("truncated", default=pl.Series([False]))
+    return np.flatnonzero(cut.to_numpy()) if cut.dtype == pl.Boolean else np.arange(0)
+
+
+def rescored(predictions: Predictions, predict: Predict, everything: bool = False) -> Predictions:
+    """Return the predictions with new scores in the `rows_to_rescore`, or in every row."""
+    rows = np.arange(len(predictions)) if everything else rows_to_rescore(predictions)
+    if not len(rows):
+        return predictions
+    scores = predict(model_inputs(predictions)[rows], truncate=False).drop("truncated", "n_windows")
+    table = predictions.table
+    for question, task in predictions.tasks.items():
+        for decision in task.decisions:
+            if (name := dotted(question, decision.name, "score")) not in table:
+                classes = table[[dotted(question, f"p_{label}") for label in task.classes]]
+                table = table.with_columns(pl.Series(name, decision.scores(classes.to_numpy())))
+    table = table.with_columns(table[new.name].clone().scatter(rows, new) for new in scores)
+    if "truncated" in table:  # `long_text` keeps the mark, so that figures can be split by it
+        table = table.with_columns(long_text=_long_texts(table), truncated=False)
+    return Predictions(table, predictions.metadata | {"precision": "32-true", "shipped": True})
+
+
+def model_inputs(predictions: Predictions) -> pl.DataFrame:
+    """Return the texts and contexts that were scored."""
+    if "text" not in predictions.table:
+        raise UserError("The predictions hold no texts. Run `validate` and `test` again.")
+    return predictions.inputs()
+
+
+def checked_sample(validation: Predictions, bundle: Bundle, predict: Predict) -> pl.DataFrame:
+    """Return some validation texts of all lengths, once the model is known to score them so."""
+    run = RunFolder(bundle.path.parent)
+    if validation.metadata.get("weights") != bundle.weights:
+        raise UserError(
+            f"The predictions in {run} come from other weights than the checkpoint's. Run "
+            f"`validate` and `test` again, with --ckpt_path {bundle.path}, and then `evaluate`."
+        )
+    inputs = model_inputs(validation)
+    order = inputs["text"].fill_null("").str.len_chars().arg_sort().to_numpy()
+    rows = order[np.unique(np.linspace(0, len(order) - 1, _N_SAMPLED).astype(int))]
+    stored = validation.table[rows]
+    found = predict(inputs[rows], truncate=not validation.metadata.get("shipped"))
+    gaps = [
+        np.abs(scores.to_numpy() - stored[scores.name].to_numpy()).mean()
+        for scores in found.select(pl.selectors.float())
+        if scores.name in stored
+    ]
+    cut_alike = _long_texts(stored).equals(found["truncated"] | (found["n_windows"] > 1))
+    if not (np.max(gaps) <= _HALF_PRECISION and cut_alike):
+        raise UserError(
+            "The checkpoint does not give the stored validation scores, so their threshold "
+            "would not hold. Run `validate` and `test` again, with no --model setting other "
+            "than pooling, and with --trainer.precision 32-true."
+        )
+    return inputs[rows]
+
+
+def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
+    """Return a run's bundle with the calibrators and thresholds that `export` would give it.
+
+    They are those of its evaluation, if that is current. Otherwise they are fitted on its
+    validation predictions: for the evaluation's target, or for the best F1.
+    """
+    run, target, validation = RunFolder(bundle.path.parent), Target(), None
+    if run.predictions("val").is_file():
+        validation = Predictions.of_run(run, "val")
+        checked_sample(validation, bundle, predict)
+    if run.evaluation.is_file():
+        try:
+            evaluation = read_evaluation(run.evaluation)
+            target = Target(**evaluation["target"])
+            digests = {split: sha256(path) for split, path in _predictions(run).items()}
+            current = digests.items() <= evaluation["predictions_sha256"].items()
+            if current and evaluation["weights"] == bundle.weights:
+                views = {dotted(*key): v for key, v in view_evaluations(evaluation).items()}
+                return bundle.calibrated(
+                    {name: Calibrator.from_state(v["calibrator"]) for name, v in views.items()},
+                    {name: v["threshold"]["value"] for name, v in views.items()},
+                )
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{run.evaluation} is damaged ({error!r}). Run `evaluate` again."
+            ) from error
+        logger.warning("%s is older than the predictions, so it is not used.", run.evaluation)
+    if validation is None:
+        raise UserError(
+            f"{bundle.path} has no evaluation and no validation predictions, so its scores cannot "
+            f"be turned into probabilities. Run: marginal-abuse evaluate {run}"
+        )
+    logger.info("Calibrating on the validation items, for %s. `evaluate` sets a target.", target)
+    validation = rescored(validation, predict)
+    calibrators, thresholds = {}, {}
+    for (question, name), view in validation.views.items():
+        own = validation.question(question).view(view)
+        calibrator = calibrators[dotted(question, name)] = Calibrator.fit(own.labels, own.scores)
+        chosen = choose_threshold(own.labels, calibrator(own.scores), target, own.units)
+        thresholds[dotted(question, name)] = chosen.value
+    return bundle.calibrated(calibrators, thresholds)
+
+
+def _predictions(run: RunFolder) -> dict[str, Path]:
+    """Return the files of validation and test predictions that the run has."""
+    paths = {split: run.predictions(split) for split in ("val", "test")}
+    return {split: path for split, path in paths.items() if path.is_file()}
+
+
+def _long_texts(table: pl.DataFrame) -> pl.Series:
+    return table["long_text" if "long_text" in table else "truncated"]
