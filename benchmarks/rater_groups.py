@@ -15,7 +15,7 @@ import polars as pl
 from audit_verdicts import build, print_table
 from scipy.special import expit
 
-from marginal_abuse.audit.summary import compare_groups
+from marginal_abuse.audit.results import compare_backgrounds
 from marginal_abuse.data import load
 from marginal_abuse.evaluation import Predictions
 from marginal_abuse.evaluation.rater_groups import Comparison
@@ -49,7 +49,7 @@ def claimed(groups):
 def shuffled(seed, votes, columns, model=None):
     facts = votes.backgrounds.select("rater", pl.col(columns).shuffle(seed))
     if model is None:
-        return {"A gap is claimed": claimed(compare_groups(votes, facts))}
+        return {"A gap is claimed": claimed(compare_backgrounds(votes, facts))}
     agrees = (model[votes.item_index] == votes.label_index) * 1.0
     return {"A gap is claimed": claimed(Comparison(votes, {None: agrees}, {}).by(facts))}
 
@@ -71,7 +71,7 @@ def crowd(seed, n_raters, size, gap, twist):
     cast = random.random(chance.shape) < chance
     labels = np.where(cast, random.random(cast.shape) < expit(severity + lean), -1)
     facts = pl.DataFrame({"rater": [f"{n:03}" for n in range(n_raters)], "g": member.astype(str)})
-    groups = compare_groups(build(labels[cast.any(axis=1)]), facts)
+    groups = compare_backgrounds(build(labels[cast.any(axis=1)]), facts)
     row = groups["g"].get("True", {"gap": None})
     truth = (expit(severity + lean[~member] + gap) - expit(severity + lean[~member])).mean()
     missed = row["gap"] is not None and not row["gap_low"] <= truth <= row["gap_high"]

@@ -6,22 +6,23 @@ from typing import Any
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from scipy.special import bdtr, betaincinv
+from scipy.special import bdtr
 
 from marginal_abuse.data.annotations import Annotations
-from marginal_abuse.evaluation.bounds import effective_counts
+from marginal_abuse.stats.bounds import clopper_pearson, effective_counts
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+Row = dict[str, Any]  # a row of a table, or an object in audit.json
 
 _MOST_CLASSES = 5  # that stand for a vote in a correlation
 
 
 def krippendorff_alpha(annotations: Annotations) -> float | None:
-    """Krippendorff's alpha: 1 − observed / expected disagreement. It is ordinal for grades.
+    """Return Krippendorff's alpha: 1 − observed / expected disagreement, ordinal for grades.
 
-    None if no item has two votes, or if all such votes are for one class.
+    It is None if no item has two votes, or if all such votes are for one class.
     """
     counts = annotations.class_counts()
     counts = counts[counts.sum(axis=1) > 1].astype(np.float64)
@@ -31,7 +32,7 @@ def krippendorff_alpha(annotations: Annotations) -> float | None:
     ranks = totals.cumsum() - totals / 2  # the ordinal distance is the squared gap between these
 
     def disagreement(tallies: Floats) -> Floats:
-        """The sum of the distances over all pairs of votes, up to a constant factor."""
+        """Return the sum of the distances over all pairs of votes, up to a constant factor."""
         size = tallies.sum(axis=-1)
         if annotations.ordered:
             return size * (tallies @ ranks**2) - (tallies @ ranks) ** 2
@@ -61,26 +62,25 @@ class Others:
 
     @classmethod
     def among(cls, annotations: Annotations, trusted_raters: Mask) -> "Others":
+        """Return each vote's others, among the raters whom this mask trusts."""
         trusted = trusted_raters[annotations.rater_index]
-        shape = (annotations.n_items, annotations.n_classes)
-        cells = annotations.item_index.astype(np.int64) * shape[1] + annotations.label_index
-        counts = np.bincount(cells[trusted], minlength=shape[0] * shape[1]).reshape(shape)
+        counts = per_item_and_class(annotations, trusted).astype(np.int64)
         size = counts.sum(axis=1)[annotations.item_index] - trusted
         return cls(annotations, trusted, counts, size)
 
     def votes_for(self, label: int) -> Ints:
-        """For each vote, how many of the others chose this class."""
+        """Return, for each vote, how many of the others chose this class."""
         own = self.trusted & (self.annotations.label_index == label)
         return self.counts[self.annotations.item_index, label] - own
 
     def total(self, power: int = 1) -> Ints:
-        """For each vote, the sum of the others' grades, counted from 0, or of their squares."""
+        """Return, for each vote, the sum of the others' grades (from 0) to this power."""
         votes = self.annotations
         values = np.arange(votes.n_classes) ** power
         return (self.counts @ values)[votes.item_index] - self.trusted * values[votes.label_index]
 
     def majority(self) -> Ints:
-        """For each vote, the others' commonest class or median grade; -1 for a tie or no others."""
+        """Return, for each vote, the others' majority or median: -1 for a tie or no others."""
         if self.annotations.ordered:
             below, lower, upper = np.zeros((3, len(self.size)), dtype=np.int64)
             for label in range(self.annotations.n_classes - 1):
@@ -99,20 +99,30 @@ class Others:
 
 
 def per_rater(annotations: Annotations, values: NDArray[np.generic]) -> Floats:
-    """Sum one value a vote over each rater's votes."""
+    """Return each rater's sum of these values, of which there is one a vote."""
     sums = np.bincount(annotations.rater_index, values.astype(np.float64), annotations.n_raters)
     return sums.astype(np.float64)
 
 
+def per_item_and_class(annotations: Annotations, weights: NDArray[Any]) -> Floats:
+    """Return the sums of the votes' weights, as [items, classes]."""
+    sums = np.zeros((annotations.n_items, annotations.n_classes))
+    np.add.at(sums, (annotations.item_index, annotations.label_index), weights * 1.0)
+    return sums
+
+
 def uses_one_class(annotations: Annotations) -> Mask:
-    """Which raters gave every item the same label."""
+    """Return which raters gave every item the same label."""
     last = np.zeros(annotations.n_raters, dtype=np.int32)
     last[annotations.rater_index] = annotations.label_index
     return per_rater(annotations, annotations.label_index != last[annotations.rater_index]) == 0
 
 
 def vote_features(annotations: Annotations, among: Mask) -> list[np.ndarray]:
-    """Votes as numbers from 0 to 1: their height on a scale, or each common class, in turn."""
+    """Return the votes as numbers from 0 to 1: their height on a scale, or each class in turn.
+
+    The classes are those that are commonest `among` some of the votes.
+    """
     labels = annotations.label_index
     if annotations.ordered:
         return [labels / max(annotations.n_classes - 1, 1)]
@@ -125,17 +135,17 @@ def divide_or_nan(part: Floats, whole: Floats) -> Floats:
     return np.divide(part, whole, out=np.full(np.shape(part), np.nan), where=whole != 0)
 
 
-def share_with_interval(name: str, hits: Floats, total: Floats) -> dict[str, np.ndarray]:
-    """A share and its exact (Clopper-Pearson) 95% interval, as three columns."""
-    low = np.where(hits > 0, betaincinv(hits, total - hits + 1, 0.025), 0)
-    high = np.where(hits < total, betaincinv(hits + 1, total - hits, 0.975), 1)
-    low, high = (np.where(total > 0, end, np.nan) for end in (low, high))
+def share_with_interval(name: str, hits: Any, total: Any) -> dict[str, np.ndarray]:
+    """Return a share and its Clopper-Pearson 95% interval as three columns, NaN if no total."""
+    low, high = np.where(total > 0, clopper_pearson(hits, total, 0.975), np.nan)
     return {name: divide_or_nan(hits, total), f"{name}_low": low, f"{name}_high": high}
 
 
 @dataclass(frozen=True, eq=False)
 class Gold:
     """The experts' labels, kept apart from the votes that are measured against them.
+
+    Intervals and tests count the items of one split unit as one witness, as they err together.
 
     Attributes:
         votes: All the votes, with no gold labels in them.
@@ -147,8 +157,8 @@ class Gold:
     classes: Ints
     units: Ints
 
-    def describe(self) -> dict[str, Any]:
-        """The `gold` part of audit.json."""
+    def describe(self) -> Row:
+        """Return the `gold` part of audit.json."""
         votes, known = self.votes, self.classes >= 0
         counts = np.bincount(self.classes[known], minlength=votes.n_classes)
         return {
@@ -161,13 +171,13 @@ class Gold:
         }
 
     def judge_raters(self) -> pl.DataFrame:
-        """One row a rater, in the order of `votes.raters`."""
+        """Return one row a rater, in the order of `votes.raters`."""
         votes = self.votes
         rates = self._rates(votes.item_index, votes.label_index, votes.rater_index)
         return rates.select(pl.all().name.prefix("gold_"))
 
-    def judge_labels(self, labels: Ints) -> dict[str, Any]:
-        """One label an item: its rates, and the paired sign test against majority vote."""
+    def judge_labels(self, labels: Ints) -> Row:
+        """Return the rates of one label an item, and their sign test against majority vote."""
         gain = (labels == self.classes).astype(int) - (self.votes.majority() == self.classes)
         by_unit = np.bincount(self.units, gain)
         wins, losses = int((by_unit > 0).sum()), int((by_unit < 0).sum())
@@ -178,7 +188,7 @@ class Gold:
         }
 
     def _rates(self, items: Any, labels: Any, raters: Any = None) -> pl.DataFrame:
-        """How often these answers match the experts': one row a rater, or one row in all."""
+        """Return how often these answers match the experts': a row a rater, or one in all."""
         owners = np.zeros(len(items), dtype=np.int32) if raters is None else raters
         truth, n_rows = self.classes[items], owners.max() + 1
         answers = pl.DataFrame({"owner": owners, "unit": self.units[items]})

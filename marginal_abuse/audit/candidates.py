@@ -1,4 +1,4 @@
-"""May a model or a vendor stand in for a rater? The alternative annotator test.
+"""Could a model or a vendor stand in for a rater? The alternative annotator test.
 
 Calderon, Reichart and Dror (2025). Each rater is left out in turn. On each of their items, the
 rater and the candidate are scored against the remaining raters, and each wins unless the other
@@ -7,18 +7,18 @@ and passes if it beats at least half of the raters.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import polars as pl
 from scipy.special import stdtr
 
-from marginal_abuse.audit.agreement import Floats, Ints, Mask, Others, per_rater
+from marginal_abuse.audit.agreement import Floats, Ints, Mask, Others, Row, per_rater
 from marginal_abuse.data import Annotations, Questions, Source
 from marginal_abuse.data.annotations import median
 from marginal_abuse.data.labels import map_labels
+from marginal_abuse.data.source import as_list
 from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
@@ -28,14 +28,60 @@ _FALSE_DISCOVERIES = 0.05
 _NO_ANSWER = -1
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """A candidate's result on one question. docs/auditing.md explains each figure.
+
+    `raters` has a row for each of the `n_raters` raters who share enough items with it.
+    """
+
+    winning_rate: float | None
+    advantage_probability: float | None
+    passed: bool
+    constant_passes: bool
+    epsilon: float
+    n_raters: int
+    n_items: int
+    agreement: float | None
+    sensitivity: float | None
+    specificity: float | None
+    gold_n: int
+    gold_accuracy: float | None
+    raters: list[Row]
+
+
+@dataclass(frozen=True)
+class OverallCandidate:
+    """A candidate's worst result among the questions on which it could be tested."""
+
+    winning_rate: float | None
+    advantage_probability: float | None
+    passed: bool
+    failed_on: list[str]
+    untested_on: list[str]
+
+    @classmethod
+    def of(cls, results: Mapping[str, Candidate]) -> "OverallCandidate":
+        """Return the worst of a candidate's results, which are given by question."""
+        tested = {question: result for question, result in results.items() if result.n_raters}
+        failed = [question for question, result in tested.items() if not result.passed]
+        return cls(
+            min((result.winning_rate or 0.0 for result in tested.values()), default=None),
+            min((result.advantage_probability or 0.0 for result in tested.values()), default=None),
+            passed=bool(tested) and not failed,
+            failed_on=failed,
+            untested_on=[question for question in results if question not in tested],
+        )
+
+
 def set_candidates_apart(
-    questions: Questions, names: Sequence[str], epsilon: float
-) -> tuple[Questions, dict[str, dict[str, Any]]]:
-    """The votes of everyone else, and for each question every candidate's result."""
-    names = list(dict.fromkeys(name.strip() for name in names))
-    if not names:
+    questions: Questions, candidates: str | Sequence[str], epsilon: float
+) -> tuple[Questions, dict[str, dict[str, Candidate]]]:
+    """Return the votes of everyone else, and for each question every candidate's result."""
+    if not candidates:
         return questions, {question: {} for question in questions.votes}
-    raters = sorted({rater for own in questions.votes.values() for rater in own.raters})
+    raters = sorted({rater for votes in questions.votes.values() for rater in votes.raters})
+    names = [name.strip() for name in as_list(candidates, known=raters)]
     if unknown := [name for name in names if name not in raters]:
         raise UserError(
             f"The candidate {listed(unknown)} has no votes. A candidate's labels go in the label "
@@ -51,8 +97,10 @@ def set_candidates_apart(
             )
         humans = votes.select_raters(is_human)
         rows = np.unique(votes.item_index[is_human[votes.rater_index]])
-        jury = _Jury(Others.among(humans, np.ones(humans.n_raters, dtype=bool)), epsilon)
-        results[question] = {name: jury.judge(_answers(votes, name)[rows]) for name in names}
+        jury = Others.among(humans, np.ones(humans.n_raters, dtype=bool))
+        results[question] = {
+            name: _judge(jury, _answers(votes, name)[rows], epsilon) for name in names
+        }
         kept[question] = _as_if_alone(humans, names)
     others = Questions.of(kept)
     n_votes, n_items = questions.n_votes - others.n_votes, questions.n_items - others.n_items
@@ -62,81 +110,82 @@ def set_candidates_apart(
 
 
 def _answers(votes: Annotations, rater: str) -> Ints:
-    """One rater's class for each item."""
+    """Return one rater's class for each item, or `_NO_ANSWER`."""
     own = (np.array(votes.raters) == rater)[votes.rater_index]
     answers = np.full(votes.n_items, _NO_ANSWER)
     answers[votes.item_index[own]] = votes.label_index[own]
     return answers
 
 
-@dataclass(frozen=True, eq=False)
-class _Jury:
-    """The raters whom a candidate is held against."""
+def _judge(jury: Others, answers: Ints, epsilon: float) -> Candidate:
+    """Return a candidate's result, from its class for each of the jury's items."""
+    humans, answered = jury.annotations, answers != _NO_ANSWER
+    raters = _contest(jury, answers, epsilon)
+    # Where one answer is nearly always right, a candidate that reads nothing can pass.
+    totals = jury.counts.sum(axis=0)
+    usual = median(totals[None])[0] if humans.ordered else totals.argmax()
+    constant = _contest(jury, np.where(answered, usual, _NO_ANSWER), epsilon)
+    majority = humans.majority()
+    agrees, yes_or_no = answers == majority, answered & humans.is_binary
+    gold = np.full(humans.n_items, _NO_ANSWER)
+    if humans.has_gold:
+        gold = humans.items["gold"].fill_null(_NO_ANSWER).to_numpy()
+    has_gold = answered & (gold != _NO_ANSWER)
+    return Candidate(
+        winning_rate=_mean(raters["beaten"]),
+        advantage_probability=_mean(raters["candidate_wins"]),
+        passed=_passes(raters),
+        constant_passes=_passes(constant),
+        epsilon=epsilon,
+        n_raters=len(raters),
+        n_items=int(answered.sum()),
+        agreement=_mean(agrees[answered]),
+        sensitivity=_mean(agrees[yes_or_no & (majority == 1)]),
+        specificity=_mean(agrees[yes_or_no & (majority == 0)]),
+        gold_n=int(has_gold.sum()),
+        gold_accuracy=_mean((answers == gold)[has_gold]),
+        raters=raters.to_dicts(),
+    )
 
-    others: Others
-    epsilon: float
 
-    def judge(self, answers: Ints) -> dict[str, Any]:
-        """A candidate's entry in audit.json, from its class for each of the raters' items."""
-        humans, answered = self.others.annotations, answers != _NO_ANSWER
-        raters = self._contest(answers)
-        # Where one answer is nearly always right, a candidate that reads nothing can pass.
-        totals = self.others.counts.sum(axis=0)
-        usual = median(totals[None])[0] if humans.ordered else totals.argmax()
-        constant = self._contest(np.where(answered, usual, _NO_ANSWER))
-        majority, agrees = humans.majority(), answers == humans.majority()
-        found = {
-            "winning_rate": raters["beaten"].mean(),
-            "advantage_probability": raters["candidate_wins"].mean(),
-            "passed": _passes(raters),
-            "constant_passes": _passes(constant),
-            "epsilon": self.epsilon,
-            "n_raters": len(raters),
-            "n_items": int(answered.sum()),
-            "agreement": _share(agrees, answered),
-            "sensitivity": _share(agrees, answered & (majority == 1) & humans.is_binary),
-            "specificity": _share(agrees, answered & (majority == 0) & humans.is_binary),
+def _contest(jury: Others, answers: Ints, epsilon: float) -> pl.DataFrame:
+    """Return a row for each rater with enough items: who wins how often, and the test's result."""
+    from scipy.stats import false_discovery_control
+
+    humans = jury.annotations
+    theirs = answers[humans.item_index]
+    shared = (theirs != _NO_ANSWER) & (jury.size > 0)
+    lead = _closeness(jury, humans.label_index) - _closeness(jury, theirs)
+    enough = per_rater(humans, shared) >= LEAST_ITEMS
+    n, ahead, behind = (
+        per_rater(humans, shared & kind)[enough] for kind in (shared, lead > 0, lead < 0)
+    )
+    p = false_discovery_control(_below(epsilon, n, ahead, behind), method="by")
+    return pl.DataFrame(
+        {
+            "rater": pl.Series(humans.raters).filter(enough),
+            "n_items": n.astype(np.int64),
+            "rater_wins": 1 - behind / n,
+            "candidate_wins": 1 - ahead / n,
+            "p": p,
+            "beaten": p <= _FALSE_DISCOVERIES,
         }
-        gold = humans.items["gold"].fill_null(-1).to_numpy() if humans.has_gold else 0 * answers - 1
-        known = answered & (gold >= 0)
-        found |= {"gold_n": int(known.sum()), "gold_accuracy": _share(answers == gold, known)}
-        return found | {"raters": raters.to_dicts()}
+    )
 
-    def _contest(self, answers: Ints) -> pl.DataFrame:
-        """A row for each rater who has enough items: who wins how often, and the test's result."""
-        from scipy.stats import false_discovery_control
 
-        humans = self.others.annotations
-        theirs = answers[humans.item_index]
-        shared = (theirs != _NO_ANSWER) & (self.others.size > 0)
-        lead = np.sign(self._fit(humans.label_index) - self._fit(theirs))
-        enough = per_rater(humans, shared) >= LEAST_ITEMS
-        n, ahead, behind = (
-            per_rater(humans, shared & kind)[enough] for kind in (shared, lead > 0, lead < 0)
-        )
-        p = _below(self.epsilon, n, ahead, behind)
-        p = false_discovery_control(p, method="by") if len(p) else p
-        return pl.DataFrame(
-            {
-                "rater": pl.Series(humans.raters).filter(enough),
-                "n_items": n.astype(np.int64),
-                "rater_wins": 1 - behind / n,
-                "candidate_wins": 1 - ahead / n,
-                "p": p,
-                "beaten": p <= _FALSE_DISCOVERIES,
-            }
-        )
-
-    def _fit(self, answers: np.ndarray) -> Ints:
-        """For each vote, how well an answer in its place fits the other votes on the item."""
-        others, humans = self.others, self.others.annotations
-        if humans.ordered:  # minus the sum of squared distances, but for a term that all share
-            return answers * (2 * others.total() - others.size * answers)
-        return others.counts[humans.item_index, answers] - (answers == humans.label_index)
+def _closeness(jury: Others, answers: np.ndarray) -> Ints:
+    """Return, for each vote, how close an answer in its place is to the other votes on the item."""
+    humans = jury.annotations
+    if humans.ordered:  # minus the sum of squared distances, but for a term that all share
+        return answers * (2 * jury.total() - jury.size * answers)
+    return jury.counts[humans.item_index, answers] - (answers == humans.label_index)
 
 
 def _below(epsilon: float, n: Floats, ahead: Floats, behind: Floats) -> Floats:
-    """The p-values of one-sided t-tests that a mean of ones, zeros and minus ones is under it."""
+    """Return the p-values of one-sided t-tests that each rater's mean lead is below epsilon.
+
+    Of a rater's `n` items, the lead is 1 on `ahead`, -1 on `behind`, and 0 on the rest.
+    """
     mean = (ahead - behind) / n
     error = np.sqrt(((ahead + behind) / n - mean**2).clip(0) / (n - 1))
     return np.where(error > 0, stdtr(n - 1, (mean - epsilon) / error.clip(1e-12)), mean >= epsilon)
@@ -146,12 +195,12 @@ def _passes(raters: pl.DataFrame) -> bool:
     return 0 < len(raters) <= 2 * raters["beaten"].sum()
 
 
-def _share(hits: Mask, among: Mask) -> float | None:
-    return float(hits[among].mean()) if among.any() else None
+def _mean(values: Mask | pl.Series) -> float | None:
+    return float(np.asarray(values).mean()) if len(values) else None
 
 
 def _as_if_alone(humans: Annotations, names: Sequence[str]) -> Annotations:
-    """Forget the candidates' repeats, and any class that only they used, such as a refusal."""
+    """Return the votes without the candidates' repeats, or a class that only candidates used."""
     report, used = humans.report, np.bincount(humans.label_index, minlength=humans.n_classes) > 0
     if report.repeats is not None:
         report = replace(report, repeats=report.repeats.filter(~pl.col("rater").is_in(names)))

@@ -1,24 +1,21 @@
 """The queue of items that are most worth another label, and the texts that leak across splits."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import polars as pl
 from scipy.special import betainc
 
-from marginal_abuse.audit.agreement import Floats, Ints
+from marginal_abuse.audit.agreement import Floats, Ints, Row, per_item_and_class
 from marginal_abuse.audit.verdicts import is_flagged
 from marginal_abuse.data.annotations import SPLITS, Annotations, joined_context
+from marginal_abuse.data.same_text import exact_keys, near_keys, near_text
 
 _PRIOR_VOTES = 2.0  # the weight of the crowd's overall class shares on each item
 
-_MENTION_OR_LINK = r"@\w+|<user>|https?://\S+|<url>"
-_NOT_A_WORD = r"[^\p{L}\p{M}\p{N}]|\p{Variation_Selector}"
-
 
 def item_doubts(annotations: Annotations, raters: pl.DataFrame) -> pl.DataFrame:
-    """One row an item. Both it and `raters` are in the order of the annotations'.
+    """Return each item's label, `doubt` and `priority`. Both tables are in the votes' order.
 
     A vote weighs its rater's skill, up to the typical rater's; a flagged rater's weighs nothing.
     The share of all possible raters who would pick an item's label over its strongest rival has a
@@ -34,10 +31,7 @@ def item_doubts(annotations: Annotations, raters: pl.DataFrame) -> pl.DataFrame:
     labels = annotations.majority()
     flagged = is_flagged(raters)[annotations.rater_index]
     worth = raters["skill"].to_numpy().clip(0, 1)[annotations.rater_index] * ~flagged
-    cells = (
-        annotations.item_index.astype(np.int64) * annotations.n_classes + annotations.label_index
-    )
-    weights = np.bincount(cells, worth, counts.size).astype(np.float64).reshape(counts.shape)
+    weights = per_item_and_class(annotations, worth)
     shares = weights.sum(axis=0) + 1
     weights += _PRIOR_VOTES * shares / shares.sum()
     doubt, priority = (_of_median if annotations.ordered else _of_majority)(weights, labels)
@@ -55,22 +49,25 @@ def item_doubts(annotations: Annotations, raters: pl.DataFrame) -> pl.DataFrame:
 
 
 def item_queue(
-    items: pl.DataFrame, doubts: pl.DataFrame, also_in: pl.Series, context: tuple[str, ...]
+    items: pl.DataFrame,
+    doubts: pl.DataFrame,
+    context: Sequence[str],
+    after: Iterable[pl.Series] = (),
 ) -> pl.DataFrame:
-    """The items beside their `doubts`, the most urgent first."""
-    has = items.columns
-    table = items.select(
-        *(name for name in ("item", "split") if name in has),
-        *doubts,
-        *([also_in] if {"split", "text"} <= set(has) else []),
-        *([] if (cells := joined_context(items, context)) is None else [cells.alias("context")]),
-        *(["text"] if "text" in has else []),
-    )
+    """Return the items beside their `doubts`, the most urgent first. `after` follows the texts."""
+    before = joined_context(items, context)
+    table = items.select("item", "^split$", *doubts)
+    if {"split", "text"} <= set(items.columns):
+        table = table.with_columns(find_leaks(items, context)[1])
+    if before is not None:
+        table = table.with_columns(context=before)
+    table = table.with_columns(*items.select("^text$"), *after)
     table = table.sort("priority", "doubt", descending=True, maintain_order=True)
     return table.with_row_index("rank", offset=1)
 
 
 def _of_majority(weights: Floats, labels: Ints) -> tuple[Floats, Floats]:
+    """Return `doubt` and `priority` for each label against its strongest rival."""
     own = np.arange(weights.shape[1]) == labels[:, None]
     a = weights[own]
     b = np.where(own, 0, weights).max(axis=1).clip(1e-12)  # with one class there is no rival
@@ -79,6 +76,7 @@ def _of_majority(weights: Floats, labels: Ints) -> tuple[Floats, Floats]:
 
 
 def _of_median(weights: Floats, labels: Ints) -> tuple[Floats, Floats]:
+    """Return `doubt` and `priority` for each median, from the steps between grades."""
     total = weights.sum(axis=1, keepdims=True)
     below = weights.cumsum(axis=1)[:, :-1]
     steps = np.arange(below.shape[1]) + 0.5 - labels[:, None]  # negative: under the label
@@ -88,22 +86,19 @@ def _of_median(weights: Floats, labels: Ints) -> tuple[Floats, Floats]:
     return doubt, crossed.sum(axis=1) / np.sqrt(total[:, 0])
 
 
-def find_leaks(
-    items: pl.DataFrame, context: Sequence[str] = ()
-) -> tuple[list[dict[str, Any]], pl.Series]:
-    """Each pair of splits' leaks and, for each item, the first earlier split that has its text.
+def find_leaks(items: pl.DataFrame, context: Sequence[str] = ()) -> tuple[list[Row], pl.Series]:
+    """Return each pair of splits' leaks, and each item's first earlier split that has its text.
 
     With `context` columns, a copy has the same context too. Copies of either part are counted.
     """
     also_in = pl.Series("also_in", [None] * len(items), dtype=pl.String)
     if not {"split", "text"} <= set(items.columns):
         return [], also_in
-    exact, loose = _keys(items["text"])
-    keys = {"n_exact": exact, "n_leaked": loose}
+    keys = {"n_exact": exact_keys(items, context), "n_leaked": near_keys(items, context)}
+    words = near_text(items["text"])
+    keys = {name: key.set(words.is_null(), None) for name, key in keys.items()}  # empty: no copy
     if (before := joined_context(items, context)) is not None:
-        parts = zip(keys.items(), earlier_keys := _keys(before), strict=True)
-        keys = {name: first.fill_null("") + "\0" + key for (name, key), first in parts}
-        keys |= {"n_same_text": loose, "n_same_context": earlier_keys[1]}
+        keys |= {"n_same_text": words, "n_same_context": near_text(before)}
 
     leaks = []
     present = [split for split in SPLITS if (items["split"] == split).any()]
@@ -119,12 +114,3 @@ def find_leaks(
             leaks.append({"split": split, "earlier": earlier, "n_items": inside.sum(), **counts})
             also_in = also_in.set(copies["n_leaked"] & also_in.is_null(), earlier)
     return leaks, also_in
-
-
-def _keys(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
-    """What exact copies share, and what near copies share. An empty text has neither."""
-    exact = texts.str.strip_chars().replace("", None)
-    loose = exact.str.normalize("NFKC").str.to_lowercase()
-    loose = loose.str.replace_all(_MENTION_OR_LINK, "").str.replace_all(_NOT_A_WORD, "")
-    # A text with no word in it, such as a row of emoji, matches only its exact copy.
-    return exact, loose.replace("", None).fill_null(exact)

@@ -8,7 +8,6 @@ from itertools import compress
 
 import numpy as np
 import polars as pl
-from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import ndtri, stdtrit
 
 from marginal_abuse.audit.agreement import (
@@ -25,16 +24,17 @@ from marginal_abuse.audit.camps import find_camps
 from marginal_abuse.audit.verdicts import FALSE_ALARM, is_flagged, judge_raters
 from marginal_abuse.data.annotations import Annotations
 from marginal_abuse.data.questions import Questions
+from marginal_abuse.stats.rater_groups import RaterEffects
 
 LEAN_ODDS = 1.5  # a smaller gap in the odds of a positive vote is not worth a name
 LEAN_DEVIATIONS = 0.2  # about the same gap on a scale, in standard deviations of all votes
 _PRIOR_VOTES = 4  # a rater's own spread is mixed with this many votes of the crowd's
 
-Columns = dict[str, Floats]
+Columns = dict[str, np.ndarray]
 
 
 def flagged_raters(annotations: Annotations | Questions) -> list[str]:
-    """The ids of the raters whom `audit` would flag on these votes, on any question, sorted."""
+    """Return the ids of the raters whom `audit` would flag on any question, sorted."""
     flagged: set[str] = set()
     for votes in Questions.of(annotations).votes.values():
         if votes.n_votes:
@@ -43,68 +43,58 @@ def flagged_raters(annotations: Annotations | Questions) -> list[str]:
     return sorted(flagged)
 
 
-def rater_table(annotations: Annotations, groups: Ints) -> pl.DataFrame:
-    """One row a rater, in the order of `annotations.raters`. Rank 1 is the best."""
-    judged = judge_raters(annotations, groups)
-    flagged = is_flagged(judged)
+def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
+    """Return the rows of raters.csv in the order of `annotations.raters`. Rank 1 is the best."""
+    judged = judge_raters(annotations, camps)
+    flagged, labels = is_flagged(judged), annotations.label_index
     others = Others.among(annotations, ~flagged)
     majority = others.majority()
-    compared, agrees = majority >= 0, majority == annotations.label_index
+    compared, agrees = majority >= 0, majority == labels
 
-    columns: dict[str, np.ndarray] = {
-        "n_compared": per_rater(annotations, compared).astype(np.int64)
-    }
-    columns |= _rate("agreement", annotations, agrees, compared)
+    def rate(name: str, hit: Mask, among: Mask) -> Columns:
+        hits, total = per_rater(annotations, hit & among), per_rater(annotations, among)
+        return share_with_interval(name, hits, total)
+
+    columns = rate("agreement", agrees, compared)
     if annotations.is_binary or annotations.ordered:
-        lean, rates = judge_strictness(others)
-        consistent = judged["verdict"] == "consistent"
-        judged = judged.with_columns(
-            pl.Series("verdict", lean).zip_with(consistent, judged["verdict"])
-        )
+        lean, figures = _strictness(others)
+        verdicts = np.where(judged["verdict"] == "consistent", lean, judged["verdict"])
+        judged = judged.with_columns(pl.Series("verdict", verdicts, pl.String))
     if annotations.ordered:
-        near = np.abs(majority - annotations.label_index) <= 1
-        columns |= _rate("within_one", annotations, near, compared) | rates
+        columns |= rate("within_one", abs(majority - labels) <= 1, compared) | figures
     elif annotations.is_binary:
-        positive = annotations.label_index == 1
-        columns |= _rate("positive_rate", annotations, positive, np.ones_like(positive)) | rates
-        columns |= _rate("sensitivity", annotations, agrees, majority == 1)
-        columns |= _rate("specificity", annotations, agrees, majority == 0)
+        columns |= rate("positive_rate", labels == 1, labels >= 0) | figures
+        columns |= rate("sensitivity", agrees, majority == 1)
+        columns |= rate("specificity", agrees, majority == 0)
+
+    repeated = alike = np.zeros(annotations.n_raters, dtype=np.int64)
+    if (repeats := annotations.report.repeats) is not None and len(repeats):
+        repeated, alike = (
+            pl.Series(annotations.raters)
+            .replace_strict(repeats["rater"], repeats[name], default=0, return_dtype=pl.Int64)
+            .to_numpy()
+            for name in ("repeated", "consistent")
+        )
+    columns |= {"n_repeated": repeated} | share_with_interval("repeat_consistency", alike, repeated)
 
     # Rounded, so that the order of a floating-point sum cannot decide a rank.
     merit = judged["skill"].round(6) - 100 * pl.Series(flagged).cast(pl.Int64)
-    table = judged.select(
+    return judged.select(
         merit.rank("min", descending=True).alias("rank"),
-        pl.Series("rater", annotations.raters, dtype=pl.String),
+        pl.Series("rater", annotations.raters, pl.String),
         "verdict",
         pl.Series("flagged", flagged),
-        pl.Series("group", groups).replace(0, None),
+        pl.Series("group", camps).replace(0, None),
         pl.Series("n_votes", annotations.votes_per_rater()),
         pl.Series("one_class", uses_one_class(annotations)),
         pl.exclude("verdict"),
-        *(pl.Series(name, values) for name, values in columns.items()),
-    )
-    return _with_repeats(table, annotations.report.repeats).fill_nan(None)
+        n_compared=per_rater(annotations, compared).astype(np.int64),
+        **columns,
+    ).fill_nan(None)
 
 
-def _rate(name: str, annotations: Annotations, hit: Mask, among: Mask) -> dict[str, np.ndarray]:
-    return share_with_interval(
-        name, per_rater(annotations, hit & among), per_rater(annotations, among)
-    )
-
-
-def _with_repeats(table: pl.DataFrame, repeats: pl.DataFrame | None) -> pl.DataFrame:
-    repeated = same = np.zeros(len(table))
-    if repeats is not None and len(repeats):
-        known = table.select("rater").join(repeats, on="rater", how="left", maintain_order="left")
-        repeated, same = known.select("repeated", "consistent").fill_null(0).to_numpy().T * 1.0
-    columns = {"n_repeated": repeated.astype(np.int64)} | share_with_interval(
-        "repeat_consistency", same, repeated
-    )
-    return table.with_columns(pl.Series(name, values) for name, values in columns.items())
-
-
-def judge_strictness(others: Others) -> tuple[np.ndarray, Columns]:
-    """`strict`, `lenient` or `consistent` for each rater, and the figures behind that."""
+def _strictness(others: Others) -> tuple[np.ndarray, Columns]:
+    """Return `strict`, `lenient` or `consistent` for each rater, and the figures behind that."""
     votes, size = others.annotations, others.size
     shared, divisor = size > 0, np.maximum(size, 1)
     own, total, squares = votes.label_index * shared, others.total(), others.total(power=2)
@@ -129,7 +119,7 @@ def judge_strictness(others: Others) -> tuple[np.ndarray, Columns]:
 
 
 def _shifts(others: Others, gaps: Floats, tail: float) -> tuple[Mask, Columns]:
-    """Whose mean gap to the others is worth a name, and that gap with its 95% interval."""
+    """Return whose mean gap to the others is worth a name, and that gap with its 95% interval."""
     votes, shared = others.annotations, others.size > 0
     n_shared = per_rater(votes, shared)
     shift = divide_or_nan(per_rater(votes, gaps), n_shared)
@@ -147,20 +137,10 @@ def _shifts(others: Others, gaps: Floats, tail: float) -> tuple[Mask, Columns]:
 
 
 def _levels(others: Others) -> Floats:
-    """Each rater's level above the median rater's, by least squares on vote = item + rater."""
-    votes = others.annotations
-    items, used = votes.item_index, others.trusted & (others.size > 0)
-    sizes = np.bincount(items, used).clip(1)
-
-    def above_items(values: Floats) -> Floats:
-        return per_rater(
-            votes, used * (values - (np.bincount(items, used * values) / sizes)[items])
-        )
-
-    def normal_equations(levels: Floats) -> Floats:
-        return above_items(levels[votes.rater_index]) + levels  # one more vote at 0 for each
-
-    system = LinearOperator((votes.n_raters,) * 2, normal_equations, dtype=np.float64)
-    levels = cg(system, above_items(votes.label_index.astype(np.float64)), rtol=1e-8)[0]
-    compared = per_rater(votes, used) > 0
-    return levels - (np.median(levels[compared]) if compared.any() else 0)
+    """Return each rater's level above the median rater's, from vote = item + rater + noise."""
+    votes, used = others.annotations, others.trusted & (others.size > 0)
+    if not used.any():
+        return np.zeros(votes.n_raters)
+    design = RaterEffects(votes.item_index[used], votes.rater_index[used], votes.n_raters, ridge=1)
+    levels = design.of(votes.label_index[used] * 1.0)
+    return levels - np.median(levels[design.information > 0])

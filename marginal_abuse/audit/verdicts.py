@@ -72,20 +72,20 @@ _LEAN_PRIORS = np.stack(
 )
 
 
-def judge_raters(annotations: Annotations, groups: Ints) -> pl.DataFrame:
+def judge_raters(annotations: Annotations, camps: Ints) -> pl.DataFrame:
     """Return `verdict`, `skill`, `skill_low` and `skill_high` for each of `annotations.raters`.
 
-    A member of a group (numbered from 1) is judged against that group, so that a minority's view
+    A member of a camp (numbered from 1) is judged against that camp, so that a minority's view
     is not taken for noise.
     """
     # A sound rater reaches a Bayes factor of B with a chance of at most 1/B (Markov's inequality).
     # Half of the allowed chance is shared equally, and half by votes, since the busy do most harm.
     shares = (1 / annotations.n_raters + annotations.votes_per_rater() / annotations.n_votes) / 2
     needed = -np.log(FALSE_ALARM * shares)
-    parts = [_judge(annotations, needed).filter(groups == 0)]
-    for group in range(1, groups.max() + 1):
-        parts.append(_judge(annotations.select_raters(groups == group), needed[groups == group]))
-    return pl.concat(parts)[np.argsort(np.argsort(groups, kind="stable"))]
+    parts = [_judge(annotations, needed).filter(camps == 0)]
+    for camp in range(1, camps.max() + 1):
+        parts.append(_judge(annotations.select_raters(camps == camp), needed[camps == camp]))
+    return pl.concat(parts)[np.argsort(np.argsort(camps, kind="stable"))]
 
 
 def is_flagged(raters: pl.DataFrame) -> Mask:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from marginal_abuse.audit import audit
-from marginal_abuse.audit.summary import compare_groups
+from marginal_abuse.audit.results import compare_backgrounds
 from marginal_abuse.data import load
 from marginal_abuse.evaluation.anonymity import LEAST_RATERS, POOLED, anonymous_groups, in_order
 from marginal_abuse.evaluation.rater_effects import RaterEffects
@@ -79,14 +79,14 @@ def test_groups_that_share_few_items_or_none():
 def test_shuffled_backgrounds_rarely_show_a_gap_though_raters_differ_widely():
     votes = load(crowd(gap=1), label="yes")
     facts = (votes.backgrounds.select("rater", pl.col("team").shuffle(n)) for n in range(40))
-    assert sum(compare_groups(votes, own)["team"]["day"]["differs"] for own in facts) <= 2
+    assert sum(compare_backgrounds(votes, own)["team"]["day"]["differs"] for own in facts) <= 2
 
 
 def test_names_and_row_order_change_nothing():
     rows = crowd(gap=0.1)
     renamed = rows.with_columns(rater=99 - pl.col("rater")).reverse()
     one, other = (load(own, label="yes") for own in (rows, renamed))
-    one, other = (compare_groups(own, own.backgrounds)["team"] for own in (one, other))
+    one, other = (compare_backgrounds(own, own.backgrounds)["team"] for own in (one, other))
     assert one == other
 
 

@@ -40,11 +40,35 @@ def test_each_question_is_audited_as_if_it_were_alone(questions, result):
     assert list(result.summary["questions"]) == list(questions.votes)
     for name, votes in questions.votes.items():
         alone = audit(votes, METHODS)
-        assert result.summary["questions"][name] == alone.summary
+        assert result.summary["questions"][name] == alone.summary == result.questions[name].summary
+        assert repr(result.questions[name]) == repr(alone)
         assert_frame_equal(result.raters.filter(question=name)[alone.raters.columns], alone.raters)
         items = alone.items.select("item", "label", "n_votes", "doubt").sort("item")
         own = result.items[["item", *(f"{name}.{column}" for column in items.columns[1:])]]
         assert own.drop_nulls().sort("item").rows() == items.rows()
+
+
+def test_every_finding_of_a_question_reaches_the_top(questions, result):
+    overall = result.summary["findings"]
+    for name, votes in questions.votes.items():
+        for finding in audit(votes, METHODS).summary["findings"]:
+            if (finding["topic"], finding["level"]) != ("raters", "good"):  # others are flagged
+                assert any(
+                    (top["topic"], top["level"]) == (finding["topic"], finding["level"])
+                    and repr(name) in top["detail"]
+                    for top in overall
+                ), (name, finding)
+
+
+def test_disagreement_is_reported_once_with_its_advice(from_matrix, honest_votes):
+    slips = {"hate": 0.35, "spam": 0.02, "rude": 0.35}
+    votes = {name: from_matrix(honest_votes(300, 5, slip=slip)[0]) for name, slip in slips.items()}
+    lines = repr(audit(Questions.of(votes), methods=())).splitlines()
+    assert lines[-2:] == [
+        "- Raters often disagree on 2 questions. See 'hate', 'rude'. "
+        "A single vote is unreliable here, so collect several.",
+        "- Raters agree well on 1 question. See 'spam'.",
+    ]
 
 
 def test_an_item_has_one_row_and_is_ranked_by_its_most_urgent_question(questions, result):
@@ -98,5 +122,5 @@ def test_the_command_prints_one_table(cli, tmp_path):
     summary = json.loads((tmp_path / "audit.json").read_text(encoding="utf-8"))
     assert summary["format_version"] == 2
     assert [line.split()[0] for line in result.out.splitlines()[3:6]] == list(summary["questions"])
-    assert result.out.count("alpha") == 1
+    assert result.out.count("Alpha") == 1
     assert len(pl.read_csv(tmp_path / "raters.csv")) == 3 * 8

@@ -1,11 +1,8 @@
-import dataclasses
-
 import polars as pl
 
-from marginal_abuse.audit import audit
+from marginal_abuse.audit import audit, report
 from marginal_abuse.data import Annotations, simulate
 from marginal_abuse.data.annotations import ReadReport
-from marginal_abuse.reports import audit as report
 
 MARKUP = "</td><img src=x onerror=alert(1)><script>alert(1)</script>"
 
@@ -55,7 +52,8 @@ def test_texts_stay_hidden_and_markup_stays_text(open_page, tmp_path):
         ReadReport(dropped={MARKUP: 1}, mapping={MARKUP: MARKUP}),
     )
     result = audit(votes, ["majority"])
-    result.summary["aggregators"][0]["alarms"] = [{"kind": "overturned", "message": "abusive id 1"}]
+    [trial] = result.results[0].summary.aggregators
+    trial.alarms.append({"kind": "overturned", "message": "abusive id 1"})
     result.write(tmp_path, MARKUP)
     tab = open_page(tmp_path / "report.html")
 
@@ -69,8 +67,8 @@ def test_texts_stay_hidden_and_markup_stays_text(open_page, tmp_path):
 
 def test_the_page_says_what_it_leaves_to_the_csv_files(tmp_path, monkeypatch):
     monkeypatch.setattr(report, "PAGE_RATERS", 3)
-    result = audit(simulate(n_items=300, n_raters=8).annotations, methods=())
-    result = dataclasses.replace(result, items=result.items.with_columns(text=pl.lit("x" * 9000)))
+    votes = simulate(n_items=300, n_raters=8).annotations
+    result = audit(votes.with_items(votes.items.with_columns(text=pl.lit("x" * 9000))), methods=())
     result.write(tmp_path, "crowd")
     html = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "<code>raters.csv</code> has all 8" in html

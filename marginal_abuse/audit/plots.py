@@ -1,11 +1,11 @@
 """The plots of the audit page."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from marginal_abuse.reports.page import COLOURS, GREY, embed, figure
+from marginal_abuse.audit.results import Summary
+from marginal_abuse.reports import COLOURS, GREY, new_figure, plot
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -13,46 +13,52 @@ if TYPE_CHECKING:
 
 # Shape repeats colour, for readers who cannot tell the colours apart. The last is drawn on top.
 _MARKS = {
-    "unclear": (pl.col("verdict") == "unclear", GREY, "o"),
-    "consistent": (pl.col("verdict") == "consistent", COLOURS[0], "o"),
-    "strict": (pl.col("verdict") == "strict", COLOURS[2], "^"),
-    "lenient": (pl.col("verdict") == "lenient", COLOURS[3], "v"),
-    "suspect": (pl.col("verdict") == "suspect", COLOURS[4], "D"),
-    "flagged": (pl.col("flagged"), COLOURS[1], "X"),
+    "unclear": (GREY, "o"),
+    "consistent": (COLOURS[0], "o"),
+    "strict": (COLOURS[2], "^"),
+    "lenient": (COLOURS[3], "v"),
+    "suspect": (COLOURS[4], "D"),
+    "flagged": (COLOURS[1], "X"),
 }
-_Levels = tuple[tuple[int, str], ...]
-_SKILLS = ((1, "typical"), (0, "random"))
 _GUIDE: dict[str, Any] = {"color": GREY, "linewidth": 0.8, "linestyle": "--", "zorder": 1}
 _NAMED_RATERS = 20  # up to here, there is room for names
 _FEW_RATERS = 60  # and up to here for intervals
 
 
-def draw(summary: Mapping[str, Any], raters: pl.DataFrame, brief: bool) -> dict[str, Any]:
-    """Each plot as a data URI, or None if there is nothing to draw; `accuracy` maps methods.
+def draw(summary: Summary, raters: pl.DataFrame, brief: bool) -> dict[str, Any]:
+    """Return a question's plots as data URIs, by name. `accuracy` has one for each aggregator.
 
-    `brief` leaves out all but skill and strictness, for a page that holds many questions.
+    A plot with nothing to show is left out. So are all but `skill` and `lean` if `brief`, for a
+    page that holds many questions.
     """
-    sizes = summary["items_by_votes"]
-    methods = [t["method"] for t in summary["aggregators"] if not (t["error"] or brief)]
-    lean = {"binary": _lean, "grades": _shift}.get(summary["kind"])
-    return {
-        "skill": _by_rater(
-            raters, "skill", "Skill", "How closely votes follow the others'", _SKILLS
-        ),
-        "lean": lean and lean(raters),
-        "accuracy": {method: _accuracy(raters, method) for method in methods},
-        "votes": _votes_per_item(pl.DataFrame(sizes)) if len(sizes) > 1 and not brief else None,
-    }
+    label, guides = "How closely votes follow the others'", {1: "typical", 0: "random"}
+    drawn: dict[str, Any] = {"skill": _by_rater(raters, "skill", "Skill", label, guides)}
+    judged = raters.filter(pl.col("verdict") != "unclear")
+    if summary.kind == "binary" and len(rated := judged.drop_nulls("others_positive_rate")):
+        drawn["lean"] = _positive_rates(rated)
+    if summary.kind == "grades" and len(rated := judged.drop_nulls("shift")):
+        label, guides = "Grades above the others' on the same items", {0: "as the others"}
+        rated = rated.sort("shift", descending=True)
+        drawn["lean"] = _by_rater(rated, "shift", "Strictness", label, guides)
+    if not brief:
+        methods = [trial.method for trial in summary.aggregators if not trial.error]
+        drawn["accuracy"] = {method: _accuracy(raters, method) for method in methods}
+        if len(summary.items_by_votes) > 1:
+            drawn["votes"] = _votes_per_item(pl.DataFrame(summary.items_by_votes))
+    return drawn
 
 
-def _by_rater(raters: pl.DataFrame, column: str, title: str, label: str, levels: _Levels) -> str:
-    """A figure and its interval for each rater: by name if they are few, or else by volume."""
-    plot = figure(5.6, 4)
-    axes = plot.subplots()
+@plot
+def _by_rater(
+    raters: pl.DataFrame, column: str, title: str, label: str, guides: dict[int, str]
+) -> "Figure":
+    """Return each rater's figure and interval: by name if they are few, or else by volume."""
+    figure = new_figure(5.6, 4)
+    axes = figure.subplots()
     low, high = raters[f"{column}_low"], raters[f"{column}_high"]
     if len(raters) <= _NAMED_RATERS:
         rows = raters.with_row_index("row")
-        for level, name in levels:
+        for level, name in guides.items():
             axes.axvline(level, **_GUIDE)
             axes.text(
                 level, 1, name, transform=axes.get_xaxis_transform(), ha="center", va="bottom"
@@ -62,8 +68,8 @@ def _by_rater(raters: pl.DataFrame, column: str, title: str, label: str, levels:
         axes.set_yticks(rows["row"], [_short(name) for name in rows["rater"]])
         axes.set(xlabel=f"{label}, with a 95% interval", ylim=(len(rows) - 0.5, -0.5))
         axes.set_title(title, pad=16)
-        return _with_legend(plot)
-    for level, name in levels:
+        return _with_legend(figure)
+    for level, name in guides.items():
         axes.axhline(level, **_GUIDE)
         axes.text(1.01, level, name, transform=axes.get_yaxis_transform(), va="center", size=8)
     if len(raters) <= _FEW_RATERS:
@@ -71,25 +77,17 @@ def _by_rater(raters: pl.DataFrame, column: str, title: str, label: str, levels:
     _scatter(axes, raters, "n_votes", column)
     _volume_axis(axes, raters)
     axes.set(title=title, ylabel=label)
-    return _with_legend(plot)
+    return _with_legend(figure)
 
 
-def _shift(raters: pl.DataFrame) -> str | None:
-    judged = raters.filter(pl.col("verdict") != "unclear").drop_nulls("shift")
-    if judged.is_empty():
-        return None
-    label, levels = "Grades above the others' on the same items", ((0, "as the others"),)
-    return _by_rater(judged.sort("shift", descending=True), "shift", "Strictness", label, levels)
-
-
-def _lean(raters: pl.DataFrame) -> str | None:
-    judged = raters.filter(pl.col("verdict") != "unclear").drop_nulls("others_positive_rate")
-    if judged.is_empty():
-        return None
-    plot = figure(5.6, 4)
-    axes = plot.subplots()
-    _scatter(axes, judged, "others_positive_rate", "positive_rate")
-    top = min(1, 1.2 * judged.select("others_positive_rate", "positive_rate").to_numpy().max())
+@plot
+def _positive_rates(raters: pl.DataFrame) -> "Figure":
+    """Return each rater's share of positive votes against the others' on the same items."""
+    figure = new_figure(5.6, 4)
+    axes = figure.subplots()
+    rates = "others_positive_rate", "positive_rate"
+    _scatter(axes, raters, *rates)
+    top = min(1, 1.2 * raters.select(rates).to_numpy().max())
     axes.plot([0, top], [0, top], **_GUIDE)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
@@ -98,12 +96,14 @@ def _lean(raters: pl.DataFrame) -> str | None:
         xlabel="The others' positive rate on the same items",
         ylabel="The rater's positive rate",
     )
-    return _with_legend(plot)
+    return _with_legend(figure)
 
 
-def _accuracy(raters: pl.DataFrame, method: str) -> str:
-    plot = figure(3.7, 2.8)
-    axes = plot.subplots()
+@plot
+def _accuracy(raters: pl.DataFrame, method: str) -> "Figure":
+    """Return each rater's accuracy as an aggregator estimates it, against their volume."""
+    figure = new_figure(3.7, 2.8)
+    axes = figure.subplots()
     _scatter(axes, raters, "n_votes", f"accuracy_{method}")
     _volume_axis(axes, raters)
     # Every method gets the same scale, so that the plots can be compared.
@@ -112,12 +112,14 @@ def _accuracy(raters: pl.DataFrame, method: str) -> str:
         title=method.rpartition(".")[2], ylabel="Estimated accuracy", ylim=(lowest - 0.03, 1.03)
     )
     axes.yaxis.set_major_formatter("{x:.0%}")
-    return embed(plot)
+    return figure
 
 
-def _votes_per_item(sizes: pl.DataFrame) -> str:
-    plot = figure(5.6, 2.6)
-    axes = plot.subplots()
+@plot
+def _votes_per_item(sizes: pl.DataFrame) -> "Figure":
+    """Return how many items have each number of votes."""
+    figure = new_figure(5.6, 2.6)
+    axes = figure.subplots()
     if sizes["n_votes"][-1] > 50:
         axes.vlines(sizes["n_votes"], 0, sizes["n_items"], linewidth=3)
         _volume_axis(axes, sizes)
@@ -126,11 +128,13 @@ def _votes_per_item(sizes: pl.DataFrame) -> str:
     axes.locator_params(axis="y" if axes.get_xscale() == "log" else "both", integer=True)
     axes.yaxis.set_major_formatter("{x:,.0f}")
     axes.set(title="Votes per item", xlabel="Votes", ylabel="Items")
-    return embed(plot)
+    return figure
 
 
 def _scatter(axes: "Axes", raters: pl.DataFrame, x: str, y: str) -> None:
-    for name, (chosen, colour, marker) in _MARKS.items():
+    """Mark each rater, by their verdict."""
+    for name, (colour, marker) in _MARKS.items():
+        chosen = pl.col("flagged") if name == "flagged" else pl.col("verdict") == name
         if len(some := raters.filter(chosen)):
             crowded = len(raters) > _FEW_RATERS and name not in ("suspect", "flagged")
             size, opacity = (14, 0.6) if crowded else (34, 0.9)
@@ -140,9 +144,9 @@ def _scatter(axes: "Axes", raters: pl.DataFrame, x: str, y: str) -> None:
             )
 
 
-def _with_legend(plot: "Figure") -> str:
-    plot.legend(loc="outside lower center", ncols=6, columnspacing=0.8, handletextpad=0.1)
-    return embed(plot)
+def _with_legend(figure: "Figure") -> "Figure":
+    figure.legend(loc="outside lower center", ncols=6, columnspacing=0.8, handletextpad=0.1)
+    return figure
 
 
 def _short(name: str) -> str:
@@ -151,6 +155,7 @@ def _short(name: str) -> str:
 
 
 def _volume_axis(axes: "Axes", table: pl.DataFrame) -> None:
+    """Make the x axis one of votes, which is logarithmic if they differ widely."""
     volume = table["n_votes"].to_numpy()
     if volume.max() > 20 * volume.min():
         axes.set_xscale("log")

@@ -1,0 +1,380 @@
+"""An audit's typed results, and `audit_question`, which measures one question.
+
+Every question is measured in the same way, whether or not there are others. `Measurements` holds
+the list of them, and derives what concerns them all. `report.py` puts it in words.
+"""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from marginal_abuse.aggregation import Aggregator, aggregate, hard_labels
+from marginal_abuse.aggregation.alarms import log_alarms
+from marginal_abuse.aggregation.base import median_range
+from marginal_abuse.aggregation.labels import side_by_side
+from marginal_abuse.audit.agreement import (
+    Floats,
+    Gold,
+    Ints,
+    Mask,
+    Row,
+    krippendorff_alpha,
+    uses_one_class,
+)
+from marginal_abuse.audit.camps import find_camps
+from marginal_abuse.audit.candidates import Candidate, OverallCandidate
+from marginal_abuse.audit.items import find_leaks, item_doubts, item_queue
+from marginal_abuse.audit.raters import rater_table
+from marginal_abuse.audit.verdicts import VERDICTS, is_flagged
+from marginal_abuse.data import Annotations, Questions, Source, filter_raters
+from marginal_abuse.data.annotations import SPLITS
+from marginal_abuse.data.splits import split_units
+from marginal_abuse.errors import UserError, silenced
+from marginal_abuse.stats.metrics import LEAST_POSITIVES
+from marginal_abuse.stats.rater_groups import RaterGroups, Rows
+from marginal_abuse.tasks import Task
+
+logger = logging.getLogger(__name__)
+
+_MIN_VOTES = (5, 20, 100, 500, 2000)  # the rater filters whose cost is measured
+_TOP_RATERS = (10, 50, 100, 150, 200, 1000)
+_MOST_CLASSES = 10  # on which backgrounds are compared
+
+
+@dataclass
+class Trial:
+    """How far an aggregator departs from the vote, or the `error` that kept it from running."""
+
+    method: str
+    alarms: list[Row]
+    error: str | None = None
+    prevalence: float | None = None
+    labels_changed: int | None = None
+    labels_moved_far: int | None = None
+    gold: Row | None = None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One question's figures, under the keys that docs/auditing.md explains for `audit.json`."""
+
+    kind: str
+    context: list[str]
+    simulated: bool
+    judged: bool
+    n_items: int
+    n_raters: int
+    n_votes: int
+    n_one_class_raters: int
+    krippendorff_alpha: float | None
+    prevalence: float | None
+    dropped: dict[str, int]
+    columns: dict[str, list[str]]
+    mapping: dict[str, str]
+    classes: list[Row]
+    n_single_vote: int
+    n_unanimous: int
+    n_tied: int
+    commonest_share: float | None
+    n_with_other_answer: int
+    votes_per_item: Row
+    votes_per_rater: Row
+    items_by_votes: list[Row]
+    n_repeated: int
+    n_repeated_alike: int
+    splits: list[Row]
+    leaks: list[Row]
+    verdicts: dict[str, int]
+    flagged_raters: list[str]
+    groups: list[Row]
+    filters: Row
+    aggregators: list[Trial]
+    gold: Row | None
+    candidates: Mapping[str, Candidate]
+    rater_groups: dict[str, Rows]
+
+
+@dataclass(frozen=True, eq=False)
+class QuestionAudit:
+    """One question's results.
+
+    Attributes:
+        name: The question's name, which is empty if it is asked alone.
+        votes: Its votes, without the candidates'.
+        summary: Its figures.
+        raters: One row a rater, the best first.
+        doubts: One row for each of `votes.items`, in their order.
+    """
+
+    name: str
+    votes: Annotations
+    summary: Summary
+    raters: pl.DataFrame
+    doubts: pl.DataFrame
+
+    @cached_property
+    def items(self) -> pl.DataFrame:
+        """One row an item, the one most worth another label first."""
+        return item_queue(self.votes.items, self.doubts, self.votes.context)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Measurements:
+    """The results of all questions, of which there may be just one.
+
+    Attributes:
+        votes: The votes that were audited, without the candidates'.
+        results: Each question's results.
+    """
+
+    votes: Questions
+    results: list[QuestionAudit]
+
+    @property
+    def lone(self) -> QuestionAudit | None:
+        """The question, if it is asked alone. Outputs then leave out the level of questions."""
+        return None if self.results[0].name else self.results[0]
+
+    @cached_property
+    def raters(self) -> pl.DataFrame:
+        """One row a rater, the best first. With several questions, one for each `question` too."""
+        if self.lone:
+            return self.lone.raters
+        tables = (r.raters.select(pl.lit(r.name).alias("question"), pl.all()) for r in self.results)
+        return pl.concat(tables, how="diagonal_relaxed")
+
+    @cached_property
+    def items(self) -> pl.DataFrame:
+        """One row an item, the one most worth another label first, on any `question`."""
+        if self.lone:
+            return self.lone.items
+        doubts, rows = {result.name: result.doubts for result in self.results}, self.votes.rows
+        urgent = pl.concat(
+            table.select(pl.lit(name).alias("question"), "doubt", "priority", row=rows[name])
+            for name, table in doubts.items()
+        )
+        urgent = urgent.sort("priority", "doubt", descending=True, maintain_order=True)
+        urgent = urgent.unique("row", keep="first").sort("row").drop("row")
+        after = side_by_side(urgent, doubts, rows).drop(urgent.columns)
+        return item_queue(self.votes.items, urgent, self.votes.first.context, after)
+
+    @cached_property
+    def leaks(self) -> list[Row]:
+        """The texts that occur in two splits, among the items of any question."""
+        return find_leaks(self.votes.items, self.votes.first.context)[0]
+
+    @cached_property
+    def flagged_raters(self) -> list[str]:
+        """The raters who are flagged on any question: those with the most flags first."""
+        flags = self.raters.filter("flagged").group_by("rater").agg(pl.len(), pl.min("skill"))
+        return flags.sort(-pl.col("len").cast(int), "skill", "rater")["rater"].to_list()
+
+    @cached_property
+    def candidates(self) -> dict[str, OverallCandidate]:
+        """Each candidate's result over all questions."""
+        return {
+            name: OverallCandidate.of({r.name: r.summary.candidates[name] for r in self.results})
+            for name in self.results[0].summary.candidates
+        }
+
+
+def audit_question(
+    name: str,
+    votes: Annotations,
+    source: Source,
+    aggregators: Mapping[str, Aggregator],
+    backgrounds: pl.DataFrame,
+    candidates: Mapping[str, Candidate],
+) -> QuestionAudit:
+    """Return everything that an audit measures on one question. `candidates` are tested already."""
+    if name:
+        logger.info("Auditing the question %r.", name)
+    gold, blind = None, votes
+    if votes.has_gold and votes.items["gold"].count():
+        blind = replace(votes, items=votes.items.drop("gold"))  # so that no aggregator can peek
+        units = split_units(blind.items, replace(source, time=None))
+        gold = Gold(blind, votes.items["gold"].fill_null(-1).to_numpy(), units)
+    trials, accuracies = _try_aggregators(name, blind, aggregators, gold)
+
+    camps = find_camps(votes)
+    raters = rater_table(votes, camps)
+    doubts, filters = item_doubts(votes, raters), _filter_costs(votes, is_flagged(raters))
+    if gold:
+        raters = raters.hstack(gold.judge_raters())
+    raters = raters.hstack(accuracies).sort("rank", "n_votes", maintain_order=True)
+    raters = raters.with_columns(pl.col(pl.Float64).round(6))
+
+    counts, read = votes.class_counts(), votes.report
+    per_item, most = counts.sum(axis=1), counts.max(axis=1)
+    labelled = np.bincount(votes.majority(), minlength=votes.n_classes)
+    shared = counts[per_item > 1]
+    commonest = shared[:, shared.sum(axis=0).argmax()]
+    tied = (counts == most[:, None]).sum(axis=1) > 1
+    if votes.ordered:
+        tied = np.not_equal(*median_range(counts))
+    classes = {"name": votes.classes, "n_votes": counts.sum(axis=0), "n_items": labelled}
+    sizes = pl.Series("n_votes", per_item).value_counts(name="n_items").sort("n_votes")
+    summary = Summary(
+        kind=Task.of(votes).kind,
+        context=list(votes.context),
+        simulated=read.simulated,
+        judged=bool(votes.n_items - labelled.max() >= LEAST_POSITIVES),
+        **_counts(votes),
+        dropped={reason: int(count) for reason, count in read.dropped.items() if count},
+        columns={role: list(taken) for role, taken in read.columns.items()},
+        mapping=dict(read.mapping),
+        classes=pl.DataFrame(classes).to_dicts(),
+        n_single_vote=votes.n_items - len(shared),
+        n_unanimous=int(((most == per_item) & (per_item > 1)).sum()),
+        n_tied=int(tied.sum()),
+        commonest_share=float(commonest.sum() / shared.sum()) if len(shared) else None,
+        n_with_other_answer=int((commonest < shared.sum(axis=1)).sum()),
+        votes_per_item=_spread(per_item),
+        votes_per_rater=_spread(votes.votes_per_rater()),
+        items_by_votes=sizes.to_dicts(),
+        n_repeated=0 if read.repeats is None else int(read.repeats["repeated"].sum()),
+        n_repeated_alike=0 if read.repeats is None else int(read.repeats["consistent"].sum()),
+        splits=_splits(votes),
+        leaks=find_leaks(votes.items, votes.context)[0],
+        verdicts={verdict: int((raters["verdict"] == verdict).sum()) for verdict in VERDICTS},
+        flagged_raters=raters.filter("flagged")["rater"].reverse().to_list(),
+        groups=[_camp(votes.select_raters(camps == n), n) for n in range(1, camps.max() + 1)],
+        filters=filters,
+        aggregators=trials,
+        gold=gold.describe() if gold else None,
+        candidates=candidates,
+        rater_groups=compare_backgrounds(votes, backgrounds),
+    )
+    return QuestionAudit(name, votes, summary, raters, doubts)
+
+
+def compare_backgrounds(votes: Annotations, backgrounds: pl.DataFrame) -> dict[str, Rows]:
+    """Return how the raters of each background vote, beside the others on the same items."""
+    if backgrounds.width < 2:
+        return {}
+    labels = votes.label_index
+    compared: dict[str | None, Floats] = {None: labels * 1.0}
+    if not (votes.is_binary or votes.ordered):
+        commonest = np.argsort(-np.bincount(labels), kind="stable")[:_MOST_CLASSES]
+        compared = {votes.classes[k]: (labels == k) * 1.0 for k in commonest}
+    return RaterGroups(votes, compared, {}).by(backgrounds)
+
+
+def _try_aggregators(
+    question: str, votes: Annotations, aggregators: Mapping[str, Aggregator], gold: Gold | None
+) -> tuple[list[Trial], list[pl.Series]]:
+    """Return each aggregator's trial, and its `accuracy_<method>` for each of `votes.raters`."""
+    trials, accuracies, alarms = [], [], {}
+    for method, aggregator in aggregators.items():
+        try:
+            result = aggregate(aggregator, votes, quiet=True)
+            table = result.model.rater_table(votes)
+        except UserError as error:
+            where = repr(question) if question else "these labels"
+            logger.warning("%s cannot run on %s: %s", method, where, error)
+            trials.append(Trial(method, [], error=str(error)))
+            continue
+        labels = hard_labels(result.probabilities, votes.ordered)
+        moved = abs(labels - votes.majority())
+        alarms[method] = result.alarms
+        trials.append(
+            Trial(
+                method,
+                [{"kind": alarm.kind, "message": alarm.message} for alarm in result.alarms],
+                prevalence=float(labels.mean()) if votes.is_binary else None,
+                labels_changed=int((moved > 0).sum()),
+                labels_moved_far=int((moved > 1).sum()) if votes.ordered else None,
+                gold=gold.judge_labels(labels) if gold else None,
+            )
+        )
+        accuracies.append(
+            pl.Series(f"accuracy_{method}", votes.raters)
+            .replace_strict(table["rater"], table["accuracy"], default=None)
+            .fill_nan(None)
+        )
+    if not question:  # the alarms of a dozen questions would bury the summary, which counts them
+        log_alarms(alarms)
+    return trials, accuracies
+
+
+def _filter_costs(votes: Annotations, flagged: Mask) -> Row:
+    """Return the cost of each usual rater filter that would remove anyone from training."""
+    has_train = "train" in votes.items.get_column("split", default=[])
+    training = votes.select_split("train") if has_train else votes
+    volume, labels = training.votes_per_rater(), training.majority()
+    filters: list[tuple[str, int | None, Mask]] = [
+        ("unflagged", None, ~flagged[training.rater_positions(votes.raters)]),
+        *(("min_rater_votes", least, volume >= least) for least in _MIN_VOTES),
+    ]
+    # Ask the filter that training uses, so that equal volumes are ordered as it orders them.
+    with silenced(filter_raters.__module__):  # it would report a loss that is not real
+        for most in _TOP_RATERS:
+            busiest = filter_raters(training, top_k=most).raters
+            filters.append(("top_raters", most, training.rater_positions(busiest) >= 0))
+    costs = []
+    for kind, value, keep in filters:
+        if keep.all():
+            continue
+        kept = training.select_raters(keep)
+        has_votes = np.bincount(training.item_index, keep[training.rater_index]) > 0
+        costs.append(
+            {
+                "kind": kind,
+                "value": value,
+                "raters_kept": kept.n_raters,
+                "votes_lost": training.n_votes - kept.n_votes,
+                "items_lost": training.n_items - kept.n_items,
+                "labels_changed": int((kept.majority() != labels[has_votes]).sum()),
+            }
+        )
+    return {"split": "train" if has_train else None, **_sizes(training), "costs": costs}
+
+
+def _sizes(votes: Annotations) -> Row:
+    return {"n_items": votes.n_items, "n_raters": votes.n_raters, "n_votes": votes.n_votes}
+
+
+def _counts(votes: Annotations) -> Row:
+    """Return the figures that are given both for all the votes and for each split."""
+    return {
+        **_sizes(votes),
+        "n_one_class_raters": int(uses_one_class(votes).sum()),
+        "krippendorff_alpha": krippendorff_alpha(votes),
+        "prevalence": float(votes.majority().mean()) if votes.is_binary else None,
+    }
+
+
+def _splits(votes: Annotations) -> list[Row]:
+    """Return each split's counts, and how many of its raters have no vote in training."""
+    present = votes.items.get_column("split", default=[])
+    splits = {split: votes.select_split(split) for split in SPLITS if split in present}
+    trained = set(splits["train"].raters) if "train" in splits else None
+    return [
+        {
+            "split": split,
+            **_counts(part),
+            "n_unseen_raters": None if trained is None else len(set(part.raters) - trained),
+        }
+        for split, part in splits.items()
+    ]
+
+
+def _camp(members: Annotations, number: int) -> Row:
+    """Return a camp's raters, their agreement among themselves, and their mean vote."""
+    mean = float(members.label_index.mean())
+    return {
+        "group": number,
+        "raters": list(members.raters),
+        "n_votes": members.n_votes,
+        "positive_rate": mean if members.is_binary else None,
+        "mean_grade": mean if members.ordered else None,
+        "krippendorff_alpha": krippendorff_alpha(members),
+    }
+
+
+def _spread(counts: Ints) -> Row:
+    return {"min": int(counts.min()), "median": float(np.median(counts)), "max": int(counts.max())}
