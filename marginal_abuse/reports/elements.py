@@ -93,6 +93,7 @@ class Cell(NamedTuple):
         interval: Such as `0.7 to 0.9`. A page sets it under the text, and the rest in brackets.
         badge: On a page, shows the text as a badge in this tone: good, warn, bad, plain or info.
         hidden: On a page, the text stays closed until it is opened, since it may be abusive.
+        link: On a page, what the text links to, such as `#decision-2`. Never a user's text.
         order: On a page, the number that the cell sorts by, if not the one that starts its text.
     """
 
@@ -100,6 +101,7 @@ class Cell(NamedTuple):
     interval: str = ""
     badge: str = ""
     hidden: bool = False
+    link: str = ""
     order: float | None = None
 
     def __str__(self) -> str:
@@ -115,12 +117,14 @@ class Table:
         header: The columns' names. That of a column of figures starts with `#`, which is not shown.
         rows: A cell is a `Cell`, a string, None (a dash), an int (`1,234`) or a float (`0.123`).
         note: How to read it. A terminal leaves this out.
+        highlight: The index of a row that a page sets apart, such as -1 for a mean at the end.
     """
 
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
     note: str = ""
+    highlight: int | None = None
 
     @classmethod
     def of(cls, title: str, records: Iterable[Mapping[str, object]], note: str = "") -> Self:

@@ -62,13 +62,20 @@ def test_a_plot_neither_changes_nor_follows_the_callers_style():
 
 def test_findings_and_every_part_of_a_table_are_escaped(tmp_path):
     tag = '"><i>'
-    cells = [tag, Cell(tag, tag), Cell(tag, badge="bad"), Cell(tag, hidden=True)]
-    table = Table(tag, [tag] * 4, [cells], tag)
+    cells = [
+        tag,
+        Cell(tag, tag),
+        Cell(tag, badge="bad"),
+        Cell(tag, hidden=True),
+        Cell(tag, link=tag),
+    ]
+    table = Table(tag, [tag] * 5, [cells], tag, highlight=-1)
     findings = [Finding("note", tag, tag)] * 2
     body = "{{ ui.findings(findings) }}{{ ui.show(table) }}"
     html = render(body, tmp_path / "page.html", table=table, findings=findings).read_text()
     assert "<i>" not in html
-    assert html.count("&#34;&gt;&lt;i&gt;") == 15
+    assert html.count("&#34;&gt;&lt;i&gt;") == 18
+    assert html.count('<tr class="highlight">') == 1
 
 
 def test_values_are_escaped_and_only_the_pages_own_script_runs(open_page, tmp_path):
