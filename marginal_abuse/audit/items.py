@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import polars as pl
+from polars.selectors import by_name
 from scipy.special import betainc
 
 from marginal_abuse.audit.agreement import Floats, Ints, Row, per_item_and_class
 from marginal_abuse.audit.verdicts import is_flagged
-from marginal_abuse.data.annotations import SPLITS, Annotations, joined_context
+from marginal_abuse.data.annotations import SPLITS, Annotations, has_text, joined_context
 from marginal_abuse.data.same_text import exact_keys, near_keys, near_text
 
 _PRIOR_VOTES = 2.0  # the weight of the crowd's overall class shares on each item
@@ -51,17 +52,17 @@ def item_doubts(annotations: Annotations, raters: pl.DataFrame) -> pl.DataFrame:
 def item_queue(
     items: pl.DataFrame,
     doubts: pl.DataFrame,
+    also_in: pl.Series,
     context: Sequence[str],
     after: Iterable[pl.Series] = (),
 ) -> pl.DataFrame:
     """Return the items beside their `doubts`, the most urgent first. `after` follows the texts."""
-    before = joined_context(items, context)
-    table = items.select("item", "^split$", *doubts)
+    table = items.select("item", by_name("split", require_all=False), *doubts)
     if {"split", "text"} <= set(items.columns):
-        table = table.with_columns(find_leaks(items, context)[1])
-    if before is not None:
-        table = table.with_columns(context=before)
-    table = table.with_columns(*items.select("^text$"), *after)
+        table = table.with_columns(also_in)
+    if context:
+        table = table.with_columns(context=joined_context(items, context))
+    table = table.with_columns(*items.select(by_name("text", require_all=False)), *after)
     table = table.sort("priority", "doubt", descending=True, maintain_order=True)
     return table.with_row_index("rank", offset=1)
 
@@ -95,10 +96,10 @@ def find_leaks(items: pl.DataFrame, context: Sequence[str] = ()) -> tuple[list[R
     if not {"split", "text"} <= set(items.columns):
         return [], also_in
     keys = {"n_exact": exact_keys(items, context), "n_leaked": near_keys(items, context)}
-    words = near_text(items["text"])
-    keys = {name: key.set(words.is_null(), None) for name, key in keys.items()}  # empty: no copy
+    empty = pl.Series(~has_text(items))
+    keys = {name: key.set(empty, None) for name, key in keys.items()}
     if (before := joined_context(items, context)) is not None:
-        keys |= {"n_same_text": words, "n_same_context": near_text(before)}
+        keys |= {"n_same_text": near_text(items["text"]), "n_same_context": near_text(before)}
 
     leaks = []
     present = [split for split in SPLITS if (items["split"] == split).any()]

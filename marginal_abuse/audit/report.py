@@ -588,7 +588,8 @@ def show(audit: Measurements) -> None:
         }
         Table.of(_labels(audit), [counts]).without_empty().show()
     else:
-        _question_table(audit).show()
+        table = _question_table(audit)
+        replace(table, header=[name.lower() for name in table.header]).show()
     print_text("Findings", style="bold")
     print_findings(findings(audit))
     for result in audit.results:
@@ -607,13 +608,12 @@ def _show_details(summary: Summary, raters: pl.DataFrame) -> None:
     """Print the raters who most need a look, the aggregators, and how they match the experts."""
     words, rows = _WORDS[summary.kind], []
     for rater in _worst_first(raters, _TERMINAL_RATERS):
+        skill = "{skill:z.2f} ({skill_low:z.1f}, {skill_high:z.1f})".format_map(rater)
         row = {
             "rater": rater["rater"],
             "verdict": rater["verdict"],
             "#votes": rater["n_votes"],
-            "#skill (95% interval)": "{skill:z.2f} ({skill_low:z.1f}, {skill_high:z.1f})".format_map(
-                rater
-            ),
+            "#skill (95% interval)": skill,
         }
         if summary.gold:  # a terminal has no room for the other rates too
             row["#gold items"] = rater["gold_n"]

@@ -107,19 +107,16 @@ class QuestionAudit:
         votes: Its votes, without the candidates'.
         summary: Its figures.
         raters: One row a rater, the best first.
-        doubts: One row for each of `votes.items`, in their order.
+        items: One row an item, the one most worth another label first.
+        doubts: The figures that rank the items, in the order of `votes.items`.
     """
 
     name: str
     votes: Annotations
     summary: Summary
     raters: pl.DataFrame
+    items: pl.DataFrame
     doubts: pl.DataFrame
-
-    @cached_property
-    def items(self) -> pl.DataFrame:
-        """One row an item, the one most worth another label first."""
-        return item_queue(self.votes.items, self.doubts, self.votes.context)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -160,12 +157,16 @@ class Measurements:
         urgent = urgent.sort("priority", "doubt", descending=True, maintain_order=True)
         urgent = urgent.unique("row", keep="first").sort("row").drop("row")
         after = side_by_side(urgent, doubts, rows).drop(urgent.columns)
-        return item_queue(self.votes.items, urgent, self.votes.first.context, after)
+        return item_queue(self.votes.items, urgent, self._leaks[1], self.votes.first.context, after)
 
-    @cached_property
+    @property
     def leaks(self) -> list[Row]:
         """The texts that occur in two splits, among the items of any question."""
-        return find_leaks(self.votes.items, self.votes.first.context)[0]
+        return self._leaks[0]
+
+    @cached_property
+    def _leaks(self) -> tuple[list[Row], pl.Series]:
+        return find_leaks(self.votes.items, self.votes.first.context)
 
     @cached_property
     def flagged_raters(self) -> list[str]:
@@ -208,6 +209,9 @@ def audit_question(
     raters = raters.hstack(accuracies).sort("rank", "n_votes", maintain_order=True)
     raters = raters.with_columns(pl.col(pl.Float64).round(6))
 
+    leaks, also_in = find_leaks(votes.items, votes.context)
+    items = item_queue(votes.items, doubts, also_in, votes.context)
+
     counts, read = votes.class_counts(), votes.report
     per_item, most = counts.sum(axis=1), counts.max(axis=1)
     labelled = np.bincount(votes.majority(), minlength=votes.n_classes)
@@ -239,7 +243,7 @@ def audit_question(
         n_repeated=0 if read.repeats is None else int(read.repeats["repeated"].sum()),
         n_repeated_alike=0 if read.repeats is None else int(read.repeats["consistent"].sum()),
         splits=_splits(votes),
-        leaks=find_leaks(votes.items, votes.context)[0],
+        leaks=leaks,
         verdicts={verdict: int((raters["verdict"] == verdict).sum()) for verdict in VERDICTS},
         flagged_raters=raters.filter("flagged")["rater"].reverse().to_list(),
         groups=[_camp(votes.select_raters(camps == n), n) for n in range(1, camps.max() + 1)],
@@ -249,7 +253,7 @@ def audit_question(
         candidates=candidates,
         rater_groups=compare_backgrounds(votes, backgrounds),
     )
-    return QuestionAudit(name, votes, summary, raters, doubts)
+    return QuestionAudit(name, votes, summary, raters, items, doubts)
 
 
 def compare_backgrounds(votes: Annotations, backgrounds: pl.DataFrame) -> dict[str, Rows]:

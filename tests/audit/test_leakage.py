@@ -4,6 +4,7 @@ import pytest
 from marginal_abuse.audit import audit
 from marginal_abuse.audit.items import find_leaks
 from marginal_abuse.data import Source, assign_splits, load
+from marginal_abuse.data.same_text import exact_text
 
 PAIR = {"split": "test", "earlier": "train"}
 
@@ -12,6 +13,7 @@ PAIR = {"split": "test", "earlier": "train"}
     ("train", "test", "n_exact", "n_leaked"),
     [
         ("go away", "go away", 1, 1),
+        ("Go  away ", "go away", 1, 1),
         ("@ann Go away!! https://t.co/x", "<user> go  away 😡 <url>", 0, 1),
         ("ｇｏ away", "go away", 0, 1),
         ("go away", "go away now", 0, 0),
@@ -34,7 +36,7 @@ def test_what_counts_as_the_same_text(train, test, n_exact, n_leaked):
 def test_the_public_sets_leak_as_known(real_data):
     tweets, turns = (find_leaks(load(name).items)[0][1] for name in ("md_agreement", "convabuse"))
     assert tweets == PAIR | {"n_items": 3057, "n_exact": 0, "n_leaked": 16}
-    assert (turns["split"], turns["n_items"], turns["n_exact"]) == ("test", 840, 254)
+    assert (turns["split"], turns["n_items"], turns["n_exact"]) == ("test", 840, 278)
 
 
 def test_a_copy_has_the_same_context_and_copies_of_either_part_are_counted():
@@ -58,7 +60,5 @@ def test_a_copy_has_the_same_context_and_copies_of_either_part_are_counted():
 def test_a_named_set_is_checked_on_the_split_that_training_uses(real_data):
     leak = audit("convabuse_full", (), label="sexist").summary["leaks"][1]
     items = assign_splits(load("convabuse_full", label="sexist"), Source("convabuse_full")).items
-    train, test = (
-        items.filter(split=split)["text"].str.strip_chars() for split in ("train", "test")
-    )
+    train, test = (exact_text(items.filter(split=split)["text"]) for split in ("train", "test"))
     assert (leak["n_items"], leak["n_exact"]) == (len(test), test.is_in(train.implode()).sum())

@@ -122,5 +122,5 @@ def test_the_command_prints_one_table(cli, tmp_path):
     summary = json.loads((tmp_path / "audit.json").read_text(encoding="utf-8"))
     assert summary["format_version"] == 2
     assert [line.split()[0] for line in result.out.splitlines()[3:6]] == list(summary["questions"])
-    assert result.out.count("Alpha") == 1
+    assert result.out.count("alpha") == 1
     assert len(pl.read_csv(tmp_path / "raters.csv")) == 3 * 8
