@@ -22,7 +22,7 @@ import torch
 from sklearn.metrics import average_precision_score
 
 from benchmarks.stock_pipeline import stock_pipeline
-from marginal_abuse.encoding.windows import read_windows
+from marginal_abuse.encoding.tokenizer import read_windows
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import GRAPHS, Bundle
 

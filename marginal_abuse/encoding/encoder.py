@@ -1,21 +1,33 @@
-"""Any Hugging Face encoder, as a module from token ids to one vector a text."""
+"""Any Hugging Face encoder, as a module from token ids to one vector a text.
+
+An encoder comes with its tokenizer from the hub or a folder, or is made untrained.
+"""
 
 import hashlib
 import json
+import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
 from numpy.typing import NDArray
+from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils.logging import set_tqdm_hook
 
-from marginal_abuse.encoding import Readout as Readout
-from marginal_abuse.encoding.dropout import use_quick_dropout
-from marginal_abuse.errors import UserError
+from marginal_abuse.encoding import Readout
+from marginal_abuse.encoding.tokenizer import Tokenizer
+from marginal_abuse.errors import UserError, listed, silenced
 
+logger = logging.getLogger(__name__)
+
+SCRATCH = "scratch"
 _BERT_LIKE = ("bert", "camembert", "distilbert", "roberta", "xlm-roberta")
 
 
@@ -39,14 +51,18 @@ class Encoder(nn.Module):
         if self._bert_like and not width:  # stored weights hold the unused pooler of any other type
             model.pooler = None
         model.config.use_cache = False
-        use_quick_dropout(model)
+        for parent in list(model.modules()):
+            for name, child in parent.named_children():
+                if type(child) is nn.Dropout:
+                    setattr(parent, name, QuickDropout(child.p))
         self.model, self.readout = model, readout
-        self.width: int = width or model.config.hidden_size * (1 + (readout == "middle_and_last"))
+        n_layers = 2 if readout == "middle_and_last" else 1
+        self.width: int = width or model.config.hidden_size * n_layers
         self.train()  # pretrained models arrive with dropout off
 
     @classmethod
     def from_config(cls, config_json: str, readout: Readout) -> "Encoder":
-        """Rebuild the architecture with no network, ready for stored weights."""
+        """Return the architecture with random weights, ready for stored ones. It needs no hub."""
         settings = _settings(config_json)
         try:
             config = AutoConfig.for_model(**settings)
@@ -54,7 +70,7 @@ class Encoder(nn.Module):
             raise UserError(
                 f"This release of transformers cannot build a {settings.get('model_type')!r} model."
             ) from error
-        model = model_class(readout).from_config(
+        model = _model_class(readout).from_config(
             config, dtype=torch.float32, trust_remote_code=False
         )
         return cls(model, readout)
@@ -62,7 +78,7 @@ class Encoder(nn.Module):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> Tensor:
-        """Features in float32, [texts, width]. The mean leaves out a context, which has type 0."""
+        """Return float32 features [texts, width]. A mean leaves out the context, of type 0."""
         typed = token_type_ids is not None and getattr(self.model.config, "type_vocab_size", 0) > 1
         mask, two_layers = attention_mask, self.readout == "middle_and_last"
         if self._bert_like:  # given a mask to expand, transformers would wait for the device
@@ -108,7 +124,7 @@ class Encoder(nn.Module):
             self._freeze(states[n_layers], used=True)
 
     def reads_whole_text(self) -> bool:
-        """Whether the features depend on more than the first token."""
+        """Return whether the features depend on more than the first token."""
         with self._probing() as ids, torch.no_grad():
             other = ids + (torch.arange(ids.shape[1], device=ids.device) > 0)
             mask = torch.ones_like(ids)
@@ -134,12 +150,131 @@ class Encoder(nn.Module):
             parameter.grad = None
 
 
-def model_class(readout: Readout) -> Any:
+class QuickDropout(nn.Dropout):
+    """Dropout that is quicker on a CPU, where torch spends a tenth of a step on its random draws.
+
+    It takes 16 random bits an element, seeded by torch's generator. Elsewhere it is torch's own.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        quick = self.training and input.device.type == "cpu" and 0 < self.p < 0.999
+        if not quick or torch.compiler.is_compiling():
+            return super().forward(input)
+        generator = np.random.SFC64(int(torch.randint(2**62, ())))
+        draws = generator.random_raw((input.numel() + 3) // 4).view(np.uint16)[: input.numel()]
+        keep = torch.from_numpy((draws >= round(self.p * 2**16)).view(np.uint8)).view(input.shape)
+        return input * keep.to(input.dtype).mul_(1 / (1 - self.p))
+
+
+def load_pretrained(name: str, readout: Readout) -> tuple[Encoder, Tokenizer]:
+    """Return the model of a hub name or folder, in float32 whatever the stored type."""
+    try:
+        with quiet_transformers():  # missing weights get a warning of our own
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            # A folder that holds the encoder alone, as of T5, loads as the whole of its kind.
+            config.is_encoder_decoder |= getattr(type(config), "is_encoder_decoder", False)
+            source = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            model, loading = _model_class(readout).from_pretrained(
+                name,
+                config=config,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot load the encoder {name!r}. Give a Hugging Face model's name, a folder that "
+            f"holds one, or {SCRATCH!r}. ({reason})"
+        ) from error
+    encoder = Encoder(model, readout)
+    tokenizer = _fit_tokenizer(name, source, getattr(encoder.model.config, "vocab_size", None))
+    if readout == "first" and not encoder.reads_whole_text():
+        raise UserError(
+            f"{name!r} reads from left to right, so its first token sees none of the text that "
+            "follows. Use the readout 'mean' (--model.readout mean) in place of 'first'."
+        )
+    # A native head is meant to be new.
+    body = encoder.model.base_model if readout == "native" else encoder
+    used, lacking = set(body.parameters()), set(loading["missing_keys"])
+    names = (key for key, value in model.named_parameters() if value in used and key in lacking)
+    if missing := [key for key in names if "pooler" not in key]:
+        logger.warning("%r lacks weights, which start at random: %s.", name, listed(missing, 3))
+    return encoder, tokenizer
+
+
+def _fit_tokenizer(name: str, source: Any, size: int | None) -> Tokenizer:
+    """Return a copy of the tokenizer that gives only the `size` ids that the model has."""
+    size = size or len(source)
+    # Gemma 3 has a token for images past its embeddings. In a text, a special token stays text.
+    beyond = [token.content for i, token in source.added_tokens_decoder.items() if i >= size]
+    source.add_tokens([tokenizers.AddedToken(word, special=True) for word in beyond], True)
+    # A folder with no tokenizer files loads all the same, and every word is unknown.
+    if size / 2 <= len(source) - len(beyond) <= size:
+        tokenizer = Tokenizer.from_transformers(source)
+        if max(tokenizer.wrap([0])) < size:
+            return tokenizer if tokenizer.pad_id < size else replace(tokenizer, pad_id=0)
+    raise UserError(
+        f"The tokenizer of {name!r} has {len(source):,} tokens and its model has "
+        f"{size:,}. Its tokenizer files are missing or belong to another model."
+    )
+
+
+def make_scratch(texts: Sequence[str], readout: Readout) -> tuple[Encoder, Tokenizer]:
+    """Return a tiny untrained BERT, whose vocabulary is the commonest words of these texts."""
+    normalizer = tokenizers.normalizers.BertNormalizer()
+    splitter = tokenizers.pre_tokenizers.BertPreTokenizer()
+    counts = Counter(
+        word
+        for text in texts[:: max(1, len(texts) // 20_000)]
+        for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))
+    )
+    words = sorted(counts, key=lambda word: (-counts[word], word))[:8000]
+    vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *words])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
+    backend.normalizer, backend.pre_tokenizer = normalizer, splitter
+    files = {"tokenizer.json": backend.to_str().encode().decode("latin-1")}
+    config = AutoConfig.for_model(
+        "bert",
+        vocab_size=len(vocabulary),
+        hidden_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=128,
+    )
+    tokenizer = Tokenizer(files, prefix=[2], suffix=[3], pad_id=0, separator=[3])
+    return Encoder(_model_class(readout).from_config(config), readout), tokenizer
+
+
+def length_limit(encoder: Encoder) -> int | None:
+    """Return the most tokens that the model takes. Tokenizers often report a wrong limit."""
+    positions: Any = getattr(encoder.model.config, "max_position_embeddings", None)
+    if positions is None or positions <= 0:  # relative positions
+        return None
+    embeddings = getattr(encoder.model.base_model, "embeddings", None)
+    table = getattr(embeddings, "position_embeddings", None)
+    reserved = getattr(table, "padding_idx", None)  # RoBERTa counts from just past this index
+    return positions if reserved is None else positions - reserved - 1
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide transformers' warnings, and draw its progress bars on a terminal only."""
+    # To tqdm, `disable=None` means: unless the output is a terminal.
+    before = set_tqdm_hook(lambda bar, args, options: bar(*args, **{"disable": None} | options))
+    try:
+        with silenced("transformers"):
+            yield
+    finally:
+        set_tqdm_hook(before)
+
+
+def _model_class(readout: Readout) -> Any:
     return AutoModelForSequenceClassification if readout == "native" else AutoModel
 
 
 def last_layer(classifier: Any) -> str:
-    """The name of the layer that gives a sequence classifier's logits."""
+    """Return the name of the layer that gives a sequence classifier's logits."""
     config, body = classifier.config, set(classifier.base_model.modules())
     names = [
         name
@@ -157,7 +292,10 @@ def last_layer(classifier: Any) -> str:
 
 
 def weights_hash(module: nn.Module) -> str:
-    """Tells two sets of weights apart, so that results of different models are never paired."""
+    """Return a hash of the weights, so that results of different models are never paired.
+
+    Stored results hold it, and it follows the order of the modules, so that order must not change.
+    """
     digest = hashlib.sha256()
     for tensor in module.state_dict().values():
         digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
@@ -165,7 +303,7 @@ def weights_hash(module: nn.Module) -> str:
 
 
 def _settings(config_json: str) -> dict[str, Any]:
-    """A config without what names a folder on this machine, or code to fetch and run."""
+    """Return a config without what names a folder on this machine, or code to fetch and run."""
     return json.loads(
         config_json,
         object_hook=lambda settings: {

@@ -1,28 +1,37 @@
-"""A tokenizer that can be stored as text, and the ragged token arrays that it makes."""
+"""From texts to rows of token ids, with no torch and no network.
+
+`Tokenizer` can be stored as text. It gives a row for each text, as training reads them, and
+`read_windows` gives overlapping rows that cover a text of any length.
+"""
 
 import hashlib
 import json
 import logging
+import re
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
 from marginal_abuse.errors import UserError
+from marginal_abuse.text import mend_surrogates
 
 logger = logging.getLogger(__name__)
 
 CUDA_MULTIPLE = 16  # CUDA plans its attention once for each length, so batches get few lengths
 _CHUNK = 4096  # texts at a time: the library's result objects are large
 _NOTABLE_SHARE = 0.05
+_PIECE = 2**15  # characters: a tokenizer takes about a hundred times its input's size in memory
+_TEXTS_AT_ONCE = 64
+_LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
 _SENTENCES = (
     "The moderators removed the comment, and nobody was surprised.",
     "@sam you're WRONG!!! see https://example.org/a?b=12 #politics 🙄",
@@ -49,18 +58,18 @@ class Tokens:
     @classmethod
     def from_rows(
         cls,
-        rows: Sequence[Sequence[int]],
+        rows: Sequence[Sequence[int] | NDArray[np.int32]],
         truncated: Sequence[bool],
         starts: Sequence[int] = (),
         context_cut: Sequence[bool] = (),
     ) -> "Tokens":
         offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
-        ids = np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1])
+        ids = np.concatenate([[], *rows], dtype=np.int32, casting="unsafe")
         cut, shortened = np.array(truncated, dtype=bool), np.array(context_cut, dtype=bool)
         return cls(ids, offsets, cut, np.array(starts, dtype=np.int64), shortened)
 
     def segments(self, rows: NDArray[np.integer], length: int) -> NDArray[np.int64] | None:
-        """Token types for padded rows: 0 on the context, 1 from the text on. None if no context."""
+        """Return padded rows' token types, if there is context: 0 on it, 1 from the text on."""
         if not len(self.starts):
             return None
         return (np.arange(length) >= self.starts[rows, None]).astype(np.int64)
@@ -72,7 +81,7 @@ class Tokens:
     def pad(
         self, rows: NDArray[np.integer], pad_id: int, multiple: int = 1, max_length: int = 2**62
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Some rows' ids and their attention mask, padded to the longest row.
+        """Return some rows' ids and their attention mask, padded to the longest row.
 
         That length is rounded up to a `multiple`, but not past `max_length`.
         """
@@ -84,7 +93,7 @@ class Tokens:
         return ids, mask.astype(np.int64)
 
     def inputs(self, rows: NDArray[np.integer], *padding: int) -> list[NDArray[np.int64]]:
-        """What an encoder takes: the arrays of `pad`, and the `segments` if there is context."""
+        """Return what an encoder takes: the arrays of `pad`, and any `segments`."""
         ids, mask = self.pad(rows, *padding)
         segments = self.segments(rows, ids.shape[1])
         return [ids, mask] if segments is None else [ids, mask, segments]
@@ -110,7 +119,7 @@ class Tokenizer:
 
     @classmethod
     def from_transformers(cls, source: Any) -> "Tokenizer":
-        """Take over a Hugging Face tokenizer, and check that the copy gives the same tokens."""
+        """Return a copy of a Hugging Face tokenizer, once it is known to give the same tokens."""
         with tempfile.TemporaryDirectory() as folder:
             source.save_pretrained(folder)
             paths = sorted(path for path in Path(folder).iterdir() if path.is_file())
@@ -145,17 +154,17 @@ class Tokenizer:
         return model["unk_id"] if "unk_id" in model else model["vocab"].get(model.get("unk_token"))
 
     def split(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids in full, without special tokens. A `[SEP]` in a text stays text."""
+        """Return each text's ids in full, with no special tokens. A `[SEP]` in it stays text."""
         return self._split(list(texts))
 
     def wrap(self, ids: Sequence[int]) -> list[int]:
-        """Add the special tokens. The result is never empty."""
+        """Return the ids between the special tokens. The result is never empty."""
         return [*self.prefix, *ids, *self.suffix] or [self.pad_id]
 
     def pair(
         self, context: Sequence[int], ids: Sequence[int], max_length: int
     ) -> tuple[list[int], int]:
-        """A row of a context and a text that fits the `room`, and where the text starts in it.
+        """Return a row of a context and a text that fits the `room`, and where the text starts.
 
         The context gives way, and loses its beginning: what came last is nearest to the text.
         """
@@ -165,35 +174,30 @@ class Tokenizer:
         return row, min(len(self.prefix) + len(before), len(row) - 1)
 
     def room(self, max_length: int, paired: bool = False) -> int:
-        """How many of a text's own tokens fit in a row."""
-        return max_length - len(self.prefix) - len(self.suffix) - paired * len(self.separator)
+        """Return how many of a text's own tokens fit in a row."""
+        separator = len(self.separator) if paired else 0
+        return max_length - len(self.prefix) - len(self.suffix) - separator
 
     def encode(
         self, texts: Sequence[str], max_length: int, contexts: Sequence[str] | None = None
     ) -> Tokens:
-        """One row a text, after its context if there are any. Longer texts lose their end."""
+        """Return one row a text, after any context. Longer texts lose their end."""
         if (room := self.room(max_length, contexts is not None)) < 1:
             raise UserError(f"A max_length of {max_length} tokens leaves no room for the text.")
-        chunks = []
-        for start in range(0, max(len(texts), 1), _CHUNK):
-            rows = self.split(texts[start : start + _CHUNK])
-            cut, rows = [len(row) > room for row in rows], [row[:room] for row in rows]
-            if contexts is None:
-                chunks.append(Tokens.from_rows([*map(self.wrap, rows)], cut))
-                continue
-            both = list(zip(self.split(contexts[start : start + _CHUNK]), rows, strict=True))
-            pairs = [self.pair(context, row, max_length) for context, row in both]
-            shortened = [len(context) + len(row) > room for context, row in both]
-            chunks.append(
-                Tokens.from_rows([p[0] for p in pairs], cut, [p[1] for p in pairs], shortened)
-            )
-        return Tokens(
-            np.concatenate([chunk.ids for chunk in chunks]),
-            np.cumsum(np.concatenate([[0], *(chunk.lengths for chunk in chunks)])),
-            np.concatenate([chunk.truncated for chunk in chunks]),
-            np.concatenate([chunk.starts for chunk in chunks]),
-            np.concatenate([chunk.context_cut for chunk in chunks]),
-        )
+        rows, cut, starts, context_cut = [], [], [], []
+        for at in range(0, len(texts), _CHUNK):
+            befores = [] if contexts is None else self.split(contexts[at : at + _CHUNK])
+            for position, ids in enumerate(self.split(texts[at : at + _CHUNK])):
+                cut.append(len(ids) > room)
+                kept = ids[:room]
+                if contexts is not None:
+                    row, start = self.pair(befores[position], kept, max_length)
+                    starts.append(start)
+                    context_cut.append(len(befores[position]) + len(kept) > room)
+                else:
+                    row = self.wrap(kept)
+                rows.append(np.array(row, dtype=np.int32))  # a list takes ten times the memory
+        return Tokens.from_rows(rows, cut, starts, context_cut)
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer's files into a folder."""
@@ -219,7 +223,7 @@ class Tokenizer:
         ]
 
     def _python_tokenizer(self) -> Any:
-        """Rebuild one of the few tokenizers, such as BERTweet's, that are written in Python."""
+        """Return one of the few tokenizers, such as BERTweet's, that are written in Python."""
         from transformers import AutoTokenizer
 
         with tempfile.TemporaryDirectory() as folder:
@@ -227,6 +231,97 @@ class Tokenizer:
             return AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, split_special_tokens=True, model_max_length=10**30
             )
+
+
+class Window(NamedTuple):
+    """One row for the encoder.
+
+    Attributes:
+        owner: The position of its text.
+        ids: The row's tokens.
+        start: Where the text begins in the row, if it follows a context.
+        truncated: Whether part of the text goes unread.
+        context_truncated: Whether the row lacks part of the context.
+    """
+
+    owner: int
+    ids: list[int]
+    start: int
+    truncated: bool
+    context_truncated: bool
+
+
+def read_windows(
+    tokenizer: Tokenizer,
+    texts: Sequence[str],
+    contexts: Sequence[str] | None,
+    max_length: int,
+    truncate: bool,
+) -> Iterator[Window]:
+    """Yield every text's windows, made as they are read. The first is the row that training reads.
+
+    In that row a long text leaves no room for its context. So the windows that follow go over the
+    whole text again, and give the end of the context up to a quarter of their room.
+    """
+    room = tokenizer.room(max_length, contexts is not None)
+    befores = repeat(iter(()), len(texts)) if contexts is None else _token_runs(tokenizer, contexts)
+    for owner, (runs, before) in enumerate(
+        zip(_token_runs(tokenizer, texts), befores, strict=True)
+    ):
+        context = [*deque(chain.from_iterable(before), maxlen=room + 1)]
+        opening: list[int] = []
+        while len(opening) <= room and (run := next(runs, None)) is not None:
+            opening += run
+        rows: Iterable[list[int]] = [opening[:room]]
+        if (long := len(opening) > room) and not truncate:
+            kept = min(len(context), room // 4)
+            later = slide(chain([opening], runs), room - kept)
+            rows = chain(rows, later if kept else islice(later, 1, None))
+        for row in rows:
+            ids, start = (
+                (tokenizer.wrap(row), 0)
+                if contexts is None
+                else tokenizer.pair(context, row, max_length)
+            )
+            yield Window(owner, ids, start, long and truncate, len(context) + len(row) > room)
+
+
+def _token_runs(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[Iterator[list[int]]]:
+    """Yield each text's tokens, in one run or more. A huge text is tokenised as it is read."""
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        pieces = [_pieces(text) for text in texts[start : start + _TEXTS_AT_ONCE]]
+        firsts = tokenizer.split([next(text) for text in pieces])
+        for first, rest in zip(firsts, pieces, strict=True):
+            yield chain([first], (tokenizer.split([piece])[0] for piece in rest))
+
+
+def slide(runs: Iterable[list[int]], room: int) -> Iterator[list[int]]:
+    """Yield windows over runs of tokens end to end. Each shares a quarter or more with the next.
+
+    The last is moved back so that it is full: a few closing tokens would be judged out of context.
+    """
+    stride = room - room // 4
+    held: list[int] = []
+    start = 0
+    for run in runs:
+        held += run
+        while start + room < len(held):
+            yield held[start : start + room]
+            start += stride
+        done = max(len(held) - room, 0)
+        held, start = held[done:], start - done
+    yield held
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Yield one piece or more. A cut falls before a space if it can, which splits no token."""
+    start = 0
+    while len(text) - start > _PIECE:
+        words = _LAST_WORD_END.match(text, start, start + _PIECE)
+        end = words.end() if words else start + _PIECE
+        yield mend_surrogates(text[start:end])
+        start = end
+    yield mend_surrogates(text[start:])
 
 
 def warn_of_unreadable_texts(tokenizer: Tokenizer, tokens: Tokens, split: str) -> None:
@@ -258,7 +353,7 @@ def warn_of_unreadable_texts(tokenizer: Tokenizer, tokens: Tokens, split: str) -
 
 
 def _restore_merges(source: Any) -> str:
-    """The merges of BERTweet's kind of tokenizer, as the text of a file that it can read.
+    """Return the merges of BERTweet's kind of tokenizer, as the text of a file that it can read.
 
     It drops each line's last field as a count, but saves no counts. Read back, it splits every
     word into letters. `source` is mended too, in case it came from such a file.

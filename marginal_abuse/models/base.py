@@ -1,39 +1,53 @@
-"""What all methods share: the encoder, optimiser, schedule, evaluation and checkpoint."""
+"""`Classifier`, the LightningModule that every method subclasses.
 
+It builds the layers, runs them, optimises them, scores a split, and saves and loads itself.
+"""
+
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from lightning import LightningModule
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from marginal_abuse import __version__
-from marginal_abuse.encoding.encoder import Encoder, Readout
+from marginal_abuse.encoding import Readout
+from marginal_abuse.encoding.encoder import Encoder, length_limit
+from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.models.batch import Batch
+from marginal_abuse.models.batch import Batch, Collector, Outputs, check_scores, ranking_metrics
 from marginal_abuse.models.checkpoint import (
     FORMAT_VERSION,
     KEY,
+    Crowd,
+    TrainingSpec,
+    migrated,
     plain_values,
     read_checkpoint,
     revive,
 )
-from marginal_abuse.models.network import Network
-from marginal_abuse.models.optimising import Groups, adamw, rate_for_width
-from marginal_abuse.models.outputs import Collector, Outputs, check_scores, ranking_metrics
-from marginal_abuse.models.spec import Crowd, TrainingSpec
+from marginal_abuse.models.links import CutPoints
 from marginal_abuse.plugins import class_path, import_stored_class
 from marginal_abuse.tasks import Binary, Task, dotted
 from marginal_abuse.tasks.pooling import Pooling
+
+Line = tuple[NDArray[np.float64], NDArray[np.float64]]
+"""A linear head: its weights [logits, width], and its biases."""
+Groups = list[tuple[list[nn.Parameter], float]]
+"""Parameters, with their peak learning rate."""
 
 DEFAULT_ENCODER = "FacebookAI/roberta-base"
 _CUT_RATE = 1e-2  # cut-points are few, and have far to move
 
 
-class Classifier(Network, ABC):
+class Classifier(LightningModule, ABC):
     """A text encoder with a head. A method supplies `make_head`, `loss` and perhaps `pool`.
 
     A method sees one question. For each further question the model holds another instance of the
@@ -41,6 +55,10 @@ class Classifier(Network, ABC):
     """
 
     any_question: ClassVar[bool] = False
+    spec: TrainingSpec
+    encoder: Encoder
+    head: nn.Module
+    is_warm = False  # whether the head was carried over from an earlier model
 
     def __init__(
         self,
@@ -103,6 +121,12 @@ class Classifier(Network, ABC):
         self._collector = Collector()
         self.trainer_is_fitting = False
 
+    # What a method supplies
+
+    def make_head(self, width: int) -> nn.Module:
+        """Return a module from features [items, width] to [items, heads × `task.n_scores`]."""
+        return self.alike_heads(width, 1)
+
     def check_questions(self, tasks: dict[str, Task]) -> None:
         """Refuse questions that this method cannot learn."""
         if not self.any_question and (other := [t for t in tasks.values() if t != Binary()]):
@@ -117,28 +141,150 @@ class Classifier(Network, ABC):
 
     @abstractmethod
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """The batch's loss, from `batch.mean_over_items` or `batch.mean_over_votes`."""
+        """Return the batch's loss, from `batch.mean_over_items` or `batch.mean_over_votes`."""
 
     def pool(self) -> Pooling:
-        """The rule that makes one score from the heads' logits."""
+        """Return the rule that makes one score from the heads' logits."""
         return Pooling(task=self.task)
 
     def describe(self, logits: NDArray[np.float32], batch: Batch) -> Outputs:
-        """A batch's columns in the predictions."""
+        """Return a batch's columns in the predictions."""
         return {"score": self.pool()(logits)}
 
     @torch.inference_mode()
-    def scores_from(self, features: NDArray[np.float32]) -> list[NDArray[np.float64]]:
+    def scores_from(self, features: NDArray[np.float32]) -> list[NDArray[np.float64]]:  # SHIM
         """Each question's scores for texts that the encoder has read already."""
         logits = self.head_logits(torch.from_numpy(features).to(self.device)).cpu()
         each = zip(self.members, self.split_logits(logits), strict=True)
         return [member.pool()(own.numpy()) for member, own in each]
 
     def head_groups(self) -> Groups:
-        """This question's own parameters, with their learning rates."""
+        """Return this question's own parameters, with their learning rates."""
         elsewhere = ("encoder.", "others.", "cuts.")
         own = [p for name, p in self.named_parameters() if not name.startswith(elsewhere)]
         return [(own, self.hparams["head_learning_rate"])]
+
+    # The layers
+
+    @property
+    def is_built(self) -> bool:
+        return hasattr(self, "spec")
+
+    @property
+    def readout(self) -> Readout:
+        """The readout in use. A frozen model also reads the middle layer, in place of the mean."""
+        both = self.hparams["frozen"] and self.hparams["readout"] == "mean"
+        return "middle_and_last" if both else self.hparams["readout"]
+
+    @property
+    def crowd(self) -> Crowd:
+        return self.spec.crowds[self.question]
+
+    @property
+    def task(self) -> Task:
+        return self.crowd.task
+
+    @property
+    def members(self) -> list[Self]:
+        """The instance that answers each question. The first is this one."""
+        return [self, *self.others]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.spec.tokenizer
+
+    @property
+    def max_length(self) -> int:
+        return self.spec.max_length
+
+    def build(
+        self, spec: TrainingSpec, encoder: Encoder, starts: Mapping[str, Line] | None = None
+    ) -> None:
+        """Put a new head for each question on an encoder. It starts as in `starts`, if there."""
+        self.encoder = encoder
+        members = [self, *(type(self)(**self.hparams) for _ in range(len(spec.crowds) - 1))]
+        for member, question in zip(members, spec.crowds, strict=True):
+            member.build_head(spec, question, encoder.width, (starts or {}).get(question))
+        self.others = nn.ModuleList(members[1:])
+
+    def build_head(
+        self, spec: TrainingSpec, question: str, width: int, start: Line | None = None
+    ) -> None:
+        """Make this instance the one that answers a question."""
+        self.spec, self.question, self.width, self._start = spec, question, width, start
+        self.scaler: Any = Scaler(width) if self.hparams["frozen"] else nn.Identity()
+        self.head = self.make_head(width)
+        with torch.random.fork_rng([]):
+            self.n_heads = self.head(torch.zeros(2, width)).shape[1] // self.task.n_scores
+        cut = self.task.n_logits > self.task.n_scores
+        self.cuts: Any = CutPoints(self._usual_logits(), self.n_heads) if cut else nn.Identity()
+
+    def follow(self, spec: TrainingSpec) -> None:
+        """Keep the network, under a spec with the same questions and as many raters."""
+        for member in self.members:
+            member.spec = spec
+
+    def alike_heads(self, width: int, n_heads: int) -> nn.Linear:
+        """Return heads that start equal, so that raters' names and order change nothing."""
+        size = self.task.n_scores
+        start = torch.randn(size, width) * 0.02
+        if self._start is not None:
+            start = torch.from_numpy(self._start[0][:size]).float()
+        with torch.random.fork_rng([]):
+            heads = nn.Linear(width, n_heads * size)
+        with torch.no_grad():
+            heads.weight.copy_(start.repeat(n_heads, 1))
+            heads.bias.copy_(self._usual_logits()[:size].repeat(n_heads))
+        return heads
+
+    def _usual_logits(self) -> Tensor:
+        """Return the logits of an average text, with which a new head starts."""
+        if self._start is not None:
+            return torch.from_numpy(self._start[1]).float()
+        shares = np.maximum(self.crowd.shares, 1e-3)
+        return torch.from_numpy(self.task.logits(shares / shares.sum())).float()
+
+    def whole_head(self) -> nn.Module:
+        """Return the module from the encoder's features to this question's logits."""
+        return nn.Sequential(self.scaler, self.head, self.cuts)
+
+    @torch.no_grad()
+    def linear_head(self, width: int) -> Line:
+        """Return `whole_head` as one layer, found from unit vectors. Exact if that is linear."""
+        head = deepcopy(self.whole_head()).double().eval()
+        bias = head(torch.zeros(1, width, dtype=torch.float64))[0]
+        return (head(torch.eye(width, dtype=torch.float64)) - bias).T.numpy(), bias.numpy()
+
+    def length_for(self, encoder: Encoder) -> int:
+        """Return the setting `max_length`, or the encoder's own limit if that is lower."""
+        wanted = self.hparams["max_length"]
+        return min(wanted, length_limit(encoder) or wanted)
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> Tensor:
+        """Return every question's logits, side by side."""
+        return self.head_logits(self.encoder(input_ids, attention_mask, token_type_ids))
+
+    def head_logits(self, features: Tensor) -> Tensor:
+        """Return `forward`'s logits from the encoder's features."""
+        device = "cpu" if features.is_meta else features.device.type  # `meta` has no autocast
+        with torch.autocast(device, enabled=False):  # half-precision logits tie
+            features = features.to(self.dtype)
+            return torch.cat([member.whole_head()(features) for member in self.members], dim=1)
+
+    def split_logits(self, logits: Tensor) -> list[Tensor]:
+        """Return each question's part of `forward`'s logits."""
+        return list(logits.split([m.n_heads * m.task.n_logits for m in self.members], dim=1))
+
+    def all_logits(self, batch: Batch) -> list[Tensor]:
+        """Return each question's logits, from cached features if the batch has them."""
+        if batch.features is not None:
+            return self.split_logits(self.head_logits(batch.features))
+        segments = [] if batch.token_type_ids is None else [batch.token_type_ids]
+        return self.split_logits(self(batch.input_ids, batch.attention_mask, *segments))
+
+    # Training
 
     def setup(self, stage: str) -> None:
         self._note_stage(stage)
@@ -162,11 +308,30 @@ class Classifier(Network, ABC):
             member.trainer_is_fitting = stage == "fit"
 
     def configure_optimizers(self) -> Any:
-        rate = self.hparams["learning_rate"] or rate_for_width(self.encoder.width)
-        groups = [(list(self.encoder.parameters()), rate)]
+        """Return AdamW, with rates that rise and then fall to zero. Only matrices decay."""
+        usual_rate = min(1e-3, 1e-4 * (384 / self.width) ** 1.5)  # wide encoders need small steps
+        rated = [(list(self.encoder.parameters()), self.hparams["learning_rate"] or usual_rate)]
         for member in self.members:
-            groups += [*member.head_groups(), (list(member.cuts.parameters()), _CUT_RATE)]
-        return adamw(groups, self.hparams["weight_decay"], self.hparams["warmup"], self.trainer)
+            rated += [*member.head_groups(), (list(member.cuts.parameters()), _CUT_RATE)]
+        groups: list[dict[str, Any]] = [
+            {"params": chosen, "lr": rate, "weight_decay": decay}
+            for parameters, rate in rated
+            for matrix, decay in ((True, self.hparams["weight_decay"]), (False, 0.0))
+            if (chosen := [p for p in parameters if p.requires_grad and (p.ndim > 1) == matrix])
+        ]
+        # With float16 the fused optimiser unscales gradients itself, too late for clipping.
+        device = groups[0]["params"][0].device.type
+        fused = device in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
+        optimizer = torch.optim.AdamW(groups, fused=fused or None)  # False turns `foreach` off too
+        total = self.trainer.estimated_stepping_batches
+        if not 0 <= total < math.inf:
+            raise UserError("The schedule needs an end: set --trainer.max_epochs or max_steps.")
+        rising = round(self.hparams["warmup"] * total)
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer,
+            lambda step: min((step + 1) / (rising + 1), (total - step) / max(total - rising, 1)),
+        )
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     def configure_gradient_clipping(
         self,
@@ -185,6 +350,8 @@ class Classifier(Network, ABC):
         each = zip(self.members, self.all_logits(batch), batch.questions, strict=True)
         return torch.stack([member.loss(logits, own) for member, logits, own in each]).mean()
 
+    # Scoring a split
+
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self.predict_step(batch, batch_idx)
 
@@ -192,7 +359,7 @@ class Classifier(Network, ABC):
         self.predict_step(batch, batch_idx)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Outputs:
-        """Batches are sorted by length; `outputs` will hold the whole split in its own order."""
+        """Return a batch's columns. At the end, `outputs` holds the whole split, in its order."""
         found: Outputs = {"row": batch.row.cpu().numpy()}
         each = zip(self.members, self.all_logits(batch), batch.questions, strict=True)
         for member, logits, own in each:
@@ -218,6 +385,8 @@ class Classifier(Network, ABC):
             for name, value in ranking_metrics([(m.task, m.outputs) for m in self.members]).items():
                 self.log(f"{split}_{name}", value, prog_bar=name == "pr_auc")
 
+    # Checkpoints
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["hyper_parameters"] = plain_values(self.hparams)
         score = self.trainer.callback_metrics.get("val_pr_auc")
@@ -233,6 +402,7 @@ class Classifier(Network, ABC):
         self.spec.write(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[KEY] = migrated(checkpoint[KEY])  # a user's Trainer reads the file by itself
         if self.trainer_is_fitting:  # it is set up already, and only its weights are replaced
             stored = TrainingSpec.read(checkpoint, self.max_length)
             self.follow(replace(self.spec, crowds=stored.crowds, tokenizer=stored.tokenizer))
@@ -251,7 +421,7 @@ class Classifier(Network, ABC):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | Path, **settings: Any) -> Self:  # type: ignore[override]
-        """The model in a checkpoint file. `settings` override the stored ones."""
+        """Return the model in a checkpoint file. `settings` override the stored ones."""
         device = settings.pop("map_location", None) or "cpu"
         for name in ("strict", "weights_only"):  # Lightning's arguments; both always hold here
             settings.pop(name, None)
@@ -263,3 +433,75 @@ class Classifier(Network, ABC):
         method = import_stored_class(checkpoint[KEY]["class_path"], cls)
         model = method(**{**revive(checkpoint["hyper_parameters"]), **settings})
         return model.restore(checkpoint)
+
+
+class Scaler(nn.Module):
+    """Standardises a frozen encoder's features, so that one penalty suits them all."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("scale", torch.ones(width))
+
+    def fit(self, features: Tensor) -> None:
+        deviation, self.mean = torch.std_mean(features, dim=0, correction=0)
+        # Some encoders have features that never vary. Scaled up, they would be rounding noise.
+        self.scale = torch.where(deviation > 1e-2 * deviation.median(), 1 / deviation, 0)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) * self.scale
+
+
+def mean_head(heads: Line, pooling: Pooling) -> Line:
+    """Return the one head whose logits are the average of all the heads' logits."""
+    shares = pooling.weights if pooling.kind in ("mean", "vote") else None
+    weight, bias = (
+        np.average(part.reshape(-1, pooling.task.n_logits, *part.shape[1:]), 0, shares)
+        for part in heads
+    )
+    return weight, bias
+
+
+def transfer_head(old: Classifier, new: Classifier) -> bool:
+    """Give `new` the head of `old`, if they are of one method and shape. Return whether they are.
+
+    A known rater keeps their terms, and a new one gets the mean of the earlier raters' terms.
+    """
+    if type(old) is not type(new):
+        return False
+    given, wanted, wider = _head_state(old), _head_state(new), _with_one_more_rater(new)
+    place = {rater: row for row, rater in enumerate(old.crowd.raters)}
+    rows = torch.tensor([place.get(rater, len(place)) for rater in new.crowd.raters])
+    shares = torch.tensor(old.crowd.n_votes) / sum(old.crowd.n_votes)
+    carried = {}
+    for name in wanted.keys() & given.keys():
+        value = given[name]
+        for axis in np.flatnonzero(np.not_equal(wanted[name].shape, wider[name].shape)).tolist():
+            by_rater = value.movedim(axis, 0).unflatten(0, (len(place), -1))
+            mean = torch.tensordot(shares, by_rater, dims=1)
+            value = torch.cat([by_rater, mean[None]])[rows].flatten(0, 1).movedim(0, axis)
+        carried[name] = value
+    if given.keys() != wanted.keys() or any(carried[n].shape != v.shape for n, v in wanted.items()):
+        return False
+    new.load_state_dict(carried, strict=False)
+    new.is_warm = True
+    return True
+
+
+def _head_state(member: Classifier) -> dict[str, Tensor]:
+    state = member.state_dict().items()
+    return {name: value for name, value in state if not name.startswith(("encoder.", "others."))}
+
+
+def _with_one_more_rater(member: Classifier) -> dict[str, Tensor]:
+    """Return the state of a head for one more rater. Its longer axes run over the raters."""
+    crowd = member.crowd
+    crowd = replace(crowd, raters=[*crowd.raters, ""], n_votes=[*crowd.n_votes, 1])
+    with torch.random.fork_rng([]):
+        wider = type(member)(**member.hparams)
+        spec = replace(member.spec, crowds={member.question: crowd})
+        wider.build_head(spec, member.question, member.width)
+    return _head_state(wider)

@@ -14,7 +14,7 @@ class Baseline(Classifier):
     any_question = True
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """KL(target ‖ score). On hard targets the entropy is zero, which leaves cross-entropy."""
+        """Return KL(target ‖ score), which on hard targets is the cross-entropy."""
         target = batch.target
         if target.ndim == 1:
             target = torch.stack([1 - target, target], dim=1)

@@ -1,9 +1,18 @@
-"""What the data module hands to a model."""
+"""What a model takes in, a `Batch`, and what it gives back for a whole split, its `Outputs`."""
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, distributed
+
+from marginal_abuse.errors import Diverged
+from marginal_abuse.stats.metrics import mean_aucs
+from marginal_abuse.tasks import Task
+
+Outputs = dict[str, NDArray[Any]]
+"""Arrays by name. Those named `vote_*` have one entry a vote; the rest, one an item."""
 
 
 class Batch(NamedTuple):
@@ -53,14 +62,16 @@ class Batch(NamedTuple):
 
     @property
     def questions(self) -> list["Batch"]:
+        """A batch for each question. The first is this one."""
         return [self, *self.others]
 
     def on(self, device: torch.device) -> "Batch":
+        """Return a copy on a device."""
         moved = Batch._make(v.to(device) if isinstance(v, Tensor) else v for v in self)
         return moved._replace(others=tuple(other.on(device) for other in self.others))
 
     def mean_over_items(self, losses: Tensor) -> Tensor:
-        """Average one loss an item.
+        """Return the average of one loss an item.
 
         Both averages divide by a constant. So every item or vote counts the same, however a
         step is spread over ranks and accumulated batches.
@@ -68,5 +79,58 @@ class Batch(NamedTuple):
         return (losses * self.item_weight).sum()
 
     def mean_over_votes(self, losses: Tensor) -> Tensor:
-        """Average one loss a vote."""
+        """Return the average of one loss a vote."""
         return losses.sum() * self.vote_weight
+
+
+class Collector:
+    """Gathers the batches' outputs from every rank, in the split's own order."""
+
+    def __init__(self) -> None:
+        self._parts: list[Outputs] = []
+
+    def add(self, batch: Batch, outputs: Outputs) -> None:
+        rows = batch.row.cpu().numpy()
+        labels = {
+            "majority": batch.majority.long().cpu().numpy(),
+            "answered": (batch.item_weight > 0).cpu().numpy(),
+        }
+        vote_rows = rows[batch.vote_item.cpu().numpy()]
+        self._parts.append({**outputs, **labels, "row": rows, "vote_row": vote_rows})
+
+    def gather(self) -> Outputs:
+        """Return all that was added since the last call, without fillers. Every rank must call this."""
+        parts, self._parts = self._parts, []
+        if distributed.is_available() and distributed.is_initialized():
+            ranks: list[list[Outputs]] = [[] for _ in range(distributed.get_world_size())]
+            distributed.all_gather_object(ranks, parts)
+            parts = [part for rank in ranks for part in rank]
+        joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        items = np.argsort(joined["row"], kind="stable")[np.sum(joined["row"] == -1) :]
+        votes = np.argsort(joined["vote_row"], kind="stable")
+        return {
+            name: array[votes if name.startswith("vote_") else items]
+            for name, array in joined.items()
+        }
+
+
+def check_scores(outputs: Outputs) -> None:
+    """Refuse scores that would give plausible but meaningless metrics."""
+    scores = outputs["score"].astype(np.float64)
+    if bad := int(np.sum(~((scores >= 0) & (scores <= 1)).reshape(len(scores), -1).all(1))):
+        raise Diverged(
+            f"Training diverged: {bad:,} of {len(scores):,} scores are non-finite or outside 0 to "
+            "1. Lower --model.learning_rate, or use --trainer.precision 32-true."
+        )
+
+
+def ranking_metrics(questions: list[tuple[Task, Outputs]]) -> dict[str, float]:
+    """Return the mean ROC AUC and PR AUC, as `compute_metrics` does, if they are defined."""
+    labelled_scores = []
+    for task, outputs in questions:
+        kept = outputs["answered"]
+        classes, probabilities = outputs["majority"][kept], task.expand(outputs["score"][kept])
+        labelled_scores.append(
+            [(d.labels(classes), d.scores(probabilities)) for d in task.decisions]
+        )
+    return {name: value for name, value in mean_aucs(labelled_scores).items() if value is not None}

@@ -1,10 +1,14 @@
-"""The checkpoint format: tensors and plain values only, so that it loads weights-only."""
+"""What a checkpoint holds beside the weights, and how it is read.
+
+It holds tensors and plain values only, so that loading one runs no code from it.
+"""
 
 import inspect
 import os
 import pickle
 import zipfile
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -13,11 +17,13 @@ import numpy as np
 import torch
 
 from marginal_abuse.aggregation import Aggregator
-from marginal_abuse.encoding.encoder import weights_hash as weights_hash
+from marginal_abuse.data import Annotations
+from marginal_abuse.encoding.encoder import weights_hash  # SHIM  # noqa: F401
+from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, check_version, listed
 from marginal_abuse.plugins import class_path, import_stored_class
 from marginal_abuse.runs import BEST
-from marginal_abuse.tasks import Binary
+from marginal_abuse.tasks import Binary, Task
 
 FORMAT_VERSION = 2
 KEY, DATA_SETTINGS = "marginal_abuse", "datamodule_hyper_parameters"
@@ -25,8 +31,85 @@ _OURS = ("class_path", "encoder_config", "tokenizer", "crowds", "context", "prec
 _SETTINGS = ("hyper_parameters", DATA_SETTINGS)
 
 
+@dataclass(frozen=True)
+class Crowd:
+    """One question's training raters, in the order of a model's heads, and how they answered.
+
+    Attributes:
+        raters: Their ids.
+        n_votes: How many training votes each gave.
+        shares: The share of the training votes that each class has.
+        task: The kind of question, and its classes.
+    """
+
+    raters: list[str]
+    n_votes: list[int]
+    shares: list[float]
+    task: Task
+
+    @classmethod
+    def of(cls, votes: Annotations) -> "Crowd":
+        shares = np.bincount(votes.label_index, minlength=votes.n_classes) / votes.n_votes
+        sizes = votes.votes_per_rater().tolist()
+        return cls(list(votes.raters), sizes, shares.tolist(), Task.of(votes))
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSpec:
+    """What a model and a data module must agree on. Both receive it, and checkpoints store it.
+
+    Attributes:
+        crowds: Each question's task and raters, by its name.
+        tokenizer: Texts to token ids.
+        max_length: The most tokens of a text that the encoder is given.
+        seed: Decides the subsample, the order of the batches and dropout.
+        data_settings: The data module's arguments, as plain values.
+        data_record: The data's fingerprint and sizes, how its labels were read, and its `History`.
+        context: The columns that the encoder reads before the text.
+    """
+
+    crowds: dict[str, Crowd]
+    tokenizer: Tokenizer
+    max_length: int
+    seed: int
+    data_settings: dict[str, Any]
+    data_record: dict[str, Any]
+    context: tuple[str, ...] = ()
+
+    @property
+    def tasks(self) -> dict[str, Task]:
+        return {name: crowd.task for name, crowd in self.crowds.items()}
+
+    @classmethod
+    def read(cls, checkpoint: dict[str, Any], max_length: int) -> "TrainingSpec":
+        """Return the spec in a checkpoint, for a model that reads `max_length` tokens."""
+        stored = checkpoint[KEY]
+        return cls(
+            {
+                name: Crowd(**crowd | {"task": Task.from_state(crowd["task"])})
+                for name, crowd in stored["crowds"].items()
+            },
+            Tokenizer(**stored["tokenizer"]),
+            max_length,
+            stored.get("plan", {}).get("seed_everything", 0),
+            checkpoint[DATA_SETTINGS],
+            stored["data"],
+            tuple(stored["context"]),
+        )
+
+    def write(self, checkpoint: dict[str, Any]) -> None:
+        """Add the spec to a checkpoint that is being saved."""
+        checkpoint[DATA_SETTINGS] = self.data_settings
+        checkpoint[KEY] |= {
+            "crowds": {n: asdict(c) | {"task": c.task.state()} for n, c in self.crowds.items()},
+            "tokenizer": asdict(self.tokenizer),
+            "data": self.data_record,
+            "context": list(self.context),
+        }
+
+
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """Load a checkpoint without running any code from it."""
+    """Return a checkpoint's content in today's format, without running any code from it."""
     path = Path(path)
     if not path.is_file():
         raise UserError(f"There is no checkpoint file {path}. `fit` writes RUN/{BEST}.")
@@ -55,27 +138,29 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
 
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
-    """Our part of a checkpoint, in the newest format."""
+    """Return our part of a checkpoint in today's format."""
     for version in range(stored["format_version"], FORMAT_VERSION):
         stored = _MIGRATIONS[version](stored) | {"format_version": version + 1}
     return stored
 
 
-def _one_question(stored: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 knew one yes/no question, and no context."""
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:  # MIGRATION
+    """Return our part of a checkpoint of version 2. Version 1 knew one yes/no question alone."""
     if "crowd" not in stored:
         return stored  # it is incomplete, which `read_checkpoint` reports
     crowd = dict(stored["crowd"])
     rate = crowd.pop("positive_rate")
     crowd |= {"shares": [1 - rate, rate], "task": Binary().state()}
+    if pooling := stored.get("pooling"):
+        stored = stored | {"pooling": pooling | {"task": Binary().state()}}
     return stored | {"crowds": {"": crowd}, "context": []}
 
 
-_MIGRATIONS = {1: _one_question}
+_MIGRATIONS = {1: _from_version_1}
 
 
 def plain_values(value: Any) -> Any:
-    """A setting as plain values. An aggregator becomes its class path and arguments."""
+    """Return a setting as plain values. An aggregator becomes its class path and arguments."""
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, np.generic | np.ndarray):
@@ -102,23 +187,19 @@ def plain_values(value: Any) -> Any:
 
 
 def revive(value: Any) -> Any:
-    """Undo `plain_values`, for a model's settings."""
+    """Return the settings that `plain_values` was given. Only aggregators are created."""
     if isinstance(value, dict):
         entries = {key: revive(entry) for key, entry in value.items()}
         if "class_path" in value:
-            return _stored_class(value["class_path"])(**entries["init_args"])
+            return import_stored_class(value["class_path"], Aggregator)(**entries["init_args"])
         return entries
     return value
 
 
-def _stored_class(path: str) -> Any:
-    """The only objects that stored settings may name are aggregators."""
-    return import_stored_class(path, Aggregator)
-
-
 def _check_classes(value: Any) -> None:
+    """Refuse stored settings that name any class but an aggregator."""
     if isinstance(value, dict) and "class_path" in value:
-        _stored_class(str(value["class_path"]))
+        import_stored_class(str(value["class_path"]), Aggregator)
     if isinstance(value, dict | list):
         for entry in value.values() if isinstance(value, dict) else value:
             _check_classes(entry)

@@ -8,7 +8,7 @@ from marginal_abuse.tasks import Classes, Task
 
 
 def log_probabilities(task: Task, logits: Tensor) -> Tensor:
-    """The logarithm of `task.link`: [..., classes] from [..., classes − 1]."""
+    """Return the logarithm of `task.link`: [..., classes] from [..., classes − 1]."""
     if isinstance(task, Classes):
         return pad(logits, (1, 0)).log_softmax(-1)
     # σ(a) − σ(b) = σ(a) · σ(−b) · (1 − exp(b − a)), which stays exact far out in the tails.
@@ -30,12 +30,12 @@ class CutPoints(nn.Module):
         self.stretches = nn.Parameter(torch.zeros(n_heads, len(start) - 1))
 
     def cuts(self) -> Tensor:
-        """As [heads, grades − 1], measured from each head's first."""
+        """Return the cut-points as [heads, grades − 1], measured from each head's first."""
         return pad((self.log_widths + self.stretches).exp().cumsum(1), (1, 0))
 
     def forward(self, scores: Tensor) -> Tensor:
         return (scores[:, :, None] - self.cuts()).flatten(1)
 
     def penalty(self) -> Tensor:
-        """A Gaussian prior, which keeps a rater with few votes close to the crowd."""
+        """Return the negative log prior, which keeps a rater with few votes close to the crowd."""
         return 2 * self.stretches.square().sum()

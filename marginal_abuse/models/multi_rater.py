@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.models.base import Classifier
-from marginal_abuse.models.batch import Batch
+from marginal_abuse.models.batch import Batch, Outputs
+from marginal_abuse.models.checkpoint import Crowd
 from marginal_abuse.models.links import CutPoints, log_probabilities
-from marginal_abuse.models.outputs import Outputs
-from marginal_abuse.models.spec import Crowd
 from marginal_abuse.tasks import Task
 from marginal_abuse.tasks.pooling import Pooling
 
@@ -47,7 +46,7 @@ class MultiRater(Classifier):
         return batch.mean_over_votes(-chosen) + self._penalty() / sum(self.crowd.n_votes)
 
     def _penalty(self) -> Tensor | float:
-        """The negative log of the prior on the raters' own terms."""
+        """Return the negative log of the prior on the raters' own terms."""
         return self.cuts.penalty() if isinstance(self.cuts, CutPoints) else 0.0
 
     def pool(self) -> Pooling:
@@ -132,7 +131,7 @@ class LearnedPooling(MultiRater):
 
     @abstractmethod
     def learned_pooling(self) -> Pooling:
-        """The pooling as it stands."""
+        """Return the learned pooling, as it is now."""
 
     def pool(self) -> Pooling:
         return self.learned_pooling() if self.hparams["pooling"] == "learned" else super().pool()

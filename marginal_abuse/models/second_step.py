@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 from marginal_abuse.aggregation import Aggregator, DawidSkene, aggregate
 from marginal_abuse.aggregation.alarms import log_alarms
 from marginal_abuse.errors import Diverged, UserError
-from marginal_abuse.models.batch import Batch
+from marginal_abuse.models.batch import Batch, Collector
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.models.multi_rater import LearnedPooling, MultiLabel, MultiTask
-from marginal_abuse.models.outputs import Collector
 from marginal_abuse.plugins import class_path
 from marginal_abuse.runs import BEST
 from marginal_abuse.tasks.pooling import Pooling, head_votes
@@ -43,7 +42,7 @@ class SecondStep(LearnedPooling):
 
     @abstractmethod
     def fit_pooling(self, logits: NDArray[Any], majority: NDArray[Any]) -> Pooling:
-        """Fit on logits [items, heads] and the items' majority votes."""
+        """Return the pooling fitted on logits [items, heads] and the items' majority votes."""
 
     def load_first_step(self, fingerprint: str) -> None:
         """Take the first step's weights, and ask the next validation to fit the pooling."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from marginal_abuse.errors import UserError
+from marginal_abuse.models.base import Groups
 from marginal_abuse.models.multi_rater import MultiRater
 from marginal_abuse.tasks.pooling import Pooling
 
@@ -56,7 +57,7 @@ class SharedRater(MultiRater):
         weights = np.array(self.crowd.n_votes, dtype=np.float64)
         return Pooling(self.hparams["pooling"], weights, task=self.task)
 
-    def head_groups(self) -> list[tuple[list[nn.Parameter], float]]:
+    def head_groups(self) -> Groups:
         shared = [p for module in self.head.children() for p in module.parameters()]
         return [
             (shared, self.hparams["head_learning_rate"]),
@@ -65,6 +66,8 @@ class SharedRater(MultiRater):
 
 
 class SharedHead(nn.Module):
+    """Every rater's logit: `score` is z, `log_scale` log a, `shift` b, `tastes` u, `topics` v."""
+
     def __init__(self, score: nn.Linear, n_raters: int, rank: int) -> None:
         super().__init__()
         self.score = score
@@ -80,6 +83,7 @@ class SharedHead(nn.Module):
         return logits if self.topics is None else logits + self.topics(features) @ self.tastes
 
     def penalty(self) -> Tensor:
+        """Return the negative log of the Gaussian prior."""
         total = self.shift.square().sum() + 5 * self.log_scale.square().sum()
         if self.topics is None:
             return total

@@ -7,14 +7,14 @@ import onnx
 import torch
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
-from onnxscript import optimizer
+from onnxscript import ir, optimizer
 
 from marginal_abuse.encoding.encoder import Encoder
 from marginal_abuse.errors import UserError, silenced
 from marginal_abuse.serving.backends import INPUTS
-from marginal_abuse.serving.first_token import drop_unread_tokens
 
 _OPSET = 20
+_TOKEN_AXIS = 1  # of [texts, tokens, width]
 _CONTRIB = "com.microsoft"
 _LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, with a margin
 _WEIGHT_STEPS = 63  # with 8-bit weights, processors that lack VNNI overflow
@@ -27,23 +27,26 @@ _CONSTANTS: dict[str, NDArray[np.generic]] = {
 
 
 def write_graph(encoder: Encoder, path: Path, max_length: int, paired: bool = False) -> None:
-    """A graph from `input_ids` and `attention_mask` to `features`, for any batch and length.
+    """Write a graph from `input_ids` and `attention_mask` to `features`, for any batch and length.
 
     If texts are `paired` with a context, it takes `token_type_ids` too.
     """
     ids = torch.ones((2, min(8, max_length)), dtype=torch.long)
     mask = torch.ones_like(ids)
     mask[1, -1] = 0  # a model may skip a mask that hides nothing
-    segments = [(ids.cumsum(1) > 1).long()] * paired
+    inputs = (ids, mask, (ids.cumsum(1) > 1).long()) if paired else (ids, mask)
     free = torch.export.Dim.DYNAMIC
     try:
         with silenced("torch.onnx"), torch.no_grad():  # it warns of its own internals
             program = torch.onnx.export(
                 encoder,
-                (ids, mask, *segments),
-                input_names=INPUTS[: 2 + paired],
+                inputs,
+                input_names=INPUTS[: len(inputs)],
                 output_names=["features"],
-                dynamic_shapes=({0: "texts", 1: "tokens"}, *[{0: free, 1: free}] * (1 + paired)),
+                dynamic_shapes=(
+                    {0: "texts", 1: "tokens"},
+                    *({0: free, 1: free} for _ in inputs[1:]),
+                ),
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
@@ -56,14 +59,14 @@ def write_graph(encoder: Encoder, path: Path, max_length: int, paired: bool = Fa
         raise UserError(
             f"torch cannot convert this encoder to ONNX. Export with --no_onnx. ({reason})"
         ) from error
-    drop_unread_tokens(program.model.graph)
+    _drop_unread_tokens(program.model.graph)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.save(path)
 
 
 def write_int8_graph(source: Path, path: Path) -> None:
-    """Do each product with a weight matrix in integers.
+    """Write a copy of a graph that does each product with a weight matrix in integers.
 
     Each token gets its own scale. ONNX Runtime's `quantize_dynamic` takes one for the whole
     batch, which makes a text's score depend on the texts beside it.
@@ -100,6 +103,7 @@ def write_int8_graph(source: Path, path: Path) -> None:
 
 
 def _integer_product(inputs: str, weight: str, output: str) -> list[onnx.NodeProto]:
+    """Return the nodes that scale each token to 8 bits, multiply, and scale the product back."""
     sizes, peaks, ranges, scaled, integers, product = (f"{output}.int8.{n}" for n in range(6))
     operands = [integers, f"{weight}.int8", "int8.step", f"{weight}.scales", "int8.zero"]
     return [
@@ -111,3 +115,59 @@ def _integer_product(inputs: str, weight: str, output: str) -> list[onnx.NodePro
         helper.make_node("MatMulIntegerToFloat", operands, [product], domain=_CONTRIB),
         helper.make_node("Mul", [product, ranges], [output]),
     ]
+
+
+def _drop_unread_tokens(graph: ir.Graph) -> None:
+    """Spare a graph the work on tokens that it goes on to discard.
+
+    A classification head reads only the first token. After the last attention step, tokens no
+    longer affect each other, so the others can be dropped there. That saves 3/4 of a layer.
+    """
+    narrowed: dict[ir.Node, None] = {}  # the steps that need only compute the first token
+    for node in reversed(graph):
+        output = node.outputs[0]
+        if (
+            _treats_tokens_apart(node)
+            and not output.is_graph_output()
+            and all(user in narrowed or _reads_first_token(user) for user, _ in output.uses())
+        ):
+            narrowed[node] = None
+    for node in narrowed:
+        for position, value in enumerate(node.inputs):
+            if value and _rank(value) == 3 and value.producer() not in narrowed:
+                node.replace_input_with(position, _first_token(value, node, position, graph))
+    for node in narrowed:
+        node.outputs[0].shape = None  # the runtime works the new one out
+
+
+def _treats_tokens_apart(node: ir.Node) -> bool:
+    ranks = [_rank(value) for value in node.inputs if value]
+    if len(node.outputs) > 1 or 3 not in ranks:
+        return False
+    if node.op_type == "MatMul":
+        return ranks == [3, 2]
+    if node.op_type == "LayerNormalization":
+        return node.attributes.get_int("axis", -1) in (-1, 2)
+    return node.op_type in ("Add", "Mul", "Gelu", "Relu") and set(ranks) <= {0, 1, 3}
+
+
+def _reads_first_token(node: ir.Node) -> bool:
+    if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != _TOKEN_AXIS:
+        return False
+    index = node.inputs[1].const_value if node.inputs[1] else None
+    return index is not None and not index.numpy().any()
+
+
+def _first_token(value: ir.Value, user: ir.Node, position: int, graph: ir.Graph) -> ir.Value:
+    """Return the first token of a value, from a new node that goes before its `user`."""
+    name = f"{user.outputs[0].name}.first_token.{position}"
+    index = ir.Value(name=f"{name}.index", const_value=ir.tensor(np.zeros(1, dtype=np.int64)))
+    graph.register_initializer(index)
+    output = ir.Value(name=name)
+    gather = ir.node("Gather", [value, index], {"axis": _TOKEN_AXIS}, outputs=[output])
+    graph.insert_before(user, gather)
+    return output
+
+
+def _rank(value: ir.Value) -> int | None:
+    return None if value.shape is None else value.shape.rank()

@@ -20,9 +20,8 @@ from marginal_abuse.data.annotations import joined_context
 from marginal_abuse.data.columns import named_context
 from marginal_abuse.data.history import History
 from marginal_abuse.data.source import Source
-from marginal_abuse.encoding.batching import Batching, choose_device
-from marginal_abuse.encoding.tokenizer import Tokens
-from marginal_abuse.encoding.windows import Window, read_windows
+from marginal_abuse.encoding.features import Batching, choose_device
+from marginal_abuse.encoding.tokenizer import Tokens, Window, read_windows
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving.backends import choose_backend, load_backend, self_contained

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from marginal_abuse.encoding.dropout import QuickDropout
+from marginal_abuse.encoding.encoder import QuickDropout
 
 
 def test_it_drops_its_share_keeps_the_mean_and_follows_torchs_seed():

@@ -5,8 +5,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from marginal_abuse.encoding.encoder import Encoder
-from marginal_abuse.encoding.pretrained import length_limit, load_pretrained
+from marginal_abuse.encoding.encoder import Encoder, length_limit, load_pretrained
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError
 from marginal_abuse.serving.backends import import_onnxruntime

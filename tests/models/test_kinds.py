@@ -9,10 +9,10 @@ import torch
 from torch.nn import functional
 
 from marginal_abuse.data import Annotations, Questions, simulate
-from marginal_abuse.encoding.pretrained import make_scratch
+from marginal_abuse.encoding.encoder import make_scratch
 from marginal_abuse.models import Baseline, MultiLabel, MultiTask, SharedRater
+from marginal_abuse.models.checkpoint import TrainingSpec
 from marginal_abuse.models.links import log_probabilities
-from marginal_abuse.models.spec import TrainingSpec
 from marginal_abuse.tasks import Classes, Grades
 from marginal_abuse.training import frozen
 from marginal_abuse.training.dataset import Batches

@@ -5,11 +5,11 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from torch.nn import functional
 
 from marginal_abuse.data import simulate
-from marginal_abuse.encoding.pretrained import make_scratch
+from marginal_abuse.encoding.encoder import make_scratch
 from marginal_abuse.errors import UserError
 from marginal_abuse.models import Baseline, DoubleLoss, MultiLabel, MultiTask, SharedRater
-from marginal_abuse.models.outputs import check_scores, ranking_metrics
-from marginal_abuse.models.spec import TrainingSpec
+from marginal_abuse.models.batch import check_scores, ranking_metrics
+from marginal_abuse.models.checkpoint import TrainingSpec
 from marginal_abuse.tasks import Binary
 from marginal_abuse.tasks.pooling import Pooling
 from marginal_abuse.training.dataset import Batches

@@ -9,7 +9,7 @@ import transformers
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from marginal_abuse.data import simulate
-from marginal_abuse.encoding.pretrained import load_pretrained
+from marginal_abuse.encoding.encoder import load_pretrained
 from marginal_abuse.serving import Scorer
 
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, softmax
 
-from marginal_abuse.encoding.batching import Batching
+from marginal_abuse.encoding.features import Batching
 from marginal_abuse.serving.bundle import Head
 from marginal_abuse.tasks import Binary, Classes, Grades
 from marginal_abuse.tasks.pooling import Pooling

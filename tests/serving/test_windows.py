@@ -4,8 +4,7 @@ import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from marginal_abuse.encoding.tokenizer import Tokenizer
-from marginal_abuse.encoding.windows import read_windows, slide
+from marginal_abuse.encoding.tokenizer import Tokenizer, read_windows, slide
 
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=6), st.integers(1, 20))
