@@ -1,13 +1,11 @@
 """Read votes from label files, split them, and simulate them."""
 
-from marginal_abuse.data.annotations import Annotations
-from marginal_abuse.data.loading import load, load_questions, load_texts, stream_texts
-from marginal_abuse.data.questions import Questions
+from marginal_abuse.data.annotations import Annotations, Questions
+from marginal_abuse.data.loading import load, load_questions, load_texts, storable, stream_texts
 from marginal_abuse.data.selection import filter_raters, subsample
 from marginal_abuse.data.simulation import Simulation, simulate
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.splits import assign_splits
-from marginal_abuse.data.storing import storable
 
 __all__ = [
     "Annotations",

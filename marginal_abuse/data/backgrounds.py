@@ -14,11 +14,11 @@ import polars as pl
 from numpy.typing import NDArray
 
 from marginal_abuse.data import columns
-from marginal_abuse.data.marks import BOOKKEEPING
-from marginal_abuse.data.questions import Questions
+from marginal_abuse.data.annotations import Questions
+from marginal_abuse.data.readers.cells import AND, trimmed
+from marginal_abuse.data.readers.files import is_missing, naming, read_table
 from marginal_abuse.data.source import Source
-from marginal_abuse.data.tables import is_missing, naming, read_table
-from marginal_abuse.data.tables.cells import AND, trimmed
+from marginal_abuse.data.suggested_rows import BOOKKEEPING
 from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def constant_columns(
     """
     further = [
         name
-        for name in columns.own(rows.columns)
+        for name in columns.user_columns(rows.columns)
         if name not in BOOKKEEPING and not re.fullmatch(r"(?i)unnamed:? \d+", name)
     ]
     if not further or len(raters) < 2:

@@ -8,6 +8,8 @@ from itertools import islice, product
 from statistics import median_low
 from typing import Any
 
+import polars as pl
+
 from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.errors import UserError, listed
 
@@ -58,7 +60,7 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def own(columns: Iterable[str]) -> list[str]:
+def user_columns(columns: Iterable[str]) -> list[str]:
     """The columns that came with the data."""
     return [name for name in columns if not name.startswith(" ")]
 
@@ -156,7 +158,7 @@ def named_column(columns: Sequence[str], role: str, name: str) -> str:
 
 def named_context(columns: Iterable[str], source: Source, strict: bool = True) -> list[str]:
     """The columns that `context` names. Unless `strict`, those that are absent are left out."""
-    columns, found = own(columns), {}
+    columns, found = user_columns(columns), {}
     for name in as_list(source.context, columns):
         forms = (name, kept_name(name), name.removesuffix("_original"))
         matches = (matching_columns(columns, form) for form in forms)
@@ -190,7 +192,7 @@ def borrowing(source: Source, like: Source | None, columns: Iterable[str] | None
 
 def has(columns: Iterable[str], setting: Any) -> bool:
     """Return whether every name or pattern in a setting matches a column."""
-    columns = own(columns)
+    columns = user_columns(columns)
     return all(
         matching_columns(columns, name) or globbed_columns(columns, name)
         for name in as_list(setting, columns)
@@ -230,3 +232,9 @@ def distinct_names(header: Iterable[object]) -> list[str]:
 def base_name(column: str) -> str:
     """A column's name without the number that `distinct_names` gave a repeat."""
     return re.sub(r" \([0-9]+\)$", "", column)
+
+
+def context_columns(items: pl.DataFrame, source: Source) -> list[str]:
+    """The columns of a table of items that `context` names."""
+    further = [name for name in items.columns if kept_name(name) == name]
+    return named_context(further, source)

@@ -11,14 +11,13 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.data.annotations import Annotations, Labels, Questions
 from marginal_abuse.data.columns import SPLIT, matching_columns, plain, usual_columns
-from marginal_abuse.data.items import with_splits
 from marginal_abuse.data.labels import EMPTY, map_labels
-from marginal_abuse.data.questions import Labels, Questions
+from marginal_abuse.data.readers.files import naming, read_table
 from marginal_abuse.data.reading import about
 from marginal_abuse.data.source import Source
-from marginal_abuse.data.tables import naming, read_table
+from marginal_abuse.data.splits import with_splits
 from marginal_abuse.errors import UserError, listed, silenced
 
 logger = logging.getLogger(__name__)

@@ -8,16 +8,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from marginal_abuse.data import limits
 from marginal_abuse.data.annotations import BINARY
+from marginal_abuse.data.readers.cells import AND, NOTHING_TICKED, THEN, cell, parse_list
 from marginal_abuse.data.source import MAPPING, Source, as_list
-from marginal_abuse.data.tables.cells import AND, THEN, cell, parse_list
 from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
 EMPTY, SKIPPED = -1, -2
-NOTHING_TICKED = "(none)"  # where any number of options may be ticked, this is an answer
+MOST_CLASSES = 200
 FORMULA_ERRORS = [
     *("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#ERROR!", "#SPILL!"),
     *("#CALC!", "#NV", "#WERT!", "#BEZUG!", "#VALEUR!", "#NOM?", "#N/D", "#¡VALOR!", "#¡REF!"),
@@ -47,7 +46,7 @@ class LabelMapping:
 
 def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
     """Map the distinct label values, given with their numbers of rows."""
-    if len(counts) > 100 * limits.CLASSES:
+    if len(counts) > 100 * MOST_CLASSES:
         raise _too_many(list(counts))
     source = with_label_lists(source, counts)
     given = {name: as_list(getattr(source, name)) for name in ("positive", "negative", "skip")}
@@ -79,7 +78,7 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
     else:
         classes = tuple(names[key] for key in ordered)
         code = {key: position for position, key in enumerate(ordered)}
-        if len(classes) > limits.CLASSES:
+        if len(classes) > MOST_CLASSES:
             raise _too_many(list(classes))
         words = [names[key] for key in ordered if not _NUMBER.fullmatch(key)]
         if words and {key for key in found if _NUMBER.fullmatch(key)} == {"0", "1"}:
@@ -141,9 +140,9 @@ def _graded(
             "but not both."
         )
     positions = {label_key(grade): position for position, grade in enumerate(grades)}
-    if not 2 <= len(positions) == len(grades) <= limits.CLASSES:
+    if not 2 <= len(positions) == len(grades) <= MOST_CLASSES:
         raise UserError(
-            f"`grades` is {listed(grades, 20)}. It must list 2 to {limits.CLASSES} different "
+            f"`grades` is {listed(grades, 20)}. It must list 2 to {MOST_CLASSES} different "
             "labels, lowest first, such as [none,mild,severe]."
         )
     if both := [value for value in given["skip"] if label_key(value) in positions]:
@@ -251,5 +250,5 @@ def _order(key: str) -> tuple[bool, float, str]:
 def _too_many(values: list[str]) -> UserError:
     return UserError(
         f"There are {len(values):,} different labels ({listed(values, 4)}), and the limit is "
-        f"{limits.CLASSES} classes. Is this the right column? The `label` setting names it."
+        f"{MOST_CLASSES} classes. Is this the right column? The `label` setting names it."
     )

@@ -12,27 +12,37 @@ from typing import Any
 import polars as pl
 
 from marginal_abuse.data import columns
-from marginal_abuse.data.annotations import Annotations
-from marginal_abuse.data.asking import asked, picked
+from marginal_abuse.data.annotations import Annotations, Questions
 from marginal_abuse.data.backgrounds import with_backgrounds
-from marginal_abuse.data.columns import ITEM, SPLIT, TEXT
+from marginal_abuse.data.columns import ITEM, SPLIT, TEXT, context_columns
 from marginal_abuse.data.datasets import DATA_SETS, fetch, germs_records, is_simulated
 from marginal_abuse.data.gold import with_gold
-from marginal_abuse.data.intake import take_in
-from marginal_abuse.data.items import context_columns, item_table, with_splits
-from marginal_abuse.data.layouts.recognise import LAYOUTS, find_layout
-from marginal_abuse.data.layouts.roles import examples, find_roles, take
-from marginal_abuse.data.layouts.spread import one_column_a_role
-from marginal_abuse.data.questions import Questions
-from marginal_abuse.data.reading import about, log_columns, read_answers, read_tables
+from marginal_abuse.data.readers.cells import trimmed
+from marginal_abuse.data.readers.files import FILE_TYPES, is_missing, naming
+from marginal_abuse.data.readers.layouts import combine_columns
+from marginal_abuse.data.readers.roles import examples, find_roles, select_roles
+from marginal_abuse.data.readers.tools import LAYOUTS, find_layout
+from marginal_abuse.data.reading import (
+    about,
+    log_columns,
+    picked_questions,
+    read_answers,
+    read_tables,
+    sources_by_question,
+)
 from marginal_abuse.data.simulation import simulate_named
-from marginal_abuse.data.source import Source
-from marginal_abuse.data.tables import is_missing
-from marginal_abuse.data.tables.cells import trimmed
-from marginal_abuse.data.tables.files import FILE_TYPES, naming
+from marginal_abuse.data.source import SIDE_FILES, Source
+from marginal_abuse.data.splits import with_splits
+from marginal_abuse.data.votes import item_table, rows_to_annotations
 from marginal_abuse.errors import UserError, listed, silenced
+from marginal_abuse.files import write_json
+from marginal_abuse.tables import write_table
 
 logger = logging.getLogger(__name__)
+
+
+READ_AS = "read_as.json"  # beside the saved votes: the settings that the frame was read with
+_SPLITTING = ("time", "group", "val_fraction", "test_fraction", "split_seed")
 
 
 def load(source: Any, **fields: Any) -> Annotations:
@@ -62,7 +72,7 @@ def load_questions(source: Any, **fields: Any) -> Questions:
         votes = {}
         for name, (rows, taken, own) in read_answers(source, data, voting=True).items():
             with naming(source.path or "The table"), about(name):
-                votes[name] = take_in(with_splits(rows, own), own, taken, name)
+                votes[name] = rows_to_annotations(with_splits(rows, own), own, taken, name)
         questions = Questions.of(votes)
     questions = with_backgrounds(questions, source)
     if source.gold is None:
@@ -72,7 +82,11 @@ def load_questions(source: Any, **fields: Any) -> Questions:
 
 def _as_asked(questions: Questions, source: Source) -> Questions:
     """Of votes that are read already, the settings can only pick questions and name the context."""
-    names = picked(questions.votes, source) if len(questions.votes) > 1 else list(questions.votes)
+    names = (
+        picked_questions(questions.votes, source)
+        if len(questions.votes) > 1
+        else list(questions.votes)
+    )
     context = tuple(context_columns(questions.items, source)) or questions.first.context
     if names == list(questions.votes) and context == questions.first.context:
         return questions
@@ -134,7 +148,7 @@ def stream_texts(
         yield items.select("item", "text", *context_columns(items, source), *_named(items, beside))
         return
     source, like = (
-        next(iter(asked(source).values())),
+        next(iter(sources_by_question(source).values())),
         like and Source(item=like.item, text=like.text),
     )
     if lines and _is_list_of_texts(source, like):
@@ -146,12 +160,12 @@ def stream_texts(
     for table, file, split, tool in read_tables(columns.borrowing(source, like), data, False):
         settings = columns.borrowing(source, like, table.columns)
         with naming(file):
-            layout = one_column_a_role(find_layout(table, tool, settings), settings, voting=False)
+            layout = combine_columns(find_layout(table, tool, settings), settings, voting=False)
             if file not in found:  # the first batch decides for the whole file
                 context[file] = columns.named_context(layout.rows.columns, settings)
                 found[file] = find_roles(layout, settings, voting=False)
                 log_columns(examples(layout, found[file]))
-            rows = take(layout, found[file], settings)
+            rows = select_roles(layout, found[file], settings)
         numbers = pl.int_range(1, len(rows) + 1, eager=True) + done[split]
         done[split] += len(rows)
         empty = pl.repeat("", len(rows), eager=True)  # a later batch of records may lack a field
@@ -183,7 +197,9 @@ def _is_list_of_texts(source: Source, like: Source | None) -> bool:
 
 
 def _named(rows: pl.DataFrame, names: Sequence[str]) -> list[pl.Series]:
-    found = {name: columns.matching_columns(columns.own(rows.columns), name) for name in names}
+    found = {
+        name: columns.matching_columns(columns.user_columns(rows.columns), name) for name in names
+    }
     return [rows[matches[0]].alias(name) for name, matches in found.items() if matches]
 
 
@@ -210,3 +226,48 @@ def _resolve(given: Any, fields: dict[str, Any]) -> tuple[Source, Any]:
             sets = f" The named data sets are {listed([*DATA_SETS, 'simulated'])}."
             raise UserError(f"There is no file or folder {path}.{sets * (not Path(path).suffix)}")
     return source, given if is_object else source.path
+
+
+def storable(data: Any, folder: Path, **fields: Any) -> Source:
+    """A `Source` for anything that `load` takes. A frame is first saved under `folder`."""
+    source = Source.of(data, **fields)
+    if data is None or isinstance(data, Source | str | os.PathLike):
+        return source
+    questions = load_questions(data, **fields)
+    keys = [name for name in ("item", "split") if name in questions.items.columns]
+    answers, golds, asked = [], [], []
+    for place, (name, votes) in enumerate(questions.votes.items()):
+        # These names cannot clash with the items' own columns, as `rater` and `label` could.
+        label, classes = f"vote_label_{place}" if name else "vote_label", pl.Series(votes.classes)
+        raters = pl.Series("vote_rater", votes.raters).gather(votes.rater_index)
+        labels = classes.gather(votes.label_index).alias(label)
+        answers.append(votes.items[keys][votes.item_index].with_columns(raters, labels))
+        asked.append({"name": name, "label": label, "grades": [*votes.classes] * votes.ordered})
+        if votes.has_gold:
+            known = votes.items.drop_nulls("gold")
+            golds.append(known.select(*keys, classes.gather(known["gold"]).alias(name or "label")))
+    path = (folder / "data" / questions.fingerprint[:12] / "labels.parquet").resolve()
+    write_table(questions.items.join(pl.concat(answers, how="align"), keys), path)
+    settings = {k: v for k, v in vars(source).items() if k not in SIDE_FILES}  # which may be frames
+    write_json(path.with_name(READ_AS), settings)
+    if golds:
+        write_table(pl.concat(golds, how="align"), path.with_name("gold.parquet"))
+    if (facts := questions.backgrounds) is not None:
+        write_table(facts.rename({"rater": "vote_rater"}), path.with_name("backgrounds.parquet"))
+    return Source.of(
+        path,
+        backgrounds=None if facts is None else path.with_name("backgrounds.parquet"),
+        gold=path.with_name("gold.parquet") if golds else None,
+        item="item",
+        rater="vote_rater",
+        text="text" if "text" in questions.items.columns else None,
+        context=list(questions.first.context),
+        suggestions="none" if source.suggestions == "none" else None,
+        split=source.split and ("none" if source.split == "none" else "split"),
+        **(
+            {"questions": asked}
+            if len(asked) > 1
+            else {k: asked[0][k] for k in ("label", "grades")}
+        ),
+        **{name: getattr(source, name) for name in _SPLITTING},
+    )

@@ -1,8 +1,9 @@
 """Read the data once, and give each question its rows under the shared column names."""
 
 import logging
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import groupby
@@ -12,18 +13,25 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from marginal_abuse.data import columns
-from marginal_abuse.data.asking import asked, by_option, fitted
-from marginal_abuse.data.columns import FILE, ITEM, KIND, LABEL, SPLIT, TEXT, own
-from marginal_abuse.data.items import item_table
-from marginal_abuse.data.labels import with_label_lists
-from marginal_abuse.data.layouts import Layout
-from marginal_abuse.data.layouts.recognise import find_layout, unfold
-from marginal_abuse.data.layouts.roles import examples, find_roles, take
-from marginal_abuse.data.layouts.spread import one_column_a_role
-from marginal_abuse.data.marks import marked_apart, rejoined
-from marginal_abuse.data.source import Source, as_list, refuse_repeated
-from marginal_abuse.data.tables.cells import Size, check_cells, trimmed
-from marginal_abuse.data.tables.files import Part, naming, read_batches
+from marginal_abuse.data.columns import FILE, ITEM, KIND, LABEL, SPLIT, TEXT, user_columns
+from marginal_abuse.data.labels import is_yes_no, label_key, map_labels, with_label_lists
+from marginal_abuse.data.readers.cells import (
+    AND,
+    NOTHING_TICKED,
+    THEN,
+    SizeGuard,
+    cell,
+    check_cells,
+    parse_list,
+    trimmed,
+)
+from marginal_abuse.data.readers.files import TablePart, naming, read_batches
+from marginal_abuse.data.readers.layouts import Layout, combine_columns
+from marginal_abuse.data.readers.roles import examples, find_roles, select_roles
+from marginal_abuse.data.readers.tools import find_layout, records_to_table
+from marginal_abuse.data.source import MAPPING, Source, as_list, question_list, refuse_repeated
+from marginal_abuse.data.suggested_rows import link_suggested, separate_suggested
+from marginal_abuse.data.votes import item_table
 from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
@@ -43,7 +51,7 @@ def read_answers(
     source: Source, data: Any, voting: bool, like: Source | None = None
 ) -> dict[str, Answers]:
     """Each question's rows. Unless `voting`, only the texts matter, and come under one name."""
-    sources = asked(source)
+    sources = sources_by_question(source)
     every = [each.label for each in sources.values()]
     whole = Source.of(source, label=every) if len(sources) > 1 else sources[""]
     files = _files(columns.borrowing(whole, like), data, voting)
@@ -51,7 +59,7 @@ def read_answers(
     source = columns.borrowing(source, like, names)
     if not source.questions:  # only the columns can tell whether `a,b` is one label or two
         source = replace(source, label=as_list(source.label, names))
-    sources = asked(source)
+    sources = sources_by_question(source)
     texts = _files(_of_texts(source), source.texts, voting=False) if source.texts else []
     sources = sources if voting else {"": next(iter(sources.values()))}
     read = {}
@@ -70,15 +78,20 @@ def read_answers(
     values = [v for each in read.values() for v in each.rows[LABEL].drop_nulls().unique()]
     source = with_label_lists(source, values)
     sources = {name: with_label_lists(each.source, values) for name, each in read.items()}
-    sources = fitted(sources, {name: each.rows[LABEL] for name, each in read.items()}, source)
+    sources = _fit_shared_mapping(
+        sources, {name: each.rows[LABEL] for name, each in read.items()}, source
+    )
     # Another question's labels must not be kept as a column that describes the item.
     common = set.intersection(*(set(each.rows.columns) for each in read.values()))
     found = []
     for name, (rows, taken, _) in read.items():
-        rows, parts = rows.drop(set(columns.own(rows.columns)) - common), {"": sources[name]}
+        rows, parts = (
+            rows.drop(set(columns.user_columns(rows.columns)) - common),
+            {"": sources[name]},
+        )
         if sources[name].options:
             with about(name):
-                labels, parts = by_option(rows[LABEL], sources[name])
+                labels, parts = _questions_by_option(rows[LABEL], sources[name])
             rows = rows.with_columns(labels)
         found += [
             ("_".join(filter(None, (name, k))), Answers(rows, taken, parts[k])) for k in parts
@@ -92,22 +105,24 @@ def about(question: str) -> AbstractContextManager[None]:
     return naming(f"Question {question!r}") if question else nullcontext()
 
 
-def read_tables(source: Source, data: Any, voting: bool) -> Iterator[Part]:
+def read_tables(source: Source, data: Any, voting: bool) -> Iterator[TablePart]:
     """The data's batches, each as a table of strings."""
     done: Counter[str] = Counter()
     for batch in read_batches(data, source):
         with naming(batch.file):
-            table, tool = unfold(batch.rows, source, voting)
+            table, tool = records_to_table(batch.rows, source, voting)
             check_cells(table, done[batch.file])
         done[batch.file] += len(table)
         yield batch._replace(rows=table, tool=tool)
 
 
-def _answers(files: list[Part], texts: list[Part], source: Source, voting: bool) -> Answers:
+def _answers(
+    files: list[TablePart], texts: list[TablePart], source: Source, voting: bool
+) -> Answers:
     parts: list[pl.DataFrame] = []
     suggested: list[pl.DataFrame] = []
     taken: Taken = {}
-    for part, settings in marked_apart(files, source):
+    for part, settings in separate_suggested(files, source):
         name, layout = part.file, _layout(part, settings, voting)
         try:
             found = find_roles(layout, settings, voting)
@@ -118,7 +133,7 @@ def _answers(files: list[Part], texts: list[Part], source: Source, voting: bool)
             )
             is_one_of_several = source.path not in (None, name) and not source.texts
             raise UserError(f"{name}: {error}{advice * is_one_of_several}") from error
-        rows, shown = take(layout, found, settings), examples(layout, found)
+        rows, shown = select_roles(layout, found, settings), examples(layout, found)
         if ITEM in rows.columns:
             rows = rows.with_columns(trimmed(rows[ITEM]))
         taken = (shown | taken) if parts else shown
@@ -127,7 +142,7 @@ def _answers(files: list[Part], texts: list[Part], source: Source, voting: bool)
     if source.texts and parts:
         rows, taken["text"] = _join_texts(pl.concat(parts, how="diagonal"), texts, source)
         parts = [rows]
-    rows = rejoined(pl.concat([*parts, *suggested], how="diagonal", rechunk=True), source)
+    rows = link_suggested(pl.concat([*parts, *suggested], how="diagonal", rechunk=True), source)
     is_own_question = found.get("label") in layout.roles.get("label", [])
     if (
         layout.classes
@@ -138,9 +153,9 @@ def _answers(files: list[Part], texts: list[Part], source: Source, voting: bool)
     return Answers(rows, taken, source)
 
 
-def _files(source: Source, data: Any, voting: bool) -> list[Part]:
+def _files(source: Source, data: Any, voting: bool) -> list[TablePart]:
     """One table, with a name, for all the files that one tool wrote or one header fits."""
-    size, groups = Size(), defaultdict(list)
+    size, groups = SizeGuard(), defaultdict(list)
     for (file, split), batches in groupby(
         read_tables(source, data, voting), lambda batch: batch[1:3]
     ):
@@ -162,18 +177,18 @@ def _files(source: Source, data: Any, voting: bool) -> list[Part]:
         with naming(name):
             if voting and (table := _without_repeated_headers(table)).is_empty():
                 raise UserError("It has no rows of data.")
-        files.append(Part(table, name, None, tool))
+        files.append(TablePart(table, name, None, tool))
     return files
 
 
-def _layout(part: Part, source: Source, voting: bool) -> Layout:
+def _layout(part: TablePart, source: Source, voting: bool) -> Layout:
     with naming(part.file):
-        return one_column_a_role(find_layout(part.rows, part.tool, source), source, voting)
+        return combine_columns(find_layout(part.rows, part.tool, source), source, voting)
 
 
 def _without_repeated_headers(table: pl.DataFrame) -> pl.DataFrame:
     """Files joined end to end have their headers among the rows."""
-    names = [name for name in own(table.columns)[:20] if not name.startswith("unnamed ")]
+    names = [name for name in user_columns(table.columns)[:20] if not name.startswith("unnamed ")]
     if not names or not (table[names[-1]] == names[-1]).any():
         return table
     same = [table[name].str.strip_chars(" \ufeff").eq_missing(name) for name in names]
@@ -188,25 +203,25 @@ def _of_texts(source: Source) -> Source:
 
 
 def _join_texts(
-    rows: pl.DataFrame, files: list[Part], source: Source
+    rows: pl.DataFrame, files: list[TablePart], source: Source
 ) -> tuple[pl.DataFrame, tuple[str, str]]:
     """Add the second file's texts, and those of its columns that the votes do not have."""
     second = _of_texts(source)
     parts = []
     for name, layout in [(part.file, _layout(part, second, voting=False)) for part in files]:
-        names = own(layout.rows.columns)
+        names = user_columns(layout.rows.columns)
         second = Source.of(second, context=columns.named_context(names, source, strict=False))
         if all(columns.matching_columns(names, key) for key in as_list(source.item, names)):
             second = replace(second, item=source.item)
         with naming(name):
-            layout = one_column_a_role(layout, second, voting=False)
+            layout = combine_columns(layout, second, voting=False)
             found = find_roles(layout, second, voting=False)
             if found.get("item", found["text"]) == found["text"] or ITEM not in rows.columns:
                 raise UserError(
                     "Both files need an item id to join on. This one has the columns "
                     f"{listed(names)}."
                 )
-        parts.append(take(layout, found, second).drop(SPLIT, strict=False))
+        parts.append(select_roles(layout, found, second).drop(SPLIT, strict=False))
     table = pl.concat(parts, how="diagonal").with_columns(pl.col(ITEM).str.strip_chars())
     with naming(source.texts):
         table = table.filter(table[ITEM].is_in(rows[ITEM].unique().implode()))
@@ -233,3 +248,102 @@ def log_columns(taken: Taken) -> None:
     logger.info("Columns taken:")
     for role, (origin, value) in taken.items():
         logger.info(f"  The {role} is from {origin}, such as {listed([value])}.")
+
+
+def sources_by_question(source: Source) -> dict[str, Source]:
+    """Each question's name, and a source for it alone. A lone question has the empty name."""
+    entries = question_list(source.questions)
+    if not entries and isinstance(source.label, list):
+        entries = [{"name": re.sub(r"[._ ]?\*", "", name), "label": name} for name in source.label]
+    refuse_repeated([entry["name"] for entry in entries])
+    sources = {}
+    for own in entries:
+        name, unshared = own.pop("name"), dict.fromkeys(MAPPING if own.keys() & MAPPING else ())
+        sources[name] = replace(source, **{"questions": None, "label": name, **unshared, **own})
+    if source.questions:
+        sources = {name: sources[name] for name in picked_questions(sources, source)}
+    return sources if len(sources) > 1 else {"": next(iter(sources.values()), source)}
+
+
+def picked_questions(names: Collection[str], source: Source) -> list[str]:
+    """The questions that `label` names, or else all."""
+    wanted = as_list(source.label, names)
+    refuse_repeated(wanted)
+    if unknown := [name for name in wanted if name not in names]:
+        raise UserError(
+            f"`label` picks among the questions {listed(names, 30)}, and {listed(unknown)} is "
+            "not one of them."
+        )
+    return wanted or list(names)
+
+
+def _fit_shared_mapping(
+    sources: Mapping[str, Source], labels: Mapping[str, pl.Series], shared: Source
+) -> dict[str, Source]:
+    """Leave the shared `grades`, `positive` and `negative` to the questions whose labels they name.
+
+    A setting that fits no question stays with all of them, where it is refused.
+    """
+    sharing = [
+        name
+        for name, own in sources.items()
+        if all(getattr(own, key) == getattr(shared, key) for key in MAPPING)
+    ]
+    if len(sources) < 2 or not (shared.grades or shared.positive or shared.negative):
+        return dict(sources)
+    skipped = {name: set(map(label_key, as_list(sources[name].skip))) for name in sharing}
+    keys = {name: _mentioned(labels[name]) - skipped[name] for name in sharing}
+
+    def occurring(side: str, *names: str) -> list[str]:
+        given = as_list(getattr(shared, side))
+        return [value for value in given if any(label_key(value) in keys[name] for name in names)]
+
+    scales = [name for name in sharing if occurring("grades", name) and not is_yes_no(keys[name])]
+    side = "positive" if shared.positive else "negative"
+    cut = [
+        name
+        for name in sharing
+        if name not in scales
+        and (occurring(side, name) or (occurring("negative", name) and not is_yes_no(keys[name])))
+    ]
+    fits = dict(sources)
+    for name in sharing:
+        if scales and name not in scales:
+            fits[name] = replace(fits[name], grades=None)
+        if cut and name not in cut:
+            fits[name] = replace(fits[name], positive=None, negative=None)
+        elif cut and not (shared.positive and shared.negative):
+            others = set(occurring(side, *cut)) - set(occurring(side, name))
+            own = [value for value in as_list(getattr(shared, side)) if value not in others]
+            fits[name] = Source.of(fits[name], **{side: own})
+    return fits
+
+
+def _questions_by_option(answers: pl.Series, source: Source) -> tuple[pl.Series, dict[str, Source]]:
+    """Respell answers that tick several options, and make a yes/no question of each option."""
+    if source.positive or source.negative or source.grades:
+        raise UserError(
+            "`options` makes a yes/no question of each option, so give no `positive` or `grades` "
+            "with it."
+        )
+    options, values = as_list(source.options), answers.drop_nulls().unique().to_list()
+    lists = {value: found for value in values if (found := parse_list(value)) is not None}
+    cells = {value: cell(lists.get(value, value)) or NOTHING_TICKED for value in values}
+    # A comma may belong to an option's name, so it separates only where nothing else does.
+    marks = (mark for mark in (AND, "|", "\n", ";", ",") if any(mark in c for c in cells.values()))
+    mark, named = AND if lists else next(marks, AND), set(map(label_key, options))
+    cells = {v: c if label_key(c) in named else c.replace(mark, AND) for v, c in cells.items()}
+    if options == ["all"]:
+        ticks = {tick for answer in cells.values() for tick in answer.split(AND)} - {NOTHING_TICKED}
+        options = list(map_labels(dict.fromkeys(ticks, 1), Source(skip=source.skip)).summary)
+    if not options:
+        raise UserError("No answer ticks an option.")
+    sources = {name: replace(source, options=None, positive=[name]) for name in options}
+    return answers.replace(cells), sources
+
+
+def _mentioned(labels: pl.Series) -> set[str]:
+    """The label values, and the choices within them."""
+    values = labels.drop_nulls().unique().head(20_000)
+    marks = f"[][,;|'\"\n{AND}{THEN}]"
+    return {label_key(part) for value in values for part in (value, *re.split(marks, value))}

@@ -9,15 +9,26 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from marginal_abuse.data.annotations import SPLITS, Annotations, joined_context
-from marginal_abuse.data.columns import named_column
+from marginal_abuse.data.annotations import SPLITS, Annotations, Labels, Questions, joined_context
+from marginal_abuse.data.columns import (
+    SPLIT,
+    context_columns,
+    named_column,
+    only_column,
+    plain,
+    split_named,
+    user_columns,
+)
 from marginal_abuse.data.datasets import DATA_SETS
-from marginal_abuse.data.items import context_columns
-from marginal_abuse.data.marks import NEW, TEST
-from marginal_abuse.data.placing import first_votes, marked, placed, settled
-from marginal_abuse.data.questions import Labels, Questions
 from marginal_abuse.data.source import Source
-from marginal_abuse.data.times import time_ranks
+from marginal_abuse.data.suggested_rows import (
+    NEW,
+    TEST,
+    apply_holdout_rules,
+    first_votes,
+    place_suggested,
+    was_suggested,
+)
 from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
@@ -26,6 +37,12 @@ _TRAIN, _VAL, _TEST = range(3)
 _LARGE_UNIT = 0.15  # a share of the items, as large as a usual test split
 _MOST_IMBALANCE = 1.5  # between a class's share of one split and its share of all items
 _ENOUGH_TO_TELL = 20  # items of that class that the split should have
+_CLOCKS = ("", " %H:%M", " %H:%M:%S%.f", " %I:%M %p", " %I:%M:%S %p")
+_ISO = ("%Y-%m-%d", "%Y/%m/%d")
+_DAY_FIRST = ("%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y")
+_MONTH_FIRST = ("%m/%d/%Y", "%m-%d-%Y")
+_OTHERS = ("%Y-%m-%d %H:%M:%S%.f%#z", "%Y-%m-%d %H:%M%#z", "%a %b %d %H:%M:%S %z %Y", "%Y-%m")
+_ZONES = {" UTC": " +0000", " GMT": " +0000", " PST": " -0800", " PDT": " -0700"}
 
 
 def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | None = None) -> Labels:
@@ -56,7 +73,7 @@ def _assign(annotations: Questions, source: Source, fold: Sequence[int] | None) 
     if fold:
         tested = _folds(items.filter(~suggested), source, fold[1]) == fold[0]
         own = own.scatter(np.flatnonzero(~suggested)[tested], "test")
-    present = set(own.unique()) - {None} | ({"test"} if marked(items).all() else set())
+    present = set(own.unique()) - {None} | ({"test"} if was_suggested(items).all() else set())
     if "train" not in present:
         logger.warning("The data has no training split. Set `split` to none to split it afresh.")
         return annotations
@@ -85,25 +102,25 @@ def _assign(annotations: Questions, source: Source, fold: Sequence[int] | None) 
                 f"{sizes}."
             )
     if suggested.any():
-        own = placed(own, items, split_units(items, replace(source, time=None)))
-        if source.time and marked(items, NEW).any():
+        own = place_suggested(own, items, split_units(items, replace(source, time=None)))
+        if source.time and was_suggested(items, NEW).any():
             logger.warning(
                 "Items that `suggest` marked as `new` are used for training, even those that are "
                 "later than the test items."
             )
-    return settled(annotations.with_items(items.with_columns(split=own)))
+    return apply_holdout_rules(annotations.with_items(items.with_columns(split=own)))
 
 
 def _set_apart(items: pl.DataFrame, fold: Sequence[int] | None) -> NDArray[np.bool_]:
     """The suggested items, which take no part in the draw unless there are no others."""
-    if fold or not marked(items).all():
-        return marked(items)
+    if fold or not was_suggested(items).all():
+        return was_suggested(items)
     logger.warning(
         "All of these items came from `suggest`, so some that a model picked must be used for "
         "validation, and a threshold set on them may not hold. Put the earlier labels in the "
         "same folder, and give that folder."
     )
-    return marked(items, TEST)
+    return was_suggested(items, TEST)
 
 
 def keeps_own_splits(annotations: Annotations | Questions, source: Source) -> bool:
@@ -292,3 +309,78 @@ def own_group(source: Source) -> str | None:
 
 def _column(items: pl.DataFrame, role: str, name: str) -> pl.Series:
     return items[named_column(items.columns, role, name)]
+
+
+def with_splits(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
+    """Turn the data's split column into `SPLIT`, with the values train, val and test."""
+    own = user_columns(rows.columns)
+    if source.split not in (None, "none"):
+        name: str | None = named_column(own, "split", str(source.split))
+    else:
+        name = only_column([n for n in own if plain(n) == "split"], "split")
+        if SPLIT in rows.columns and name:
+            return rows.drop(name)  # the files' names have said it
+    if name is None:
+        return rows
+    values = rows[name].fill_null("")
+    splits = {value: split_named(value) for value in values.unique().sort().head(1000)}
+    if unknown := [value for value, split in splits.items() if split is None]:
+        if source.split == "none" or (source.split is None and len(unknown) == len(splits)):
+            logger.info(
+                f"The column {name!r} does not say train, val or test, so it is not used to split "
+                "the items."
+            )
+            return rows
+        raise UserError(
+            f"The split column {name!r} holds {listed(unknown)}. It must say train, val (or dev) "
+            "or test in every row. Set `split` to none to ignore it."
+        )
+    return rows.drop(name).with_columns(values.replace(splits).alias(SPLIT))
+
+
+def time_ranks(column: pl.Series) -> NDArray[np.int64]:
+    """Each time's rank; equal times share one. Takes numbers and the usual ways to write a date."""
+    text = column.cast(pl.String).str.strip_chars().replace("", None)
+    if text.has_nulls():
+        raise UserError(f"The time column {column.name!r} has {text.null_count():,} empty cells.")
+    times = text.cast(pl.Float64, strict=False)
+    if times.has_nulls():
+        times = _dates(text)
+    return times.rank("dense").to_numpy().astype(np.int64)
+
+
+def _dates(column: pl.Series) -> pl.Series:
+    text = column.str.replace(r"([0-9])T([0-9])", "$1 $2").str.replace_many(_ZONES)
+    text = text.str.replace(r" ([+-][0-9:]+)$", "$1")
+    known = _parsed(text, [*_with_clocks(_ISO), *_OTHERS])
+    if not known.has_nulls():
+        return known
+    readings = [
+        known.fill_null(_parsed(text, _with_clocks(days))) for days in (_DAY_FIRST, _MONTH_FIRST)
+    ]
+    whole = [reading for reading in readings if not reading.has_nulls()]
+    if not whole:
+        unread = column.filter(min(readings, key=pl.Series.null_count).is_null())[0]
+        raise UserError(
+            f"The time column {column.name!r} holds {unread!r}, which is not a number or a date. "
+            "Write dates as 2024-01-31 or 2024-01-31 14:05:00."
+        )
+    if not whole[0].rank("dense").equals(whole[-1].rank("dense")):
+        raise UserError(
+            f"In the time column {column.name!r}, {column.filter(whole[0] != whole[-1])[0]!r} may "
+            "have the day or the month first. Write dates as 2024-01-31."
+        )
+    return whole[0]
+
+
+def _with_clocks(days: tuple[str, ...]) -> list[str]:
+    return [day + clock for day in days for clock in _CLOCKS]
+
+
+def _parsed(text: pl.Series, formats: list[str]) -> pl.Series:
+    times = pl.repeat(None, len(text), dtype=pl.Int64, eager=True)
+    for form in formats:
+        if times.has_nulls():
+            read = text.str.to_datetime(form, time_unit="us", strict=False)
+            times = times.fill_null(read.dt.epoch("us"))
+    return times

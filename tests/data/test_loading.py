@@ -7,8 +7,8 @@ import polars as pl
 import pytest
 
 from marginal_abuse.commands.options import add_source, command_parser, source_from
-from marginal_abuse.data import Source, limits, load, load_texts
-from marginal_abuse.data.loading import stream_texts
+from marginal_abuse.data import Source, load, load_texts, stream_texts
+from marginal_abuse.data.readers.cells import MOST_CELL_BYTES
 from marginal_abuse.errors import UserError
 
 HEAD = "item,rater,label\n"
@@ -49,7 +49,7 @@ def parsed(*args):
         ('[{"item": 1},\n{"item"', {}, "not valid JSON at line 2"),
         ('// batch 4\n{"item": 1}\n{"item": 2}', {}, "not valid JSON at line 1"),
         ("[" * 100_000, {}, "nested more deeply"),
-        (HEAD + "a,r," + "x" * (limits.CELL_BYTES + 1), {}, "past the limit"),
+        (HEAD + "a,r," + "x" * (MOST_CELL_BYTES + 1), {}, "past the limit"),
         (gzip.compress(HEAD.encode(), mtime=0)[:-9], {}, "Cannot read"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", {}, "not CSV"),
     ],
@@ -60,9 +60,11 @@ def test_bad_input_names_its_cause(write, content, fields, message):
         load(write(content), **fields)
 
 
-@pytest.mark.parametrize("limit", ["RATERS", "CLASSES", "COLUMNS"])
+@pytest.mark.parametrize(
+    "limit", ["votes.MOST_RATERS", "labels.MOST_CLASSES", "readers.cells.MOST_COLUMNS"]
+)
 def test_limits_are_enforced(write, monkeypatch, limit):
-    monkeypatch.setattr(limits, limit, 2)
+    monkeypatch.setattr(f"marginal_abuse.data.{limit}", 2)
     with pytest.raises(UserError, match="limit"):
         load(write(HEAD + "a,r,x\na,s,y\na,t,z\n"))
 

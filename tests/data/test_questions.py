@@ -17,9 +17,9 @@ from marginal_abuse.data import (
     load_texts,
     simulate,
     storable,
+    stream_texts,
 )
 from marginal_abuse.data.gold import with_gold
-from marginal_abuse.data.loading import stream_texts
 from marginal_abuse.errors import UserError
 
 POLICY = """item,rater,post,reply,hate,threat,severity,kinds

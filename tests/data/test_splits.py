@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from marginal_abuse.data import Source, assign_splits, filter_raters, load, simulate, subsample
-from marginal_abuse.data.times import time_ranks
+from marginal_abuse.data.splits import time_ranks
 from marginal_abuse.errors import UserError
 
 CROWD = simulate(n_items=400, n_raters=6, votes_per_item=6).annotations

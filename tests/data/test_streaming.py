@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from marginal_abuse.data import limits, load, load_texts
-from marginal_abuse.data.loading import stream_texts
-from marginal_abuse.data.tables import decoding, frames, item_column, read_table
+from marginal_abuse.data import load, load_texts, stream_texts
+from marginal_abuse.data.readers import cells, formats
+from marginal_abuse.data.readers.files import item_column, read_table
 from marginal_abuse.errors import UserError
 
 PIECES = [
@@ -38,7 +38,7 @@ TEXTS = st.lists(st.lists(st.sampled_from(PIECES), max_size=6).map("".join), min
 
 @pytest.fixture(params=[16, 2**20], ids=["small blocks", "one block"])
 def blocks(request, monkeypatch):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", request.param)
+    monkeypatch.setattr(formats, "BLOCK_BYTES", request.param)
 
 
 def streamed(path, **options):
@@ -65,7 +65,7 @@ def test_streaming_and_loading_give_each_row(tmp_path_factory, texts, kind, endi
                 table
             )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "BLOCK_BYTES", block)
+        patch.setattr(formats, "BLOCK_BYTES", block)
         assert streamed(path).rows() == load_texts(path).rows() == rows
 
 
@@ -125,8 +125,8 @@ def test_a_guessed_encoding_is_named_and_a_given_one_is_used(tmp_path, cli):
 
 @pytest.mark.parametrize("kind", ["csv", "ndjson", "parquet"])
 def test_batches_of_long_texts_have_fewer_rows(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", 10_000)
-    monkeypatch.setattr(frames, "BATCH_BYTES", 10_000)
+    monkeypatch.setattr(formats, "BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(formats, "BATCH_BYTES", 10_000)
     texts = ["x" * 1000] * 100  # Parquet stores this once
     getattr(pl.DataFrame({"text": texts}), f"write_{kind}")(path := tmp_path / "texts")
     batches = list(stream_texts(path))
@@ -154,7 +154,7 @@ def test_size_limits_grow_with_the_memory_allowed(tmp_path, monkeypatch, what, k
     frame = pl.DataFrame({"item": range(100), "rater": "a", "label": 1})
     getattr(frame, f"write_{kind}")(buffer := io.BytesIO())
     (path := tmp_path / "votes").write_bytes(gzip.compress(buffer.getvalue()))
-    monkeypatch.setitem(limits.SIZES, what, 50)
+    monkeypatch.setitem(cells.SIZE_LIMITS, what, 50)
     with pytest.raises(UserError, match=f"limit of 50 {what}.*MARGINAL_ABUSE_MEMORY_GB"):
         load(path)
     monkeypatch.setenv("MARGINAL_ABUSE_MEMORY_GB", "400")

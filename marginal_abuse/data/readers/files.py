@@ -16,16 +16,19 @@ from zipfile import BadZipFile, ZipExtFile, ZipFile
 
 import polars as pl
 
-from marginal_abuse.data import limits
-from marginal_abuse.data.columns import split_named
+from marginal_abuse.data.columns import only_column, split_named, usual_columns
 from marginal_abuse.data.datasets import DATA_SETS, is_simulated
+from marginal_abuse.data.readers.cells import Rows, SizeGuard, check_size, flatten, to_table
+from marginal_abuse.data.readers.formats import (
+    is_json,
+    read_delimited,
+    read_frame,
+    read_parquet,
+    read_records,
+    read_workbook,
+    text_blocks,
+)
 from marginal_abuse.data.source import SIDE_FILES, Source
-from marginal_abuse.data.tables.cells import Rows
-from marginal_abuse.data.tables.decoding import text_blocks
-from marginal_abuse.data.tables.delimited import read_delimited
-from marginal_abuse.data.tables.frames import read_object, read_parquet
-from marginal_abuse.data.tables.records import is_json, read_records
-from marginal_abuse.data.tables.workbook import read_workbook
 from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
@@ -37,7 +40,7 @@ _WORKBOOK_PARTS = {"[Content_Types].xml", "mimetype"}  # a workbook is a zip fil
 _GZIP, _ZIP, _PARQUET, _OLD_EXCEL = b"\x1f\x8b", b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0"
 
 
-class Part(NamedTuple):
+class TablePart(NamedTuple):
     """Some rows, the file that they are from, and their split if a name says it."""
 
     rows: Any  # a table of strings, or records
@@ -46,14 +49,14 @@ class Part(NamedTuple):
     tool: str | None = None  # that wrote the records, once they are unfolded
 
 
-def read_batches(given: Any, source: Source) -> Iterator[Part]:
+def read_batches(given: Any, source: Source) -> Iterator[TablePart]:
     """Every row of a file, a folder, standard input (`-`) or a frame, some at a time."""
     if not isinstance(given, str | os.PathLike):
         with naming("The table"):
-            for part, rows in read_object(given, source).items():
+            for part, rows in read_frame(given, source).items():
                 if part and not split_named(part):
                     raise UserError(f"Its part {part!r} is not train, val (or dev) or test.")
-                yield Part(rows, "The table", split_named(part or ""))
+                yield TablePart(rows, "The table", split_named(part or ""))
     elif given == "-":
         with naming("Standard input"):
             stream: Any = sys.stdin.buffer
@@ -144,7 +147,7 @@ def _chosen(
 
 def _read(
     file: Any, name: str, split: str | None, source: Source, sheet: str | None = None
-) -> Iterator[Part]:
+) -> Iterator[TablePart]:
     """Tell a file's type by its first bytes."""
     in_archive = isinstance(file, ZipExtFile)
     if file.peek(4).startswith(_GZIP):
@@ -157,7 +160,7 @@ def _read(
         raise UserError(f"It is not in the {source.format} format.")
 
     if magic == _PARQUET:
-        yield from (Part(rows, name, split) for rows in read_parquet(file, source))
+        yield from (TablePart(rows, name, split) for rows in read_parquet(file, source))
     elif magic == _ZIP and not _WORKBOOK_PARTS & set((archive := ZipFile(file)).namelist()):
         if in_archive:
             raise UserError("It is an archive inside an archive. Unpack it first.")
@@ -167,10 +170,10 @@ def _read(
         named = len(sheets) > 1 and all(map(split_named, sheets))
         for title, table in sheets.items():
             file_name = f"{name}#{title}" if len(sheets) > 1 else name
-            yield Part(table, file_name, split_named(title) if named else split)
+            yield TablePart(table, file_name, split_named(title) if named else split)
     else:
         for part, rows in _read_text(text_blocks(file, source.encoding, name), source):
-            yield Part(rows, name, part or split)
+            yield TablePart(rows, name, part or split)
 
 
 def _read_text(blocks: Iterator[str], source: Source) -> Iterator[tuple[str | None, Rows]]:
@@ -185,7 +188,9 @@ def _read_text(blocks: Iterator[str], source: Source) -> Iterator[tuple[str | No
         yield from ((None, table) for table in read_delimited(blocks, source))
 
 
-def _read_archive(archive: ZipFile, name: str, split: str | None, source: Source) -> Iterator[Part]:
+def _read_archive(
+    archive: ZipFile, name: str, split: str | None, source: Source
+) -> Iterator[TablePart]:
     """An archive's only file, or else its files as those of a folder."""
     members = {PurePath(n): n for n in archive.namelist() if not re.search("/$|^__MACOSX", n)}
     found = dict.fromkeys(members, split)
@@ -207,6 +212,26 @@ def _in_memory(file: Any) -> io.BytesIO:
     content = io.BytesIO()
     while block := file.read(2**22):
         content.write(block)
-        limits.check(content.tell(), "bytes")
+        check_size(content.tell(), "bytes")
     content.seek(0)
     return content
+
+
+def read_table(given: Any, encoding: str | None = None) -> pl.DataFrame:
+    """A file or a frame as one table of strings. An empty cell is null or an empty string.
+
+    The rows of split files or sheets get a `split` column.
+    """
+    tables, size = [], SizeGuard()
+    for rows, file, split, _ in read_batches(given, Source(encoding=encoding)):
+        with naming(file):
+            table = size.add(to_table(map(flatten, rows)) if isinstance(rows, list) else rows)
+        tables.append(table.with_columns(split=pl.lit(split)) if split else table)
+    return pl.concat(tables, how="diagonal")
+
+
+def item_column(table: pl.DataFrame) -> str:
+    """The column of item ids, by its usual names."""
+    if found := only_column(usual_columns(table.columns, "item"), "item"):
+        return found
+    raise UserError(f"There is no column of item ids. The columns are {listed(table.columns, 30)}.")

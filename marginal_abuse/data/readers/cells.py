@@ -1,8 +1,9 @@
-"""Tables in which every cell is a string, and how records become such tables."""
+"""The most that one data set may hold."""
 
 import ast
 import json
 import math
+import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,23 +11,48 @@ from typing import Any
 
 import polars as pl
 
-from marginal_abuse.data import limits
 from marginal_abuse.errors import UserError
 from marginal_abuse.text import mend_surrogates
 
+MOST_CELL_BYTES = 2**20
+MOST_COLUMNS = 20_000
+MOST_NESTING = 32
+
+# What can be read in 4 GB of memory. These grow with the memory that the user allows.
+SIZE_LIMITS = {
+    "rows": 8_000_000,
+    "cells": 40_000_000,
+    "bytes": 512 * 2**20,
+    "cells in a workbook": 20_000_000,
+    "bytes in one line or JSON document": 128 * 2**20,
+    "values in one JSON document": 10_000_000,
+}
 Record = dict[str, Any]
 Row = dict[str, str | None]
 Rows = pl.DataFrame | list[Record]
 
 AND = "\x1f"  # between the values of a list in one cell, such as a rater's several choices
 THEN = "\x1e"  # between the levels of a path through a taxonomy
-TOO_DEEP = f"Its JSON is nested more deeply than the limit of {limits.NESTING} levels."
+NOTHING_TICKED = "(none)"  # where any number of options may be ticked, this is an answer
+TOO_DEEP = f"Its JSON is nested more deeply than the limit of {MOST_NESTING} levels."
 _LIST = re.compile(r"""\[\s*(\]|(['"\[0-9-]|None|null|nan|array\().*\])""", re.DOTALL)
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\[\]]|[^\s,\[\]()]+""")
 _SPELLED = {"[": "[", "]": "],", "None": "None,", "null": "None,", "nan": "None,", "array": ""}
 
 
-class Size:
+def check_size(amount: float, what: str) -> None:
+    """Refuse an amount that is past one of the `SIZE_LIMITS`."""
+    allowed = os.environ.get("MARGINAL_ABUSE_MEMORY_GB") or "4"
+    if not allowed.isdecimal():
+        raise UserError(f"MARGINAL_ABUSE_MEMORY_GB must be a whole number, and is {allowed!r}.")
+    if amount > (most := SIZE_LIMITS[what] * int(allowed) // 4):
+        raise UserError(
+            f"The data is past the limit of {most:,} {what}, which is what {allowed} GB of memory "
+            "can hold. If this machine has more, set MARGINAL_ABUSE_MEMORY_GB to that many GB."
+        )
+
+
+class SizeGuard:
     """Adds up the batches that are kept, so that a refusal comes before the memory is gone."""
 
     def __init__(self) -> None:
@@ -38,25 +64,25 @@ class Size:
         self.bytes += table.estimated_size()
         self.names.update(table.columns)
         check_shape(self.rows, len(self.names))
-        limits.check(self.bytes, "bytes")
+        check_size(self.bytes, "bytes")
         return table
 
 
 def check_cells(table: pl.DataFrame, rows_before: int) -> None:
     lengths = stacked(table).str.len_bytes() if table.width else pl.Series([0])
-    if len(too_long := (lengths > limits.CELL_BYTES).arg_true()):
+    if len(too_long := (lengths > MOST_CELL_BYTES).arg_true()):
         column, row = divmod(too_long[0], len(table))
         raise UserError(
             f"In row {rows_before + row + 1:,}, the {table.columns[column].strip()!r} cell is past "
-            f"the limit of {limits.CELL_BYTES:,} bytes."
+            f"the limit of {MOST_CELL_BYTES:,} bytes."
         )
 
 
 def check_shape(rows: int, columns: int) -> None:
-    if columns > limits.COLUMNS:
-        raise UserError(f"It has more columns than the limit of {limits.COLUMNS:,}.")
-    limits.check(rows, "rows")
-    limits.check(rows * columns, "cells")
+    if columns > MOST_COLUMNS:
+        raise UserError(f"It has more columns than the limit of {MOST_COLUMNS:,}.")
+    check_size(rows, "rows")
+    check_size(rows * columns, "cells")
 
 
 def stacked(columns: Iterable[pl.Series]) -> pl.Series:
@@ -93,7 +119,7 @@ def is_objects(value: Any) -> bool:
 
 def flatten(record: Record, prefix: str = "", depth: int = 1) -> Row:
     """A record's cells. A nested field is named `outer.inner`."""
-    if depth > limits.NESTING:
+    if depth > MOST_NESTING:
         raise UserError(TOO_DEEP)
     row: Row = {}
     for key, value in record.items():
@@ -114,7 +140,7 @@ def cell(value: Any, depth: int = 1) -> str | None:
         return None if math.isnan(value) else repr(value).removesuffix(".0")
     if not isinstance(value, dict | list):
         return str(value)
-    if depth > limits.NESTING:
+    if depth > MOST_NESTING:
         raise UserError(TOO_DEEP)
     if is_objects(value) and {"start", "action"} & value[0].keys():  # spans or a history
         return json.dumps(value, default=str)

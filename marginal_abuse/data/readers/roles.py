@@ -6,11 +6,20 @@ from dataclasses import replace
 import polars as pl
 
 from marginal_abuse.data import columns
-from marginal_abuse.data.columns import COLUMN, DROPPED, FILE, ITEM, LABEL, ROW, SPLIT, TEXT, own
-from marginal_abuse.data.labels import NOTHING_TICKED
-from marginal_abuse.data.layouts import Layout, dropping, joined
+from marginal_abuse.data.columns import (
+    COLUMN,
+    DROPPED,
+    FILE,
+    ITEM,
+    LABEL,
+    ROW,
+    SPLIT,
+    TEXT,
+    user_columns,
+)
+from marginal_abuse.data.readers.cells import AND, NOTHING_TICKED, THEN, is_blank, trimmed
+from marginal_abuse.data.readers.layouts import Layout, joint_id, mark_dropped
 from marginal_abuse.data.source import Source
-from marginal_abuse.data.tables.cells import AND, THEN, is_blank, trimmed
 from marginal_abuse.errors import UserError, listed
 
 _SAMPLE = 2000
@@ -26,7 +35,7 @@ _ADVICE = {
 
 def find_roles(layout: Layout, source: Source, voting: bool) -> dict[str, str]:
     """The column of each role that has one. Unless `voting`, the text is all that is needed."""
-    names, roles = own(layout.rows.columns), columns.ROLES if voting else ("item", "text")
+    names, roles = user_columns(layout.rows.columns), columns.ROLES if voting else ("item", "text")
     found = {role: name for role in roles if (name := _column(layout, role, source))}
     context = columns.named_context(names, source, strict=False)
     if both := [role for role in found if role != "item" and found[role] in context]:
@@ -51,7 +60,7 @@ def find_roles(layout: Layout, source: Source, voting: bool) -> dict[str, str]:
     return found
 
 
-def take(layout: Layout, found: dict[str, str], source: Source) -> pl.DataFrame:
+def select_roles(layout: Layout, found: dict[str, str], source: Source) -> pl.DataFrame:
     """The roles' columns under their shared names, and the further columns of the items."""
     rows = layout.rows
     absent = pl.repeat(None, len(rows), dtype=pl.String, eager=True)  # from a batch of records
@@ -61,21 +70,21 @@ def take(layout: Layout, found: dict[str, str], source: Source) -> pl.DataFrame:
     context = columns.named_context(rows.columns, source, strict=False)
     rows = rows.with_columns(rows[name].str.replace_all(AND, "\n") for name in context)
     if TEXT in chosen and found.get("item") == found["text"]:
-        chosen[ITEM] = joined([*rows[context], chosen[TEXT]]) if context else chosen[TEXT]
+        chosen[ITEM] = joint_id([*rows[context], chosen[TEXT]]) if context else chosen[TEXT]
     if source.options and LABEL in chosen and "label" not in layout.settled and not layout.tool:
         chosen[LABEL] = trimmed(chosen[LABEL]).replace("", NOTHING_TICKED)
     spent = {*found.values(), *layout.internal}
     spent.update([] if "label" in found else _vote_columns(layout, source))
     for given in filter(None, (source.split, source.time, source.group)):
-        spent -= set(columns.matching_columns(own(rows.columns), given))
-    further = [name for name in own(rows.columns) if name not in spent or name in context]
+        spent -= set(columns.matching_columns(user_columns(rows.columns), given))
+    further = [name for name in user_columns(rows.columns) if name not in spent or name in context]
     places = [
         name for name in (SPLIT, DROPPED, FILE, COLUMN, ROW, columns.KIND) if name in rows.columns
     ]
     rows = pl.DataFrame(chosen | {name: rows[name] for name in (*further, *places)})
     if source.raters and ROW in places:  # a sheet's sums of the raters' columns are no votes
         totals = (rows[ROW] == rows[ROW].max()) & rows[ITEM].str.contains(_TOTALS)
-        rows = dropping(rows, totals & is_blank(chosen.get(TEXT, absent)), "in a totals row")
+        rows = mark_dropped(rows, totals & is_blank(chosen.get(TEXT, absent)), "in a totals row")
     if source.rater == "none" and LABEL in chosen and rows[LABEL].str.contains(AND).any():
         # A list that holds a label twice is several people's votes, not one person's choices.
         lists = rows[LABEL].str.split(AND)
@@ -98,7 +107,11 @@ def examples(layout: Layout, found: dict[str, str]) -> dict[str, tuple[str, str]
 
 def _column(layout: Layout, role: str, source: Source) -> str | None:
     """The user's column for a role, or else the layout's, or else the one with a usual name."""
-    names, known, given = own(layout.rows.columns), layout.roles.get(role), getattr(source, role)
+    names, known, given = (
+        user_columns(layout.rows.columns),
+        layout.roles.get(role),
+        getattr(source, role),
+    )
     if role in layout.settled:
         return f" {role}"
     if given not in names and (given == "none" or (role, given) == ("rater", "file")):
@@ -106,7 +119,7 @@ def _column(layout: Layout, role: str, source: Source) -> str | None:
     if given:
         if role == "text" and source.texts and not columns.matching_columns(names, given):
             return None
-        likely = columns.matching_columns(own(known or []), given)
+        likely = columns.matching_columns(user_columns(known or []), given)
         return columns.named_column(likely or names, role, given)
     context = columns.named_context(names, source, strict=False)
     if known is None:
@@ -132,7 +145,7 @@ def _column(layout: Layout, role: str, source: Source) -> str | None:
 
 def _vote_columns(layout: Layout, source: Source) -> list[str]:
     """Where only texts are read: the columns of raters and labels, if the rows are votes."""
-    names = own(layout.rows.columns)
+    names = user_columns(layout.rows.columns)
     if source.raters or "text" in layout.settled:
         return columns.globbed_columns(names, source.raters) if source.raters else [TEXT]
     raters = columns.matching_columns(names, source.rater) if source.rater else None
@@ -144,7 +157,9 @@ def _check_text(layout: Layout, found: dict[str, str], voting: bool) -> None:
     """Check a guessed text column: it must hold words, and not the post that a reply answers."""
     name, rows = found["text"], layout.rows
     is_plain = columns.plain(name) == "text"
-    others = [n for n in own(rows.columns) if n not in (*found.values(), *layout.internal)][:100]
+    others = [
+        n for n in user_columns(rows.columns) if n not in (*found.values(), *layout.internal)
+    ][:100]
     reply = "(?i)(.*[.:])?" + ("reply" if is_plain else "(reply|response|comment)")
     rivals = [n for n in others if re.fullmatch(f"{reply}.?(text|body)?", n)]
     rivals = [n for n in rivals if "reply" in n.lower() or not _is_note(rows, n, found)]
