@@ -14,12 +14,17 @@ from scipy.special import expit
 from marginal_abuse.data import Annotations, Questions, Source, load_questions
 from marginal_abuse.data.splits import split_units
 from marginal_abuse.encoding import SMALL_ENCODER
-from marginal_abuse.labelling.advisers import frozen_features
-from marginal_abuse.labelling.budgeting import weigh
-from marginal_abuse.labelling.curves import Learner
-from marginal_abuse.labelling.extrapolation import doubling
-from marginal_abuse.labelling.judging import Judge, estimate
-from marginal_abuse.labelling.plans import Plan, Prices, plans_for
+from marginal_abuse.labelling.curves import (
+    Judge,
+    Learner,
+    Plan,
+    Prices,
+    difference,
+    doubling,
+    plans_for,
+    weigh,
+)
+from marginal_abuse.labelling.head import frozen_features
 
 DRAWS = 5
 # The shift of the logits, and the number of items in a group.
@@ -37,16 +42,16 @@ def check_doubling(options):
         seen = np.random.default_rng(0).permutation(labels.n_items) < 0.4 * labels.n_items
         part, own = labels.select_items(seen), np.unique(units[seen], return_inverse=True)[1]
         bought = two.bought(part, 0)
-        learner = Learner(bought, features[seen], own, Judge(part, own, 0), DRAWS, 0)
-        ways = doubling(learner.curves(plans_for(bought, Prices())), 0)["ways"]
+        learner = Learner(bought, features[seen], Judge(part, own, 0), DRAWS)
+        ways = doubling(learner.curves(plans_for(bought, Prices())), 0).ways
 
-        learner = Learner(labels, features, units, Judge(labels, units, 0), DRAWS, 0)
+        learner = Learner(labels, features, Judge(labels, units, 0), DRAWS)
         half = labels.n_items // 2  # of which a model trains on four fifths
         now = learner.point(two, half).pr_auc
         for way, plan, size in (("items", two, 2 * half), ("votes", four, half)):
             if way == "items" or four.votes_per_item > 3.9:
-                forecast = shown(*(ways[way][key] for key in ("gain", "low", "high")))
-                measured = shown(**estimate(learner.point(plan, size).pr_auc - now))
+                forecast = shown(ways[way].gain, ways[way].low, ways[way].high)
+                measured = shown(**vars(difference(learner.point(plan, size).pr_auc, now)))
                 print(f"{name}, twice the {way}: forecast {forecast}, measured {measured}")
 
 
@@ -63,18 +68,18 @@ def simulated(seed, shift, group, n_items=500):
     votes = truth[rows] ^ (rng.random(len(rows)) < np.where(truth[rows], 0.1, truth.mean() / 10))
     items = pl.DataFrame({"item": map(str, range(n_items))})
     labels = Questions.of(Annotations.build(items, "ab", "01", rows, raters, votes))
-    return labels, features.astype(np.float32), units, Judge(labels, units, seed)
+    return labels, features.astype(np.float32), Judge(labels, units, seed)
 
 
 def check_coverage(options):
     """The truth is the mean over the data sets."""
     for name, case in CASES.items():
-        found = [weigh(*simulated(s, *case), Prices(), DRAWS, s) for s in range(options.sets)]
+        found = [weigh(*simulated(s, *case), Prices(), DRAWS) for s in range(options.sets)]
         for part in ("training", "testing"):
-            gains = pl.DataFrame([each[part]["plans"][1]["gain"] for each in found])
+            gains = pl.DataFrame([getattr(each, part).plans[1].gain for each in found])
             truth = gains["value"].mean()
             held = ((gains["low"] <= truth) & (truth <= gains["high"])).sum()
-            decisions = [each[part]["decision"] for each in found]
+            decisions = [getattr(each, part).decision for each in found]
             tally = {decision: decisions.count(decision) for decision in sorted(set(decisions))}
             print(
                 f"{name}, {part}: {truth:+.3f} held by {held} of {len(found)}; {tally}", flush=True

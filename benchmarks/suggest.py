@@ -26,9 +26,9 @@ from marginal_abuse.data.annotations import text_inputs
 from marginal_abuse.data.splits import split_units, with_unique_ids
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.evaluation.metrics import aucs
-from marginal_abuse.labelling.advisers import frozen_features, quick_adviser
-from marginal_abuse.labelling.choosing import choose
+from marginal_abuse.labelling.head import frozen_features
 from marginal_abuse.labelling.pool import Pool
+from marginal_abuse.labelling.suggestions import choose, quick_model
 
 BUDGETS = {"md_agreement": 5000, "convabuse": 2000}  # the votes that random choice gets
 WAYS = ("suggest", "activelab")
@@ -56,37 +56,39 @@ class Campaign:
     def labels(self, bought):
         return self.votes.select_votes(self.turns < bought[self.votes.item_index])
 
-    def adviser(self, bought):
+    def model(self, bought):
         def encode(inputs):
             return self.features[[self.rows[text] for text in inputs]]
 
         has = bought > 0
-        return quick_adviser(
+        return quick_model(
             Questions.of(self.labels(bought)), self.features[has], self.units[has], encode
         )
 
-    def pr_auc(self, adviser):
-        scores = adviser.answer(self.votes.items.filter(self.tested))[""][:, 1]
+    def pr_auc(self, model):
+        predict, _ = model
+        scores = predict(self.votes.items.filter(self.tested))[""][:, 1]
         return aucs(self.votes.majority()[self.tested], scores)["pr_auc"]
 
-    def suggest(self, bought, adviser, n):
+    def suggest(self, bought, model, n):
         """As `suggest --test_share 0` chooses, with the features looked up."""
         labels = Questions.of(self.labels(bought))
         waiting = self.votes.items.filter(~self.tested & (bought == 0))
         with Pool.empty(["item", "text"]) as pool:
             pool.add([waiting], labels.items, (), None, 0, self.seed)
-            table = choose(labels, adviser, pool, n, test_share=0)
+            table = choose(labels, *model, pool, n, test_share=0)
         return np.flatnonzero(self.votes.items["item"].is_in(table["item"].implode()))
 
-    def activelab(self, bought, adviser, n):
+    def activelab(self, bought, model, n):
         from cleanlab.multiannotator import get_active_learning_scores
 
         labels, waiting = self.labels(bought), np.flatnonzero(~self.tested & (bought == 0))
         matrix = np.full((labels.n_items, labels.n_raters), np.nan)
         matrix[labels.item_index, labels.rater_index] = labels.label_index
-        unlabelled = adviser.answer(self.votes.items[waiting])[""]
+        predict, out_of_fold = model
+        unlabelled = predict(self.votes.items[waiting])[""]
         with redirect_stdout(None):  # it lists every rater who shares no item
-            scores = get_active_learning_scores(matrix, adviser.out_of_fold[""], unlabelled)
+            scores = get_active_learning_scores(matrix, out_of_fold[""], unlabelled)
         rows = np.append(np.flatnonzero(bought), waiting)
         return rows[np.argsort(np.concatenate(scores), kind="stable")[:n]]
 
@@ -94,10 +96,10 @@ class Campaign:
         """The PR AUC after each tenth of the budget, and what was bought in the end."""
         bought, curve = self.at_random(step), []
         while True:
-            curve.append(self.pr_auc(adviser := self.adviser(bought)))
+            curve.append(self.pr_auc(model := self.model(bought)))
             if len(curve) == TENTHS:
                 return curve, bought
-            bought[way(bought, adviser, step)] += 1
+            bought[way(bought, model, step)] += 1
 
     def fine_tuned(self, bought):
         """The test PR AUC of MiniLM after its last step, so validation chooses nothing."""
@@ -128,7 +130,7 @@ def gain(differences):
 def frozen(campaigns, budget, ways):
     step, tenths = budget // 10, [*range(1, TENTHS + 1), 10]
     random = np.array(
-        [[c.pr_auc(c.adviser(c.at_random(step * t))) for t in tenths] for c in campaigns]
+        [[c.pr_auc(c.model(c.at_random(step * t))) for t in tenths] for c in campaigns]
     )
     print("votes    ", *(f"{step * t:5}" for t in tenths))
     print("random   ", *(f"{value:.3f}" for value in random.mean(axis=0)), flush=True)

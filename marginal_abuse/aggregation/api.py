@@ -112,11 +112,13 @@ class Labels:
         questions: The votes. A question that is asked alone has the empty name.
         results: The fitted model, probabilities and alarms, by the question's name.
         errors: For each question that has no result, why the method could not run.
+        out: The file that `items` was written to, if any.
     """
 
     questions: Questions
     results: Mapping[str, Aggregation]
     errors: Mapping[str, str]
+    out: Path | None = None
 
     def __repr__(self) -> str:
         outcomes = {**self.results, **self.errors}
@@ -144,6 +146,11 @@ class Labels:
             tables[name] = table.drop("rater")
             rows[name] = table["rater"].replace_strict(raters, range(len(raters))).to_numpy()
         return side_by_side(pl.DataFrame({"rater": raters}), tables, rows)
+
+    def show(self) -> None:
+        """Print `items` as CSV, unless they went to a file."""
+        if self.out is None:
+            write_table(self.items, None)
 
     def _labels(self, name: str) -> pl.DataFrame:
         """Return one question's columns of `items`. They are empty if the method could not run."""
@@ -183,17 +190,33 @@ def aggregate_votes(
     settings: Mapping[str, Any] | None = None,
     out: str | PathLike[str] | None = None,
     rater_table: str | PathLike[str] | None = None,
-    **source_fields: Any,
+    **source: Any,
 ) -> Labels:
-    """Label the items of anything that `load_questions` takes. The arguments are the command's.
+    """Turn votes into one label for each item and question.
 
-    The method is fitted on each question by itself. One on which it cannot run gets no labels.
+    With --grades, the label is the median. The method is fitted on each question by itself, and
+    one on which it cannot run gets no labels.
+
+    Args:
+        data: The votes: a file, a folder or a named set. In Python, also a frame.
+        method: majority counts the votes. bayesian also learns how far to trust each rater.
+            with_text also reads the texts, and works even with one vote an item. The others are
+            dawid_skene, snorkel, flyingsquid, glad, mace, one_coin and wawa, or a class path.
+        prior: For snorkel and flyingsquid: the positive rate, or a list of one rate a class. For
+            several questions, give them by name, as in "{hate: 0.1, threat: 0.02}".
+        gold: For bayesian and with_text: a table of labels that are known to be right. Those
+            items keep their label, and show which raters are right.
+        settings: Any other setting of the method, as in --settings.n_iter 500. For texts that are
+            not in English, give with_text another Hugging Face model: --settings.encoder NAME.
+        out: A .csv, .tsv, .jsonl or .parquet file. Without it, the command prints CSV.
+        rater_table: Also write each rater's estimated accuracy here.
+        **source: Fields of `Source`, such as `positive="toxic"`.
     """
-    source = Source.of(data, **source_fields)
+    labels_source = Source.of(data, **source)
     # A data config's gold is no mistake for the other methods.
     if gold is None and method in ("bayesian", "with_text"):
-        gold = source.gold
-    refuse_overwriting(input_files(source, gold), [out, rater_table])
+        gold = labels_source.gold
+    refuse_overwriting(input_files(labels_source, gold), [out, rater_table])
 
     def build(prior: Any, gold: Any) -> Any:
         given = {"prior": prior, "gold": gold}
@@ -202,7 +225,7 @@ def aggregate_votes(
 
     for rate in prior.values() if isinstance(prior, Mapping) else [prior]:
         build(rate, gold)  # wrong settings are refused before a large file is read
-    questions = load_questions(data, **source_fields | {"gold": gold})
+    questions = load_questions(data, **source | {"gold": gold})
     priors = _priors(prior, list(questions.votes))
     results, errors = {}, {}
     for name, votes in questions.votes.items():
@@ -221,11 +244,11 @@ def aggregate_votes(
     for name, cause in errors.items():
         logger.warning(f"{method} cannot run on {name!r}, so its labels are left empty. {cause}")
 
-    labels = Labels(questions, results, errors)
+    labels = Labels(questions, results, errors, Path(out) if out else None)
     if rater_table:
         write_table(labels.raters, Path(rater_table))
-    if out:
-        write_table(labels.items, Path(out))
+    if labels.out:
+        write_table(labels.items, labels.out)
     return labels
 
 

@@ -1,4 +1,4 @@
-"""What to spend on labels. Everything here rests on one quick text model, in `head`."""
+"""Spend on labels well: `suggest`, `budget` and `WithText`, which share the model in `head`."""
 
 from marginal_abuse.labelling.budgeting import Budget, budget
 from marginal_abuse.labelling.suggestions import Suggestions, suggest

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize
 
 from marginal_abuse.aggregation.confusion import (
     count_votes,
@@ -129,6 +128,7 @@ class GradedResponseFitter:
 
     def _climb(self, start: Floats, steps: Floats, n_iter: int) -> tuple[Floats, bool]:
         """Return the best point, and whether it converged. An unknown whose step is 0 is fixed."""
+        from scipy.optimize import minimize  # it would slow `--help` down
 
         def objective(moves: Floats) -> tuple[float, Floats]:
             scale = self._scale(start + moves * steps)

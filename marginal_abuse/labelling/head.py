@@ -1,6 +1,7 @@
 """The quick text model: a linear head on frozen features, under a ridge penalty.
 
 It minimises  Σ_items Σ_classes −target · log p  +  penalty / 2 · |weights|²,  to convergence.
+The penalty is scikit-learn's 1 / C.
 Classes get a softmax. Grades get one score and cut-points, and yes/no is the case of two grades.
 
 Targets are [items, classes], and a row's sum is that item's weight: shares weigh all items alike,
@@ -11,23 +12,45 @@ counts weigh all votes alike, and a row of zeros is an item without a label.
     fitted.out_of_fold, fitted.head(whitened)
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import minimize
-from scipy.special import expit, log_softmax
+from scipy.special import log_softmax
 
-from marginal_abuse.tasks import Grades, Task
+from marginal_abuse.data import Questions
+from marginal_abuse.data.annotations import Input, text_inputs
+from marginal_abuse.errors import UserError
+from marginal_abuse.tasks import Grades, Task, sigmoid
+from marginal_abuse.tasks.kinds import Floats
 
-Floats = NDArray[np.float64]
 Features = NDArray[np.float32]
+Answers = dict[str, Floats]  # each question's probabilities, as [texts, classes]
 
+N_FOLDS = 5
 _PENALTIES = 100 / 10 ** (np.arange(13) / 2)  # for each feature, from the strongest down
 _CLEARLY_WORSE = 1.005  # a held-out loss this many times the best ends the search for a penalty
 _PRIOR = 0.01  # of an item, for each class: one that nobody chose must not get infinite odds
 _TOLERANCE = 1e-4  # on the gradient, in coordinates where the curvature is about 1
+
+
+def require_texts(labels: Questions) -> None:
+    """Refuse labels that have no text column."""
+    if "text" not in labels.items.columns:
+        raise UserError("The labels have no texts. Name them with --text or --texts.")
+
+
+def frozen_features(
+    labels: Questions, encoder: str
+) -> tuple[Features, Callable[[list[Input]], Features]]:
+    """Return the items' features, from the cache if possible, and a function to encode others."""
+    from marginal_abuse.encoding.features import TextFeatures
+
+    inputs = text_inputs(labels.items, labels.first.context)
+    reader = TextFeatures.load(encoder, texts=[part for each in inputs for part in each])
+    return reader.cached(inputs), reader.computed
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +66,7 @@ class Whitening:
 
     @classmethod
     def of(cls, features: NDArray[np.floating]) -> "Whitening":
+        """Return the whitening of these features, without the axes on which they do not vary."""
         mean = features.mean(axis=0, dtype=np.float64).astype(np.float32)
         centred = features.astype(np.float32) - mean
         covariance = (centred.T @ centred).astype(np.float64) / len(features)
@@ -62,13 +86,11 @@ class Head:
     Attributes:
         weights: [features, classes] for classes, and [features, 1] for grades.
         biases: One for each class, or for each "at least this grade".
-        penalty: The ridge penalty that it was fitted under; scikit-learn's 1 / C.
     """
 
     task: Task
     weights: Features
     biases: Floats
-    penalty: float
 
     def __call__(self, features: Features) -> Floats:
         logits = features @ self.weights + self.biases
@@ -76,150 +98,116 @@ class Head:
         return self.task.link(logits if is_graded else logits[:, 1:] - logits[:, :1])
 
 
-@dataclass(frozen=True, eq=False)
-class CrossFit:
-    """Heads under the penalty that did best on held-out items.
+class CrossFit(NamedTuple):
+    """The result of cross-validation under one penalty.
 
     Attributes:
-        head: Fitted on all of the items.
+        heads: Head k saw every item but those of fold k. One past the folds saw them all.
         out_of_fold: Each item's probabilities from the head that did not see its fold.
-        folds: Each item's fold.
-        fold_heads: For each fold, the head that did not see it.
+        losses: Each head's cross-entropy, summed over the fold that it did not see.
     """
 
-    head: Head
+    heads: list[Head]
     out_of_fold: Floats
-    folds: NDArray[np.int64]
-    fold_heads: Sequence[Head]
+    losses: NDArray[np.floating]
 
-
-def fit_head(
-    task: Task, features: Features, targets: Floats, penalty: float, start: Head | None = None
-) -> Head:
-    """Fit one head under a known penalty. A similar head as `start` saves time."""
-    return fit_heads(task, features, targets[None], penalty, [start] if start else None)[0]
+    @property
+    def head(self) -> Head:
+        """The last head, which in `cross_fit`'s result saw all of the items."""
+        return self.heads[-1]
 
 
 def cross_fit(
-    task: Task,
-    features: Features,
-    targets: Floats,
-    units: NDArray[np.integer] | None = None,
-    *,
-    n_folds: int = 5,
-    seed: int = 0,
-    penalty: float | None = None,
+    task: Task, features: Features, targets: Floats, units: NDArray[np.integer]
 ) -> CrossFit:
-    """Choose the penalty by cross-validation, and predict each item without its own label.
+    """Return a head and out-of-fold predictions, under the penalty that cross-validates best.
 
     Args:
         task: The kind of question.
         features: [items, features], best from `Whitening`.
         targets: [items, classes].
         units: Items with the same number share a fold. See `data.splits.split_units`.
-        n_folds: Fewer are made if there are fewer units.
-        seed: Decides the folds.
-        penalty: Use this one, and search for none.
     """
-    folds = _folds(
-        task, targets, np.arange(len(targets)) if units is None else units, n_folds, seed
-    )
+    folds = stratified_folds(task, targets, units)
     # The last head leaves out a fold that does not exist, so it sees every item.
-    tried = _search(task, features, targets, folds, folds.max() + 2, penalty)
-    _, held_out, heads = min(tried, key=lambda step: step[0].sum())
-    return CrossFit(heads[-1], held_out, folds, heads[:-1])
+    tried = _search(task, features, targets, folds, folds.max() + 2)
+    return min(tried, key=lambda fit: fit.losses.sum())
 
 
-def heads_to_judge(
-    task: Task, features: Features, targets: Floats, folds: NDArray[np.int64], n_folds: int
+def nested_heads(
+    task: Task, features: Features, targets: Floats, folds: NDArray[np.int64]
 ) -> list[Head]:
-    """For each fold, a head that did not see it, under the penalty that the other folds chose."""
-    tried = _search(task, features, targets, folds, n_folds, None)
-    losses = np.array([by_fold for by_fold, _, _ in tried])
+    """Return, for each fold, a head that did not see it, under the penalty the others chose."""
+    tried = _search(task, features, targets, folds, N_FOLDS)
+    losses = np.array([fit.losses for fit in tried])
     best = (losses.sum(axis=1, keepdims=True) - losses).argmin(axis=0)
-    return [tried[step][2][fold] for fold, step in enumerate(best)]
+    return [tried[step].heads[fold] for fold, step in enumerate(best)]
 
 
 def _search(
-    task: Task,
-    features: Features,
-    targets: Floats,
-    folds: NDArray[np.int64],
-    n_heads: int,
-    penalty: float | None,
-) -> list[tuple[Floats, Floats, list[Head]]]:
-    """Weaken the penalty while that helps. Head k leaves out fold k.
-
-    Returns:
-        For each penalty: each fold's held-out loss, the held-out probabilities, and the heads.
-    """
+    task: Task, features: Features, targets: Floats, folds: NDArray[np.int64], n_heads: int
+) -> list[CrossFit]:
+    """Return the fits under ever weaker penalties, for as long as the held-out loss falls."""
     seen = targets * (folds != np.arange(n_heads)[:, None])[..., None]
-    parts = [(rows := np.flatnonzero(folds == k), features[rows]) for k in range(n_heads)]
-    tried: list[tuple[Floats, Floats, list[Head]]] = []
-    heads = None
-    for strength in (_PENALTIES * features.shape[1]).tolist() if penalty is None else [penalty]:
-        heads = fit_heads(task, features, seen, strength, heads)
+    parts = [(folds == k, features[folds == k]) for k in range(n_heads)]
+    tried = []
+    for heads in ridge_path(task, features, seen, _PENALTIES * features.shape[1]):
         held_out = np.empty(targets.shape)
-        for head, (rows, own) in zip(heads, parts, strict=True):
-            held_out[rows] = head(own)
+        for head, (rows, fold_features) in zip(heads, parts, strict=True):
+            held_out[rows] = head(fold_features)
         losses = -(targets * np.log(held_out.clip(1e-12))).sum(axis=1)
-        tried.append((np.bincount(folds, losses, n_heads).astype(np.float64), held_out, heads))
-        totals = [by_fold.sum() for by_fold, _, _ in tried]
+        tried.append(CrossFit(heads, held_out, np.bincount(folds, losses, n_heads)))
+        totals = [fit.losses.sum() for fit in tried]
         best = int(np.argmin(totals))
         if totals[-1] > _CLEARLY_WORSE * totals[best] or len(tried) - best > 2:
             break
     return tried
 
 
-def fit_heads(
-    task: Task,
-    features: Features,
-    targets: Floats,
-    penalty: float,
-    starts: Sequence[Head] | None = None,
-) -> list[Head]:
-    """Fit a head to each of several targets, [heads, items, classes], on the same features.
+def ridge_path(
+    task: Task, features: Features, targets: Floats, penalties: Iterable[float]
+) -> Iterator[list[Head]]:
+    """Yield, for each penalty, a head for each of several targets [heads, items, classes].
 
-    Reading the features takes most of the time, so six heads cost about as much as two.
+    Each solve starts from the last. Reading the features takes most of the time, so six heads cost
+    about as much as two. The gradients are written out, since autograd is slower.
     """
+    from scipy.optimize import minimize  # it would slow `--help` down
+
     n_heads, n_items, _ = targets.shape
     targets = (targets + _PRIOR / n_items).transpose(0, 2, 1).copy()  # items last, for speed
     link = _Cumulative(targets) if isinstance(task, Grades) else _Softmax(targets)
-    shares = targets.sum(axis=2) / (total := targets.sum(axis=(1, 2)))[:, None]
+    total = targets.sum(axis=(1, 2))
+    shares, size = targets.sum(axis=2) / total[:, None], float(total.mean())
     # Solve in coordinates where the loss is about equally steep in all directions.
     curvature = (
         0.7 * total * (1 - (shares**2).sum(axis=1)) / min(shares.shape[1], link.n_scores + 1)
     )
     variances = np.einsum("ij,ij->j", features, features) / n_items
-    size = float(total.mean())
-    scale = np.sqrt(size / (curvature[:, None, None] * variances + penalty))
     bias_scale = np.sqrt(size / link.curvatures)
     shape = (n_heads, link.n_scores, features.shape[1])
 
-    def unpacked(point: Floats) -> tuple[Floats, Floats]:
+    def unpacked(point: Floats, scale: Floats) -> tuple[Floats, Floats]:
         weights, free = np.split(point, [np.prod(shape)])
         return weights.reshape(shape) * scale, free.reshape(n_heads, -1) * bias_scale
 
-    def objective(point: Floats) -> tuple[float, Floats]:
-        weights, free = unpacked(point)
+    def objective(point: Floats, scale: Floats, penalty: float) -> tuple[float, Floats]:
+        weights, free = unpacked(point, scale)
         scores = weights.reshape(-1, shape[2]).astype(np.float32) @ features.T
         loss, by_score, by_free = link.loss(scores.reshape(n_heads, -1, n_items), free)
         by_weight = (by_score.reshape(-1, n_items).astype(np.float32) @ features).reshape(shape)
         gradient = np.append((by_weight + penalty * weights) * scale, by_free * bias_scale)
         return (loss + penalty / 2 * (weights**2).sum()) / size, gradient / size
 
-    if starts:
-        weights = np.array([head.weights.T for head in starts], dtype=np.float64)
-        free = link.free(np.array([head.biases for head in starts]))
-    else:
-        weights, free = np.zeros(shape), link.free(link.base_rates(shares))
-    start = np.append(weights / scale, free / bias_scale)
+    weights, free = np.zeros(shape, np.float32), link.start(shares)
     options = {"gtol": _TOLERANCE, "ftol": 1e-10, "maxcor": 6}
-    weights, free = unpacked(
-        minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x
-    )
-    pairs = zip(weights.astype(np.float32), link.biases(free), strict=True)
-    return [Head(task, own.T, biases, penalty) for own, biases in pairs]
+    for penalty in penalties:
+        scale = np.sqrt(size / (curvature[:, None, None] * variances + penalty))
+        start = np.append(weights / scale, free / bias_scale)
+        best = minimize(objective, start, (scale, penalty), "L-BFGS-B", jac=True, options=options)
+        solved, free = unpacked(best.x, scale)
+        weights = solved.astype(np.float32)
+        yield [Head(task, w.T, b) for w, b in zip(weights, link.biases(free), strict=True)]
 
 
 class _Softmax:
@@ -229,16 +217,15 @@ class _Softmax:
         self._targets, self._weights = targets, targets.sum(axis=1, keepdims=True)
         self.n_scores, self.curvatures = targets.shape[1], targets.sum(axis=2) / 2 + 1
 
-    def base_rates(self, shares: Floats) -> Floats:
+    def start(self, shares: Floats) -> Floats:
+        """Return the free biases that give these class shares."""
         return np.log(shares)
 
     def biases(self, free: Floats) -> Floats:
         return free
 
-    free = biases
-
     def loss(self, scores: Features, free: Floats) -> tuple[float, Floats, Floats]:
-        """The loss, and its gradients in the scores and in the free biases."""
+        """Return the loss, and its gradients in the scores and in the free biases."""
         logs = log_softmax(scores + free[..., None], axis=1)
         slopes = np.exp(logs) * self._weights - self._targets
         return -float(np.vdot(self._targets, logs)), slopes, slopes.sum(axis=2)
@@ -260,39 +247,37 @@ class _Cumulative:
         spread = totals.sum(axis=1) - (totals**2).sum(axis=1) / totals.sum(axis=1)
         self.curvatures = np.column_stack([spread / 2, self._inner]) + 1
 
-    def base_rates(self, shares: Floats) -> Floats:
+    def start(self, shares: Floats) -> Floats:
+        """Return the free biases that give these class shares."""
         below = shares.cumsum(axis=1)[:, :-1]
-        return np.log((1 - below) / below)
+        cuts = np.log((1 - below) / below)
+        return np.column_stack([cuts[:, 0], np.log(-np.diff(cuts, axis=1))])
 
     def biases(self, free: Floats) -> Floats:
         return np.column_stack([free[:, 0], -np.exp(free[:, 1:])]).cumsum(axis=1)
 
-    def free(self, biases: Floats) -> Floats:
-        return np.column_stack([biases[:, 0], np.log(-np.diff(biases, axis=1))])
-
     def loss(self, scores: Features, free: Floats) -> tuple[float, Floats, Floats]:
-        """The loss, and its gradients in the scores and in the free biases."""
+        """Return the loss, and its gradients in the scores and in the free biases."""
         logits, gaps = scores + self.biases(free)[..., None], np.exp(free[:, 1:])
         between = -np.expm1(-gaps)
         softplus = np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits)))
         loss = (self._beside * softplus - self._above * logits).sum()
-        slopes = self._beside * expit(logits) - self._above
+        slopes = self._beside * sigmoid(logits) - self._above
         by_free = slopes.sum(axis=2)[:, ::-1].cumsum(axis=1)[:, ::-1]
         by_free[:, 1:] = -gaps * (by_free[:, 1:] + self._inner * np.exp(-gaps) / between)
         return loss - (self._inner * np.log(between)).sum(), slopes.sum(axis=1), by_free
 
 
-def _folds(
-    task: Task, targets: Floats, units: NDArray[np.integer], n_folds: int, seed: int
-) -> NDArray[np.int64]:
-    """Deal units out in the order of their labels, so that each fold has the same class shares.
+def stratified_folds(task: Task, targets: Floats, units: NDArray[np.integer]) -> NDArray[np.int64]:
+    """Return each item's fold. Units are dealt out in the order of their vote shares.
 
     Otherwise a fold rich in positives would be predicted by the head that saw the fewest.
+    scikit-learn's `StratifiedGroupKFold` takes only hard labels.
     """
     owners = np.unique(units, return_inverse=True)[1]
     sums = np.zeros((owners.max() + 1, targets.shape[1]))
     np.add.at(sums, owners, targets)
     shares = sums / (sizes := sums.sum(axis=1))[:, None].clip(1e-12)
-    chance = np.random.default_rng(seed).permutation(len(sums))
+    chance = np.random.default_rng(0).permutation(len(sums))
     order = np.lexsort((chance, task.score(shares).round(1), task.decide(shares), sizes == 0))
-    return np.argsort(order)[owners] % n_folds
+    return np.argsort(order)[owners] % N_FOLDS

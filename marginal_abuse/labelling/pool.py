@@ -1,6 +1,8 @@
-"""The unlabelled texts, in a temporary database, so that any number take the same memory.
+"""The texts that `suggest` chooses from.
 
-Every order here follows from the texts themselves, never from their rows in the file.
+`Pool` keeps the unlabelled ones in a temporary SQLite database, which sorts and deduplicates any
+number of them in the same memory. Every order in it follows from the texts themselves, never from
+their rows in the file. `SimilarityFilter` passes over those that add nothing new to the list.
 """
 
 import hashlib
@@ -11,12 +13,16 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from typing import Any
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
+from marginal_abuse.data.annotations import Input
+from marginal_abuse.data.same_text import near_text, text_hashes
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation.exposure import text_keys
-from marginal_abuse.labelling.head import Floats
+from marginal_abuse.tasks.kinds import Floats
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +31,10 @@ _TRAINS, _FREE, _RESERVED = range(3)
 KEY = " key"  # a hash of the text and its context
 _PAGE = 512
 _SECONDS_BETWEEN_REPORTS = 30
+
+SIMILAR = 0.8  # the cosine between two texts' sets of four characters in a row
+_MOST_CHARACTERS = 2000  # more than a model reads; whole books would all look alike
+_BLOCK = 10_000  # known texts compared at a time
 
 
 class Pool:
@@ -44,6 +54,7 @@ class Pool:
     @classmethod
     @contextmanager
     def empty(cls, columns: Sequence[str]) -> Iterator["Pool"]:
+        """Yield a pool for texts with these columns, of which the first two are item and text."""
         try:
             with closing(sqlite3.connect("")) as database:  # on disk, and deleted when closed
                 yield cls(database, columns)
@@ -62,13 +73,22 @@ class Pool:
         test_share: float,
         seed: int,
     ) -> None:
-        """Keep the texts that are not empty, labelled already, or in a group that validates."""
-        known, counts = set(text_keys(labelled, context)), Counter[str]()
+        """Keep the texts, but for those that are empty, labelled, or in a group that validates.
+
+        Args:
+            batches: The new texts, with the pool's columns.
+            labelled: The labelled items, with their `split`.
+            context: The columns that are read before a text.
+            group: The column whose values stay on one side of the split, if any.
+            test_share: The share of the texts, or of their groups, to reserve for testing.
+            seed: Decides which those are.
+        """
+        known, counts = set(text_hashes(labelled, context)), Counter[str]()
         splits = dict(labelled[group, "split"].rows()) if group else {}
         splits.pop("", None)  # texts without a group have nothing in common
         for batch in (part for whole in batches for part in whole.iter_slices(20_000)):
             rows, groups = [], batch[group] if group else [""] * len(batch)
-            each = zip(text_keys(batch, context), batch[self.columns].rows(), groups, strict=True)
+            each = zip(text_hashes(batch, context), batch[self.columns].rows(), groups, strict=True)
             for key, cells, own_group in each:
                 if not cells[1].strip():
                     counts["are empty"] += 1
@@ -77,8 +97,11 @@ class Pool:
                 elif (split := splits.get(own_group)) == "val":
                     counts["share a group with validation items"] += 1
                 else:
-                    drawn = _lot(own_group.encode() or key, seed) < test_share
-                    side = _TRAINS if split == "train" else _RESERVED if split or drawn else _FREE
+                    if split:
+                        side = _TRAINS if split == "train" else _RESERVED
+                    else:
+                        drawn = _lot(own_group.encode() or key, seed) < test_share
+                        side = _RESERVED if drawn else _FREE
                     rows.append((key, json.dumps(cells, ensure_ascii=False), side, _lot(key, seed)))
             counts["repeat another"] += len(rows)
             self._database.executemany(
@@ -93,16 +116,16 @@ class Pool:
             raise UserError(
                 f"There are no new texts among the unlabelled ones: {left or 'no rows'}."
             )
-        logger.info(
-            f"Read {self.n_texts:,} unlabelled texts." + f" Of the other rows, {left}." * bool(left)
-        )
+        others = f" Of the other rows, {left}." if left else ""
+        logger.info(f"Read {self.n_texts:,} unlabelled texts.{others}")
 
     def no_rows(self) -> pl.DataFrame:
+        """Return an empty page."""
         schema = {KEY: pl.Binary, "priority": pl.Float64} | dict.fromkeys(self.columns, pl.String)
         return pl.DataFrame(schema=schema)
 
     def at_random(self, reserved_only: bool = False) -> Iterator[pl.DataFrame]:
-        """The texts that may be tested, in the order of their lots. No model has a say."""
+        """Yield pages of the texts that may be tested, in a random order that no model affects."""
         least = _RESERVED if reserved_only else _FREE
         return self._pages(
             f"SELECT key, NULL, cells FROM texts WHERE side >= {least} ORDER BY side DESC, lot, key"
@@ -128,12 +151,13 @@ class Pool:
             done += len(page)
             if (now := time.monotonic()) - reported > _SECONDS_BETWEEN_REPORTS:
                 minutes, reported = (now - started) * (n_texts / done - 1) / 60, now
-                advice = " --sample N ranks only N of them." * (minutes > 10)
+                advice = " --sample N ranks only N of them." if minutes > 10 else ""
                 logger.info(
                     f"Ranked {done:,} of {n_texts:,} texts; {minutes:.0f} min left.{advice}"
                 )
 
     def best_first(self) -> Iterator[pl.DataFrame]:
+        """Yield pages of the texts that `rank` scored, from the highest priority down."""
         return self._pages(
             "SELECT key, priority, cells FROM ranked JOIN texts USING (key) "
             "ORDER BY priority DESC, lot, key"
@@ -147,6 +171,56 @@ class Pool:
 
 
 def _lot(key: bytes, seed: int) -> float:
-    """A number from 0 to 1 that is as good as random, and always the same for this key."""
+    """Return a number from 0 to 1 that is as good as random, and always the same for this key."""
     digest = hashlib.blake2b(b"%d:%b" % (seed, key), digest_size=6).digest()
     return int.from_bytes(digest) / 2**48
+
+
+class SimilarityFilter:
+    """Admits texts that are unlike those that are labelled or chosen already, in any script.
+
+    It bars every near copy, as `data.same_text` defines them, and also texts that differ by a word
+    or so, whose labels would teach little more. With context, both parts must be alike.
+    """
+
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self._blocks = [_grams(inputs[k : k + _BLOCK]) for k in range(0, len(inputs), _BLOCK)]
+
+    def admit(self, inputs: Sequence[Input], most: int) -> list[int]:
+        """Add the first few that are unlike the known texts and each other. Return their places."""
+        grams, barred = _grams(inputs), np.zeros(len(inputs), dtype=bool)
+        for block in self._blocks:
+            barred[_alike(grams, block)[0]] = True
+        rows, others = _alike(grams, grams)
+        admitted: list[int] = []
+        for place in range(len(inputs)):
+            if len(admitted) < most and not barred[place]:
+                admitted.append(place)
+                barred[others[rows == place]] = True
+        if admitted:
+            self._blocks.append([part[admitted] for part in grams])
+        return admitted
+
+
+def _grams(inputs: Sequence[Input]) -> list[Any]:
+    """Return a sparse matrix of unit rows for the texts, and another for any contexts."""
+    from sklearn.feature_extraction.text import HashingVectorizer  # it would slow `--help` down
+
+    hasher = HashingVectorizer(
+        analyzer="char",
+        ngram_range=(4, 4),
+        preprocessor=lambda text: f"\0\0{text[:_MOST_CHARACTERS]}\0\0",  # so any text has a 4-gram
+        binary=True,
+        alternate_sign=False,
+        dtype=np.float32,
+    )
+    parts = zip(*inputs, strict=True)
+    return [hasher.transform(near_text(pl.Series(part)).fill_null("")) for part in parts]
+
+
+def _alike(ours: list[Any], theirs: list[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Return the pairs of rows that are too alike, as our rows and theirs."""
+    alike = ours[0] @ theirs[0].T >= SIMILAR
+    if len(ours) > 1 and alike.nnz:
+        alike = alike.multiply(ours[1] @ theirs[1].T >= SIMILAR)
+    return alike.nonzero()

@@ -1,43 +1,55 @@
-"""`suggest`: which texts to label next, and which to label again."""
+"""The `suggest` command: which texts to label next, and which to label again.
+
+`suggest` reads the labels and gets a model: a `Scorer`, or else `quick_model`. `Priorities` turns
+the model's probabilities into what a vote is worth, and `choose` makes the list.
+"""
 
 import logging
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from marginal_abuse.data import Questions, Source, assign_splits, load_questions
-from marginal_abuse.data.annotations import SPLITS
+from marginal_abuse.data import Questions, Source, assign_splits, load_questions, stream_texts
+from marginal_abuse.data import history as seen
+from marginal_abuse.data.annotations import Input, has_text, text_inputs
 from marginal_abuse.data.columns import named_column
-from marginal_abuse.data.loading import stream_unlabelled
 from marginal_abuse.data.marks import AGAIN, NEW, TEST
+from marginal_abuse.data.same_text import text_hashes
 from marginal_abuse.data.splits import item_units, own_group
 from marginal_abuse.data.tables import input_files
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting, write_json
-from marginal_abuse.labelling.advisers import (
-    Adviser,
+from marginal_abuse.labelling.head import (
+    Answers,
+    Features,
+    Whitening,
+    cross_fit,
     frozen_features,
-    quick_adviser,
-    trained_adviser,
+    require_texts,
 )
-from marginal_abuse.labelling.choosing import GIVEN_ID, choose
-from marginal_abuse.labelling.pool import Pool
+from marginal_abuse.labelling.pool import KEY, Pool, SimilarityFilter
+from marginal_abuse.labelling.report import suggestion_counts, suggestion_steps
 from marginal_abuse.tables import SUFFIXES, write_table
+from marginal_abuse.tasks import Task
+from marginal_abuse.tasks.kinds import Floats
+
+if TYPE_CHECKING:
+    from marginal_abuse.serving import Scorer
 
 logger = logging.getLogger(__name__)
 
-_MEANINGS = {
-    NEW: "new texts that the model is unsure of",
-    AGAIN: "labelled texts that need another vote",
-    TEST: "random texts to test on",
-}
+Predict = Callable[[pl.DataFrame], Answers]  # from a table with `text` and the context's columns
+
+# A column of items: the id in the user's file, to which splitting may add a prefix.
+_GIVEN_ID = " id"
+_MODEL_VOTES = 3  # in `Priorities`, the model's opinion counts as this many votes
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,14 +58,20 @@ class Suggestions:
 
     Attributes:
         table: Best first: `item`, `kind`, `priority`, `text`, and any context or group columns.
+        out: The file that it was written to, if any.
     """
 
     table: pl.DataFrame
+    out: Path | None = None
 
     def __repr__(self) -> str:
-        counts = {kind: (self.table["kind"] == kind).sum() for kind in _MEANINGS}
-        parts = [f"{n:,} {_MEANINGS[kind]} ({kind})" for kind, n in counts.items() if n]
-        return f"Suggested {', '.join(parts)}."
+        return suggestion_counts(self.table)
+
+    def show(self) -> None:
+        """Print the list, unless it went to a file, and say what to do with it."""
+        if self.out is None:
+            write_table(self.table, None)
+        logger.info(f"{self}\n{suggestion_steps(self.table, self.out)}")
 
 
 def suggest(
@@ -61,49 +79,80 @@ def suggest(
     unlabelled: Any = None,
     *,
     n: int,
+    unlabelled_text: str | None = None,
+    unlabelled_item: str | None = None,
     run: str | os.PathLike[str] | None = None,
+    unseen: bool = False,
     out: str | os.PathLike[str] | None = None,
     test_share: float = 0.15,
     sample: int | None = None,
     encoder: str | None = None,
     seed: int = 0,
-    **fields: Any,
+    **source: Any,
 ) -> Suggestions:
-    """Rank new texts to label and labelled ones to label again, in one list.
+    """List the texts to label next, best first.
+
+    The columns are item, kind, priority and text. The kind is new (the model is unsure of the
+    text), again (a labelled text that needs another vote) or test (drawn at random, to keep the
+    next evaluation fair).
 
     Args:
-        labels: The votes so far: a path, a `Source`, a frame, or anything else that `load` takes.
-        unlabelled: New texts, likewise. Without them, only labelled texts are suggested.
-        n: How many rows the list has. Each stands for one vote.
+        labels: The votes so far: a file, a folder or a named set. In Python, also a frame.
+        unlabelled: New texts, in a file of any size; - is standard input. Without them, only
+            labelled texts are listed.
+        n: How many texts to list. Each stands for one vote.
+        unlabelled_text: The new texts' column, if it has no usual name.
+        unlabelled_item: Their ids' column, if it has no usual name.
         run: A run or a bundle whose doubts to follow. By default a quick model is fitted.
-        out: A .csv, .tsv, .jsonl or .parquet file, or a .json file of Label Studio tasks.
-        test_share: The share of the rows that are drawn at random, to be tested on.
-        sample: Rank only this many of the new texts, drawn at random, to save time.
+        unseen: For a bundle, which does not record its items: the model never saw these labels.
+        out: A .csv, .tsv, .jsonl or .parquet file, or a .json file of tasks that Label Studio
+            imports. Without it, the command prints CSV.
+        test_share: The share of the list that is drawn at random, to be tested on.
+        sample: To save time, rank only this many of the new texts, drawn at random.
         encoder: The quick model's frozen encoder; all-MiniLM-L6-v2 by default.
         seed: Decides which texts are kept for testing. Use the same one in every round.
-        **fields: Fields of `Source` for the labels, such as `positive="toxic"`.
+        **source: Fields of `Source` for the labels, such as `positive="toxic"`.
     """
-    source = Source.of(labels, **fields)
-    _check(n, test_share, sample, run and encoder, out)
-    refuse_overwriting(input_files(source, Source.of(unlabelled).path), [out])
-    adviser = trained_adviser(run) if run else None
-    if adviser and adviser.context and not source.context:
-        fields = fields | {"context": list(adviser.context)}
-    split = _split(load_questions(labels, **fields), source)
+    settings, path = Source.of(labels, **source), None if out is None else Path(out)
+    roles = {"text": unlabelled_text, "item": unlabelled_item}
+    roles = {role: name for role, name in roles.items() if name}
+    if n < 1 or (sample is not None and sample < 1):
+        raise UserError("`n` and `sample` are numbers of texts, and must be at least 1.")
+    if not 0 <= test_share <= 1:
+        raise UserError(f"`test_share` is {test_share:g}; it must be from 0 to 1.")
+    if run and encoder:
+        raise UserError("A run brings its own encoder. Give `run` or `encoder`, not both.")
+    if roles and unlabelled is None:
+        raise UserError("Give the file of new texts too, as --unlabelled.")
+    if path and path.suffix.lower() not in (known := (*SUFFIXES, ".json")):
+        raise UserError(f"Cannot write {out}: its name must end in one of {listed(known)}.")
+    refuse_overwriting(input_files(settings, Source.of(unlabelled).path), [out])
+
+    scorer = None
+    if run:
+        from marginal_abuse.serving import Scorer
+
+        scorer = Scorer.load(run, device="auto", long_texts="truncate")  # as training reads texts
+        if scorer.context and not settings.context:
+            source["context"] = scorer.context
+    split = _split(load_questions(labels, **source), settings)
+    if scorer:
+        _check_fits(scorer, split)
+        history = scorer.history or seen.require_history(None, run, unseen)
+        split = _still_held_out(split, history, settings)
+
     context = split.first.context
-    group = source.group or own_group(source)
+    group = settings.group or own_group(settings)
     group = named_column(split.items.columns, "group", group) if group else None
     columns = list(dict.fromkeys(["item", "text", *context, *filter(None, [group])]))
     if clash := {"kind", "priority"} & set(columns):
         raise UserError(f"The list has its own column {listed(clash)}. Rename that of the labels.")
-    if adviser:
-        adviser, split = _reading(adviser, split), _still_held_out(split, adviser, source)
     with Pool.empty(columns) as pool:
         if unlabelled is not None:  # before the encoder runs, since the file may be wrong
-            batches = _stream(unlabelled, source, context, group)
+            batches = _new_texts(unlabelled, roles, settings, context, group)
             pool.add(batches, split.items, context, group, test_share, seed)
-        adviser = adviser or _quick(split, source, encoder or SMALL_ENCODER)
-        table = choose(split, adviser, pool, n, test_share=test_share, group=group, sample=sample)
+        model = _trained(scorer, split) if scorer else _quick(split, settings, encoder)
+        table = choose(split, *model, pool, n, test_share=test_share, group=group, sample=sample)
     if table.is_empty():
         raise UserError("There is nothing to suggest: every text is empty or repeats another.")
     if len(table) < n:
@@ -111,102 +160,43 @@ def suggest(
             f"There are only {len(table):,} texts to suggest, not {n:,}. The others are held out, "
             "or nearly repeat a text that is labelled or on the list."
         )
-    if out is not None:
-        _write(table, Path(out), source)
-    return Suggestions(table)
-
-
-def _check(n: int, test_share: float, sample: int | None, both: object, out: Any) -> None:
-    if n < 1 or (sample is not None and sample < 1):
-        raise UserError("`n` and `sample` are numbers of texts, and must be at least 1.")
-    if not 0 <= test_share <= 1:
-        raise UserError(f"`test_share` is {test_share:g}; it must be from 0 to 1.")
-    if both:
-        raise UserError("A run brings its own encoder. Give `run` or `encoder`, not both.")
-    if out is not None and Path(out).suffix.lower() not in (known := (*SUFFIXES, ".json")):
-        raise UserError(f"Cannot write {out}: its name must end in one of {listed(known)}.")
+    if path:
+        _write(table, path, settings)
+    return Suggestions(table, path)
 
 
 def _split(labels: Questions, source: Source) -> Questions:
-    if "text" not in labels.items.columns:
-        raise UserError("The labels have no texts. Name them with --text or --texts.")
-    items = labels.items.with_columns(pl.col("item").alias(GIVEN_ID))
+    """Return the labels split as `fit` would split them, with each item's id as it was given."""
+    require_texts(labels)
+    items = labels.items.with_columns(pl.col("item").alias(_GIVEN_ID))
     split = assign_splits(labels.with_items(items), source)
     if not (split.items["split"] == "train").any():
         raise UserError("The labels have no training items. Set `split` to none to split afresh.")
     return split
 
 
-def _still_held_out(labels: Questions, adviser: Adviser, source: Source) -> Questions:
-    """A warm start does not train on what the model held out, so a vote there would be wasted."""
-    if adviser.history is None:
-        return labels
-    was = adviser.history.splits_of(labels.items, labels.first.context)
-    units = item_units(labels, source)
-    held = np.isin(units, units[np.isin(was, [SPLITS.index("val"), SPLITS.index("test")])])
-    split = labels.items["split"]
-    held &= (split == "train").to_numpy() & (was != SPLITS.index("train"))
-    if held.sum() == (split == "train").sum():  # they were a test set, and are now to train on
-        return labels
-    return labels.with_items(labels.items.with_columns(split.set(pl.Series(held), "test")))
-
-
-def _reading(adviser: Adviser, labels: Questions) -> Adviser:
-    """The same model, reading the context under the names that it has in these labels."""
-    adviser.check_fits(labels)
-    if not adviser.context:
-        return adviser
-    if len(ours := labels.first.context) != len(adviser.context):
-        raise UserError(
-            f"`context` names {listed(ours)}, but the model reads {listed(adviser.context)}. "
-            "Name one column for each that it reads."
-        )
-    names = dict(zip(adviser.context, ours, strict=True))
-    return replace(adviser, answer=lambda texts: adviser.answer(texts.select("text", **names)))
-
-
-def _quick(split: Questions, source: Source, encoder: str) -> Adviser:
-    features, encode = frozen_features(split, encoder)
-    trains = (split.items["split"] == "train").to_numpy()
-    units = item_units(split, source)
-    return quick_adviser(split.select_split("train"), features[trains], units[trains], encode)
-
-
-def _stream(
-    given: Any, labels: Source, context: tuple[str, ...], group: str | None
+def _new_texts(
+    given: Any, roles: dict[str, Any], labels: Source, context: tuple[str, ...], group: str | None
 ) -> Iterator[pl.DataFrame]:
-    """The new texts. Their columns may be named as the labels' are, or have the usual names."""
-    own = Source.of(given)
-    fixed = {"context": own.context or list(context), "beside": [group] if group else []}
-    named = {
-        r: getattr(labels, r)
-        for r in ("text", "item")
-        if getattr(labels, r) and not getattr(own, r)
-    }
-    choices = [
-        {r: named[r] for r in roles if r in named} for roles in (named, ["text"], ["item"], [])
-    ]
-    for inherited in choices:
-        try:
-            batches = stream_unlabelled(given, numbered=False, **fixed, **inherited)
-            first = next(batches, None)
-            break
-        except UserError:
-            if not inherited or own.path == "-":  # which cannot be read twice
-                raise
-    if first is None:
-        return
-    if group and group not in first.columns:
-        logger.warning(
-            f"The unlabelled texts have no column {group!r}, so each counts as a group of its own. "
-            "If some belong to the labels' groups, the next test result will be too good."
-        )
-    for batch in chain([first], batches):
+    """Yield batches of the new texts, with their columns under the names that the labels use."""
+    fields = roles | {"context": Source.of(given).context or list(context)}
+    beside = [group] if group else []
+    batches = stream_texts(given, like=labels, lines=True, beside=beside, numbered=False, **fields)
+    for number, batch in enumerate(batches):
         batch = batch.rename(dict(zip(batch.columns[2:], context, strict=False)))
-        yield batch.with_columns(**{} if not group or group in batch else {group: pl.lit("")})
+        if group and group not in batch:
+            batch = batch.with_columns(pl.lit("").alias(group))
+            if number == 0:
+                logger.warning(
+                    f"The unlabelled texts have no column {group!r}, so each counts as a group of "
+                    "its own. If some belong to the labels' groups, the next test result will be "
+                    "too good."
+                )
+        yield batch
 
 
 def _write(table: pl.DataFrame, out: Path, source: Source) -> None:
+    """Write the list as a table or, to a .json file, as Label Studio's tasks."""
     if out.suffix.lower() != ".json":
         write_table(table, out)
         return
@@ -214,3 +204,246 @@ def _write(table: pl.DataFrame, out: Path, source: Source) -> None:
     if source.text and source.text not in table.columns and "*" not in source.text:
         table = table.with_columns(pl.col("text").alias(source.text))
     write_json(out, [{"data": row} for row in table.to_dicts()])
+
+
+# The model whose doubts are followed.
+
+
+def _check_fits(scorer: "Scorer", labels: Questions) -> None:
+    """Refuse labels whose questions or context are not the model's."""
+    tasks = {name: Task.of(votes) for name, votes in labels.votes.items()}
+    if not scorer.tasks.items() <= tasks.items():
+        raise UserError(
+            f"The model answers {_described(scorer.tasks)}, but the labels hold "
+            f"{_described(tasks)}. Read them with the settings that trained the model, such as "
+            "--label, --positive or --grades."
+        )
+    if scorer.context and len(labels.first.context) != len(scorer.context):
+        raise UserError(
+            f"`context` names {listed(labels.first.context)}, but the model reads "
+            f"{listed(scorer.context)}. Name one column for each that it reads."
+        )
+
+
+def _described(tasks: dict[str, Task]) -> str:
+    return "; ".join(
+        f"{name or 'one question'} ({task.kind}: {listed(task.classes)})"
+        for name, task in tasks.items()
+    )
+
+
+def _still_held_out(labels: Questions, history: seen.History, source: Source) -> Questions:
+    """Return the labels with the items that the model held out moved from training to test.
+
+    A warm start does not train on those, so a vote there would be wasted.
+    """
+    was = history.split_of(labels.items, labels.first.context)
+    units, split = item_units(labels, source), labels.items["split"]
+    held = np.isin(units, units[np.isin(was, [seen.VAL, seen.TEST])])
+    held &= (split == "train").to_numpy() & (was != seen.TRAIN)
+    if held.sum() == (split == "train").sum():  # they were a test set, and are now to train on
+        return labels
+    return labels.with_items(labels.items.with_columns(split.set(pl.Series(held), "test")))
+
+
+def _trained(scorer: "Scorer", labels: Questions) -> tuple[Predict, Answers]:
+    """Return a trained model's way to answer, and its answers for the training items."""
+    names = dict(zip(scorer.context, labels.first.context, strict=False))
+
+    def predict(texts: pl.DataFrame) -> Answers:
+        return scorer.distributions(texts.select("text", **names))
+
+    training = labels.select_split("train")
+    answers = predict(training.items)
+    return predict, {name: answers[name][training.rows[name]] for name in answers}
+
+
+def _quick(labels: Questions, source: Source, encoder: str | None) -> tuple[Predict, Answers]:
+    """Return `quick_model` for the training items, on an encoder's frozen features."""
+    features, encode = frozen_features(labels, encoder or SMALL_ENCODER)
+    trains, units = (labels.items["split"] == "train").to_numpy(), item_units(labels, source)
+    return quick_model(labels.select_split("train"), features[trains], units[trains], encode)
+
+
+def quick_model(
+    training: Questions,
+    features: Features,
+    units: NDArray[np.int64],
+    encode: Callable[[list[Input]], Features],
+) -> tuple[Predict, Answers]:
+    """Fit a head to each question. Return a way to answer, and the out-of-fold answers.
+
+    `features` and `units` have a row for each training item.
+    """
+    whitening, context = Whitening.of(features), training.first.context
+    whitened, fits = whitening(features), {}
+    for name, votes in training.votes.items():
+        if len(rows := training.rows[name]):
+            fits[name] = cross_fit(
+                Task.of(votes), whitened[rows], votes.class_shares(), units[rows]
+            )
+
+    def predict(texts: pl.DataFrame) -> Answers:
+        encoded = whitening(encode(text_inputs(texts, context)))
+        return {name: fit.head(encoded) for name, fit in fits.items()}
+
+    return predict, {name: fit.out_of_fold for name, fit in fits.items()}
+
+
+# The list.
+
+
+def choose(
+    labels: Questions,
+    predict: Predict,
+    on_training: Answers,
+    pool: Pool,
+    n: int,
+    *,
+    test_share: float,
+    group: str | None = None,
+    sample: int | None = None,
+) -> pl.DataFrame:
+    """Return at most `n` rows of `item`, `kind`, `priority` and the pool's columns, best first.
+
+    Args:
+        labels: The votes so far, split.
+        predict: Gives the model's answers for new texts.
+        on_training: Its answers for the training items that have votes on each question.
+        pool: The new texts.
+        n: The most rows.
+        test_share: The share of the rows that are drawn at random.
+        group: The column whose values stay on one side of the split, if any.
+        sample: The most new texts to rank.
+    """
+    training, context = labels.select_split("train"), labels.first.context
+    priorities = Priorities(training, list(on_training))
+    similar = SimilarityFilter(text_inputs(labels.items, context) if pool.n_texts else [])
+
+    def taken(pages: Iterable[pl.DataFrame], most: int, kind: str) -> pl.DataFrame:
+        """Return the first `most` rows that are unlike all known texts, marked as `kind`."""
+        parts = [pool.no_rows()]
+        for page in pages:
+            if (wanted := most - sum(map(len, parts))) == 0:
+                break
+            if len(page):
+                parts.append(page[similar.admit(text_inputs(page, context), wanted)])
+        return pl.concat(parts).with_columns(kind=pl.lit(kind))
+
+    # The test items come first, so that what the model picks cannot bar any of them.
+    tested = taken(pool.at_random(), round(n * test_share), TEST)
+    pool.rank(lambda page: priorities.of_new(predict(page)), sample, labels.n_votes)
+    apart = ~pl.col(group).is_in(set(tested[group]) - {""}) if group else pl.lit(True)
+    new = taken((page.filter(apart) for page in pool.best_first()), n - len(tested), NEW)
+    again = _again(labels, training, priorities.of_labelled(on_training))
+    picked = pl.concat([new, again[new.columns]]).sort(
+        "priority", descending=True, maintain_order=True
+    )
+    picked = picked.head(n - len(tested))
+    if test_share and (short := n - len(tested) - len(picked)):  # all that is left is reserved
+        tested = pl.concat([tested, taken(pool.at_random(reserved_only=True), short, TEST)])
+    table = _with_free_ids(_interleaved(picked, tested), labels)
+    return table.select("item", "kind", pl.col("priority").round(4), *pool.columns[1:])
+
+
+def _again(labels: Questions, training: Questions, priorities: Floats) -> pl.DataFrame:
+    """Return the training items that may be labelled again. Held-out items never are.
+
+    Nor is a text that has copies: it has been labelled several times already, and its answers
+    could not be told from theirs if a tool dropped the id.
+    """
+    context, keys = labels.first.context, text_hashes(labels.items, labels.first.context)
+    own = text_hashes(training.items, context)
+    items = training.items.with_columns(
+        own.alias(KEY),
+        item=training.items.get_column(_GIVEN_ID, default=training.items["item"]),
+        kind=pl.lit(AGAIN),
+        priority=priorities,
+    )
+    return items.filter(has_text(items), own.is_in(keys.filter(keys.is_unique()).implode()))
+
+
+def _interleaved(picked: pl.DataFrame, tested: pl.DataFrame) -> pl.DataFrame:
+    """Return one list with the test rows spread evenly, so that a team may stop anywhere.
+
+    Each takes the priority of the row before, so that sorting by it keeps them in place.
+    """
+    places = np.concatenate(
+        [(np.arange(len(part)) + 0.5) / max(len(part), 1) for part in (picked, tested)]
+    )
+    table = pl.concat([picked, tested])[np.argsort(places, kind="stable")]
+    return table.with_columns(pl.col("priority").forward_fill().backward_fill().fill_null(0))
+
+
+def _with_free_ids(table: pl.DataFrame, labels: Questions) -> pl.DataFrame:
+    """Return the list with an unused id for each new text, so its votes join no other item."""
+    used = labels.items.get_column(_GIVEN_ID, default=labels.items["item"]).implode()
+    item, code, is_new = pl.col("item"), pl.col(KEY).bin.encode("hex"), pl.col("kind") != AGAIN
+    clashes = is_new & (item != "") & (item.is_in(used) | item.is_duplicated())
+    if len(changed := table.filter(clashes)["item"]):
+        logger.warning(
+            f"{len(changed):,} new texts have an id that another text has, such as "
+            f"{listed(changed[:3])}. A code is added to those ids, to keep the items apart."
+        )
+    return table.with_columns(
+        pl.when(clashes)
+        .then(item + "-" + code.str.head(8))
+        .when(is_new & (item == ""))
+        .then("text-" + code)
+        .otherwise(item)
+        .alias("item")
+    )
+
+
+class Priorities:
+    """How much one more vote on a text would teach a model. New and labelled texts share one scale.
+
+    A vote moves an item's target, and the model learns from the move. So the priority is the
+    expected square of that move, on each decision of each question, times the chance of yes:
+    mistakes near the top of a ranking cost the most PR AUC. With p the model's probability:
+
+        a new text:          p · p (1 − p)
+        one with n votes:    m · (m (1 − m) + (m − s)²) / (n + 1)²
+
+    Here s is the share of yes among the votes, and m the chance that the next vote is yes.
+
+    A new text has a priority of at most 1, which it reaches at p = 2/3. A rare class is worth more:
+    each decision is weighed by one over the spread of its votes.
+    """
+
+    def __init__(self, training: Questions, questions: Iterable[str]) -> None:
+        self._tasks = {name: Task.of(training.votes[name]) for name in questions}
+        self._training, self._weights = training, {}
+        for name, task in self._tasks.items():
+            counts = _yes(task, training.votes[name].class_counts()).sum(axis=0)
+            rates = counts / max(training.votes[name].n_votes, 1)
+            spreads = np.sqrt(rates * (1 - rates))
+            self._weights[name] = (spreads > 0) / spreads.clip(0.05) / len(task.decisions)
+        if not (total := sum(weights.sum() for weights in self._weights.values())):
+            raise UserError(
+                "All of the training items have the same label, so a model cannot tell which "
+                "texts are in doubt. Label some texts of the other kind first."
+            )
+        self._scale = 27 / 4 / total
+
+    def of_new(self, probabilities: Answers) -> Floats:
+        """Return the priority of a first vote on each text."""
+        chances = {name: _yes(task, probabilities[name]) for name, task in self._tasks.items()}
+        moves = [(p**2 * (1 - p)).clip(0) @ self._weights[name] for name, p in chances.items()]
+        return self._scale * np.sum(moves, axis=0)
+
+    def of_labelled(self, probabilities: Answers) -> Floats:
+        """Return the priority of another vote on each training item. Rows follow its votes."""
+        total = np.zeros(self._training.n_items)
+        for name, task in self._tasks.items():
+            votes = self._training.votes[name]
+            yes, n = _yes(task, votes.class_counts()), votes.votes_per_item()[:, None]
+            m = (yes + _MODEL_VOTES * _yes(task, probabilities[name])) / (n + _MODEL_VOTES)
+            moves = m * (m * (1 - m) + (m - yes / n) ** 2).clip(0) / (n + 1) ** 2
+            total[self._training.rows[name]] += moves @ self._weights[name]
+        return self._scale * total
+
+
+def _yes(task: Task, by_class: NDArray[Any]) -> Floats:
+    """Return the counts or probabilities of yes, as [items, decisions]."""
+    return np.column_stack([by_class[:, d.classes].sum(axis=1) for d in task.decisions])

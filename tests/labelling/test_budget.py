@@ -9,17 +9,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
+from scipy.stats import ttest_1samp
 from sklearn.metrics import average_precision_score
 
 from marginal_abuse.data import Annotations, Questions, simulate
-from marginal_abuse.labelling import budget
-from marginal_abuse.labelling.budgeting import weigh
-from marginal_abuse.labelling.curves import Learner, Point
-from marginal_abuse.labelling.extrapolation import doubling
-from marginal_abuse.labelling.judging import Judge
-from marginal_abuse.labelling.plans import Plan, Prices, plans_for
-from marginal_abuse.reports.budget import write_budget_page
-from marginal_abuse.reports.budget_sentences import with_sentences
+from marginal_abuse.labelling import Budget, budget
+from marginal_abuse.labelling.curves import (
+    Judge,
+    Learner,
+    Plan,
+    Point,
+    Prices,
+    difference,
+    doubling,
+    plans_for,
+    weigh,
+)
+from marginal_abuse.labelling.report import write_budget_page
+from marginal_abuse.stats.bootstrap import Estimate, mean_of
 
 
 def crowd(counts, slips=0.0, signal=4.0):
@@ -34,10 +41,13 @@ def crowd(counts, slips=0.0, signal=4.0):
     return Questions.of(Annotations.build(items, names, "01", rows, raters, votes)), features
 
 
-def weighed(labels, features, draws=3, **prices):
-    units = np.arange(labels.n_items)
-    found = weigh(labels, features, units, Judge(labels, units, 0), Prices(**prices), draws)
-    return with_sentences(found | {"encoder": "none"})
+def tradeoffs(labels, features, draws=3, **prices):
+    judge = Judge(labels, np.arange(labels.n_items), 0)
+    return weigh(labels, features, judge, Prices(**prices), draws)
+
+
+def weighed(*args, **options):
+    return Budget(tradeoffs(*args, **options), "none").summary
 
 
 def test_raters_who_never_differ_make_further_votes_a_waste():
@@ -75,12 +85,13 @@ def test_careless_raters_and_costly_items_call_for_more_votes():
     [([3] * 300, 0, "no better than guessing", []), ([1] * 300, 4, "a second vote", ["items"])],
 )
 def test_labels_that_cannot_answer_say_why(counts, signal, cause, ways, tmp_path):
-    found = weighed(*crowd(counts, 0.1, signal))
+    result = tradeoffs(*crowd(counts, 0.1, signal))
+    found = Budget(result, "none").summary
     for part in (found["training"], found["testing"]):
         assert (part["decision"], cause in part["reason"]) == ("unknown", True)
     assert list(found["doubling"]["ways"]) == ways
-    write_budget_page(found, tmp_path / "report.html")
-    assert cause in (tmp_path / "report.html").read_text()
+    write_budget_page(result, "none", tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text().count(cause) == 1
 
 
 def test_no_model_is_judged_on_a_copy_of_what_it_trained_on():
@@ -91,25 +102,39 @@ def test_no_model_is_judged_on_a_copy_of_what_it_trained_on():
     copies = Questions.of(Annotations.build(items, ["r"], "01", *votes))
     figures = []
     for own in (units, np.arange(300)):
-        learner = Learner(copies, features[units], own, Judge(copies, own, 0), 2, 0)
-        figures.append(learner.point(plans_for(copies, Prices())[0], 300).pr_auc[:, 0].mean())
+        learner = Learner(copies, features[units], Judge(copies, own, 0), 2)
+        figures.append(mean_of(learner.point(plans_for(copies, Prices())[0], 300).pr_auc).value)
     assert figures[0] < 0.6 < 0.9 < figures[1]
 
 
 def test_pr_auc_is_scikit_learns_averaged_over_grades_and_then_questions():
     labels, rng = simulate(n_items=200, questions=2).questions, np.random.default_rng(0)
-    answers = {n: rng.dirichlet([1] * v.n_classes, v.n_items) for n, v in labels.votes.items()}
+    answers = {n: rng.dirichlet([1] * v.n_classes, 200) for n, v in labels.votes.items()}
     expected = [
         np.mean(
             [
-                average_precision_score(own.majority() >= k, answers[name][:, k:].sum(axis=1))
+                average_precision_score(
+                    own.majority() >= k, answers[name][labels.rows[name], k:].sum(axis=1)
+                )
                 for k in range(1, own.n_classes)
             ]
         )
         for name, own in labels.votes.items()
     ]
     found = Judge(labels, np.arange(200), 0).pr_auc([answers])
-    assert found[0, 0] == pytest.approx(np.mean(expected))
+    assert found[0].value == pytest.approx(np.mean(expected))
+
+
+def exactly(value):
+    """A figure that the luck of the items does not move."""
+    return Estimate(value, np.full(8, value), n_units=100, influence=0.0, n_wrong=0)
+
+
+def test_with_no_luck_in_the_items_a_difference_has_students_interval_over_the_replays():
+    values = [0.61, 0.58, 0.66, 0.60, 0.64]
+    found = difference([*map(exactly, values)], [exactly(0.5)] * 5, n_claims=2)
+    expected = ttest_1samp(np.subtract(values, 0.5), 0).confidence_interval(0.975)
+    assert (found.low, found.high) == pytest.approx(expected)
 
 
 def test_the_extrapolation_follows_a_known_law():
@@ -118,14 +143,14 @@ def test_the_extrapolation_follows_a_known_law():
 
     plans = [Plan(k, np.full(1000, k), Prices()) for k in (1, 3)]
     points = [
-        Point(plan, size, False, [], np.full((2, 9), law(size, plan.limit)))
+        Point(plan, size, False, [], [exactly(law(size, plan.limit))] * 2)
         for plan in plans
         for size in (100, 200, 400, 800)
     ]
     found = doubling(points, 0)
-    assert found["pr_auc_now"] == pytest.approx(law(1000, 3))
-    assert found["ways"]["items"]["gain"] == pytest.approx(law(2000, 3) - law(1000, 3))
-    assert found["ways"]["votes"]["gain"] == pytest.approx(law(1000, 6) - law(1000, 3))
+    assert found.pr_auc_now == pytest.approx(law(1000, 3))
+    assert found.ways["items"].gain == pytest.approx(law(2000, 3) - law(1000, 3))
+    assert found.ways["votes"].gain == pytest.approx(law(1000, 6) - law(1000, 3))
 
 
 @given(st.lists(st.integers(1, 14), min_size=1, max_size=20))

@@ -11,12 +11,10 @@ from hypothesis import strategies as st
 
 from marginal_abuse.data import Questions, Source, assign_splits, load, load_questions, simulate
 from marginal_abuse.labelling import suggest
-from marginal_abuse.labelling.advisers import Adviser, trained_adviser
-from marginal_abuse.labelling.choosing import choose
-from marginal_abuse.labelling.near_duplicates import Known
-from marginal_abuse.labelling.pool import Pool
-from marginal_abuse.labelling.priorities import Priorities
-from marginal_abuse.tasks import Binary, Classes
+from marginal_abuse.labelling.pool import Pool, SimilarityFilter
+from marginal_abuse.labelling.suggestions import Priorities, choose
+from marginal_abuse.serving import Scorer
+from marginal_abuse.tasks import Binary
 
 QUICK = ("--encoder", "scratch", "--positive", "toxic")
 
@@ -64,7 +62,7 @@ def chosen(chances, n, labels=USUAL, **options):
     texts = pl.DataFrame({"item": "", "text": list(chances)})
     with Pool.empty(["item", "text"]) as pool:
         pool.add([texts], split.items, (), None, options.setdefault("test_share", 0), 0)
-        return choose(split, Adviser({"": Binary()}, (), answer), pool, n, **options)
+        return choose(split, answer, answer(split.select_split("train").items), pool, n, **options)
 
 
 def test_doubtful_texts_that_lean_to_yes_come_first_and_near_copies_are_passed_over():
@@ -98,7 +96,7 @@ def test_each_round_ranks_a_fresh_sample():
 def test_a_vote_that_the_model_doubts_is_asked_again_before_a_settled_one():
     rows = [("doubted", "a", 1), ("agreed", "a", 0), *(("settled", r, 0) for r in "abcde")]
     votes = Questions.of(load(pl.DataFrame(rows, ["item", "rater", "label"], orient="row")))
-    found = Priorities(votes, {"": Binary()}).of_labelled({"": np.tile([0.9, 0.1], (3, 1))})
+    found = Priorities(votes, [""]).of_labelled({"": np.tile([0.9, 0.1], (3, 1))})
     assert votes.items["item"][np.argsort(-found)].to_list() == ["doubted", "agreed", "settled"]
 
 
@@ -106,13 +104,13 @@ def test_doubt_about_a_rare_class_counts_for_more():
     labels = ["a"] * 10 + ["b"] * 10 + ["c"]
     votes = Questions.of(load(pl.DataFrame({"item": range(21), "rater": "r", "label": labels})))
     chances = np.array([[0.5, 0.5, 0], [0.5, 0, 0.5], [1, 0, 0]])
-    common, rare, sure = Priorities(votes, {"": Classes(("a", "b", "c"))}).of_new({"": chances})
+    common, rare, sure = Priorities(votes, [""]).of_new({"": chances})
     assert rare > common > sure == 0
 
 
 @given(st.lists(st.text(max_size=30), min_size=1, max_size=6))
 def test_any_text_is_admitted_at_most_once(texts):
-    inputs, known = [(text,) for text in texts * 2], Known([])
+    inputs, known = [(text,) for text in texts * 2], SimilarityFilter([])
     admitted = known.admit(inputs, 99)
     assert admitted[0] == 0
     assert max(admitted) < len(texts)
@@ -120,7 +118,7 @@ def test_any_text_is_admitted_at_most_once(texts):
 
 
 def test_the_same_reply_to_another_post_is_no_copy():
-    known = Known([("yes, do it", "shall I bake a cake?")])
+    known = SimilarityFilter([("yes, do it", "shall I bake a cake?")])
     assert known.admit([("Yes do it", "shall I bake a cake"), ("yes, do it", "hit him?")], 9) == [1]
 
 
@@ -220,11 +218,15 @@ def test_several_questions_with_context_from_the_quick_model_a_run_and_a_bundle(
     fit += ["--data.source.context=post"]
     assert cli("fit", f"--data.source.path={data}", *fit).status == 0
     assert cli("export", "run", "--out", "bundle").status == 0
-    ours, theirs = (trained_adviser(folder).answer(new) for folder in ("run", "bundle"))
+    ours, theirs = (Scorer.load(folder).distributions(new) for folder in ("run", "bundle"))
     assert [own.shape for own in ours.values()] == [(30, 2), (30, 4), (30, 3)]
     for name in ours:
         assert ours[name] == pytest.approx(theirs[name], abs=1e-3)
-    for model in (["--encoder=scratch", "--context=post"], ["--run=run"], ["--run=bundle"]):
+    for model in (
+        ["--encoder=scratch", "--context=post"],
+        ["--run=run"],
+        ["--run=bundle", "--unseen"],
+    ):
         result = cli("suggest", data, "--unlabelled=new.csv", "--n=20", "--out=next.jsonl", *model)
         assert result.status == 0, result.err
         table = pl.read_ndjson("next.jsonl")
@@ -247,9 +249,9 @@ def test_no_vote_is_asked_for_that_a_warm_start_would_not_train_on(cli):
 
     held_out = set(USUAL["item"][:90]) - training(USUAL[:90])
     assert held_out & training(USUAL)
-    for model in ("run", "bundle"):
-        table = suggest(USUAL, n=120, run=model, positive="toxic").table
-        assert set(table["item"]) == training(USUAL) - held_out
+    for labels in (USUAL, USUAL.with_columns(pl.col("text") + ".")):
+        table = suggest(labels, n=120, run="run", positive="toxic").table
+        assert set(table["item"]) == training(labels) - held_out
     only = USUAL.filter(pl.col("item").is_in(held_out))
     assert set(suggest(only, n=120, run="run", positive="toxic").table["item"]) == training(only)
 
