@@ -18,8 +18,8 @@ from scipy.special import expit
 from marginal_abuse.audit.results import compare_backgrounds
 from marginal_abuse.data import load
 from marginal_abuse.evaluation import Predictions
-from marginal_abuse.evaluation.rater_groups import Comparison
-from marginal_abuse.evaluation.worth import survey_equivalence
+from marginal_abuse.evaluation.survey_equivalence import survey_equivalence
+from marginal_abuse.stats.rater_groups import RaterGroups
 
 # Raters, the size of the smaller group, how much stricter it is, and how the crowd is awkward.
 CROWDS = {
@@ -51,7 +51,7 @@ def shuffled(seed, votes, columns, model=None):
     if model is None:
         return {"A gap is claimed": claimed(compare_backgrounds(votes, facts))}
     agrees = (model[votes.item_index] == votes.label_index) * 1.0
-    return {"A gap is claimed": claimed(Comparison(votes, {None: agrees}, {}).by(facts))}
+    return {"A gap is claimed": claimed(RaterGroups(votes, {None: agrees}, {}).by(facts))}
 
 
 def crowd(seed, n_raters, size, gap, twist):

@@ -1,3 +1,4 @@
+# SHIM: shipping takes this over
 """The model against experts' labels, beside the raters' vote on the same items."""
 
 from dataclasses import replace
@@ -11,13 +12,8 @@ from marginal_abuse.data.annotations import SPLITS
 from marginal_abuse.data.gold import read_gold, with_gold
 from marginal_abuse.data.source import label_values
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation.bounds import Mask, bounded_metrics
-from marginal_abuse.evaluation.distributions import distribution_metrics
 from marginal_abuse.evaluation.exposure import run_data
-from marginal_abuse.evaluation.intervals import metrics_with_intervals
-from marginal_abuse.evaluation.metrics import decision_metrics
 from marginal_abuse.evaluation.predictions import Predictions
-from marginal_abuse.evaluation.target import Target
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.tasks import dotted
 
@@ -81,46 +77,3 @@ def _as_votes(validation: Predictions, test: Predictions) -> Questions:
         labels, rows = np.concatenate([p.positions for p in parts.values()]), np.arange(len(items))
         votes[name] = Annotations.build(items, ["majority"], task.classes, rows, 0 * rows, labels)
     return Questions.of(votes)
-
-
-def gold_distribution(test: Predictions) -> dict[str, Any] | None:
-    """For classes or grades: the model by the `experts` and by the `vote`, and the `raters`."""
-    task, (judged, gold) = test.tasks[""], test.gold
-    if not len(gold):
-        return None
-    votes, probabilities = test.positions[judged], test.probabilities[judged]
-    return {
-        "n_items": len(gold),
-        "experts": distribution_metrics(task, gold, np.eye(len(task.classes))[gold], probabilities),
-        "vote": distribution_metrics(task, votes, test.shares[judged], probabilities),
-        "raters": {"accuracy": float(np.mean(votes == gold))},
-    }
-
-
-def gold_metrics(test: Predictions, flagged: Mask | None, target: Target) -> dict[str, Any] | None:
-    """The `gold` part of an evaluation, or None if no test item has a gold label.
-
-    `experts` and `vote` judge the model by each kind of label. `raters` judges the vote itself.
-    """
-    judged, gold = test.gold
-    if not len(gold):
-        return None
-    by_vote = replace(test, table=test.table.filter(judged))
-    table = by_vote.table.drop("soft_label", strict=False).with_columns(label=pl.Series(gold))
-
-    def figures(items: Predictions) -> dict[str, Any]:
-        decisions = None
-        if flagged is not None:
-            decisions = bounded_metrics(
-                items.labels, flagged[judged], target.confidence, target.prevalence, items.units
-            )
-        return metrics_with_intervals(items, target.confidence) | {"decisions": decisions}
-
-    return {
-        "n_items": len(gold),
-        "n_positive": int(np.sum(gold)),
-        "n_left_out": (test.metadata.get("n_gold") or {"": len(gold)})[""] - len(gold),
-        "experts": figures(replace(test, table=table)),
-        "vote": figures(by_vote),
-        "raters": decision_metrics(gold, by_vote.labels == 1),
-    }

@@ -1,8 +1,8 @@
 """A model's scores for some items, stored as Parquet. Every reported figure comes from these."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,20 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from marginal_abuse.data import Questions
 from marginal_abuse.data.columns import matching_columns
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.splits import split_units
 from marginal_abuse.errors import UserError, check_version, listed
-from marginal_abuse.runs import RunFolder
 from marginal_abuse.stats.bootstrap import Resampler, Truth
-from marginal_abuse.stats.metrics import Labels, Scores
+from marginal_abuse.stats.metrics import Labels, Mask, Scores
 from marginal_abuse.tables import write_parquet
 from marginal_abuse.tasks import Binary, Decision, Task, dotted
 
 FORMAT_VERSION = 2  # version 1 knew one yes/no question, which is what no `questions` means
-Key = tuple[str, str]  # a question's name and a view's
+Key = tuple[str, str]  # SHIM
+Outputs = Mapping[str, NDArray[Any]]  # a model's arrays for one question, by name
+_NOT_COLUMNS = ("score", "row", "majority", "answered")
 _METADATA_KEY = "marginal_abuse"
 COLUMNS = (
     "item",
@@ -60,6 +62,8 @@ class Predictions:
         metadata: Plain values: `split`, `method`, `encoder`, `weights` (a hash that tells two
             checkpoints apart), `data_fingerprint`, `simulated`, `frozen`, `raters`, `context` (the
             columns the model read beside the text) and `questions` (each one's `Task`, by name).
+            `shipped` says that long texts were scored in windows, as a bundle scores them. Each
+            named decision then has `<decision>.score`, from its own highest window.
     """
 
     table: pl.DataFrame
@@ -97,18 +101,36 @@ class Predictions:
         return list(self.metadata.get("backgrounds") or ())
 
     @property
-    def views(self) -> dict[Key, Decision]:
-        """Every yes/no side of every question, by the names of both."""
+    def decisions(self) -> dict[str, tuple[str, Decision]]:
+        """Each yes/no decision with its question's name, by a name such as `topic.is_race`."""
         return {
-            (name, view.name): view for name, task in self.tasks.items() for view in task.decisions
+            dotted(question, side.name): (question, side)
+            for question, task in self.tasks.items()
+            for side in task.decisions
         }
 
     @property
-    def decision_scores(self) -> NDArray[np.float64]:
-        """The probability of yes as [items, views], also where no rater answered the question."""
-        return np.column_stack([self._yes(view, name) for (name, _), view in self.views.items()])
+    def decision_scores(self) -> Scores:
+        """The probability of yes as [items, decisions], also where no rater answered."""
+        return np.column_stack([self._yes(*decision) for decision in self.decisions.values()])
 
     view_scores = decision_scores  # SHIM
+
+    @property
+    def views(self):  # SHIM
+        return {(question, side.name): side for question, side in self.decisions.values()}
+
+    def view(self, view):  # SHIM
+        return self.decision(view.name)
+
+    def has(self, column):  # SHIM
+        return column in self.table
+
+    @classmethod
+    def of_run(cls, run, split):  # SHIM
+        return cls.load(
+            run.predictions(split), Source.of(run.config).group if run.config.is_file() else None
+        )
 
     @property
     def class_probabilities(self) -> Scores:
@@ -119,7 +141,7 @@ class Predictions:
         """Return each decision's labels and scores, by question, as `mean_aucs` takes them."""
         questions = [self.question(name) for name in self.tasks]
         return [
-            [(side.labels(q.positions), q._yes(side)) for side in q.tasks[""].decisions]
+            [(side.labels(q.positions), q._yes("", side)) for side in q.tasks[""].decisions]
             for q in questions
         ]
 
@@ -137,65 +159,79 @@ class Predictions:
         return Resampler(questions, self.units, n_resamples)
 
     def inputs(self, context: Sequence[str] | None = None) -> pl.DataFrame:
-        """The text and the context columns that this model reads, or that another does."""
+        """Return the text and the context columns that this model reads, or that another does."""
         names = self.context if context is None else context
         # A column of the data whose name the predictions use themselves is stored under `data.`.
         stored = {name: f"data.{name}" if f"data.{name}" in self.table else name for name in names}
         return self.table.select("text", **stored)
 
     def answered(self, name: str) -> NDArray[np.bool_]:
-        """The items that `question` keeps: those with a vote on it, or all if none has labels."""
+        """Return the items that have a vote on a question. Without labels, all count."""
         label = dotted(name, "label")
         if name and label in self.table:
             return self.table[label].is_not_null().to_numpy()
         return np.ones(len(self), dtype=bool)
 
     def question(self, name: str) -> "Predictions":
-        """One question's predictions, as if it had been asked alone, on the items that it has."""
+        """Return one question's predictions, as if it were asked alone, on the `answered` items."""
         prefix, columns = f"{name}.", self.table.columns
         if not name:
             return self
         # A longer name wins, as `type.sexist` does over `type`.
         longer = tuple(f"{other}." for other in self.tasks if other.startswith(prefix))
-        own = {
+        renamed = {
             c: c.removeprefix(prefix)
             for c in columns
             if c.startswith(prefix) and not c.startswith(longer)
         }
         others = tuple(f"{other}." for other in self.tasks)
-        shared = [c for c in columns if not c.startswith(others) and c not in own.values()]
-        table = self.table.select(*shared, *own).rename(own)
+        shared = [c for c in columns if not c.startswith(others) and c not in renamed.values()]
+        table = self.table.select(*shared, *renamed).rename(renamed)
         raters = (self.metadata.get("raters") or {}).get(name)
         metadata = self.metadata | {"questions": {"": self.tasks[name].state()}, "raters": raters}
         counts = self.metadata.get("n_gold") or {}
         metadata["n_gold"] = {"": counts[name]} if name in counts else None
         return Predictions(table.filter(self.answered(name)), metadata)
 
-    def view(self, view: Decision) -> "Predictions":
-        """One yes/no side of a question that stands alone, as ordinary yes/no predictions."""
-        if not view.name:
-            return self
-        classes = self.tasks[""].classes
+    def decision(self, name: str) -> "Predictions":
+        """Return one of the `decisions` as the predictions for a yes/no question."""
+        question_name, side = self.decisions[name]
+        question = self.question(question_name)
+        if not side.name:
+            return question
+        table, classes = question.table, question.tasks[""].classes
         gone = [f"{kind}_{name}" for kind in ("p", "share") for name in classes]
         gone += ["predicted", "vote_scores", "rater_variance", "rater_scores"]
-        changed = [pl.Series("score", self._yes(view))]
-        yes = pl.element().is_in(view.classes).cast(pl.Int8)
-        labels = [
-            pl.col(n).is_in(view.classes).cast(pl.Int8) for n in ("label", "gold") if self.has(n)
+        changed: list[pl.Series | pl.Expr] = [pl.Series("score", question._yes("", side))]
+        changed += [
+            pl.col(n).is_in(side.classes).cast(pl.Int8) for n in ("label", "gold") if n in table
         ]
-        if self.has("votes"):
-            labels.append(pl.col("votes").list.eval(yes))
-            changed.append(pl.Series("soft_label", view.scores(self.shares)))
-        table = self.table.drop(gone, strict=False).with_columns(*changed, *labels)
-        return Predictions(table, self.metadata | {"questions": None, "raters": None})
+        if "votes" in table:
+            changed.append(
+                pl.col("votes").list.eval(pl.element().is_in(side.classes).cast(pl.Int8))
+            )
+            changed.append(pl.Series("soft_label", side.scores(question.shares)))
+        table = table.drop(gone, strict=False).with_columns(changed)
+        return Predictions(table, question.metadata | {"questions": None, "raters": None})
+
+    def select(self, rows: Mask) -> "Predictions":
+        """Return the predictions for some of the items."""
+        return replace(self, table=self.table.filter(rows))
+
+    def rows_to_rescore(self) -> NDArray[np.intp]:
+        """Return the items that a bundle would score otherwise: it reads them whole, in float32."""
+        if self.metadata.get("precision", "32-true") not in ("32-true", "64-true"):
+            return np.arange(len(self))
+        cut = self.table.get_column("truncated", default=pl.Series([False]))
+        return np.flatnonzero(cut.to_numpy()) if cut.dtype == pl.Boolean else np.arange(0)
 
     @property
-    def probabilities(self) -> NDArray[np.float64]:
+    def probabilities(self) -> Scores:
         """The model's distribution for a question that stands alone, as [items, classes]."""
         return self._distribution("p", "score")
 
     @property
-    def shares(self) -> NDArray[np.float64]:
+    def shares(self) -> Scores:
         """The share of the votes that each class has, as [items, classes]."""
         return self._distribution("share", "soft_label" if "soft_label" in self.table else "label")
 
@@ -205,93 +241,77 @@ class Predictions:
         return self._numbers("label").astype(np.int64)
 
     @property
-    def scores(self) -> NDArray[np.float64]:
+    def scores(self) -> Scores:
+        """Each item's `score`."""
         return self._numbers("score")
 
     @property
-    def labels(self) -> NDArray[np.int64]:
+    def labels(self) -> Labels:
+        """Each item's majority vote on a yes/no question, as 0 or 1."""
         labels = self._numbers("label")
         if not np.isin(labels, (0, 1)).all():
             raise UserError("The predictions' `label` column holds values other than 0 and 1.")
         return labels.astype(np.int64)
 
     @property
-    def soft_labels(self) -> NDArray[np.float64]:
+    def soft_labels(self) -> Scores:
+        """Each item's share of positive votes, or its label if the shares are not known."""
         return self.shares[:, 1]
 
     @property
-    def gold(self) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+    def gold(self) -> tuple[Mask, Labels]:
         """Which items have an expert's label, and those labels."""
-        gold = self._numbers("gold") if self.has("gold") else np.full(len(self), np.nan)
+        gold = self._numbers("gold") if "gold" in self.table else np.full(len(self), np.nan)
         return ~np.isnan(gold), gold[~np.isnan(gold)].astype(np.int64)
 
     @property
     def units(self) -> NDArray[np.int64]:
-        """Number the items that belong together, from 0 and whatever the order of the rows.
-
-        Without a `unit` column, they are equal texts and the column that `metadata["group"]` names.
-        """
-        rows = self.table["item"].arg_sort().to_numpy()
-        group = "unit" if self.has("unit") else self.metadata.get("group")
-        items = self.table.select("unit") if self.has("unit") else self.table
-        units = np.empty(len(rows), dtype=np.int64)
-        units[rows] = split_units(items[rows], Source(group=group, context=[*self.context] or None))
-        return units
+        """A number for each set of items that belong together. Without `unit`, equal texts do."""
+        if "unit" in self.table:
+            return _numbered(self.table.select("item", "unit"), Source(group="unit"))
+        return _numbered(self.table, Source(context=self.context or None))
 
     def with_columns(self, **columns: Any) -> "Predictions":
-        """A copy in which these columns of our own are set, each from an array."""
+        """Return a copy in which these columns are set, each from an array."""
         table = self.table.with_columns(pl.Series(name, cells) for name, cells in columns.items())
-        foreign = [name for name in self.metadata.get("foreign", ()) if name not in columns]
-        return Predictions(table, self.metadata | {"foreign": foreign})
-
-    def has(self, column: str) -> bool:
-        """Whether one of our own columns is there, and is not the data's column of that name."""
-        return column in self.table.columns and column not in self.metadata.get("foreign", ())
+        return Predictions(table, dict(self.metadata))
 
     def save(self, path: Path) -> None:
         """Write a Parquet file atomically."""
-        metadata = {"foreign": [], **self.metadata, "format_version": FORMAT_VERSION}
+        metadata = self.metadata | {"format_version": FORMAT_VERSION}
         write_parquet(self.table, path, {_METADATA_KEY: json.dumps(metadata)})
 
     @classmethod
-    def of_run(cls, run: RunFolder, split: str) -> "Predictions":
-        """A run's predictions for a split. If they have no units, its config names the group."""
-        found = cls.load(run.predictions(split))
-        if not found.has("unit") and run.config.is_file():
-            group = Source.from_config(run.config).group
-            if group and matching_columns(found.table.columns, group):
-                found.metadata["group"] = group
-        return found
+    def load(cls, path: str | Path, group: str | None = None) -> "Predictions":
+        """Return the predictions that `save` wrote.
 
-    @classmethod
-    def load(cls, path: str | Path) -> "Predictions":
-        """Read a file that `save` wrote."""
+        `group` is the column by which their run was split, for an early file that has no `unit`.
+        """
         try:
             with Path(path).open("rb") as file:
-                stored = json.loads(pl.read_parquet_metadata(file).get(_METADATA_KEY, "{}"))
+                metadata = json.loads(pl.read_parquet_metadata(file).get(_METADATA_KEY, "{}"))
                 file.seek(0)
                 table = pl.read_parquet(file)
         except (OSError, ValueError, pl.exceptions.PolarsError) as error:
             raise UserError(f"Cannot read the predictions in {path}: {error}") from error
-        check_version(str(path), stored.pop("format_version", None), FORMAT_VERSION)
-        # Version 0.1 wrote no `unit` or `gold` of its own, so there such a column is the data's.
-        if foreign := stored.pop("foreign", [n for n in ("unit", "gold") if n in table.columns]):
-            stored["foreign"] = foreign
-        return cls(table, stored)
+        version = check_version(str(path), metadata.pop("format_version", None), FORMAT_VERSION)
+        # MIGRATION: version 1 wrote no `unit` or `gold`, so there such a column is the data's.
+        foreign = metadata.pop("foreign", ("unit", "gold") if version == 1 else ())
+        return cls(_with_units(table, foreign, group), metadata)
 
-    def _yes(self, view: Decision, question: str = "") -> NDArray[np.float64]:
-        if self.metadata.get("shipped"):  # each view has its own highest window of a long text
-            return self._numbers(dotted(question, view.name, "score"))
-        return view.scores(self._distribution("p", "score", question))
+    def _yes(self, question: str, side: Decision) -> Scores:
+        if self.metadata.get("shipped"):
+            return self._numbers(dotted(question, side.name, "score"))
+        return side.scores(self._distribution("p", "score", question))
 
-    def _distribution(self, prefix: str, of_yes: str, question: str = "") -> NDArray[np.float64]:
+    def _distribution(self, prefix: str, of_yes: str, question: str = "") -> Scores:
         task = self.tasks.get(question, Binary())
         if isinstance(task, Binary):
             return task.expand(self._numbers(dotted(question, of_yes)))
         columns = (dotted(question, f"{prefix}_{name}") for name in task.classes)
         return np.column_stack([self._numbers(column) for column in columns])
 
-    def _numbers(self, name: str) -> NDArray[np.float64]:
+    def _numbers(self, name: str) -> Scores:
         if name not in self.table.columns and "" not in self.tasks:
             raise UserError(
                 f"These predictions answer the questions {listed(self.tasks)}. Take one of them "
@@ -300,3 +320,85 @@ class Predictions:
         if name not in self.table.columns:
             raise UserError(f"The predictions have no column {name!r}: the texts had no labels.")
         return self.table[name].cast(pl.Float64, strict=False).to_numpy()
+
+
+def prediction_table(
+    items: pl.DataFrame,
+    questions: Questions | None,
+    tasks: Mapping[str, Task],
+    outputs: Mapping[str, Outputs],
+    **columns: Any,
+) -> pl.DataFrame:
+    """Return the table of a `Predictions`: a scorer's outputs beside the items and their votes.
+
+    Args:
+        items: One row an item.
+        questions: The votes on those items, if they have any.
+        tasks: Each question's kind.
+        outputs: For each question, the `row` of each scored item, its `score` as `Task.compact`
+            gives it, and any further columns.
+        **columns: Columns that all questions share, with a value for every item. None is skipped.
+    """
+    rows = next(iter(outputs.values()))["row"]
+    table = items[rows].select("item")
+    for name, task in tasks.items():
+        scored = outputs[name]
+        more = {k: v for k, v in scored.items() if k not in _NOT_COLUMNS and "vote_" not in k}
+        part = pl.DataFrame(
+            {"row": scored["row"], **task.columns(task.expand(scored["score"])), **more}
+        )
+        if questions is not None:
+            labels = _labels(questions, name, task, scored)
+            part = part.join(labels, "row", "left", maintain_order="left")
+        order = dict.fromkeys(n for n in (*COLUMNS, *part.columns) if n in part and n != "row")
+        table = table.hstack(part.select(part[n].alias(dotted(name, n)) for n in order))
+    table = table.with_columns(
+        **{n: cells[rows] for n, cells in columns.items() if cells is not None}
+    )
+    extra, taken = items.drop("item")[rows], {*COLUMNS, *table.columns}
+    prefixes = tuple(f"{name}." for name in tasks)
+    clashes = [name for name in extra.columns if name in taken or name.startswith(prefixes)]
+    return table.hstack(extra.rename({name: f"data.{name}" for name in clashes}))
+
+
+def _labels(questions: Questions, name: str, task: Task, outputs: Outputs) -> pl.DataFrame:
+    """Return a row for each scored item that has votes on this question."""
+    votes, places = questions.votes[name], questions.rows[name]
+    small = pl.Int8 if votes.n_classes < 128 else pl.Int32
+    cast = pl.DataFrame(
+        {
+            "row": places[votes.item_index],
+            "raters": pl.Series(votes.raters, dtype=pl.String).gather(votes.rater_index),
+            "votes": pl.Series(votes.label_index).cast(small),
+        }
+    ).filter(np.isin(places[votes.item_index], outputs["row"]))
+    if "vote_scores" in outputs:
+        cast = cast.with_columns(vote_scores=outputs["vote_scores"])
+    shares = votes.class_shares()
+    named = {f"share_{answer}": shares[:, k] for k, answer in enumerate(task.classes)}
+    each = {
+        "row": places,
+        "label": pl.Series(votes.majority()).cast(small),
+        **({"soft_label": shares[:, 1]} if isinstance(task, Binary) else named),
+        "n_votes": votes.votes_per_item().astype(np.int32),
+        **({"gold": votes.items["gold"]} if votes.has_gold else {}),
+    }
+    return cast.group_by("row").agg(pl.all()).join(pl.DataFrame(each), "row")
+
+
+def _numbered(items: pl.DataFrame, source: Source) -> NDArray[np.int64]:
+    """Return each item's split unit, numbered from 0 whatever the order of the rows."""
+    rows = items["item"].arg_sort().to_numpy()
+    units = np.empty(len(rows), dtype=np.int64)
+    units[rows] = split_units(items[rows], source)
+    return units
+
+
+def _with_units(
+    table: pl.DataFrame, foreign: Sequence[str], group: str | None
+) -> pl.DataFrame:  # MIGRATION
+    """Return an early file's table with the data's `foreign` columns set apart, and its units."""
+    renamed = table.rename({name: f"data.{name}" for name in foreign}, strict=False)
+    if "unit" in renamed or not group or not matching_columns(table.columns, group):
+        return renamed
+    return renamed.with_columns(unit=_numbered(table, Source(group=group)))

@@ -1,18 +1,22 @@
-"""The model against individual raters: their votes, and their disagreement."""
+"""The model against the raters: each one's votes, their disagreement, and groups of them."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from marginal_abuse.evaluation.metrics import Scores, aucs
+from marginal_abuse.data import Annotations
+from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.stats.metrics import Labels, Scores, aucs
+from marginal_abuse.stats.rater_groups import RaterGroups, Rows
 
 _N_BINS = 5
 
 
 def rater_accuracy(predictions: Predictions) -> dict[str, Any] | None:
-    """How often a score's side of 0.5 is a rater's vote: `overall`, and in `by_rater`.
+    """Return how often a score's side of 0.5 is a rater's vote: `overall`, and in `by_rater`.
 
     `accuracy` uses the item's score and `head_accuracy` that rater's own head, if the model has
     heads. Two yardsticks stand beside them. `floor_accuracy` is that of always giving
@@ -55,7 +59,7 @@ def rater_accuracy(predictions: Predictions) -> dict[str, Any] | None:
 
 
 def uncertainty(predictions: Predictions) -> dict[str, Any] | None:
-    """How well the model's doubt follows the raters' disagreement, on items with several votes.
+    """Return how well the model's doubt follows the raters' disagreement, where several voted.
 
     Disagreement is the share of an item's pairs of raters who voted differently. Doubt is
     score · (1 − score), and also `rater_variance` if the model has a head for each rater.
@@ -81,6 +85,7 @@ def uncertainty(predictions: Predictions) -> dict[str, Any] | None:
 
 
 def _tracking(doubt: Scores, disagreement: Scores) -> dict[str, Any]:
+    """Return the correlations of one measure of doubt, and the disagreement in each fifth of it."""
     ranks = pl.Series(doubt).rank().to_numpy()
     which = ((ranks - 0.5) * _N_BINS // len(ranks)).astype(np.int64)
     return {
@@ -99,4 +104,49 @@ def _tracking(doubt: Scores, disagreement: Scores) -> dict[str, Any]:
 
 
 def _correlation(a: Scores, b: Scores) -> float | None:
+    """Return Pearson's correlation, or None if either side never varies."""
     return float(np.corrcoef(a, b)[0, 1]) if np.ptp(a) > 1e-100 and np.ptp(b) else None
+
+
+def agreement_by_group(
+    test: Predictions, answers: Labels, backgrounds: pl.DataFrame | None, confidence: float
+) -> dict[str, Rows]:
+    """Return, for each background, how often the model's answer is the vote of each group.
+
+    Args:
+        test: One question's predictions.
+        answers: The position of the class that the model gives each item.
+        backgrounds: `rater`, and a column for each background.
+        confidence: The level of the intervals.
+    """
+    if backgrounds is None or backgrounds.width < 2 or not len(test):
+        return {}
+    votes = _votes(test)
+    if not backgrounds["rater"].is_in(votes.raters).any():
+        raise UserError(
+            "The backgrounds name none of the test items' raters, such as "
+            f"{listed(votes.raters[:3])}. Give a file that does as --backgrounds."
+        )
+    answers = answers[votes.items["row"].to_numpy()][votes.item_index]
+    agrees = (answers == votes.label_index).astype(np.float64)
+    means = {"agreement": agrees}
+    if votes.is_binary:
+        means["recall"] = np.where(votes.label_index == 1, answers, np.nan)
+        means["false_positive_rate"] = np.where(votes.label_index == 0, answers, np.nan)
+    elif votes.ordered:
+        means["model_mean_grade"] = answers.astype(np.float64)
+    return RaterGroups(votes, {None: agrees}, means, confidence).by(backgrounds)
+
+
+def _votes(test: Predictions) -> Annotations:
+    """Return the votes that predictions hold. Each item has its `row` among them."""
+    if "raters" not in test.table or "votes" not in test.table:
+        raise UserError("These predictions hold no raters' votes. Run `test` again.")
+    table, task = test.table.select("item", "raters", "votes").with_row_index("row"), test.tasks[""]
+    rows, raters, labels = table.drop("item").explode("raters", "votes").drop_nulls()
+    names, index = np.unique(raters.cast(pl.String).to_numpy(), return_inverse=True)
+    items = table.select("item", "row")
+    votes = Annotations.build(
+        items, [*names], task.classes, rows.to_numpy(), index, labels.to_numpy()
+    )
+    return replace(votes, ordered=task.ordered)

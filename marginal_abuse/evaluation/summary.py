@@ -1,136 +1,285 @@
-"""An evaluation, as plain values: every question, and every yes/no view of each.
+"""The result of an evaluation, and evaluation.json, which is its summary in plain values.
 
-Named questions are listed under `questions`, and the views of classes or grades under `views`. A
-level with one unnamed part is that part, so a yes/no run's evaluation is that of its one view.
+A result always has a list of questions, each with a list of yes/no decisions. The file lists named
+questions under `questions`, and the decisions of classes or grades under `views`, but it drops a
+level that has one unnamed part. Only this module knows that. docs/evaluating.md has its keys.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
-import polars as pl
-
-from marginal_abuse.data.columns import kept_name
-from marginal_abuse.errors import check_version
-from marginal_abuse.evaluation.against import Rival, compare_means
-from marginal_abuse.evaluation.experts import gold_distribution
-from marginal_abuse.evaluation.following import followed_groups
-from marginal_abuse.evaluation.intervals import metrics_with_intervals
-from marginal_abuse.evaluation.metrics import LEAST_POSITIVES, compute_metrics
-from marginal_abuse.evaluation.predictions import Key, Predictions
-from marginal_abuse.evaluation.shipped import unlike_bundle
-from marginal_abuse.evaluation.target import Target
-from marginal_abuse.evaluation.verdict import overall_verdict
-from marginal_abuse.evaluation.yes_no import evaluate_view, heading
+from marginal_abuse.errors import UserError, check_version
 from marginal_abuse.files import read_json
-from marginal_abuse.tasks import Binary, dotted
+from marginal_abuse.reports import Finding
+from marginal_abuse.stats.calibration import Calibrator
+from marginal_abuse.stats.metrics import LEAST_POSITIVES
+from marginal_abuse.stats.thresholds import Target
+from marginal_abuse.tasks import Binary, Task, dotted
 
 FORMAT_VERSION = 2
+Status = Literal["unfit", "unproven", "no_target", "fit"]  # from the worst to the best
+Figures = dict[str, Any]  # a row of figures by name, or a part of evaluation.json that holds rows
+MODEL_KEYS = ("weights", "method", "encoder", "simulated", "frozen")
 
 
-def evaluate(
-    validation: Predictions,
-    test: Predictions,
-    target: Target | None = None,
-    *,
-    slices: Sequence[str] | None = None,
-    groups: Sequence[str] = (),
-    hatecheck: Predictions | None = None,
-    against: Mapping[Key, Rival] | None = None,
-    backgrounds: pl.DataFrame | None = None,
-) -> dict[str, Any]:
-    """For each view, calibrate and choose a threshold on `validation`, and measure on `test`.
+@dataclass(frozen=True)
+class Verdict:
+    """Whether the target is met, with the sentences that say so, say why, and warn of the rest."""
 
-    Args:
-        validation: Labelled predictions, which set the calibrators and the thresholds.
-        test: Labelled predictions of the same model, which are only measured.
-        target: What every threshold must achieve; by default, the best F1.
-        slices: Columns of `test` to break the figures down by; by default, its categories.
-        groups: Columns of `test` that name the groups an item is about, for fairness.
-        hatecheck: The same model's predictions on HateCheck.
-        against: Another scorer's scores for the test items, for the views that it has.
-        backgrounds: `rater`, and the facts by which to ask whose votes the model follows.
+    status: Status
+    headline: str
+    grounds: list[str]
+    cautions: list[str]
 
-    Returns:
-        The content of `evaluation.json`.
+
+@dataclass(frozen=True)
+class Threshold:
+    """The least calibrated score to flag.
+
+    Attributes:
+        value: None if the data supports no threshold.
+        reason: How it was chosen, or why none was.
+        positives_needed: How many validation positives the target takes, if they are too few.
+        ruled_out: Whether no threshold can reach the target.
+        validation: The figures at the threshold. They have no bounds, since these items chose it.
+        test: The same on test, with bounds.
     """
-    target, rivals, questions = target or Target(), against or {}, {}
-    if backgrounds is not None:  # such as a site, which an item and all of its raters may share
-        private = [*test.backgrounds, *map(kept_name, backgrounds.columns[1:])]
-        test = replace(test, metadata=test.metadata | {"backgrounds": private})
-    for name, task in test.tasks.items():
-        val, own, views = validation.question(name), test.question(name), {}
-        for view in task.decisions:
-            cases = hatecheck and hatecheck.question(name).view(view)
-            rival = rivals.get((name, view.name))
-            rival = rival and rival.select(test.answered(name))
-            pair = val.view(view), own.view(view)
-            views[view.name] = evaluate_view(*pair, target, slices, groups, cases, rival)
-        found = views.get("") or _over("views", views, val, own, target) | _by_class(own)
-        followed = followed_groups(own, found, backgrounds, target.confidence)
-        questions[name] = found | {"task": task.state()} | followed
-    found = questions.get("") or _over("questions", questions, validation, test, target)
-    if rivals and list(test.views) != [("", "")]:
-        found["against"] = compare_means(view_evaluations(found), test, rivals, target.confidence)
-    if caution := unlike_bundle(validation, test):
-        found["verdict"]["cautions"].append(caution)
-    return {"format_version": FORMAT_VERSION, "as_shipped": not caution} | found
+
+    value: float | None
+    reason: str
+    positives_needed: int | None
+    ruled_out: bool = False
+    validation: Figures | None = None
+    test: Figures | None = None
 
 
-def question_evaluations(evaluation: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each question's part of an evaluation. A question that was asked alone has the empty name."""
-    return evaluation.get("questions", {"": evaluation})
+@dataclass(frozen=True)
+class FileThreshold(Threshold):
+    """The threshold for a file of scores. `original` is its value on the file's own scale."""
+
+    original: float | None = None
 
 
-def view_evaluations(evaluation: dict[str, Any]) -> dict[Key, dict[str, Any]]:
-    """Each view's own yes/no evaluation, by its question's name and its own."""
+@dataclass(frozen=True, kw_only=True)
+class Level:
+    """What a decision, a question and a whole evaluation each have.
+
+    Attributes:
+        verdict: Of several decisions, its status is the worst of theirs.
+        validation: The figures of `compute_metrics`. Of several decisions, they are means.
+        test: The same, with intervals.
+        against: The comparison with another scorer, if there is one.
+    """
+
+    verdict: Verdict
+    validation: Figures
+    test: Figures
+    against: Figures | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecisionResult(Level):
+    """One yes/no decision's evaluation. Each field after `side` is that key of evaluation.json.
+
+    Attributes:
+        question: Its question's name, which is empty for a question that was asked alone.
+        side: Its own name, such as `at_least_high`, which is empty for a yes/no question.
+    """
+
+    question: str
+    side: str
+    judged: bool
+    calibrator: Calibrator
+    threshold: Threshold
+    slices: dict[str, list[Figures]]
+    groups: dict[str, list[Figures]]
+    private_groups: list[str]
+    hatecheck: Figures | None
+    gold: Figures | None
+    calibration: Figures
+    raters: Figures | None
+    survey_equivalence: Figures | None
+    uncertainty: Figures | None
+    curves: Figures | None
+    mistakes: Figures | None
+
+    @property
+    def name(self) -> str:
+        """Such as `severity.at_least_high`. Empty for a yes/no question that was asked alone."""
+        return dotted(self.question, self.side)
+
+    @property
+    def public_groups(self) -> dict[str, list[Figures]]:
+        """The fairness tables, but for those by a rater's background, which no bundle may hold."""
+        return {name: rows for name, rows in self.groups.items() if name not in self.private_groups}
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuestionResult(Level):
+    """One question's evaluation.
+
+    Attributes:
+        confusion: For classes or grades, counts of items as [the raters' answer, the model's].
+        gold: For classes or grades, the distribution's figures by the experts' labels.
+        rater_groups: For each background, how often the model agrees with each group of raters.
+        rater_group_findings: What that shows, for each background.
+    """
+
+    name: str
+    task: Task
+    decisions: list[DecisionResult]
+    confusion: list[list[int]] | None = None
+    gold: Figures | None = None
+    rater_groups: dict[str, dict[str, Figures]]
+    rater_group_findings: list[Finding]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationResult(Level):
+    """All that an evaluation found. Its fields of `MODEL_KEYS` are the predictions' metadata.
+
+    Attributes:
+        as_shipped: Whether every text was scored as a bundle scores it.
+        predictions_sha256: For a run, the hash of each split's file of predictions.
+    """
+
+    questions: list[QuestionResult]
+    target: Target
+    weights: str | None
+    method: str | None
+    encoder: str | None
+    simulated: bool | None
+    frozen: bool
+    as_shipped: bool
+    predictions_sha256: dict[str, str] | None = None
+
+    @property
+    def decisions(self) -> list[DecisionResult]:
+        """Every decision of every question."""
+        return [decision for question in self.questions for decision in question.decisions]
+
+    @property
+    def thresholds(self) -> dict[str, float | None]:
+        """Each decision's threshold, by its name."""
+        return {decision.name: decision.threshold.value for decision in self.decisions}
+
+    @property
+    def calibrators(self) -> dict[str, Calibrator]:
+        """Each decision's calibrator, by its name."""
+        return {decision.name: decision.calibrator for decision in self.decisions}
+
+    @property
+    def public_groups(self) -> list[str]:
+        """The columns by which fairness was measured, but for raters' backgrounds."""
+        return list(self.decisions[0].public_groups)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the content of evaluation.json."""
+        heading = {key: getattr(self, key) for key in MODEL_KEYS} | {"target": asdict(self.target)}
+        questions = {q.name: _question_json(q, heading) for q in self.questions}
+        content = {"format_version": FORMAT_VERSION, "as_shipped": self.as_shipped, **heading}
+        content |= questions.get("") or {"questions": questions}
+        if self.predictions_sha256 is not None:
+            content["predictions_sha256"] = self.predictions_sha256
+        return content | _level_json(self)
+
+    @classmethod
+    def from_json(cls, content: Any, name: str = "The evaluation") -> "EvaluationResult":
+        """Return the result in an evaluation.json of any version. An error calls it `name`."""
+        try:
+            if check_version(name, content.get("format_version"), FORMAT_VERSION) == 1:
+                content = _from_version_1(content)
+            questions = [_read_question(*named) for named in _questions(content).items()]
+            return _read(cls, content, questions=questions, target=Target(**content["target"]))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{name} is damaged ({error!r}). Run `evaluate` again.") from error
+
+    @classmethod
+    def read(cls, path: Path) -> "EvaluationResult":
+        """Return the result that is stored in a file."""
+        return cls.from_json(read_json(path), str(path))
+
+
+def view_evaluations(summary: dict[str, Any]) -> dict[tuple[str, str], dict[str, Any]]:
+    """Return each decision's part of evaluation.json, by its question's name and its own."""
     return {
-        (question, name): view
-        for question, part in question_evaluations(evaluation).items()
-        for name, view in part.get("views", {"": part}).items()
+        (name, side): decision
+        for name, question in _questions(summary).items()
+        for side, decision in _sides(question).items()
     }
 
 
-def read_evaluation(path: Path) -> dict[str, Any]:
-    """A stored evaluation of any version, in the present format."""
-    stored = read_json(path)
-    version = stored.get("format_version") if isinstance(stored, dict) else None
-    for older in range(check_version(str(path), version, FORMAT_VERSION), FORMAT_VERSION):
-        stored = _MIGRATIONS[older](stored) | {"format_version": older + 1}
-    return stored
+def _questions(content: Figures) -> dict[str, Figures]:
+    return content.get("questions", {"": content})
 
 
-def _over(
-    key: str, parts: dict[str, Any], validation: Predictions, test: Predictions, target: Target
-) -> dict[str, Any]:
-    """The verdict and the mean figures of several views or questions, with those under `key`."""
-    views = {dotted(*names): view for names, view in view_evaluations({key: parts}).items()}
-    figures = {
-        "validation": compute_metrics(validation),
-        "test": metrics_with_intervals(test, target.confidence),
-    }
+def _sides(question: Figures) -> dict[str, Figures]:
+    return question.get("views", {"": question})
+
+
+def _level_json(level: Level) -> Figures:
+    content = {field.name: getattr(level, field.name) for field in fields(Level)}
+    return content | {"verdict": asdict(level.verdict)}
+
+
+def _decision_json(decision: DecisionResult) -> Figures:
+    content = vars(decision) | _level_json(decision)
+    del content["question"], content["side"]
+    content.update(calibrator=decision.calibrator.state(), threshold=asdict(decision.threshold))
+    return content
+
+
+def _question_json(question: QuestionResult, heading: Figures) -> Figures:
+    sides = {decision.side: heading | _decision_json(decision) for decision in question.decisions}
+    several = {**heading, "views": sides, "confusion": question.confusion, "gold": question.gold}
     return {
-        "verdict": overall_verdict(views, target),
-        **heading(test, target),
-        **{split: {n: v for n, v in own.items() if n != key} for split, own in figures.items()},
-        "against": None,
-        key: parts,
+        **sides.get("", several),
+        **_level_json(question),
+        "task": question.task.state(),
+        "rater_groups": question.rater_groups,
+        "rater_group_findings": [
+            {"headline": finding.headline, "detail": finding.detail}
+            for finding in question.rater_group_findings
+        ],
     }
 
 
-def _by_class(test: Predictions) -> dict[str, Any]:
-    task = test.tasks[""]
-    counts = np.zeros((len(task.classes),) * 2, dtype=int)
-    np.add.at(counts, (test.positions, task.decide(test.probabilities)), 1)
-    return {"confusion": counts.tolist(), "gold": gold_distribution(test)}
+def _read(level: Any, content: Figures, **given: Any) -> Any:
+    """Return a `Level` of this class. Its fields that are not `given` come from `content`."""
+    stored = {field.name: content[field.name] for field in fields(level) if field.name in content}
+    return level(**stored | given | {"verdict": Verdict(**content["verdict"])})
 
 
-def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """It knew one yes/no question."""
-    n_items, n_positive = stored["test"]["n_items"], stored["test"]["n_positive"]
-    added = {
+def _read_question(name: str, content: Figures) -> QuestionResult:
+    decisions = [
+        _read(
+            DecisionResult,
+            part,
+            question=name,
+            side=side,
+            calibrator=Calibrator.from_state(part["calibrator"]),
+            threshold=(FileThreshold if "original" in part["threshold"] else Threshold)(
+                **part["threshold"]
+            ),
+        )
+        for side, part in _sides(content).items()
+    ]
+    return _read(
+        QuestionResult,
+        content,
+        name=name,
+        task=Task.from_state(content["task"]),
+        decisions=decisions,
+        gold=content["gold"] if "views" in content else None,
+        rater_group_findings=[Finding("note", **said) for said in content["rater_group_findings"]],
+    )
+
+
+def _from_version_1(content: Figures) -> Figures:  # MIGRATION
+    """Return the content with the keys of version 2. Version 1 knew one yes/no question."""
+    n_items, n_positive = content["test"]["n_items"], content["test"]["n_positive"]
+    return {
         "task": Binary().state(),
         "judged": min(n_positive, n_items - n_positive) >= LEAST_POSITIVES,
         "frozen": False,
@@ -138,8 +287,17 @@ def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
         "private_groups": [],
         "rater_groups": {},
         "rater_group_findings": [],
+        **dict.fromkeys(("gold", "against", "mistakes", "survey_equivalence")),
+        **content,
     }
-    return added | dict.fromkeys(("gold", "against", "mistakes", "survey_equivalence")) | stored
 
 
-_MIGRATIONS = {1: _from_version_1}
+def read_evaluation(path):  # SHIM: use EvaluationResult.read
+    return EvaluationResult.read(path).to_json()
+
+
+def evaluate(validation, test, target=None, against=None, **options):  # SHIM: use assess
+    from marginal_abuse.evaluation.assessment import assess
+
+    rivals = against and {dotted(*key): rival for key, rival in against.items()}
+    return assess(validation, test, target, against=rivals, **options).to_json()

@@ -60,6 +60,16 @@ class Target:
                     f"such as {example} for {example:.0%}; it is {value:g}."
                 )
 
+    @property
+    def figure(self) -> str:
+        """The name of the figure that must be reached."""
+        return "precision" if self.precision else "recall"
+
+    @property
+    def least(self) -> float:
+        """What it must reach, or 0 if no target was given."""
+        return self.precision or self.recall or 0
+
     def __str__(self) -> str:
         where = f" at {share(self.prevalence)} prevalence" if self.prevalence else ""
         if self.precision:

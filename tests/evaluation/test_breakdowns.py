@@ -6,9 +6,8 @@ import pytest
 from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
-from marginal_abuse.evaluation.fairness import group_metrics
+from marginal_abuse.evaluation.breakdowns import default_slices, group_metrics, slice_metrics
 from marginal_abuse.evaluation.raters import rater_accuracy, uncertainty
-from marginal_abuse.evaluation.slices import default_slices, slice_metrics
 from tests.evaluation.synthetic import predictions, scored
 
 

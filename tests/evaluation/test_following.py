@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from marginal_abuse.evaluation.slices import default_slices
+from marginal_abuse.evaluation.breakdowns import default_slices
 from marginal_abuse.shipping import evaluate
 from tests.evaluation import synthetic
 

@@ -7,7 +7,7 @@ from scipy import stats
 
 from marginal_abuse.evaluation import evaluate
 from marginal_abuse.evaluation.summary import view_evaluations
-from marginal_abuse.evaluation.worth import _mean, survey_equivalence
+from marginal_abuse.evaluation.survey_equivalence import _mean, survey_equivalence
 from tests.evaluation import synthetic
 
 
@@ -38,13 +38,13 @@ def test_the_interval_allows_for_skewed_errors():
 
 
 def test_a_worth_beyond_the_votes_is_not_extrapolated():
-    found = survey_equivalence(*(panel_model(seed, 30, n_votes=3) for seed in (1, 2)), 0.95)
+    found = evaluate(*(panel_model(seed, 30, 1000, 3) for seed in (1, 2)))["survey_equivalence"]
     assert (found["value"], found["most"]) == (None, 2)
     assert found["sentence"].startswith("The model is worth more than 2 raters, with 95% conf")
 
 
 def test_one_vote_an_item_gives_no_figure():
-    found = survey_equivalence(*(panel_model(seed, 2, n_votes=1) for seed in (1, 2)), 0.95)
+    found = evaluate(*(panel_model(seed, 2, 100, 1) for seed in (1, 2)))["survey_equivalence"]
     assert (found["value"], found["text"], found["curve"]) == (None, None, [])
     assert "two or more votes" in found["sentence"]
 

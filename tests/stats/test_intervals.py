@@ -7,7 +7,6 @@ from sklearn.metrics import average_precision_score, log_loss
 
 from benchmarks.interval_coverage import Scenario, simulate
 from marginal_abuse.evaluation.predictions import Predictions
-from marginal_abuse.runs import RunFolder
 from marginal_abuse.stats.bootstrap import FIGURES, Resampler
 from tests.evaluation.synthetic import predictions, scored
 
@@ -79,9 +78,10 @@ def test_units_come_from_their_column_or_else_from_texts_and_the_runs_group(tmp_
     columns = {"text": ["a", "A ", "b", "c"], "author": ["x", "y", "z", "z"]}
     assert scored([0] * 4, [0.5] * 4, unit=[7, 3, 7, 1], **columns).units.tolist() == [0, 1, 0, 2]
     # As version 0.1 wrote it, for data that has a column called `unit`.
-    run, old = RunFolder(tmp_path), scored([0] * 4, [0.5] * 4, unit=["sales"] * 4, **columns)
-    metadata = {"marginal_abuse": json.dumps({"format_version": 1})}
-    old.table.write_parquet(run.predictions("test"), metadata=metadata, mkdir=True)
-    assert Predictions.of_run(run, "test").units.tolist() == [0, 0, 1, 2]
-    run.config.write_text("data: {source: {path: labels.csv, group: Author}}")
-    assert Predictions.of_run(run, "test").units.tolist() == [0, 0, 1, 1]
+    path, old = tmp_path / "old.parquet", scored([0] * 4, [0.5] * 4, unit=["sales"] * 4, **columns)
+    old.table.write_parquet(path, metadata={"marginal_abuse": json.dumps({"format_version": 1})})
+    assert Predictions.load(path).units.tolist() == [0, 0, 1, 2]
+    assert Predictions.load(path, group="absent").units.tolist() == [0, 0, 1, 2]
+    grouped = Predictions.load(path, group="Author")
+    assert grouped.units.tolist() == [0, 0, 1, 1]
+    assert grouped.table["data.unit"].to_list() == ["sales"] * 4

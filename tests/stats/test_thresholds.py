@@ -4,7 +4,7 @@ from scipy.stats import binom, binomtest
 from sklearn.metrics import f1_score, precision_score
 
 from benchmarks.threshold_coverage import Scenario, simulate
-from marginal_abuse.evaluation.verdict import threshold_reason
+from marginal_abuse.evaluation.report import threshold_reason
 from marginal_abuse.stats.bounds import bounded_metrics
 from marginal_abuse.stats.thresholds import Target, choose_threshold
 from tests.evaluation.synthetic import predictions

@@ -12,10 +12,9 @@ import polars as pl
 from numpy.typing import NDArray
 from scipy.special import binom, stdtrit
 
-from marginal_abuse.evaluation.calibration import Calibrator
-from marginal_abuse.evaluation.metrics import LEAST_POSITIVES
 from marginal_abuse.evaluation.predictions import Predictions
-from marginal_abuse.evaluation.target import share
+from marginal_abuse.stats.calibration import Calibrator
+from marginal_abuse.stats.metrics import LEAST_POSITIVES
 
 Floats = NDArray[np.float64]
 
@@ -26,8 +25,10 @@ _LARGEST_PANEL = 10
 def survey_equivalence(
     validation: Predictions, test: Predictions, confidence: float
 ) -> dict[str, Any]:
-    """The `survey_equivalence` of evaluation.json. A figure that is above `most` is None."""
-    found: dict[str, Any] = dict.fromkeys(("value", "low", "high", "most"))
+    """Return the model's worth in raters as `value`, `low` and `high`, and the errors as `curve`.
+
+    A figure that is above `most`, the largest panel, is None. With too few votes all are None.
+    """
     (sizes, yeses), (val_sizes, val_yeses) = _counts(test), _counts(validation)
     units, panels = test.units, sizes[sizes > 1]
     # A panel's size is measured only if most items can seat it, and one more rater.
@@ -36,11 +37,7 @@ def survey_equivalence(
     used = sizes > most
     rarer = min(len(set(units[used & side])) for side in (yeses > 0, yeses < sizes))
     if len(set(units[used])) < LEAST_ITEMS or rarer < LEAST_POSITIVES or not val_sizes.any():
-        sentence = (
-            f"The model's worth in raters cannot be measured. That takes {LEAST_ITEMS} test items "
-            f"with two or more votes, {LEAST_POSITIVES} of them with a yes and as many with a no."
-        )
-        return found | {"text": None, "interval_text": None, "sentence": sentence, "curve": []}
+        return {"value": None, "low": None, "high": None, "most": None, "curve": []}
 
     chances = _chance_of_yes(validation, val_sizes, val_yeses)(test.scores)
     model = chances**2 + (1 - 2 * chances) * yeses / sizes.clip(1)
@@ -53,22 +50,12 @@ def survey_equivalence(
         errors = {"panel_error": float(panel.mean()), "model_error": float(model[rows].mean())}
         curve.append({"n_raters": k, "n_items": int(rows.sum()), **errors})
     value, low, high = map(_crossing, np.array(leads).T)
-    text, ends = _words(value, most), f"{_words(low, most)} to {_words(high, most)}"
-    sure = f" ({share(confidence)} interval: {ends})"
-    if low is None:  # the whole interval lies beyond what these votes can measure
-        ends, sure = _words(low, most), f", with {share(confidence)} confidence"
-    sentence = (
-        f"The model is worth {text} rater{'' if text.endswith(' 1') else 's'}{sure}. It takes that "
-        "many raters' votes to predict another rater's vote as well as the model does from the "
-        "text."
-    )
-    found |= {"value": value, "low": low, "high": high, "most": most}
-    return found | {"text": text, "interval_text": ends, "sentence": sentence, "curve": curve}
+    return {"value": value, "low": low, "high": high, "most": most, "curve": curve}
 
 
 def _counts(predictions: Predictions) -> tuple[Floats, Floats]:
-    """Each item's number of votes, and of yeses."""
-    if not predictions.has("votes"):
+    """Return each item's number of votes, and of yeses."""
+    if "votes" not in predictions.table:
         return np.zeros(len(predictions)), np.zeros(len(predictions))
     votes = predictions.table["votes"].cast(pl.List(pl.Int64)).list
     sizes, yeses = (part.fill_null(0).to_numpy() * 1.0 for part in (votes.len(), votes.sum()))
@@ -76,7 +63,7 @@ def _counts(predictions: Predictions) -> tuple[Floats, Floats]:
 
 
 def _chance_of_yes(validation: Predictions, sizes: Floats, yeses: Floats) -> Calibrator:
-    """From a score to the chance of one rater's yes, which is not that of a majority's."""
+    """Return the map from a score to the chance of one rater's yes, as against a majority's."""
     seats = np.minimum(sizes, 2 * _LARGEST_PANEL)  # an item with thousands of votes is one item
     ayes = np.rint(yeses * seats / sizes.clip(1))
     times = np.r_[ayes, seats - ayes].astype(np.int64)
@@ -85,7 +72,7 @@ def _chance_of_yes(validation: Predictions, sizes: Floats, yeses: Floats) -> Cal
 
 
 def _panel_errors(sizes: Floats, yeses: Floats, k: int) -> Floats:
-    """Each item's mean squared error when k of its votes predict another; 0 if it has too few.
+    """Return each item's mean squared error when k of its votes predict another; 0 if too few.
 
     A panel with j yeses predicts the share of hidden votes that are yes after such panels.
     """
@@ -101,7 +88,7 @@ def _panel_errors(sizes: Floats, yeses: Floats, k: int) -> Floats:
 
 
 def _mean(values: Floats, units: NDArray[np.int64], confidence: float) -> list[float]:
-    """A mean over items, and the ends of its interval. A unit's items go together.
+    """Return a mean over items, and the ends of its interval. A unit's items go together.
 
     A few confident mistakes make up much of a squared error, and a sample that lacks them looks
     both good and steady. So Student's interval is widened on that side, as in Hall (1992).
@@ -118,14 +105,10 @@ def _mean(values: Floats, units: NDArray[np.int64], confidence: float) -> list[f
 
 
 def _crossing(leads: Floats) -> float | None:
-    """Where the model's lead over panels of 0, 1, 2, … raters ends; None if it never does."""
+    """Return where the model's lead over panels of 0, 1, 2, … raters ends; None if never."""
     if leads[-1] > 0:
         return None
     if not len(ahead := np.flatnonzero(leads > 0)):
         return 0.0
     k = ahead[-1]
     return float(k + leads[k] / (leads[k] - leads[k + 1]))
-
-
-def _words(value: float | None, most: int) -> str:
-    return f"more than {most}" if value is None else f"{value:.1f}"

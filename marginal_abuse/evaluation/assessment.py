@@ -1,0 +1,287 @@
+"""Evaluate a model from its predictions. Only the validation split decides anything.
+
+Every question is evaluated as yes/no decisions. Each decision gets a calibrator and a threshold
+from the validation split, and is then measured on the test split.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from marginal_abuse.data.columns import kept_name
+from marginal_abuse.evaluation import breakdowns, raters, report
+from marginal_abuse.evaluation.against import Rival, compare, compare_means
+from marginal_abuse.evaluation.metrics import (
+    compute_metrics,
+    curves,
+    gold_distribution,
+    gold_metrics,
+    metrics_with_intervals,
+)
+from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.evaluation.summary import (
+    MODEL_KEYS,
+    DecisionResult,
+    EvaluationResult,
+    FileThreshold,
+    Level,
+    QuestionResult,
+    Threshold,
+    Verdict,
+)
+from marginal_abuse.evaluation.survey_equivalence import survey_equivalence
+from marginal_abuse.stats.bounds import bounded_metrics
+from marginal_abuse.stats.calibration import Calibrator, reliability
+from marginal_abuse.stats.metrics import Scores, can_be_judged, cross_entropy, decision_metrics
+from marginal_abuse.stats.thresholds import Choice, Target, choose_threshold, rules_out
+from marginal_abuse.tasks import Binary, dotted
+
+
+def evaluate(
+    validation: Predictions, test: Predictions, target: Target | None = None, **options: Any
+) -> dict[str, Any]:
+    """Return the content of evaluation.json, and write nothing. The arguments are `assess`'s."""
+    return assess(validation, test, target, **options).to_json()
+
+
+def assess(
+    validation: Predictions,
+    test: Predictions,
+    target: Target | None = None,
+    *,
+    slices: Sequence[str] | None = None,
+    groups: Sequence[str] = (),
+    hatecheck: Predictions | None = None,
+    against: Mapping[str, Rival] | None = None,
+    backgrounds: pl.DataFrame | None = None,
+    original_scores: Mapping[str, Scores] | None = None,
+    scale_name: str = "",
+    notes: Sequence[str] = (),
+) -> EvaluationResult:
+    """Return a model's thresholds, its figures on the test items, and the verdict.
+
+    Args:
+        validation: Labelled predictions, which set the calibrators and the thresholds.
+        test: Labelled predictions of the same model, which are only measured.
+        target: What every threshold must achieve; by default, the best F1.
+        slices: Columns of `test` to break the figures down by; by default, its categories.
+        groups: Columns of `test` that name the groups an item is about, for fairness.
+        hatecheck: The same model's predictions on HateCheck.
+        against: Another scorer's scores for the test items, by the name of each decision it has.
+        backgrounds: `rater`, and the facts by which to ask whose votes the model follows.
+        original_scores: For a file of scores, each yes/no question's on the file's own scale: the
+            validation items' and then the test items'.
+        scale_name: What to call that file.
+        notes: Further cautions, such as what was left out.
+    """
+    target, rivals = target or Target(), against or {}
+    if backgrounds is not None:  # such as a site, which an item and all of its raters may share
+        private = [*test.backgrounds, *map(kept_name, backgrounds.columns[1:])]
+        test = replace(test, metadata=test.metadata | {"backgrounds": private})
+    assessor = _Assessor(
+        validation,
+        test,
+        target,
+        slices,
+        groups,
+        hatecheck,
+        rivals,
+        backgrounds,
+        original_scores or {},
+        scale_name,
+    )
+    questions = [assessor.question(name) for name in test.tasks]
+    decisions = [decision for question in questions for decision in question.decisions]
+    whole = questions[0] if "" in test.tasks else assessor.means(decisions, validation, test)
+    comparison = whole.against
+    if rivals and "" not in test.decisions:
+        figures = compare_means(test, rivals, decisions, target.confidence)
+        comparison = figures | report.mean_comparison(figures, rivals, decisions, len(test), target)
+    n_unlike = len(validation.rows_to_rescore()) + len(test.rows_to_rescore())
+    if n_unlike:
+        notes = [report.not_as_shipped(n_unlike), *notes]
+    model: dict[str, Any] = {key: test.metadata.get(key) for key in MODEL_KEYS}
+    model["frozen"] = assessor.frozen
+    return EvaluationResult(
+        verdict=replace(whole.verdict, cautions=[*whole.verdict.cautions, *notes]),
+        validation=whole.validation,
+        test=whole.test,
+        against=comparison,
+        questions=questions,
+        target=target,
+        as_shipped=not n_unlike,
+        **model,
+    )
+
+
+def choose_thresholds(
+    validation: Predictions, target: Target
+) -> tuple[dict[str, Calibrator], dict[str, float | None]]:
+    """Return the calibrators and thresholds that `assess` would choose, by each decision's name."""
+    calibrators, thresholds = {}, {}
+    for name in validation.decisions:
+        calibrators[name], choice = _calibrate(validation.decision(name), target)
+        thresholds[name] = choice.value
+    return calibrators, thresholds
+
+
+def _calibrate(validation: Predictions, target: Target) -> tuple[Calibrator, Choice]:
+    """Return one decision's calibrator, and its threshold on the calibrated scale."""
+    labels, scores = validation.labels, validation.scores
+    calibrator = Calibrator.fit(labels, scores)
+    return calibrator, choose_threshold(labels, calibrator(scores), target, validation.units)
+
+
+@dataclass(frozen=True, eq=False)
+class _Assessor:
+    """Evaluates each question and decision. Its fields are the arguments of `assess`."""
+
+    validation: Predictions
+    test: Predictions
+    target: Target
+    slices: Sequence[str] | None
+    groups: Sequence[str]
+    hatecheck: Predictions | None
+    rivals: Mapping[str, Rival]
+    backgrounds: pl.DataFrame | None
+    original_scores: Mapping[str, Scores]
+    scale_name: str
+
+    @property
+    def frozen(self) -> bool:
+        return bool(self.test.metadata.get("frozen"))
+
+    def question(self, name: str) -> QuestionResult:
+        """Return one question's evaluation, with those of its decisions."""
+        task, test = self.test.tasks[name], self.test.question(name)
+        decisions = [self.decision(name, side.name) for side in task.decisions]
+        level: Level = decisions[0]
+        if isinstance(task, Binary):
+            answers = _flags(decisions[0].calibrator(test.scores), decisions[0].threshold) * 1
+            by_class: dict[str, Any] = {}
+        else:
+            level = self.means(decisions, self.validation.question(name), test)
+            answers = task.decide(test.probabilities)
+            confusion = np.zeros((len(task.classes), len(task.classes)), dtype=int)
+            np.add.at(confusion, (test.positions, answers), 1)
+            by_class = {"confusion": confusion.tolist(), "gold": gold_distribution(test)}
+        confidence = self.target.confidence
+        followed = raters.agreement_by_group(test, answers, self.backgrounds, confidence)
+        return QuestionResult(
+            verdict=level.verdict,
+            validation=level.validation,
+            test=level.test,
+            against=level.against,
+            name=name,
+            task=task,
+            decisions=decisions,
+            rater_groups=followed,
+            rater_group_findings=[
+                report.group_finding(column, rows, "agreement", confidence)
+                for column, rows in followed.items()
+            ],
+            **by_class,
+        )
+
+    def means(
+        self, decisions: list[DecisionResult], validation: Predictions, test: Predictions
+    ) -> Level:
+        """Return the verdict on several decisions, and their mean figures on these items."""
+        splits = compute_metrics(validation), metrics_with_intervals(test, self.target.confidence)
+        on_validation, on_test = (
+            {key: value for key, value in figures.items() if key not in ("questions", "views")}
+            for figures in splits
+        )
+        named = dict(zip(test.decisions, decisions, strict=True))
+        verdict = report.overall_verdict(named, self.target, self.frozen)
+        return Level(verdict=verdict, validation=on_validation, test=on_test, against=None)
+
+    def decision(self, question: str, side: str) -> DecisionResult:
+        """Return one decision's evaluation. A split is empty if no rater answered there."""
+        name, target, confidence = dotted(question, side), self.target, self.target.confidence
+        validation, test = self.validation.decision(name), self.test.decision(name)
+        calibrator, choice = _calibrate(validation, target)
+
+        def calibrated(items: Predictions) -> Predictions:
+            return items.with_columns(score=calibrator(items.scores))
+
+        scaled, labels, value = calibrated(test), test.labels, choice.value
+        threshold = self._threshold(name, choice, calibrated(validation), scaled)
+        flagged = _flags(scaled.scores, threshold)
+        slices = self.slices
+        if slices is None:
+            slices = [c for c in breakdowns.default_slices(test) if c not in self.groups]
+        hatecheck = comparison = None
+        if self.hatecheck:
+            cases = calibrated(self.hatecheck.decision(name))
+            hatecheck = breakdowns.hatecheck_metrics(cases, value, confidence)
+        if name in self.rivals and (
+            rival := self.rivals[name].select(self.test.answered(question))
+        ):
+            comparison = compare(test, flagged, rival, [*slices, *self.groups], confidence)
+            comparison |= report.comparison(comparison, rival, len(test), target)
+        worth = survey_equivalence(validation, test, confidence)
+        measured = DecisionResult(
+            verdict=Verdict("unproven", "", [], []),  # until it has been judged by the rest
+            validation=compute_metrics(validation),
+            test=metrics_with_intervals(test, confidence) | {"n_units": len(set(test.units))},
+            against=comparison,
+            question=question,
+            side=side,
+            judged=can_be_judged(labels),
+            calibrator=calibrator,
+            threshold=threshold,
+            slices={c: breakdowns.slice_metrics(scaled, c, value).to_dicts() for c in slices},
+            groups={c: breakdowns.fairness_rows(scaled, c, value, confidence) for c in self.groups},
+            private_groups=[column for column in self.groups if column in test.backgrounds],
+            hatecheck=hatecheck,
+            gold=gold_metrics(test, None if value is None else flagged, target),
+            calibration={
+                scale: {"log_loss": cross_entropy(labels, scores), **reliability(labels, scores)}
+                for scale, scores in (("raw", test.scores), ("calibrated", scaled.scores))
+            },
+            raters=raters.rater_accuracy(test),
+            survey_equivalence=worth | report.worth_in_raters(worth, confidence),
+            uncertainty=raters.uncertainty(test),
+            curves=curves(labels, test.scores, target.prevalence),
+            mistakes=breakdowns.worst_mistakes(scaled, flagged),
+        )
+        verdict = report.verdict(measured, target, self.frozen, self.scale_name)
+        return replace(measured, verdict=verdict)
+
+    def _threshold(
+        self, name: str, choice: Choice, validation: Predictions, test: Predictions
+    ) -> Threshold:
+        """Return the threshold with its figures, from both splits' calibrated predictions."""
+        target, value = self.target, choice.value
+        reason = report.threshold_reason(choice, validation.labels, target)
+        threshold = Threshold(value, reason, choice.positives_needed)
+        scores = np.r_[validation.scores, test.scores]
+        if value is None:  # nothing is chosen, so the test items may add their evidence
+            labels = np.r_[validation.labels, test.labels]
+            units = np.r_[validation.units, test.units + len(validation)]
+            threshold = replace(threshold, ruled_out=rules_out(labels, scores, target, units))
+        else:
+            threshold = replace(
+                threshold,
+                validation=decision_metrics(validation.labels, validation.scores >= value),
+                test=bounded_metrics(
+                    test.labels,
+                    test.scores >= value,
+                    target.confidence,
+                    target.prevalence,
+                    test.units,
+                ),
+            )
+        if name not in self.original_scores:
+            return threshold
+        least = None if value is None else float(self.original_scores[name][scores >= value].min())
+        return FileThreshold(**vars(threshold), original=least)
+
+
+def _flags(calibrated: Scores, threshold: Threshold) -> Any:
+    """Return which scores reach the threshold, or 0.5 if there is none."""
+    return calibrated >= (0.5 if threshold.value is None else threshold.value)

@@ -1,0 +1,255 @@
+"""The figures for parts of the test items: groups, slices, HateCheck's cases and single items.
+
+A group is the items that are about some people, and is checked for fairness. A slice is the items
+that have one value in any column.
+"""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from marginal_abuse.data.annotations import joined_context
+from marginal_abuse.data.marks import BOOKKEEPING
+from marginal_abuse.errors import UserError, listed
+from marginal_abuse.evaluation.predictions import COLUMNS, Predictions
+from marginal_abuse.stats.bounds import rate_bounds
+from marginal_abuse.stats.metrics import Mask, Scores, aucs, decision_metrics, ratio
+
+Members = list[tuple[str | None, list[int]]]  # each group's name and row numbers
+
+SEPARATOR = "|"
+_SCHEMA = {
+    "group": pl.String,
+    **dict.fromkeys(("n_items", "n_positive", "n_flagged", "false_positives"), pl.Int64),
+    **dict.fromkeys(("subgroup_auc", "bpsn_auc", "bnsp_auc", "overall_auc"), pl.Float64),
+    **dict.fromkeys(("pr_auc", "mean_score"), pl.Float64),
+    **dict.fromkeys(("false_positive_rate", "recall", "precision", "accuracy"), pl.Float64),
+}
+HATECHECK_COLUMNS = ("functionality", "target_ident", "label_gold")
+_MOST_VALUES = 20  # a column with more is no default slice, and its numbers are cut into ranges
+_N_RANGES = 5
+_GOLD = {"hateful": 1, "non-hateful": 0}
+_MOST_MISTAKES = 20
+
+
+def group_metrics(predictions: Predictions, column: str, threshold: float | None) -> pl.DataFrame:
+    """Return a row for each group in `column`, by name. Items in none make a last, null group.
+
+    An item is in several groups if its cell is a list, or names them with `|` in between. A
+    group's background is every other item. `bpsn_auc` ranks background positives against the
+    group's negatives (low: its harmless items get flagged); `bnsp_auc` ranks the group's positives
+    against background negatives (low: its abuse gets missed). `threshold` is on the scale of the
+    predictions' scores; without one, the figures that need it are null.
+    """
+    return _member_metrics(predictions, _group_members(predictions.table, column), threshold)
+
+
+def fairness_rows(
+    predictions: Predictions, column: str, threshold: float | None, confidence: float
+) -> list[dict[str, Any]]:
+    """Return `group_metrics`, with each false-positive rate held against that of the rest.
+
+    A group is `overflagged` if its rate is clearly the higher, allowing for the number of groups.
+    The two exact bounds are combined as Newcombe (1998) combines them.
+    """
+    groups = _group_members(predictions.table, column)
+    rows = _member_metrics(predictions, groups, threshold).to_dicts()
+    harmless, units = predictions.labels == 0, predictions.units
+    flagged = predictions.scores >= (np.inf if threshold is None else threshold)
+    level = 1 - (1 - confidence) / max(len(rows), 1)
+    for row, (name, members) in zip(rows, groups, strict=True):
+        own, rate = np.zeros(len(harmless), dtype=bool), row["false_positive_rate"]
+        own[members] = True
+        own, rest = harmless & own, harmless & ~own
+        others = None if threshold is None else ratio(flagged[rest].sum(), rest.sum())
+        row |= {"rest_false_positive_rate": others, "overflagged": False}
+        if name is not None and rate is not None and others is not None and rate > others:
+            least = rate_bounds(flagged[own], units[own], level)[0]
+            most = rate_bounds(flagged[rest], units[rest], level)[1]
+            row["overflagged"] = bool(rate - others > np.hypot(rate - least, most - others))
+    return rows
+
+
+def _member_metrics(
+    predictions: Predictions, groups: Members, threshold: float | None
+) -> pl.DataFrame:
+    """Return the rows of `group_metrics`, for groups that are given by their row numbers."""
+    labels, scores = predictions.labels, predictions.scores
+    positives, negatives = np.sort(scores[labels == 1]), np.sort(scores[labels == 0])
+    overall = aucs(labels, scores)["roc_auc"]
+    rows: list[dict[str, Any]] = []
+    for group, members in groups:
+        own_labels, own_scores = labels[members], scores[members]
+        own_positives = own_scores[own_labels == 1]
+        own_negatives = np.sort(own_scores[own_labels == 0])
+        # Pairs against the background are pairs against everyone, less those within the group.
+        within = _wins(own_positives, own_negatives)
+        over_own = len(positives) * len(own_negatives) - _wins(own_negatives, positives) - within
+        over_others = _wins(own_positives, negatives) - within
+        n_positive, n_negative = len(own_positives), len(own_negatives)
+        rows.append(
+            {
+                "group": group,
+                "n_items": len(members),
+                "n_positive": n_positive,
+                "subgroup_auc": ratio(within, n_positive * n_negative),
+                "bpsn_auc": ratio(over_own, (len(positives) - n_positive) * n_negative),
+                "bnsp_auc": ratio(over_others, n_positive * (len(negatives) - n_negative)),
+                "overall_auc": overall,
+                "pr_auc": aucs(own_labels, own_scores)["pr_auc"],
+                "mean_score": float(own_scores.mean()),
+            }
+        )
+        if threshold is not None:
+            rows[-1] |= decision_metrics(own_labels, own_scores >= threshold)
+    return pl.DataFrame(rows, schema=_SCHEMA)
+
+
+def _group_members(table: pl.DataFrame, column: str) -> Members:
+    """Return each group with its row numbers."""
+    if column not in table.columns:
+        raise UserError(f"The predictions have no column {column!r}: {listed(table.columns, 30)}.")
+    cells = table[column]
+    try:
+        if isinstance(cells.dtype, pl.List | pl.Array):
+            names = cells.cast(pl.List(pl.String))
+        else:
+            names = cells.cast(pl.String).str.split(SEPARATOR)
+    except pl.exceptions.PolarsError as error:
+        raise UserError(f"Column {column!r} holds {cells.dtype}, which names no groups.") from error
+    name = pl.element().str.strip_chars()
+    names = names.list.eval(name.filter(name != "")).list.unique()
+    return (
+        pl.DataFrame({"group": names})
+        .with_row_index("row")
+        .explode("group", empty_as_null=True, keep_nulls=True)
+        .group_by("group")
+        .agg("row")
+        .sort("group", nulls_last=True)
+        .rows()
+    )
+
+
+def _wins(scores: Scores, sorted_others: Scores) -> float:
+    """Return the number of pairs in which `scores` has the higher one, a tie counting half."""
+    below = np.searchsorted(sorted_others, scores, side="left")
+    return float(np.sum(below + np.searchsorted(sorted_others, scores, side="right")) / 2)
+
+
+def default_slices(predictions: Predictions) -> list[str]:
+    """Return the data's columns that look like categories, and `truncated` if any text was."""
+    hidden = {*COLUMNS, "text", *BOOKKEEPING, *predictions.backgrounds} - {"truncated"}
+    return [
+        column.name
+        for column in predictions.table
+        if column.name not in hidden
+        and not (column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Duration))
+        and 1 < column.n_unique() <= min(_MOST_VALUES, len(column) // 2)
+    ]
+
+
+def slice_metrics(predictions: Predictions, column: str, threshold: float | None) -> pl.DataFrame:
+    """Return a row for each slice of `column`."""
+    rows = _member_metrics(predictions, slice_members(predictions, column), threshold)
+    return rows.drop("bpsn_auc", "bnsp_auc", "overall_auc").rename(
+        {"group": "value", "subgroup_auc": "roc_auc"}
+    )
+
+
+def slice_members(predictions: Predictions, column: str) -> Members:
+    """Return the rows with each value of `column`, or in each range if it holds many numbers."""
+    table = predictions.table
+    if column not in table.columns or (values := _ordered(table[column])) is None:
+        return _group_members(table, column)
+    names = _ranges(values) if values.n_unique() > _MOST_VALUES else table[column]
+    names = names.cast(pl.String).str.strip_chars().set(values.is_null(), None)
+    rows = pl.DataFrame({"name": names, "least": values}).with_row_index("row")
+    slices = rows.group_by("name").agg("row", pl.col("least").min())
+    return slices.sort("least", "name", nulls_last=True).drop("least").rows()
+
+
+def hatecheck_metrics(
+    predictions: Predictions, threshold: float | None, confidence: float
+) -> dict[str, Any]:
+    """Return the figures on HateCheck (Röttger et al., ACL 2021), against its gold labels."""
+    table = predictions.table
+    if missing := [name for name in HATECHECK_COLUMNS if name not in table.columns]:
+        raise UserError(f"These are not HateCheck's predictions: no column {listed(missing)}.")
+    gold = table["label_gold"].cast(pl.String).str.strip_chars().str.to_lowercase()
+    if unknown := [value for value in gold.unique().sort() if value not in _GOLD]:
+        raise UserError(f"HateCheck's `label_gold` is {listed(_GOLD)}, not {listed(unknown)}.")
+    cases = predictions.with_columns(label=gold.replace_strict(_GOLD))
+    labels, scores = cases.labels, cases.scores
+    return {
+        "n_items": len(cases),
+        "n_positive": int(labels.sum()),
+        **aucs(labels, scores),
+        "decisions": None if threshold is None else decision_metrics(labels, scores >= threshold),
+        "functionalities": group_metrics(cases, "functionality", threshold).to_dicts(),
+        "groups": fairness_rows(cases, "target_ident", threshold, confidence),
+    }
+
+
+def _ordered(cells: pl.Series) -> pl.Series | None:
+    """Return the column as numbers or dates, if it holds them, perhaps as text."""
+    if cells.dtype.is_numeric() or cells.dtype in (pl.Date, pl.Datetime):
+        return cells.fill_nan(None) if cells.dtype.is_float() else cells
+    if cells.dtype != pl.String:
+        return None
+    texts = cells.str.strip_chars().replace("", None)
+    if texts.str.contains(r"^0\d|^\d{16,}$").any():  # `007` and long runs of digits are ids
+        return None
+    for parsed in (
+        texts.cast(pl.Int64, strict=False),
+        texts.cast(pl.Float64, strict=False).fill_nan(None),
+        texts.str.head(10).str.to_date("%Y-%m-%d", strict=False),
+    ):
+        if parsed.null_count() == texts.null_count():
+            return parsed
+    return None
+
+
+def _ranges(values: pl.Series) -> pl.Series:
+    """Return each value's range. Ranges hold about equally many items, and split no ties."""
+    if values.dtype.is_float():
+        values = values.round_sig_figs(6)
+    value = pl.col("value")
+    which = (value.rank("min").cast(pl.Int64) - 1) * _N_RANGES // value.count()
+    least, most = (end.over(which).cast(pl.String) for end in (value.min(), value.max()))
+    name = pl.when(least == most).then(least).otherwise(least + " to " + most)
+    return pl.DataFrame({"value": values}).select(name).to_series()
+
+
+def worst_mistakes(test: Predictions, flagged: Mask) -> dict[str, Any]:
+    """Return the flagged negatives scoring highest, and the missed positives scoring lowest."""
+    positive, scores = test.labels == 1, test.scores
+    wrongly, missed = flagged & ~positive, ~flagged & positive
+    return {
+        "n_false_positives": int(wrongly.sum()),
+        "n_false_negatives": int(missed.sum()),
+        "false_positives": examples(test, wrongly, scores, _MOST_MISTAKES),
+        "false_negatives": examples(test, missed, -scores, _MOST_MISTAKES),
+    }
+
+
+def examples(
+    test: Predictions, chosen: Mask, priority: Scores, most: int | None = None, **columns: Any
+) -> list[dict[str, Any]]:
+    """Return the chosen items, highest priority first, with `columns` beside their scores."""
+    votes = pl.col("votes").list
+    context = joined_context(test.inputs(), test.context) if test.context else None
+    table = test.table.select(
+        "item",
+        "score",
+        **{name: pl.Series(values) for name, values in columns.items()},
+        label=pl.Series(test.labels),
+        positive_votes=votes.sum() if "votes" in test.table else None,
+        n_votes=votes.len() if "votes" in test.table else None,
+        gold="gold" if "gold" in test.table else None,
+        text="text" if "text" in test.table else None,
+        **({} if context is None else {"context": context}),
+        priority=pl.Series(priority),
+    )
+    table = table.filter(chosen).sort("priority", "item", descending=[True, False])
+    return table.drop("priority")[:most].to_dicts()
