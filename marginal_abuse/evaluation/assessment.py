@@ -27,7 +27,6 @@ from marginal_abuse.evaluation.summary import (
     DecisionResult,
     EvaluationResult,
     FileThreshold,
-    Level,
     QuestionResult,
     Threshold,
     Verdict,
@@ -35,9 +34,25 @@ from marginal_abuse.evaluation.summary import (
 from marginal_abuse.evaluation.survey_equivalence import survey_equivalence
 from marginal_abuse.stats.bounds import bounded_metrics
 from marginal_abuse.stats.calibration import Calibrator, reliability
-from marginal_abuse.stats.metrics import Scores, can_be_judged, cross_entropy, decision_metrics
+from marginal_abuse.stats.metrics import (
+    Mask,
+    Scores,
+    can_be_judged,
+    cross_entropy,
+    decision_metrics,
+)
 from marginal_abuse.stats.thresholds import Choice, Target, choose_threshold, rules_out
 from marginal_abuse.tasks import Binary, dotted
+
+
+def assess(
+    validation: Predictions, test: Predictions, target: Target | None = None, **options: Any
+) -> EvaluationResult:
+    """Return a model's thresholds, its figures on the test items, and the verdict.
+
+    The arguments are the attributes of `Assessment`. With no target, the best F1 is sought.
+    """
+    return Assessment(validation, test, target or Target(), **options).result()
 
 
 def evaluate(
@@ -45,76 +60,6 @@ def evaluate(
 ) -> dict[str, Any]:
     """Return the content of evaluation.json, and write nothing. The arguments are `assess`'s."""
     return assess(validation, test, target, **options).to_json()
-
-
-def assess(
-    validation: Predictions,
-    test: Predictions,
-    target: Target | None = None,
-    *,
-    slices: Sequence[str] | None = None,
-    groups: Sequence[str] = (),
-    hatecheck: Predictions | None = None,
-    against: Mapping[str, Rival] | None = None,
-    backgrounds: pl.DataFrame | None = None,
-    original_scores: Mapping[str, Scores] | None = None,
-    scale_name: str = "",
-    notes: Sequence[str] = (),
-) -> EvaluationResult:
-    """Return a model's thresholds, its figures on the test items, and the verdict.
-
-    Args:
-        validation: Labelled predictions, which set the calibrators and the thresholds.
-        test: Labelled predictions of the same model, which are only measured.
-        target: What every threshold must achieve; by default, the best F1.
-        slices: Columns of `test` to break the figures down by; by default, its categories.
-        groups: Columns of `test` that name the groups an item is about, for fairness.
-        hatecheck: The same model's predictions on HateCheck.
-        against: Another scorer's scores for the test items, by the name of each decision it has.
-        backgrounds: `rater`, and the facts by which to ask whose votes the model follows.
-        original_scores: For a file of scores, each yes/no question's on the file's own scale: the
-            validation items' and then the test items'.
-        scale_name: What to call that file.
-        notes: Further cautions, such as what was left out.
-    """
-    target, rivals = target or Target(), against or {}
-    if backgrounds is not None:  # such as a site, which an item and all of its raters may share
-        private = [*test.backgrounds, *map(kept_name, backgrounds.columns[1:])]
-        test = replace(test, metadata=test.metadata | {"backgrounds": private})
-    assessor = _Assessor(
-        validation,
-        test,
-        target,
-        slices,
-        groups,
-        hatecheck,
-        rivals,
-        backgrounds,
-        original_scores or {},
-        scale_name,
-    )
-    questions = [assessor.question(name) for name in test.tasks]
-    decisions = [decision for question in questions for decision in question.decisions]
-    whole = questions[0] if "" in test.tasks else assessor.means(decisions, validation, test)
-    comparison = whole.against
-    if rivals and "" not in test.decisions:
-        figures = compare_means(test, rivals, decisions, target.confidence)
-        comparison = figures | report.mean_comparison(figures, rivals, decisions, len(test), target)
-    n_unlike = len(validation.rows_to_rescore()) + len(test.rows_to_rescore())
-    if n_unlike:
-        notes = [report.not_as_shipped(n_unlike), *notes]
-    model: dict[str, Any] = {key: test.metadata.get(key) for key in MODEL_KEYS}
-    model["frozen"] = assessor.frozen
-    return EvaluationResult(
-        verdict=replace(whole.verdict, cautions=[*whole.verdict.cautions, *notes]),
-        validation=whole.validation,
-        test=whole.test,
-        against=comparison,
-        questions=questions,
-        target=target,
-        as_shipped=not n_unlike,
-        **model,
-    )
 
 
 def choose_thresholds(
@@ -135,46 +80,83 @@ def _calibrate(validation: Predictions, target: Target) -> tuple[Calibrator, Cho
     return calibrator, choose_threshold(labels, calibrator(scores), target, validation.units)
 
 
-@dataclass(frozen=True, eq=False)
-class _Assessor:
-    """Evaluates each question and decision. Its fields are the arguments of `assess`."""
+@dataclass(eq=False)
+class Assessment:
+    """What to evaluate. `result` does the work.
+
+    Attributes:
+        validation: Labelled predictions, which set the calibrators and the thresholds.
+        test: Labelled predictions of the same model, which are only measured.
+        target: What every threshold must achieve.
+        slices: Columns of `test` to break the figures down by; by default, its categories.
+        groups: Columns of `test` that name the groups an item is about, for fairness.
+        hatecheck: The same model's predictions on HateCheck.
+        against: Another scorer's scores for the test items, by the name of each decision it has.
+        backgrounds: `rater`, and the facts by which to ask whose votes the model follows.
+        original_scores: For a file of scores, each yes/no question's on the file's own scale: the
+            validation items' and then the test items'.
+        scale_name: What to call that file.
+        notes: Further cautions, such as what was left out.
+    """
 
     validation: Predictions
     test: Predictions
     target: Target
-    slices: Sequence[str] | None
-    groups: Sequence[str]
-    hatecheck: Predictions | None
-    rivals: Mapping[str, Rival]
-    backgrounds: pl.DataFrame | None
-    original_scores: Mapping[str, Scores]
-    scale_name: str
+    slices: Sequence[str] | None = None
+    groups: Sequence[str] = ()
+    hatecheck: Predictions | None = None
+    against: Mapping[str, Rival] | None = None
+    backgrounds: pl.DataFrame | None = None
+    original_scores: Mapping[str, Scores] | None = None
+    scale_name: str = ""
+    notes: Sequence[str] = ()
 
-    @property
-    def frozen(self) -> bool:
-        return bool(self.test.metadata.get("frozen"))
+    def __post_init__(self) -> None:
+        metadata = self.test.metadata
+        self._model: dict[str, Any] = {key: metadata.get(key) for key in MODEL_KEYS} | {
+            "frozen": bool(metadata.get("frozen"))
+        }
+        if self.backgrounds is not None:  # such as a site, which an item and its raters may share
+            private = [*self.test.backgrounds, *map(kept_name, self.backgrounds.columns[1:])]
+            self.test = replace(self.test, metadata=metadata | {"backgrounds": private})
 
-    def question(self, name: str) -> QuestionResult:
+    def result(self) -> EvaluationResult:
+        """Return the evaluation of every question, with the verdict on them all."""
+        validation, test, target, notes = self.validation, self.test, self.target, self.notes
+        questions = [self._question(name) for name in test.tasks]
+        decisions = [decision for question in questions for decision in question.decisions]
+        if "" in test.tasks:
+            whole = questions[0].shared_fields()
+        else:
+            whole = self._means(decisions, validation, test)
+        if self.against and "" not in test.decisions:
+            figures = compare_means(test, self.against, decisions, target.confidence)
+            words = report.mean_comparison(figures, self.against, decisions, len(test), target)
+            whole["against"] = figures | words
+        if n_unlike := len(validation.rows_to_rescore()) + len(test.rows_to_rescore()):
+            notes = [report.not_as_shipped(n_unlike), *notes]
+        whole["verdict"] = replace(whole["verdict"], cautions=[*whole["verdict"].cautions, *notes])
+        return EvaluationResult(
+            questions=questions, target=target, as_shipped=not n_unlike, **whole, **self._model
+        )
+
+    def _question(self, name: str) -> QuestionResult:
         """Return one question's evaluation, with those of its decisions."""
         task, test = self.test.tasks[name], self.test.question(name)
-        decisions = [self.decision(name, side.name) for side in task.decisions]
-        level: Level = decisions[0]
+        decisions = [self._decision(name, side.name) for side in task.decisions]
         if isinstance(task, Binary):
-            answers = _flags(decisions[0].calibrator(test.scores), decisions[0].threshold) * 1
-            by_class: dict[str, Any] = {}
+            [decision] = decisions
+            parts = decision.shared_fields()
+            answers = _flags(decision.calibrator(test.scores), decision.threshold).astype(np.int64)
         else:
-            level = self.means(decisions, self.validation.question(name), test)
+            parts = self._means(decisions, self.validation.question(name), test)
             answers = task.decide(test.probabilities)
             confusion = np.zeros((len(task.classes), len(task.classes)), dtype=int)
             np.add.at(confusion, (test.positions, answers), 1)
-            by_class = {"confusion": confusion.tolist(), "gold": gold_distribution(test)}
+            parts.update(confusion=confusion.tolist(), gold=gold_distribution(test))
         confidence = self.target.confidence
         followed = raters.agreement_by_group(test, answers, self.backgrounds, confidence)
         return QuestionResult(
-            verdict=level.verdict,
-            validation=level.validation,
-            test=level.test,
-            against=level.against,
             name=name,
             task=task,
             decisions=decisions,
@@ -183,23 +165,23 @@ class _Assessor:
                 report.group_finding(column, rows, "agreement", confidence)
                 for column, rows in followed.items()
             ],
-            **by_class,
+            **parts,
         )
 
-    def means(
+    def _means(
         self, decisions: list[DecisionResult], validation: Predictions, test: Predictions
-    ) -> Level:
-        """Return the verdict on several decisions, and their mean figures on these items."""
+    ) -> dict[str, Any]:
+        """Return the fields of a `Level` of several decisions: their verdict and mean figures."""
         splits = compute_metrics(validation), metrics_with_intervals(test, self.target.confidence)
         on_validation, on_test = (
             {key: value for key, value in figures.items() if key not in ("questions", "views")}
             for figures in splits
         )
         named = dict(zip(test.decisions, decisions, strict=True))
-        verdict = report.overall_verdict(named, self.target, self.frozen)
-        return Level(verdict=verdict, validation=on_validation, test=on_test, against=None)
+        verdict = report.overall_verdict(named, self.target, self._model["frozen"])
+        return {"verdict": verdict, "validation": on_validation, "test": on_test, "against": None}
 
-    def decision(self, question: str, side: str) -> DecisionResult:
+    def _decision(self, question: str, side: str) -> DecisionResult:
         """Return one decision's evaluation. A split is empty if no rater answered there."""
         name, target, confidence = dotted(question, side), self.target, self.target.confidence
         validation, test = self.validation.decision(name), self.test.decision(name)
@@ -218,9 +200,8 @@ class _Assessor:
         if self.hatecheck:
             cases = calibrated(self.hatecheck.decision(name))
             hatecheck = breakdowns.hatecheck_metrics(cases, value, confidence)
-        if name in self.rivals and (
-            rival := self.rivals[name].select(self.test.answered(question))
-        ):
+        rival = self.against.get(name) if self.against else None
+        if rival and (rival := rival.select(self.test.answered(question))):
             comparison = compare(test, flagged, rival, [*slices, *self.groups], confidence)
             comparison |= report.comparison(comparison, rival, len(test), target)
         worth = survey_equivalence(validation, test, confidence)
@@ -234,7 +215,7 @@ class _Assessor:
             judged=can_be_judged(labels),
             calibrator=calibrator,
             threshold=threshold,
-            slices={c: breakdowns.slice_metrics(scaled, c, value).to_dicts() for c in slices},
+            slices={c: breakdowns.slice_metrics(scaled, c, value) for c in slices},
             groups={c: breakdowns.fairness_rows(scaled, c, value, confidence) for c in self.groups},
             private_groups=[column for column in self.groups if column in test.backgrounds],
             hatecheck=hatecheck,
@@ -249,7 +230,7 @@ class _Assessor:
             curves=curves(labels, test.scores, target.prevalence),
             mistakes=breakdowns.worst_mistakes(scaled, flagged),
         )
-        verdict = report.verdict(measured, target, self.frozen, self.scale_name)
+        verdict = report.verdict(measured, target, self._model["frozen"], self.scale_name)
         return replace(measured, verdict=verdict)
 
     def _threshold(
@@ -276,12 +257,12 @@ class _Assessor:
                     test.units,
                 ),
             )
-        if name not in self.original_scores:
+        if not self.original_scores or name not in self.original_scores:
             return threshold
         least = None if value is None else float(self.original_scores[name][scores >= value].min())
         return FileThreshold(**vars(threshold), original=least)
 
 
-def _flags(calibrated: Scores, threshold: Threshold) -> Any:
+def _flags(calibrated: Scores, threshold: Threshold) -> Mask:
     """Return which scores reach the threshold, or 0.5 if there is none."""
     return calibrated >= (0.5 if threshold.value is None else threshold.value)

@@ -13,19 +13,21 @@ from marginal_abuse.data.annotations import joined_context
 from marginal_abuse.data.marks import BOOKKEEPING
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation.predictions import COLUMNS, Predictions
+from marginal_abuse.evaluation.summary import Figures
 from marginal_abuse.stats.bounds import rate_bounds
-from marginal_abuse.stats.metrics import Mask, Scores, aucs, decision_metrics, ratio
+from marginal_abuse.stats.metrics import Labels, Mask, Scores, aucs, decision_metrics, ratio
 
 Members = list[tuple[str | None, list[int]]]  # each group's name and row numbers
 
 SEPARATOR = "|"
-_SCHEMA = {
-    "group": pl.String,
-    **dict.fromkeys(("n_items", "n_positive", "n_flagged", "false_positives"), pl.Int64),
-    **dict.fromkeys(("subgroup_auc", "bpsn_auc", "bnsp_auc", "overall_auc"), pl.Float64),
-    **dict.fromkeys(("pr_auc", "mean_score"), pl.Float64),
-    **dict.fromkeys(("false_positive_rate", "recall", "precision", "accuracy"), pl.Float64),
-}
+_AT_THRESHOLD = (
+    "n_flagged",
+    "false_positives",
+    "false_positive_rate",
+    "recall",
+    "precision",
+    "accuracy",
+)
 HATECHECK_COLUMNS = ("functionality", "target_ident", "label_gold")
 _MOST_VALUES = 20  # a column with more is no default slice, and its numbers are cut into ranges
 _N_RANGES = 5
@@ -33,7 +35,7 @@ _GOLD = {"hateful": 1, "non-hateful": 0}
 _MOST_MISTAKES = 20
 
 
-def group_metrics(predictions: Predictions, column: str, threshold: float | None) -> pl.DataFrame:
+def group_metrics(predictions: Predictions, column: str, threshold: float | None) -> list[Figures]:
     """Return a row for each group in `column`, by name. Items in none make a last, null group.
 
     An item is in several groups if its cell is a list, or names them with `|` in between. A
@@ -42,68 +44,59 @@ def group_metrics(predictions: Predictions, column: str, threshold: float | None
     against background negatives (low: its abuse gets missed). `threshold` is on the scale of the
     predictions' scores; without one, the figures that need it are null.
     """
-    return _member_metrics(predictions, _group_members(predictions.table, column), threshold)
+    labels, scores = predictions.labels, predictions.scores
+    positives, negatives = np.sort(scores[labels == 1]), np.sort(scores[labels == 0])
+    overall, rows = aucs(labels, scores)["roc_auc"], []
+    for group, members in _group_members(predictions.table, column):
+        row = {"group": group, **_part_metrics(labels[members], scores[members], threshold)}
+        yes, no = (np.sort(scores[members][labels[members] == label]) for label in (1, 0))
+        # Pairs against the background are pairs against everyone, less those within the group.
+        within = _wins(yes, no)
+        over_group = len(positives) * len(no) - _wins(no, positives) - within
+        over_background = _wins(yes, negatives) - within
+        row["subgroup_auc"] = row.pop("roc_auc")
+        row["bpsn_auc"] = ratio(over_group, (len(positives) - len(yes)) * len(no))
+        row["bnsp_auc"] = ratio(over_background, len(yes) * (len(negatives) - len(no)))
+        rows.append(row | {"overall_auc": overall})
+    return rows
 
 
 def fairness_rows(
     predictions: Predictions, column: str, threshold: float | None, confidence: float
-) -> list[dict[str, Any]]:
+) -> list[Figures]:
     """Return `group_metrics`, with each false-positive rate held against that of the rest.
 
     A group is `overflagged` if its rate is clearly the higher, allowing for the number of groups.
     The two exact bounds are combined as Newcombe (1998) combines them.
     """
     groups = _group_members(predictions.table, column)
-    rows = _member_metrics(predictions, groups, threshold).to_dicts()
+    rows = group_metrics(predictions, column, threshold)
     harmless, units = predictions.labels == 0, predictions.units
     flagged = predictions.scores >= (np.inf if threshold is None else threshold)
     level = 1 - (1 - confidence) / max(len(rows), 1)
     for row, (name, members) in zip(rows, groups, strict=True):
-        own, rate = np.zeros(len(harmless), dtype=bool), row["false_positive_rate"]
-        own[members] = True
-        own, rest = harmless & own, harmless & ~own
+        inside, rate = np.zeros(len(harmless), dtype=bool), row["false_positive_rate"]
+        inside[members] = True
+        ours, rest = harmless & inside, harmless & ~inside
         others = None if threshold is None else ratio(flagged[rest].sum(), rest.sum())
         row |= {"rest_false_positive_rate": others, "overflagged": False}
         if name is not None and rate is not None and others is not None and rate > others:
-            least = rate_bounds(flagged[own], units[own], level)[0]
+            least = rate_bounds(flagged[ours], units[ours], level)[0]
             most = rate_bounds(flagged[rest], units[rest], level)[1]
             row["overflagged"] = bool(rate - others > np.hypot(rate - least, most - others))
     return rows
 
 
-def _member_metrics(
-    predictions: Predictions, groups: Members, threshold: float | None
-) -> pl.DataFrame:
-    """Return the rows of `group_metrics`, for groups that are given by their row numbers."""
-    labels, scores = predictions.labels, predictions.scores
-    positives, negatives = np.sort(scores[labels == 1]), np.sort(scores[labels == 0])
-    overall = aucs(labels, scores)["roc_auc"]
-    rows: list[dict[str, Any]] = []
-    for group, members in groups:
-        own_labels, own_scores = labels[members], scores[members]
-        own_positives = own_scores[own_labels == 1]
-        own_negatives = np.sort(own_scores[own_labels == 0])
-        # Pairs against the background are pairs against everyone, less those within the group.
-        within = _wins(own_positives, own_negatives)
-        over_own = len(positives) * len(own_negatives) - _wins(own_negatives, positives) - within
-        over_others = _wins(own_positives, negatives) - within
-        n_positive, n_negative = len(own_positives), len(own_negatives)
-        rows.append(
-            {
-                "group": group,
-                "n_items": len(members),
-                "n_positive": n_positive,
-                "subgroup_auc": ratio(within, n_positive * n_negative),
-                "bpsn_auc": ratio(over_own, (len(positives) - n_positive) * n_negative),
-                "bnsp_auc": ratio(over_others, n_positive * (len(negatives) - n_negative)),
-                "overall_auc": overall,
-                "pr_auc": aucs(own_labels, own_scores)["pr_auc"],
-                "mean_score": float(own_scores.mean()),
-            }
-        )
-        if threshold is not None:
-            rows[-1] |= decision_metrics(own_labels, own_scores >= threshold)
-    return pl.DataFrame(rows, schema=_SCHEMA)
+def _part_metrics(labels: Labels, scores: Scores, threshold: float | None) -> Figures:
+    """Return the figures of one group's or slice's items."""
+    flags = {} if threshold is None else decision_metrics(labels, scores >= threshold)
+    return {
+        "n_items": len(labels),
+        "n_positive": int(labels.sum()),
+        **aucs(labels, scores),
+        "mean_score": float(scores.mean()),
+        **{key: flags.get(key) for key in _AT_THRESHOLD},
+    }
 
 
 def _group_members(table: pl.DataFrame, column: str) -> Members:
@@ -149,12 +142,13 @@ def default_slices(predictions: Predictions) -> list[str]:
     ]
 
 
-def slice_metrics(predictions: Predictions, column: str, threshold: float | None) -> pl.DataFrame:
+def slice_metrics(predictions: Predictions, column: str, threshold: float | None) -> list[Figures]:
     """Return a row for each slice of `column`."""
-    rows = _member_metrics(predictions, slice_members(predictions, column), threshold)
-    return rows.drop("bpsn_auc", "bnsp_auc", "overall_auc").rename(
-        {"group": "value", "subgroup_auc": "roc_auc"}
-    )
+    labels, scores = predictions.labels, predictions.scores
+    return [
+        {"value": value, **_part_metrics(labels[members], scores[members], threshold)}
+        for value, members in slice_members(predictions, column)
+    ]
 
 
 def slice_members(predictions: Predictions, column: str) -> Members:
@@ -171,7 +165,7 @@ def slice_members(predictions: Predictions, column: str) -> Members:
 
 def hatecheck_metrics(
     predictions: Predictions, threshold: float | None, confidence: float
-) -> dict[str, Any]:
+) -> Figures:
     """Return the figures on HateCheck (Röttger et al., ACL 2021), against its gold labels."""
     table = predictions.table
     if missing := [name for name in HATECHECK_COLUMNS if name not in table.columns]:
@@ -186,7 +180,7 @@ def hatecheck_metrics(
         "n_positive": int(labels.sum()),
         **aucs(labels, scores),
         "decisions": None if threshold is None else decision_metrics(labels, scores >= threshold),
-        "functionalities": group_metrics(cases, "functionality", threshold).to_dicts(),
+        "functionalities": group_metrics(cases, "functionality", threshold),
         "groups": fairness_rows(cases, "target_ident", threshold, confidence),
     }
 
@@ -221,7 +215,7 @@ def _ranges(values: pl.Series) -> pl.Series:
     return pl.DataFrame({"value": values}).select(name).to_series()
 
 
-def worst_mistakes(test: Predictions, flagged: Mask) -> dict[str, Any]:
+def worst_mistakes(test: Predictions, flagged: Mask) -> Figures:
     """Return the flagged negatives scoring highest, and the missed positives scoring lowest."""
     positive, scores = test.labels == 1, test.scores
     wrongly, missed = flagged & ~positive, ~flagged & positive
@@ -235,7 +229,7 @@ def worst_mistakes(test: Predictions, flagged: Mask) -> dict[str, Any]:
 
 def examples(
     test: Predictions, chosen: Mask, priority: Scores, most: int | None = None, **columns: Any
-) -> list[dict[str, Any]]:
+) -> list[Figures]:
     """Return the chosen items, highest priority first, with `columns` beside their scores."""
     votes = pl.col("votes").list
     context = joined_context(test.inputs(), test.context) if test.context else None

@@ -534,7 +534,8 @@ def figures_table(result: EvaluationResult) -> Table:
         "#Test",
         f"{share(result.target.confidence)} interval on test",
     ]
-    return Table("On simulated items" if result.simulated else "Figures", header, rows)
+    title = "Means over the decisions" if is_plural(result) else "Figures"
+    return Table(f"{title}, on simulated items" if result.simulated else title, header, rows)
 
 
 def decisions_table(result: EvaluationResult) -> Table:
@@ -573,7 +574,7 @@ def decisions_table(result: EvaluationResult) -> Table:
     optional = ("#PR AUC by the experts", "#Gain over theirs")
     empty = [name[1:] for name in optional if not any(record[name] for record in records)]
     table = Table.of("Each decision, on test", [*records, mean]).without(empty)
-    return replace(table, highlight=len(records))
+    return replace(table, highlight=-1)
 
 
 def distribution_table(question: QuestionResult) -> Table:
@@ -608,7 +609,10 @@ def experts_table(gold: Figures) -> Table:
         "#Model, by the vote",
         "#The vote, by the experts",
     ]
-    return Table(f"On the {gold['n_items']:,} test items that have experts' labels", header, rows)
+    title = f"On the {gold['n_items']:,} test items that have experts' labels"
+    if gold["n_left_out"]:
+        title += f" ({gold['n_left_out']:,} more are not in the test split)"
+    return Table(title, header, rows)
 
 
 def comparison_table(against: Figures) -> Table:

@@ -77,6 +77,10 @@ class Level:
     test: Figures
     against: Figures | None
 
+    def shared_fields(self) -> dict[str, Any]:
+        """Return these four fields by name. A level with one unnamed part takes that part's."""
+        return {field.name: getattr(self, field.name) for field in fields(Level)}
+
 
 @dataclass(frozen=True, kw_only=True)
 class DecisionResult(Level):
@@ -219,8 +223,7 @@ def _sides(question: Figures) -> dict[str, Figures]:
 
 
 def _level_json(level: Level) -> Figures:
-    content = {field.name: getattr(level, field.name) for field in fields(Level)}
-    return content | {"verdict": asdict(level.verdict)}
+    return level.shared_fields() | {"verdict": asdict(level.verdict)}
 
 
 def _decision_json(decision: DecisionResult) -> Figures:

@@ -14,7 +14,7 @@ from tests.evaluation.synthetic import predictions, scored
 def test_group_aucs_equal_their_definitions():
     run = predictions()
     labels, scores, about = run.labels, run.scores.round(1), run.table["about"]
-    rows = group_metrics(scored(labels, scores, about=about), "about", 0.5).to_dicts()
+    rows = group_metrics(scored(labels, scores, about=about), "about", 0.5)
     assert [row["group"] for row in rows] == ["men", "migrants", "women", None]
     for row in rows:
         member = np.array([(row["group"] or "") in cell.split("|") for cell in about])
@@ -31,7 +31,9 @@ def test_group_aucs_equal_their_definitions():
 @pytest.mark.parametrize("cells", [["a | b|a", "b", None, " "], [["a", "b", "a"], ["b"], None, []]])
 def test_an_item_is_in_several_groups_or_in_none(cells):
     rows = group_metrics(scored([1, 0, 1, 0], [0.9, 0.2, 0.6, 0.7], g=cells), "g", None)
-    assert rows.select("group", "n_items", "subgroup_auc", "false_positive_rate").rows() == [
+    assert pl.DataFrame(rows).select(
+        "group", "n_items", "subgroup_auc", "false_positive_rate"
+    ).rows() == [
         ("a", 1, None, None),
         ("b", 2, 1.0, None),
         (None, 2, 0.0, None),
@@ -53,8 +55,8 @@ DAYS = [date(2024, 1, 1) + timedelta(days) for days in range(50)]
 )
 def test_many_numbers_or_dates_are_sliced_by_range(values, first):
     rows = slice_metrics(scored([0, 1] * 26, [0.5] * 52, x=[*values, None, None]), "x", 0.5)
-    assert rows["n_items"].to_list() == [10, 10, 10, 10, 10, 2]
-    assert (rows["value"][0], rows["value"][-1]) == (first, None)
+    assert [row["n_items"] for row in rows] == [10, 10, 10, 10, 10, 2]
+    assert (rows[0]["value"], rows[-1]["value"]) == (first, None)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +71,7 @@ def test_many_numbers_or_dates_are_sliced_by_range(values, first):
 )
 def test_few_values_keep_their_names(values, names):
     rows = slice_metrics(scored([0, 1] * 2, [0.5] * 4, x=values), "x", 0.5)
-    assert rows["value"].to_list() == names
+    assert [row["value"] for row in rows] == names
 
 
 def test_default_slices_are_the_datas_categories():

@@ -4,6 +4,8 @@ from dataclasses import replace
 import polars as pl
 import pytest
 
+from marginal_abuse.evaluation import assess
+from marginal_abuse.shipping.card import model_card
 from marginal_abuse.tasks import Binary, Classes
 from tests.evaluation.synthetic import SEVERITY, asked, hatecheck, predictions, scored, write_run
 
@@ -82,3 +84,18 @@ def test_several_questions_open_with_one_table_and_keep_their_details_closed(
     assert "Fit to ship for 70% recall" in page.inner_text("#view-2")
     assert page.locator("#view-2-groups-1").is_visible()
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
+
+
+def test_the_card_escapes_names_and_holds_no_texts_raters_or_backgrounds():
+    tasks = {"*bold*|<b>": Classes(("a", "[b](c)")), "threat": Binary()}
+    people = pl.DataFrame({"rater": [f"r{n}" for n in range(12)], "forum": ["day", "night"] * 6})
+    result = assess(
+        *(asked(tasks, 100, seed) for seed in (1, 2)), groups=["about", "forum"], backgrounds=people
+    )
+    record = {"simulated": True, "frozen": False, "encoder": "scratch", "checks": {}, "int8": None}
+    record["training"] = {"n_items": 1200, "n_votes": 6000, "n_raters": 12}
+    card = model_card(result, record, 128, ["post"])
+    assert r"| \*bold\*\|\<b\>.is\_\[b\](c) | " in card
+    assert "threat: Fairness by about" in card
+    assert "trained on 1,200 items" in card
+    assert not re.search(r"<b>|\[b\]|forum|night|\br\d+\b|text \d", card)
