@@ -106,9 +106,9 @@ def per_rater(annotations: Annotations, values: NDArray[np.generic]) -> Floats:
 
 def per_item_and_class(annotations: Annotations, weights: NDArray[Any]) -> Floats:
     """Return the sums of the votes' weights, as [items, classes]."""
-    sums = np.zeros((annotations.n_items, annotations.n_classes))
-    np.add.at(sums, (annotations.item_index, annotations.label_index), weights * 1.0)
-    return sums
+    n_items, n_classes = annotations.n_items, annotations.n_classes
+    cells = annotations.item_index.astype(np.int64) * n_classes + annotations.label_index
+    return np.bincount(cells, weights, n_items * n_classes).reshape(n_items, n_classes) * 1.0
 
 
 def uses_one_class(annotations: Annotations) -> Mask:
@@ -132,6 +132,7 @@ def vote_features(annotations: Annotations, among: Mask) -> list[np.ndarray]:
 
 
 def divide_or_nan(part: Floats, whole: Floats) -> Floats:
+    """Return the quotients, with NaN and no warning where `whole` is 0."""
     return np.divide(part, whole, out=np.full(np.shape(part), np.nan), where=whole != 0)
 
 

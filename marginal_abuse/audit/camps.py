@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
-from scipy.special import ndtri
+from scipy.special import eval_hermitenorm, factorial, ndtri
 
 from marginal_abuse.audit.agreement import (
     Floats,
@@ -69,6 +69,7 @@ class _Votes:
     present: csr_array
 
     def rows(self, keep: Mask) -> "_Votes":
+        """Return the votes on some of the items."""
         return _Votes([scores[keep] for scores in self.scores], self.present[keep])
 
     def by_item(self, one: Mask, other: Mask) -> tuple[Floats, Floats]:
@@ -267,10 +268,6 @@ class Polychoric:
 
 def _step_coefficients(rates: Floats) -> Floats:
     """Return the Hermite coefficients of a step that a normal value passes at these rates."""
-    threshold = -ndtri(rates.clip(1e-12, 1 - 1e-12))
-    before, term = np.zeros(len(rates)), np.exp(-(threshold**2) / 2) / np.sqrt(2 * np.pi)
-    terms = []
-    for power in _POWERS:
-        terms.append(term / np.sqrt(power))
-        before, term = term, (threshold * term - np.sqrt(power - 1) * before) / np.sqrt(power)
-    return np.column_stack(terms)
+    threshold = -ndtri(rates.clip(1e-12, 1 - 1e-12))[:, None]
+    density = np.exp(-(threshold**2) / 2) / np.sqrt(2 * np.pi)
+    return density * eval_hermitenorm(_POWERS - 1, threshold) / np.sqrt(factorial(_POWERS))
