@@ -18,7 +18,7 @@ from marginal_abuse.audit.candidates import LEAST_ITEMS
 from marginal_abuse.audit.results import Measurements, QuestionAudit, Summary
 from marginal_abuse.audit.verdicts import FALSE_ALARM
 from marginal_abuse.errors import listed
-from marginal_abuse.evaluation.gap_words import describe as describe_gaps
+from marginal_abuse.evaluation.report import group_finding, group_table, titled
 from marginal_abuse.reports import (
     Cell,
     Finding,
@@ -32,7 +32,6 @@ from marginal_abuse.reports import (
     signed,
 )
 from marginal_abuse.reports.elements import Level
-from marginal_abuse.reports.rater_tables import group_tables
 from marginal_abuse.stats.metrics import LEAST_POSITIVES
 
 # Past these sizes a browser grows slow. The CSV files hold every row, and the page says so.
@@ -124,12 +123,10 @@ def _problems_first(*findings: Finding) -> list[Finding]:
 
 def _findings_and_gists(result: QuestionAudit) -> list[_Found]:
     summary, raters = result.summary, result.raters
+    gaps = (group_finding(*entry, summary.kind) for entry in summary.rater_groups.items())
     return [
         *_candidates(summary),
-        *(
-            _found("rater_groups", "note", *describe_gaps(column, rows, summary.kind))
-            for column, rows in summary.rater_groups.items()
-        ),
+        *((finding, finding._replace(detail="")) for finding in gaps),
         *_rare(summary),
         *_camps(summary),
         *_raters(summary, raters),
@@ -531,6 +528,10 @@ def _candidate_table(summary: Summary) -> Table:
     return Table.of("Candidates", rows).without_empty()
 
 
+def _background_tables(summary: Summary) -> list[Table]:
+    return [group_table(column, rows) for column, rows in summary.rater_groups.items() if rows]
+
+
 def _gold_table(summary: Summary, gold: Row) -> Table:
     """Return how well a single vote, the vote and each aggregator match the experts."""
     labels = {"a single vote": gold["one_vote"], _WORDS[summary.kind].vote: gold["majority"]}
@@ -593,11 +594,11 @@ def show(audit: Measurements) -> None:
     print_text("Findings", style="bold")
     print_findings(findings(audit))
     for result in audit.results:
-        if result.summary.candidates:
-            table = _candidate_table(result.summary).without(["Matches the vote"])
-            replace(table, title=f"{result.name}: Candidates".removeprefix(": ")).show()
-        for groups in group_tables({"rater_groups": result.summary.rater_groups}):
-            groups.print(result.name)
+        candidates = _candidate_table(result.summary).without(["Matches the vote"])
+        for table in (candidates, *_background_tables(result.summary)):
+            if table.rows:
+                table = replace(table, title=titled(result.name, table.title))
+                table.show(intervals=["Gap, in points", "Gap, in grades"])
     if audit.lone:
         _show_details(audit.lone.summary, audit.lone.raters)
     else:
@@ -678,7 +679,7 @@ def _section(result: QuestionAudit, n_questions: int) -> Row:
         "queue": items.head(max(PAGE_ITEMS // n_questions, 20)).to_dicts(),
         "ids_are_texts": ids_are_texts,
         "candidates": _candidate_table(summary),
-        "rater_groups": group_tables({"rater_groups": summary.rater_groups}),
+        "rater_groups": _background_tables(summary),
         "gold": summary.gold and _gold_table(summary, summary.gold),
         "plots": plots.draw(summary, result.raters, brief=n_questions > 1),
     }

@@ -12,10 +12,14 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from marginal_abuse.aggregation import Aggregator, aggregate, hard_labels
-from marginal_abuse.aggregation.alarms import log_alarms
-from marginal_abuse.aggregation.base import median_range
-from marginal_abuse.aggregation.labels import side_by_side
+from marginal_abuse.aggregation import (
+    Aggregator,
+    aggregate,
+    hard_labels,
+    log_alarms,
+    median_range,
+    side_by_side,
+)
 from marginal_abuse.audit.agreement import (
     Floats,
     Gold,

@@ -14,9 +14,9 @@ from marginal_abuse.audit.candidates import set_candidates_apart
 from marginal_abuse.audit.results import Measurements, audit_question
 from marginal_abuse.data import Questions, Source, assign_splits, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
+from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.data.source import as_list
 from marginal_abuse.data.splits import own_group
-from marginal_abuse.data.tables import input_files
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
 from marginal_abuse.tables import write_table
