@@ -34,6 +34,7 @@ _PASSED_ON = {
     "scoring": ("marginal_abuse.serving:Scorer.load", "How to score"),
 }
 _SOURCE_PREFIX = "data.source."
+_FLAGS = {"configs": ["--config"], "dry_run": ["--dry-run", "--dry_run"]}  # the rest are as named
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -77,7 +78,7 @@ class CommandParser(argparse.ArgumentParser):
             given[name] = [entry for word in given[name] for entry in _as_list(word)]
         for key, text in dotted.items():
             name, _, inner = key.partition(".")
-            if name in self.parameters and self.parameters[name].annotation is not Any:
+            if any(_is_generic(kind, Mapping) for kind in self._kinds(name)):
                 given[name] = given.get(name, {}) | {inner: self._plain(key, text)}
             elif name in ("model", "data", "trainer") and "settings" in self.parameters:
                 given["settings"] = given.get("settings", {}) | {key: text}  # `fit` checks these
@@ -120,7 +121,7 @@ class CommandParser(argparse.ArgumentParser):
         if name in self._positional:
             add(name, nargs="?", metavar=name.upper())
             return
-        flags = dict.fromkeys([f"--{name}", f"--{name}".replace("dry_run", "dry-run")])
+        flags = _FLAGS.get(name, [f"--{name}"])
         add = partial(add, *flags, dest=name, required=default is parameter.empty)
         if kinds == [bool]:
             add(action="store_const", const=True)
@@ -134,9 +135,13 @@ class CommandParser(argparse.ArgumentParser):
         else:
             add(type=partial(self._typed, parameter, text))
 
+    def _kinds(self, name: str) -> list[Any]:
+        """Return the types that an option allows, or none if there is no such option."""
+        return _members(self.parameters[name].annotation) if name in self.parameters else []
+
     def _takes_words(self, name: str) -> bool:
         """Return whether an option is a list of names, and nothing more than that."""
-        kinds = _members(self.parameters[name].annotation)
+        kinds = self._kinds(name)
         if name in self._positional or any(_is_generic(kind, Mapping) for kind in kinds):
             return False
         return any(
@@ -156,9 +161,7 @@ class CommandParser(argparse.ArgumentParser):
             if name in self.parameters and not equals and re.match(r"-\d", value):
                 words.append(f"{flag}={rest.pop(0)}")  # argparse would take `-1,-2` for a flag
                 continue
-            is_switch = name in self.parameters and _members(self.parameters[name].annotation) == [
-                bool
-            ]
+            is_switch = self._kinds(name) == [bool]
             if not flag.startswith("--") or not (
                 "." in name or (is_switch and value.lower() in ("true", "false"))
             ):
