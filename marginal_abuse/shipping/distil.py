@@ -1,7 +1,9 @@
-"""Teach a standard classifier to give a run's scores."""
+"""`distil`: teach a standard classifier to give the scores of a run or a bundle."""
 
 import hashlib
+import logging
 import os
+import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,12 @@ from typing import Any
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.runs import RunFolder
+from marginal_abuse.serving.bundle import MANIFEST, Bundle
 from marginal_abuse.tables import write_parquet
+from marginal_abuse.training import fit
+from marginal_abuse.training.config import given
+
+logger = logging.getLogger(__name__)
 
 
 def distil(
@@ -17,74 +24,100 @@ def distil(
     encoder: str = SMALL_ENCODER,
     *,
     texts: Any = None,
+    text: str | None = None,
+    format: str | None = None,
+    encoding: str | None = None,
+    labels: Any = None,
+    unseen: bool | None = None,
     out: str | os.PathLike[str] | None = None,
     epochs: int | None = None,
     seed: int | None = None,
-    resume: bool = False,
+    resume: bool | None = None,
     configs: Iterable[str | Path] = (),
     settings: Mapping[str, Any] | None = None,
-    **reading: Any,
+    **source: Any,
 ) -> RunFolder:
-    """Train a stock classifier on a run's scores, and return the new run, validated and tested.
+    """Train a standard classifier, the student, to give the scores of a trained model, the teacher.
 
-    It has the teacher's labels and splits, and learns from no validation or test text.
+    Use it to make a slow model fast, or to get one that transformers can load. The student learns
+    from the teacher's training texts and any that you add, and never from a validation or test
+    text, or a near copy of one.
 
     Args:
-        run: The teacher's run folder.
+        run: The teacher: a run folder, or a bundle.
         encoder: The student's encoder: a Hugging Face name or folder.
-        texts: A file or frame of unlabelled texts to learn from, beside the training texts.
-        out: The new run folder; by default a new one under runs/.
-        epochs: Passes over the texts; by default 3, or more for a small data set.
-        seed: The run's seed; 0 by default.
-        resume: Whether to go on from the folder's last.ckpt, if it has one.
+        texts: Unlabelled texts to learn from too: a file or, in Python, a frame. More is better.
+        text: The column of texts in `texts`, if it is not found.
+        format: The file type of `texts`, such as txt for one text a line.
+        encoding: The text encoding of `texts`, such as cp1250. Detected unless given.
+        labels: The labels to validate and test the student on, as `fit` takes them. A run knows its
+            own. A bundle does not, so it needs them.
+        unseen: With a bundle, which does not record its training items: it never saw these labels.
+        out: The student's run folder. By default, a new one under runs/.
+        epochs: Passes over the texts; by default 3, or more if they are few.
+        seed: The random seed; 0 by default.
+        resume: Go on with an interrupted run in the folder, if there is one.
         configs: Config files of `fit`, such as configs/trainer/gpu.yaml.
         settings: Any other setting of `fit`, such as `{"model.learning_rate": 5e-5}`.
-        **reading: How to read `texts`: the fields `text`, `format` and `encoding` of `Source`.
-    """
-    from marginal_abuse.models.checkpoint import DATA_SETTINGS, KEY, read_checkpoint
-    from marginal_abuse.presets import locate, preset
-    from marginal_abuse.training.fitting import train
-    from marginal_abuse.training.settings import Layer, Settings
-    from marginal_abuse.training.teaching import read_unlabelled
-    from marginal_abuse.training.testing import ONE_DEVICE
-    from marginal_abuse.training.warm_start import checkpoint_in
+        **source: Fields of `Source`, for the labels.
 
-    teacher = checkpoint_in(run, "`distil` needs a trained run")
+    Returns:
+        The student's run folder, with its validation and test predictions.
+    """
     student = RunFolder(Path(out)) if out else RunFolder.new()
+    reading = given({"text": text, "format": format, "encoding": encoding})
     if epochs is not None and epochs < 1:
         raise UserError(f"`epochs` must be at least 1, not {epochs}.")
     if reading and texts is None:
         raise UserError(f"{listed(reading)} says how to read --texts, which was not given.")
     if student.best.is_file() and not resume:
         raise UserError(f"{student} already holds a run. Choose another --out, or pass --resume.")
-    stored = read_checkpoint(teacher)
-    data, context = stored[DATA_SETTINGS], stored[KEY]["context"]
-    usual = {
-        "data": {"source": data["source"], "fold": data.get("fold")},
-        "model.readout": "native",
-        "model.max_length": stored["hyper_parameters"]["max_length"],
-    }
-    del stored
-    named = {
-        "data.teacher": teacher.resolve(),
-        "data.unlabelled": texts is not None
-        and _saved(read_unlabelled(texts, context, **reading), student),
-        "model.encoder": encoder,
-        "trainer.max_epochs": epochs,
-        "trainer.default_root_dir": student.path,
-        "seed_everything": seed,
-        "resume": resume,
-    }
-    layers: list[Layer] = [ONE_DEVICE, preset("method", "majority_soft"), usual]
-    layers += [*map(locate, configs), settings or {}]
-    layers.append(
-        {name: value for name, value in named.items() if value is not None and value is not False}
+
+    from marginal_abuse.models.checkpoint import DATA_SETTINGS, KEY, read_checkpoint
+    from marginal_abuse.training.distillation import read_unlabelled
+    from marginal_abuse.training.warm_start import kept_source
+
+    teacher = Path(run).resolve()
+    if (teacher / MANIFEST).is_file():
+        if labels is None:
+            raise UserError(
+                f"{run} is a bundle, which knows no labels. Give the run folder that `fit` wrote, "
+                "or give --labels that the bundle never saw, and --unseen."
+            )
+        bundle = Bundle.read(teacher)
+        context, max_length = list(bundle.context), bundle.max_length
+        data: dict[str, Any] = {"source": {"context": context}}
+    else:
+        stored = read_checkpoint(RunFolder(teacher).best if teacher.is_dir() else teacher)
+        context, max_length = stored[KEY]["context"], stored["hyper_parameters"]["max_length"]
+        data = {name: stored[DATA_SETTINGS].get(name) for name in ("source", "fold")}
+        if labels is not None:
+            data = {"source": kept_source(data["source"], source)}
+        del stored  # it is large
+    data["teacher"] = teacher
+    if texts is not None:  # a copy, so that the run's config.yaml trains the same model again
+        table = read_unlabelled(texts, context, **reading)
+        name = hashlib.sha256(table.write_json().encode()).hexdigest()[:12]
+        data["unlabelled"] = (student.path / f"unlabelled-{name}.parquet").resolve()
+        write_parquet(table, data["unlabelled"])
+
+    usual = {"data": data, "model.readout": "native", "model.max_length": max_length}
+    fit(
+        labels,
+        "majority_soft",
+        out=student,
+        encoder=encoder,
+        epochs=epochs,
+        unseen=unseen,
+        seed=seed,
+        resume=resume,
+        score=("val", "test"),
+        configs=[usual, *configs],
+        settings=settings,
+        **source,
     )
-    return train(Settings("fit", layers), score=("val", "test"))
-
-
-def _saved(table: Any, run: RunFolder) -> Path:
-    """A copy in the run's folder, so that its config.yaml trains the same model again."""
-    name = hashlib.sha256(table.write_json().encode()).hexdigest()[:12]
-    write_parquet(table, path := run.path / f"unlabelled-{name}.parquet")
-    return path.resolve()
+    command = ["marginal-abuse", "evaluate", str(student), "--against", os.fspath(run)]
+    if unseen:
+        command.append("--unseen")
+    logger.info(f"Next, see what it lost: {shlex.join(command)}")
+    return student

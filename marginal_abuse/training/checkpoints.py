@@ -1,29 +1,158 @@
-"""Write best.ckpt and last.ckpt, and stop on a signal with nothing lost."""
+"""Write best.ckpt and last.ckpt safely: whole or not at all, one run to a folder, and on a signal.
 
+With several processes, the ranks must stay in agreement, so that one rank's stop or failure never
+leaves the others waiting. The helpers for that come first.
+"""
+
+import atexit
 import logging
 import math
 import signal
 import threading
 import time
+import weakref
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from lightning import LightningModule, Trainer
+from filelock import FileLock, Timeout
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch import distributed
 
-from marginal_abuse.errors import UserError
-from marginal_abuse.files import replacing
+from marginal_abuse.errors import UserError, listed
+from marginal_abuse.files import remove_partials, replacing, write_text
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
-from marginal_abuse.runs import RunFolder
-from marginal_abuse.training.ranks import Agreement, on_first_rank, stop_polling_for_sigterm
+from marginal_abuse.runs import BEST, RunFolder
 
 logger = logging.getLogger(__name__)
 
-_SIGNALS = [
+T = TypeVar("T")
+SIGNALS = [
     getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
 ]
+# A checkpoint stores these, so that `fit --ckpt_path` needs no other option.
+_SCHEDULE = (
+    *("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val"),
+    *("limit_train_batches", "val_check_interval", "check_val_every_n_epoch"),
+)
+
+
+def count_ranks(trainer: Trainer) -> int:
+    """Return the number of processes, even before Lightning's launcher has started them."""
+    return max(trainer.world_size, trainer.num_devices * trainer.num_nodes)
+
+
+def on_first_rank(trainer: Trainer, action: Callable[[], T]) -> T:
+    """Run an action on rank 0. Return its result, or raise its `UserError`, on every rank."""
+    outcome: Any = None
+    if trainer.is_global_zero:
+        try:
+            outcome = action()
+        except UserError as error:
+            outcome = error
+    if isinstance(outcome := trainer.strategy.broadcast(outcome), UserError):
+        raise outcome
+    return outcome
+
+
+def leave_groups_at_exit() -> None:
+    """End gloo's threads before Python shuts down. Lightning sees to that only with NCCL.
+
+    A thread that is still letting go of its last message by then aborts the process, and a
+    finished job is reported as failed. A group's threads end when nothing refers to it any more,
+    so never keep a reference to one.
+    """
+    atexit.unregister(_leave_groups)  # once is enough, however many trainers there are
+    atexit.register(_leave_groups)
+
+
+def _leave_groups() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+class Agreement:
+    """Shares small numbers between ranks on the CPU, so that no GPU has to be waited for."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._group = None
+        if trainer.world_size > 1:  # torch keeps the group until `leave_groups_at_exit`
+            self._group = weakref.ref(distributed.new_group(backend="gloo"))
+
+    def highest(self, *numbers: int) -> list[int]:
+        """Return each number's maximum over the ranks."""
+        if self._group is None:
+            return list(numbers)
+        shared = torch.tensor(numbers)
+        distributed.all_reduce(shared, distributed.ReduceOp.MAX, self._group())
+        return shared.tolist()
+
+
+class RunLock(Callback):
+    """Holds a run's folder, refuses to overwrite another run, and writes config.yaml.
+
+    Args:
+        run: The folder.
+        seed: The run's seed, which its checkpoints store.
+        may_continue: Whether the folder's checkpoints belong to this very run.
+        resumed: Whether the run goes on from a checkpoint.
+    """
+
+    config: str  # the resolved settings as YAML, which are known once the data is prepared
+
+    def __init__(self, run: RunFolder, seed: int, may_continue: bool, resumed: bool) -> None:
+        self._run, self._seed = run, seed
+        self._may_continue, self._resumed = may_continue, resumed
+        self._lock: FileLock | None = None
+
+    @staticmethod
+    def plan(trainer: Trainer) -> dict[str, Any]:
+        """Return the trainer's settings that decide the batches, which a resumed run must keep."""
+        return {
+            "processes": count_ranks(trainer),
+            "trainer.accumulate_grad_batches": trainer.accumulate_grad_batches,
+            "trainer.limit_train_batches": trainer.limit_train_batches,
+        }
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        on_first_rank(trainer, self._claim)
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.release()
+
+    def on_save_checkpoint(self, trainer: Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[KEY] = {  # the module's own hook runs later, and adds to this
+            "plan": self.plan(trainer) | {"seed_everything": self._seed},
+            "schedule": {name: getattr(trainer, name) for name in _SCHEDULE},
+        }
+
+    def _claim(self) -> None:
+        folder, config = self._run.path, self._run.config
+        try:
+            self._lock = FileLock(folder / ".lock", timeout=0)
+            self._lock.acquire()
+        except Timeout as error:
+            raise UserError(f"Another process is training in {folder}.") from error
+        found = sorted(path.name for path in folder.glob("*.ckpt"))
+        # A kill between the first best.ckpt and the first last.ckpt leaves only the former.
+        same_start = found == [BEST] and config.is_file() and config.read_text() == self.config
+        if found and self._may_continue and not (self._resumed or same_start):
+            raise UserError(
+                f"Cannot resume: {folder} already holds {listed(found)} of a run with other "
+                "settings. Choose another --out."
+            )
+        if found and not self._may_continue:
+            raise UserError(
+                f"{folder} already holds {listed(found)}. Pass --resume to go on with that run, "
+                "or choose another --out."
+            )
+        for path in (self._run.best, self._run.last):
+            remove_partials(path)
+        write_text(config, self.config)
 
 
 class AtomicIO(TorchCheckpointIO):
@@ -42,19 +171,15 @@ class AtomicIO(TorchCheckpointIO):
 
 
 def save(trainer: Trainer, path: Path, weights_only: bool = False) -> None:
-    """A failure on rank 0 is raised on every rank."""
+    """Write a checkpoint. A failure on rank 0 is raised on every rank."""
     failure = None
     try:
         trainer.save_checkpoint(path, weights_only=weights_only)
     except UserError as error:
         failure = error
         trainer.strategy.barrier()  # the one that `save_checkpoint` ends with
-
-    def report() -> None:
-        if failure:
-            raise failure
-
-    on_first_rank(trainer, report)
+    if failure := trainer.strategy.broadcast(failure):
+        raise failure
 
 
 class Checkpoints(Checkpoint):
@@ -66,7 +191,7 @@ class Checkpoints(Checkpoint):
     """
 
     def __init__(self, run: RunFolder, every_minutes: float) -> None:
-        self._run, self.every_seconds = run, every_minutes * 60
+        self._run, self._every_seconds = run, every_minutes * 60
         self._best = -math.inf
         self._signal = 0
         self._stopping = False
@@ -76,12 +201,14 @@ class Checkpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._agreement = Agreement(trainer)
-        on_first_rank(trainer, lambda: self._recall_best(self._run.best))
-        self._best = trainer.strategy.broadcast(self._best)
+        self._best = on_first_rank(trainer, self._stored_best)
         if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:  # Lightning's handlers communicate, and can deadlock
+            for number in SIGNALS:  # Lightning's handlers communicate, and can deadlock
                 signal.signal(number, self._note_signal)
-            stop_polling_for_sigterm(trainer)
+            # Lightning asks rank 0 for SIGTERM before each step, which makes the host wait for the
+            # GPU, and no public hook turns that off. This is the only private name of Lightning's
+            # that we replace, and a test fails if Lightning stops using it.
+            trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -124,10 +251,11 @@ class Checkpoints(Checkpoint):
             )
             save(trainer, self._run.best, weights_only=True)
 
-    def _recall_best(self, path: Path) -> None:
-        """From best.ckpt itself, which may be newer than the last.ckpt that is being resumed."""
-        if path.exists() and (score := read_checkpoint(path)[KEY]["val_pr_auc"]) is not None:
-            self._best = score
+    def _stored_best(self) -> float:
+        """Return the score in best.ckpt, which may be newer than the last.ckpt that is resumed."""
+        path = self._run.best
+        score = read_checkpoint(path)[KEY]["val_pr_auc"] if path.exists() else None
+        return -math.inf if score is None else score
 
     def _note_signal(self, number: int, frame: Any) -> None:
         if number == self._signal == signal.SIGINT:  # pressed twice: stop now
@@ -135,14 +263,14 @@ class Checkpoints(Checkpoint):
         self._signal = number
 
     def _save_if_due(self, trainer: Trainer) -> None:
-        due = time.monotonic() - self._saved_at >= self.every_seconds
+        due = time.monotonic() - self._saved_at >= self._every_seconds
         number, anywhere_due = self._agreement.highest(self._signal, int(due))
         if number or anywhere_due:
             self._save_last(trainer)
         if number:
             logger.warning(
                 "Stopped by %s after step %s. To go on, run the same command with --resume and "
-                "--trainer.default_root_dir %s.",
+                "--out %s.",
                 signal.Signals(number).name,
                 trainer.global_step,
                 trainer.default_root_dir,

@@ -1,214 +1,169 @@
-"""From a label file to batches of hard targets, soft targets and raters' votes."""
+"""The Lightning data module: it prepares the labels, builds a new model for them, and feeds it."""
 
 import logging
 import os
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from lightning import LightningDataModule, Trainer
+from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
-from marginal_abuse.aggregation import Aggregator
-from marginal_abuse.data import (
-    Annotations,
-    Questions,
-    Source,
-    assign_splits,
-    load_questions,
-)
-from marginal_abuse.data.source import SIDE_FILES, label_values
-from marginal_abuse.data.splits import keeps_own_splits, unit_names
-from marginal_abuse.encoding.encoder import Encoder
+from marginal_abuse.data import Questions, Source, load_questions, load_texts
+from marginal_abuse.data.columns import context_columns
+from marginal_abuse.data.history import History
+from marginal_abuse.data.splits import keeps_own_splits
+from marginal_abuse.encoding.encoder import SCRATCH, load_pretrained, make_scratch
 from marginal_abuse.encoding.features import TextFeatures, cached_tokens
-from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE
+from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, warn_of_unreadable_texts
 from marginal_abuse.errors import UserError
-from marginal_abuse.models import Batch
-from marginal_abuse.models.checkpoint import plain_values
-from marginal_abuse.models.spec import TrainingSpec
-from marginal_abuse.training import own_trainer
-from marginal_abuse.training.dataset import Batches, warn_of_lost_text
-from marginal_abuse.training.held_out import held_out, texts_to_score
-from marginal_abuse.training.provenance import Record, inherit_splits
-from marginal_abuse.training.sampler import EvaluationSampler, TrainingSampler
-from marginal_abuse.training.selecting import select_training
-from marginal_abuse.training.split import Split
-from marginal_abuse.training.targets import (
+from marginal_abuse.models import Batch, Classifier, MultiRater
+from marginal_abuse.models.checkpoint import TrainingSpec
+from marginal_abuse.models.second_step import SecondStep
+from marginal_abuse.training.batches import Batches, EvaluationSampler, TrainingSampler
+from marginal_abuse.training.preparation import DataSettings, TrainingData, prepare
+from marginal_abuse.training.splits import (
+    Split,
     as_trained,
+    held_out,
     require_two_classes,
+    split_labels,
 )
-from marginal_abuse.training.teaching import Teacher
+from marginal_abuse.training.warm_start import WarmStart
 
 logger = logging.getLogger(__name__)
 
-_PATHS = {"path", *SIDE_FILES, "teacher", "unlabelled"}
-
 
 class RaterDataModule(LightningDataModule):
-    """Aggregators and filters see the training split only. Evaluation uses every rater's vote."""
+    """Batches of texts with hard targets, soft targets and raters' votes, for one model at a time.
 
-    def __init__(
-        self,
-        source: Source = Source(),  # noqa: B008 (frozen)
-        aggregator: Aggregator | None = None,
-        soft: bool = False,
-        batch_size: int = 32,
-        min_rater_votes: int | None = None,
-        top_raters: int | None = None,
-        train_fraction: float = 1.0,
-        votes_per_item: int | None = None,
-        num_workers: int = 0,
-        fold: list[int] | None = None,
-        exclude_raters: list[str | int] | str | None = None,
-        teacher: str | None = None,
-        unlabelled: str | None = None,
-    ) -> None:
-        """Keep the settings. Files are read when they are first needed.
+    Attributes:
+        settings: The constructor's arguments.
+        seed: That of the latest `seed_everything`, when the module was made.
+        model: The model that `attach` was last given.
+    """
 
-        Args:
-            source: Where the labels are, and how to read them.
-            aggregator: Makes the targets; majority vote by default. Rater heads use the votes.
-            soft: Whether targets are the aggregator's probabilities, not its labels.
-            batch_size: Items in a batch, on each device.
-            min_rater_votes: Train only on raters with at least this many training votes.
-            top_raters: Train only on this many raters, those with the most training votes.
-            train_fraction: Train on this share of the training items, drawn by the run's seed.
-            votes_per_item: Train on at most this many votes an item, drawn by the run's seed.
-            num_workers: Loader processes. Texts are tokenised beforehand, so 0 is usually best.
-            fold: `[k, K]` tests on fold k of K, counted from 0, in place of the usual splits.
-            exclude_raters: The ids of raters to leave out of training, or `flagged` for those whom
-                the audit flags on the training votes.
-            teacher: A run whose scores are the targets, in place of the votes. `distil` sets it.
-            unlabelled: A file of further texts for the teacher to score.
-        """
+    model: Classifier
+
+    def __init__(self, source: Source = Source(), **settings: Any) -> None:  # noqa: B008 (frozen)
+        """Keep the settings, which are the fields of `DataSettings`. Files are read when needed."""
         super().__init__()
-        if batch_size < 1 or num_workers < 0:
-            raise UserError("batch_size must be at least 1, and num_workers at least 0.")
-        self.source, self.aggregator, self.soft = source, aggregator, soft
-        self.batch_size, self.num_workers = batch_size, num_workers
-        self.min_rater_votes, self.top_raters = min_rater_votes, top_raters
-        self.train_fraction, self.votes_per_item = train_fraction, votes_per_item
-        if fold is not None and not (len(fold) == 2 and 0 <= fold[0] < fold[1] > 1):
-            raise UserError(
-                f"`fold` is {fold}. Give [k, K], with K at least 2 and k from 0 to K-1."
-            )
-        if unlabelled and not teacher:
-            raise UserError(
-                "Unlabelled texts need a trained model to score them first. Use `distil --texts`."
-            )
-        self.fold, self.exclude_raters = fold, label_values(exclude_raters) or None  # type: ignore[arg-type]
-        self.teacher, self.unlabelled = teacher, unlabelled
-        self.earlier: list[Record] = []  # of the models that this one learns from
-        self.seed = own_trainer.seed()  # until `use` brings the run's
-        self.truncated: dict[str, NDArray[np.bool_]] = {}  # by split, once it is tokenised
-        self._spec: TrainingSpec | None = None
-        self._features: dict[tuple[str, ...], NDArray[np.float32]] = {}
-        self._training: dict[int, Split] = {}
-        self._splits: dict[str, Split] = {}
-        self._batches: dict[str, Batches] = {}
+        self.settings = DataSettings(source=source, **settings)
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # Lightning keeps it only there
+        self._forget()
         self._resumed_at = 0
 
     @classmethod
-    def from_frame(cls, frame: Any, source: Source = Source(), **settings: Any) -> Any:  # noqa: B008
-        """Train on a pandas or polars frame, a Hugging Face data set, or `Annotations`."""
+    def from_frame(cls, frame: Any, source: Source = Source(), **settings: Any) -> Self:  # noqa: B008
+        """Return a module for a pandas or polars frame, a Hugging Face set or `Annotations`."""
         datamodule = cls(source, **settings)
-        given = {name: value for name, value in asdict(source).items() if name != "path"}
-        datamodule._loaded = load_questions(frame, **given)
+        datamodule.labels = load_questions(frame, **asdict(source) | {"path": None})
         return datamodule
 
     @cached_property
-    def questions(self) -> Questions:
-        """All the labels, with their splits."""
-        if "text" not in self._loaded.items.columns:
-            raise UserError(
-                f"{self.source.path} has no texts. Name their column with --data.source.text, or "
-                "their file with --data.source.texts."
-            )
-        split = assign_splits(self._loaded, self.source, self.fold)
-        if not self.earlier:
-            return split
-        return inherit_splits(split, self.earlier, self.source, self._splits_are_drawn)
-
-    def inherit(self, record: Record | None, name: str = "") -> None:
-        """Split the items so that none which shaped an earlier model judges this one."""
-        if record is not None:
-            self.earlier.append(record)
-            self._training, self._splits = {}, {}
-            vars(self).pop("questions", None)
-        elif self._splits_are_drawn or self.fold:
-            raise UserError(
-                f"{name} does not record its training items, so some of them could be tested. Give "
-                "its run folder, or mark items that it has never seen as `test` in a split column."
-            )
-        else:
-            logger.warning(f"{name} does not record its training items. Check that none is tested.")
-
-    def recall(self, record: Record) -> None:
-        """Split the items as a trained model did, if it inherited its splits."""
-        if record.get("inherited") and not self.earlier:
-            self.inherit(record)
-
-    @property
-    def annotations(self) -> Annotations:
-        """All the labels of a question that is asked alone, with their splits."""
-        return self.questions.only
-
-    def use(self, spec: TrainingSpec, frozen: Encoder | None = None) -> None:
-        """Make batches for this spec. Given a frozen encoder, they hold its cached features."""
-        self._spec, self.seed, self._batches, self._features = spec, spec.seed, {}, {}
-        self.recall(spec.data_record)
-        if frozen is not None:
-            inputs = Split.of(self.questions).inputs()
-            inputs += self.training_set.inputs() if self.unlabelled else []
-            features = TextFeatures(frozen, spec.tokenizer, spec.max_length).cached(inputs)
-            self._features = dict(zip(inputs, features, strict=True))
-
-    @property
-    def spec(self) -> TrainingSpec:
-        return self._spec or own_trainer.spec(self._attached)
-
-    @property
-    def training_set(self) -> Split:
-        return self.training_split(self.seed)
-
-    def training_split(self, seed: int) -> Split:
-        """The training items, with the votes and targets that a run of this seed learns from."""
-        if seed not in self._training:
-            teacher = Teacher(self.teacher) if self.teacher else None
-            if teacher:
-                self.inherit(teacher.record)
-            self._training[seed] = select_training(self, seed, teacher)
-        return self._training[seed]
-
-    def split(self, name: str) -> Split:
-        """`train`, `val`, `test`, or `predict`: every text, labelled or not."""
-        if name == "train":
-            return self.training_set
-        if name not in self._splits:
-            self._splits[name] = self._unlabelled() if name == "predict" else self._held_out(name)
-        return self._splits[name]
+    def labels(self) -> Questions:
+        """The votes, as they were read."""
+        return load_questions(self.settings.source)
 
     def setup(self, stage: str) -> None:
-        if self._spec is None:
-            own_trainer.join(self.trainer, self, stage)
+        if (trainer := self.trainer) is not None:  # or it was called by hand
+            self.attach(trainer.lightning_module, stage == "fit", trainer.strategy.root_device)
+            others = [own for own in trainer.callbacks if not isinstance(own, _FitPooling)]
+            trainer.callbacks = [_FitPooling(self._evaluation_loader), *others]
+
+    def attach(self, model: Any, training: bool, device: torch.device | str = "cpu") -> None:
+        """Feed this model from now on. For `training`, prepare the data and build the model.
+
+        A Trainer does this through `setup`. Doing it twice does no more than once.
+        """
+        if model is not getattr(self, "model", None):
+            self._forget()
+        self.model, self._device = model, torch.device(device)
+        if training and not self._is_ready:
+            self._build()
+            self._is_ready = True
+
+    def prepared(self, earlier: History | None = None) -> TrainingData:
+        """Return what the model learns from. The first call may bring a warm start's history."""
+        if self._prepared is None:
+            earlier = earlier or self._inherited()
+            self._prepared = prepare(
+                self.settings, self.labels, self.seed, earlier, str(self._device)
+            )
+            self._questions = self._prepared.questions
+        return self._prepared
+
+    @property
+    def questions(self) -> Questions:
+        """All the labels, with their splits."""
+        if self._questions is None:
+            source, fold = self.settings.source, self.settings.fold
+            self._questions = split_labels(self.labels, source, fold, self._inherited())
+        return self._questions
+
+    def split(self, name: str) -> Split:
+        """Return `train`, `val`, `test`, or `predict`: every text, labelled or not."""
+        if name == "train":
+            return self.prepared().train
+        if name not in self._splits:
+            self._splits[name] = self._texts() if name == "predict" else self._held_out(name)
+        return self._splits[name]
+
+    def cache_features(self) -> None:
+        """Put the frozen encoder's features in the batches, so that it reads each text once."""
+        spec = self.model.spec
+        inputs = Split.of(self.questions).inputs() + self.split("train").inputs()
+        reader = TextFeatures(self.model.encoder, spec.tokenizer, spec.max_length)
+        self._features = dict(zip(inputs, reader.cached(inputs), strict=True))
+
+    def batches(self, name: str) -> Batches:
+        """Return a split, tokenised and mapped to the raters' heads."""
+        if name not in self._batches:
+            spec, split = self.model.spec, self.split(name)
+            inputs, features = split.inputs(), None
+            tokens = cached_tokens(spec.tokenizer, inputs, spec.max_length)
+            if name not in self.truncated:
+                warn_of_unreadable_texts(spec.tokenizer, tokens, name)
+                if cut := tokens.truncated.sum():
+                    logger.warning(
+                        f"{cut:,} of {len(inputs):,} {name} texts are longer than max_length "
+                        f"({spec.max_length} tokens). Training reads only their start."
+                    )
+                if cut := tokens.context_cut.sum():
+                    logger.warning(
+                        f"{cut:,} {name} items are too long for max_length, so the start of their "
+                        "context is cut."
+                    )
+            self.truncated[name] = tokens.truncated
+            if self._features:
+                features = np.stack([self._features[parts] for parts in inputs])
+            multiple = CUDA_MULTIPLE if self._device.type == "cuda" else 1
+            size = self.settings.batch_size
+            self._batches[name] = Batches(split, tokens, spec, size, multiple, features)
+        return self._batches[name]
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        batches, trainer = self.batches("train"), self._attached
+        trainer: Any = self.trainer
+
+        def position() -> tuple[int, int]:
+            limit, whole = trainer.limit_train_batches, len(sampler)
+            epoch = min(whole, limit) if isinstance(limit, int) else int(whole * limit)
+            return divmod(self._batches_done(), max(epoch, 1))
+
         sampler: TrainingSampler = TrainingSampler(
-            batches.tokens.lengths,
-            self.batch_size,
-            lambda: divmod(self._batches_done(), _limited(len(sampler), trainer)),
+            self.batches("train").tokens.lengths,
+            self.settings.batch_size,
+            position,
             self.seed,
             trainer.global_rank,
             trainer.world_size,
             trainer.accumulate_grad_batches,
         )
-        return self._loader(batches, sampler)
+        return self._loader("train", sampler)
 
     def val_dataloader(self) -> DataLoader[Batch]:
         return self._evaluation_loader("val")
@@ -219,38 +174,8 @@ class RaterDataModule(LightningDataModule):
     def predict_dataloader(self) -> DataLoader[Batch]:
         return self._evaluation_loader("predict")
 
-    def training_sample(self, most: int) -> Iterator[Batch]:
-        """This rank's share of up to `most` training items, to score rather than train on."""
-        return iter(self._evaluation_loader("train", most))
-
-    def batches(self, name: str) -> Batches:
-        """A split, tokenised and mapped to the raters' heads."""
-        if name not in self._batches:
-            spec, split = self.spec, self.split(name)
-            tokens = cached_tokens(spec.tokenizer, split.inputs(), spec.max_length)
-            if name not in self.truncated:
-                warn_of_lost_text(tokens, spec, name)
-            self.truncated[name] = tokens.truncated
-            multiple = CUDA_MULTIPLE if self._on_cuda else 1
-            known = self._features
-            cached = np.stack([known[parts] for parts in split.inputs()]) if known else None
-            self._batches[name] = Batches(split, tokens, spec, self.batch_size, multiple, cached)
-        return self._batches[name]
-
     def teardown(self, stage: str) -> None:
-        self._batches, self._resumed_at = {}, 0  # the next model may differ
-
-    def settings(self) -> dict[str, Any]:
-        """The constructor's arguments as plain values, with paths that work from any folder."""
-        source = asdict(self.source)
-        names = ["aggregator", "soft", "batch_size", "min_rater_votes", "top_raters", "fold"]
-        names += ["train_fraction", "votes_per_item", "exclude_raters", "teacher", "unlabelled"]
-        own = {name: getattr(self, name) for name in names}
-        for settings in (source, own):
-            for name in _PATHS & settings.keys():
-                if settings[name] and Path(settings[name]).exists():
-                    settings[name] = str(Path(settings[name]).resolve())
-        return plain_values({"source": source, **own})
+        self._batches, self._resumed_at = {}, 0  # the next call may load another checkpoint
 
     def state_dict(self) -> dict[str, Any]:
         return {"batches_done": self._batches_done()}
@@ -258,74 +183,134 @@ class RaterDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._resumed_at = state_dict["batches_done"]
 
-    @cached_property
-    def _loaded(self) -> Questions:
-        return load_questions(self._located())
+    def _forget(self) -> None:
+        """Drop all that was made for one model."""
+        self.truncated: dict[str, NDArray[np.bool_]] = {}  # by split, once it is tokenised
+        self._device, self._is_ready = torch.device("cpu"), False
+        self._prepared: TrainingData | None = None
+        self._questions: Questions | None = None
+        self._splits: dict[str, Split] = {}
+        self._batches: dict[str, Batches] = {}
+        self._features: dict[tuple[str, ...], NDArray[np.float32]] = {}
 
     @property
-    def _splits_are_drawn(self) -> bool:
-        return not (self.fold or self.source.time or keeps_own_splits(self._loaded, self.source))
+    def _spec(self) -> TrainingSpec | None:
+        """That of the model, once it is built."""
+        return self.model.spec if hasattr(self, "model") and self.model.is_built else None
 
-    @property
-    def _attached(self) -> Trainer:
-        assert self.trainer is not None
-        return self.trainer
+    def _inherited(self) -> History | None:
+        """Return a trained model's history, if its splits cannot be drawn from its settings."""
+        record = self._spec.data_record if self._spec else {}
+        return History.of_record(record) if record.get("inherited") else None
 
-    @property
-    def _on_cuda(self) -> bool:
-        return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+    def _build(self) -> None:
+        """Give the model its network. One that has it keeps its weights, tokenizer and raters."""
+        model, settings, start = self.model, self.settings, None
+        if settings.teacher and isinstance(model, MultiRater):
+            raise UserError(
+                f"{type(model).__name__} learns from raters' votes, and would ignore the teacher. "
+                "Use `distil`, or a method with one head, such as majority_soft."
+            )
+        if not model.is_built and model.hparams["warm_start"]:
+            start = WarmStart(model.hparams["warm_start"], model, settings.unseen)
+            self._prepared = None
+        data = self.prepared(start.history if start else None)
+        tasks = {name: crowd.task for name, crowd in data.crowds.items()}
+        model.check_questions(tasks)
+        if spec := self._spec:
+            if (spec.tasks, bool(spec.context)) != (tasks, bool(data.train.context)):
+                raise UserError("This model was built for other questions, classes or context.")
+            for member in model.members:
+                member.check_raters(data.crowds[member.question])
+            model.follow(
+                replace(
+                    spec, seed=self.seed, data_settings=settings.plain(), data_record=data.record
+                )
+            )
+            return
 
-    def _located(self) -> Source:
-        if self.source.path is None:
-            raise UserError("No data: pass --data.source.path FILE, or a data config.")
-        return self.source
+        self._splits = {
+            "val": self._held_out("val")
+        }  # bad input fails before an encoder is fetched
+        name = model.hparams["encoder"]
+        if start:
+            encoder, tokenizer = start.encoder, start.tokenizer
+        elif name == SCRATCH:
+            texts = [" ".join(parts) for parts in data.train.inputs()]
+            encoder, tokenizer = make_scratch(texts, model.readout)
+        else:
+            encoder, tokenizer = load_pretrained(name, model.readout)
+        spec = TrainingSpec(
+            data.crowds,
+            tokenizer,
+            model.length_for(encoder),
+            self.seed,
+            settings.plain(),
+            data.record,
+            data.train.context,
+        )
+        if start:
+            start.build(model, spec)
+        else:
+            model.build(spec, encoder)
+
+    def _held_out(self, name: str) -> Split:
+        spec, fold = self._spec, self.settings.fold
+        if spec:
+            own_splits = keeps_own_splits(self.labels, self.settings.source) and not fold
+            votes = held_out(name, self.questions, own_splits, spec.data_record)
+        else:
+            votes = self.questions.select_split(name)
+        if name == "val" or not fold:  # folds are dealt blind, and judged together
+            require_two_classes(votes, "validation split" if name == "val" else "test split")
+        return Split.of(as_trained(votes, spec.tasks) if spec else votes)
+
+    def _texts(self) -> Split:
+        source = self.settings.source
+        trained = Source.of(**self._spec.data_settings["source"]) if self._spec else None
+        items = load_texts(source, like=trained)
+        return Split(items, tuple(context_columns(items, source)))
 
     def _batches_done(self) -> int:
         # Lightning may start the loader before it has restored its own counters.
-        progress: Any = self._attached.fit_loop.epoch_loop.batch_progress
-        return max(self._resumed_at, progress.total.processed)
-
-    def _held_out(self, name: str) -> Split:
-        record = self._spec.data_record if self._spec else None
-        own_splits = keeps_own_splits(self._loaded, self.source) and not self.fold
-        votes = held_out(name, self.questions, own_splits, record)
-        if name == "val" or not self.fold:  # folds are dealt blind, and judged together
-            require_two_classes(votes, {"val": "validation split", "test": "test split"}[name])
-        if self._spec:
-            votes = as_trained(votes, self._spec.tasks)
-        return Split.of(votes, units=unit_names(votes.items, self.source))
-
-    def _unlabelled(self) -> Split:
-        return texts_to_score(
-            self._located(), self._spec.data_settings["source"] if self._spec else {}
-        )
+        trainer: Any = self.trainer
+        return max(self._resumed_at, trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
     def _evaluation_loader(self, name: str, most: int | None = None) -> DataLoader[Batch]:
-        batches, trainer = self.batches(name), self._attached
-        rows = np.sort(np.random.default_rng(self.seed).permutation(len(batches))[:most])
+        """Return this rank's share of a split's items, or of a sample of at `most` so many."""
+        trainer: Any = self.trainer
+        lengths = self.batches(name).tokens.lengths
+        rows = np.sort(np.random.default_rng(self.seed).permutation(len(lengths))[:most])
         sampler = EvaluationSampler(
-            batches.tokens.lengths, rows, self.batch_size, trainer.global_rank, trainer.world_size
+            lengths, rows, self.settings.batch_size, trainer.global_rank, trainer.world_size
         )
-        return self._loader(batches, sampler)
+        return self._loader(name, sampler)
 
-    def _loader(self, batches: Batches, sampler: Any) -> DataLoader[Batch]:
+    def _loader(self, name: str, sampler: Any) -> DataLoader[Batch]:
         return DataLoader(
-            batches,
+            self.batches(name),
             batch_size=None,
             sampler=sampler,
-            num_workers=self.num_workers,
-            pin_memory=self._on_cuda,
+            num_workers=self.settings.num_workers,
+            pin_memory=self._device.type == "cuda",
             worker_init_fn=_leave_process_group,
             generator=torch.Generator(),  # starting a loader must not move the global generator
         )
 
 
-def _limited(n_batches: int, trainer: Trainer) -> int:
-    limit = trainer.limit_train_batches
-    return max(1, min(n_batches, limit) if isinstance(limit, int) else int(n_batches * limit))
+class _FitPooling(Callback):
+    """Fits a second step's pooling before each validation in training, or when it asks."""
+
+    def __init__(self, loader: Callable[[str, int], Iterable[Batch]]) -> None:
+        self._loader = loader
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        fitting = trainer.state.fn == "fit"
+        if isinstance(pl_module, SecondStep) and (fitting or pl_module.wants_pooling):
+            pl_module.learn_pooling(self._loader("train", pl_module.hparams["pooling_items"]))
 
 
 def _leave_process_group(worker: int) -> None:
-    """A signal to the job's group must not kill a loader before the checkpoint is saved."""
+    """Keep a signal to the job's group from killing a loader before the checkpoint is saved."""
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation.distributions import class_losses
+from marginal_abuse.errors import Diverged
 from marginal_abuse.models import Batch, Classifier
+from marginal_abuse.stats.metrics import class_losses
 from marginal_abuse.tasks.pooling import Pooling
-from marginal_abuse.training.dataset import Batches
+from marginal_abuse.training.batches import Batches
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +53,7 @@ def solve(model: Classifier, training: Batches, validation: Batches) -> None:
 
 
 def _solve_head(model: Classifier, spectrum: Spectrum, batches: _Scaled, held_out: _Scaled) -> None:
+    """Follow the ridge path for one question, and keep the head that does best on `held_out`."""
     parameters = [p for group, _ in model.head_groups() for p in group]
     parameters += model.cuts.parameters()
     best = (math.inf, 0.0, [p.detach().clone() for p in parameters])
@@ -64,7 +65,7 @@ def _solve_head(model: Classifier, spectrum: Spectrum, batches: _Scaled, held_ou
             break
         best = (loss, strength, deepcopy([p.detach() for p in parameters]))
     if best[0] == math.inf:
-        raise UserError("Training diverged: the head's outputs are non-finite.")
+        raise Diverged("Training diverged: the head's outputs are non-finite.")
     for parameter, value in zip(parameters, best[2], strict=True):
         parameter.data, parameter.grad = value, None
     head = f"the head for {model.question!r}" if model.question else "the head"
@@ -105,10 +106,12 @@ class _Move:
         self.shared = torch.zeros_like(self.own[0], requires_grad=True)
 
     def value(self) -> Tensor:
+        """Return the parameter after the move."""
         change = self.own * self._scale + self.shared * self._shared_scale
         return self._start + (change @ self._axes.T if self._reads else change).view_as(self._start)
 
     def penalty(self, value: Tensor, n_items: int) -> Tensor:
+        """Return the ridge penalty on a value's distance from the anchor."""
         mean = (rows := self._by_head(value - self._anchor)).mean(0)
         # Biases are shrunk a little too, or a rater who always said no would have no finite one.
         weight = self._ridge * _OWN_PENALTY or 1 / (4 * n_items)
@@ -119,6 +122,7 @@ class _Move:
 
 
 def _minimise(model: Classifier, moves: list[_Move], batches: _Scaled) -> None:
+    """Run L-BFGS on the moves, and leave its result in the model's parameters."""
     n_items = sum(len(batch.row) for _, batch in batches)
     free = [tensor for move in moves for tensor in (move.own, move.shared)]
     optimizer = torch.optim.LBFGS(
@@ -152,7 +156,7 @@ def _minimise(model: Classifier, moves: list[_Move], batches: _Scaled) -> None:
 
 @torch.no_grad()
 def _cross_entropy(model: Classifier, batches: _Scaled) -> float:
-    """Of the heads' mean probability against the raters' shares, which every method has."""
+    """Return the loss of the heads' mean probability on the raters' shares, for any method."""
     task, total = model.task, 0.0
     for features, batch in batches:
         scores = Pooling(task=task)(model.cuts(model.head(features)).cpu().numpy())

@@ -14,7 +14,8 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.models.checkpoint import read_checkpoint
 from marginal_abuse.presets import CONFIGS
-from marginal_abuse.training.settings import resolve
+from marginal_abuse.serving import Scorer
+from marginal_abuse.training.parsing import resolve
 
 METHODS = sorted(path.stem for path in (CONFIGS / "method").glob("*.yaml"))
 
@@ -27,13 +28,15 @@ def predictions(run, split="test"):
 def test_every_method_trains_and_is_evaluated_from_its_checkpoint(cli, fit_args, tmp_path, method):
     fitted = cli(*fit_args(tmp_path, method, "--trainer.max_epochs=3"))
     assert (fitted.status, fitted.out.strip()) == (0, str(tmp_path / "best.ckpt")), fitted.err
-    assert cli("validate", "--ckpt_path", tmp_path / "best.ckpt").status == 0
+    at_once = predictions(tmp_path, "val").table
+    assert cli("validate", tmp_path).status == 0
 
     table = predictions(tmp_path, "val").table
     metrics = json.loads((tmp_path / "val/metrics.json").read_text())
     logged = pl.read_csv(tmp_path / "logs/csv/version_0/metrics.csv").drop_nulls("val_pr_auc")
     best = logged.sort("val_pr_auc", descending=True, maintain_order=True).row(0, named=True)
     assert metrics["n_items"] == 31
+    assert table.equals(at_once)
     for name, reference in (("pr_auc", average_precision_score), ("roc_auc", roc_auc_score)):
         expected = reference(table["label"], table["score"])
         assert metrics[name] == pytest.approx(expected, abs=1e-12)
@@ -98,7 +101,7 @@ def test_every_config_parses_and_takes_effect(config):
             return {path: tree}
         return {k: v for key in tree for k, v in leaves(tree[key], (*path, key)).items()}
 
-    resolved = leaves(resolve(config))
+    resolved = leaves(resolve([config]).to_dict())
     assert leaves(yaml.safe_load(config.read_text())).keys() <= resolved.keys()
 
 
@@ -119,10 +122,22 @@ def test_predictions_hold_each_raters_score_and_their_variance(cli, trained, vot
 
 def test_the_command_line_beats_the_checkpoint(cli, trained):
     options = ["--model.pooling=vote", "--model.max_length=6", "--out", trained / "other"]
+    options.append("--long_texts=truncate")
     result = cli("test", "--ckpt_path", trained / "best.ckpt", *options)
     table = predictions(trained, "other").table
     np.testing.assert_allclose(table["score"], (table["rater_scores"].to_numpy() > 0.5).mean(1))
     assert f"{table['truncated'].sum()} of 37 test texts are longer" in result.err
+
+
+def test_long_texts_are_scored_as_a_bundle_scores_them(cli, fit_args, tmp_path):
+    result = cli(*fit_args(tmp_path, "multi_label", "--model.max_length=10"))
+    assert result.status == 0, result.err
+    table = predictions(tmp_path, "val").table
+    metrics = json.loads((tmp_path / "val/metrics.json").read_text())
+    assert metrics["n_truncated"] == table["long_text"].sum() > table["truncated"].sum() == 0
+    np.testing.assert_allclose(
+        table["score"], Scorer.load(tmp_path).predict(table)["score"], atol=1e-6
+    )
 
 
 def test_a_checkpoint_is_evaluated_elsewhere_with_no_config_encoder_or_network(

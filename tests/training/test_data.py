@@ -10,14 +10,12 @@ from marginal_abuse.data import Source, load, simulate
 from marginal_abuse.encoding.tokenizer import Tokenizer, Tokens
 from marginal_abuse.errors import UserError
 from marginal_abuse.models import Baseline, Classifier, LabelModelPooling, TwoStep
-from marginal_abuse.models.checkpoint import weights_hash
-from marginal_abuse.models.spec import Crowd, TrainingSpec
+from marginal_abuse.models.checkpoint import Crowd, TrainingSpec, weights_hash
 from marginal_abuse.tasks import Binary
 from marginal_abuse.training import RaterDataModule
-from marginal_abuse.training.cache import cached_probabilities
-from marginal_abuse.training.dataset import Batches
-from marginal_abuse.training.sampler import EvaluationSampler, TrainingSampler
-from marginal_abuse.training.split import Split
+from marginal_abuse.training.batches import Batches, EvaluationSampler, TrainingSampler
+from marginal_abuse.training.preparation import cached_probabilities
+from marginal_abuse.training.splits import Split
 
 small = st.integers(1, 4)
 
@@ -80,17 +78,17 @@ def test_targets_ignore_held_out_labels_and_evaluation_ignores_filters(votes):
     )
     settings = {"aggregator": DawidSkene(), "soft": True, "top_raters": 4}
     first, second = (RaterDataModule.from_frame(frame, **settings) for frame in (votes, flipped))
-    np.testing.assert_array_equal(first.training_set.targets, second.training_set.targets)
-    assert first.training_set.votes.n_raters == 4
-    assert first.split("test").votes.n_votes == 37 * 3
+    np.testing.assert_array_equal(*(data.split("train").targets[""] for data in (first, second)))
+    assert first.split("train").questions.n_raters == 4
+    assert first.split("test").questions.n_votes == 37 * 3
 
 
 def test_majority_targets_are_shares_or_labels(votes):
     shares = dict(votes.group_by("item").agg(pl.col("label").mean()).rows())
-    soft, hard = (RaterDataModule.from_frame(votes, soft=s).training_set for s in (True, False))
+    soft, hard = (RaterDataModule.from_frame(votes, soft=s).split("train") for s in (True, False))
     expected = np.array([shares[item] for item in soft.items["item"]])
-    np.testing.assert_allclose(soft.targets, expected)
-    np.testing.assert_array_equal(hard.targets, expected >= 0.5)
+    np.testing.assert_allclose(soft.targets[""], expected)
+    np.testing.assert_array_equal(hard.targets[""], expected >= 0.5)
 
 
 def test_a_second_run_reuses_tokens_and_labels_and_a_damaged_cache_is_rebuilt(
@@ -143,7 +141,7 @@ def test_an_own_trainer_follows_seed_everything_and_restores_a_checkpoint(labels
     def items(seed):
         seed_everything(seed)
         data = RaterDataModule(Source(labels), train_fraction=0.5)
-        return data, data.training_set.items["item"].to_list()
+        return data, data.split("train").items["item"].to_list()
 
     (data, first), (_, again), (_, other) = items(1), items(1), items(2)
     assert first == again != other
@@ -160,6 +158,25 @@ def test_an_own_trainer_follows_seed_everything_and_restores_a_checkpoint(labels
 def test_an_own_trainer_fits_a_pooling_on_a_first_step(trained, labels):
     model, data = TwoStep(first_step=str(trained / "best.ckpt")), RaterDataModule(Source(labels))
     data.setup("fit")
-    model.load_frozen(data.annotations.fingerprint)
+    model.load_first_step(data.questions.fingerprint)
     Trainer(devices=1, logger=False).validate(model, data)
     assert len(model.pool().weights) == 6
+
+
+def test_labels_are_made_again_when_a_folder_that_the_aggregator_names_changes(tmp_path):
+    class Reading(MajorityVote):
+        fits = 0
+
+        def __init__(self, encoder):
+            super().__init__()
+            self.encoder = encoder
+
+        def fit(self, annotations):
+            Reading.fits += 1
+            return super().fit(annotations)
+
+    votes = simulate(n_items=20).annotations
+    for weights, fits in (("first", 1), ("first", 1), ("second", 2)):
+        (tmp_path / "model.safetensors").write_text(weights)
+        cached_probabilities(Reading(str(tmp_path)), votes)
+        assert Reading.fits == fits

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from marginal_abuse.data import Source, simulate
-from marginal_abuse.training.settings import Settings
+from marginal_abuse.training.parsing import RunCLI, resolve
 
 PAGE = (Path(__file__).parents[2] / "docs" / "questions.md").read_text()
 CONFIG, COMMANDS = (re.search(rf"(?s)```{kind}\n(.*?)```", PAGE)[1] for kind in ("yaml", "bash"))
@@ -48,18 +48,17 @@ ASKED = "{no: {label: a.b, positive: [010, yes]}, z.1: {grades: [1, 0, -1]}}"
 @pytest.mark.parametrize(
     "config", [None, "questions: %s", "data: {questions: %s}", "data: {source: {questions: %s}}"]
 )
-def test_questions_reach_fit_as_typed_and_survive_its_stored_settings(config, tmp_path):
+def test_questions_reach_fit_as_typed_and_survive_its_stored_settings(cli, config, tmp_path):
     path, args = tmp_path / "c.yaml", ["--data.source.questions", ASKED]
     if config:
         path.write_text(config % ASKED)
         args = ["--config", str(path)]
-    settings = Settings("fit", [], args)
-    assert settings.datamodule.source == Source(questions=ASKED)
-    assert settings.datamodule.source.questions[0]["positive"] == ["010", "yes"]
-    if not config:
-        path.write_text(settings.as_yaml())
-        for stored in (path, {"data": settings.datamodule.settings()}):
-            assert Settings("fit", [stored]).datamodule.source == Source(questions=ASKED)
+    path.write_text(cli("fit", *args, "--print_config").out)
+    settings = RunCLI(resolve([path]).items()).datamodule.settings
+    assert settings.source == Source(questions=ASKED).with_defaults()
+    assert settings.source.questions[0]["positive"] == ["010", "yes"]
+    stored = resolve([{"data": settings.plain()}])
+    assert stored["data.source.questions"] == settings.source.questions
 
 
 def test_fit_refuses_two_questions_of_one_name(cli, tmp_path):

@@ -3,15 +3,20 @@ import os
 import pytest
 import yaml
 
-from marginal_abuse.training.default_method import DEFAULT_METHOD
-from marginal_abuse.training.settings import Settings, resolve
+from marginal_abuse.training.parsing import DEFAULT_METHOD, resolve
 
 
-def method(*options):
-    settings = yaml.safe_load(Settings("fit", [], options).as_yaml())
-    aggregator = settings["data"]["aggregator"] or {"class_path": "MajorityVote"}
-    classes = (part["class_path"].split(".")[-1] for part in (settings["model"], aggregator))
-    return (*classes, settings["data"]["soft"])
+@pytest.fixture
+def method(cli):
+    def chosen(*options):
+        result = cli("fit", *options, "--print_config")
+        assert result.status == 0, result.err
+        settings = yaml.safe_load(result.out)
+        aggregator = settings["data"]["aggregator"] or {"class_path": "MajorityVote"}
+        classes = (part["class_path"].split(".")[-1] for part in (settings["model"], aggregator))
+        return (*classes, settings["data"]["soft"])
+
+    return chosen
 
 
 @pytest.mark.parametrize(
@@ -23,7 +28,7 @@ def method(*options):
         ["--ckpt_path", "null"],
     ],
 )
-def test_options_that_name_no_method_get_the_default(options):
+def test_options_that_name_no_method_get_the_default(method, options):
     assert method(*options) == method(f"--config=configs/method/{DEFAULT_METHOD}.yaml")
 
 
@@ -42,11 +47,13 @@ def test_options_that_name_no_method_get_the_default(options):
             ("Baseline", "WithText", True),
         ),
         (["--data.aggregator=null"], ("Baseline", "MajorityVote", False)),
+        (["--method", "snorkel"], ("Baseline", "Snorkel", True)),
+        (["--model.readout", "native"], ("Baseline", "MajorityVote", True)),
         (["--model", "Baseline"], ("Baseline", "MajorityVote", False)),
         (["--config=configs/method/multi_task.yaml"], ("MultiTask", "MajorityVote", False)),
     ],
 )
-def test_nothing_of_the_default_is_mixed_into_a_named_method(options, expected):
+def test_nothing_of_the_default_is_mixed_into_a_named_method(method, options, expected):
     assert method(*options) == expected
 
 
@@ -55,23 +62,24 @@ def test_an_unknown_aggregator_gets_the_list_of_names(cli):
     assert (result.status, "'bayesian'" in result.err) == (2, True)
 
 
-def test_targets_in_a_config_file_name_a_method(tmp_path, monkeypatch):
+def test_targets_in_a_config_file_name_a_method(method, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "mine.yaml").write_text("data:\n  aggregator: {class_path: Snorkel}\n")
     assert method("--config=~/mine.yaml") == ("Baseline", "Snorkel", False)
 
 
-def test_a_piped_config_needs_the_method_named_first(cli, tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    result = cli("fit", "--config", tmp_path / "pipe")
-    assert result.status == 2
-    assert "Name the method before it" in result.err
+def test_a_piped_config_is_read_once(method):
+    reader, writer = os.pipe()
+    os.write(writer, b"data: {soft: true}")
+    os.close(writer)
+    assert method(f"--config=/dev/fd/{reader}") == ("Baseline", "MajorityVote", True)
+    os.close(reader)
 
 
 def test_settings_in_python_name_a_method_as_options_do():
-    assert resolve({"model.encoder": "scratch"})["model"]["class_path"].endswith("SharedRater")
+    assert resolve([{"model.encoder": "scratch"}])["model"].endswith("SharedRater")
     for layer in ({"data.soft": True}, {"data": {"aggregator": "Snorkel"}}, {"model": "Baseline"}):
-        assert resolve(layer)["model"]["class_path"].endswith("Baseline")
+        assert resolve([layer])["model"].endswith("Baseline")
 
 
 def test_print_config_shows_the_default(cli):

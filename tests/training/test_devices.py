@@ -20,8 +20,7 @@ from marginal_abuse.errors import UserError
 from marginal_abuse.models import Baseline
 from marginal_abuse.presets import CONFIGS
 from marginal_abuse.training import RaterDataModule
-from marginal_abuse.training.preparing import prepare
-from marginal_abuse.training.settings import Settings
+from marginal_abuse.training.parsing import RunCLI, resolve
 from marginal_abuse.training.trainer import evaluation_trainer
 
 
@@ -37,7 +36,7 @@ class OneDevice(TorchDispatchMode):
 
 def step_on_meta(model, data):
     """`meta` holds no values, so this also fails wherever a GPU would have to be waited for."""
-    data.use(prepare(model, data, seed=0))
+    data.attach(model, training=True)
     batch = tree_map_only(torch.Tensor, lambda x: x.to("meta"), data.batches("train")[np.arange(8)])
     model.to("meta")
     with OneDevice():
@@ -47,8 +46,11 @@ def step_on_meta(model, data):
 
 @pytest.mark.parametrize("method", sorted(CONFIGS.glob("method/*.yaml")), ids=lambda p: p.stem)
 def test_a_training_step_stays_on_its_device(method, labels):
-    settings = Settings("fit", [method, {"model.encoder": "scratch", "data.source.path": labels}])
-    step_on_meta(settings.model, settings.datamodule)
+    config = resolve([method, {"model.encoder": "scratch", "data.source.path": labels}])
+    if method.stem == "with_text":
+        config |= {"data.aggregator.encoder": "scratch"}
+    cli = RunCLI(config.items())
+    step_on_meta(cli.model, cli.datamodule)
 
 
 def test_a_tensor_left_on_the_cpu_is_caught(votes):
@@ -62,7 +64,7 @@ def test_a_tensor_left_on_the_cpu_is_caught(votes):
 
 def test_float16_leaves_the_choice_of_optimiser_to_torch(votes):
     model = Baseline(encoder="scratch")
-    prepare(model, RaterDataModule.from_frame(votes), seed=0)
+    RaterDataModule.from_frame(votes).attach(model, training=True)
     model.trainer = SimpleNamespace(precision="16-mixed", estimated_stepping_batches=9)
     (optimizer,), _ = model.configure_optimizers()
     assert (optimizer.defaults["fused"], optimizer.defaults["foreach"]) == (None, None)
@@ -70,11 +72,10 @@ def test_float16_leaves_the_choice_of_optimiser_to_torch(votes):
 
 def test_batches_for_cuda_have_few_lengths_and_the_same_scores(votes):
     model, data = Baseline(encoder="scratch", max_length=40), RaterDataModule.from_frame(votes)
-    spec, rows = prepare(model, data, seed=0), np.arange(103)[:, None]
-    data.use(spec)
-    exact = data.batches("train")
-    data.trainer = SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device("cuda")))
-    data.use(spec)
+    data.attach(model, training=True)
+    exact, rows = data.batches("train"), np.arange(103)[:, None]
+    data.teardown("fit")
+    data.attach(model, training=True, device="cuda")
     padded = data.batches("train")
     assert {padded[row].input_ids.shape[1] for row in rows} <= {16, 32, 40}
     assert len({exact[row].input_ids.shape[1] for row in rows}) > 10

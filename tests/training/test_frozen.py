@@ -15,7 +15,6 @@ from marginal_abuse.models import Baseline, Classifier, MultiLabel
 from marginal_abuse.models.checkpoint import read_checkpoint
 from marginal_abuse.serving import Scorer
 from marginal_abuse.training import RaterDataModule, frozen
-from marginal_abuse.training.preparing import prepare
 
 METHODS = ["majority", "multi_task", "shared_rater", "multi_label_double_loss"]
 METHODS += ["multi_label_two_step"]
@@ -23,7 +22,8 @@ METHODS += ["multi_label_two_step"]
 
 def solved(model, data):
     torch.manual_seed(0)
-    data.use(prepare(model, data, seed=0), model.encoder)
+    data.attach(model, training=True)
+    data.cache_features()
     frozen.solve(model, data.batches("train"), data.batches("val"))
     features = torch.from_numpy(data.batches("train").features)
     with torch.no_grad():
@@ -37,7 +37,9 @@ def test_the_baselines_head_is_scikit_learns_ridge_regression(votes, caplog, mon
         features, scores = solved(Baseline(encoder="scratch", frozen=True), data)
     strength = float(re.search(r"penalty of ([\d.e-]+),", caplog.text)[1])
     reference = LogisticRegression(C=1 / (strength * len(features)), tol=1e-8, max_iter=1000)
-    expected = reference.fit(features, data.training_set.targets).predict_proba(features)[:, 1]
+    expected = reference.fit(features, data.split("train").targets[""]).predict_proba(features)[
+        :, 1
+    ]
     assert expected.std() > 0.05
     np.testing.assert_allclose(scores[:, 0], expected, atol=0.01)
 
@@ -61,7 +63,7 @@ def test_a_frozen_run_tests_exports_and_scores(cli, labels, tmp_path, method):
     assert cached.metadata["frozen"]
     np.testing.assert_allclose(training.test(run).predictions.scores, cached.scores, atol=1e-4)
     assert cli("export", run.path, "--out", tmp_path / "bundle").status == 0
-    scores = Scorer.load(tmp_path / "bundle")(cached.table["text"])
+    scores = Scorer.load(tmp_path / "bundle").table(cached.table["text"])["score"]
     np.testing.assert_allclose(scores, cached.scores, atol=1e-4)
 
 
@@ -73,7 +75,7 @@ def test_features_are_computed_once_and_a_folds_test_labels_reach_no_prediction(
     def tested(frame, name, fold):
         settings = {"model.frozen": True, "data.fold": [fold, 3]}
         options = {"out": tmp_path / name, "encoder": encoder, "settings": settings}
-        run = training.fit(frame, "shared_rater", **options, score=["test"])
+        run = training.fit(frame, "shared_rater", **options, score=["test"], long_texts="truncate")
         return Predictions.load(run.predictions("test")).table
 
     first = tested(votes, "first", 0)

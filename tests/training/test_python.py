@@ -1,5 +1,6 @@
 """The typed functions, and the short help."""
 
+import pickle
 import re
 import subprocess
 import sys
@@ -14,7 +15,9 @@ from marginal_abuse import UserError, training
 from marginal_abuse.aggregation import Snorkel
 from marginal_abuse.evaluation import Predictions
 from marginal_abuse.models.checkpoint import read_checkpoint
-from marginal_abuse.training.settings import resolve
+from marginal_abuse.presets import preset
+from marginal_abuse.training.config import RunConfig, diff
+from marginal_abuse.training.parsing import resolve
 
 QUIET = {"trainer.enable_progress_bar": False, "trainer.accelerator": "cpu"}
 
@@ -44,9 +47,15 @@ def restarting(votes):
 
 
 def preview(path, out, configs=(), **settings):
-    settings = QUIET | {"model.frozen": True} | settings
+    settings = QUIET | settings
     return training.fit(
-        path, "majority", out=out, encoder="scratch", configs=configs, settings=settings
+        path,
+        "majority",
+        out=out,
+        encoder="scratch",
+        frozen=True,
+        configs=configs,
+        settings=settings,
     )
 
 
@@ -76,8 +85,8 @@ def test_a_config_says_how_to_read_a_path(labels, tmp_path):
 def test_later_settings_win_and_are_checked():
     aggregator = {"data.aggregator.n_iter": "7", "data.aggregator": Snorkel(prior=0.2)}
     found = resolve(
-        {"model.warmup": 0.3, "data.batch_size": 4}, {"model.warmup": "2e-1"}, aggregator
-    )
+        [{"model.warmup": 0.3, "data.batch_size": 4}, {"model.warmup": "2e-1"}, aggregator]
+    ).to_dict()
     assert (found["model"]["init_args"]["warmup"], found["data"]["batch_size"]) == (0.2, 4)
     assert found["data"]["aggregator"]["init_args"] == {"prior": 0.2, "n_iter": 7}
     with pytest.raises(UserError, match="colour"):
@@ -93,21 +102,59 @@ def test_fit_reads_a_data_config_as_the_other_commands_do(cli, tmp_path):
     assert (source["label"], source["positive"], source["split_seed"]) == ("1", ["no", "010"], 0)
 
 
+def without_torch(*command):
+    code = "import sys; from marginal_abuse.cli import main\ntry: print(main(sys.argv[1:]))\n"
+    code += "finally: assert 'torch' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", code, *command], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
 @pytest.mark.parametrize("command", ["fit", "predict"])
 def test_the_short_help_needs_no_torch_and_tells_the_truth(cli, command):
-    code = "import sys; from marginal_abuse.cli import main; main(sys.argv[1:]); "
-    code += "sys.exit('torch' in sys.modules)"
-    done = subprocess.run(
-        [sys.executable, "-c", code, command, "-h"], capture_output=True, text=True
+    printed = without_torch(command, "-h").stdout
+    assert ("--encoder" in printed, "--positive" in printed) == (command == "fit", True)
+    settings = resolve([])
+    assert set(re.findall(r"--(\w+\.\w+)", printed)) <= settings.keys()
+    assert (settings["model.encoder"] in printed) == (command == "fit")
+    assert "--data.top_raters" in cli(command, "--help_all").out
+
+
+def test_a_wrong_flag_is_refused_before_torch_is_imported():
+    done = without_torch("fit", "labels.csv", "--positiv", "toxic", "--model.warmup=0")
+    assert (done.stdout, "--positiv" in done.stderr) == ("2\n", True)
+
+
+def test_plain_flags_train_the_same_model_as_dotted_ones(cli, trained, votes, tmp_path):
+    words = pl.col("label").replace_strict({0: "fine", 1: "bad, toxic"})
+    votes.select("item", "text", "split", who="rater", verdict=words).write_csv(tmp_path / "a.csv")
+    reading = ["--rater", "who", "--label", "verdict", "--positive", "bad, toxic"]
+    options = ["--method", "multi_label", "--encoder", "scratch", "--epochs", 2, "--seed", 0]
+    options += ["--data.batch_size", 16, "--trainer.accelerator", "cpu", "--out", tmp_path / "run"]
+    result = cli("fit", tmp_path / "a.csv", *reading, *options)
+    assert result.out == f"{tmp_path / 'run/best.ckpt'}\n", result.err
+    weights = [read_checkpoint(r / "best.ckpt")["state_dict"] for r in (tmp_path / "run", trained)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+    assert cli("test", trained, tmp_path / "a.csv", *reading).status == 0
+    assert len(Predictions.load(trained / "test/predictions.parquet")) == 37
+    (tmp_path / "new.csv").write_text("note,body\nx,hello there\n")
+    assert cli("predict", tmp_path / "run", tmp_path / "new.csv", "--text", "body").status == 0
+
+
+def test_a_config_survives_its_nested_form_and_tells_its_differences():
+    config = resolve([preset("method", "snorkel"), {"trainer.callbacks": ["DeviceStatsMonitor"]}])
+    assert RunConfig.of(config.to_dict()).items() <= config.items()
+    assert pickle.loads(pickle.dumps(config)) == config == resolve([config])
+    changed = config | {"data": {"aggregator": {"init_args": {"prior": 0.2}}}, "unknown": 1}
+    assert diff(config, changed) == {"data.aggregator.prior": (None, 0.2)}
+
+
+def test_a_config_may_name_files_beside_it_and_append_to_a_list(tmp_path):
+    (tmp_path / "model.yaml").write_text("class_path: MultiTask\ninit_args: {warmup: 2e-1}")
+    (tmp_path / "all.yaml").write_text(
+        "model: model.yaml\ntrainer: {callbacks+: ModelSummary}"
     )
-    assert done.returncode == 0
-    assert len(done.stdout.splitlines()) < 120
-    assert ("--model.encoder" in done.stdout) == (command == "fit")
-    everything, defaults = cli(command, "--help_all").out, resolve()
-    defaults["model"] = defaults["model"]["init_args"]
-    for option, text in re.findall(r"^  --(\S+)(.*(?:\n {9}.*)*)", done.stdout, re.MULTILINE):
-        part, _, name = option.partition(".")
-        known = name in defaults["model"] if part == "model" else f"--{option}" in everything
-        assert known or option in ("help_all", "gold")
-        if stated := re.search(r"\(default: (.*)\)", text):
-            assert str(defaults[part][name] if name else defaults[part]) == stated[1]
+    config = resolve([{"trainer.callbacks": ["LearningRateMonitor"]}, tmp_path / "all.yaml"])
+    assert (config["model"].split(".")[-1], config["model.warmup"]) == ("MultiTask", 0.2)
+    assert len(config["trainer.callbacks"]) == 2

@@ -10,10 +10,11 @@ import torch
 from marginal_abuse import UserError, training
 from marginal_abuse.data import Source, simulate
 from marginal_abuse.files import read_json
-from marginal_abuse.models import Classifier
+from marginal_abuse.models import Baseline, Classifier
 from marginal_abuse.serving import Scorer
 from marginal_abuse.shipping import export
 from marginal_abuse.training import RaterDataModule
+from marginal_abuse.training.parsing import resolve
 
 BOTH = ["val", "test"]
 QUIET = {"trainer.enable_progress_bar": False, "trainer.logger": False}
@@ -88,17 +89,48 @@ def test_a_third_model_still_knows_what_trained_the_first(labels, earlier, tmp_p
     assert texts(third, "test") & set(old["text"]) <= texts(earlier, "test")
 
 
-def test_a_bundle_gives_its_encoder_its_average_rater_and_its_splits(labels, earlier, tmp_path):
-    bundle = export(earlier, tmp_path / "bundle").path
-    run = go_on(labels[1], bundle, tmp_path / "next", "majority_soft")
-    table = pl.read_parquet(run.predictions("test"))
-    before = Scorer.load(bundle, long_texts="truncate")(table["text"])
-    assert np.abs(table["score"].to_numpy() - before).max() < np.ptp(before) / 10
-    assert set(table["text"]) & set(labels[0]["text"]) <= texts(earlier, "test")
-
-    (bundle / "history.safetensors").unlink()
-    with pytest.raises(UserError, match="does not record its training items"):
+def test_a_bundle_gives_its_encoder_and_its_average_rater_but_no_history(labels, earlier, tmp_path):
+    bundle = export(earlier, tmp_path / "bundle", onnx=False).path
+    with pytest.raises(UserError, match=r"Give the run folder .* --unseen"):
         go_on(labels[1], bundle, tmp_path / "blind")
+    run = go_on(labels[1], bundle, tmp_path / "next", "majority_soft", **{"data.unseen": True})
+    table = pl.read_parquet(run.predictions("test"))
+    before = Scorer.load(bundle).predict(table)["score"].to_numpy()
+    assert np.abs(table["score"].to_numpy() - before).max() < np.ptp(before) / 10
+
+
+def test_a_full_stop_on_each_text_brings_no_training_item_into_the_test(labels, earlier, tmp_path):
+    edited = labels[1].with_columns(pl.col("text") + ".")  # under other ids, too
+    run = go_on(edited, earlier, tmp_path / "next")
+    tested = {text.removesuffix(".") for text in texts(run, "test")}
+    assert tested & set(labels[0]["text"]) == texts(earlier, "test")
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_a_warm_start_keeps_what_labels_mean_and_how_they_split(cli, labels, tmp_path, as_frame):
+    words = pl.col("label").replace({"0": "red", "1": "blue"})
+    votes = labels[1].with_columns(words, thread=pl.col("item").rank("dense") % 40)
+    gone, left_out, *others = sorted(set(votes["rater"]))
+    early = pl.col("item").rank("dense") <= 160
+    old, new = votes.filter(early), votes.filter(~early, pl.col("rater") != gone)
+    if not as_frame:
+        old.write_csv(old := tmp_path / "old.csv")
+        new.write_csv(new := tmp_path / "new.csv")
+    reading = {"positive": "blue", "group": "thread", "exclude_raters": f"{gone},{left_out}"}
+    first = training.fit(
+        old, out=tmp_path / "first", encoder="scratch", settings=STILL, score=BOTH, **reading
+    )
+    run = training.fit(new, warm_start=first, out=tmp_path / "next", settings=STILL, score=BOTH)
+    model = Classifier.load_from_checkpoint(run.best)
+    assert (model.task.kind, model.crowd.raters) == ("binary", others)
+    for split in BOTH:
+        before, after = (pl.read_parquet(own.predictions(split))["thread"] for own in (first, run))
+        assert set(before) == set(after)
+
+    anew = {"model.warm_start": first, "data.source.negative": "blue", "data.exclude_raters": None}
+    config = resolve([anew]).under("data.")
+    assert (config["source.positive"], config["exclude_raters"]) == (None, None)
+    assert config["source.group"] == "thread"
 
 
 def test_a_users_own_test_split_loses_only_what_was_used(labels, earlier, tmp_path):
@@ -147,7 +179,8 @@ def test_a_warm_start_resumes_and_refuses_another_encoder(cli, labels, earlier, 
     labels[1].write_csv(path := tmp_path / "labels.csv")
     command = ["fit", "--data.source.path", path, "--model.warm_start", earlier.path]
     command += ["--trainer.devices=1", "--trainer.default_root_dir", tmp_path / "run", "--resume"]
-    assert "keeps the encoder" in cli(*command, "--model.encoder=other").err
+    for encoder in ("other", "FacebookAI/roberta-base"):  # which is also the default
+        assert "keeps the encoder" in cli(*command, "--encoder", encoder).err
     assert "4 known raters. Each new rater (1 in" in cli(*command, "--trainer.max_epochs=1").err
     result = cli(*command, "--trainer.max_epochs=2")
     assert result.status == 0, result.err
@@ -158,11 +191,11 @@ def test_excluded_raters_train_nothing_and_still_judge(labels):
     votes = labels[1].with_columns(rater="0" + pl.col("rater").str.extract(r"(\d+)"))
     one, two, *rest = sorted(set(votes["rater"]))
     data = RaterDataModule.from_frame(votes, exclude_raters=f"[{one},{two}]")
-    assert list(data.training_set.votes.raters) == rest
-    assert one in data.split("test").votes.raters
+    assert list(data.split("train").questions.first.raters) == rest
+    assert one in data.split("test").questions.first.raters
     for given, message in (("nobody", "no rater has that id"), ([one, two, *rest], "all of them")):
         with pytest.raises(UserError, match=message):
-            RaterDataModule.from_frame(votes, exclude_raters=given).training_split(0)
+            RaterDataModule.from_frame(votes, exclude_raters=given).split("train")
 
 
 def test_flagged_raters_are_judged_on_training_votes_alone(cli, tmp_path):
@@ -180,7 +213,11 @@ def test_flagged_raters_are_judged_on_training_votes_alone(cli, tmp_path):
     coins = pl.Series(np.random.default_rng(0).choice(["0", "1"], len(votes)))
     votes = votes.with_columns(label=pl.when(careless).then(coins).otherwise("label"))
     votes.write_csv(path := tmp_path / "labels.csv")
-    kept = RaterDataModule(Source(str(path)), exclude_raters="flagged").training_set.votes.raters
+    kept = (
+        RaterDataModule(Source(str(path)), exclude_raters="flagged")
+        .split("train")
+        .questions.first.raters
+    )
     assert (early in kept, late in kept) == (False, True)
 
     options = ["--model.encoder=scratch", "--model.frozen=true", "--trainer.default_root_dir"]
@@ -196,7 +233,7 @@ def test_flagged_raters_are_judged_on_training_votes_alone(cli, tmp_path):
     assert Classifier.load_from_checkpoint(tmp_path / "run/best.ckpt").crowd.raters == list(kept)
     again = ["fit", "--data.source.path", path, "--model.warm_start", tmp_path / "run"]
     result = cli(*again, "--trainer.default_root_dir", tmp_path / "next")
-    assert "trained with --data.exclude_raters, and a warm start does not keep" in result.err
+    assert f"the audit flags 1 of the raters: {early!r}" in result.err
 
 
 def test_gold_labels_judge_a_run_whose_splits_were_inherited(cli, labels, earlier, tmp_path):
@@ -219,10 +256,13 @@ def test_a_vote_that_a_model_asked_for_never_judges_after_a_warm_start(labels, e
     both = pl.concat([votes, again.with_columns(priority=0.5)], how="diagonal")
     data = RaterDataModule.from_frame(both)
     drawn = set(data.split("test").items["item"])
-    data.inherit(Classifier.load_from_checkpoint(earlier.best).spec.data_record)
+    data.attach(Baseline(warm_start=str(earlier)), training=True)
     assert set(data.split("test").items["item"]) != drawn
-    assert "extra" in data.training_set.votes.raters
-    assert "extra" not in {*data.split("val").votes.raters, *data.split("test").votes.raters}
+    assert "extra" in data.split("train").questions.first.raters
+    assert "extra" not in {
+        *data.split("val").questions.first.raters,
+        *data.split("test").questions.first.raters,
+    }
 
 
 def test_an_item_with_an_edited_text_keeps_its_split(labels, earlier, tmp_path):
@@ -232,10 +272,10 @@ def test_an_item_with_an_edited_text_keeps_its_split(labels, earlier, tmp_path):
         assert texts(run, split) == {f"{text} (edited)" for text in texts(earlier, split)}
 
 
-def test_new_items_follow_their_group_without_the_old_labels(cli, labels, tmp_path):
+def test_new_items_follow_their_group_without_the_old_labels(labels, tmp_path):
     place = pl.col("item").rank("dense")
     votes = labels[1].with_columns(thread=place % 50, day=place // 100 % 3)
-    for day in range(3):
+    for day in range(2):
         votes.filter(day=day).write_csv(tmp_path / f"{day}.csv")
     grouped = {"data.source.group": "thread"}
     first = training.fit(
@@ -245,16 +285,10 @@ def test_new_items_follow_their_group_without_the_old_labels(cli, labels, tmp_pa
         settings=STILL | grouped,
         score=BOTH,
     )
-    run = go_on(
-        tmp_path / "1.csv", first, tmp_path / "1", **grouped, **{"data.source.split_seed": 5}
-    )
+    run = go_on(tmp_path / "1.csv", first, tmp_path / "1", **{"data.source.split_seed": 5})
     for split in BOTH:
         before, after = (pl.read_parquet(own.predictions(split))["thread"] for own in (first, run))
         assert set(before) == set(after)
-
-    command = ["fit", "--data.source.path", tmp_path / "2.csv", "--model.warm_start", run.path]
-    result = cli(*command, "--trainer.max_steps=1", "--trainer.default_root_dir", tmp_path / "2")
-    assert "was split with --data.source.group thread" in result.err
 
 
 def test_labels_that_are_read_as_another_kind_are_named(cli, labels, earlier, tmp_path):

@@ -1,0 +1,54 @@
+"""`fit`, `validate`, `test` and `predict`, which take LightningCLI's options beside their own."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from marginal_abuse import training
+from marginal_abuse.cli.options import CommandParser
+
+# The options that LightningCLI reads, by what stands before their first dot.
+_LIGHTNING = ("config", "model", "data", "trainer")
+_LIGHTNING += ("seed_everything", "ckpt_path", "checkpoint_minutes")
+_SWITCHES = {"--print_config": "print_config", "--help_all": "help"}
+_EPILOG = (
+    "Every other setting has a dotted name, such as --model.learning_rate, --model.max_length, "
+    "--model.pooling, --data.batch_size, --trainer.precision or --trainer.devices, which by "
+    "default takes every GPU. --help_all lists them. --config FILE reads them from YAML, and later "
+    "ones override earlier ones. --print_config prints the result, and runs nothing."
+)
+
+
+def main(name: str, args: Sequence[str]) -> None:
+    function = getattr(training, name)
+    parser = CommandParser(name, function, positional=1 if name == "fit" else 2)
+    parser.epilog = _EPILOG
+    words: list[str] = []
+    layers: list[dict[str, Any]] = [{"trainer.devices": "auto"}]
+    rest = list(args)
+    while rest:
+        word = rest.pop(0)
+        flag, equals, value = word.partition("=")
+        option = "config" if flag == "-c" else flag.removeprefix("--")
+        if flag in _SWITCHES:
+            layers.append({_SWITCHES[flag]: True})
+        elif not flag.startswith("-") or option.partition(".")[0] not in _LIGHTNING:
+            words.append(word)
+        else:
+            if not equals and (not rest or (value := rest.pop(0)).startswith("--")):
+                parser.error(f"{flag} needs a value.")
+            if option == "ckpt_path" and name != "fit":  # the same as RUN
+                words.insert(0, value)
+            else:
+                layers.append({option: None if value == "null" else value})
+    keywords = parser.keywords(words)
+
+    is_first = all(os.environ.get(n, "0") == "0" for n in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+    if not is_first:  # the first process says it all
+        logging.getLogger("marginal_abuse").setLevel(logging.ERROR)
+    result = function(**keywords, configs=layers)
+    if is_first and not hasattr(result, "show"):  # SHIM
+        print(result.best if result.best.is_file() else "")
+    elif is_first:
+        result.show()

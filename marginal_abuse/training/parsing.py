@@ -1,0 +1,186 @@
+"""Resolve layers of settings into a `RunConfig`, and make its objects, with LightningCLI."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from marginal_abuse.aggregation import MajorityVote, get_aggregator
+from marginal_abuse.data import Source
+from marginal_abuse.data.source import SIDE_FILES, as_list
+from marginal_abuse.errors import UserError
+from marginal_abuse.models import Baseline, Classifier
+from marginal_abuse.models.checkpoint import (
+    DATA_SETTINGS,
+    KEY,
+    plain_values,
+    read_checkpoint,
+    revive,
+)
+from marginal_abuse.plugins import class_path, import_stored_class
+from marginal_abuse.presets import preset
+from marginal_abuse.runs import BEST
+from marginal_abuse.training.config import SOURCE, Layer, Option, RunConfig, diff, options_in
+from marginal_abuse.training.datamodule import RaterDataModule
+from marginal_abuse.training.trainer import DEFAULTS, TypedTrainer, plain_messages
+from marginal_abuse.training.warm_start import kept_settings
+
+DEFAULT_METHOD = "shared_rater"  # chosen on validation: see docs/results.md
+ONE_HEAD_METHOD = "majority_soft"  # a standard classifier has no place for raters' heads
+
+
+@plain_messages()
+def resolve(layers: Iterable[Layer], command: str = "fit") -> RunConfig:
+    """Return every setting that a command would use. No labels are read, and nothing is trained.
+
+    Under the layers lie the settings of the checkpoint that they name. If they name none, those of
+    a warm start and the default method lie there.
+    """
+    options = list(_options(layers))
+    chosen = RunConfig(dict(options))
+    if path := chosen.get("ckpt_path"):
+        below = [_stored_layer(read_checkpoint(path), command, chosen.get(f"{SOURCE}path"))]
+    elif command == "fit" or "help" in chosen:
+        below = _starting_layers(chosen)
+    else:
+        raise UserError(f"`{command}` needs a model: give RUN, or --ckpt_path RUN/{BEST}.")
+    cli = RunCLI([*_options(below), *options], command)
+    config = RunConfig.of(yaml.safe_load(cli.parser.dump(cli.config, "yaml", skip_none=False)))
+    config |= {"model.encoder": cli.model.hparams["encoder"]}  # the default, if none was given
+    if "print_config" in chosen:
+        print(config.to_yaml(), end="")
+        raise SystemExit
+    return config
+
+
+def _options(layers: Iterable[Layer]) -> Iterator[Option]:
+    """Yield the layers' options. An aggregator's short name, or one itself, becomes its class."""
+    for layer in layers:
+        for name, value in options_in(layer):
+            is_word = isinstance(value, str) and re.fullmatch("[a-z_]+", value)
+            if name == "data.aggregator" and is_word and not Path(value).is_file():
+                value = get_aggregator(value)
+            yield from options_in({name: plain_values(value)})
+
+
+def _starting_layers(chosen: RunConfig) -> list[Layer]:
+    """Return what lies under a new run's settings: a method if they name none, and a warm start's.
+
+    So a named method never inherits part of the default, and chosen targets are never ignored.
+    """
+    start = chosen.get("model.warm_start")
+    method, kept = kept_settings(start, chosen) if start else (None, {})
+    names_aggregator = any(name.startswith("data.aggregator") for name in chosen)  # even as null
+    if names_aggregator or "model" in chosen or chosen.get("data.soft") is not None:
+        return [kept]
+    readout = (RunConfig.of(kept) | chosen).get("model.readout")
+    one_head = readout == "native" or chosen.get("data.teacher")
+    return [method or preset("method", ONE_HEAD_METHOD if one_head else DEFAULT_METHOD), kept]
+
+
+def _stored_layer(checkpoint: dict[str, Any], command: str, labels: str | None) -> dict[str, Any]:
+    """Return a checkpoint's settings, less those that belong to another file than `labels`."""
+    stored, data = checkpoint[KEY], checkpoint[DATA_SETTINGS]
+    source = data["source"]
+    if labels and source["path"] and Path(labels).resolve() != Path(source["path"]).resolve():
+        if command == "predict":  # a file of texts need share nothing else with the labels
+            source = {"context": source.get("context")}
+        else:
+            source = source | dict.fromkeys(("encoding", *SIDE_FILES))
+        data = data | {"source": source, "fold": None}
+    method = import_stored_class(stored["class_path"], Classifier)
+    layer = {
+        "model": {"class_path": class_path(method), **revive(checkpoint["hyper_parameters"])},
+        "data": revive(data),
+        "seed_everything": stored.get("plan", {}).get("seed_everything", 0),
+    }
+    if command == "fit":  # scoring leaves the precision behind, since bundles use float32
+        layer["trainer"] = {"precision": stored["precision"], **stored.get("schedule", {})}
+    return layer
+
+
+class RunCLI(LightningCLI):
+    """Checks options, seeds the random generators, and makes the objects that they describe.
+
+    Attributes:
+        model: The model, which has no network yet.
+        datamodule: The data module, which has read nothing yet.
+        trainer_arguments: Those of a Trainer. Building one claims devices, so it is left for later.
+    """
+
+    model: Classifier
+    datamodule: RaterDataModule
+
+    def __init__(self, options: Iterable[Option], command: str = "fit") -> None:
+        super().__init__(
+            Classifier,
+            RaterDataModule,
+            subclass_mode_model=True,
+            save_config_callback=None,
+            trainer_class=TypedTrainer,
+            trainer_defaults=dict(DEFAULTS),
+            seed_everything_default=0,
+            parser_class=_Parser,
+            # A later option could make an abbreviation ambiguous.
+            parser_kwargs={"prog": f"marginal-abuse {command}", "allow_abbrev": False},
+            args=_as_arguments(options),
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.set_defaults({"model": {"class_path": class_path(Baseline)}})
+        add = parser.add_argument
+        add("--ckpt_path", type=str | None, help="A checkpoint to resume from, or to score with.")
+        add("--checkpoint_minutes", type=float, default=10.0, help="How often `fit` saves.")
+        add("--resume", type=bool, default=False, help="Go on from the run folder's last.ckpt.")
+
+    def instantiate_trainer(self, **kwargs: Any) -> Any:
+        self.trainer_arguments = dict(self.config_init.trainer.items())
+
+    def changes_since(self, checkpoint: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+        """Return the stored and the present value of each setting that has changed."""
+
+        def comparable(layer: Mapping[str, Any]) -> dict[str, Any]:
+            aggregator = layer["data"]["aggregator"] or MajorityVote()  # which None stands for
+            return dict(_options([layer, {"data.aggregator": aggregator}]))
+
+        present = {
+            "model": {"class_path": class_path(type(self.model)), **self.model.hparams},
+            "data": self.datamodule.settings.plain(),
+            "seed_everything": self.datamodule.seed,
+        }
+        return diff(comparable(_stored_layer(checkpoint, "fit", None)), comparable(present))
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise UserError(f"{message}\n`{self.prog} --help` lists the options.") from ex
+
+
+def _as_arguments(options: Iterable[Option]) -> list[str]:
+    """Return the options as a command line.
+
+    Labels and raters' ids are read here and then quoted, since YAML would read `[010]` as `[8]`.
+    """
+    arguments, source = [], {}
+    for name, value in options:
+        if name.startswith(SOURCE):
+            source[name.removeprefix(SOURCE)] = value
+        elif name == "help":
+            arguments.append("--help")
+        elif name != "print_config":
+            if name == "data.exclude_raters" and str(value).startswith("["):
+                value = as_list(value) or None
+            arguments.append(f"--{name}={value if isinstance(value, str) else _json(value)}")
+    return [f"--data.source={_json(asdict(Source.of(**source).with_defaults()))}", *arguments]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,276 @@
+"""From labels to what a run learns from: split them, filter the raters, and make the targets.
+
+Aggregators and filters see the training split only. Evaluation uses every rater's vote.
+"""
+
+import inspect
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import KW_ONLY, asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.typing import NDArray
+
+from marginal_abuse.aggregation import Aggregator, MajorityVote, aggregate, hard_labels
+from marginal_abuse.caching import Arrays, cached_arrays
+from marginal_abuse.data import Annotations, Questions, Source, filter_raters, subsample
+from marginal_abuse.data.history import History
+from marginal_abuse.data.labels import label_key
+from marginal_abuse.data.reading import about
+from marginal_abuse.data.source import SIDE_FILES, as_list
+from marginal_abuse.errors import UserError, listed
+from marginal_abuse.files import sha256
+from marginal_abuse.models.checkpoint import Crowd, plain_values
+from marginal_abuse.tasks import Task
+from marginal_abuse.training.distillation import Teacher
+from marginal_abuse.training.splits import Split, require_two_classes, split_labels
+
+logger = logging.getLogger(__name__)
+
+FLAGGED = "flagged"
+_PATHS = {"path", *SIDE_FILES, "teacher", "unlabelled"}
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """The `--data.*` settings.
+
+    Args:
+        source: Where the labels are, and how to read them.
+        aggregator: Makes the targets; majority vote by default. Rater heads use the votes.
+        soft: Whether targets are the aggregator's probabilities, not its labels.
+        batch_size: Items in a batch, on each device.
+        min_rater_votes: Train only on raters with at least this many training votes.
+        top_raters: Train only on this many raters, those with the most training votes.
+        train_fraction: Train on this share of the training items, drawn by the run's seed.
+        votes_per_item: Train on at most this many votes an item, drawn by the run's seed.
+        num_workers: Loader processes. Texts are tokenised beforehand, so 0 is usually best.
+        fold: `[k, K]` tests on fold k of K, counted from 0, in place of the usual splits.
+        exclude_raters: The ids of raters to leave out of training, or `flagged` for those whom the
+            audit flags on the training votes.
+        teacher: A run or a bundle whose scores are the targets. `distil` sets it.
+        unlabelled: A file of further texts for the teacher to score.
+        unseen: The bundle of a warm start or a teacher never saw these items.
+    """
+
+    source: Source
+    _: KW_ONLY
+    aggregator: Aggregator | None = None
+    soft: bool = False
+    batch_size: int = 32
+    min_rater_votes: int | None = None
+    top_raters: int | None = None
+    train_fraction: float = 1.0
+    votes_per_item: int | None = None
+    num_workers: int = 0
+    fold: list[int] | None = None
+    exclude_raters: list[str | int] | str | None = None
+    teacher: str | None = None
+    unlabelled: str | None = None
+    unseen: bool = False
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1 or self.num_workers < 0:
+            raise UserError("batch_size must be at least 1, and num_workers at least 0.")
+        fold = self.fold
+        if fold is not None and not (len(fold) == 2 and fold[1] > 1 and 0 <= fold[0] < fold[1]):
+            raise UserError(
+                f"`fold` is {fold}. Give [k, K], with K at least 2 and k from 0 to K-1."
+            )
+        if self.unlabelled and not self.teacher:
+            raise UserError(
+                "Unlabelled texts need a trained model to score them first. Use `distil --texts`."
+            )
+
+    def plain(self) -> dict[str, Any]:
+        """Return the settings as a checkpoint stores them, with paths that work from any folder."""
+        settings = vars(self) | {"source": asdict(self.source.with_defaults())}
+        del settings["num_workers"]  # which suits one machine
+        for part in (settings, settings["source"]):
+            for name in _PATHS & part.keys():
+                if part[name] and Path(part[name]).exists():
+                    part[name] = Path(part[name]).resolve()
+        return plain_values(settings)
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingData:
+    """What one run learns from.
+
+    Attributes:
+        questions: All the labels, with their splits.
+        train: The training items that pass the filters, with their targets.
+        crowds: Each question's kind and training raters.
+        record: What a checkpoint keeps of the data: its fingerprint and sizes, how its labels were
+            read, and the `History` of this model and of those that it learns from.
+    """
+
+    questions: Questions
+    train: Split
+    crowds: dict[str, Crowd]
+    record: dict[str, Any]
+
+
+def prepare(
+    settings: DataSettings,
+    labels: Questions,
+    seed: int = 0,
+    earlier: History | None = None,
+    device: str = "cpu",
+) -> TrainingData:
+    """Return what a run with these settings and this seed learns from.
+
+    Args:
+        settings: The `--data.*` settings.
+        labels: The votes, as `load_questions` gives them.
+        seed: Draws the sample of items and votes, if the settings ask for one.
+        earlier: The history of a model that this one goes on from.
+        device: Where a teacher runs.
+    """
+    teacher = Teacher(settings.teacher, settings.unseen, device) if settings.teacher else None
+    if teacher:
+        earlier = teacher.history | (earlier or History())
+    questions = split_labels(labels, settings.source, settings.fold, earlier)
+    context = questions.first.context
+    history = History.of(questions.items, context, settings.source.group) | (earlier or History())
+
+    training = _training_votes(settings, questions, seed, goes_on=earlier is not None)
+    if teacher:
+        train = teacher.teach(training, history, settings.unlabelled)
+        history |= History.of(train.items.drop("item").with_columns(split=pl.lit("train")), context)
+    else:
+        train = Split.of(training, {n: _targets(settings, training, n) for n in training.votes})
+    assert train.questions is not None
+    sizes = {name: getattr(train.questions, name) for name in ("n_items", "n_votes", "n_raters")}
+    logger.info("Training on {:,} items, with {:,} votes by {:,} raters.".format(*sizes.values()))
+    record = {
+        "fingerprint": questions.fingerprint,
+        "simulated": questions.first.report.simulated,
+        "history": {name: torch.tensor(hashes) for name, hashes in history.state().items()},
+        "inherited": earlier is not None,
+        "sides": label_sides(questions),
+        "training": sizes,
+    }
+    crowds = {name: Crowd.of(votes) for name, votes in train.questions.votes.items()}
+    return TrainingData(questions, train, crowds, record)
+
+
+def label_sides(questions: Questions) -> dict[str, dict[str, str]]:
+    """Return, for each yes/no question, the answer that each label was read as."""
+    return {
+        name: {label_key(label): side for label, side in votes.report.mapping.items()}
+        for name, votes in questions.votes.items()
+        if votes.is_binary
+    }
+
+
+def _training_votes(
+    settings: DataSettings, questions: Questions, seed: int, goes_on: bool
+) -> Questions:
+    """Return the training split after its sampling and its rater filters."""
+    training, kept = questions.select_split("train"), {}
+    require_two_classes(training, "training split")
+    for name, votes in training.votes.items():
+        with about(name):
+            kept[name] = subsample(votes, settings.train_fraction, settings.votes_per_item, seed)
+
+    known = {rater for votes in questions.votes.values() for rater in votes.raters}
+    excluded = set(as_list(settings.exclude_raters, known))
+    if FLAGGED in excluded - known:
+        from marginal_abuse.audit import flagged_raters
+
+        flagged = flagged_raters(Questions.of(kept))
+        who = f"{len(flagged):,} of the raters: {listed(flagged, 50)}" if flagged else "no rater"
+        logger.info(f"On the training votes, the audit flags {who}.")
+        excluded = excluded - {FLAGGED} | set(flagged)
+    if unknown := sorted(excluded - known):
+        problem = (
+            f"Cannot exclude {listed(unknown)}: no rater has that id. The ids are "
+            f"{listed(sorted(known))}. The word {FLAGGED} stands for those whom the audit flags."
+        )
+        if not goes_on:  # a rater whom an earlier run excluded may have left since
+            raise UserError(problem)
+        logger.warning(problem)
+    if excluded:
+        logger.info(
+            "The excluded raters are left out of training only. Their votes still count in the "
+            "validation and test labels."
+        )
+
+    for name, votes in kept.items():
+        with about(name):
+            kept[name] = filter_raters(
+                votes, settings.min_rater_votes, settings.top_raters, excluded
+            )
+            if name and not kept[name].n_items:
+                raise UserError("No training item has a vote.")
+    training = Questions.of(kept)
+    require_two_classes(training, "training split (after any sampling and rater filters)")
+    return training
+
+
+def _targets(settings: DataSettings, training: Questions, name: str) -> NDArray[np.float64]:
+    """Return one question's targets. Among several, one with little to learn only warns."""
+    votes = training.votes[name]
+    if name:  # so that the aggregator's messages can be told apart
+        logger.info("Question %r:", name)
+    with about(name):
+        probabilities = cached_probabilities(settings.aggregator or MajorityVote(), votes)
+    labels = hard_labels(probabilities, votes.ordered)
+    unused = np.flatnonzero(np.bincount(votes.label_index, minlength=votes.n_classes) == 0)
+    problem = None
+    if len(unused):
+        problem = (
+            f"No training vote is {listed(votes.classes[k] for k in unused)}, so a model cannot "
+            "learn it. Label more items, or leave it out with `skip` and from `grades`."
+        )
+    elif not settings.soft and labels.min() == labels.max():
+        problem = f"The aggregator gave every training item the label {votes.classes[labels[0]]}."
+    if problem and len(training.votes) == 1:
+        raise UserError(problem)
+    if problem:
+        logger.warning("Question %r: %s", name, problem)
+    targets = probabilities if settings.soft else np.eye(votes.n_classes)[labels]
+    return Task.of(votes).compact(targets)
+
+
+def cached_probabilities(aggregator: Aggregator, annotations: Annotations) -> NDArray[np.float64]:
+    """Return the aggregator's class probabilities, computed once for all ranks and later runs.
+
+    What it said is repeated when the cache answers. The key covers its code, and the files and
+    folders that its settings name, so that an edit to any of them takes effect.
+    """
+
+    def compute() -> Arrays:
+        result = aggregate(aggregator, annotations)
+        alarms = np.array([alarm.message for alarm in result.alarms], dtype=str)
+        remarks = np.array(result.remarks, dtype=str)
+        return {"probabilities": result.probabilities, "alarms": alarms, "remarks": remarks}
+
+    settings = plain_values(aggregator)
+    files = [*_files_named([settings, str(Path(inspect.getfile(Aggregator)).parent)])]
+    with suppress(TypeError, OSError):  # a class defined in a notebook has no file
+        files += _files_named(inspect.getfile(type(aggregator)))
+    key = [annotations.fingerprint, settings, [sha256(path) for path in files]]
+    arrays, reused = cached_arrays("labels", ["probabilities", "alarms", "remarks"], key, compute)
+    if reused:
+        logger.info("Reusing cached labels.")
+        for name, level in (("remarks", logging.INFO), ("alarms", logging.WARNING)):
+            for message in arrays[name]:
+                logger.log(level, "%s", message)
+    return arrays["probabilities"]
+
+
+def _files_named(value: Any) -> Iterator[Path]:
+    """Yield the files that a setting names at any depth, and those in the folders that it names."""
+    if isinstance(value, Mapping | list):
+        for entry in value.values() if isinstance(value, Mapping) else value:
+            yield from _files_named(entry)
+    elif isinstance(value, str) and os.path.exists(value):  # noqa: PTH110 (Path raises on prose)
+        yield from filter(Path.is_file, [Path(value), *sorted(Path(value).glob("*"))])

@@ -1,0 +1,160 @@
+"""Score a split with a checkpoint, and write its predictions and metrics.
+
+A Trainer scores the start of every text, on as many devices as it has. A `Scorer` then reads the
+long texts whole, so that what is written is what a bundle would give.
+"""
+
+import logging
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from marginal_abuse.data.backgrounds import backgrounds_among_items
+from marginal_abuse.data.datasets import is_simulated
+from marginal_abuse.data.splits import unit_names
+from marginal_abuse.errors import UserError, listed
+from marginal_abuse.evaluation.metrics import compute_metrics
+from marginal_abuse.evaluation.predictions import Predictions, prediction_table
+from marginal_abuse.files import replacing_files, write_json
+from marginal_abuse.models.checkpoint import KEY, read_checkpoint, weights_hash
+from marginal_abuse.runs import METRICS, PREDICTIONS, RunFolder
+from marginal_abuse.serving import Scorer
+from marginal_abuse.serving.checkpoints import as_bundle, load_method
+from marginal_abuse.training.checkpoints import on_first_rank
+from marginal_abuse.training.config import RunConfig
+from marginal_abuse.training.datamodule import RaterDataModule
+from marginal_abuse.training.parsing import RunCLI
+from marginal_abuse.training.trainer import evaluation_trainer, plain_messages
+
+logger = logging.getLogger(__name__)
+
+# Overriding one of these would misread the weights, or misname the method.
+_FIXED = ("model.encoder", "model.readout", "model.frozen", "model.aggregator")
+_FIXED += ("data.aggregator", "data.soft")
+
+
+@plain_messages()
+def score_checkpoint(
+    config: RunConfig, command: str, out: str | os.PathLike[str] | None, long_texts: str
+) -> tuple[Path, dict[str, Any]]:
+    """Run `validate`, `test` or `predict`, and return the folder and the metrics that it wrote.
+
+    Every rank calls this.
+    """
+    cli, path = RunCLI(config.items(), command), Path(config["ckpt_path"])
+    checkpoint = read_checkpoint(path)
+    for name, (before, now) in cli.changes_since(checkpoint).items():
+        if name == "model" or ".".join(name.split(".")[:2]) in _FIXED:
+            raise UserError(f"The checkpoint's {name} is {before}, and cannot become {now}.")
+    if bool(context := checkpoint[KEY]["context"]) != bool(config["data.source.context"]):
+        needs = f"the context columns {listed(context)}" if context else "no context"
+        raise UserError(f"The model was trained to read {needs}. Set --context to match.")
+    cli.datamodule.attach(cli.model.restore(checkpoint), training=False)
+    name = "val" if command == "validate" else command
+    run = RunFolder(Path(config["trainer.default_root_dir"] or path.parent))
+    folder = Path(out or run.predictions(name).parent)
+    return folder, score_split(cli, path, name, folder, long_texts)
+
+
+def score_split(
+    cli: RunCLI, checkpoint: Path, name: str, out: Path, long_texts: str
+) -> dict[str, Any]:
+    """Score a split with `cli.model`, which has the checkpoint's weights. Return the metrics."""
+    model, data = cli.model, cli.datamodule
+    trainer = evaluation_trainer(cli.trainer_arguments, out.parent)
+    if data.split(name).items.is_empty():  # bad input should fail before other ranks start
+        raise UserError(f"{data.settings.source.path} has no texts to score.")
+    model.outputs = {}
+    with redirect_stdout(sys.stderr):  # Lightning draws its progress on standard output
+        if name == "predict":
+            trainer.predict(model, datamodule=data, return_predictions=False)
+        else:
+            (trainer.test if name == "test" else trainer.validate)(model, data, verbose=False)
+
+    def write() -> dict[str, Any]:
+        predictions = _predictions(data, name)
+        n_long = predictions.table["truncated"].sum()
+        # A Scorer would compute every score again if they are in the half precision asked for.
+        if n_long and long_texts == "windows" and trainer.precision in ("32-true", "64-true"):
+            logger.info(f"Scoring the {n_long:,} long {name} texts whole, as a bundle does.")
+            bundle = as_bundle(load_method(checkpoint, **model.hparams))
+            scorer = Scorer(bundle, device=str(trainer.strategy.root_device))
+            predictions = scorer.rescore(predictions)
+        with replacing_files(out, outdated=[METRICS]) as scratch:
+            predictions.save(scratch / PREDICTIONS)
+            if name == "predict":
+                return {"n_items": len(predictions)}
+            metrics = {**compute_metrics(predictions), "n_truncated": n_long}
+            for question in predictions.tasks:
+                figures = metrics["questions"][question] if question else metrics
+                figures |= _against_gold(predictions.question(question))
+            simulated = predictions.metadata["simulated"]
+            write_json(scratch / METRICS, {**metrics, "simulated": simulated})
+        return metrics
+
+    return on_first_rank(trainer, write)
+
+
+def _predictions(data: RaterDataModule, name: str) -> Predictions:
+    """Return the model's latest outputs, beside a split's items and votes."""
+    model, split, settings = data.model, data.split(name), data.settings
+    if not model.outputs:
+        raise UserError(f"Nothing was scored: the trainer's limit on {name} batches is 0.")
+    if (n_scored := len(model.outputs["row"])) < len(split.items):
+        logger.warning(
+            f"The limit on batches leaves {n_scored:,} of the {len(split.items):,} items in the "
+            "results."
+        )
+    table = prediction_table(
+        split.items,
+        split.questions,
+        model.spec.tasks,
+        {member.question: member.outputs for member in model.members},
+        truncated=data.truncated[name],
+        unit=split.questions and unit_names(split.items, settings.source),
+    )
+    method = type(model).__name__
+    if "pooling" in model.hparams:
+        method += f", {model.hparams['pooling']} pooling"
+    elif settings.teacher:
+        method += " distilled from another model"
+    else:
+        aggregator = type(settings.aggregator).__name__ if settings.aggregator else "MajorityVote"
+        method += f" on {'soft' if settings.soft else 'hard'} {aggregator} targets"
+    raters = {m.question: m.crowd.raters for m in model.members if "rater_scores" in m.outputs}
+    metadata = {
+        "split": name,
+        "method": method,
+        "encoder": model.hparams["encoder"],
+        "weights": weights_hash(model),
+        "pooling": model.hparams.get("pooling"),
+        "frozen": model.hparams["frozen"],
+        "precision": str(model.trainer.precision),
+        "data_fingerprint": split.questions and data.questions.fingerprint,
+        "simulated": is_simulated(settings.source.path),
+        "raters": raters.get("", raters or None),
+        "questions": {question: task.state() for question, task in model.spec.tasks.items()},
+        "context": list(split.context),
+        "backgrounds": backgrounds_among_items(data.questions) if split.questions else [],
+    }
+    return Predictions(table, metadata)
+
+
+def _against_gold(predictions: Predictions) -> dict[str, Any]:
+    """Return the figures on the experts' items, and how often the raters' vote is right there."""
+    if (
+        "gold" not in predictions.table
+        or (known := predictions.table.drop_nulls("gold")).is_empty()
+    ):
+        return {}
+    task, gold = predictions.tasks[""], pl.col("gold")
+    sure = {f"share_{name}": gold == k for k, name in enumerate(task.classes)}
+    table = known.with_columns(**sure, label=gold, soft_label=gold)
+    figures = compute_metrics(Predictions(table, predictions.metadata))
+    figures.pop("views", None)
+    figures["vote_accuracy"] = (known["label"] == known["gold"]).mean()
+    return {f"gold_{name}": value for name, value in figures.items()}

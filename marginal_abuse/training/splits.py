@@ -1,0 +1,186 @@
+"""Which items train, validate and test a model, given what it or an earlier model has seen.
+
+The rule throughout: an item that trained a model, or chose its checkpoint, never judges that model
+or one that learnt from it.
+"""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from marginal_abuse.data import Annotations, Questions, Source, assign_splits
+from marginal_abuse.data.annotations import SPLITS, Input, text_inputs
+from marginal_abuse.data.history import TRAIN, UNKNOWN, History
+from marginal_abuse.data.splits import keeps_own_splits, split_units, with_unique_ids
+from marginal_abuse.data.suggested_rows import NEW, apply_holdout_rules, was_suggested
+from marginal_abuse.errors import UserError, listed
+from marginal_abuse.tasks import Task
+
+logger = logging.getLogger(__name__)
+
+_CHANGED = "These are not the labels that the model was trained with."
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """The items that a model trains on or scores.
+
+    Attributes:
+        items: One row an item.
+        context: The columns that are read before the text.
+        questions: The votes, unless the items are unlabelled.
+        targets: In training, each question's targets, as `Task.compact` gives them.
+        distilled: Whether the targets are a teacher's. They then cover all the items, of which the
+            unlabelled ones come last. Otherwise they cover those with votes on the question.
+    """
+
+    items: pl.DataFrame
+    context: tuple[str, ...] = ()
+    questions: Questions | None = None
+    targets: dict[str, NDArray[np.float64]] | None = None
+    distilled: bool = False
+
+    @classmethod
+    def of(cls, votes: Questions | Annotations, targets: dict[str, Any] | None = None) -> Self:
+        questions = Questions.of(votes)
+        return cls(questions.items, questions.first.context, questions, targets)
+
+    def inputs(self) -> list[Input]:
+        """Return each item's text, with its context if there is one."""
+        return text_inputs(self.items, self.context)
+
+
+def split_labels(
+    labels: Questions, source: Source, fold: list[int] | None, earlier: History | None
+) -> Questions:
+    """Return the labels with their splits, moved so that nothing `earlier` used is held out.
+
+    If the splits are drawn by chance, every known item goes back to its earlier split, with the new
+    items of its text or group. So does one that is known only by its id or its group. Splits that
+    the user chose change no more than they must.
+    """
+    if "text" not in labels.items.columns:
+        raise UserError(
+            f"{source.path} has no texts. Name their column with --text, or a file with --texts."
+        )
+    questions = assign_splits(labels, source, fold)
+    if earlier is None:
+        return questions
+    items = questions.items
+    now = items["split"].replace_strict(SPLITS, range(len(SPLITS))).to_numpy()
+    was = earlier.split_of(items, questions.first.context)
+    drawn = not (fold or source.time or keeps_own_splits(labels, source))
+    if drawn:
+        # If a new export has only reused an id or a group's name, no harm is done: the item takes
+        # one random split in place of another. A suggested item is surely new, whatever its id.
+        by_group = (was == UNKNOWN) & (bool(source.group) | ~was_suggested(items))
+        was = np.where(by_group, earlier.split_of_group(items, source.group), was)
+        units = split_units(items, source)
+        first = np.full(len(items), UNKNOWN)
+        np.minimum.at(first, units, was)
+        splits = np.where(first[units] == UNKNOWN, now, first[units])
+    else:
+        splits = np.minimum(now, was)
+    moved = splits != now
+    if not moved.any():
+        return questions
+    if drawn:
+        sizes = ", ".join(f"{np.sum(splits == k):,} {name}" for k, name in enumerate(SPLITS))
+        logger.info(f"Items that the earlier model knew keep their split, which gives {sizes}.")
+    else:
+        logger.warning(
+            f"{moved.sum():,} validation or test items trained the earlier model or chose its "
+            "checkpoint, so they cannot judge this one. They go back to their earlier split."
+        )
+    items = with_unique_ids(items).with_columns(split=pl.Series(SPLITS).gather(splits))
+    if (tied := was_suggested(items) & moved).any():  # `suggest` chose their side
+        logger.warning(
+            f"{tied.sum():,} suggested items are left out, because the earlier model met their "
+            "text or their group in another split."
+        )
+    return apply_holdout_rules(questions.select_items(~tied).with_items(items.filter(~tied)))
+
+
+def held_out(
+    name: str, questions: Questions, own_splits: bool, record: dict[str, Any]
+) -> Questions:
+    """Return the `val` or `test` items for the model whose data record this is.
+
+    If the labels have changed since training, and bring no splits of their own, these are all the
+    items but those that training had in its other splits. Drawing the splits again would move
+    training items into the test split, and would use only a part of a file that is meant for
+    evaluation as a whole.
+    """
+    if questions.fingerprint == record["fingerprint"]:
+        return questions.select_split(name)
+    has_gold = questions.gold_items().any()  # which moves items, and perhaps training items
+    if own_splits:
+        questions = questions.select_split(name)
+    was = History.of_record(record).split_of(questions.items, questions.first.context)
+    if own_splits and not has_gold:
+        logger.warning(
+            f"{_CHANGED} It trained on {np.sum(was == TRAIN):,} of the {questions.n_items:,} items "
+            "to evaluate."
+        )
+        return questions
+    keep = was == SPLITS.index(name)
+    if name == "test" or not keep.any():  # new items go to one split, so the two never overlap
+        keep = (keep | (was == UNKNOWN)) & ~was_suggested(
+            questions.items, NEW
+        )  # those are no fair sample
+    logger.warning(
+        f"{_CHANGED} Evaluating {keep.sum():,} items, and leaving out {np.sum(~keep):,} that were "
+        f"not in the {name} split when it was trained."
+    )
+    selected = questions.select_items(keep)
+    return selected.with_items(selected.items.with_columns(split=pl.lit(name)))
+
+
+def require_two_classes(questions: Questions, what: str) -> None:
+    """Refuse a split in which every item has the same label on every question."""
+    if not questions.n_items:
+        raise UserError(f"The {what} has no items.")
+    if any(len(np.unique(votes.majority())) > 1 for votes in questions.votes.values()):
+        return
+    votes = next(votes for votes in questions.votes.values() if votes.n_items)
+    if votes.is_binary:
+        kind = "negative" if votes.majority()[0] else "positive"
+        raise UserError(
+            f"The {what} has no {kind} item among its {votes.n_items:,} items. Both kinds are "
+            "needed."
+        )
+    only = votes.classes[votes.majority()[0]]
+    raise UserError(f"All {votes.n_items:,} items of the {what} have the label {only!r}.")
+
+
+def as_trained(questions: Questions, tasks: dict[str, Task]) -> Questions:
+    """Return the labels with their classes numbered as those of a model's `tasks` are."""
+    if set(questions.votes) != set(tasks):
+        trained, given = (
+            listed(filter(None, names)) or "one question" for names in (tasks, questions.votes)
+        )
+        raise UserError(f"The model answers {trained}, and these labels answer {given}.")
+    renumbered = {}
+    for name, task in tasks.items():
+        votes = questions.votes[name]
+        if not set(votes.classes) <= set(task.classes):
+            raise UserError(
+                f"The model's classes are {listed(task.classes)}, and these labels have "
+                f"{listed(votes.classes)}. Read them with the `positive` or `grades` of training."
+            )
+        places = np.array([task.classes.index(label) for label in votes.classes], dtype=np.int32)
+        items = votes.items
+        if votes.has_gold:
+            items = items.with_columns(pl.col("gold").replace(dict(enumerate(places.tolist()))))
+        renumbered[name] = replace(
+            votes,
+            items=items,
+            classes=task.classes,
+            ordered=task.ordered,
+            label_index=places[votes.label_index],
+        )
+    return Questions.of(renumbered)
