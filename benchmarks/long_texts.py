@@ -23,9 +23,8 @@ from marginal_abuse.evaluation import Target
 from marginal_abuse.evaluation.bounds import bounded_metrics
 from marginal_abuse.evaluation.calibration import Calibrator
 from marginal_abuse.evaluation.thresholds import choose_threshold
-from marginal_abuse.serving import score
+from marginal_abuse.serving import Scorer, score
 from marginal_abuse.shipping import evaluate, export
-from marginal_abuse.shipping.predictions import as_shipped
 
 N_POPULATION, N_SPLIT = 10_000, 1000
 
@@ -43,7 +42,7 @@ def population(random):
 
 
 def scores_of(folder, items):
-    """The checkpoint's scores, those that `evaluate` uses, and those of `score`."""
+    """Return the labels, the scores of each text's start, those of `evaluate` and of `score`."""
     settings = {"model.max_length": 40, "trainer.max_epochs": 3}
     run = training.fit(
         "simulated:n_items=2000,prevalence=0.35",
@@ -58,15 +57,16 @@ def scores_of(folder, items):
         return command(run, settings={"data.source.path": str(path)}).predictions
 
     # One whole pass, to check that the repeats flag the texts that an exported bundle flags.
-    validation = as_shipped(run, scored("val", items[:N_SPLIT]))
-    cut = scored("test", items[N_SPLIT:])
+    validation = scored("val", items[:N_SPLIT])
+    test = scored("test", items[N_SPLIT:])
     evaluation = evaluate(run, target_precision=0.6)
-    live = items.join(cut.table.select("item"), on="item", maintain_order="right")
+    live = items.join(test.table.select("item"), on="item", maintain_order="right")
     found = score(export(run, folder / "bundle"), live["item", "text"])
     calibrator, value = chosen(validation.labels, validation.scores, Target(precision=0.6))
     assert np.isclose(value, evaluation.threshold)
     assert np.array_equal(calibrator(found["score"]) >= value, found["flagged"])
-    return cut.labels, cut.scores, as_shipped(run, cut).scores, found["score"].to_numpy()
+    cut = Scorer.load(run, long_texts="truncate").predict(live)["score"].to_numpy()
+    return test.labels, cut, test.scores, found["score"].to_numpy()
 
 
 def chosen(labels, scores, target):

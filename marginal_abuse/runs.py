@@ -18,13 +18,13 @@ class RunFolder:
 
     @classmethod
     def of(cls, given: str | os.PathLike[str]) -> "RunFolder":
-        """A run, given by its folder or by its best.ckpt."""
+        """Return a run, given by its folder or by its best.ckpt."""
         path = Path(given)
         return cls(path.parent if path.name == BEST and not path.is_dir() else path)
 
     @classmethod
     def new(cls) -> "RunFolder":
-        """A folder under runs/ that no other run has. It is not made yet."""
+        """Return a folder under runs/ that no other run has. It is not made yet."""
         return cls(Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"))
 
     @property
@@ -45,11 +45,6 @@ class RunFolder:
         return self.path / "history.safetensors"
 
     @property
-    def used(self) -> Path:  # SHIM
-        """Hashes of the texts that trained the model or stopped its training."""
-        return self.path / "used.parquet"
-
-    @property
     def logs(self) -> Path:
         return self.path / "logs"
 
@@ -59,15 +54,16 @@ class RunFolder:
         return self.path / "evaluation" / EVALUATION
 
     def predictions(self, split: str) -> Path:
-        """The scores for `val`, `test` or `predict`."""
+        """Return the file of scores for `val`, `test` or `predict`."""
         return self.path / split / PREDICTIONS
-
-    def shipped(self, split: str) -> Path:
-        """A bundle's scores for the items of a split on which it differs from the checkpoint."""
-        return self.path / split / "shipped.parquet"
 
     def metrics(self, split: str) -> Path:
         return self.path / split / METRICS
+
+    def show(self) -> None:
+        """Print the best checkpoint's path, as the commands that train a model do."""
+        if self.best.is_file():
+            print(self.best)
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -1,9 +1,10 @@
-"""The `evaluate` command as a function: is the model fit to ship, and at which threshold?"""
+"""The `evaluate` command: is a model fit to ship, and at which threshold?"""
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,60 +12,86 @@ import polars as pl
 
 from marginal_abuse.data import Annotations, Questions, Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds, with_backgrounds
+from marginal_abuse.data.history import TEST, require_history
 from marginal_abuse.data.tables import input_files
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.evaluation import summary
-from marginal_abuse.evaluation.experts import add_gold
-from marginal_abuse.evaluation.following import run_backgrounds
-from marginal_abuse.evaluation.outside import ScoredLabels
-from marginal_abuse.evaluation.run import digests, load_run
-from marginal_abuse.evaluation.score_files import ScoreTable
-from marginal_abuse.evaluation.target import Target
+from marginal_abuse.evaluation import DecisionResult, EvaluationResult, assess
+from marginal_abuse.evaluation.render import CHANGED, REPORT, print_evaluation, write_page
+from marginal_abuse.evaluation.report import summary_lines
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
-from marginal_abuse.reports.evaluation import CHANGED, REPORT, summary_lines, write_evaluation_page
 from marginal_abuse.runs import EVALUATION, RunFolder
-from marginal_abuse.shipping.predictions import complete_predictions, complete_shipped
-from marginal_abuse.shipping.rivals import load_rivals
+from marginal_abuse.serving import Scorer
+from marginal_abuse.serving.bundle import MANIFEST
+from marginal_abuse.shipping.baselines import load_rivals
+from marginal_abuse.shipping.external_scores import MatchedModel, ScoredLabels
+from marginal_abuse.shipping.run_predictions import (
+    RunPredictions,
+    complete_predictions,
+    run_backgrounds,
+)
+from marginal_abuse.shipping.score_files import ScoreFile
+from marginal_abuse.stats.thresholds import Target
 from marginal_abuse.tables import write_table
-from marginal_abuse.tasks import dotted
+from marginal_abuse.tasks import Task
 
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-SCORES_FOLDER = Path("runs/evaluation")
+_DEFAULT_FOLDER = Path("runs/evaluation")
 
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """What `evaluate` found. `summary` is the content of evaluation.json, which is in `folder`."""
+    """What `evaluate` found, and the folder to which it wrote that."""
 
-    summary: dict[str, Any]
+    result: EvaluationResult
     folder: Path
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The content of evaluation.json."""
+        return self.result.to_json()
 
     @property
     def status(self) -> str:
         """`fit`, `unproven`, `unfit` or `no_target`. Of several decisions, the worst."""
-        return self.summary["verdict"]["status"]
+        return self.result.verdict.status
+
+    @property
+    def decisions(self) -> Sequence[DecisionResult]:
+        """Each yes/no decision's own evaluation, however many questions there are."""
+        return self.result.decisions
 
     @property
     def threshold(self) -> float | None:
         """The least calibrated score to flag, or None if the data supports no threshold."""
-        if "" not in self.thresholds:
-            raise UserError(f"This model has `thresholds` for {listed(self.thresholds)}.")
-        return self.thresholds[""]
+        return only_threshold(self.thresholds)
 
     @property
     def thresholds(self) -> dict[str, float | None]:
         """Each yes/no decision's threshold, by names such as `severity.at_least_high`."""
-        views = summary.view_evaluations(self.summary)
-        return {dotted(*key): view["threshold"]["value"] for key, view in views.items()}
+        return self.result.thresholds
+
+    def show(self) -> None:
+        """Print the verdict and the main tables."""
+        print_evaluation(self.result)
 
     def __repr__(self) -> str:
-        return "\n".join([*summary_lines(self.summary), f"Report: {self.folder / REPORT}"])
+        return "\n".join([*summary_lines(self.result), f"Report: {self.folder / REPORT}"])
+
+
+def only_threshold(thresholds: Mapping[str, float | None]) -> float | None:
+    """Return the threshold of a model that makes one decision, and refuse any other model."""
+    if len(thresholds) > 1:
+        raise UserError(
+            f"This model makes several decisions. Use `thresholds`: {listed(thresholds)}."
+        )
+    return next(iter(thresholds.values()))
 
 
 def evaluate(
-    run: Any,
+    model: Any,
+    labels: Any = None,
     *,
     target_precision: float | None = None,
     target_recall: float | None = None,
@@ -77,62 +104,154 @@ def evaluate(
     against: Any = None,
     gold: Any = None,
     scores: Any = None,
+    unseen: bool = False,
     out: PathLike | None = None,
-    **source_fields: Any,
+    **source: Any,
 ) -> Evaluation:
-    """Choose a threshold on validation, measure it on test, and write the results.
+    """Choose a model's threshold on validation items, and measure it on test items.
 
-    Each grade, class and question gets a threshold of its own, for the same target.
+    With no target, the threshold is the one with the best F1. Each grade, class and question gets
+    a threshold of its own, for the same target.
 
     Args:
-        run: A run folder. With `scores`, the labels instead: a path, a `Source` or a frame.
-        target_precision: The least precision to accept.
-        target_recall: The least recall to accept. With neither target, the best F1 is sought.
-        confidence: The level of every bound and interval.
-        prevalence: The share of positives in deployment.
-        slices: Columns to break the figures down by; by default, those with few values.
-        groups: Columns that name the groups an item is about, for fairness.
-        rater_groups: Raters' backgrounds, such as age, by which to ask whom the model follows.
-        hatecheck: The run's HateCheck predictions, if they are not in RUN/predict.
-        against: A scorer to compare with: a run, a bundle, or a file or frame of `item,score`.
-        gold: Experts' labels, as a file or frame of `item,label`.
-        scores: A file or frame of `item,score`, to evaluate in place of a run.
-        out: The folder to write to; by default RUN/evaluation, or runs/evaluation for `scores`.
-        **source_fields: With `scores`, the fields of `Source` that say how to read the labels.
-            A run takes only `backgrounds`.
+        model: The run folder that `fit` wrote or, with labels, a run or a bundle. With `scores`
+            there is no model, and this is the labels.
+        labels: Labels to use in place of the run's own validation and test items. The threshold
+            is chosen afresh on them, and the model keeps the one that it has.
+        target_precision: The least precision to accept, such as 0.9.
+        target_recall: The least recall to accept, such as 0.8.
+        confidence: How sure every bound and interval must be.
+        prevalence: The share of your live content that is positive, such as 0.02. Precision is
+            also reported at that share, and a target precision must hold at it.
+        slices: Columns to break the figures down by. By default, those with few values.
+        groups: Columns that say whom an item is about, to check for unfair flags.
+        rater_groups: Show whose votes the model follows, by facts about the raters such as age or
+            team. They are columns of the label file or of `backgrounds`.
+        hatecheck: The folder of the run's HateCheck predictions, if it is not RUN/predict.
+        against: A scorer to compare with: another run, a bundle, or a table of `item,score`.
+        gold: Experts' labels, as a table of `item,label`.
+        scores: A table of `item,score`, to evaluate in place of a model.
+        unseen: Your word that a model which does not record its training items, such as a bundle,
+            never saw these items.
+        out: The folder to write to. By default RUN/evaluation or, with labels, runs/evaluation.
+        **source: How to read the labels. A run alone takes only `backgrounds`.
     """
     target = Target(target_precision, target_recall, confidence, prevalence)
-    options: dict[str, Any] = {"target": target, "slices": slices, "groups": groups}
-    if scores is None:
-        file, run = source_fields.pop("backgrounds", None), RunFolder.of(run)
-        _refuse_source_fields(source_fields)
+    options: dict[str, Any] = {"slices": slices, "groups": groups}
+    if scores is None and labels is None:
+        run, backgrounds = _checked_run(model, source), source.get("backgrounds")
         folder = Path(out or run.evaluation.parent)
-        _keep_inputs(folder, Source(), file, gold, against)
-        if (rater_groups or file is not None) and run.path.is_dir():
-            options["backgrounds"] = run_backgrounds(run, rater_groups, file)
-        found = _of_run(run, Path(hatecheck) if hatecheck else None, against, gold, options)
-        name, checkpoint = run.path.resolve().name, run.best if run.best.is_file() else None
-        if (
-            checkpoint
-            and target != Target()
-            and folder.resolve() != run.evaluation.parent.resolve()
-        ):
+        _keep_inputs(folder, Source(), backgrounds, gold, against)
+        if rater_groups or backgrounds is not None:
+            options["backgrounds"] = run_backgrounds(run, rater_groups, backgrounds)
+        complete_predictions(run)
+        stored = RunPredictions.load(run, Path(hatecheck) if hatecheck else None).as_shipped()
+        if gold is not None:
+            stored = stored.with_gold(gold)
+        if against is not None:
+            options["against"] = load_rivals(against, stored.test, unseen)
+        result = stored.assess(target, **options)
+        checkpoint = run.best if run.best.is_file() else None
+        if checkpoint and target != Target() and not _is_shipped_from(folder, run):
             logger.warning(
                 "`export` will not use this threshold. For that, evaluate without --out."
             )
-        return _write(found, folder, name, checkpoint)
+        return _write(result, folder, run.path.resolve().name, checkpoint)
+
     if hatecheck:
-        raise UserError("--hatecheck is for a run's predictions, and cannot go with --scores.")
-    source, folder = Source.of(run, **source_fields), Path(out or SCORES_FOLDER)
-    _keep_inputs(folder, source, scores, gold, against)
-    if isinstance(run, Annotations | Questions):
-        labels = with_backgrounds(Questions.of(run), source)
+        raise UserError("--hatecheck is for a run's own predictions, and cannot go with labels.")
+    if scores is not None and labels is not None:
+        raise UserError("Give a model or --scores, not both. To compare them, use --against.")
+    given, folder = model if labels is None else labels, Path(out or _DEFAULT_FOLDER)
+    reading = Source.of(given, **source)
+    _keep_inputs(folder, reading, scores, gold, against)
+    if scores is None:
+        scorer = _load_model(model, folder)
+        if scorer.context and not reading.context:
+            reading = Source.of(reading, context=scorer.context)
+    if isinstance(given, Annotations | Questions):
+        votes = with_backgrounds(Questions.of(given), reading)
+    elif reading.path:
+        votes = load_questions(reading)
     else:
-        labels = load_questions(source) if source.path else load_questions(run, **source_fields)
-    options["backgrounds"] = chosen_backgrounds(labels, source, rater_groups)
-    table = ScoreTable.read(scores, labels.first.context)
-    found = _of_scores(ScoredLabels.of(table, labels, source, gold), table.name, against, options)
-    return _write(found, folder, table.name, None)
+        votes = load_questions(given, **source | {"context": reading.context})
+    options["backgrounds"] = chosen_backgrounds(votes, reading, rater_groups)
+    tasks = {name: Task.of(question) for name, question in votes.votes.items()}
+    if scores is None:
+        name = RunFolder.of(model).path.resolve().name
+        matched = MatchedModel(name, scorer, tasks, votes.items.columns)
+        scored = _score_unseen(matched, votes, reading, gold, unseen)
+    else:
+        file = ScoreFile(scores, tasks, votes.first.context)
+        name, scored = file.name, ScoredLabels.of(file, votes, reading, gold)
+    if against is not None:
+        options["against"] = load_rivals(against, scored.test, unseen)
+    options |= {"original_scores": scored.original, "scale_name": name, "notes": scored.notes}
+    return _write(assess(scored.validation, scored.test, target, **options), folder, name, None)
+
+
+def _checked_run(given: PathLike, source: dict[str, Any]) -> RunFolder:
+    """Return the run to evaluate on its own items, or say what else the command needs."""
+    run = RunFolder.of(given)
+    if (run.path / MANIFEST).is_file():
+        raise UserError(
+            f"{run} is a bundle, which holds no labels. Give some: `evaluate {run} LABELS`. Or "
+            "evaluate the run that it was exported from."
+        )
+    if fields := source.keys() - {"backgrounds"}:
+        hint = " For fairness by group, the option is --groups." if "group" in fields else ""
+        raise UserError(
+            f"{listed(sorted(fields))} can be set only with labels, as in `evaluate MODEL LABELS` "
+            f"or --scores: a run keeps the labels and the split that it was trained with.{hint}"
+        )
+    if not run.path.is_dir():
+        raise UserError(
+            f"{run} is not a folder. Give the run folder that `fit` wrote, "
+            "or add --scores FILE if these are labels."
+        )
+    return run
+
+
+def _load_model(given: PathLike, out: Path) -> Scorer:
+    """Return the scorer of a run or a bundle, unless writing to `out` would change that."""
+    model = RunFolder.of(given)
+    in_bundle = (model.path / MANIFEST).is_file() and out.resolve().is_relative_to(
+        model.path.resolve()
+    )
+    if in_bundle or _is_shipped_from(out, model):
+        raise UserError(f"Writing to {out} would change {model}. Choose another --out.")
+    return Scorer.load(given, device="auto")
+
+
+def _score_unseen(
+    model: MatchedModel, labels: Questions, source: Source, gold: Any, unseen: bool
+) -> ScoredLabels:
+    """Return the labels with the model's scores, without the items that shaped the model."""
+    if "text" not in labels.items:
+        raise UserError(f"The labels have no texts for {model.name}. Give them with --texts.")
+    history = require_history(model.history, model.name, unseen)
+    used = history.used(labels.items, model.context)
+    if source.group:
+        used |= history.split_of_group(labels.items, source.group) < TEST
+    if used.all():
+        raise UserError(f"{model.name} was trained or validated on all {len(used):,} items.")
+    logger.info(f"Scoring {(~used).sum():,} items with {model.name}.")
+    scored = ScoredLabels.of(model, labels, source, gold, used)
+    scored.notes.append(
+        "The threshold and the calibration were chosen afresh on these labels. They are not those "
+        f"that {model.name} ships with, which are neither tested here nor changed."
+    )
+    if used.any():
+        scored.notes.append(
+            f"{used.sum():,} of the {len(used):,} labelled items were left out, because "
+            f"{model.name} was trained or validated on them."
+        )
+    return scored
+
+
+def _is_shipped_from(folder: Path, run: RunFolder) -> bool:
+    """Return whether `export` takes the run's threshold from this folder."""
+    return folder.resolve() == run.evaluation.parent.resolve()
 
 
 def _keep_inputs(folder: Path, source: Source, *others: Any) -> None:
@@ -140,60 +259,26 @@ def _keep_inputs(folder: Path, source: Source, *others: Any) -> None:
     refuse_overwriting(input_files(source, *others), [folder / n for n in (EVALUATION, CHANGED)])
 
 
-def _refuse_source_fields(fields: dict[str, Any]) -> None:
-    if fields:
-        hint = " For fairness by group, the option is --groups." if "group" in fields else ""
-        raise UserError(
-            f"{listed(fields)} can be set only with --scores: a run keeps the labels and the "
-            f"split that it was trained with.{hint}"
-        )
-
-
-def _of_run(
-    run: RunFolder, hatecheck: Path | None, against: Any, gold: Any, options: dict[str, Any]
-) -> dict[str, Any]:
-    complete_predictions(run)
-    complete_shipped(run)
-    validation, test, cases = load_run(run, hatecheck)
-    if gold is not None:
-        test = add_gold(run, validation, test, gold)
-    rival = None if against is None else load_rivals(against, validation, test)
-    found = summary.evaluate(validation, test, hatecheck=cases, against=rival, **options)
-    return found | {"predictions_sha256": digests(run)}
-
-
-def _of_scores(
-    scored: ScoredLabels, name: str, against: Any, options: dict[str, Any]
-) -> dict[str, Any]:
-    rivals = None if against is None else load_rivals(against, scored.validation, scored.test)
-    found = summary.evaluate(scored.validation, scored.test, against=rivals, **options)
-    for question in scored.original:
-        view = summary.view_evaluations(found)[question, ""]
-        least = view["threshold"]["original"] = scored.original_threshold(question, view)
-        if least is not None:
-            line = f"On the scale of {name}, that means scores of {least!r} or more."
-            view["verdict"]["grounds"].insert(1, line)
-    found["verdict"]["cautions"] += scored.notes
-    return found
-
-
-def _changed(found: dict[str, Any]) -> list[dict[str, Any]]:
-    return [
-        ({"decision": dotted(*key)} if any(key) else {}) | row
-        for key, view in summary.view_evaluations(found).items()
-        if view["against"]
-        for row in view["against"]["changed"]
-    ]
-
-
-def _write(found: dict[str, Any], folder: Path, name: str, checkpoint: Path | None) -> Evaluation:
-    changed = found["against"] and _changed(found)
+def _write(
+    result: EvaluationResult, folder: Path, name: str, checkpoint: Path | None
+) -> Evaluation:
+    evaluation, names = Evaluation(result, folder), [REPORT, EVALUATION]
     with replacing_files(folder, outdated=[CHANGED]) as scratch:
-        write_evaluation_page(found, scratch / REPORT, name, checkpoint)
-        write_json(scratch / EVALUATION, found)
-        if changed is not None:
-            table = pl.DataFrame(changed or {"item": []}, infer_schema_length=None)
-            write_table(table, scratch / CHANGED)
-    names = [REPORT, EVALUATION, *([] if changed is None else [CHANGED])]
+        write_page(result, scratch / REPORT, name, checkpoint)
+        write_json(scratch / EVALUATION, evaluation.summary)
+        if result.against:
+            write_table(_changed_items(result), scratch / CHANGED)
+            names.append(CHANGED)
     logger.info("Wrote %s.", ", ".join(str(folder / each) for each in names))
-    return Evaluation(found, folder)
+    return evaluation
+
+
+def _changed_items(result: EvaluationResult) -> pl.DataFrame:
+    """Return the items that one of two scorers flags and the other does not."""
+    rows = [
+        ({"decision": decision.name} if decision.name else {}) | row
+        for decision in result.decisions
+        if decision.against
+        for row in decision.against["changed"]
+    ]
+    return pl.DataFrame(rows or {"item": []}, infer_schema_length=None)

@@ -10,12 +10,13 @@ from sklearn.metrics import average_precision_score, log_loss
 
 from marginal_abuse import shipping
 from marginal_abuse.data import Source, assign_splits, load
+from marginal_abuse.data.history import History
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation.exposure import save_used
 from marginal_abuse.evaluation.predictions import Predictions
-from marginal_abuse.evaluation.score_files import ScoreTable
 from marginal_abuse.runs import RunFolder
-from marginal_abuse.shipping.rivals import load_rivals
+from marginal_abuse.shipping.baselines import load_rivals
+from marginal_abuse.shipping.score_files import ScoreFile
+from marginal_abuse.tasks import Binary
 from tests.evaluation.synthetic import predictions, write_run
 
 V1 = Path(__file__).parents[1] / "compatibility" / "v1"
@@ -23,8 +24,12 @@ VAL, TEST = predictions(seed=1), predictions(seed=2)
 WORSE = predictions(seed=2, noise=3)  # the same items and votes
 
 
-def load_rival(*arguments):
-    return load_rivals(*arguments)["", ""]
+def load_rival(given):
+    return load_rivals(given, TEST)[""]
+
+
+def save_used(run, items):
+    History.of(items).save(run.history)
 
 
 @pytest.fixture
@@ -80,7 +85,7 @@ def test_a_slice_on_which_the_other_scorer_wins_is_named(tmp_path):
 )
 def test_another_scale_gives_the_same_ranking_and_no_false_cross_entropy(scale, probabilities):
     frame = pl.DataFrame({"ID": TEST.table["item"], "Toxicity": scale(TEST.scores)})
-    rival = load_rival(frame, VAL, TEST)
+    rival = load_rival(frame)
     assert (rival.scores.argsort() == TEST.scores.argsort()).all()
     assert rival.probabilities == probabilities
     assert not probabilities or np.allclose(rival.scores, TEST.scores)
@@ -100,13 +105,13 @@ def test_another_scale_gives_the_same_ranking_and_no_false_cross_entropy(scale, 
 )
 def test_unusable_scores_are_refused_with_the_cause(columns, words):
     with pytest.raises(UserError, match=words):
-        load_rival(pl.DataFrame(columns), VAL, TEST)
+        load_rival(pl.DataFrame(columns))
 
 
 def test_a_language_models_answers_are_matched_by_text_and_flag_their_yeses():
     yes = WORSE.scores > 0.5
     answers = pl.DataFrame({"text": TEST.table["text"], "answer": np.where(yes, "Yes", "no")})
-    rival = load_rival(answers.reverse(), VAL, TEST)
+    rival = load_rival(answers.reverse())
     assert ((rival.flagged == yes).all(), rival.probabilities) == (True, False)
 
 
@@ -115,14 +120,16 @@ def test_ids_that_restart_in_each_split_need_a_split_column():
     scores = pl.DataFrame(
         {"item": [1, 1, 1], "score": ["no", "Yes", "yes"], "split": ["dev", "test", "test"]}
     )
-    np.testing.assert_equal(ScoreTable.read(scores).scores(["score"]).of(items), [0, 1, np.nan])
+    np.testing.assert_equal(
+        ScoreFile(scores, {"": Binary()}).predict(items)["score"].to_numpy(), [0, 1, np.nan]
+    )
     with pytest.raises(UserError, match="`split` column"):
-        ScoreTable.read(scores[0, :2]).scores(["score"]).of(items)
+        ScoreFile(scores[0, :2], {"": Binary()}).predict(items)
 
 
 def test_items_that_the_other_run_used_are_left_out_and_it_keeps_its_threshold(run, tmp_path):
     old = RunFolder(write_run(tmp_path / "old", VAL, WORSE))
-    used = TEST.table[:100].select(pl.col("text").str.to_uppercase(), split=pl.lit("train"))
+    used = TEST.table[:100].select(pl.col("text").str.to_uppercase() + ".", split=pl.lit("train"))
     save_used(old, used)
     theirs = shipping.evaluate(old, target_recall=0.95).summary
     found = shipping.evaluate(run, against=old).summary["against"]
@@ -138,10 +145,11 @@ def test_items_that_the_other_run_used_are_left_out_and_it_keeps_its_threshold(r
 
 def test_a_run_whose_training_items_are_unknown_is_compared_on_its_own_test_items(tmp_path):
     old = write_run(tmp_path, VAL, Predictions(WORSE.table[:200], WORSE.metadata))
-    (old / "best.ckpt").touch()
-    rival = load_rival(old, VAL, TEST)
+    shutil.copy(V1 / "best.ckpt", old)
+    rival = load_rival(old)
     np.testing.assert_equal(rival.scores, np.r_[WORSE.scores[:200], [np.nan] * 400])
     assert "Only items in its own test split" in rival.notes[0]
+    assert not np.isnan(load_rivals(old, TEST, unseen=True)[""].scores).any()
 
 
 def test_a_model_equals_its_own_bundle_and_its_own_checkpoint(cli, tmp_path):
@@ -150,8 +158,9 @@ def test_a_model_equals_its_own_bundle_and_its_own_checkpoint(cli, tmp_path):
     shutil.copy(V1 / "best.ckpt", old.path)
     test = Predictions.load(run / "test/predictions.parquet")
     save_used(old, test.table[:3].select("text", split=pl.lit("train")))
+    assert "--unseen" in cli("evaluate", run, "--against", V1 / "bundle").err
     for other, rows in ((V1 / "bundle", slice(None)), (old, slice(3, None))):
-        found = shipping.evaluate(run, against=other).summary["against"]
+        found = shipping.evaluate(run, against=other, unseen=True).summary["against"]
         assert found["pr_auc"]["difference"] == pytest.approx(0, abs=1e-9)
         assert found["n_items"] == len(test.labels[rows])
         shares, scores = test.soft_labels[rows], test.scores[rows]
@@ -159,7 +168,7 @@ def test_a_model_equals_its_own_bundle_and_its_own_checkpoint(cli, tmp_path):
             [1, 0] * len(scores), scores.repeat(2), sample_weight=np.c_[shares, 1 - shares].ravel()
         )
         assert found["cross_entropy"]["theirs"] == pytest.approx(loss, abs=1e-4)
-    assert sorted(path.name for path in old.path.iterdir()) == ["best.ckpt", "used.parquet"]
+    assert sorted(path.name for path in old.path.iterdir()) == ["best.ckpt", "history.safetensors"]
     assert "neither a run nor a bundle" in cli("evaluate", run, "--against", tmp_path).err
 
 
@@ -178,7 +187,7 @@ def test_last_months_run_is_judged_fairly_after_its_label_file_is_overwritten(tm
     votes.write_csv(labels)
     new = fit(labels, "majority", out=tmp_path / "new", gold=str(gold), **options)
     found = shipping.evaluate(new, against=old).summary
-    tested = set(Predictions.of_run(new, "test").table["item"])
+    tested = set(Predictions.load(new.predictions("test")).table["item"])
     fair = tested & (unused | set(TEST.table["item"][300:]))
     assert found["against"]["n_items"] == len(fair) == len(tested) - found["against"]["n_used"]
     assert len(fair) < len(tested)

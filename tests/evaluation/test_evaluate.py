@@ -9,11 +9,10 @@ import polars as pl
 import pytest
 
 from marginal_abuse import shipping
-from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation.calibration import Calibrator
-from marginal_abuse.evaluation.run import get_evaluation
-from marginal_abuse.evaluation.summary import evaluate
-from marginal_abuse.evaluation.target import Target
+from marginal_abuse.evaluation import Target, evaluate
+from marginal_abuse.runs import RunFolder
+from marginal_abuse.shipping.run_predictions import current_evaluation
+from marginal_abuse.stats.calibration import Calibrator
 from tests.evaluation.synthetic import hatecheck, predictions, scored, write_run
 
 V1 = Path(__file__).parents[1] / "compatibility" / "v1"
@@ -26,6 +25,10 @@ def run(tmp_path):
 
 def stored(run):
     return json.loads((run / "evaluation" / "evaluation.json").read_text(encoding="utf-8"))
+
+
+def get_evaluation(run):
+    return current_evaluation(RunFolder(run)).to_json()
 
 
 def changed(run, **columns):
@@ -42,7 +45,7 @@ def test_no_flags_give_a_threshold_that_reproduces_the_test_figures(cli, run):
     low, high = found["test"]["pr_auc_interval"]
     assert low < found["test"]["pr_auc"] < high
     assert (found["format_version"], found["weights"], found["hatecheck"]) == (2, "abc", None)
-    assert get_evaluation(run, "abc") == found
+    assert get_evaluation(run) == found
 
 
 @pytest.mark.parametrize("goal", [{}, {"precision": 0.5, "prevalence": 0.1}, {"recall": 0.8}])
@@ -173,12 +176,12 @@ def test_a_bad_flag_is_named_and_nothing_is_written(cli, run, flags, words):
 )
 def test_unusable_predictions_name_the_command_to_run(cli, run, val, words):
     write_run(run, val)
-    assert "--ckpt_path" not in cli("evaluate", run).err  # there is no checkpoint to name
+    assert "marginal-abuse" not in cli("evaluate", run).err  # there is no checkpoint to name
     (run / "best.ckpt").touch()
     result = cli("evaluate", run)
     assert result.status == 2
     assert words in result.err
-    assert f"marginal-abuse validate --ckpt_path {run / 'best.ckpt'}" in result.err
+    assert f"marginal-abuse validate {run}" in result.err
 
 
 def test_missing_predictions_are_made_from_the_checkpoint(cli, tmp_path):
@@ -194,6 +197,7 @@ def test_the_function_writes_what_it_returns_and_shows_it_briefly(run):
     found = shipping.evaluate(str(run), target_precision=0.8)
     assert (found.status, found.summary) == ("fit", stored(run))
     assert f"{found.threshold:.4g} or more" in repr(found)
+    assert [decision.threshold.value for decision in found.decisions] == [found.threshold]
     assert len(repr(found)) < 600
     assert len(repr(predictions())) < 100
 
@@ -210,8 +214,7 @@ def test_a_stale_evaluation_is_made_again_for_the_same_target(cli, run):
     assert get_evaluation(run)["verdict"]["status"] == "no_target"
     cli("evaluate", run, "--target_recall", 0.8)
     write_run(run, predictions(seed=3, weights="new"), predictions(seed=4, weights="new"))
-    found = get_evaluation(run, "new")
+    found = get_evaluation(run)
     assert found["target"]["recall"] == 0.8
     assert found["threshold"]["value"] != stored(run)["threshold"]["value"]
-    with pytest.raises(UserError, match="other weights"):
-        get_evaluation(run, "abc")
+    assert found["weights"] == "new"

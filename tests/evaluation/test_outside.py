@@ -11,8 +11,9 @@ from sklearn.metrics import average_precision_score
 from marginal_abuse import shipping
 from marginal_abuse.data import Source, load_questions
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation.outside import ScoredLabels
-from marginal_abuse.evaluation.score_files import ScoreTable
+from marginal_abuse.shipping.external_scores import ScoredLabels
+from marginal_abuse.shipping.score_files import ScoreFile
+from marginal_abuse.tasks import Binary
 from tests.evaluation.synthetic import predictions, write_run
 
 ITEMS = predictions(400, seed=2).table.with_columns(author=pl.int_range(400) // 10)
@@ -25,7 +26,7 @@ GOLD = ITEMS[::4].select("item", label=(pl.col("soft_label") > 0.3).cast(pl.Int8
 
 def divided(votes=VOTES, scores=SCORES, **fields):
     return ScoredLabels.of(
-        ScoreTable.read(scores), load_questions(votes, **fields), Source(**fields)
+        ScoreFile(scores, {"": Binary()}), load_questions(votes, **fields), Source(**fields)
     )
 
 
@@ -71,6 +72,7 @@ def test_groups_stay_on_one_side_and_are_the_units():
         (["train", "train", "train", "test"], {}, (300, 100)),
         (["test"] * 4, {}, (200, 200)),
         (["train"] * 4, {"test_fraction": 0.75}, (100, 300)),
+        (["train"] * 4, {"test_fraction": 0.15}, (340, 60)),
     ],
 )
 def test_the_datas_own_splits_are_kept_where_they_serve(splits, fields, sizes):

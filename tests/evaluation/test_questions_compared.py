@@ -11,13 +11,13 @@ from sklearn.metrics import accuracy_score, average_precision_score
 
 from marginal_abuse import shipping
 from marginal_abuse.data import Questions, Source, assign_splits, load, simulate
+from marginal_abuse.data.history import History
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation import Predictions, compute_metrics
-from marginal_abuse.evaluation.exposure import save_used
 from marginal_abuse.evaluation.summary import view_evaluations
 from marginal_abuse.evaluation.tabulate import prediction_table
 from marginal_abuse.runs import RunFolder
-from marginal_abuse.shipping.rivals import load_rivals
+from marginal_abuse.shipping.baselines import load_rivals
 from marginal_abuse.tasks import Binary
 from tests.evaluation.synthetic import SEVERITY, TOPIC, asked, predictions, write_run
 
@@ -30,7 +30,7 @@ SCORE_COLUMNS = pl.col(r"^item|.*\.(score|predicted|p_.*)$")
 
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
-    monkeypatch.setattr("marginal_abuse.reports.evaluation_plots.embed", lambda plot: "data:,")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 @pytest.fixture
@@ -60,8 +60,8 @@ def test_a_file_as_score_writes_it_is_compared_on_the_questions_that_it_has(cli,
 
 def test_one_score_ranks_every_grade_and_is_no_probability():
     test, scores = TEST.question("severity"), WORSE.table.select("item", toxic="severity.score")
-    rivals = load_rivals(scores, test, test)
-    assert list(rivals) == list(test.views)
+    rivals = load_rivals(scores, test)
+    assert list(rivals) == list(test.decisions)
     assert not any(rival.probabilities for rival in rivals.values())
 
 
@@ -74,12 +74,12 @@ def test_one_score_ranks_every_grade_and_is_no_probability():
 )
 def test_columns_that_fit_no_question_are_refused(columns, words):
     with pytest.raises(UserError, match=words):
-        load_rivals(TEST.table.select("item", **columns), VAL, TEST)
+        load_rivals(TEST.table.select("item", **columns), TEST)
 
 
 def test_another_run_is_matched_by_its_questions_and_keeps_its_thresholds(run, tmp_path):
     old = RunFolder(write_run(tmp_path / "old", VAL, WORSE))
-    save_used(old, TEST.table[:70].select("text", split=pl.lit("train")))
+    History.of(TEST.table[:70].select("text", split=pl.lit("train"))).save(old.history)
     thresholds = view_evaluations(shipping.evaluate(old, target_recall=0.9).summary)
     found = view_evaluations(shipping.evaluate(run, against=old).summary)
     assert [view["against"]["n_used"] for view in found.values()] == [10, 10, 70, 70, 70, 70]
@@ -101,9 +101,9 @@ def test_the_same_words_in_another_context_are_another_item(tmp_path, caplog):
 
     val, test, worse = replies(0, 1), replies(100, 2), replies(100, 2, noise=3)
     old = RunFolder(write_run(tmp_path / "old", val, worse))
-    save_used(old, test.table[:30].with_columns(split=pl.lit("train")), ["post"])
+    History.of(test.table[:30].with_columns(split=pl.lit("train")), ["post"]).save(old.history)
     np.testing.assert_equal(
-        load_rivals(old, val, test)["", ""].scores, np.r_[[np.nan] * 30, worse.scores[30:]]
+        load_rivals(old, test)[""].scores, np.r_[[np.nan] * 30, worse.scores[30:]]
     )
     by_text = worse.table.select("text", "post", "score").reverse()
     found = shipping.evaluate(write_run(tmp_path / "new", val, test), against=by_text).summary
@@ -111,7 +111,7 @@ def test_the_same_words_in_another_context_are_another_item(tmp_path, caplog):
     assert (found["test"]["n_units"], "validation items too" in caplog.text) == (100, False)
     assert found["mistakes"]["false_positives"][0]["context"].startswith("post")
     with pytest.raises(UserError, match="reads the context 'post'"):
-        load_rivals(old, predictions(), predictions())
+        load_rivals(old, predictions())
 
 
 def test_outside_scores_for_grades_and_several_questions(tmp_path):
@@ -145,7 +145,7 @@ def test_experts_judge_the_questions_that_they_answered(cli, tmp_path):
     truth = np.arange(100, 300) % 3
     gold = TEST.table[100:].select("item", topic=pl.Series(TOPIC.classes).gather(truth))
     gold.write_csv(tmp_path / "gold.csv")
-    assert "By the experts" in cli("evaluate", tmp_path, "--gold", tmp_path / "gold.csv").out
+    assert "by the experts" in cli("evaluate", tmp_path, "--gold", tmp_path / "gold.csv").out
     found = json.loads((tmp_path / "evaluation/evaluation.json").read_text())["questions"]
     assert found["hate"]["gold"] is found["severity"]["gold"] is None
     topic, tested = found["topic"], TEST.table[150:]
@@ -192,7 +192,7 @@ def test_a_model_with_questions_and_context_equals_its_bundle_and_its_checkpoint
     run, bare = fit(data, "majority", out=tmp_path / "run", **options), tmp_path / "bare"
     shutil.copytree(run.path, bare)  # which has no predictions yet
     for other in (bare, shipping.export(run, tmp_path / "bundle")):
-        found = view_evaluations(shipping.evaluate(run, against=other).summary)
+        found = view_evaluations(shipping.evaluate(run, against=other, unseen=True).summary)
         for view in found.values():
             assert view["against"]["n_items"] == view["test"]["n_items"]
             assert view["against"]["cross_entropy"]["difference"] == pytest.approx(0, abs=1e-5)

@@ -1,18 +1,17 @@
 """The figures that `evaluate` and the model card report are those of the scorer that ships."""
 
-import json
 import shutil
+from pathlib import Path
 
 import numpy as np
-import polars as pl
 import pytest
 from transformers import pipeline
 
-from marginal_abuse.evaluation import Predictions, Target, evaluate_run
-from marginal_abuse.evaluation.calibration import Calibrator
+from marginal_abuse.evaluation import Predictions
 from marginal_abuse.files import read_json, write_json
 from marginal_abuse.serving import Scorer
 from marginal_abuse.shipping import evaluate, export
+from marginal_abuse.stats.calibration import Calibrator
 
 
 def test_every_backend_is_calibrated_on_its_own_scores(exported):
@@ -38,45 +37,52 @@ def test_the_card_gives_the_default_backends_figures(exported, stored):
     assert "the int8 model's own" in card
 
 
+@pytest.fixture
+def old_run(tmp_path):
+    """A run of version 0.1, which kept its scores for whole texts apart from its predictions."""
+    return shutil.copytree(
+        Path(__file__).parents[1] / "compatibility/v3-runs/warm", tmp_path / "old"
+    )
+
+
 def test_half_precision_predictions_are_made_again(cli, run, exported):
     wanted = evaluate(run).summary["calibrator"]
     for command in ("validate", "test"):
         cli(command, "--ckpt_path", run / "best.ckpt", "--trainer.precision", "bf16-mixed")
     assert evaluate(run).summary["calibrator"] == pytest.approx(wanted, rel=1e-3)
-    assert len(Predictions.load(run / "val/predictions.parquet")) == len(
-        pl.read_parquet(run / "val/shipped.parquet")
-    )
 
 
-def test_without_a_checkpoint_cut_texts_get_a_caution(run):
-    (run / "best.ckpt").unlink()
-    assert evaluate(run).summary["as_shipped"]
-    (run / "test/shipped.parquet").unlink()
-    found = evaluate(run).summary
+def test_an_old_runs_cut_texts_are_scored_whole_or_get_a_caution(old_run):
+    stored = read_json(old_run / "evaluation/evaluation.json")["test"]["pr_auc"]
+    checkpoint = (old_run / "best.ckpt").rename(old_run / "away")
+    found = evaluate(old_run).summary
+    assert (found["as_shipped"], found["test"]["pr_auc"]) == (True, stored)
+    (old_run / "test/shipped.parquet").unlink()
+    found = evaluate(old_run).summary
     assert not found["as_shipped"]
     assert "not scored as a bundle scores them" in found["verdict"]["cautions"][-1]
+    checkpoint.rename(old_run / "best.ckpt")
+    found = evaluate(old_run).summary
+    assert (found["as_shipped"], found["test"]["pr_auc"]) == (True, pytest.approx(stored))
+    assert not (old_run / "test/shipped.parquet").exists()
 
 
-def test_an_evaluation_of_cut_texts_no_longer_certifies(run, tmp_path):
-    for split in ("val", "test"):
-        (run / split / "shipped.parquet").unlink()
-    older = evaluate_run(run, Target(recall=0.5))
-    del older["as_shipped"]
+def test_an_evaluation_of_cut_texts_no_longer_certifies(old_run, tmp_path):
+    older = read_json(path := old_run / "evaluation/evaluation.json") | {"as_shipped": False}
     older["verdict"] |= {"status": "fit", "headline": "Fit to ship."}
-    write_json(run / "evaluation/evaluation.json", older)
-    bundle = export(run, tmp_path / "bundle")
+    write_json(path, older)
+    bundle = export(old_run, tmp_path / "bundle")
     assert (bundle.status, bundle.threshold) == ("unproven", older["threshold"]["value"])
     assert "Run \\`evaluate\\` again" in (bundle.path / "README.md").read_text()
 
 
-def test_a_run_equals_its_own_bundle_on_long_texts(run, tmp_path):
-    bundle = export(run, tmp_path / "bundle").path
-    other = shutil.copytree(run, tmp_path / "other")
+def test_a_run_equals_its_own_bundle_on_long_texts(old_run, tmp_path):
+    bundle = export(old_run, tmp_path / "bundle").path
+    other = shutil.copytree(old_run, tmp_path / "other")
     (other / "test/shipped.parquet").unlink()
     for rival in (bundle, other):
-        against = json.dumps(evaluate(run, against=rival).summary["against"])
-        assert '"changed": []' in against
-    assert not (other / "test/shipped.parquet").exists()
+        found = evaluate(old_run, target_recall=0.5, against=rival, unseen=True)
+        assert found.summary["against"]["changed"] == []
 
 
 def test_transformers_cannot_mistake_a_bundle_for_a_classifier(exported):

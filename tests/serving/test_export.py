@@ -40,8 +40,11 @@ class Stacked(Baseline):
 
 
 def difference(bundle, table, backend="auto"):
-    scores = Scorer.load(bundle, backend=backend, long_texts="truncate")(table["text"])
-    return np.abs(scores - table["score"].to_numpy()).max()
+    long_texts = "truncate" if table["truncated"].any() else "windows"
+    scores = Scorer.load(bundle, backend=backend, long_texts=long_texts).table(table["text"])[
+        "score"
+    ]
+    return (scores - table["score"]).abs().max()
 
 
 def snapshot(folder):
@@ -64,7 +67,7 @@ def test_every_method_exports_straight_after_fit(cli, fit, stored, tmp_path, met
 @pytest.mark.parametrize("backend", ["torch", "onnx"])
 def test_float32_backends_give_the_checkpoints_scores(exported, stored, backend):
     table = stored(exported[0])
-    assert table["truncated"].any()
+    assert table["long_text"].any()
     assert np.ptp(table["score"].to_numpy()) > 0.005
     assert difference(exported[1], table, backend) < 1e-5
 
@@ -72,7 +75,10 @@ def test_float32_backends_give_the_checkpoints_scores(exported, stored, backend)
 def test_int8_is_close_and_ignores_the_rest_of_the_batch(exported, stored):
     table = stored(exported[0])
     assert 1e-6 < difference(exported[1], table) < np.ptp(table["score"].to_numpy()) / 10
-    together, alone = (Scorer.load(exported[1], batch_size=n)(table["text"]) for n in (32, 1))
+    together, alone = (
+        Scorer.load(exported[1], batch_size=n).table(table["text"])["score"].to_numpy()
+        for n in (32, 1)
+    )
     assert np.median(np.abs(together - alone)) < 1e-6
 
 
@@ -102,7 +108,7 @@ def test_flags_are_those_that_evaluate_reported(cli, run, stored, tmp_path):
     assert cli("export", run, "--out", tmp_path / "bundle").status == 0
     reported = json.loads((run / "evaluation" / "evaluation.json").read_text())["threshold"]
     scorer, table = Scorer.load(tmp_path / "bundle"), stored(run)
-    assert table["truncated"].any()
+    assert table["long_text"].any()
     flagged = scorer.table(table["text"])["flagged"]
     assert scorer.threshold == reported["value"]
     assert 0 < flagged.sum() == reported["test"]["n_flagged"] < len(table)
@@ -205,12 +211,16 @@ def test_a_plugin_exports_exactly_or_not_at_all(
 def test_the_bundle_has_figures_and_no_texts_raters_or_paths(exported, stored):
     run, bundle = exported
     card, table = (bundle / "README.md").read_text(), stored(run)
-    pr_auc = average_precision_score(table["label"], Scorer.load(bundle)(table["text"]))
+    pr_auc = average_precision_score(
+        table["label"], Scorer.load(bundle).table(table["text"])["score"]
+    )
     assert all(s in card for s in (f"| {pr_auc:.3f} |", "simulated", "not a moderation decision"))
     private = [*table["text"], str(run.parent), "site-packages"]
     private += [f'"{rater}"' for raters in table["raters"] for rater in raters]
     content = b"".join(snapshot(bundle).values())
     assert not [text for text in private if text.encode() in content]
+    assert Scorer.load(bundle).history is None
+    assert not (bundle / "history.safetensors").exists()
 
 
 def test_only_a_bundle_is_overwritten_and_only_on_request(cli, run, bundle):

@@ -7,7 +7,8 @@ import pytest
 
 from marginal_abuse.evaluation import Target
 from marginal_abuse.serving import Scorer, graphs
-from marginal_abuse.shipping import evaluate, int8
+from marginal_abuse.shipping import evaluate, export
+from marginal_abuse.shipping.run_predictions import RunPredictions
 
 exporting = import_module("marginal_abuse.shipping.export")
 
@@ -27,6 +28,11 @@ def _wide(exported, monkeypatch):
 def test_the_default_backend(cli, run, tmp_path, options, backend):
     result = cli("export", run, "--out", out := tmp_path / "b", "--int8_tolerance=1", *options)
     assert (result.status, Scorer.load(out).backend) == (0, backend)
+
+
+@pytest.mark.usefixtures("_wide")
+def test_python_adds_onnx_as_the_command_does(run, tmp_path):
+    assert Scorer.load(export(run, tmp_path / "b")).backend == "onnx"
 
 
 def test_a_deleted_backend_gives_way_to_the_next(cli, bundle, tmp_path):
@@ -72,5 +78,8 @@ def test_what_int8s_evaluation_lacks_is_said(cli, run, stored, tmp_path, monkeyp
 
     evaluate(run, gold=stored(run).select("item", "label"))
     assert "cannot be tested on the labels of `evaluate --gold`" in warnings("gold")
-    monkeypatch.setattr(int8, "Target", lambda **_: Target(precision=0.999))
+    assess, strict = RunPredictions.assess, Target(precision=0.999)
+    monkeypatch.setattr(
+        RunPredictions, "assess", lambda self, _, **more: assess(self, strict, **more)
+    )
     assert "none of its thresholds meets the target" in warnings("target")

@@ -1,4 +1,4 @@
-"""A copy of a bundle's model that stock transformers loads, with the calibration folded in."""
+"""Write a copy of a bundle's model that stock transformers loads, with its calibration."""
 
 import json
 import logging
@@ -20,11 +20,9 @@ from marginal_abuse.encoding.pretrained import quiet_transformers
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.models import Classifier
 from marginal_abuse.runs import RunFolder
-from marginal_abuse.serving.bundle import Bundle
-from marginal_abuse.serving.heads import Floats, Head
-from marginal_abuse.shipping.equivalence import Reference
-from marginal_abuse.tasks import Classes, dotted
-from marginal_abuse.tasks.links import sigmoid
+from marginal_abuse.serving.bundle import Bundle, Floats, Head
+from marginal_abuse.shipping.bundling import Reference
+from marginal_abuse.tasks import Classes, dotted, sigmoid
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +82,7 @@ def write_standard(reference: Reference, bundle: Bundle, folder: Path) -> dict[s
 
 
 def _outputs(question: str, head: Head, logits: Floats, softmax: bool) -> _Outputs:
+    """Return the rows of the last layer that answer one question."""
     task = head.task
     if softmax:  # the first class has the logit 0
         weight, bias = np.insert(head.weight, 0, 0, axis=0), np.insert(head.bias, 0, 0)
@@ -91,11 +90,11 @@ def _outputs(question: str, head: Head, logits: Floats, softmax: bool) -> _Outpu
     if isinstance(task, Classes):  # a sigmoid can only weigh each class against the first
         names = [dotted(question, f"{name}_over_{task.classes[0]}") for name in task.classes[1:]]
         return _Outputs(names, head.weight, head.bias, sigmoid(logits))
-    # Each logit is that of one view, and its calibrator is a straight line in that logit.
-    lines = [head.calibrators[view.name] for view in task.views]
+    # Each logit is that of one decision, and its calibrator is a straight line in that logit.
+    lines = [head.calibrators[decision.name] for decision in task.decisions]
     slopes, intercepts = np.array([(line.slope, line.intercept) for line in lines]).T
     return _Outputs(
-        [dotted(question, view.name) or _LONE_LABEL for view in task.views],
+        [dotted(question, decision.name) or _LONE_LABEL for decision in task.decisions],
         head.weight * slopes[:, None],
         head.bias * slopes + intercepts,
         np.column_stack([line(sigmoid(z)) for line, z in zip(lines, logits.T, strict=True)]),
@@ -103,7 +102,7 @@ def _outputs(question: str, head: Head, logits: Floats, softmax: bool) -> _Outpu
 
 
 def _classifier(model: Classifier, labels: list[str], softmax: bool) -> Any:
-    """The stock model, with all of the trained weights but those of its last layer."""
+    """Return the stock model, with all of the trained weights but those of its last layer."""
     config = AutoConfig.for_model(**json.loads(model.encoder.config_json))
     config.id2label, config.label2id = dict(enumerate(labels)), {n: i for i, n in enumerate(labels)}
     config.problem_type = "single_label_classification" if softmax else "multi_label_classification"
@@ -115,7 +114,7 @@ def _classifier(model: Classifier, labels: list[str], softmax: bool) -> Any:
 
 
 def _add_former_keys(path: Path) -> None:
-    """Transformers 5 renamed or dropped settings that other servers read."""
+    """Add the settings that other servers read, and that transformers 5 renamed or dropped."""
     config = json.loads(path.read_bytes())
     if config["model_type"] == "modernbert":
         ropes = config["rope_parameters"]
@@ -129,7 +128,7 @@ def _add_former_keys(path: Path) -> None:
 
 
 def _write_tokenizer(bundle: Bundle, folder: Path) -> None:
-    """As in a bundle, a `[SEP]` in a text stays text, and a long context loses its beginning."""
+    """Write a tokenizer that keeps a `[SEP]` in a text as text, and cuts a context's start."""
     stored = bundle.tokenizer
     settings = {
         "model_max_length": bundle.max_length,
@@ -159,7 +158,10 @@ def _write_tokenizer(bundle: Bundle, folder: Path) -> None:
 
 @torch.no_grad()
 def _probabilities(folder: Path, reference: Reference, softmax: bool) -> tuple[Floats, Any]:
-    """The folder's answers, and which to compare: it cuts a long text to make room for context."""
+    """Return the folder's answers, and which of them can be compared with the bundle's.
+
+    Unlike the bundle, transformers cuts a long text to make room for its context.
+    """
     tokenizer = AutoTokenizer.from_pretrained(folder)
     classifier = AutoModelForSequenceClassification.from_pretrained(folder).eval()
     model, texts, contexts = reference.model, reference.texts, reference.contexts
@@ -183,6 +185,7 @@ def _probabilities(folder: Path, reference: Reference, softmax: bool) -> tuple[F
 
 
 def _instructions(bundle: Bundle, labels: list[str], softmax: bool) -> str:
+    """Return the folder's README."""
     given = '{"text": "its context", "text_pair": "a text"}' if bundle.context else '"a text"'
     thresholds = {name or _LONE_LABEL: value for name, value in bundle.thresholds.items()}
     least = {label: thresholds[label] for label in labels if label in thresholds and not softmax}
