@@ -99,7 +99,7 @@ class Collector:
         self._parts.append({**outputs, **labels, "row": rows, "vote_row": vote_rows})
 
     def gather(self) -> Outputs:
-        """Return all that was added since the last call, without fillers. Every rank must call this."""
+        """Return all that was added since the last call, less fillers. Every rank must call it."""
         parts, self._parts = self._parts, []
         if distributed.is_available() and distributed.is_initialized():
             ranks: list[list[Outputs]] = [[] for _ in range(distributed.get_world_size())]

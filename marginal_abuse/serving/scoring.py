@@ -1,4 +1,4 @@
-"""Score every row of a file or a frame with a bundle."""
+"""`score`: stream every row of a file or a frame through a `Scorer`."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from marginal_abuse.data.loading import stream_texts
-from marginal_abuse.data.source import Source, label_values
+from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.data.tables import input_files
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting
@@ -24,24 +24,29 @@ _ROWS_AT_ONCE = 4096
 
 
 def score(
-    bundle: str | Path | Scorer,
-    data: Any,
+    bundle: str | os.PathLike[str] | Scorer,
+    data: Any = "-",
     *,
     out: str | Path | None = None,
-    item: str | list[str] | None = None,
+    item: Any = None,
     text: str | None = None,
-    context: str | list[str] | None = None,
+    context: Any = None,
     format: str | None = None,
     encoding: str | None = None,
     **scoring: Any,
 ) -> pl.DataFrame | None:
-    """Score each row, in order.
+    """Score each row of a file, in order.
+
+    The columns are item, score (the model's own), flagged, truncated, probability (the score,
+    calibrated) and n_windows. Classes and grades add predicted and p_CLASS, and each of several
+    questions has its own columns.
 
     Args:
-        bundle: The folder that `export` wrote, or a `Scorer` that is loaded already.
-        data: A path, `-` for standard input, a pandas or polars frame, or a list of dicts.
-        out: A .csv, .tsv, .jsonl or .parquet file, or `-` for CSV on standard output. Rows are
-            written as they are scored, so that a file of any size takes the same memory.
+        bundle: The folder that `export` or `fit` wrote. In Python, a loaded `Scorer` too.
+        data: CSV, TSV, JSON, Parquet or a workbook; - is standard input. In Python, a frame or a
+            list of dicts too.
+        out: A .csv, .tsv, .jsonl or .parquet file, or - for CSV on standard output, which is the
+            command's default. Rows are written as they are scored.
         item: The id column, or a list of columns. Without one, rows are numbered from 1.
         text: The text column, if its name is not a usual one.
         context: The context columns, in order, if they are not named as they were in training.
@@ -55,20 +60,22 @@ def score(
     target = None if out in (None, "-") else Path(str(out))
     refuse_overwriting(input_files(Source.of(data)), [target])
     scorer = ready_scorer(bundle, scoring)
-    columns = label_values(context) or scorer.context
+    # With one column to name, a comma is part of the name.
+    whole = [context] if isinstance(context, str) and len(scorer.context) == 1 else []
+    columns = as_list(context, known=whole) or scorer.context
     if len(columns) != len(scorer.context):
         raise UserError(
             f"`context` names {listed(columns)}, but the model reads "
             f"{listed(scorer.context) or 'no context'}. Name one column for each that it reads."
         )
-    if columns:
+    if columns and not context:
         logger.info(
             f"The model reads a context before each text, so the input needs {listed(columns, 30)}."
-            + " --context names other columns." * (not context)
+            " --context names other columns."
         )
-    reading: dict[str, Any] = {"item": item, "text": text, "format": format, "encoding": encoding}
-    reading["context"] = columns
-    tables = _scored(scorer, stream_texts(data, **{k: v for k, v in reading.items() if v}))
+    given = {"item": item, "text": text, "context": columns, "format": format, "encoding": encoding}
+    fields: dict[str, Any] = {name: value for name, value in given.items() if value}
+    tables = _scored(scorer, stream_texts(data, **fields))
     if out is None:
         return pl.concat(tables)
     write_tables(tables, target)
@@ -76,7 +83,7 @@ def score(
 
 
 def ready_scorer(bundle: str | os.PathLike[str] | Scorer, scoring: dict[str, Any]) -> Scorer:
-    """Load the bundle unless that is done, and warn if it cannot flag texts."""
+    """Return the scorer, loaded unless that is done. Warn if it cannot flag texts."""
     if isinstance(bundle, Scorer) and scoring:
         raise UserError(f"The scorer is loaded already. Give {', '.join(scoring)} to Scorer.load.")
     scorer = bundle if isinstance(bundle, Scorer) else Scorer.load(bundle, **scoring)
@@ -86,6 +93,7 @@ def ready_scorer(bundle: str | os.PathLike[str] | Scorer, scoring: dict[str, Any
 
 
 def _scored(scorer: Scorer, batches: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """Yield each batch's rows of scores, and log the totals at the end."""
     totals: Counter[str] = Counter()
     for batch in batches:
         for rows in batch.iter_slices(_ROWS_AT_ONCE) if len(batch) else [batch]:
@@ -100,7 +108,7 @@ def _scored(scorer: Scorer, batches: Iterable[pl.DataFrame]) -> Iterator[pl.Data
         for name, threshold in scorer.thresholds.items()
         if threshold is not None
     ]
-    flagged = f" Flagged: {', '.join(counts)}." * bool(counts)
+    flagged = f" Flagged: {', '.join(counts)}." if counts else ""
     logger.info(f"Texts scored with {scorer.backend}: {totals['texts']:,}.{flagged}")
     if totals["windowed"]:
         logger.info(f"Past the length limit, and scored in windows: {totals['windowed']:,}.")

@@ -1,4 +1,4 @@
-"""Run a bundle behind HTTP."""
+"""`serve`: put a run or a bundle behind HTTP. The routes are in `web`."""
 
 import ipaddress
 import logging
@@ -8,13 +8,12 @@ import socket
 import threading
 from contextlib import closing
 from importlib.util import find_spec
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.serving.scorer import Scorer
 from marginal_abuse.serving.scoring import ready_scorer
-from marginal_abuse.serving.web.limits import Limits
-from marginal_abuse.serving.web.names import ATTRIBUTES, CATEGORIES, Names
+from marginal_abuse.serving.web.settings import ATTRIBUTES, CATEGORIES, Limits, Names
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ class Server:
     def __init__(self, app: Any, listener: socket.socket, timeout: float) -> None:
         import uvicorn
 
-        from marginal_abuse.serving.web.stopping import GentleServer
+        from marginal_abuse.serving.web.app import GentleServer
 
         host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
@@ -106,26 +105,35 @@ def serve(
     port: int = 8000,
     categories: Names = None,
     attributes: Names = None,
-    api_key: str | None = None,
+    api_key: Annotated[str | None, "python only"] = None,
     limits: Limits = Limits(),  # noqa: B008 (frozen)
     **scoring: Any,
 ) -> Server:
-    """Start a server in the background. Use it in a `with` block, or call its `wait`.
+    """Score texts over HTTP until SIGTERM or Ctrl-C.
+
+    POST /score gives the columns of `score`, /v1/moderations answers as OpenAI's API does, and
+    /v1alpha1/comments:analyze as Perspective's. /docs describes them. If MARGINAL_ABUSE_API_KEY is
+    set, clients must send it.
 
     Args:
-        bundle: The folder that `export` wrote, or a `Scorer` that is loaded already.
-        host: The address to listen on. By default only this machine can connect.
-        port: With 0, any free port, which the result's `url` shows.
-        categories: What `/v1/moderations` answers, as `{category: decision}`. For a model with
-            one question, a list of categories will do.
-        attributes: The same for Perspective's attributes.
-        api_key: What clients must send. The default is `MARGINAL_ABUSE_API_KEY`, if that is set.
+        bundle: The folder that `export` or `fit` wrote. In Python, a loaded `Scorer` too.
+        host: The address. By default only this machine can connect; 0.0.0.0 lets others.
+        port: With 0, any free port.
+        categories: OpenAI's categories to answer, and the question behind each: '{hate: slur}'.
+            With one question, give a list: '[hate]'. By default, one question answers as
+            harassment, and several answer under their own names.
+        attributes: The same for Perspective's attributes. By default, one question answers as
+            TOXICITY.
+        api_key: What clients must send, in place of MARGINAL_ABUSE_API_KEY.
         limits: The most that the server accepts.
         **scoring: Arguments of `Scorer.load`, such as `threshold` or `backend`.
+
+    Returns:
+        The server, running in the background. Use it in a `with` block, or call its `wait`.
     """
     if not all(map(find_spec, _PACKAGES)):
         raise UserError("Serving needs more packages: pip install 'marginal-abuse[serve]'")
-    from marginal_abuse.serving.web import moderations, perspective
+    from marginal_abuse.serving.web.apis import ANALYZE, MODERATIONS, why_no_moderations
     from marginal_abuse.serving.web.app import create_app
     from marginal_abuse.serving.web.service import Service
 
@@ -136,11 +144,11 @@ def serve(
     app = create_app(service, moderated, analysed, key)  # last: from here on, it must be closed
 
     logger.info(f"Scoring with the {scorer.backend} backend.")
-    if obstacle := moderations.obstacle(moderated, scorer.thresholds):
-        logger.warning("%s will refuse requests. %s", moderations.PATH, obstacle)
+    if obstacle := why_no_moderations(moderated, scorer.thresholds):
+        logger.warning("%s will refuse requests. %s", MODERATIONS, obstacle)
     else:
-        logger.info("%s answers %s.", moderations.PATH, CATEGORIES.describe(moderated))
-    logger.info("%s answers %s.", perspective.PATH, ATTRIBUTES.describe(analysed))
+        logger.info("%s answers %s.", MODERATIONS, CATEGORIES.describe(moderated))
+    logger.info("%s answers %s.", ANALYZE, ATTRIBUTES.describe(analysed))
     for naming, given in ((CATEGORIES, categories), (ATTRIBUTES, attributes)):
         if given is None and (note := naming.left_out(scorer.tasks)):
             logger.warning("%s", note)
@@ -156,6 +164,7 @@ def serve(
 
 
 def _key(given: str | None) -> str | None:
+    """Return the key that clients must send, if there is one."""
     key = os.environ.get(KEY_VARIABLE) if given is None else given
     if key is None:
         return None

@@ -1,4 +1,4 @@
-"""The HTTP server's parts. All but `limits` and `names` need the `serve` extra.
+"""The HTTP server's parts. All but `settings` need the `serve` extra.
 
-A request passes through `guard`, then its API's route, then `service`, and waits in `batcher`.
+A request passes the guard in `app`, then its route in `apis`, and waits in `service` for the model.
 """

@@ -1,23 +1,36 @@
-"""Put the routes together, and turn every error into the shape of the API that was called."""
+"""The web application around the routes: its guard, its errors, and how it stops."""
 
+import asyncio
+import hmac
 import json
+import socket
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 
-from fastapi import Depends, FastAPI, Request, Response
+import uvicorn
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from marginal_abuse import __version__
-from marginal_abuse.serving.web import moderations, perspective, scores
-from marginal_abuse.serving.web.guard import Guard
-from marginal_abuse.serving.web.limits import Refusal
-from marginal_abuse.serving.web.service import Service, reply
+from marginal_abuse.serving.web import apis
+from marginal_abuse.serving.web.service import CLIENT_GONE, Refusal, Service, busy, failure
 
-_SCORING = (scores.PATH, moderations.PATH, perspective.PATH)
+_SCORING = (apis.SCORE, apis.MODERATIONS, apis.ANALYZE)
 _METRICS = "/metrics"
+_PRIVATE = (*_SCORING, _METRICS)  # these need the key, and are counted by name
+_BODIES_HELD = 32  # all open requests together may hold as many bytes as this many of the largest
+_LINGER_SECONDS = 2
+_HANDOVER_SECONDS = 0.01  # asyncio drops a connection that it is still setting up when it closes
+_NOTICE_SECONDS = 1  # open connections may send one more request for this long
 _RETRY = {"retry-after": "1"}
 _HEADERS = {401: {"www-authenticate": 'Bearer realm="marginal-abuse"'}, 429: _RETRY, 503: _RETRY}
 
@@ -25,6 +38,7 @@ _HEADERS = {401: {"www-authenticate": 'Bearer realm="marginal-abuse"'}, 429: _RE
 def create_app(
     service: Service, categories: Mapping[str, str], attributes: Mapping[str, str], key: str | None
 ) -> FastAPI:
+    """Return the application. With a `key`, the routes that score or count need it."""
     app = FastAPIOffline(  # its API page loads no script from another host
         title="marginal-abuse",
         version=__version__,
@@ -35,9 +49,11 @@ def create_app(
     app.state.service = service
     # `Guard` checks the key. This only gives the API page a box to type it in.
     keyed = [Depends(HTTPBearer(auto_error=False))] if key else []
-    app.include_router(scores.routes(service), dependencies=keyed)
-    app.include_router(moderations.routes(service, categories), dependencies=keyed)
-    app.include_router(perspective.routes(service, attributes), dependencies=keyed)
+    router = APIRouter(dependencies=keyed)
+    apis.add_score(router, service)
+    apis.add_moderations(router, service, categories)
+    apis.add_analyze(router, service, attributes)
+    app.include_router(router)
 
     @app.get("/healthz", summary="Whether the server is up")
     @app.head("/healthz", include_in_schema=False)
@@ -48,15 +64,12 @@ def create_app(
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    private = (*_SCORING, _METRICS)
-    app.add_middleware(Guard, service=service, key=key, private=private, refuse=_refuse)
+    app.add_middleware(Guard, service=service, key=key)
     return app
 
 
 def _refuse(path: str, refusal: Refusal) -> Response:
-    shapes = {"v1": moderations.error, "v1alpha1": perspective.error}
-    shape = shapes.get(path.removeprefix("/").partition("/")[0], scores.error)
-    response = reply(shape(refusal), refusal.status)
+    response = apis.reply(apis.error_body(path, refusal), refusal.status)
     response.headers.update(_HEADERS.get(refusal.status, {}))
     return response
 
@@ -68,7 +81,7 @@ async def _handle(request: Request, error: Exception) -> Response:
 
 
 def _as_refusal(error: Exception) -> Refusal:
-    """FastAPI's own replies would quote the input."""
+    """Return an error in our own words, since FastAPI's replies would quote the input."""
     if isinstance(error, Refusal):
         return error
     if isinstance(cause := error.__cause__, json.JSONDecodeError):
@@ -87,3 +100,148 @@ def _as_refusal(error: Exception) -> Refusal:
     if not names:
         return Refusal(400, "The body must be a JSON object. /docs shows examples.")
     return Refusal(400, f"`{'.'.join(names)}`: {first['msg']}. /docs shows examples.")
+
+
+@dataclass
+class Guard:
+    """ASGI middleware that checks a request's key, and its body's size and time to arrive.
+
+    It also counts requests, and keeps errors' messages out of the log.
+
+    Attributes:
+        app: What it guards.
+        service: Has the limits and the metrics.
+        key: The API key, if requests need one.
+    """
+
+    app: ASGIApp
+    service: Service
+    key: str | None
+    _held: int = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        clock, connection = asyncio.get_running_loop().time, HTTPConnection(scope)
+        began, path, body = clock(), scope["path"], bytearray()
+        connection.state.deadline = began + self.service.limits.timeout
+        route, metrics = path if path in _PRIVATE else "other", self.service.metrics
+        started = False
+
+        async def counting(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started = True
+                metrics.requests.labels(route, message["status"]).inc()
+                metrics.seconds.labels(route).observe(clock() - began)
+            await send(message)
+
+        try:
+            self._check(connection)
+            if path in _PRIVATE:  # or clients without the key could use up the room for bodies
+                await self._read(receive, body, connection.state.deadline)
+                # So that `curl -d` works, which calls its body a form.
+                MutableHeaders(scope=scope)["content-type"] = "application/json"
+            await self.app(scope, _replay(body, receive), counting)
+            return
+        except Exception as error:
+            refusal = error if isinstance(error, Refusal) else failure(error)
+        finally:
+            self._held -= len(body)
+            body.clear()
+        if not started:
+            await _send_early(_refuse(path, refusal), receive, counting)
+
+    def _check(self, connection: HTTPConnection) -> None:
+        headers = connection.headers
+        if self.key and connection.scope["path"] in _PRIVATE:
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            offered = [
+                token.strip() if scheme.lower() == "bearer" else "",
+                headers.get("x-goog-api-key", ""),
+                connection.query_params.get("key", ""),
+            ]
+            if not any(hmac.compare_digest(own.encode(), self.key.encode()) for own in offered):
+                message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
+                raise Refusal(401, message, "invalid_api_key")
+        if headers.get("content-encoding", "identity").lower() != "identity":
+            raise Refusal(415, "The body must not be compressed.")
+        self._check_size(int(headers.get("content-length", 0)))
+
+    def _check_size(self, size: int) -> None:
+        if size > (most := self.service.limits.max_body_bytes):
+            raise Refusal(
+                413,
+                f"The body is larger than the limit of {most:,} bytes (the server's "
+                "--max_body_bytes). Send fewer texts at a time.",
+                "body_too_large",
+            )
+
+    async def _read(self, receive: Receive, body: bytearray, deadline: float) -> None:
+        """Read into `body`. A chunked one states no length, so bytes are counted as they come."""
+        limits, more = self.service.limits, True
+        try:
+            async with asyncio.timeout_at(deadline):
+                while more:
+                    message = await receive()
+                    if message["type"] == "http.disconnect":
+                        raise Refusal(CLIENT_GONE, "The client has gone.")
+                    chunk, more = message.get("body", b""), message.get("more_body", False)
+                    self._check_size(len(body) + len(chunk))
+                    if self._held + len(chunk) > _BODIES_HELD * limits.max_body_bytes:
+                        raise busy()
+                    body += chunk
+                    self._held += len(chunk)
+        except TimeoutError:
+            raise Refusal(
+                408, f"The body did not arrive within {limits.timeout:g} seconds."
+            ) from None
+
+
+def _replay(body: bytearray, receive: Receive) -> Receive:
+    """Return what gives the body again, and then whatever else the connection has to say."""
+    pending = [{"type": "http.request", "body": bytes(body)}]
+
+    async def again() -> Message:
+        return pending.pop() if pending else await receive()
+
+    return again
+
+
+async def _send_early(response: Response, receive: Receive, send: Send) -> None:
+    """Reply at once, and then discard for a moment what the client is still sending.
+
+    Most clients read nothing until they have sent all, and would only see a broken connection.
+    """
+    headers = [*response.raw_headers, (b"connection", b"close")]
+    await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+    await send({"type": "http.response.body", "body": response.body, "more_body": True})
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LINGER_SECONDS):
+            while (await receive()).get("more_body"):
+                pass
+    await send({"type": "http.response.body"})
+
+
+class GentleServer(uvicorn.Server):
+    """Stops without cutting off a client that has already connected.
+
+    uvicorn alone would reset the connections whose first request it has not yet read.
+    """
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        (listener,) = sockets or []
+        loop, waiting = asyncio.get_running_loop(), []
+        with suppress(NotImplementedError):  # on Windows
+            loop.remove_reader(listener)
+        await asyncio.sleep(_HANDOVER_SECONDS)
+        with suppress(OSError):  # no more are waiting
+            for _ in range(self.config.backlog):
+                waiting.append(listener.accept()[0])
+        for server in self.servers:
+            server.close()
+        for connection in waiting:
+            await loop.connect_accepted_socket(self._protocol, connection)
+        self.config.timeout_lame_duck = _NOTICE_SECONDS if self.server_state.connections else 0
+        await super().shutdown(sockets)
+
+    def _protocol(self) -> asyncio.Protocol:
+        return H11Protocol(self.config, self.server_state, self.lifespan.state)

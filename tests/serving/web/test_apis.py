@@ -11,7 +11,7 @@ from googleapiclient.errors import HttpError
 
 from marginal_abuse.errors import UserError
 from marginal_abuse.serving import Scorer, score
-from marginal_abuse.serving.web.names import ATTRIBUTES, CATEGORIES
+from marginal_abuse.serving.web.settings import ATTRIBUTES, CATEGORIES
 from marginal_abuse.tasks import Binary, Classes, Grades
 
 TEXTS = ["you are a fool", "have a good day 🙂", "so rude " * 60, "the the the"]
@@ -250,3 +250,11 @@ def test_the_example_in_the_docs(released, tmp_path, monkeypatch, capsys):
     exec(page.split("```python")[1].split("```")[0], {})
     row = Scorer.load("bundle").table(["You are a fool."]).row(0, named=True)
     assert capsys.readouterr().out == f"{row['flagged']} {row['probability']}\n"
+
+
+def test_a_run_is_served_as_its_bundle(start, released, several):
+    served, body = start(scorer=released("v2").parent), {"texts": ["so rude"], "contexts": ["hi"]}
+    found, expected = (
+        s.http.post("/score", json=body).json()["results"] for s in (served, several)
+    )
+    assert found[0] == pytest.approx(expected[0], abs=1e-4)

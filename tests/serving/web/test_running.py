@@ -168,7 +168,7 @@ def test_a_large_request_keeps_its_order_and_lets_a_small_one_pass(held, pool):
     assert small.result().status_code == 200
     found = [result["score"] for result in large.result().json()["results"]]
     assert ("small" in held.batches[1], len(held.batches)) == (True, 4)
-    assert found == pytest.approx(served.scorer.table(texts)["score"].to_list(), abs=1e-6)
+    assert found == pytest.approx(served.scorer.table(texts, None)["score"].to_list(), abs=1e-6)
 
 
 def test_a_full_queue_refuses_and_a_vanished_client_leaves_it(held, pool):
@@ -217,7 +217,7 @@ def test_metrics_give_the_share_flagged_and_the_distribution(start, released):
 
 def test_the_command_answers_what_it_accepted_before_sigterm(released):
     command = [sys.executable, "-m", "marginal_abuse", "serve", released("v1"), "--port=0"]
-    command += ["--attributes=[INSULT]", "--max_texts=300"]
+    command += ["--attributes=INSULT,THREAT", "--max_texts=300"]
     with ExitStack() as stack:
         process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
         stack.callback(process.kill)
@@ -238,12 +238,12 @@ def test_the_command_answers_what_it_accepted_before_sigterm(released):
         assert [*map(status_of, [unfinished, *queued])] == [200] * 3
         assert process.wait(30) == 0
         log += process.stderr.read()
-    assert "answers INSULT" in log
+    assert "answers INSULT, THREAT" in log
     assert not re.search("secret|Traceback|warning", log)
 
 
 def test_a_client_that_connected_before_the_stop_may_still_send(start, pool, monkeypatch):
-    monkeypatch.setattr("marginal_abuse.serving.web.stopping._NOTICE_SECONDS", 60)
+    monkeypatch.setattr("marginal_abuse.serving.web.app._NOTICE_SECONDS", 60)
     server = start().server
     address = "127.0.0.1", httpx.URL(server.url).port
     with socket.create_connection(address, timeout=30) as early:
@@ -278,8 +278,10 @@ def test_bad_settings_are_named(cli, binary, released, monkeypatch):
         (["--port=70000"], "port from 0 to 65535"),
         (["--port=0", "--max_queue=0"], "max_queue must be a number above 0"),
         (["--port=0", "--categories={hate: slur}"], "does not have"),
-        (["--threshold={hate:0.5}"], "--threshold cannot be '{hate:0.5}'. Put a space after"),
-        (["--categories=hate"], "give a list: '[hate]'"),
+        (
+            ["--port=0", "--threshold={hate:0.5}"],
+            "--threshold cannot be '{hate:0.5}'. Put a space after",
+        ),
     ]:
         result = cli("serve", released("v1"), *options)
         assert (result.status, message in result.err) == (2, True), result.err

@@ -1,9 +1,11 @@
-"""Which of a bundle's decisions answers as which OpenAI category and Perspective attribute."""
+"""A server's settings: what it accepts, and the names that its decisions answer under."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
+from marginal_abuse.data.source import as_list
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.tasks import Grades, Task, dotted
 
@@ -13,6 +15,30 @@ _CATEGORIES = (
     *("illicit", "illicit/violent", "self-harm", "self-harm/instructions", "self-harm/intent"),
     *("sexual", "sexual/minors", "violence", "violence/graphic"),
 )
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that a server accepts. Together they bound its memory and its time to stop.
+
+    Attributes:
+        max_body_bytes: The largest request body, in bytes.
+        max_texts: The most texts in one request.
+        max_characters: The most characters in one text, or in one cell of its context.
+        max_queue: The most texts that may wait for the model. Further requests get 429.
+        timeout: The most seconds that a request may take to arrive and to be scored.
+    """
+
+    max_body_bytes: int = 2**20
+    max_texts: int = 256
+    max_characters: int = 20_480
+    max_queue: int = 1024
+    timeout: float = 30.0
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if not 0 < value < math.inf:
+                raise UserError(f"{name} must be a number above 0, not {value}.")
 
 
 def _as_attribute(question: str) -> str:
@@ -26,7 +52,7 @@ def _as_category(question: str) -> str:
 
 @dataclass(frozen=True)
 class Naming:
-    """How one API names what it scores.
+    """How one API names what it scores: OpenAI's categories, or Perspective's attributes.
 
     Attributes:
         setting: The setting that chooses the names.
@@ -39,10 +65,10 @@ class Naming:
     spell: Callable[[str], str]
 
     def decisions(self, tasks: Mapping[str, Task], given: Names) -> dict[str, str]:
-        """For each name that the API will offer, the decision whose probability it gets."""
+        """Return, for each name that the API will offer, the decision that answers it."""
         # A graded question stands for "above the lowest grade". Nothing says which class is bad.
         questions = {
-            name: dotted(name, task.views[0].name)
+            name: dotted(name, task.decisions[0].name)
             for name, task in tasks.items()
             if isinstance(task, Grades)
         }
@@ -51,10 +77,10 @@ class Naming:
                 self.lone if len(tasks) == 1 else self.spell(name): decision
                 for name, decision in questions.items()
             }
-        every = [dotted(name, view.name) for name, task in tasks.items() for view in task.views]
+        every = [dotted(name, each.name) for name, task in tasks.items() for each in task.decisions]
         known = questions | {decision: decision for decision in every}
         if not isinstance(given, Mapping):
-            names = [given] if isinstance(given, str) else given
+            names = as_list(given)
             if names and (len(tasks) > 1 or not questions):
                 raise UserError(
                     f"Say which decision answers as each name, as in --{self.setting} "
@@ -75,18 +101,18 @@ class Naming:
         return {name: known[decision] for name, decision in given.items()}
 
     def left_out(self, tasks: Mapping[str, Task]) -> str | None:
-        """Say which of several questions the default names leave unanswered."""
+        """Return a warning, if the default names leave some of several questions unanswered."""
         names = [name for name, task in tasks.items() if not isinstance(task, Grades)]
         if len(tasks) == 1 or not names:
             return None
-        example = dotted(names[0], tasks[names[0]].views[-1].name)
+        example = dotted(names[0], tasks[names[0]].decisions[-1].name)
         return (
             f"The {self.setting} leave out {listed(names)}, since nothing says which class is "
             f"harmful. To offer one, name it: --{self.setting} '{{{self.lone}: {example}}}'."
         )
 
     def describe(self, decisions: Mapping[str, str]) -> str:
-        """The names on offer, for a message."""
+        """Return the names on offer, for a message."""
         shown = [f"{name} (from {own})" if own else name for name, own in decisions.items()]
         return ", ".join(shown) or f"nothing, until --{self.setting} names a decision"
 

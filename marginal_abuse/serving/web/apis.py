@@ -1,0 +1,341 @@
+"""The three APIs that score texts: the server's own, OpenAI's moderations, and Perspective's.
+
+Each has its request, its route, and its reply. `error_body` words a refusal as each does.
+"""
+
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import polars as pl
+from fastapi import APIRouter, Body, Request, Response
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Discriminator, Field, Tag
+from pydantic.alias_generators import to_camel
+
+from marginal_abuse.errors import listed
+from marginal_abuse.serving.web.service import EXAMPLE, Refusal, Result, Service, busy
+from marginal_abuse.tasks import dotted
+
+SCORE, MODERATIONS, ANALYZE = "/score", "/v1/moderations", "/v1alpha1/comments:analyze"
+_UNDETERMINED = ["und"]  # the language code for "not known": no language is detected here
+_GOOGLE_ERRORS = {"empty_text": "COMMENT_EMPTY", "text_too_long": "COMMENT_TOO_LONG"}
+_GOOGLE_STATUSES = {
+    401: "UNAUTHENTICATED",
+    404: "NOT_FOUND",
+    408: "DEADLINE_EXCEEDED",
+    429: "RESOURCE_EXHAUSTED",
+    500: "INTERNAL",
+    503: "UNAVAILABLE",
+}
+_JSON_TYPES = {float: "number", int: "integer", bool: "boolean", str: "string"}
+
+Texts = Annotated[list[str], Field(fail_fast=True)]
+_Cells = Annotated[list[str | None], Field(fail_fast=True)]
+Contexts = Annotated[
+    Annotated[_Cells, Tag("(list)")] | Annotated[dict[str, _Cells], Tag("(columns)")],
+    Discriminator(lambda given: "(columns)" if isinstance(given, dict) else "(list)"),
+    Field(
+        description="For a model that reads a context: each context column's name, with a value "
+        "for each text. With one such column, the list of its values will do."
+    ),
+]
+
+
+def reply(content: Any, status: int = 200) -> Response:
+    """Return JSON in ASCII, so that half an emoji in an echoed value is still valid."""
+    return Response(json.dumps(content), status, media_type="application/json")
+
+
+def error_body(path: str, refusal: Refusal) -> dict[str, Any]:
+    """Return a refusal in the shape of the API that a path belongs to."""
+    status, message = refusal.status, refusal.message
+    version = path.removeprefix("/").partition("/")[0]
+    if version == "v1":
+        kind = "rate_limit_error" if status == 429 else "invalid_request_error"
+        kind = "server_error" if status >= 500 else kind
+        return {"error": {"message": message, "type": kind, "param": None, "code": refusal.code}}
+    if version != "v1alpha1":
+        return {"detail": message}
+    name = _GOOGLE_STATUSES.get(status, "INVALID_ARGUMENT")
+    error: dict[str, Any] = {"code": status, "message": message, "status": name}
+    if refusal.code in _GOOGLE_ERRORS:
+        address = "type.googleapis.com/google.commentanalyzer.v1alpha1.Error"
+        error["details"] = [{"@type": address, "errorType": _GOOGLE_ERRORS[refusal.code]}]
+    return {"error": error}
+
+
+def _post(router: APIRouter, path: str, summary: str, **shown: Any) -> Any:
+    """Return the decorator of a route. The API page shows its reply's `example` and `schema`."""
+    refused = {"application/json": {"example": error_body(path, busy())}}
+    responses: dict[int | str, dict[str, Any]] = {
+        200: {"content": {"application/json": shown}},
+        "4XX": {"description": "Refused", "content": refused},
+    }
+    return router.post(path, summary=summary, responses=responses)
+
+
+# The server's own API
+
+
+class ScoreRequest(BaseModel, extra="forbid"):
+    texts: Texts
+    contexts: Contexts | None = None
+
+
+def add_score(router: APIRouter, service: Service) -> None:
+    """Add the route that gives the columns of the `score` command, as JSON."""
+    example: dict[str, Any] = {"texts": [EXAMPLE]}
+    if contexts := service.no_context(1):
+        example["contexts"] = contexts
+    results = {"results": service.sample.to_dicts()}
+
+    @_post(router, SCORE, "Score texts", example=results, schema=_schema(service.sample))
+    async def score(
+        body: Annotated[ScoreRequest, Body(examples=[example])], request: Request
+    ) -> Response:
+        """One result for each text, in order.
+
+        `probability` is the calibrated chance that the raters' majority would say yes. `flagged`
+        is whether it reaches the threshold, or null if the model has no threshold. `score` is the
+        model's own score, before calibration.
+        """
+        return reply({"results": await service.score(request, body.texts, body.contexts)})
+
+
+def _schema(sample: pl.DataFrame) -> dict[str, Any]:
+    """Return the JSON schema of a reply, whose columns depend on the model's questions."""
+    columns = {}
+    for name, dtype in sample.schema.items():
+        kind = _JSON_TYPES[dtype.to_python()]
+        columns[name] = {"type": [kind, "null"] if name.endswith("flagged") else kind}
+    result = {"type": "object", "properties": columns, "required": sample.columns}
+    return {"type": "object", "properties": {"results": {"type": "array", "items": result}}}
+
+
+# OpenAI's moderations
+
+
+class Part(BaseModel):
+    type: str = Field(description="Only `text` is accepted.")
+    text: str | None = None
+
+
+def _form(given: Any) -> str:
+    """Return the tag of the form that `input` takes, so that an error names only that form."""
+    if not isinstance(given, list):
+        return "(text)"
+    return "(parts)" if given and isinstance(given[0], dict) else "(texts)"
+
+
+class ModerationRequest(BaseModel):
+    input: Annotated[
+        Annotated[str, Tag("(text)")]
+        | Annotated[Texts, Tag("(texts)")]
+        | Annotated[list[Part], Field(fail_fast=True), Tag("(parts)")],
+        Discriminator(_form),
+    ]
+    model: str | None = Field(None, description="Ignored: the server has one model.")
+    # OpenAI's other fields are ignored, so a slip in this name would go unnoticed.
+    contexts: Contexts | None = Field(None, validation_alias=AliasChoices("contexts", "context"))
+
+    def texts(self) -> list[str]:
+        """Return the texts to score: each string by itself, and typed parts as one message."""
+        if isinstance(self.input, str):
+            return [self.input]
+        if not (parts := [part for part in self.input if isinstance(part, Part)]):
+            return [*map(str, self.input)]
+        if any(part.type != "text" or part.text is None for part in parts):
+            raise Refusal(
+                400,
+                'This model reads no images. Each part of `input` must be {"type": "text", '
+                '"text": "..."}.',
+                "unsupported_input",
+            )
+        return ["\n".join(part.text or "" for part in parts)]
+
+
+def why_no_moderations(
+    categories: Mapping[str, str], thresholds: Mapping[str, float | None]
+) -> str | None:
+    """Return why `flagged` cannot be given, if so. A null there would pass for "harmless"."""
+    if not categories:
+        return "None of the model's decisions answers as a category. --categories chooses them."
+    lacking = [name for name, decision in categories.items() if thresholds[decision] is None]
+    if len(lacking) == len(categories):
+        return "The model has no threshold, so it cannot flag texts. --threshold sets one."
+    if lacking:
+        return (
+            f"The model has no threshold for {listed(lacking, 30)}, so such texts would pass as "
+            f"harmless. Set one, as in --threshold '{{{categories[lacking[0]]}: 0.5}}', or name "
+            "only the other categories in --categories."
+        )
+    return None
+
+
+def add_moderations(router: APIRouter, service: Service, categories: Mapping[str, str]) -> None:
+    """Add OpenAI's route. `categories` names the decision that answers as each category."""
+
+    def answer(results: list[Result]) -> dict[str, Any]:
+        moderated = [_moderation(result, categories) for result in results]
+        return {"id": f"modr-{uuid.uuid4().hex}", "model": "marginal-abuse", "results": moderated}
+
+    shown = answer(service.sample.to_dicts())
+
+    @_post(router, MODERATIONS, "Moderate texts, as OpenAI's API does", example=shown)
+    async def moderations(
+        body: Annotated[ModerationRequest, Body(examples=[{"input": EXAMPLE}])], request: Request
+    ) -> Response:
+        """Categories that the model was not trained on are left out."""
+        if reason := why_no_moderations(categories, service.scorer.thresholds):
+            raise Refusal(400, f"This server is not set up for moderations. {reason}")
+        texts = body.texts()
+        contexts = service.no_context(len(texts)) if body.contexts is None else body.contexts
+        return reply(answer(await service.score(request, texts, contexts)))
+
+
+def _moderation(result: Result, categories: Mapping[str, str]) -> dict[str, Any]:
+    flags, scores = (
+        {name: result[dotted(decision, column)] for name, decision in categories.items()}
+        for column in ("flagged", "probability")
+    )
+    return {
+        "flagged": any(flags.values()),
+        "categories": flags,
+        "category_scores": scores,
+        "category_applied_input_types": {name: ["text"] for name in categories},
+    }
+
+
+# Perspective
+
+
+_OneOrMore = Annotated[Texts, BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class _Message(BaseModel, alias_generator=to_camel, populate_by_name=True):
+    """Google's APIs take a field's name in camel case or with underscores."""
+
+
+class TextEntry(_Message):
+    text: str = ""
+    type: Literal["PLAIN_TEXT", "TEXT_TYPE_UNSPECIFIED"] | None = None
+
+
+class ArticleAndParentComment(_Message):
+    article: TextEntry = TextEntry()
+    parent_comment: TextEntry = TextEntry()
+
+
+class Context(_Message, extra="forbid"):
+    entries: Annotated[list[TextEntry], Field(fail_fast=True)] = []
+    article_and_parent_comment: ArticleAndParentComment | None = None
+
+    def texts(self) -> list[str]:
+        if not (pair := self.article_and_parent_comment):
+            return [entry.text for entry in self.entries]
+        if self.entries:
+            raise Refusal(400, "Give `context` either entries or articleAndParentComment.")
+        return [pair.article.text, pair.parent_comment.text]
+
+
+class AttributeParameters(_Message):
+    score_type: Literal["PROBABILITY", "SCORE_TYPE_UNSPECIFIED"] | None = None
+    score_threshold: float | None = Field(None, allow_inf_nan=False)
+
+
+class AnalyzeRequest(_Message):
+    comment: TextEntry = TextEntry()
+    requested_attributes: dict[str, AttributeParameters | None]
+    context: Context | None = None
+    languages: _OneOrMore | None = None
+    client_token: str | None = None
+    drop_unsupported_attributes: bool | None = None
+
+
+def add_analyze(router: APIRouter, service: Service, attributes: Mapping[str, str]) -> None:
+    """Add Perspective's routes. `attributes` names the decision that answers as each attribute."""
+    example = {"comment": {"text": EXAMPLE}, "requestedAttributes": {a: {} for a in attributes}}
+    sample = service.sample.to_dicts()[0]
+    shown = _analysis(AnalyzeRequest.model_validate(example), sample, attributes)
+
+    @_post(router, ANALYZE, "Analyse a comment, as the Perspective API does", example=shown)
+    async def analyze(
+        body: Annotated[AnalyzeRequest, Body(examples=[example])], request: Request
+    ) -> Response:
+        """An attribute that the model was not trained on is refused, and never given a score."""
+        _check(body, attributes)
+        contexts = _contexts((body.context or Context()).texts(), service.scorer.context)
+        (result,) = await service.score(request, [body.comment.text], contexts)
+        return reply(_analysis(body, result, attributes))
+
+    @router.get("/$discovery/rest", include_in_schema=False)
+    async def discovery(request: Request) -> Response:
+        return reply(_discovery_document(str(request.base_url)))
+
+
+def _check(body: AnalyzeRequest, attributes: Mapping[str, str]) -> None:
+    offer = f"This server scores {listed(attributes, 30) or 'nothing'}; --attributes sets that."
+    if not body.comment.text:
+        raise Refusal(400, "Comment must be non-empty.", "empty_text")
+    if not body.requested_attributes:
+        raise Refusal(400, f"requestedAttributes must name an attribute. {offer}")
+    unknown = [name for name in body.requested_attributes if name not in attributes]
+    if unknown and not body.drop_unsupported_attributes:
+        raise Refusal(400, f"The model has no score for {listed(unknown)}. {offer}")
+
+
+def _contexts(entries: Sequence[str], columns: Sequence[str]) -> dict[str, list[str]] | None:
+    """Return an entry for each column, in order. The last takes any further ones, a line each."""
+    if not columns:
+        return None
+    last = len(columns) - 1
+    cells = [*entries, *[""] * last][:last]
+    cells.append("\n".join(filter(None, entries[last:])))
+    return {name: [cell] for name, cell in zip(columns, cells, strict=True)}
+
+
+def _analysis(
+    body: AnalyzeRequest, result: Result, attributes: Mapping[str, str]
+) -> dict[str, Any]:
+    end = len(body.comment.text.encode("utf-16-le", "surrogatepass")) // 2  # spans count in UTF-16
+    scores = {}
+    for name, asked in body.requested_attributes.items():
+        if name in attributes:
+            value = result[dotted(attributes[name], "probability")]
+            if value >= ((asked and asked.score_threshold) or 0):
+                score = {"value": value, "type": "PROBABILITY"}
+                spans = [{"begin": 0, "end": end, "score": score}]
+                scores[name] = {"spanScores": spans, "summaryScore": score}
+    analysis = {
+        "attributeScores": scores,
+        "languages": body.languages or _UNDETERMINED,
+        "detectedLanguages": _UNDETERMINED,
+        "clientToken": body.client_token,
+    }
+    return {name: value for name, value in analysis.items() if value}  # Google omits what is empty
+
+
+def _discovery_document(root: str) -> dict[str, Any]:
+    """Return what Google's client libraries read to learn a service's methods."""
+    method = {
+        "id": "commentanalyzer.comments.analyze",
+        "path": ANALYZE.removeprefix("/"),
+        "httpMethod": "POST",
+        "parameters": {},
+        "parameterOrder": [],
+        "request": {"$ref": "Request"},
+        "response": {"$ref": "Response"},
+    }
+    return {
+        "kind": "discovery#restDescription",
+        "discoveryVersion": "v1",
+        "name": "commentanalyzer",
+        "version": "v1alpha1",
+        "rootUrl": root,
+        "baseUrl": root,
+        "servicePath": "",
+        "parameters": {"key": {"type": "string", "location": "query"}},
+        "resources": {"comments": {"methods": {"analyze": method}}},
+        "schemas": {name: {"type": "object", "properties": {}} for name in ("Request", "Response")},
+    }
