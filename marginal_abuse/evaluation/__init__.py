@@ -18,11 +18,3 @@ __all__ = [
     "compute_metrics",
     "evaluate",
 ]
-
-
-def __getattr__(name):  # SHIM
-    if name == "evaluate_run":
-        from marginal_abuse.evaluation.run import evaluate_run
-
-        return evaluate_run
-    raise AttributeError(name)

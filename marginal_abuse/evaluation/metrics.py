@@ -8,7 +8,6 @@ from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.stats.bootstrap import FIGURES
 from marginal_abuse.stats.bounds import at_prevalence, bounded_metrics
 from marginal_abuse.stats.metrics import (
-    LEAST_POSITIVES,  # noqa  # SHIM
     Labels,
     Mask,
     Scores,
@@ -151,13 +150,3 @@ def _of_decision(predictions: Predictions) -> dict[str, Any]:
         **{name: at_half[name] for name in ("f1", "precision", "recall", "accuracy")},
         "cross_entropy": cross_entropy(predictions.soft_labels, scores),
     }
-
-
-def judged_means(parts: Any) -> dict[str, Any]:  # SHIM: use stats.metrics.mean_aucs
-    counted = [part for part in parts if part["judged"]] or parts
-    return {name: mean(part[name] for part in counted) for name in ("roc_auc", "pr_auc")}
-
-
-def view_aucs(task: Any, labels: Any, probabilities: Any) -> Any:  # SHIM: use mean_aucs
-    sides = [(view.labels(labels), view.scores(probabilities)) for view in task.decisions]
-    return mean_aucs([sides]) | {"judged": any(can_be_judged(y) for y, _ in sides)}

@@ -21,7 +21,6 @@ from marginal_abuse.tables import write_parquet
 from marginal_abuse.tasks import Binary, Decision, Task, dotted
 
 FORMAT_VERSION = 2  # version 1 knew one yes/no question, which is what no `questions` means
-Key = tuple[str, str]  # SHIM
 Outputs = Mapping[str, NDArray[Any]]  # a model's arrays for one question, by name
 _NOT_COLUMNS = ("score", "row", "majority", "answered")
 _METADATA_KEY = "marginal_abuse"
@@ -122,9 +121,6 @@ class Predictions:
 
     def view(self, view):  # SHIM
         return self.decision(view.name)
-
-    def has(self, column):  # SHIM
-        return column in self.table
 
     @classmethod
     def of_run(cls, run, split):  # SHIM

@@ -297,10 +297,3 @@ def _from_version_1(content: Figures) -> Figures:  # MIGRATION
 
 def read_evaluation(path):  # SHIM: use EvaluationResult.read
     return EvaluationResult.read(path).to_json()
-
-
-def evaluate(validation, test, target=None, against=None, **options):  # SHIM: use assess
-    from marginal_abuse.evaluation.assessment import assess
-
-    rivals = against and {dotted(*key): rival for key, rival in against.items()}
-    return assess(validation, test, target, against=rivals, **options).to_json()

@@ -59,7 +59,3 @@ def achieved(figures: Figures | None, target: Target) -> tuple[float | None, flo
     if not figures or figures[target.figure] is None:
         return None, 1.0
     return figures[target.figure], figures[f"{target.figure}_upper"]
-
-
-def public_groups(view):  # SHIM: use EvaluationResult.public_groups
-    return {c: rows for c, rows in view["groups"].items() if c not in view["private_groups"]}

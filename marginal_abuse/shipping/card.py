@@ -14,8 +14,6 @@ def model_card(
     result: EvaluationResult, record: dict[str, Any], max_length: int, context: Sequence[str]
 ) -> str:
     """Return the card as Markdown. `record` is the manifest's record of the export."""
-    if isinstance(result, dict):  # SHIM
-        result = EvaluationResult.from_json(result)  # SHIM
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("marginal_abuse.reports"),
         undefined=jinja2.StrictUndefined,

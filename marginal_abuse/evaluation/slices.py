@@ -1,2 +1,0 @@
-# SHIM
-from marginal_abuse.evaluation.breakdowns import HATECHECK_COLUMNS  # noqa  # SHIM
