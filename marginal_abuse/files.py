@@ -95,7 +95,7 @@ def refuse_overwriting(
 
 
 def file_names(folder: Path) -> list[str]:
-    """The relative path of every file under a folder, apart from unfinished ones."""
+    """Return the relative path of every file under a folder, apart from unfinished ones."""
     paths = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
     return sorted(path.as_posix() for path in paths if not _SCRATCH.search(path.as_posix()))
 
@@ -112,7 +112,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    """Read a JSON file that this package wrote."""
+    """Return the value in a JSON file that this package wrote."""
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except OSError as error:
@@ -122,13 +122,13 @@ def read_json(path: Path) -> Any:
 
 
 def sha256(path: Path) -> str:
-    """The hash of a file's bytes, which are never all in memory."""
+    """Return the hash of a file's bytes, which are never all in memory."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def cache_folder() -> Path:
-    """Where derived files go (tokens, aggregated labels). All of it can be deleted."""
+    """Return the folder for derived files, such as tokens. All of it can be deleted."""
     if folder := os.environ.get("MARGINAL_ABUSE_CACHE"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "marginal_abuse"
@@ -142,6 +142,7 @@ class _StandardOutput(io.FileIO):
 
 @contextmanager
 def _naming_errors(path: Path | str) -> Iterator[None]:
+    """Make a failed write in the block a `UserError` that names the path."""
     try:
         yield
     except BrokenPipeError:
@@ -154,7 +155,7 @@ def _naming_errors(path: Path | str) -> Iterator[None]:
 
 @contextmanager
 def _scratch(parent: Path, name: str) -> Iterator[Path]:
-    """An unused path in `parent`. Whatever is there afterwards is removed."""
+    """Yield an unused path in `parent`. Whatever is there afterwards is removed."""
     parent.mkdir(parents=True, exist_ok=True)
     _remove(*_partials(parent, name))
     scratch = parent / f".{name}.{uuid.uuid4().hex[:8]}{_PARTIAL}"
@@ -165,7 +166,10 @@ def _scratch(parent: Path, name: str) -> Iterator[Path]:
 
 
 def _swap(scratch: Path, folder: Path, outdated: Iterable[str]) -> None:
-    """All old files leave before a new one arrives, so that not even a kill can mix the two."""
+    """Move the files of `scratch` into `folder`, and undo that if a move fails.
+
+    All old files leave before a new one arrives, so that not even a kill can mix the two.
+    """
     new = file_names(scratch)
     old = [folder / name for name in sorted({*new, *outdated}) if (folder / name).is_file()]
     previous = scratch.with_suffix(f".old{_PARTIAL}")
@@ -192,6 +196,7 @@ def _sync(path: Path) -> None:
 
 
 def _partials(parent: Path, name: str) -> list[Path]:
+    """Return the scratch files in `parent` that writers of `name` left behind."""
     found = parent.glob(f".{glob.escape(name)}.*{_PARTIAL}")
     return [path for path in found if _SCRATCH.sub(r"\1", path.name) == name]
 
@@ -199,4 +204,7 @@ def _partials(parent: Path, name: str) -> list[Path]:
 def _remove(*paths: Path) -> None:
     for path in paths:
         with suppress(OSError):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()

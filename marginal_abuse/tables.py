@@ -54,6 +54,7 @@ def write_tables(frames: Iterable[pl.DataFrame], out: Path | None) -> None:
 
 
 def _suffix(out: Path) -> str:
+    """Return the suffix that says how to write `out`, or refuse the path."""
     if out.is_dir():
         raise UserError(f"Cannot write {out}: it is a folder. Name a file.")
     if out.exists() and not out.is_file() and not out.suffix:
@@ -87,6 +88,7 @@ def _stream_parquet(frames: Iterator[pl.DataFrame], path: Path) -> None:
 
 
 def _csv(frame: pl.DataFrame, separator: str, header: bool) -> str:
+    """Return a frame as CSV in which no cell or header can run as a formula."""
     body = pl.DataFrame([_inert(column) for column in frame])
     text = body.write_csv(separator=separator, include_header=False)
     if not header:
@@ -96,7 +98,7 @@ def _csv(frame: pl.DataFrame, separator: str, header: bool) -> str:
 
 
 def _inert(column: pl.Series) -> pl.Series:
-    """Put an apostrophe before each cell that a spreadsheet would run as a formula."""
+    """Return a column with an apostrophe before each cell that would run as a formula."""
     if column.dtype.is_nested():
         cells = [None if cell is None else json.dumps(cell) for cell in column.to_list()]
         return pl.Series(column.name, cells, dtype=pl.String)

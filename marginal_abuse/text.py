@@ -9,7 +9,7 @@ FORMULA = r"^(?:\s*[=+\-@＝＋－＠]|[\t\r])"
 
 
 def mend_surrogates(text: str) -> str:
-    """Replace half an emoji, as a text that was cut may hold. Polars and tokenizers refuse it."""
+    """Return a text with any half of an emoji replaced, since polars and tokenizers refuse it."""
     if text.isascii():
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,4 +1,9 @@
-"""Read votes from label files, split them, and simulate them."""
+"""Read votes from label files, split them, and simulate them.
+
+A `Source` says where the labels are. `loading` takes it through `readers` (files to rows),
+`reading` (rows for each question) and `votes` (rows to `Annotations`). `splits` then divides the
+items, and `history` records which of them a model has seen.
+"""
 
 from marginal_abuse.data.annotations import Annotations, Questions
 from marginal_abuse.data.loading import load, load_questions, load_texts, storable, stream_texts

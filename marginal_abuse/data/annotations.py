@@ -1,11 +1,15 @@
-"""Who gave which label to which item."""
+"""`Annotations` and `Questions`: who gave which label to which item.
+
+`Annotations` holds the votes on one question. `Questions` holds several of those over one table
+of items. Every reader produces them, and everything else in the package starts from them.
+"""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import polars as pl
@@ -19,6 +23,8 @@ if TYPE_CHECKING:
 BINARY = ("0", "1")
 SPLITS = ("train", "val", "test")
 MOST_RATERS = 1_000_000
+Mask = NDArray[np.bool_]
+Ints = NDArray[np.int64]
 Input = tuple[str, ...]  # a text, and perhaps its context
 
 
@@ -88,9 +94,13 @@ class Annotations:
         rater_index: NDArray[np.integer],
         label_index: NDArray[np.integer],
         report: ReadReport | None = None,
+        **attributes: Any,
     ) -> "Annotations":
-        """Sort items, raters and votes. Each pair of item and rater must occur at most once."""
-        by_item = item_order(items)
+        """Return votes with their items, raters and votes sorted.
+
+        Each pair of item and rater must occur at most once. Raters with no vote are left out.
+        """
+        by_item = _item_order(items)
         voted = np.flatnonzero(np.bincount(rater_index, minlength=len(raters)))
         rater_order = np.array(sorted(voted.tolist(), key=raters.__getitem__), dtype=np.int64)
         rows = _positions(by_item, len(items))[item_index]
@@ -104,6 +114,7 @@ class Annotations:
             columns[order],
             label_index[order].astype(np.int32),
             report or ReadReport(),
+            **attributes,
         )
 
     def __repr__(self) -> str:
@@ -143,69 +154,71 @@ class Annotations:
                 "Name the positive values with the `positive` setting."
             )
 
-    def class_counts(self) -> NDArray[np.int64]:
-        """The votes for each class, as [items, classes]."""
+    def class_counts(self) -> Ints:
+        """Return the number of votes for each class, as [items, classes]."""
         cells = self.item_index.astype(np.int64) * self.n_classes + self.label_index
         counts = np.bincount(cells, minlength=self.n_items * self.n_classes)
         return counts.reshape(self.n_items, self.n_classes)
 
-    def votes_per_item(self) -> NDArray[np.int64]:
+    def votes_per_item(self) -> Ints:
         return np.bincount(self.item_index, minlength=self.n_items)
 
-    def votes_per_rater(self) -> NDArray[np.int64]:
+    def votes_per_rater(self) -> Ints:
         return np.bincount(self.rater_index, minlength=self.n_raters)
 
     def class_shares(self) -> NDArray[np.float64]:
-        """The share of each item's votes that each class has, as [items, classes]."""
+        """Return the share of each item's votes that each class has, as [items, classes]."""
         return self.class_counts() / self.votes_per_item()[:, None]
 
     def positive_share(self) -> NDArray[np.float64]:
-        """Each item's share of positive votes."""
+        """Return each item's share of positive votes."""
         return self.class_shares()[:, 1]
 
-    def majority(self) -> NDArray[np.int64]:
-        """Each item's most frequent class, or median grade. A tie goes to the later one."""
+    def majority(self) -> Ints:
+        """Return each item's most frequent class or median grade. A tie goes to the later one."""
         counts = self.class_counts()
-        return (
-            median(counts) if self.ordered else self.n_classes - 1 - counts[:, ::-1].argmax(axis=1)
-        )
+        if self.ordered:
+            return median(counts)
+        return self.n_classes - 1 - counts[:, ::-1].argmax(axis=1)
 
-    def rater_positions(self, vocabulary: Sequence[str]) -> NDArray[np.int64]:
-        """Each of these raters' position in another list of ids, or -1 if it is not there."""
+    def rater_positions(self, vocabulary: Sequence[str]) -> Ints:
+        """Return each rater's position in another list of ids, or -1 if it is not there."""
         known = {rater: position for position, rater in enumerate(vocabulary)}
         return np.array([known.get(rater, -1) for rater in self.raters], dtype=np.int64)
 
     def select_split(self, split: str) -> "Annotations":
-        """The items of one split, with their votes and raters."""
+        """Return the items of one split, with their votes and raters."""
         if "split" not in self.items.columns:
             raise UserError("These labels have no splits yet; `assign_splits` makes them.")
         return self.select_items((self.items["split"] == split).fill_null(False).to_numpy())
 
-    def select_items(self, keep: NDArray[np.bool_]) -> "Annotations":
-        """The items that a mask over items keeps."""
+    def select_items(self, keep: Mask) -> "Annotations":
+        """Return the items that a mask over items keeps, with their votes and raters."""
         return self._subset(keep, keep[self.item_index])
 
-    def select_votes(self, keep: NDArray[np.bool_]) -> "Annotations":
-        """The votes that a mask over votes keeps. Items and raters left with none are removed."""
+    def select_votes(self, keep: Mask) -> "Annotations":
+        """Return the votes that a mask keeps, without the items and raters left with none."""
         return self._subset(np.bincount(self.item_index[keep], minlength=self.n_items) > 0, keep)
 
-    def select_raters(self, keep: NDArray[np.bool_]) -> "Annotations":
-        """The votes of the raters that a mask keeps. Items left with none are removed."""
+    def select_raters(self, keep: Mask) -> "Annotations":
+        """Return the votes of the raters that a mask keeps. Items left with none are removed."""
         return self.select_votes(keep[self.rater_index])
 
     def with_items(self, items: pl.DataFrame) -> "Annotations":
-        """The same votes with a changed item table, row for row, sorted again."""
+        """Return the same votes with a changed item table, row for row, sorted again."""
         votes = (self.item_index, self.rater_index, self.label_index)
-        built = self.build(items, self.raters, self.classes, *votes, self.report)
-        return replace(
-            built, ordered=self.ordered, context=self.context, backgrounds=self.backgrounds
-        )
+        kept = {"ordered": self.ordered, "context": self.context, "backgrounds": self.backgrounds}
+        return self.build(items, self.raters, self.classes, *votes, self.report, **kept)
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the ids, splits, texts, context and votes, whatever the file's layout."""
+        """A hash of the ids, splits, texts, context and votes, whatever the file's layout.
+
+        Runs store it to recognise their data, so it must never change.
+        """
         digest = hashlib.sha256(json.dumps([self.raters, self.classes]).encode())
-        digest.update(b"ordered" * self.ordered)
+        if self.ordered:
+            digest.update(b"ordered")
         for name in ("item", "split", "text", *self.context):
             if name in self.items.columns:
                 column = self.items[name].fill_null("")
@@ -216,21 +229,18 @@ class Annotations:
         return digest.hexdigest()
 
     def to_crowdkit(self) -> "pd.DataFrame":
-        """The `task, worker, label` frame that crowd-kit takes; `load` reads it back.
+        """Return the `task, worker, label` frame that crowd-kit takes; `load` reads it back.
 
         Where ids restart in each split, a task is `split/id`.
         """
-        tasks = self.items["item"]
-        if tasks.n_unique() < len(tasks):
-            tasks = self.items["split"] + "/" + tasks
         columns = {
-            "task": tasks.gather(self.item_index),
+            "task": with_unique_ids(self.items)["item"].gather(self.item_index),
             "worker": pl.Series(self.raters, dtype=pl.String).gather(self.rater_index),
             "label": pl.Series(self.classes, dtype=pl.String).gather(self.label_index),
         }
         return pl.DataFrame(columns).to_pandas()
 
-    def _subset(self, items: NDArray[np.bool_], votes: NDArray[np.bool_]) -> "Annotations":
+    def _subset(self, items: Mask, votes: Mask) -> "Annotations":
         raters = np.flatnonzero(np.bincount(self.rater_index[votes], minlength=self.n_raters))
         return replace(
             self,
@@ -240,47 +250,6 @@ class Annotations:
             rater_index=_positions(raters, self.n_raters)[self.rater_index[votes]],
             label_index=self.label_index[votes],
         )
-
-
-def item_order(items: pl.DataFrame) -> NDArray[np.int64]:
-    """The rows by split and id, with 9 before 10."""
-    keys = [pl.col("item").str.len_bytes(), pl.col("item")]
-    if "split" in items.columns:
-        keys.insert(0, pl.col("split").replace_strict(SPLITS, range(3), default=3))
-    return items.select(pl.arg_sort_by(keys)).to_series().to_numpy()
-
-
-def median(weights: NDArray[np.integer] | NDArray[np.float64]) -> NDArray[np.int64]:
-    """The middle grade of each row of counts or probabilities. A tie goes to the higher one."""
-    below = weights.cumsum(axis=1)
-    return (below[:, :-1] <= below[:, -1:] * (0.5 + 1e-9)).sum(axis=1)
-
-
-def joined_context(items: pl.DataFrame, columns: Sequence[str]) -> pl.Series | None:
-    """What a model reads before each text: these columns' cells, one to a line."""
-    if not columns:
-        return None
-    cells = [pl.col(name).cast(pl.String).replace("", None) for name in columns]
-    return items.select(pl.concat_str(cells, separator="\n", ignore_nulls=True)).to_series()
-
-
-def has_text(items: pl.DataFrame) -> NDArray[np.bool_]:
-    """Which items have a text that is more than spaces."""
-    return (items["text"].fill_null("").str.strip_chars() != "").to_numpy()
-
-
-def text_inputs(items: pl.DataFrame, context: Sequence[str]) -> list[Input]:
-    """What an encoder reads of each item: its text, followed by its context if there is any."""
-    before = joined_context(items, context)
-    parts = [items["text"].fill_null(""), *([] if before is None else [before])]
-    return list(zip(*(part.to_list() for part in parts), strict=True))
-
-
-def _positions(order: NDArray[np.integer], size: int) -> NDArray[np.int32]:
-    """Where each old position lies in `order`."""
-    positions = np.full(size, -1, dtype=np.int32)
-    positions[order] = np.arange(len(order), dtype=np.int32)
-    return positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -296,11 +265,14 @@ class Questions:
 
     items: pl.DataFrame
     votes: Mapping[str, Annotations]
-    rows: Mapping[str, NDArray[np.int64]]
+    rows: Mapping[str, Ints]
 
     @classmethod
     def of(cls, votes: "Questions | Annotations | Mapping[str, Annotations]") -> "Questions":
-        """Join some questions' items by their ids and splits."""
+        """Return one question's votes, or several by name, as `Questions`.
+
+        The questions' items are joined by their ids and splits.
+        """
         if isinstance(votes, Questions):
             return votes
         votes = {"": votes} if isinstance(votes, Annotations) else dict(votes)
@@ -309,7 +281,7 @@ class Questions:
             return cls(tables[0], votes, dict.fromkeys(votes, np.arange(len(tables[0]))))
         keys = [name for name in ("item", "split") if name in tables[0].columns]
         items = pl.concat(tables, how="diagonal").unique(keys, keep="first")
-        items = items[item_order(items)]
+        items = items[_item_order(items)]
         places = items.select(keys).with_row_index("row")
         rows = (
             table.select(keys).join(places, keys, "left", nulls_equal=True, maintain_order="left")
@@ -359,13 +331,14 @@ class Questions:
 
     @cached_property
     def fingerprint(self) -> str:
-        named = [[name, own.fingerprint] for name, own in self.votes.items()]
+        """A hash of every question's name and `Annotations.fingerprint`. It must never change."""
         if "" in self.votes:
             return self.first.fingerprint
+        named = [[name, own.fingerprint] for name, own in self.votes.items()]
         return hashlib.sha256(json.dumps(named).encode()).hexdigest()
 
-    def gold_items(self) -> NDArray[np.bool_]:
-        """Which items have a gold label on some question."""
+    def gold_items(self) -> Mask:
+        """Return which items have a gold label on some question."""
         known = np.zeros(self.n_items, dtype=bool)
         for name, own in self.votes.items():
             if own.has_gold:
@@ -373,14 +346,15 @@ class Questions:
         return known
 
     def select_split(self, split: str) -> "Questions":
+        """Return the items of one split, with their votes on every question."""
         return self.of({name: own.select_split(split) for name, own in self.votes.items()})
 
-    def select_items(self, keep: NDArray[np.bool_]) -> "Questions":
-        """The items that a mask over `items` keeps."""
+    def select_items(self, keep: Mask) -> "Questions":
+        """Return the items that a mask over `items` keeps."""
         return self.of({n: own.select_items(keep[self.rows[n]]) for n, own in self.votes.items()})
 
     def with_items(self, items: pl.DataFrame) -> "Questions":
-        """The same votes with a changed item table, row for row, sorted again."""
+        """Return the same votes with a changed item table, row for row, sorted again."""
         changed = {}
         for name, own in self.votes.items():
             gold = [own.items["gold"]] if own.has_gold else []
@@ -389,3 +363,50 @@ class Questions:
 
 
 Labels = TypeVar("Labels", Annotations, Questions)
+
+
+def with_unique_ids(items: pl.DataFrame) -> pl.DataFrame:
+    """Return the items, with `split/id` as their ids if ids restart in each split."""
+    if items["item"].n_unique() < len(items):  # ids restart in each split
+        return items.with_columns(item=pl.col("split") + "/" + pl.col("item"))
+    return items
+
+
+def median(weights: NDArray[np.integer] | NDArray[np.float64]) -> Ints:
+    """Return the median grade of each row of counts or probabilities. A tie goes to the higher."""
+    below = weights.cumsum(axis=1)
+    return (below[:, :-1] <= below[:, -1:] * (0.5 + 1e-9)).sum(axis=1)
+
+
+def joined_context(items: pl.DataFrame, columns: Sequence[str]) -> pl.Series | None:
+    """Return each item's context cells, one to a line; or None if there are no such columns."""
+    if not columns:
+        return None
+    cells = [pl.col(name).cast(pl.String).replace("", None) for name in columns]
+    return items.select(pl.concat_str(cells, separator="\n", ignore_nulls=True)).to_series()
+
+
+def has_text(items: pl.DataFrame) -> Mask:
+    """Return which items have a text that is more than spaces."""
+    return (items["text"].fill_null("").str.strip_chars() != "").to_numpy()
+
+
+def text_inputs(items: pl.DataFrame, context: Sequence[str]) -> list[Input]:
+    """Return what an encoder reads of each item: its text, then its context if there is any."""
+    texts, before = items["text"].fill_null(""), joined_context(items, context)
+    return list(zip(texts) if before is None else zip(texts, before, strict=True))
+
+
+def _item_order(items: pl.DataFrame) -> Ints:
+    """Return the rows in order of split and id, with 9 before 10."""
+    keys = [pl.col("item").str.len_bytes(), pl.col("item")]
+    if "split" in items.columns:
+        keys.insert(0, pl.col("split").replace_strict(SPLITS, range(3), default=3))
+    return items.select(pl.arg_sort_by(keys)).to_series().to_numpy()
+
+
+def _positions(order: NDArray[np.integer], size: int) -> NDArray[np.int32]:
+    """Return where each old position lies in `order`, or -1 if it is left out."""
+    positions = np.full(size, -1, dtype=np.int32)
+    positions[order] = np.arange(len(order), dtype=np.int32)
+    return positions

@@ -4,7 +4,6 @@ A table of backgrounds has the column `rater`, and then one column of strings or
 """
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,11 +12,18 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from marginal_abuse.data import columns
-from marginal_abuse.data.annotations import Questions
-from marginal_abuse.data.readers.cells import AND, trimmed
+from marginal_abuse.data.annotations import Mask, Questions
+from marginal_abuse.data.columns import (
+    is_unnamed,
+    kept_name,
+    matching_columns,
+    plain,
+    user_columns,
+    usual_columns,
+)
+from marginal_abuse.data.readers.cells import AND, nulls, trimmed
 from marginal_abuse.data.readers.files import is_missing, naming, read_table
-from marginal_abuse.data.source import Source
+from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.data.suggested_rows import BOOKKEEPING
 from marginal_abuse.errors import UserError, listed
 
@@ -27,31 +33,34 @@ _SAMPLE = 2000  # rows, which rule out most columns at no cost
 
 
 def constant_columns(
-    rows: pl.DataFrame, raters: Sequence[str], index: NDArray[np.integer], named: NDArray[np.bool_]
+    rows: pl.DataFrame, raters: Sequence[str], index: NDArray[np.integer], named: Mask
 ) -> pl.DataFrame | None:
-    """The further columns in which each rater has one value.
+    """Return the backgrounds among the further columns: those with one value for each rater.
 
     `index` is each row's rater, and `named` marks the rows that have a rater id.
     """
     further = [
         name
-        for name in columns.user_columns(rows.columns)
-        if name not in BOOKKEEPING and not re.fullmatch(r"(?i)unnamed:? \d+", name)
+        for name in user_columns(rows.columns)
+        if name not in BOOKKEEPING and not is_unnamed(name)
     ]
     if not further or len(raters) < 2:
         return None
     rows, index = (rows, index) if named.all() else (rows[further].filter(named), index[named])
     step, found = max(len(rows) // _SAMPLE, 1), []
     for name in further:
-        if step > 1 and _each(rows[name].gather_every(step), index[::step], len(raters)) is None:
+        if (
+            step > 1
+            and _per_rater(rows[name].gather_every(step), index[::step], len(raters)) is None
+        ):
             continue
-        if (values := _each(rows[name], index, len(raters))) is not None and values.count():
+        if (values := _per_rater(rows[name], index, len(raters))) is not None and values.count():
             found.append(values.alias(_kept_name(name)))
     return pl.DataFrame([pl.Series("rater", raters), *found]) if found else None
 
 
 def backgrounds_among_items(questions: Questions) -> list[str]:
-    """The backgrounds that are columns of the items too, only because most items have one rater.
+    """Return the backgrounds that the items have too, only because most items have one rater.
 
     A rater's age is then constant within each item, and must not pass for a fact about it.
     """
@@ -59,16 +68,16 @@ def backgrounds_among_items(questions: Questions) -> list[str]:
     known = questions.backgrounds
     if known is None or not 2 * votes.n_raters <= votes.n_votes < 1.5 * votes.n_items:
         return []
-    return [name for name in map(columns.kept_name, known.columns[1:]) if name in votes.items]
+    return [name for name in map(kept_name, known.columns[1:]) if name in votes.items]
 
 
 def with_backgrounds(questions: Questions, source: Source) -> Questions:
-    """Join the file that `source` names. Its columns replace the label file's of the same name."""
+    """Return the votes with the file of backgrounds joined. Its columns beat the label file's."""
     if is_missing(source.backgrounds):  # it may be deleted for privacy, and training needs none
         logger.warning(f"There is no file {source.backgrounds}, so its backgrounds are left out.")
     elif source.backgrounds is not None:
         raters = sorted({rater for own in questions.votes.values() for rater in own.raters})
-        table = _read(source, raters)
+        table = _read_file(source, raters)
         if (known := questions.backgrounds) is not None:
             known = known.drop(table.columns[1:], strict=False)
             table = table.join(known, "rater", "left", maintain_order="left")
@@ -87,13 +96,13 @@ def with_backgrounds(questions: Questions, source: Source) -> Questions:
 def chosen_backgrounds(
     questions: Questions | None, source: Source, names: str | Sequence[str]
 ) -> pl.DataFrame:
-    """`rater` and the columns that the user named. With no `questions`, only the file is read."""
+    """Return `rater` and the named backgrounds. With no `questions`, only the file is read."""
     if is_missing(source.backgrounds):
         raise UserError(f"There is no file {source.backgrounds}, which `backgrounds` names.")
-    table = _read(source, None) if questions is None else questions.backgrounds
+    table = _read_file(source, None) if questions is None else questions.backgrounds
     table = pl.DataFrame(schema={"rater": pl.String}) if table is None else table
-    known, wanted = table.columns[1:], [names] if isinstance(names, str) else names
-    found = {name: columns.matching_columns(known, name) for name in wanted}
+    known = table.columns[1:]
+    found = {name: matching_columns(known, name) for name in as_list(names, known)}
     if missing := [name for name in found if len(found[name]) != 1]:
         has = f"The backgrounds are {listed(known, 30)}" if known else "These labels have none"
         raise UserError(
@@ -104,15 +113,15 @@ def chosen_backgrounds(
     return table[["rater", *dict.fromkeys(name for [name] in found.values())]]
 
 
-def _read(source: Source, raters: list[str] | None) -> pl.DataFrame:
-    """The second file, with one row for each of these raters, or for each that it names."""
+def _read_file(source: Source, raters: list[str] | None) -> pl.DataFrame:
+    """Return the file's row for each of these raters, or for each rater that it names."""
     given: Any = source.backgrounds
     rows = read_table(given, source.encoding)
     with naming(name := given if isinstance(given, str) else "The table of backgrounds"):
         ids = (
-            (columns.matching_columns(rows.columns, source.rater) if source.rater else [])
-            or columns.usual_columns(rows.columns, "rater")
-            or [column for column in rows.columns if columns.plain(column) in ("id", "name")][:1]
+            (matching_columns(rows.columns, source.rater) if source.rater else [])
+            or usual_columns(rows.columns, "rater")
+            or [column for column in rows.columns if plain(column) in ("id", "name")][:1]
         )
         if len(ids) != 1 or rows.width < 2:
             raise UserError(
@@ -133,7 +142,7 @@ def _read(source: Source, raters: list[str] | None) -> pl.DataFrame:
         index = rows[ids[0]].cast(pl.Enum(raters)).to_physical().to_numpy()
         facts = [pl.Series("rater", raters)]
         for column in rows.drop(ids[0]):
-            if (values := _each(column, index, len(raters))) is None:
+            if (values := _per_rater(column, index, len(raters))) is None:
                 twice = rows[ids[0]].filter(rows[ids[0]].is_duplicated()).unique().sort()
                 raise UserError(
                     f"It gives one rater two values of {column.name!r}. Keep one row for each "
@@ -148,8 +157,8 @@ def _read(source: Source, raters: list[str] | None) -> pl.DataFrame:
     return pl.DataFrame(facts)
 
 
-def _each(column: pl.Series, index: NDArray[np.integer], n_raters: int) -> pl.Series | None:
-    """Each rater's value, or None if one has two. Case, spaces and empty cells make no second."""
+def _per_rater(column: pl.Series, index: NDArray[np.integer], n_raters: int) -> pl.Series | None:
+    """Return each rater's value, or None if one has two. Case, spaces and gaps do not count."""
     last = np.zeros(n_raters, dtype=np.int64)
     last[index] = np.arange(len(index))
     telling = column.ne_missing(column.gather(last[index])).to_numpy(writable=True)
@@ -160,10 +169,9 @@ def _each(column: pl.Series, index: NDArray[np.integer], n_raters: int) -> pl.Se
     each = seen.group_by("index").agg(value.min(), n=value.str.to_lowercase().n_unique())
     if (each["n"] > 1).any():
         return None
-    return pl.repeat(None, n_raters, dtype=pl.String, eager=True).scatter(
-        each["index"], each["value"]
-    )
+    return nulls(n_raters).scatter(each["index"], each["value"])
 
 
 def _kept_name(column: str) -> str:
+    """Return a fact's name in a table of backgrounds, where `rater` is taken."""
     return "rater_original" if column == "rater" else column

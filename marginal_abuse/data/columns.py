@@ -1,4 +1,8 @@
-"""Column names: the usual ones for each role, the row that holds them, and the shared ones."""
+"""Find columns by name: by the user's word, or by the names that are usual for a role.
+
+A role is one of item, rater, label and text. Once a role's column is found it gets an internal
+name, such as `ITEM`, by which the later steps of reading know it.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -56,17 +60,17 @@ _SPLIT_WORDS = {
 
 
 def plain(name: str) -> str:
-    """A name without case, spaces or punctuation: `Worker ID` and `worker_id` are one name."""
+    """Return a name without case, spaces or punctuation: `Worker ID` matches `worker_id`."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
 def user_columns(columns: Iterable[str]) -> list[str]:
-    """The columns that came with the data."""
+    """Return the columns that came with the data, without the internal ones."""
     return [name for name in columns if not name.startswith(" ")]
 
 
 def usual_columns(columns: Iterable[str], role: str) -> list[str]:
-    """The columns that have the role's most usual names, perhaps after a prefix like `Input.`."""
+    """Return the columns with the role's most usual names, perhaps after a prefix like `Input.`."""
     columns = list(columns)
     ranks = [_rank(column, role) for column in columns]
     best = min(filter(None, ranks), default=0)
@@ -75,14 +79,14 @@ def usual_columns(columns: Iterable[str], role: str) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def _rank(column: str, role: str) -> int:
-    """How usual a name is for a role: 1 for the most usual, and 0 if it is not usual at all."""
-    name = base_name(column)
+    """Return how usual a name is for a role: 1 for the most usual, and 0 if it is not usual."""
+    name = _base_name(column)
     options = product((plain(name), plain(re.split("[.:]", name)[-1])), _USUAL[role])
     return next((n for n, (form, tier) in enumerate(options, 1) if re.fullmatch(tier, form)), 0)
 
 
 def find_header(rows: Sequence[Sequence[str]], source: Source) -> tuple[int, set[str]]:
-    """The header's position, and the roles that it names. Some row must hold something.
+    """Return the header's position, and the roles that it names. Some row must hold something.
 
     The table starts at the first row that is as full as the rows below it. A later row is the
     header only if it names more roles than one text could.
@@ -105,7 +109,7 @@ def find_header(rows: Sequence[Sequence[str]], source: Source) -> tuple[int, set
 
 
 def roles_named(cells: Iterable[str], source: Source) -> set[str]:
-    """The roles that a row's first cells name, by their usual names or by the settings."""
+    """Return the roles that a row's first cells name, by their usual names or by the settings."""
     names = [cell.strip() for cell in islice(cells, 100) if 0 < len(cell) < 80]
     given = {role: as_list(getattr(source, role), names) for role in (*ROLES, "raters", "items")}
     return {role for role in ROLES if usual_columns(names, role)} | {
@@ -117,18 +121,19 @@ def roles_named(cells: Iterable[str], source: Source) -> set[str]:
 
 
 def globbed_columns(columns: Iterable[str], globs: Any) -> list[str]:
-    """The columns that a glob matches, or any of several globs with commas between them."""
-    patterns = [translate(loose(glob)) for glob in (globs, *globs.split(","))]
+    """Return the columns that a glob matches, or any of several globs with commas between them."""
+    patterns = [translate(glob_form(glob)) for glob in (globs, *globs.split(","))]
     pattern = re.compile("|".join(patterns))
-    return [column for column in columns if pattern.match(loose(base_name(column)))]
+    return [column for column in columns if pattern.match(glob_form(_base_name(column)))]
 
 
-def loose(name: str) -> str:
+def glob_form(name: str) -> str:
+    """Return a name or a glob in the form in which the two are compared."""
     return name.strip().casefold().replace(" ", "_")
 
 
 def split_named(name: str) -> str | None:
-    """The split that a value, sheet or file name stands for: `dev` is val, `contest` is none."""
+    """Return the split that a value, sheet or file name says: `dev` is val, `contest` is None."""
     for word in reversed(re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)):
         for split, pattern in _SPLIT_WORDS.items():
             if re.fullmatch(f"({pattern})(set|data|split)?", word.lower()):
@@ -137,18 +142,18 @@ def split_named(name: str) -> str | None:
 
 
 def matching_columns(columns: Iterable[str], name: str) -> list[str]:
-    """The columns that a name stands for: exactly, else loosely, else as `Answer.name.label`."""
+    """Return the columns that a name matches: exactly, else loosely, else as `Answer.name.x`."""
     columns = list(columns)
     bare = plain(name) or name
     return (
-        [column for column in columns if name.strip() in (column, base_name(column))]
+        [column for column in columns if name.strip() in (column, _base_name(column))]
         or [column for column in columns if plain(column) == bare]
         or [column for column in columns if bare in map(plain, re.split(r"[.:]", column))]
     )
 
 
 def named_column(columns: Sequence[str], role: str, name: str) -> str:
-    """The column that the user named."""
+    """Return the one column that the user named for a role, or refuse the name."""
     if found := only_column(matching_columns(columns, name), role):
         return found
     raise UserError(
@@ -157,7 +162,7 @@ def named_column(columns: Sequence[str], role: str, name: str) -> str:
 
 
 def named_context(columns: Iterable[str], source: Source, strict: bool = True) -> list[str]:
-    """The columns that `context` names. Unless `strict`, those that are absent are left out."""
+    """Return the columns that `context` names. Unless `strict`, absent ones are left out."""
     columns, found = user_columns(columns), {}
     for name in as_list(source.context, columns):
         forms = (name, kept_name(name), name.removesuffix("_original"))
@@ -185,12 +190,12 @@ def borrowing(source: Source, like: Source | None, columns: Iterable[str] | None
         setting: getattr(like, setting)
         for setting in settings
         if not getattr(source, setting)
-        and (columns is None or has(columns, getattr(like, setting)))
+        and (columns is None or _all_present(columns, getattr(like, setting)))
     }
     return Source.of(source, **borrowed)
 
 
-def has(columns: Iterable[str], setting: Any) -> bool:
+def _all_present(columns: Iterable[str], setting: Any) -> bool:
     """Return whether every name or pattern in a setting matches a column."""
     columns = user_columns(columns)
     return all(
@@ -200,7 +205,7 @@ def has(columns: Iterable[str], setting: Any) -> bool:
 
 
 def kept_name(column: str) -> str:
-    """A further column's name in a table of items, which has three names of its own."""
+    """Return a column's name in a table of items, where `item`, `split` and `text` are taken."""
     return f"{column}_original" if column in ("item", "split", "text") else column
 
 
@@ -214,8 +219,13 @@ def only_column(candidates: Sequence[str], role: str) -> str | None:
     return candidates[0] if candidates else None
 
 
+def is_unnamed(column: str) -> bool:
+    """Return whether a column had no name, such as the index that pandas writes."""
+    return bool(re.fullmatch(r"(?i)unnamed:? \d+", column))
+
+
 def distinct_names(header: Iterable[object]) -> list[str]:
-    """Trim a header, name its blank cells, and number its repeats as `name (2)`."""
+    """Return a header trimmed, with its blank cells named and repeats numbered as `name (2)`."""
     names: dict[str, None] = {}
     seen: dict[str, int] = {}
     for position, cell in enumerate(header, 1):
@@ -229,12 +239,12 @@ def distinct_names(header: Iterable[object]) -> list[str]:
     return list(names)
 
 
-def base_name(column: str) -> str:
-    """A column's name without the number that `distinct_names` gave a repeat."""
+def _base_name(column: str) -> str:
+    """Return a column's name without the number that `distinct_names` gave a repeat."""
     return re.sub(r" \([0-9]+\)$", "", column)
 
 
 def context_columns(items: pl.DataFrame, source: Source) -> list[str]:
-    """The columns of a table of items that `context` names."""
+    """Return the columns of a table of items that `context` names."""
     further = [name for name in items.columns if kept_name(name) == name]
     return named_context(further, source)

@@ -12,7 +12,7 @@ import yaml
 
 from marginal_abuse.data.source import MAPPING, Source, as_list
 from marginal_abuse.errors import UserError
-from marginal_abuse.files import cache_folder, sha256
+from marginal_abuse.files import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -32,19 +32,23 @@ DATA_SETS = {name: DataSet(**entry) for name, entry in _CATALOGUE.items()}
 
 
 def is_simulated(path: str | None) -> bool:
+    """Return whether a path names the simulator, as `simulated` and `simulated:seed=1` do."""
     return path is not None and path.partition(":")[0] == "simulated"
 
 
 def fetch(source: Source) -> Source:
-    """Make sure that a named set is in the cache, and return the `Source` that reads it."""
+    """Return the `Source` that reads a named set, after downloading any file that it lacks.
+
+    The set's own settings fill in those that `source` does not give.
+    """
     name = str(source.path)
     data_set = DATA_SETS[name]
     root = os.environ.get("MARGINAL_ABUSE_DATA")
     folder = (Path(root).expanduser() if root else cache_folder() / "data") / name
     for file, checksum in data_set.files.items():
-        if not _is_intact(folder / file, checksum):
+        if not os.path.exists(folder / file):  # noqa: PTH110 (Path's may raise)
             logger.info(f"Downloading {file} ({data_set.credit}).")
-            _download(f"{data_set.url}/{file}", checksum, folder / file)
+        _retrieve(f"{data_set.url}/{file}", checksum, folder / file)
 
     settings = dict(data_set.settings)
     if "texts" in settings:
@@ -65,40 +69,33 @@ def fetch(source: Source) -> Source:
 
 
 def germs_records(folder: Path) -> list[dict[str, Any]]:
-    """GerMS's items. The test items' labels are in a file of their own, in their raters' order."""
-    train, test, (targets,) = (
-        [
-            *map(
-                json.loads,
-                gzip.decompress(next(folder.glob(f"*-{name}.*gz")).read_bytes()).splitlines(),
-            )
-        ]
-        for name in ("traindev", "test", "targets")
-    )
-    labels = {target["id"]: target["labels"] for target in targets}
-    for item in test:
+    """Return GerMS's items as records that hold their votes.
+
+    The test items' labels are in a file of their own, in the order of their raters.
+    """
+
+    def read(name: str) -> list[Any]:
+        with gzip.open(next(folder.glob(f"*-{name}.*gz"))) as lines:
+            return [json.loads(line) for line in lines]
+
+    labels = {target["id"]: target["labels"] for target in read("targets")[0]}
+    records = [item | {"split": "train"} for item in read("traindev")]
+    for item in read("test"):
         votes = zip(item.pop("annotators"), labels[item["id"]], strict=True)
-        item["annotations"] = [{"user": rater, "label": label} for rater, label in votes]
-    return [item | {"split": "train"} for item in train] + [
-        item | {"split": "test"} for item in test
-    ]
+        annotations = [{"user": rater, "label": label} for rater, label in votes]
+        records.append(item | {"annotations": annotations, "split": "test"})
+    return records
 
 
-def _is_intact(path: Path, checksum: str) -> bool:
-    try:
-        return sha256(path) == checksum
-    except OSError:
-        return False
-
-
-def _download(url: str, checksum: str, path: Path) -> None:
+def _retrieve(url: str, checksum: str, path: Path) -> None:
+    """Download a file, unless it is there already and has this SHA-256."""
     import pooch
 
     pooch.get_logger().setLevel(logging.WARNING)
-    state = "does not match its checksum" if path.exists() else "is missing"
     try:
         pooch.retrieve(url, f"sha256:{checksum}", fname=path.name, path=path.parent)
     except (OSError, ValueError) as error:
+        state = "does not match its checksum" if os.path.exists(path) else "is missing"  # noqa: PTH110
         raise UserError(
             f"{path} {state}, and it cannot be downloaded from {url}: {error}\n"
             "Put the file there yourself, or set MARGINAL_ABUSE_DATA to another folder."

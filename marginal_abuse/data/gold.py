@@ -1,4 +1,4 @@
-"""Labels that are known to be right."""
+"""Read gold labels, which experts gave, and match them to the items and classes of the votes."""
 
 import logging
 import re
@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from marginal_abuse.data.annotations import Annotations, Labels, Questions
+from marginal_abuse.data.annotations import Annotations, Ints, Labels, Questions
 from marginal_abuse.data.columns import SPLIT, matching_columns, plain, usual_columns
 from marginal_abuse.data.labels import EMPTY, map_labels
 from marginal_abuse.data.readers.files import naming, read_table
@@ -27,20 +26,20 @@ _TRUTH = "(gold|true|expert)(label)?|(ground)?truth"
 
 
 def with_gold(votes: Labels, gold: Any, label: str = "") -> Labels:
-    """The same votes, whose items have a `gold` column: a class's position, or null.
+    """Return the same votes, whose items have a `gold` column: a class's position, or null.
 
     Each of several questions takes the column of its name, if there is one. A lone question takes
     the column of labels, or else the one named `label`.
     """
     table, marked, lacking = _table(gold), {}, []
     for name, own in Questions.of(votes).votes.items():
-        items = (
-            own.items if own.has_gold else own.items.rename({"gold": "gold_original"}, strict=False)
-        )
+        items = own.items
+        if not own.has_gold:  # the data may have a column of that name
+            items = items.rename({"gold": "gold_original"}, strict=False)
         known = _gold_rows(table, gold, name, label)
         if not name or (known["label"] != "").any():
             with about(name):
-                classes = pl.Series("gold", _positions(own, known), pl.Int64).replace(-1, None)
+                classes = pl.Series("gold", _gold_positions(own, known), pl.Int64).replace(-1, None)
             items = items.with_columns(classes)
         else:
             lacking.append(name)
@@ -55,14 +54,29 @@ def with_gold(votes: Labels, gold: Any, label: str = "") -> Labels:
     return marked[""] if isinstance(votes, Annotations) else Questions.of(marked)
 
 
-def gold_classes(annotations: Annotations, gold: Any) -> NDArray[np.int64]:
-    """The position of each item's gold class, or -1. `gold` is what `read_gold` takes, or None."""
+def gold_classes(annotations: Annotations, gold: Any) -> Ints:
+    """Return each item's gold class as a position, or -1. `gold` is as in `read_gold`, or None."""
     if gold is None:
         return np.full(annotations.n_items, -1)
-    return _positions(annotations, read_gold(gold))
+    return _gold_positions(annotations, read_gold(gold))
 
 
-def _positions(annotations: Annotations, table: pl.DataFrame) -> NDArray[np.int64]:
+def read_gold(gold: Any, question: str = "", label: str = "") -> pl.DataFrame:
+    """Return `item`, `label` and perhaps `split`, as strings, from a file, a frame or a mapping.
+
+    One of several questions has its labels in the column of its name, and none without that.
+    """
+    return _gold_rows(_table(gold), gold, question, label)
+
+
+def item_keys(annotations: Annotations) -> pl.Series:
+    """Return a string that identifies each item: its id, after its split if it has one."""
+    items = annotations.items
+    return items["split"].fill_null("") + "/" + items["item"] if "split" in items else items["item"]
+
+
+def _gold_positions(annotations: Annotations, table: pl.DataFrame) -> Ints:
+    """Return each item's gold class as a position, or -1, from what `read_gold` returns."""
     keys = [name for name in ("item", "split") if name in table and name in annotations.items]
     positions = _class_positions(annotations, table["label"].unique().sort().to_list())
     known = table.select(*keys, pl.col("label").replace_strict(positions, return_dtype=pl.Int64))
@@ -84,24 +98,20 @@ def _positions(annotations: Annotations, table: pl.DataFrame) -> NDArray[np.int6
             f"These gold items occur in more than one split: {listed(unclear)}. "
             "Give the gold labels as a table with a `split` column."
         )
-    n_left = len(known) - len(found)
-    others = f" {n_left:,} more are left out, because their items have no votes."
-    logger.info(f"Read {len(found):,} gold labels.{others * bool(n_left)}")
+    message = f"Read {len(found):,} gold labels."
+    if n_left := len(known) - len(found):
+        message += f" {n_left:,} more are left out, because their items have no votes."
+    logger.info(message)
     return items["label"].fill_null(-1).to_numpy()
 
 
-def item_keys(annotations: Annotations) -> pl.Series:
-    """A string that identifies each item."""
-    items = annotations.items
-    return items["split"].fill_null("") + "/" + items["item"] if "split" in items else items["item"]
-
-
 def _repeated(table: pl.DataFrame, keys: list[str]) -> list[str]:
+    """Return the ids of the items that have several rows."""
     return table.filter(table.select(keys).is_duplicated())["item"].unique().sort().to_list()
 
 
 def _class_positions(annotations: Annotations, labels: list[str]) -> dict[str, int | None]:
-    """Read the labels as the votes' own values were read, or else as the names of classes."""
+    """Return each gold label's class, read as a value of the votes or as a class's name."""
     classes, readings = annotations.classes, []
     names = {name: name for name in classes} | (_WORDS if annotations.is_binary else {})
     for meanings in (annotations.report.mapping, names):
@@ -125,14 +135,6 @@ def _class_positions(annotations: Annotations, labels: list[str]) -> dict[str, i
     return readings[0]
 
 
-def read_gold(gold: Any, question: str = "", label: str = "") -> pl.DataFrame:
-    """`item`, `label` and perhaps `split`, as strings, from a file, a frame or a mapping.
-
-    One of several questions has its labels in the column of its name, and none without that.
-    """
-    return _gold_rows(_table(gold), gold, question, label)
-
-
 def _table(gold: Any) -> pl.DataFrame:
     if isinstance(gold, Mapping):
         cells = {"item": [*map(str, gold)], "label": [*map(str, gold.values())]}
@@ -141,6 +143,7 @@ def _table(gold: Any) -> pl.DataFrame:
 
 
 def _gold_rows(rows: pl.DataFrame, gold: Any, question: str, label: str = "") -> pl.DataFrame:
+    """Return one question's `item`, `label` and perhaps `split` from the whole table."""
     with naming(str(gold) if isinstance(gold, str | PathLike) else "The gold labels"):
         items = usual_columns(rows.columns, "item")
         labels = [name for name in rows.columns if re.fullmatch(_TRUTH, plain(name))]
@@ -153,5 +156,6 @@ def _gold_rows(rows: pl.DataFrame, gold: Any, question: str, label: str = "") ->
             )
         rows = with_splits(rows, Source())
     columns = {"item": pl.col(items[0]), "label": pl.col(labels[0]) if labels else pl.lit("")}
-    columns |= {"split": pl.col(SPLIT)} if SPLIT in rows else {}
+    if SPLIT in rows:
+        columns["split"] = pl.col(SPLIT)
     return rows.select(**columns).select(pl.all().fill_null("").str.strip_chars())

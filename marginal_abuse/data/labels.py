@@ -1,4 +1,8 @@
-"""Decide which class each label value stands for."""
+"""Decide which class each label value stands for.
+
+Values are compared by `label_key`, so that case and the spelling of a number make no difference.
+The classes are the `grades`, or yes and no by `positive` and `negative`, or else the values.
+"""
 
 import logging
 import re
@@ -45,7 +49,7 @@ class LabelMapping:
 
 
 def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
-    """Map the distinct label values, given with their numbers of rows."""
+    """Return the mapping of the distinct label values, which come with their numbers of rows."""
     if len(counts) > 100 * MOST_CLASSES:
         raise _too_many(list(counts))
     source = with_label_lists(source, counts)
@@ -114,12 +118,12 @@ def with_label_lists(source: Source, values: Collection[str]) -> Source:
 
 
 def is_yes_no(values: Iterable[str]) -> bool:
-    """Whether labels are plainly binary."""
+    """Return whether labels are plainly binary: 0/1, true/false or yes/no."""
     return set(map(label_key, values)) - _MISSING <= _PLAIN.keys()
 
 
 def as_scale(classes: Sequence[str]) -> list[str] | None:
-    """Three or more classes from lowest to highest, if they are numbered or are a scale's words."""
+    """Return three or more classes from lowest to highest if they look like a scale, else None."""
     keys = [label_key(name).replace("_", " ") for name in classes]
     numbers = [_NUMBER.match(key) for key in keys]
     rankings = [[float(number[0].replace(",", ".")) for number in numbers if number]]
@@ -134,6 +138,7 @@ def as_scale(classes: Sequence[str]) -> list[str] | None:
 def _graded(
     found: dict[str, str], grades: list[str], given: dict[str, list[str]]
 ) -> dict[str, int]:
+    """Return each label's position among the grades. `found` has the labels' names, by key."""
     if given["positive"] or given["negative"]:
         raise UserError(
             "Give `grades` to keep the scale, or `positive` and `negative` to make it yes or no, "
@@ -156,7 +161,7 @@ def _graded(
 
 
 def _paths_below(value: str, paths: set[tuple[str, ...]]) -> list[str]:
-    """The answers at or below the one node of a taxonomy whose path ends in `value`."""
+    """Return the answers at or below the one node of a taxonomy whose path ends in `value`."""
     nodes = {path[:depth] for path in paths for depth in range(1, len(path) + 1)}
     named = [
         node
@@ -176,7 +181,7 @@ def _paths_below(value: str, paths: set[tuple[str, ...]]) -> list[str]:
 
 
 def _choices(value: str, named: set[str], alone: set[str]) -> list[str]:
-    """The options in one answer. `alone` has the known options, if the labels are made binary."""
+    """Return the options in one answer. `alone` has the known ones, if labels are made binary."""
     if label_key(value) in named or _NUMBER.fullmatch(value.strip()):
         return [value]
     if (values := parse_list(value)) is not None:
@@ -187,6 +192,7 @@ def _choices(value: str, named: set[str], alone: set[str]) -> list[str]:
 
 
 def _binary(found: dict[str, str], given: dict[str, list[str]]) -> dict[str, int]:
+    """Return 1 for each positive label and 0 for each other. `found` has their names, by key."""
     plainly = found.keys() <= _PLAIN.keys()
 
     def same(key: str) -> str:
@@ -230,7 +236,7 @@ def _binary(found: dict[str, str], given: dict[str, list[str]]) -> dict[str, int
 
 
 def _shown(value: str) -> str:
-    """A value without spaces around it, and a number in its shortest form."""
+    """Return a value without spaces around it, and a number in its shortest form."""
     value = value.strip().replace(THEN, "/")
     if _NUMBER.fullmatch(number := unicodedata.normalize("NFKC", value).replace("\u2212", "-")):
         return f"{Decimal(number.replace(',', '.')).normalize() + 0:f}"
@@ -238,11 +244,13 @@ def _shown(value: str) -> str:
 
 
 def label_key(value: str) -> str:
+    """Return what the spellings of one label share, such as `1`, `1.0` and `1,0`."""
     key = unicodedata.normalize("NFKC", _shown(value)).casefold()
     return _SYNONYMS.get(key, key)
 
 
 def _order(key: str) -> tuple[bool, float, str]:
+    """Return a sort key that puts numbers first, by their value."""
     number = _NUMBER.fullmatch(key)
     return not number, float(key) if number else 0, key
 

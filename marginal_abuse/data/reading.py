@@ -1,9 +1,13 @@
-"""Read the data once, and give each question its rows under the shared column names."""
+"""Read the data once, and give each question its rows of answers.
+
+This drives `readers` over all the files, joins a second file of texts, and works out which
+settings belong to which question. `votes` then turns each question's rows into `Annotations`.
+"""
 
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import groupby
@@ -12,8 +16,18 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from marginal_abuse.data import columns
-from marginal_abuse.data.columns import FILE, ITEM, KIND, LABEL, SPLIT, TEXT, user_columns
+from marginal_abuse.data.columns import (
+    FILE,
+    ITEM,
+    KIND,
+    LABEL,
+    SPLIT,
+    TEXT,
+    borrowing,
+    matching_columns,
+    named_context,
+    user_columns,
+)
 from marginal_abuse.data.labels import is_yes_no, label_key, map_labels, with_label_lists
 from marginal_abuse.data.readers.cells import (
     AND,
@@ -47,66 +61,50 @@ class Answers(NamedTuple):
     source: Source
 
 
-def read_answers(
-    source: Source, data: Any, voting: bool, like: Source | None = None
-) -> dict[str, Answers]:
-    """Each question's rows. Unless `voting`, only the texts matter, and come under one name."""
-    sources = sources_by_question(source)
-    every = [each.label for each in sources.values()]
-    whole = Source.of(source, label=every) if len(sources) > 1 else sources[""]
-    files = _files(columns.borrowing(whole, like), data, voting)
-    names = [name for part in files for name in part.rows.columns]
-    source = columns.borrowing(source, like, names)
+def read_answers(source: Source, data: Any) -> dict[str, Answers]:
+    """Return each question's answers, by its name. A lone question has the empty name."""
+    files = _read_files(_with_every_label(source), data, voting=True)
     if not source.questions:  # only the columns can tell whether `a,b` is one label or two
-        source = replace(source, label=as_list(source.label, names))
-    sources = sources_by_question(source)
-    texts = _files(_of_texts(source), source.texts, voting=False) if source.texts else []
-    sources = sources if voting else {"": next(iter(sources.values()))}
-    read = {}
-    for name, each in sources.items():
+        source = replace(source, label=as_list(source.label, _column_names(files)))
+    sources, texts, read = _sources_by_question(source), _read_second_file(source), {}
+    for name, settings in sources.items():
         with about(name):
-            read[name] = _answers(files, texts, each, voting)
+            read[name] = _answers(files, texts, settings, voting=True)
     taken = next(iter(read.values())).taken
     if len(read) > 1:
-        taken = taken | {
-            "label": (listed((each.label for each in sources.values()), 20), taken["label"][1])
-        }
+        labels = listed((settings.label for settings in sources.values()), 20)
+        taken = taken | {"label": (labels, taken["label"][1])}
+        read = _share_settings(read, source)
     log_columns(taken)
-    if not voting:
-        return read
 
-    values = [v for each in read.values() for v in each.rows[LABEL].drop_nulls().unique()]
-    source = with_label_lists(source, values)
-    sources = {name: with_label_lists(each.source, values) for name, each in read.items()}
-    sources = _fit_shared_mapping(
-        sources, {name: each.rows[LABEL] for name, each in read.items()}, source
-    )
     # Another question's labels must not be kept as a column that describes the item.
-    common = set.intersection(*(set(each.rows.columns) for each in read.values()))
+    common = set.intersection(*(set(answers.rows.columns) for answers in read.values()))
     found = []
-    for name, (rows, taken, _) in read.items():
-        rows, parts = (
-            rows.drop(set(columns.user_columns(rows.columns)) - common),
-            {"": sources[name]},
-        )
-        if sources[name].options:
-            with about(name):
-                labels, parts = _questions_by_option(rows[LABEL], sources[name])
-            rows = rows.with_columns(labels)
-        found += [
-            ("_".join(filter(None, (name, k))), Answers(rows, taken, parts[k])) for k in parts
-        ]
+    for name, (rows, taken, settings) in read.items():
+        rows = rows.drop(set(user_columns(rows.columns)) - common)
+        with about(name):
+            for option, answers in _by_option(Answers(rows, taken, settings)).items():
+                found.append(("_".join(filter(None, (name, option))), answers))
     refuse_repeated([name for name, _ in found])
     return dict(found) if len(found) > 1 else {"": found[0][1]}
 
 
+def read_texts(source: Source, data: Any, like: Source | None) -> Answers:
+    """Return the rows with their texts, and no labels. `like` may lend its column names."""
+    files = _read_files(borrowing(_with_every_label(source), like), data, voting=False)
+    source = first_question(borrowing(source, like, _column_names(files)))
+    texts = _answers(files, _read_second_file(source), source, voting=False)
+    log_columns(texts.taken)
+    return texts
+
+
 def about(question: str) -> AbstractContextManager[None]:
-    """Say which of several questions an error is about."""
+    """Put the question's name, if it has one, before any error in the block."""
     return naming(f"Question {question!r}") if question else nullcontext()
 
 
 def read_tables(source: Source, data: Any, voting: bool) -> Iterator[TablePart]:
-    """The data's batches, each as a table of strings."""
+    """Yield the data's batches, each as a table of strings."""
     done: Counter[str] = Counter()
     for batch in read_batches(data, source):
         with naming(batch.file):
@@ -116,78 +114,94 @@ def read_tables(source: Source, data: Any, voting: bool) -> Iterator[TablePart]:
         yield batch._replace(rows=table, tool=tool)
 
 
+def layout_of(part: TablePart, source: Source, voting: bool) -> Layout:
+    """Return a table's layout, with one column for each role."""
+    with naming(part.file):
+        return combine_columns(find_layout(part.rows, part.tool, source), source, voting)
+
+
+def log_columns(taken: Taken) -> None:
+    """Tell the user where each role was taken from."""
+    logger.info("Columns taken:")
+    for role, (origin, value) in taken.items():
+        logger.info(f"  The {role} is from {origin}, such as {listed([value])}.")
+
+
 def _answers(
     files: list[TablePart], texts: list[TablePart], source: Source, voting: bool
 ) -> Answers:
-    parts: list[pl.DataFrame] = []
-    suggested: list[pl.DataFrame] = []
+    """Return one question's rows from all the files, joined to the second file's `texts`."""
+    parts, suggested = [], []
     taken: Taken = {}
     for part, settings in separate_suggested(files, source):
-        name, layout = part.file, _layout(part, settings, voting)
-        try:
-            found = find_roles(layout, settings, voting)
-        except UserError as error:
+        layout = layout_of(part, settings, voting)
+        advice = ""
+        if source.path not in (None, part.file) and not source.texts:
             advice = (
                 " Every file in a folder is read as votes. If this one holds the texts, give it "
                 "as --texts."
             )
-            is_one_of_several = source.path not in (None, name) and not source.texts
-            raise UserError(f"{name}: {error}{advice * is_one_of_several}") from error
+        with naming(part.file, advice):
+            found = find_roles(layout, settings, voting)
         rows, shown = select_roles(layout, found, settings), examples(layout, found)
-        if ITEM in rows.columns:
+        if ITEM in rows:
             rows = rows.with_columns(trimmed(rows[ITEM]))
         taken = (shown | taken) if parts else shown
-        # What `suggest` asked for brings its own texts, which a second file would not have.
-        (suggested if {KIND, TEXT} <= set(rows.columns) else parts).append(rows)
+        if KIND in rows and TEXT in rows:  # suggested rows bring texts that a second file lacks
+            suggested.append(rows)
+        else:
+            parts.append(rows)
     if source.texts and parts:
         rows, taken["text"] = _join_texts(pl.concat(parts, how="diagonal"), texts, source)
         parts = [rows]
     rows = link_suggested(pl.concat([*parts, *suggested], how="diagonal", rechunk=True), source)
     is_own_question = found.get("label") in layout.roles.get("label", [])
-    if (
-        layout.classes
-        and is_own_question
-        and not (source.positive or source.negative or source.grades)
-    ):
-        source = replace(source, positive=[*layout.classes[0]], negative=[*layout.classes[1]])
+    is_mapped = source.positive or source.negative or source.grades
+    if layout.classes and is_own_question and not is_mapped:
+        source = Source.of(source, positive=layout.classes[0], negative=layout.classes[1])
     return Answers(rows, taken, source)
 
 
-def _files(source: Source, data: Any, voting: bool) -> list[TablePart]:
-    """One table, with a name, for all the files that one tool wrote or one header fits."""
+def _read_files(source: Source, data: Any, voting: bool) -> list[TablePart]:
+    """Return one table for all the files that one tool wrote, or that have one header."""
     size, groups = SizeGuard(), defaultdict(list)
-    for (file, split), batches in groupby(
-        read_tables(source, data, voting), lambda batch: batch[1:3]
-    ):
+    parts = read_tables(source, data, voting)
+    for (file, split), batches in groupby(parts, lambda batch: (batch.file, batch.split)):
         tables, tool = [], None
         for batch in batches:
             with naming(file):  # a frame is in memory already, and needs no limit
                 tables.append(size.add(batch.rows) if source.path else batch.rows)
             tool = tool or batch.tool
         table = pl.concat(tables, how="diagonal")
-        marks = {SPLIT: split, FILE: (source.by_file or source.path not in (None, file)) and file}
-        added = [
-            pl.repeat(mark, len(table), eager=True).alias(n) for n, mark in marks.items() if mark
-        ]
-        groups[tool, tool or tuple(table.columns)].append((file, table.hstack(added)))
+        places = {SPLIT: split}
+        if source.by_file or source.path not in (None, file):
+            places[FILE] = file
+        added = [pl.repeat(v, len(table), eager=True).alias(k) for k, v in places.items() if v]
+        groups[tool or tuple(table.columns)].append(
+            TablePart(table.hstack(added), file, None, tool)
+        )
     files = []
-    for (tool, _), group in groups.items():
-        name = str(data) if len(groups) == 1 and len(group) > 1 and source.path else group[0][0]
-        table = pl.concat([table for _, table in group], how="diagonal")
-        with naming(name):
-            if voting and (table := _without_repeated_headers(table)).is_empty():
-                raise UserError("It has no rows of data.")
-        files.append(TablePart(table, name, None, tool))
+    for group in groups.values():
+        is_whole_folder = len(groups) == 1 and len(group) > 1 and source.path
+        name = str(data) if is_whole_folder else group[0].file
+        table = pl.concat([part.rows for part in group], how="diagonal")
+        if voting and (table := _without_repeated_headers(table)).is_empty():
+            raise UserError(f"{name}: It has no rows of data.")
+        files.append(group[0]._replace(rows=table, file=name))
     return files
 
 
-def _layout(part: TablePart, source: Source, voting: bool) -> Layout:
-    with naming(part.file):
-        return combine_columns(find_layout(part.rows, part.tool, source), source, voting)
+def _read_second_file(source: Source) -> list[TablePart]:
+    """Return the tables of the file that `texts` names, if there is one."""
+    return _read_files(_of_texts(source), source.texts, voting=False) if source.texts else []
+
+
+def _column_names(files: list[TablePart]) -> list[str]:
+    return [name for part in files for name in part.rows.columns]
 
 
 def _without_repeated_headers(table: pl.DataFrame) -> pl.DataFrame:
-    """Files joined end to end have their headers among the rows."""
+    """Return the table without the headers that files joined end to end have among their rows."""
     names = [name for name in user_columns(table.columns)[:20] if not name.startswith("unnamed ")]
     if not names or not (table[names[-1]] == names[-1]).any():
         return table
@@ -199,21 +213,23 @@ def _without_repeated_headers(table: pl.DataFrame) -> pl.DataFrame:
 
 
 def _of_texts(source: Source) -> Source:
+    """Return the settings that read the file of texts."""
     return Source(source.texts, text=source.text, encoding=source.encoding)
 
 
 def _join_texts(
     rows: pl.DataFrame, files: list[TablePart], source: Source
 ) -> tuple[pl.DataFrame, tuple[str, str]]:
-    """Add the second file's texts, and those of its columns that the votes do not have."""
+    """Return the rows with the second file's texts and new columns, and where the text is from."""
     second = _of_texts(source)
     parts = []
-    for name, layout in [(part.file, _layout(part, second, voting=False)) for part in files]:
+    for part in files:
+        layout = layout_of(part, _of_texts(source), voting=False)
         names = user_columns(layout.rows.columns)
-        second = Source.of(second, context=columns.named_context(names, source, strict=False))
-        if all(columns.matching_columns(names, key) for key in as_list(source.item, names)):
+        second = Source.of(second, context=named_context(names, source, strict=False))
+        if all(matching_columns(names, key) for key in as_list(source.item, names)):
             second = replace(second, item=source.item)
-        with naming(name):
+        with naming(part.file):
             layout = combine_columns(layout, second, voting=False)
             found = find_roles(layout, second, voting=False)
             if found.get("item", found["text"]) == found["text"] or ITEM not in rows.columns:
@@ -234,39 +250,53 @@ def _join_texts(
     origin, example = examples(layout, found)["text"]
     items = items.rename({"item": ITEM, "text": TEXT, "split_original": "split"}, strict=False)
     rows = rows.drop(TEXT, strict=False)
-    new = pl.DataFrame([part for part in items if part.name == ITEM or part.name not in rows])
+    new = pl.DataFrame(
+        [column for column in items if column.name == ITEM or column.name not in rows]
+    )
     rows = rows.join(new, on=ITEM, how="left", maintain_order="left")
     if len(lacking := rows[ITEM].filter(rows[TEXT].is_null()).unique(maintain_order=True)):
         logger.warning(
             f"{source.texts} has no text for {len(lacking):,} items, so their texts are empty: "
             f"{listed(lacking, 3)}."
         )
-    return rows, (f"{origin} in {Path(name).name}", example)
+    return rows, (f"{origin} in {Path(part.file).name}", example)
 
 
-def log_columns(taken: Taken) -> None:
-    logger.info("Columns taken:")
-    for role, (origin, value) in taken.items():
-        logger.info(f"  The {role} is from {origin}, such as {listed([value])}.")
+# The questions that the settings ask
 
 
-def sources_by_question(source: Source) -> dict[str, Source]:
-    """Each question's name, and a source for it alone. A lone question has the empty name."""
+def _sources_by_question(source: Source) -> dict[str, Source]:
+    """Return a source for each question alone, by its name. A lone one has the empty name."""
     entries = question_list(source.questions)
     if not entries and isinstance(source.label, list):
         entries = [{"name": re.sub(r"[._ ]?\*", "", name), "label": name} for name in source.label]
     refuse_repeated([entry["name"] for entry in entries])
     sources = {}
-    for own in entries:
-        name, unshared = own.pop("name"), dict.fromkeys(MAPPING if own.keys() & MAPPING else ())
-        sources[name] = replace(source, **{"questions": None, "label": name, **unshared, **own})
+    for entry in entries:
+        name = entry.pop("name")
+        if entry.keys() & MAPPING:  # its own reading replaces the shared one entirely
+            entry = dict.fromkeys(MAPPING) | entry
+        sources[name] = replace(source, questions=None, **{"label": name} | entry)
     if source.questions:
         sources = {name: sources[name] for name in picked_questions(sources, source)}
     return sources if len(sources) > 1 else {"": next(iter(sources.values()), source)}
 
 
+def first_question(source: Source) -> Source:
+    """Return the source of the first question alone."""
+    return next(iter(_sources_by_question(source).values()))
+
+
+def _with_every_label(source: Source) -> Source:
+    """Return a source whose `label` names every question's column, to find the header by."""
+    sources = _sources_by_question(source)
+    if len(sources) == 1:
+        return sources[""]
+    return Source.of(source, label=[settings.label for settings in sources.values()])
+
+
 def picked_questions(names: Collection[str], source: Source) -> list[str]:
-    """The questions that `label` names, or else all."""
+    """Return the questions that `label` names, or else all."""
     wanted = as_list(source.label, names)
     refuse_repeated(wanted)
     if unknown := [name for name in wanted if name not in names]:
@@ -277,56 +307,60 @@ def picked_questions(names: Collection[str], source: Source) -> list[str]:
     return wanted or list(names)
 
 
-def _fit_shared_mapping(
-    sources: Mapping[str, Source], labels: Mapping[str, pl.Series], shared: Source
-) -> dict[str, Source]:
-    """Leave the shared `grades`, `positive` and `negative` to the questions whose labels they name.
+def _share_settings(read: dict[str, Answers], shared: Source) -> dict[str, Answers]:
+    """Return the answers with `grades`, `positive` and `negative` kept only where they fit.
 
-    A setting that fits no question stays with all of them, where it is refused.
+    A shared setting fits the questions that use one of its labels. One that fits no question stays
+    with all of them, where it is refused.
     """
-    sharing = [
-        name
-        for name, own in sources.items()
-        if all(getattr(own, key) == getattr(shared, key) for key in MAPPING)
-    ]
-    if len(sources) < 2 or not (shared.grades or shared.positive or shared.negative):
-        return dict(sources)
-    skipped = {name: set(map(label_key, as_list(sources[name].skip))) for name in sharing}
-    keys = {name: _mentioned(labels[name]) - skipped[name] for name in sharing}
+    values = {name: answers.rows[LABEL].drop_nulls().unique() for name, answers in read.items()}
+    every = pl.concat(values.values()).to_list()
+    shared = with_label_lists(shared, every)
+    sources = {name: with_label_lists(answers.source, every) for name, answers in read.items()}
+    # The labels of each question that has no reading of its own.
+    keys = {
+        name: _mentioned(values[name]) - set(map(label_key, as_list(source.skip)))
+        for name, source in sources.items()
+        if all(getattr(source, key) == getattr(shared, key) for key in MAPPING)
+    }
 
-    def occurring(side: str, *names: str) -> list[str]:
-        given = as_list(getattr(shared, side))
+    def occurring(setting: str, *names: str) -> list[str]:
+        given = as_list(getattr(shared, setting))
         return [value for value in given if any(label_key(value) in keys[name] for name in names)]
 
-    scales = [name for name in sharing if occurring("grades", name) and not is_yes_no(keys[name])]
+    graded = [name for name in keys if occurring("grades", name) and not is_yes_no(keys[name])]
     side = "positive" if shared.positive else "negative"
-    cut = [
+    binary = [
         name
-        for name in sharing
-        if name not in scales
+        for name in keys
+        if name not in graded
         and (occurring(side, name) or (occurring("negative", name) and not is_yes_no(keys[name])))
     ]
-    fits = dict(sources)
-    for name in sharing:
-        if scales and name not in scales:
-            fits[name] = replace(fits[name], grades=None)
-        if cut and name not in cut:
-            fits[name] = replace(fits[name], positive=None, negative=None)
-        elif cut and not (shared.positive and shared.negative):
-            others = set(occurring(side, *cut)) - set(occurring(side, name))
-            own = [value for value in as_list(getattr(shared, side)) if value not in others]
-            fits[name] = Source.of(fits[name], **{side: own})
-    return fits
+    for name in keys:
+        changes: dict[str, Any] = {}
+        if graded and name not in graded:
+            changes["grades"] = None
+        if binary and name not in binary:
+            changes["positive"] = changes["negative"] = None
+        elif binary and not (shared.positive and shared.negative):
+            elsewhere = set(occurring(side, *binary)) - set(occurring(side, name))
+            changes[side] = [v for v in as_list(getattr(shared, side)) if v not in elsewhere]
+        sources[name] = replace(sources[name], **changes)
+    return {name: answers._replace(source=sources[name]) for name, answers in read.items()}
 
 
-def _questions_by_option(answers: pl.Series, source: Source) -> tuple[pl.Series, dict[str, Source]]:
-    """Respell answers that tick several options, and make a yes/no question of each option."""
+def _by_option(answers: Answers) -> dict[str, Answers]:
+    """Return a yes/no question for each of `options`; with none, the answers under no name."""
+    rows, taken, source = answers
+    if not source.options:
+        return {"": answers}
     if source.positive or source.negative or source.grades:
         raise UserError(
             "`options` makes a yes/no question of each option, so give no `positive` or `grades` "
             "with it."
         )
-    options, values = as_list(source.options), answers.drop_nulls().unique().to_list()
+    values = rows[LABEL].drop_nulls().unique().to_list()
+    options = as_list(source.options, values)
     lists = {value: found for value in values if (found := parse_list(value)) is not None}
     cells = {value: cell(lists.get(value, value)) or NOTHING_TICKED for value in values}
     # A comma may belong to an option's name, so it separates only where nothing else does.
@@ -338,12 +372,16 @@ def _questions_by_option(answers: pl.Series, source: Source) -> tuple[pl.Series,
         options = list(map_labels(dict.fromkeys(ticks, 1), Source(skip=source.skip)).summary)
     if not options:
         raise UserError("No answer ticks an option.")
-    sources = {name: replace(source, options=None, positive=[name]) for name in options}
-    return answers.replace(cells), sources
+    rows = rows.with_columns(rows[LABEL].replace(cells))
+    return {
+        name: Answers(rows, taken, replace(source, options=None, positive=[name]))
+        for name in options
+    }
 
 
-def _mentioned(labels: pl.Series) -> set[str]:
-    """The label values, and the choices within them."""
-    values = labels.drop_nulls().unique().head(20_000)
+def _mentioned(values: pl.Series) -> set[str]:
+    """Return the keys of some label values, and of the choices within them."""
     marks = f"[][,;|'\"\n{AND}{THEN}]"
-    return {label_key(part) for value in values for part in (value, *re.split(marks, value))}
+    return {
+        label_key(part) for value in values[:20_000] for part in (value, *re.split(marks, value))
+    }

@@ -1,4 +1,7 @@
-"""Train on a part of the votes. No choice here depends on row order or on the raters' names."""
+"""Keep a part of the votes to train on: some of the raters, or a sample of items and votes.
+
+No choice here depends on the order of rows or on the raters' names.
+"""
 
 import logging
 from collections.abc import Collection
@@ -6,7 +9,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.data.annotations import Annotations, Ints
 from marginal_abuse.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -18,7 +21,7 @@ def filter_raters(
     top_k: int | None = None,
     exclude: Collection[str] = (),
 ) -> Annotations:
-    """Keep the raters who have at least `min_votes` votes and are among the `top_k` busiest.
+    """Return the votes of raters who have `min_votes` votes and are among the `top_k` busiest.
 
     Raters in `exclude` are never kept. Items left with no vote are removed, and their number is
     logged.
@@ -58,7 +61,7 @@ def subsample(
     votes_per_item: int | None = None,
     seed: int = 0,
 ) -> Annotations:
-    """Keep a share of the items, stratified by majority label, and at most so many votes on each.
+    """Return a share of the items, stratified by majority label, with at most so many votes each.
 
     With one seed, a smaller sample is a part of every larger one.
     """
@@ -91,8 +94,8 @@ def subsample(
     return kept
 
 
-def _ranks(groups: NDArray[np.integer], keys: NDArray[np.uint64]) -> NDArray[np.int64]:
-    """Each entry's rank by key within its group, from 0."""
+def _ranks(groups: NDArray[np.integer], keys: NDArray[np.uint64]) -> Ints:
+    """Return each entry's rank by key within its group, from 0."""
     order = np.lexsort((keys, groups))
     sizes = np.bincount(groups)
     ranks = np.empty(len(groups), dtype=np.int64)
@@ -101,7 +104,7 @@ def _ranks(groups: NDArray[np.integer], keys: NDArray[np.uint64]) -> NDArray[np.
 
 
 def _signatures(annotations: Annotations) -> NDArray[np.uint64]:
-    """A hash of each rater's votes. Two raters who share one are interchangeable."""
+    """Return a hash of each rater's votes. Two raters who share one are interchangeable."""
     cells = annotations.item_index.astype(np.int64) * annotations.n_classes
     hashes = _scrambled((cells + annotations.label_index + 1).astype(np.uint64))
     signatures = np.zeros(annotations.n_raters, dtype=np.uint64)
@@ -110,7 +113,7 @@ def _signatures(annotations: Annotations) -> NDArray[np.uint64]:
 
 
 def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser. Unlike polars' hash, it is the same in every release."""
+    """Return SplitMix64's hashes. Unlike polars', they are the same in every release."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))

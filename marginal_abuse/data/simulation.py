@@ -1,28 +1,38 @@
-"""A simulated crowd, with known truth and known rater quality."""
+"""Simulate a crowd that labels mild, invented posts, with known truth and rater quality."""
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from marginal_abuse.data.annotations import BINARY, MOST_RATERS, Annotations, Questions, ReadReport
+from marginal_abuse.data.annotations import (
+    BINARY,
+    MOST_RATERS,
+    Annotations,
+    Ints,
+    Mask,
+    Questions,
+    ReadReport,
+)
 from marginal_abuse.errors import UserError, listed
 
 GRADE_STEP = 3.0  # in logits, between the severities of neighbouring grades
 _MOST_VOTES = 100_000_000
 _TARGETS = ("general", "person", "together")
 _SKIPPED = 0.1  # of the answers to every question but the first
-TOPICS = {
+
+# The words of the invented posts.
+_TOPICS = {
     "sport": ("the match", "that penalty", "the new coach", "the final score", "the season"),
     "food": ("this recipe", "the new bakery", "that soup", "the lunch menu", "the market"),
     "travel": ("the night train", "that hotel", "the ferry", "the timetable", "the coast road"),
     "town": ("the council plan", "the new bridge", "that car park", "the library", "the fair"),
 }
-GROUPS = ("cyclists", "gardeners", "students", "tourists")
+_GROUPS = ("cyclists", "gardeners", "students", "tourists")
 _RUDE = (
     ("you are", "you sound like", "what", "only", "such"),
     ("a hopeless", "a pathetic", "a useless", "a clueless", "a stupid"),
@@ -45,7 +55,7 @@ _ASIDES = (
     ("today", "last night", "on monday", "in the rain", "after dinner", "twice"),
 )
 # For each further question, the words that give away each answer but the first.
-CUES = {
+_CUES = {
     "severity": ("tsk", "ugh", "shame", "disgraceful", "outrageous", "unforgivable"),
     "target": ("hey you", "all of them"),
     "spam": ("buy now",),
@@ -65,25 +75,32 @@ class Simulation:
     """Simulated votes, and what made them.
 
     Attributes:
-        annotations: The votes on the first question. Items have a `text`, a `topic`, the `group`
+        votes: The votes on each question, by its name. Items have a `text`, a `topic`, the `group`
             of people that they mention (if any) and the `day` on which they were posted.
-        truth: Each item's true class, in the order of `annotations.items`.
+        truths: Each question's true classes, in the order of `annotations.items`.
         raters: `rater`, `sensitivity`, `specificity` and `spammer`, in the order of
             `annotations.raters`. With grades, also each rater's list of `cut_points`: an item of
             true grade g gets grade k or more with the chance sigmoid(GRADE_STEP·g − cut point k).
-        votes: The votes on each question, by its name.
-        truths: Each question's true classes, in the order of `annotations.items`.
     """
 
-    annotations: Annotations
-    truth: NDArray[np.int64]
+    votes: Mapping[str, Annotations]
+    truths: Mapping[str, Ints]
     raters: pl.DataFrame
-    votes: Mapping[str, Annotations] = field(default_factory=dict)
-    truths: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
+
+    @property
+    def annotations(self) -> Annotations:
+        """The votes on the first question."""
+        return next(iter(self.votes.values()))
+
+    @property
+    def truth(self) -> Ints:
+        """Each item's true class on the first question."""
+        return next(iter(self.truths.values()))
 
     @property
     def questions(self) -> Questions:
-        return Questions.of(self.votes or self.annotations)
+        """The votes on all the questions."""
+        return Questions.of(self.votes)
 
 
 def simulate(
@@ -100,7 +117,7 @@ def simulate(
     questions: int = 1,
     context: int = 0,
 ) -> Simulation:
-    """Simulate a crowd that labels mild, invented texts.
+    """Return a simulated crowd's votes on mild, invented texts, with the truth behind them.
 
     Given an item's truth, its votes are independent, and each follows its rater's stated
     sensitivity and specificity exactly. The texts are written afterwards, and an item with a split
@@ -134,8 +151,8 @@ def simulate(
         ("sensitivity", sensitivity, 0.51, 0.99),
         ("specificity", specificity, 0.51, 0.99),
         ("skew", skew, 0, 3),
-        ("grades", grades or 2, 2, len(CUES["severity"]) + 1),
-        ("questions", questions, 1, len(CUES) + 1),
+        ("grades", grades or 2, 2, len(_CUES["severity"]) + 1),
+        ("questions", questions, 1, len(_CUES) + 1),
         ("context", context, 0, 1),
     ):
         if not low <= value <= high:
@@ -158,14 +175,14 @@ def simulate(
     raters = pl.DataFrame(
         {"rater": names, "sensitivity": hit, "specificity": 1 - false_alarm, "spammer": spammer}
     )
-    asked = ["severity"] if grades and questions == 1 else ["rude", *CUES][:questions]
+    asked = ["severity"] if grades and questions == 1 else ["rude", *_CUES][:questions]
     classes: dict[str, tuple[str, ...]] = {}
     truths, answers = {}, {}
     for name in asked:
         if name == "rude":
             classes[name], truths[name], answers[name] = BINARY, truth.astype(np.int64), votes
             continue
-        size = (grades or 4) if name == "severity" else len(CUES[name]) + 1
+        size = (grades or 4) if name == "severity" else len(_CUES[name]) + 1
         classes[name] = _TARGETS if name == "target" else tuple(map(str, range(size)))
         present = truth if name == "severity" else random.random(n_items) < prevalence
         truths[name] = present * random.integers(1, size, n_items)
@@ -187,20 +204,26 @@ def simulate(
     rows = np.repeat(np.arange(n_items, dtype=np.int32), votes_per_item)
     built = {}
     for name in asked:
-        cast = (rows, panels.ravel(), answers[name].ravel().astype(np.int32))
-        own = Annotations.build(items, names, classes[name], *cast, ReadReport(simulated=True))
-        own = replace(own, ordered=name == "severity", context=("post",) * context)
+        own = Annotations.build(
+            items,
+            names,
+            classes[name],
+            rows,
+            panels.ravel(),
+            answers[name].ravel(),
+            ReadReport(simulated=True),
+            ordered=name == "severity",
+            context=("post",) if context else (),
+        )
         if name != asked[0]:
             own = own.select_votes(random.random(own.n_votes) >= _SKIPPED)
         built[name if questions > 1 else ""] = own
     voted = np.bincount(panels.ravel(), minlength=n_raters) > 0
-    named = dict(zip(built, truths.values(), strict=True))
-    first = next(iter(built))
-    return Simulation(built[first], named[first], raters.filter(voted), built, named)
+    return Simulation(built, dict(zip(built, truths.values(), strict=True)), raters.filter(voted))
 
 
 def simulate_named(path: str) -> Simulation:
-    """Run the simulator that `simulated` or `simulated:n_items=380000,n_raters=248` names."""
+    """Return the simulation that `simulated` or `simulated:n_items=380000,n_raters=248` names."""
     parameters = inspect.signature(simulate).parameters
     arguments = {}
     for setting in filter(None, path.partition(":")[2].split(",")):
@@ -219,13 +242,13 @@ def simulate_named(path: str) -> Simulation:
 
 
 def _skills(random: np.random.Generator, mean: float, size: int) -> NDArray[np.float64]:
-    """Chances of a right vote that lie between a coin's and 1."""
+    """Return each rater's chance of a right vote, between a coin's and 1."""
     share = 2 * mean - 1
     return 0.5 + 0.5 * random.beta(6 * share, 6 * (1 - share), size)
 
 
 def _cut_points(random: np.random.Generator, n_raters: int, grades: int) -> NDArray[np.float64]:
-    """Halfway between the grades, moved by each rater's strictness and a little on their own."""
+    """Return each rater's cuts: halfway between the grades, moved by their strictness."""
     moved = random.normal(0, 0.8, (n_raters, 1)) + random.normal(0, 0.3, (n_raters, grades - 1))
     return np.sort(GRADE_STEP * (np.arange(1, grades) - 0.5) + moved, axis=1)
 
@@ -233,7 +256,7 @@ def _cut_points(random: np.random.Generator, n_raters: int, grades: int) -> NDAr
 def _panels(
     random: np.random.Generator, share: NDArray[np.float64], n_items: int, size: int
 ) -> NDArray[np.int32]:
-    """Draw `size` different raters for each item, in proportion to their shares of the work."""
+    """Return `size` different raters for each item, drawn by their shares of the work."""
     panels = np.empty((n_items, size), dtype=np.int32)
     # Redrawing would be slow, so sort by random keys.
     if size > 20 or np.sort(share)[-size:].sum() > 0.8:
@@ -253,9 +276,9 @@ def _panels(
 
 
 def _invent_items(
-    random: np.random.Generator, truth: NDArray[np.bool_], dissent: NDArray[np.float64]
+    random: np.random.Generator, truth: Mask, dissent: NDArray[np.float64]
 ) -> pl.DataFrame:
-    """An item table. `dissent` is each item's share of votes against its truth."""
+    """Return a table of items. `dissent` is each item's share of votes against its truth."""
     size = len(truth)
 
     def pick(phrases: Sequence[str], chance: float = 1.0) -> pl.Series:
@@ -266,12 +289,12 @@ def _invent_items(
     plain = pick(_phrases(_RUDE)).zip_with(pl.Series(truth), pick(_phrases(_KIND)))
     remark = pick(_phrases(_BORDERLINE)).zip_with(pl.Series(borderline), plain)
     subjects = pl.DataFrame(
-        [(topic, subject) for topic in TOPICS for subject in TOPICS[topic]],
+        [(topic, subject) for topic in _TOPICS for subject in _TOPICS[topic]],
         schema=["topic", "subject"],
         orient="row",
     )
     subjects = subjects[random.integers(len(subjects), size=size)]
-    group = pick(GROUPS, 0.7)
+    group = pick(_GROUPS, 0.7)
     asides = [f"{aside}." for aside in _phrases(_ASIDES)]
     parts = [
         pick(["@user"], 0.3),
@@ -291,15 +314,17 @@ def _invent_items(
     )
 
 
-def _with_cues(items: pl.DataFrame, truths: Mapping[str, NDArray[np.int64]]) -> pl.DataFrame:
-    """Start each text with the words for its true answers to the further questions."""
-    cues = [pl.Series([None, *CUES[name]]).gather(truths[name]) for name in truths if name in CUES]
+def _with_cues(items: pl.DataFrame, truths: Mapping[str, Ints]) -> pl.DataFrame:
+    """Return the items, whose texts now start with words for their further true answers."""
+    cues = [
+        pl.Series([None, *_CUES[name]]).gather(truths[name]) for name in truths if name in _CUES
+    ]
     parts = [*(pl.lit(cue + ",") for cue in cues), pl.col("text")]
     return items.with_columns(text=pl.concat_str(parts, separator=" ", ignore_nulls=True))
 
 
 def _as_replies(random: np.random.Generator, items: pl.DataFrame) -> pl.DataFrame:
-    """Add the `post` that each text answers. A third only agree, so their post holds the clues."""
+    """Return the items with the `post` that each answers. A third have their clues only there."""
     asides = pl.Series(_phrases(_ASIDES))
     aside = asides.gather(random.integers(len(asides), size=len(items))) + "."
     agrees = pl.Series(random.random(len(items)) < 1 / 3)
@@ -310,4 +335,5 @@ def _as_replies(random: np.random.Generator, items: pl.DataFrame) -> pl.DataFram
 
 
 def _phrases(slots: Sequence[Sequence[str]]) -> list[str]:
+    """Return every phrase that takes one choice from each slot."""
     return [" ".join(words) for words in product(*slots)]

@@ -1,4 +1,8 @@
-"""Divide items into train, val and test, whatever the order of rows and the raters' names."""
+"""Divide items into train, val and test, whatever the order of rows and the raters' names.
+
+A unit is a set of items that must share a split: a group, a time, or the exact copies of a text.
+Stored runs find their splits by drawing them again, so no draw here may ever change.
+"""
 
 import heapq
 import logging
@@ -7,9 +11,17 @@ from dataclasses import replace
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from marginal_abuse.data.annotations import SPLITS, Annotations, Labels, Questions, joined_context
+from marginal_abuse.data.annotations import (
+    SPLITS,
+    Annotations,
+    Ints,
+    Labels,
+    Mask,
+    Questions,
+    joined_context,
+    with_unique_ids,
+)
 from marginal_abuse.data.columns import (
     SPLIT,
     context_columns,
@@ -20,13 +32,14 @@ from marginal_abuse.data.columns import (
     user_columns,
 )
 from marginal_abuse.data.datasets import DATA_SETS
+from marginal_abuse.data.same_text import exact_text
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.suggested_rows import (
     NEW,
-    TEST,
     apply_holdout_rules,
     first_votes,
     place_suggested,
+    set_apart,
     was_suggested,
 )
 from marginal_abuse.errors import UserError, listed
@@ -46,7 +59,7 @@ _ZONES = {" UTC": " +0000", " GMT": " +0000", " PST": " -0800", " PDT": " -0700"
 
 
 def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | None = None) -> Labels:
-    """Give every item a `split`.
+    """Return the same votes, with a `split` for every item.
 
     The data's own splits are kept, and one that it lacks is taken out of its training split.
     `source.time` or `source.group` replaces them, unless `source.split` names their column too.
@@ -60,99 +73,107 @@ def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | Non
     return split.first if isinstance(annotations, Annotations) else split
 
 
-def _assign(annotations: Questions, source: Source, fold: Sequence[int] | None) -> Questions:
-    if "split" in annotations.items.columns and (fold or not keeps_own_splits(annotations, source)):
+def _assign(questions: Questions, source: Source, fold: Sequence[int] | None) -> Questions:
+    if "split" in questions.items and (fold or not keeps_own_splits(questions, source)):
         logger.info(
             "The data's own splits are ignored, because the settings ask for another split."
         )
-        annotations = _without_splits(annotations)
-    source = replace(source, time=None) if fold else source
-    items = annotations.items
-    own = items["split"] if "split" in items.columns else pl.Series(["train"] * len(items))
-    own = own.set(pl.Series(suggested := _set_apart(items, fold)), None)
+        questions = questions.with_items(with_unique_ids(questions.items).drop("split"))
+    items = questions.items
+    splits = items["split"] if "split" in items else pl.Series(["train"] * len(items))
+    suggested = set_apart(items, bool(fold))
+    splits = splits.set(pl.Series(suggested), None)
     if fold:
+        source = replace(source, time=None)
         tested = _folds(items.filter(~suggested), source, fold[1]) == fold[0]
-        own = own.scatter(np.flatnonzero(~suggested)[tested], "test")
-    present = set(own.unique()) - {None} | ({"test"} if was_suggested(items).all() else set())
+        splits = splits.scatter(np.flatnonzero(~suggested)[tested], "test")
+    present = set(splits.drop_nulls().unique())
+    if was_suggested(items).all():  # an item that a model picked is never tested
+        present.add("test")
     if "train" not in present:
         logger.warning("The data has no training split. Set `split` to none to split it afresh.")
-        return annotations
+        return questions
+    if questions.gold_items().any():
+        items = with_unique_ids(items)  # an item may move to a split where its id is taken
+        splits = splits.set(pl.Series(_tested_for_gold(questions, source)), "test")
+
     shares = {
         split: share
         for split, share in ((_TEST, source.test_share), (_VAL, source.val_share))
         if share > 0 and SPLITS[split] not in present
     }
-    if annotations.gold_items().any():
-        items = with_unique_ids(items)  # an item may move to a split where its id is taken
-        own = own.set(pl.Series(_tested_for_gold(annotations, source)), "test")
-    pool = (own == "train").fill_null(False).to_numpy()
-    if shares:
-        drawn = _draw(first_votes(annotations).select_items(pool), shares, source)
-        own = own.clone().scatter(np.flatnonzero(pool), pl.Series(SPLITS).gather(drawn))
-        sizes = ", ".join(f"{(own == split).sum():,} {split}" for split in SPLITS)
+    if shares:  # the splits that are lacking come out of the training items
+        pool = (splits == "train").fill_null(False).to_numpy()
+        drawn = _draw(first_votes(questions).select_items(pool), shares, source)
+        splits = splits.clone().scatter(np.flatnonzero(pool), pl.Series(SPLITS).gather(drawn))
+        sizes = ", ".join(f"{(splits == name).sum():,} {name}" for name in SPLITS)
         how = f"by {source.time!r}" if source.time else f"with seed {source.seed}"
         if fold:
             logger.info(f"Fold {fold[0] + 1} of {fold[1]}: {sizes}.")
         elif present == {"train"}:
             logger.info(f"Split the items {how}: {sizes}.")
         else:
-            lacking = SPLITS[next(iter(shares))]
             logger.info(
-                f"The data has no {lacking} split, so one is taken from the training items {how}: "
-                f"{sizes}."
+                f"The data has no {SPLITS[max(shares)]} split, so one is taken from the training "
+                f"items {how}: {sizes}."
             )
     if suggested.any():
-        own = place_suggested(own, items, split_units(items, replace(source, time=None)))
+        splits = place_suggested(splits, items, split_units(items, replace(source, time=None)))
         if source.time and was_suggested(items, NEW).any():
             logger.warning(
                 "Items that `suggest` marked as `new` are used for training, even those that are "
                 "later than the test items."
             )
-    return apply_holdout_rules(annotations.with_items(items.with_columns(split=own)))
+    return apply_holdout_rules(questions.with_items(items.with_columns(split=splits)))
 
 
-def _set_apart(items: pl.DataFrame, fold: Sequence[int] | None) -> NDArray[np.bool_]:
-    """The suggested items, which take no part in the draw unless there are no others."""
-    if fold or not was_suggested(items).all():
-        return was_suggested(items)
-    logger.warning(
-        "All of these items came from `suggest`, so some that a model picked must be used for "
-        "validation, and a threshold set on them may not hold. Put the earlier labels in the "
-        "same folder, and give that folder."
-    )
-    return was_suggested(items, TEST)
+def with_splits(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
+    """Return the rows with the data's own split column as `SPLIT`: train, val or test."""
+    names = user_columns(rows.columns)
+    if source.split not in (None, "none"):
+        name: str | None = named_column(names, "split", str(source.split))
+    else:
+        name = only_column([n for n in names if plain(n) == "split"], "split")
+        if SPLIT in rows.columns and name:
+            return rows.drop(name)  # the files' names have said it
+    if name is None:
+        return rows
+    values = rows[name].fill_null("")
+    splits = {value: split_named(value) for value in values.unique().sort().head(1000)}
+    if unknown := [value for value, split in splits.items() if split is None]:
+        if source.split == "none" or (source.split is None and len(unknown) == len(splits)):
+            logger.info(
+                f"The column {name!r} does not say train, val or test, so it is not used to split "
+                "the items."
+            )
+            return rows
+        raise UserError(
+            f"The split column {name!r} holds {listed(unknown)}. It must say train, val (or dev) "
+            "or test in every row. Set `split` to none to ignore it."
+        )
+    return rows.drop(name).with_columns(values.replace(splits).alias(SPLIT))
 
 
 def keeps_own_splits(annotations: Annotations | Questions, source: Source) -> bool:
-    """Whether the data has splits, and the settings leave them in place."""
+    """Return whether the data has splits, and the settings leave them in place."""
     replaced = source.split == "none" or (source.split is None and (source.time or source.group))
     return "split" in annotations.items.columns and not replaced
 
 
-def item_units(questions: Questions, source: Source) -> NDArray[np.int64]:
-    """Number the sets of items that share a group, or a text and its context, at any time."""
+def item_units(questions: Questions, source: Source) -> Ints:
+    """Return each item's unit, by group, text and context, but whatever its time."""
     reading = replace(source, time=None, context=list(questions.first.context))
     return split_units(questions.items, reading)
 
 
 def unit_names(items: pl.DataFrame, source: Source) -> pl.Series:
-    """For each item, the first id among the items of its group or with its text."""
+    """Return, for each item, the first id among the items of its group or with its text."""
     units = split_units(items, replace(source, time=None))
     return items["item"].gather(np.unique(units, return_index=True)[1][units])
 
 
-def _without_splits(annotations: Questions) -> Questions:
-    return annotations.with_items(with_unique_ids(annotations.items).drop("split"))
-
-
-def with_unique_ids(items: pl.DataFrame) -> pl.DataFrame:
-    if items["item"].n_unique() < len(items):  # ids restart in each split
-        return items.with_columns(item=pl.col("split") + "/" + pl.col("item"))
-    return items
-
-
-def _folds(items: pl.DataFrame, source: Source, n_folds: int) -> NDArray[np.int64]:
-    """Each item's fold. No label is looked at, so none can reach its own fold's model."""
+def _folds(items: pl.DataFrame, source: Source, n_folds: int) -> Ints:
+    """Return each item's fold. No label is looked at, so none can reach its own fold's model."""
     units = split_units(items, source)
     sizes = np.bincount(units)
     if len(sizes) < max(n_folds, 4):
@@ -170,16 +191,18 @@ def _folds(items: pl.DataFrame, source: Source, n_folds: int) -> NDArray[np.int6
 
 
 def holds_gold_out(questions: Questions, source: Source) -> bool:
-    """Whether there are items with gold labels, and few enough for all of them to be tested."""
+    """Return whether there are items with gold labels, and few enough to test them all."""
     return bool(questions.gold_items().any() and _tied_to_gold(questions, source).mean() <= 0.5)
 
 
-def _tied_to_gold(questions: Questions, source: Source) -> NDArray[np.bool_]:
+def _tied_to_gold(questions: Questions, source: Source) -> Mask:
+    """Return which items have a gold label, or share a unit with one that has."""
     units = item_units(questions, source)
     return np.isin(units, units[questions.gold_items()])
 
 
-def _tested_for_gold(questions: Questions, source: Source) -> NDArray[np.bool_]:
+def _tested_for_gold(questions: Questions, source: Source) -> Mask:
+    """Return which items go to the test split for the sake of gold labels, and say so."""
     held = _tied_to_gold(questions, source)
     if holds_gold_out(questions, source):
         logger.info(
@@ -195,8 +218,8 @@ def _tested_for_gold(questions: Questions, source: Source) -> NDArray[np.bool_]:
     return np.zeros_like(held)
 
 
-def _draw(pool: Questions, shares: dict[int, float], source: Source) -> NDArray[np.int64]:
-    """Each item's split. Items are dealt out in units that must stay together."""
+def _draw(pool: Questions, shares: dict[int, float], source: Source) -> Ints:
+    """Return each item's split, as a position in `SPLITS`. `shares` has the splits to cut out."""
     units = split_units(pool.items, source)
     sizes = np.bincount(units)
     if len(sizes) <= len(shares):
@@ -231,18 +254,19 @@ def _draw(pool: Questions, shares: dict[int, float], source: Source) -> NDArray[
     tally = np.hstack(tallies)
     # A unit is dealt with the rarest class that it holds, so that every split gets some of it.
     strata = np.where(tally > 0, tally.sum(axis=0), pool.n_items + 1).argmin(axis=1)
-    for stratum in () if own_group(source) else np.unique(strata):
-        members = order[strata[order] == stratum]
-        if len(members) > len(shares):
-            splits[members] = _cut(sizes[members], shares)
+    if not own_group(source):
+        for stratum in np.unique(strata):
+            members = order[strata[order] == stratum]
+            if len(members) > len(shares):
+                splits[members] = _cut(sizes[members], shares)
     if not splits.any():  # too few units to stratify
         splits[order] = _cut(sizes[order], shares)
     _warn_of_imbalance(pool.first, splits[units][next(iter(pool.rows.values()))], int(sizes.max()))
     return splits[units]
 
 
-def _warn_of_imbalance(votes: Annotations, splits: NDArray[np.int64], largest: int) -> None:
-    """Large units can leave a split with far too much or too little of a class."""
+def _warn_of_imbalance(votes: Annotations, splits: Ints, largest: int) -> None:
+    """Warn if large units left a split with far too much or too little of a class."""
     counts = np.zeros((len(SPLITS), votes.n_classes))
     np.add.at(counts, (splits, votes.majority()), 1)
     usual = counts.sum(axis=0) / max(counts.sum(), 1)
@@ -258,8 +282,8 @@ def _warn_of_imbalance(votes: Annotations, splits: NDArray[np.int64], largest: i
         )
 
 
-def _cut(sizes: NDArray[np.int64], shares: dict[int, float]) -> NDArray[np.int64]:
-    """Deal units out in order, at least one to each split. Training takes the rest."""
+def _cut(sizes: Ints, shares: dict[int, float]) -> Ints:
+    """Return each unit's split: dealt out in order, at least one each, and the rest to training."""
     splits = np.full(len(sizes), _TRAIN)
     start = 0
     for dealt, (split, share) in enumerate(shares.items()):
@@ -271,8 +295,8 @@ def _cut(sizes: NDArray[np.int64], shares: dict[int, float]) -> NDArray[np.int64
     return splits
 
 
-def split_units(items: pl.DataFrame, source: Source) -> NDArray[np.int64]:
-    """Number the sets of items that must share a split: groups, equal times and equal texts."""
+def split_units(items: pl.DataFrame, source: Source) -> Ints:
+    """Return each item's unit, as a number. Equal groups, times and texts make units."""
     keys, fixed = [], own_group(source)
     if group := source.group or fixed:
         keys.append(_column(items, "group", group))
@@ -282,8 +306,7 @@ def split_units(items: pl.DataFrame, source: Source) -> NDArray[np.int64]:
         text = items["text"]
         if (context := joined_context(items, context_columns(items, source))) is not None:
             text = context + "\0" + text  # the same words may mean something else in reply
-        text = text.str.to_lowercase().str.replace_all(r"\s\s+|[^\S ]", " ")
-        keys.append(text.str.strip_chars().replace("", None))
+        keys.append(exact_text(text))
     row = pl.col("row")
     first = pl.when(pl.col("key").is_null()).then(row).otherwise(row.min().over("key"))
     links = [key.to_frame("key").with_row_index("row").select(first).to_series() for key in keys]
@@ -299,7 +322,7 @@ def split_units(items: pl.DataFrame, source: Source) -> NDArray[np.int64]:
 
 
 def own_group(source: Source) -> str | None:
-    """The column that a named set is split by, unless the settings name another way.
+    """Return the column that a named set is split by, unless the settings name another way.
 
     Only that column decides, so the split is the same for any choice of questions and context.
     """
@@ -311,35 +334,11 @@ def _column(items: pl.DataFrame, role: str, name: str) -> pl.Series:
     return items[named_column(items.columns, role, name)]
 
 
-def with_splits(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
-    """Turn the data's split column into `SPLIT`, with the values train, val and test."""
-    own = user_columns(rows.columns)
-    if source.split not in (None, "none"):
-        name: str | None = named_column(own, "split", str(source.split))
-    else:
-        name = only_column([n for n in own if plain(n) == "split"], "split")
-        if SPLIT in rows.columns and name:
-            return rows.drop(name)  # the files' names have said it
-    if name is None:
-        return rows
-    values = rows[name].fill_null("")
-    splits = {value: split_named(value) for value in values.unique().sort().head(1000)}
-    if unknown := [value for value, split in splits.items() if split is None]:
-        if source.split == "none" or (source.split is None and len(unknown) == len(splits)):
-            logger.info(
-                f"The column {name!r} does not say train, val or test, so it is not used to split "
-                "the items."
-            )
-            return rows
-        raise UserError(
-            f"The split column {name!r} holds {listed(unknown)}. It must say train, val (or dev) "
-            "or test in every row. Set `split` to none to ignore it."
-        )
-    return rows.drop(name).with_columns(values.replace(splits).alias(SPLIT))
+# Times
 
 
-def time_ranks(column: pl.Series) -> NDArray[np.int64]:
-    """Each time's rank; equal times share one. Takes numbers and the usual ways to write a date."""
+def time_ranks(column: pl.Series) -> Ints:
+    """Return each time's rank; equal times share one. Takes numbers and the usual date formats."""
     text = column.cast(pl.String).str.strip_chars().replace("", None)
     if text.has_nulls():
         raise UserError(f"The time column {column.name!r} has {text.null_count():,} empty cells.")
@@ -350,6 +349,7 @@ def time_ranks(column: pl.Series) -> NDArray[np.int64]:
 
 
 def _dates(column: pl.Series) -> pl.Series:
+    """Return dates as microseconds, or refuse them if their order is in doubt."""
     text = column.str.replace(r"([0-9])T([0-9])", "$1 $2").str.replace_many(_ZONES)
     text = text.str.replace(r" ([+-][0-9:]+)$", "$1")
     known = _parsed(text, [*_with_clocks(_ISO), *_OTHERS])
@@ -378,6 +378,7 @@ def _with_clocks(days: tuple[str, ...]) -> list[str]:
 
 
 def _parsed(text: pl.Series, formats: list[str]) -> pl.Series:
+    """Return each cell as microseconds, by the first format that reads it; or null."""
     times = pl.repeat(None, len(text), dtype=pl.Int64, eager=True)
     for form in formats:
         if times.has_nulls():

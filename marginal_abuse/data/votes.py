@@ -1,20 +1,22 @@
-"""From rows of answers to `Annotations`. Every layout and every command passes through here."""
+"""From rows of answers to `Annotations`. Every layout and every command passes through here.
 
+Rows become items, label values become classes, and a rater's repeated answers become one vote.
+Each row that gives no vote is counted, with the reason.
+"""
+
+import itertools
 import logging
 import re
 import shlex
 import zlib
 from collections import Counter
-from dataclasses import replace
-from itertools import count
 from pathlib import PurePath
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from marginal_abuse.data import columns
-from marginal_abuse.data.annotations import MOST_RATERS, Annotations, ReadReport
+from marginal_abuse.data.annotations import MOST_RATERS, Annotations, Ints, Mask, ReadReport
 from marginal_abuse.data.backgrounds import constant_columns
 from marginal_abuse.data.columns import (
     COLUMN,
@@ -27,6 +29,11 @@ from marginal_abuse.data.columns import (
     SPLIT,
     TEXT,
     context_columns,
+    is_unnamed,
+    kept_name,
+    named_column,
+    named_context,
+    user_columns,
 )
 from marginal_abuse.data.labels import EMPTY, FORMULA_ERRORS, SKIPPED, as_scale, map_labels
 from marginal_abuse.data.readers.cells import AND, is_blank, trimmed
@@ -65,7 +72,7 @@ _CLASHES = {
 def rows_to_annotations(
     rows: pl.DataFrame, source: Source, taken: dict[str, tuple[str, str]], question: str
 ) -> Annotations:
-    """Turn rows into votes: map the labels, settle repeated answers, and count what is skipped."""
+    """Return the votes in one question's rows. `taken` says where each role came from."""
     dropped: Counter[str] = Counter()
     if (nameless := _is_no_id(rows[ITEM])).any():
         dropped["no item id"] = int(nameless.sum())
@@ -79,8 +86,8 @@ def rows_to_annotations(
         dropped.update(dict(rows[DROPPED].drop_nulls().value_counts().rows()))
         keep &= rows[DROPPED].is_null().to_numpy()
 
-    def drop(reason: str, which: NDArray[np.bool_]) -> None:
-        dropped[reason] += int((keep & which).sum())
+    def drop(reason: str, which: Mask | Ints) -> None:
+        dropped[reason] += int(keep[which].sum())
         keep[which] = False
         if not keep.any():
             unknown = " If nobody knows who gave them, set `rater` to none."
@@ -116,9 +123,9 @@ def rows_to_annotations(
             rater_index, raters = _categories(names)
         else:
             repeats = _consistency(answers)
-            winners, tied = _settle(answers, source.repeats)
-            drop("tied repeats", _mask(tied, len(rows)))
-            drop("repeated vote", _mask(again, len(rows)) & ~_mask(winners, len(rows)))
+            winners, tied = _resolve_repeats(answers, source.repeats)
+            drop("tied repeats", tied)
+            drop("repeated vote", np.setdiff1d(again, winners, assume_unique=True))
     if len(raters) > MOST_RATERS:
         raise UserError(f"There are {len(raters):,} raters, and the limit is {MOST_RATERS:,}.")
 
@@ -133,9 +140,6 @@ def rows_to_annotations(
         rater_index[keep],
         codes[keep],
         ReadReport(dict(sorted((+dropped).items())), mapping.summary, repeats, columns=taken),
-    )
-    annotations = replace(
-        annotations,
         ordered=bool(source.grades),
         context=tuple(context_columns(items, source)),
         backgrounds=None if source.rater == "none" else backgrounds,
@@ -145,24 +149,22 @@ def rows_to_annotations(
 
 
 def _is_no_id(ids: pl.Series) -> pl.Series:
-    """Which ids are empty or a spreadsheet's error. Such an id would merge many items or raters."""
+    """Return which ids are empty or a spreadsheet's error, and so would merge many into one."""
     is_error = ids.is_in(FORMULA_ERRORS) if ids.str.starts_with("#").any() else False
     return (ids == "") | is_error
 
 
 def _skipped(dropped: Counter[str]) -> str:
-    """A sentence for each reason why rows gave no vote."""
+    """Return a sentence for each reason why rows gave no vote."""
     return " ".join(
-        f"Skipped {count:,} row{'s' * (count > 1)} {_WHY.get(reason, f'marked as {reason}')}."
+        f"Skipped {count:,} {'rows' if count > 1 else 'row'} "
+        f"{_WHY.get(reason, f'marked as {reason}')}."
         for reason, count in sorted((+dropped).items())
     )
 
 
-def _mask(rows: NDArray[np.int64], size: int) -> NDArray[np.bool_]:
-    return np.bincount(rows, minlength=size) > 0
-
-
-def _repeated_rows(pairs: NDArray[np.int64], keep: NDArray[np.bool_]) -> NDArray[np.int64]:
+def _repeated_rows(pairs: Ints, keep: Mask) -> Ints:
+    """Return the kept rows whose pair of item and rater occurs more than once."""
     ordered = np.sort(pairs[keep])
     twice = ordered[1:][ordered[1:] == ordered[:-1]]
     if not len(twice):
@@ -170,8 +172,8 @@ def _repeated_rows(pairs: NDArray[np.int64], keep: NDArray[np.bool_]) -> NDArray
     return np.flatnonzero(keep & pl.Series(pairs).is_in(pl.Series(twice).implode()).to_numpy())
 
 
-def _settle(answers: pl.DataFrame, rule: str | None) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The rows that stand for a rater's repeated answers, and the rows of those that tie."""
+def _resolve_repeats(answers: pl.DataFrame, rule: str | None) -> tuple[Ints, Ints]:
+    """Return the rows that stand for a rater's repeated answers, and the rows that tie."""
     if rule == "error":
         raise UserError(
             f"Rater {listed(answers[RATER][:1])} answered item {listed(answers[ITEM][:1])} more "
@@ -187,12 +189,14 @@ def _settle(answers: pl.DataFrame, rule: str | None) -> tuple[NDArray[np.int64],
 
 
 def _consistency(answers: pl.DataFrame) -> pl.DataFrame:
+    """Return how many items each rater answered again, and how many of those alike."""
     pairs = answers.group_by("pair", rater=RATER).agg(same=pl.col("label").n_unique() == 1)
     counts = pairs.group_by("rater").agg(repeated=pl.len(), consistent=pl.col("same").sum())
     return counts.cast({"repeated": pl.Int64, "consistent": pl.Int64}).sort("rater")
 
 
 def _log(annotations: Annotations, skipped: str, n_unvoted: int, question: str) -> None:
+    """Say what was read, and warn of signs that it was misread."""
     about, mapping = f"{question}: " if question else "", annotations.report.mapping
     if annotations.is_binary:
         sides = [[value for value in mapping if mapping[value] == name] for name in "10"]
@@ -231,32 +235,11 @@ def _log(annotations: Annotations, skipped: str, n_unvoted: int, question: str) 
         )
 
 
-def _factorize(*keys: pl.Series) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
-    """Number the distinct keys as they first appear: each row's number, and each number's row."""
-    # An item's rows are usually next to each other, so only the first of each run is looked up.
-    differs = np.logical_or.reduce([key.ne_missing(key.shift()).to_numpy() for key in keys])
-    differs[:1] = True
-    starts = np.flatnonzero(differs)
-    table = pl.DataFrame({str(place): key.filter(differs) for place, key in enumerate(keys)})
-    for seed in count():  # hashes sort faster than strings; if two ever collide, try other ones
-        codes = np.unique(table.hash_rows(seed).to_numpy(), return_inverse=True)[1]
-        first = np.full(len(starts), len(starts))
-        np.minimum.at(first, codes, np.arange(len(starts)))
-        if table[first[codes]].equals(table):
-            break
-    rows = np.repeat(starts[first[codes]], np.diff(starts, append=len(differs)))
-    is_first = rows == np.arange(len(rows))
-    return (np.cumsum(is_first, dtype=np.int32) - 1)[rows], np.flatnonzero(is_first)
-
-
-def _categories(column: pl.Series) -> tuple[NDArray[np.uint32], list[str]]:
-    """Each row's position among a column's distinct values, and those. Quick where they are few."""
-    values = column.unique(maintain_order=True)
-    return column.cast(pl.Enum(values)).to_physical().to_numpy(), values.to_list()
+# From a row for each answer to a row for each item
 
 
 def item_table(rows: pl.DataFrame, source: Source) -> tuple[pl.DataFrame, NDArray[np.int32]]:
-    """The items in order of appearance, and each row's item.
+    """Return the items in order of appearance, and each row's position among them.
 
     A further column is kept if it is constant within every item, so it describes the item.
     """
@@ -265,14 +248,14 @@ def item_table(rows: pl.DataFrame, source: Source) -> tuple[pl.DataFrame, NDArra
     items = {name.strip(): rows[name].gather(first) for name in keys}
     if TEXT in rows.columns:
         items["text"] = _texts(rows, TEXT, index, first)
-    own = columns.user_columns(rows.columns)
-    time = columns.named_column(own, "time", source.time) if source.time else None
-    group = columns.named_column(own, "group", source.group) if source.group else None
-    context = columns.named_context(own, source)
+    further = user_columns(rows.columns)
+    time = named_column(further, "time", source.time) if source.time else None
+    group = named_column(further, "group", source.group) if source.group else None
+    context = named_context(further, source)
     is_first_round = pl.Series(~is_requeried(rows))
-    for name in own:
+    for name in further:
         if name in context:
-            items[columns.kept_name(name)] = _texts(rows, name, index, first)
+            items[kept_name(name)] = _texts(rows, name, index, first)
             continue
         column = rows[name].replace("", None)
         values, differs = _per_item(column, index, first)
@@ -288,24 +271,52 @@ def item_table(rows: pl.DataFrame, source: Source) -> tuple[pl.DataFrame, NDArra
                 f"Item {listed(rows[ITEM].filter(differs)[:1])} has more than one {name!r}."
             )
         elif name not in (time, group) and (
-            differs.any() or values.is_null().all() or re.fullmatch(r"(?i)unnamed:? \d+", name)
+            differs.any() or values.is_null().all() or is_unnamed(name)
         ):
             continue
-        items[columns.kept_name(name)] = values.str.replace_all(AND, ", ", literal=True)
+        items[kept_name(name)] = values.str.replace_all(AND, ", ", literal=True)
     return pl.DataFrame(items), index
 
 
+def _factorize(*keys: pl.Series) -> tuple[NDArray[np.int32], Ints]:
+    """Return each row's number among the distinct keys, and each number's first row.
+
+    Keys are numbered as they first appear. This is several times quicker than a join.
+    """
+    # An item's rows are usually next to each other, so only the first of each run is looked up.
+    differs = np.logical_or.reduce([key.ne_missing(key.shift()).to_numpy() for key in keys])
+    differs[:1] = True
+    starts = np.flatnonzero(differs)
+    table = pl.DataFrame({str(place): key.filter(differs) for place, key in enumerate(keys)})
+    for (
+        seed
+    ) in itertools.count():  # hashes sort faster than strings; if two ever collide, try other ones
+        codes = np.unique(table.hash_rows(seed).to_numpy(), return_inverse=True)[1]
+        first = np.full(len(starts), len(starts))
+        np.minimum.at(first, codes, np.arange(len(starts)))
+        if table[first[codes]].equals(table):
+            break
+    rows = np.repeat(starts[first[codes]], np.diff(starts, append=len(differs)))
+    is_first = rows == np.arange(len(rows))
+    return (np.cumsum(is_first, dtype=np.int32) - 1)[rows], np.flatnonzero(is_first)
+
+
+def _categories(column: pl.Series) -> tuple[NDArray[np.uint32], list[str]]:
+    """Return each row's position among a column's few distinct values, and those values."""
+    values = column.unique(maintain_order=True)
+    return column.cast(pl.Enum(values)).to_physical().to_numpy(), values.to_list()
+
+
 def _per_item(
-    column: pl.Series, index: NDArray[np.int32], first: NDArray[np.int64]
+    column: pl.Series, index: NDArray[np.int32], first: Ints
 ) -> tuple[pl.Series, pl.Series]:
-    """Each item's value, and the rows that have another."""
+    """Return each item's first value, and which rows have another."""
     values = column.gather(first)
     return values, column.ne_missing(values.gather(index))
 
 
-def _texts(
-    rows: pl.DataFrame, name: str, index: NDArray[np.int32], first: NDArray[np.int64]
-) -> pl.Series:
+def _texts(rows: pl.DataFrame, name: str, index: NDArray[np.int32], first: Ints) -> pl.Series:
+    """Return each item's text from one column, or refuse an item that has two."""
     column = rows[name].fill_null("")
     texts, differs = _per_item(column, index, first)
     if not differs.any():
@@ -326,8 +337,11 @@ def _texts(
     return texts.scatter(versions["index"], versions["text"])
 
 
+# Who gave each vote. Two people are never merged unless the user says so.
+
+
 def _rater_ids(rows: pl.DataFrame, given: pl.Series | None, source: Source) -> pl.Series:
-    """Each row's rater. `given` has the ids in the data, if it has any."""
+    """Return each row's rater. `given` has the ids in the data, if it has any."""
     files = None
     if source.by_file:
         names = {file: _short_name(file) for file in rows[FILE].unique()}
@@ -376,20 +390,19 @@ def _refuse_clashes(answers: pl.DataFrame, source: Source) -> None:
 
 
 def _anonymous_ids(answers: pl.DataFrame) -> pl.Series:
-    """Names for the unknown people behind an item's several votes: `all`, `all (2)` and so on."""
+    """Return ids for the unknown people behind an item's votes: `all`, `all (2)` and so on."""
     logger.warning(
         "The raters of these votes are unknown, so every row or cell counts as a vote of its "
         "own. Figures about single raters, and methods that model them, mean little here."
     )
     # This order depends neither on that of the rows, nor on the labels alone.
     keys = answers.select(pl.format("{} {}", "label", ITEM)).to_series()
-    order = pl.Series([zlib.crc32(key.encode()) for key in keys]) + 2**32 * answers["later"].cast(
-        pl.Int64
-    )
+    order = pl.Series([zlib.crc32(key.encode()) for key in keys])
+    order += 2**32 * answers["later"].cast(pl.Int64)  # a vote that `suggest` asked for comes last
     nth = answers.with_columns(n=order).select(pl.col("n").rank("ordinal").over("pair")).to_series()
     return (answers[RATER] + " (" + nth.cast(pl.String) + ")").zip_with(nth > 1, answers[RATER])
 
 
 def _short_name(file: str) -> str:
-    """A file's name without its folder and suffix, or a sheet's name."""
+    """Return a file's name without its folder and suffix, or a sheet's name."""
     return re.sub(f".*{SUFFIX}#|{SUFFIX}$", "", PurePath(file).name)

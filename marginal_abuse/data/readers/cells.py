@@ -1,4 +1,8 @@
-"""The most that one data set may hold."""
+"""Tables in which every cell is a string or null, and the limits on their size.
+
+Every reader produces such tables, so that an id or a label stays exactly as it was written.
+A list becomes one cell, with `AND` between its values.
+"""
 
 import ast
 import json
@@ -40,6 +44,23 @@ _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\[\]]|[^\s,\[\]()
 _SPELLED = {"[": "[", "]": "],", "None": "None,", "null": "None,", "nan": "None,", "array": ""}
 
 
+class SizeGuard:
+    """Adds up the batches that are kept, so that a refusal comes before the memory is gone."""
+
+    def __init__(self) -> None:
+        self.rows, self.bytes = 0, 0.0
+        self.names: set[str] = set()
+
+    def add(self, table: pl.DataFrame) -> pl.DataFrame:
+        """Return the table, unless it takes the total past a limit."""
+        self.rows += len(table)
+        self.bytes += table.estimated_size()
+        self.names.update(table.columns)
+        check_shape(self.rows, len(self.names))
+        check_size(self.bytes, "bytes")
+        return table
+
+
 def check_size(amount: float, what: str) -> None:
     """Refuse an amount that is past one of the `SIZE_LIMITS`."""
     allowed = os.environ.get("MARGINAL_ABUSE_MEMORY_GB") or "4"
@@ -52,23 +73,8 @@ def check_size(amount: float, what: str) -> None:
         )
 
 
-class SizeGuard:
-    """Adds up the batches that are kept, so that a refusal comes before the memory is gone."""
-
-    def __init__(self) -> None:
-        self.rows, self.bytes = 0, 0.0
-        self.names: set[str] = set()
-
-    def add(self, table: pl.DataFrame) -> pl.DataFrame:
-        self.rows += len(table)
-        self.bytes += table.estimated_size()
-        self.names.update(table.columns)
-        check_shape(self.rows, len(self.names))
-        check_size(self.bytes, "bytes")
-        return table
-
-
 def check_cells(table: pl.DataFrame, rows_before: int) -> None:
+    """Refuse a table that has too long a cell. `rows_before` numbers the row in the message."""
     lengths = stacked(table).str.len_bytes() if table.width else pl.Series([0])
     if len(too_long := (lengths > MOST_CELL_BYTES).arg_true()):
         column, row = divmod(too_long[0], len(table))
@@ -79,6 +85,7 @@ def check_cells(table: pl.DataFrame, rows_before: int) -> None:
 
 
 def check_shape(rows: int, columns: int) -> None:
+    """Refuse a table that has too many rows, columns or cells."""
     if columns > MOST_COLUMNS:
         raise UserError(f"It has more columns than the limit of {MOST_COLUMNS:,}.")
     check_size(rows, "rows")
@@ -86,24 +93,32 @@ def check_shape(rows: int, columns: int) -> None:
 
 
 def stacked(columns: Iterable[pl.Series]) -> pl.Series:
-    """Join columns end to end, since one call on them all is far quicker than a call on each."""
+    """Return columns joined end to end. One call on that is far quicker than a call on each."""
     return pl.concat(list(columns), rechunk=False)
 
 
+def nulls(length: int) -> pl.Series:
+    """Return a column of strings that are all null."""
+    return pl.repeat(None, length, dtype=pl.String, eager=True)
+
+
 def is_blank(column: pl.Series) -> pl.Series:
+    """Return which cells are null, empty or only spaces."""
     return ~column.str.contains(r"\S").fill_null(False)
 
 
 def trimmed(column: pl.Series) -> pl.Series:
+    """Return the cells without spaces around them, and with null as the empty string."""
     return column.fill_null("").str.strip_chars()
 
 
 def lower(column: pl.Series) -> pl.Series:
+    """Return the cells trimmed and in lower case."""
     return trimmed(column).str.to_lowercase()
 
 
 def without_empty_rows(table: pl.DataFrame) -> pl.DataFrame:
-    """Remove the rows that have nothing in any cell. In a lone column, they are empty texts."""
+    """Return the rows that have something in a cell. A lone column keeps its empty texts."""
     if table.width < 2:
         return table
     # A row whose first cell starts with a visible character cannot be empty.
@@ -114,11 +129,12 @@ def without_empty_rows(table: pl.DataFrame) -> pl.DataFrame:
 
 
 def is_objects(value: Any) -> bool:
+    """Return whether a value is a list of one or more JSON objects."""
     return isinstance(value, list) and bool(value) and all(isinstance(v, dict) for v in value)
 
 
 def flatten(record: Record, prefix: str = "", depth: int = 1) -> Row:
-    """A record's cells. A nested field is named `outer.inner`."""
+    """Return a record's cells. A nested field is named `outer.inner`."""
     if depth > MOST_NESTING:
         raise UserError(TOO_DEEP)
     row: Row = {}
@@ -131,7 +147,7 @@ def flatten(record: Record, prefix: str = "", depth: int = 1) -> Row:
 
 
 def cell(value: Any, depth: int = 1) -> str | None:
-    """A value as a string."""
+    """Return a value as a string, or None if it is missing."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bool):
@@ -151,7 +167,7 @@ def cell(value: Any, depth: int = 1) -> str | None:
 
 
 def parse_list(text: str) -> list[Any] | None:
-    """The values, as strings, of a list that JSON, Python or NumPy printed. Else None.
+    """Return the values of a list that JSON, Python or NumPy printed; or None if it is no list.
 
     NumPy prints no commas, so Python's own parser would read `['a' 'b']` as one string.
     """
@@ -165,7 +181,7 @@ def parse_list(text: str) -> list[Any] | None:
 
 
 def to_table(rows: Iterable[Row]) -> pl.DataFrame:
-    """A table with a column for every key."""
+    """Return a table with a column for every key that some row has."""
     rows = list(rows)
     names = list({name: None for row in rows for name in row})
     check_shape(len(rows), len(names))

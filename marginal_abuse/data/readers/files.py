@@ -1,4 +1,8 @@
-"""Find the files that a path stands for, unpack them, and hand each to the reader of its type."""
+"""Open whatever the user gave: a file, a folder, an archive, standard input or a frame.
+
+This finds the files, unpacks them, tells their types by their first bytes, and hands each to its
+parser in `formats`.
+"""
 
 import gzip
 import io
@@ -50,7 +54,7 @@ class TablePart(NamedTuple):
 
 
 def read_batches(given: Any, source: Source) -> Iterator[TablePart]:
-    """Every row of a file, a folder, standard input (`-`) or a frame, some at a time."""
+    """Yield every row of a file, a folder, standard input (`-`) or a frame, some at a time."""
     if not isinstance(given, str | os.PathLike):
         with naming("The table"):
             for part, rows in read_frame(given, source).items():
@@ -71,13 +75,33 @@ def read_batches(given: Any, source: Source) -> Iterator[TablePart]:
                 yield from _read(file, name, split, source, sheet)
 
 
+def read_table(given: Any, encoding: str | None = None) -> pl.DataFrame:
+    """Return a file or a frame as one table of strings. An empty cell is null or empty.
+
+    The rows of split files or sheets get a `split` column.
+    """
+    tables, size = [], SizeGuard()
+    for rows, file, split, _ in read_batches(given, Source(encoding=encoding)):
+        with naming(file):
+            table = size.add(to_table(map(flatten, rows)) if isinstance(rows, list) else rows)
+        tables.append(table.with_columns(split=pl.lit(split)) if split else table)
+    return pl.concat(tables, how="diagonal")
+
+
+def item_column(table: pl.DataFrame) -> str:
+    """Return the column of item ids, found by its usual names."""
+    if found := only_column(usual_columns(table.columns, "item"), "item"):
+        return found
+    raise UserError(f"There is no column of item ids. The columns are {listed(table.columns, 30)}.")
+
+
 def is_missing(given: Any) -> bool:
-    """Whether this is a path with nothing at it. Unlike `Path.exists`, it never raises."""
+    """Return whether this is a path with nothing at it. Unlike `Path.exists`, it never raises."""
     return isinstance(given, str | os.PathLike) and not os.path.exists(_path_and_sheet(given)[0])  # noqa: PTH110
 
 
 def input_files(source: Source, *others: Any) -> list[Path]:
-    """The user's files that are read for a source, and for any of `others` that are paths."""
+    """Return the user's files that are read for a source, and for any paths among `others`."""
     is_a_name = source.path in DATA_SETS or is_simulated(source.path)
     beside = [getattr(source, name) for name in SIDE_FILES]
     files: list[PurePath] = []
@@ -89,26 +113,26 @@ def input_files(source: Source, *others: Any) -> list[Path]:
 
 
 @contextmanager
-def naming(what: object) -> Iterator[None]:
-    """Say which file an error is about."""
+def naming(what: object, advice: str = "") -> Iterator[None]:
+    """Put a file's name before any error in the block, and make a failed read a `UserError`."""
     try:
         yield
     except UserError as error:
-        raise UserError(f"{what}: {error}") from error
+        raise UserError(f"{what}: {error}{advice}") from error
     except (OSError, EOFError, zlib.error, BadZipFile) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"{what}: Cannot read it: {reason}.") from error
 
 
 def _path_and_sheet(given: str | os.PathLike[str]) -> tuple[Path, str | None]:
-    """`book.xlsx#Votes` names a sheet, unless a file has that whole name."""
+    """Return the file and the sheet in `book.xlsx#Votes`, unless a file has that whole name."""
     path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's raises for `~$book.xlsx`)
     name, _, sheet = path.name.rpartition("#")
     return (path.parent / name, sheet) if name and not os.path.exists(path) else (path, None)  # noqa: PTH110
 
 
 def _listing(folder: Path, source: Source) -> dict[PurePath, str]:
-    """The files in a folder and its split folders, each with its name from there."""
+    """Return the files in a folder and its split folders, each with its name from there."""
     folders = [folder, *(part for part in folder.glob("*/") if split_named(part.name))]
     files = sorted(file for part in folders for file in part.glob("*") if file.is_file())
     # The gold file is not set apart, because an expert may be one of the raters too.
@@ -118,7 +142,7 @@ def _listing(folder: Path, source: Source) -> dict[PurePath, str]:
 
 
 def _data_files(names: dict[PurePath, str], source: Source) -> dict[PurePath, str | None]:
-    """The files to read, with their splits. The user is told of any that are passed over."""
+    """Return the files to read, with their splits, and warn of any that are passed over."""
     files, unread = _chosen(names, source)
     if not files:
         raise UserError("There is no CSV, TSV, JSON, Parquet or workbook file in it.")
@@ -133,7 +157,10 @@ def _data_files(names: dict[PurePath, str], source: Source) -> dict[PurePath, st
 def _chosen(
     names: dict[PurePath, str], source: Source
 ) -> tuple[dict[PurePath, str | None], list[str]]:
-    """The data files to read, and the others' names. Where no name says a split, all are read."""
+    """Return the data files to read with their splits, and the names of those passed over.
+
+    If no name says a split, all are read.
+    """
     files = {
         file: split_named(name) for file, name in names.items() if _DATA_FILE.fullmatch(file.name)
     }
@@ -148,7 +175,7 @@ def _chosen(
 def _read(
     file: Any, name: str, split: str | None, source: Source, sheet: str | None = None
 ) -> Iterator[TablePart]:
-    """Tell a file's type by its first bytes."""
+    """Yield one file's rows, whatever its type."""
     in_archive = isinstance(file, ZipExtFile)
     if file.peek(4).startswith(_GZIP):
         file = gzip.GzipFile(fileobj=file)
@@ -177,6 +204,7 @@ def _read(
 
 
 def _read_text(blocks: Iterator[str], source: Source) -> Iterator[tuple[str | None, Rows]]:
+    """Yield the rows of a list of texts, of JSON or of CSV, each batch after its split."""
     head = next(blocks, "")
     blocks = chain([head], blocks)
     if source.format == "txt":
@@ -191,7 +219,7 @@ def _read_text(blocks: Iterator[str], source: Source) -> Iterator[tuple[str | No
 def _read_archive(
     archive: ZipFile, name: str, split: str | None, source: Source
 ) -> Iterator[TablePart]:
-    """An archive's only file, or else its files as those of a folder."""
+    """Yield the rows of an archive's only file, or else of its files as those of a folder."""
     members = {PurePath(n): n for n in archive.namelist() if not re.search("/$|^__MACOSX", n)}
     found = dict.fromkeys(members, split)
     if len(members) != 1:
@@ -208,30 +236,10 @@ def _read_archive(
 
 
 def _in_memory(file: Any) -> io.BytesIO:
-    """Parquet and zip files are read from their end, which a pipe or a packed file cannot do."""
+    """Return a copy that can seek, since Parquet and zip files are read from their end."""
     content = io.BytesIO()
     while block := file.read(2**22):
         content.write(block)
         check_size(content.tell(), "bytes")
     content.seek(0)
     return content
-
-
-def read_table(given: Any, encoding: str | None = None) -> pl.DataFrame:
-    """A file or a frame as one table of strings. An empty cell is null or an empty string.
-
-    The rows of split files or sheets get a `split` column.
-    """
-    tables, size = [], SizeGuard()
-    for rows, file, split, _ in read_batches(given, Source(encoding=encoding)):
-        with naming(file):
-            table = size.add(to_table(map(flatten, rows)) if isinstance(rows, list) else rows)
-        tables.append(table.with_columns(split=pl.lit(split)) if split else table)
-    return pl.concat(tables, how="diagonal")
-
-
-def item_column(table: pl.DataFrame) -> str:
-    """The column of item ids, by its usual names."""
-    if found := only_column(usual_columns(table.columns, "item"), "item"):
-        return found
-    raise UserError(f"There is no column of item ids. The columns are {listed(table.columns, 30)}.")

@@ -1,4 +1,8 @@
-"""From bytes to blocks of whole lines."""
+"""Parse each file format into batches of rows: CSV, JSON, workbooks, Parquet and frames.
+
+A batch is a table of strings or, where the data is nested, a list of records. Nothing here knows
+of votes. The settings only help to find the header and to name a `ClassLabel`'s classes.
+"""
 
 import codecs
 import csv
@@ -41,17 +45,20 @@ from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
-BLOCK_BYTES = 2**22
+BLOCK_BYTES = 2**22  # of text, read at a time
+BATCH_BYTES = 2**22  # of a Parquet file's rows, once unpacked
 _ONE_COLUMN = "\x1c"  # a separator that never occurs
 _QUOTE, _NEWLINE = ord('"'), ord("\n")
 _HEAD_SIZE = 2**20
 
 _FILLED_CELL = re.compile(rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]+)([0-9]+)[^>]*(?<!/)>""")
-BATCH_BYTES = 2**22
+
+
+# Text
 
 
 def text_blocks(file: IO[bytes], encoding: str | None, name: str) -> Iterator[str]:
-    """A file's text in blocks. Each ends in `\\n`, whatever the file's own line end is."""
+    """Yield a file's text in blocks. Each ends in `\\n`, whatever the file's own line end is."""
     held: list[str] = []
     ending = ""
     for text in _decoded(file, encoding, name):
@@ -68,7 +75,10 @@ def text_blocks(file: IO[bytes], encoding: str | None, name: str) -> Iterator[st
 
 
 def _decoded(file: IO[bytes], encoding: str | None, name: str) -> Iterator[str]:
-    """Plain ASCII fits most encodings, so the first block that holds anything else decides."""
+    """Yield a file's text, piece by piece.
+
+    Plain ASCII fits most encodings, so the first block that holds anything else decides.
+    """
     taken, decoder = encoding, None
     size = BLOCK_BYTES if file.seekable() else BLOCK_BYTES // 16  # a pipe may fill slowly
     try:
@@ -91,6 +101,7 @@ def _decoded(file: IO[bytes], encoding: str | None, name: str) -> Iterator[str]:
 
 
 def _detect(block: bytes, name: str) -> str:
+    """Return the encoding of a block, and say so if it is not UTF-8."""
     import chardet
 
     era = chardet.EncodingEra.MODERN_WEB
@@ -105,6 +116,9 @@ def _detect(block: bytes, name: str) -> str:
     return found
 
 
+# CSV and its relatives
+
+
 def read_delimited(blocks: Iterator[str], source: Source) -> Iterator[pl.DataFrame]:
     """Yield a table for each block of lines. A row that spans two blocks goes to the second."""
     head = next(blocks)
@@ -117,8 +131,8 @@ def read_delimited(blocks: Iterator[str], source: Source) -> Iterator[pl.DataFra
 
 
 @dataclass
-class _Parser:
-    """Polars reads what is well formed. It would drop a stray quote, so `csv` reads the rest."""
+class _CsvParser:
+    """Parses blocks of lines with polars, or with `csv` where polars would drop a stray quote."""
 
     separator: str
     names: list[str]
@@ -127,7 +141,7 @@ class _Parser:
     quote: str | None = '"'
 
     def parse(self, text: str, last: bool) -> tuple[pl.DataFrame, str]:
-        """The whole rows in a text, and what is left over."""
+        """Return the whole rows in a text, and the text that is left over."""
         data = text.encode()
         ends = np.flatnonzero(np.frombuffer(data, np.uint8) == _NEWLINE)
         check_size(len(ends) * len(self.names), "cells")
@@ -155,7 +169,7 @@ class _Parser:
         return line.count(self.separator) == len(self.names) - 1 or not line.strip()
 
     def _well_formed(self, data: bytes, ends: NDArray[np.intp]) -> int:
-        """Count the lines that form whole rows, or return 0 if a cell has a quote in its middle."""
+        """Return how many lines form whole rows, or 0 if a cell has a quote in its middle."""
         if self.padded or not self.quote or b'"' not in data:
             return 0 if self.padded else len(ends)
         text = np.frombuffer(data, np.uint8)
@@ -177,7 +191,7 @@ class _Parser:
         return table
 
     def _by_csv(self, lines: list[str], last: bool) -> tuple[list[list[str]], int]:
-        """The whole rows, and the number of lines that they take."""
+        """Return the whole rows, and the number of lines that they take."""
         reader = csv.reader(
             lines,
             delimiter=self.separator,
@@ -205,8 +219,8 @@ class _Parser:
         return rows, used
 
 
-def _sniff(head: str, source: Source) -> _Parser:
-    """Take the separator that gives the first convincing header, with a table below it."""
+def _sniff(head: str, source: Source) -> _CsvParser:
+    """Return a parser for the separator that gives the first likely header, above a table."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_BYTES + 1))
     options, lines = [], io.StringIO(head, newline="\n").readlines()
     for separator in ("\t" if source.format == "tsv" else ",\t;|") + _ONE_COLUMN:
@@ -224,19 +238,15 @@ def _sniff(head: str, source: Source) -> _Parser:
             continue
         is_table = len(header) == 1 or 2 * sum(len(row) > 1 for row in below) >= len(below)
         is_even = len(header) > 1 and {len(row) for row in below} == {len(header)}
-        strength = is_table * min(2, len(roles) + ("text" in roles) + 2 * is_even)
+        if not is_table:
+            roles, is_even = set(), False
+        strength = min(2, len(roles) + ("text" in roles) + 2 * is_even)
         fits = len(header) > 1 and not any("".join(row[len(header) :]).strip() for row in below)
-        rank = (
-            strength,
-            -ends[position] * bool(strength),
-            len(roles) * is_table,
-            fits,
-            len(header),
-        )
+        rank = (strength, -ends[position] if strength else 0, len(roles), fits, len(header))
         padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
         names = distinct_names(cell.strip().strip('"') if padded else cell for cell in header)
         titles = [cell for row in rows[:position] for cell in row if cell.strip()]
-        options.append((rank, _Parser(separator, names, ends[position], padded), titles))
+        options.append((rank, _CsvParser(separator, names, ends[position], padded), titles))
     if not options:
         raise UserError("It is empty.")
     _, parser, titles = max(options, key=lambda option: option[0])
@@ -247,7 +257,11 @@ def _sniff(head: str, source: Source) -> _Parser:
     return parser
 
 
+# JSON and JSON Lines
+
+
 def _json_object(pairs: list[tuple[str, Any]]) -> Record:
+    """Return a JSON object as a dict, or refuse a repeated key, which would lose a vote."""
     record = dict(pairs)
     if len(record) < len(pairs):
         twice = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
@@ -266,7 +280,7 @@ _DECODER = json.JSONDecoder(
 
 
 def json_values(text: str, first_line: int = 1) -> Iterator[Any]:
-    """Each JSON value in a text: one for JSON, many for JSON Lines."""
+    """Yield each JSON value in a text: one for JSON, many for JSON Lines."""
     check_size(sum(map(text.count, ",[{")), "values in one JSON document")
     end = 0
     try:
@@ -282,8 +296,13 @@ def json_values(text: str, first_line: int = 1) -> Iterator[Any]:
         raise UserError(TOO_DEEP) from None
 
 
+def json_value(text: str | None) -> Any:
+    """Return the JSON value in a cell, or None if the cell is empty."""
+    return next(json_values(text or ""), None)
+
+
 def is_json(head: str) -> bool:
-    """A title such as `[draft] labels` does not make a file JSON."""
+    """Return whether a text starts like JSON. A title such as `[draft] labels` does not."""
     # After a comment or a code fence it is still JSON, whose parser then names the line.
     return bool(re.match(r'\s*((//|```).*\s*)?(\{\s*["}]|\[\s*[\[\]{"])', head))
 
@@ -291,7 +310,7 @@ def is_json(head: str) -> bool:
 def read_records(
     blocks: Iterator[str], source: Source
 ) -> Iterator[tuple[str | None, list[Record]]]:
-    """Lists of records, each with its split if the file is an object of splits."""
+    """Yield lists of records, each after its split's name if the file is an object of splits."""
     head = next(blocks) + next(blocks, "")
     if re.match(r"\s*\{.*\}[ \t\r]*\n\s*\{", head):  # JSON Lines: a record on each line
         line = 1
@@ -324,7 +343,7 @@ def _records(top: Any, source: Source) -> list[Record]:
 
 
 def _unwrapped(top: Record, source: Source) -> list[Any]:
-    """Find the records in a file that is one JSON object.
+    """Return the records in a file that is one JSON object.
 
     The object may hold columns, records keyed by id, or a field with a list of records. Otherwise
     it is a record itself.
@@ -346,8 +365,11 @@ def _unwrapped(top: Record, source: Source) -> list[Any]:
     return lists[0] if len(lists) == 1 and not has_votes else [top]
 
 
+# Workbooks
+
+
 def read_workbook(file: IO[bytes], source: Source, sheet: str | None) -> dict[str, pl.DataFrame]:
-    """By name, the sheet that holds the labels, or a sheet for each split or for each rater."""
+    """Return, by name, the sheet with the labels, or a sheet for each split or each rater."""
     import fastexcel
 
     _check_extent(file)
@@ -382,7 +404,7 @@ def read_workbook(file: IO[bytes], source: Source, sheet: str | None) -> dict[st
 
 
 def _check_extent(file: IO[bytes]) -> None:
-    """A sheet is read as a dense grid, so one far cell in a small file could use up the memory."""
+    """Refuse too large a workbook. A sheet is read as a dense grid, up to its farthest cell."""
     if not zipfile.is_zipfile(file):
         return
     archive, cells = zipfile.ZipFile(file), 0
@@ -397,17 +419,20 @@ def _check_extent(file: IO[bytes]) -> None:
         check_size(cells, "cells in a workbook")
 
 
+# Typed tables: Parquet, pandas, polars and Hugging Face
+
+
 def read_frame(data: Any, source: Source) -> dict[str | None, Rows]:
-    """A Python object's rows, by split if it is a mapping of splits, else under None."""
+    """Return a Python object's rows: by split if it is a mapping of splits, else under None."""
     if isinstance(data, Mapping):
         if data and all(hasattr(part, "shape") for part in data.values()):
-            return {name: _rows(part, source) for name, part in data.items()}
+            return {name: _frame_rows(part, source) for name, part in data.items()}
         data = pl.DataFrame(dict(data), strict=False)
-    return {None: _rows(data, source)}
+    return {None: _frame_rows(data, source)}
 
 
 def read_parquet(file: IO[bytes], source: Source) -> Iterator[Rows]:
-    """A Parquet file's rows, in batches that take about the same memory."""
+    """Yield a Parquet file's rows, in batches that take about the same memory."""
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -425,9 +450,9 @@ def read_parquet(file: IO[bytes], source: Source) -> Iterator[Rows]:
         raise UserError(f"It is a damaged Parquet file: {error}") from error
 
 
-def _rows(data: Any, source: Source) -> Rows:
-    if isinstance(data, pl.DataFrame | pl.LazyFrame):
-        return _from_polars(data.lazy().collect(), {})
+def _frame_rows(data: Any, source: Source) -> Rows:
+    if isinstance(data, pl.LazyFrame):
+        data = data.collect()
     if isinstance(data, list) and all(isinstance(record, dict) for record in data):
         return data
     if hasattr(data, "features") and hasattr(data, "with_format"):
@@ -435,7 +460,7 @@ def _rows(data: Any, source: Source) -> Rows:
         return _from_polars(pl.DataFrame(data.with_format("arrow")[:]), classes)
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         return _from_pandas(data)
-    if hasattr(data, "__arrow_c_stream__"):
+    if hasattr(data, "__arrow_c_stream__"):  # polars and pyarrow
         return _from_polars(pl.DataFrame(data), {})
     raise UserError(
         f"Cannot read labels from a {type(data).__name__}. Give a path, a pandas or polars frame, "
@@ -444,7 +469,7 @@ def _rows(data: Any, source: Source) -> Rows:
 
 
 def _from_polars(frame: pl.DataFrame, classes: dict[str, dict[int, str]]) -> Rows:
-    """Strings if every column is flat, else records."""
+    """Return a table of strings if every column is flat, else records."""
     frame = frame.with_columns(
         frame[column].replace_strict(names, default=None) for column, names in classes.items()
     )
@@ -456,7 +481,7 @@ def _from_polars(frame: pl.DataFrame, classes: dict[str, dict[int, str]]) -> Row
 
 
 def _as_strings(column: pl.Series) -> pl.Series:
-    """A flat column as strings. pandas makes floats of whole numbers that have gaps."""
+    """Return a flat column as strings. pandas makes floats of whole numbers that have gaps."""
     if column.dtype.is_float():
         return column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
     try:
@@ -476,7 +501,10 @@ def _from_pandas(frame: Any) -> Rows:
 
 
 def _class_names(schema: Any, source: Source) -> dict[str, dict[int, str]]:
-    """A `ClassLabel` is read by name, unless it is binary or the settings give its numbers."""
+    """Return the label for each code of each Hugging Face `ClassLabel` column.
+
+    That is the class's name, unless the column is binary or the settings give its numbers.
+    """
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         classes = {column: [*map(str, f.get("names", []))] for column, f in features.items()}

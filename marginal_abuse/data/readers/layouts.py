@@ -1,4 +1,8 @@
-"""The second step of reading: from rows, in any layout, to a row for each answer."""
+"""`Layout`, and the general ways to bring a table into it: one row for each answer.
+
+These are a column for each rater or item, numbered groups of columns, a 0/1 column for each option,
+and votes nested inside a record. The exports of particular labelling tools are in `tools`.
+"""
 
 import logging
 import re
@@ -8,13 +12,16 @@ from typing import Any
 
 import polars as pl
 
-from marginal_abuse.data import columns
 from marginal_abuse.data.columns import (
     COLUMN,
     DROPPED,
     ITEM,
+    ROLES,
     ROW,
+    glob_form,
+    globbed_columns,
     matching_columns,
+    named_column,
     plain,
     user_columns,
     usual_columns,
@@ -53,7 +60,7 @@ class Layout:
             knows. Other roles are guessed from the usual names, and the user's word beats both.
         internal: Columns that describe an answer or the tool, and never the item.
         classes: The positive and negative values of the layout's own question, if it has any.
-        settled: The roles whose columns are made already, each with where it came from.
+        built: The roles whose columns are built already, each with where it came from.
         tool: The name of the labelling tool's format, if it is one.
     """
 
@@ -61,52 +68,56 @@ class Layout:
     roles: dict[str, list[str]] = field(default_factory=dict)
     internal: Sequence[str] = ()
     classes: tuple[list[str], list[str]] | None = None
-    settled: dict[str, str] = field(default_factory=dict)
+    built: dict[str, str] = field(default_factory=dict)
     tool: str | None = None
 
 
 def filled_columns(table: pl.DataFrame, questions: Sequence[str]) -> list[str]:
+    """Return those of the columns that have something in a cell."""
     return [name for name in questions if not is_blank(table[name]).all()]
 
 
 def likely_text(fields: Sequence[str]) -> list[str]:
-    """The fields with a text's usual name, or else the only one that is no id."""
+    """Return the fields with a text's usual name, or else the only one that is no id."""
     others = [name for name in fields if not usual_columns([name], "item")]
     others = [name for name in others if not name.startswith("metadata.")]
     return usual_columns(fields, "text") or (others if len(others) == 1 else [])
 
 
 def joint_id(parts: Sequence[pl.Series]) -> pl.Series:
-    """One id from several columns. It is empty if they all are."""
+    """Return one id from several columns. It is null if they are all empty."""
     cells = [part.fill_null("") for part in parts]
     empty = pl.all_horizontal(map(is_blank, cells))
     return pl.select(pl.when(~empty).then(pl.concat_str(cells, separator=" | "))).to_series()
 
 
 def mark_dropped(table: pl.DataFrame, which: pl.Series | pl.Expr, reason: str) -> pl.DataFrame:
-    """Mark rows to be skipped for this reason, unless they have a reason already."""
+    """Return the table with these rows marked as skipped, unless they have a reason already."""
     before = pl.col(DROPPED) if DROPPED in table.columns else pl.lit(None, pl.String)
     return table.with_columns(before.fill_null(pl.when(which).then(pl.lit(reason))).alias(DROPPED))
 
 
+# Roles that take several columns
+
+
 def combine_columns(layout: Layout, source: Source, voting: bool) -> Layout:
-    """Where the settings name several columns for one role, combine them into one column."""
+    """Return the layout with one column for each role for which the settings name several."""
     table, names = layout.rows, user_columns(layout.rows.columns)
     keys = [key for key in as_list(source.item, names) if key != "none" and "*" not in key]
     if len(keys) > 1 or (source.items and keys):
-        parts = [table[columns.named_column(names, "item", key)] for key in keys]
-        layout = _settle(layout, "item", joint_id(parts), keys)
-    given = {role: getattr(source, role) for role in columns.ROLES}
+        parts = [table[named_column(names, "item", key)] for key in keys]
+        layout = _with_role_column(layout, "item", joint_id(parts), keys)
+    given = {role: getattr(source, role) for role in ROLES}
     globs = {r: g for r, g in given.items() if isinstance(g, str) and "*" in g and g not in names}
     question = source.label if voting and not globs else None
-    if isinstance(question, str) and columns.plain(question) not in map(columns.plain, names):
+    if isinstance(question, str) and plain(question) not in map(plain, names):
         options = _option_columns(names, question)
         # `OUTPUT:hate` is the question `hate` itself, even beside `OUTPUT:hate_race` and the like.
         others = [name for name in layout.roles.get("label", names) if name not in options]
-        ends = [columns.plain(re.split("[.:]", name)[-1]) for name in others]
-        is_a_column = columns.plain(question) in ends
+        ends = [plain(re.split("[.:]", name)[-1]) for name in others]
+        is_a_column = plain(question) in ends
         if not is_a_column and (answers := merge_options(table, options, source)) is not None:
-            layout = _settle(layout, "label", answers, list(options))
+            layout = _with_role_column(layout, "label", answers, list(options))
             return replace(layout, internal=[*layout.internal, *options])
     differs = (table[name].n_unique() > 1 for name in names if name not in layout.internal)
     if layout.tool == "mturk" and source.items and not source.item and any(differs):
@@ -131,10 +142,10 @@ def combine_columns(layout: Layout, source: Source, voting: bool) -> Layout:
 
 
 def _melt(layout: Layout, taken: dict[str, list[str]], source: Source) -> Layout:
-    """Give each filled cell a row of its own, so that there is one row for each vote."""
+    """Return the layout with a row for each filled cell of the columns that `taken` gives."""
     table, labels, wording = layout.rows, taken.get("label", []), None
     is_qualtrics = layout.tool == "qualtrics" and labels and len(table) > 1
-    if is_qualtrics and "responseid" in (columns.plain(cell or "") for cell in table.row(0)):
+    if is_qualtrics and "responseid" in (plain(cell or "") for cell in table.row(0)):
         wording, table = stacked(table[:1][labels]), table[1:]
     elif source.items and any(name.count(" ") > 1 for name in labels):  # as in Google Forms
         wording = pl.Series(labels)
@@ -159,16 +170,15 @@ def _melt(layout: Layout, taken: dict[str, list[str]], source: Source) -> Layout
     roles |= {"text": []} if source.items else {}  # no one column holds the texts of all items
     layout = replace(layout, rows=rows, roles=roles)
     for role, group in taken.items():
-        layout = _settle(layout, role, cells[role].gather(kept), group)
+        layout = _with_role_column(layout, role, cells[role].gather(kept), group)
     if source.raters or source.items:
         heads = pl.Series(labels).gather(place)
-        if (
-            source.items and "item" in layout.settled
-        ):  # the same columns hold other items in other rows
+        # The same columns may hold other items in other rows.
+        if source.items and "item" in layout.built:
             heads = layout.rows[ITEM] if "item" in taken else joint_id([layout.rows[ITEM], heads])
-        layout = _settle(layout, "item" if source.items else "rater", heads, [])
+        layout = _with_role_column(layout, "item" if source.items else "rater", heads, [])
     if source.items and wording is not None and not source.text:
-        layout = _settle(layout, "text", wording.gather(place), [])
+        layout = _with_role_column(layout, "text", wording.gather(place), [])
     if source.raters and (verdicts := [name for name in labels if _VERDICT.search(name)]):
         logger.warning(
             f"The column {listed(verdicts)} is read as a rater, but is named like a summary of "
@@ -177,22 +187,24 @@ def _melt(layout: Layout, taken: dict[str, list[str]], source: Source) -> Layout
     return layout
 
 
-def _settle(layout: Layout, role: str, values: pl.Series, group: list[str]) -> Layout:
+def _with_role_column(layout: Layout, role: str, values: pl.Series, group: list[str]) -> Layout:
+    """Return the layout with a role's column, which was built from the columns in `group`."""
     rows = layout.rows.with_columns(values.alias(f" {role}"))
     origin = listed(group, 12) or "the header"
-    return replace(layout, rows=rows, settled=layout.settled | {role: origin})
+    return replace(layout, rows=rows, built=layout.built | {role: origin})
 
 
 def _matches(layout: Layout, role: str, glob: str, source: Source) -> list[str]:
+    """Return the columns that a role's glob matches, apart from those that have another role."""
     names = user_columns(layout.rows.columns)
     # A tool's questions come first, since the columns for their options may match too.
     known = layout.roles.get(role, []) if role == "label" else []
-    found = columns.globbed_columns(known, glob) or columns.globbed_columns(names, glob)
+    found = globbed_columns(known, glob) or globbed_columns(names, glob)
     named = [key for key in (*as_list(source.item, names), source.rater, source.text) if key]
-    spared = [n for key in named if "*" not in key for n in columns.matching_columns(found, key)]
+    spared = [n for key in named if "*" not in key for n in matching_columns(found, key)]
     if len(found) == len(names):
         keys = ("rater",) if source.items else ("item", "text")
-        spared += [name for key in keys for name in columns.usual_columns(names, key)]
+        spared += [name for key in keys for name in usual_columns(names, key)]
     if not (found := [name for name in found if name not in spared]):
         raise UserError(f"No column matches {glob!r}. The columns are {listed(names, 30)}.")
     if twice := [n[:-4] for n in found if n.endswith(" (2)") and n[:-4] in found]:
@@ -204,7 +216,7 @@ def _matches(layout: Layout, role: str, glob: str, source: Source) -> list[str]:
 
 
 def _paired(found: dict[str, list[str]], globs: dict[str, str]) -> dict[str, list[str]]:
-    """Each role's columns, in an order in which those that belong together are at one position."""
+    """Return each role's columns, ordered so that partners are at the same position."""
     keyed = {role: {_wild_part(name, globs[role]): name for name in found[role]} for role in found}
     leader = keyed.get("label") or next(iter(keyed.values()))
     for role, group in keyed.items():
@@ -217,12 +229,16 @@ def _paired(found: dict[str, list[str]], globs: dict[str, str]) -> dict[str, lis
 
 
 def _wild_part(name: str, glob: str) -> str:
-    fixed = re.split(r"\*|\?|\[[^]]*\]", columns.loose(glob))
-    return columns.loose(name).removeprefix(fixed[0]).removesuffix(fixed[-1]).strip("_.-")
+    """Return the part of a name that a glob's wildcards match."""
+    fixed = re.split(r"\*|\?|\[[^]]*\]", glob_form(glob))
+    return glob_form(name).removeprefix(fixed[0]).removesuffix(fixed[-1]).strip("_.-")
+
+
+# Ticked options
 
 
 def _option_columns(names: Sequence[str], question: str) -> dict[str, str]:
-    """The columns such as `tone.rude`, `tone:::rude` or `tone [rude]`, each with its option."""
+    """Return the option in each column such as `tone.rude`, `tone:::rude` or `tone [rude]`."""
     stem = re.escape(question.rstrip("._: "))
     pattern = re.compile(rf"(?is)(?:\w+[.:])?{stem}(?: ?\[(.+)\]|(?::+|[._/ =-]) ?(.+))")
     return {name: found[1] or found[2] for name in names if (found := pattern.fullmatch(name))}
@@ -231,7 +247,7 @@ def _option_columns(names: Sequence[str], question: str) -> dict[str, str]:
 def merge_options(
     table: pl.DataFrame, options: Mapping[str, str], source: Source
 ) -> pl.Series | None:
-    """One answer from a 0/1 column for each option, or None if these are no such columns."""
+    """Return one answer a row from a 0/1 column for each option; None if they are not 0/1."""
     cells = {option: lower(table[name]) for name, option in options.items()}
     # A ticked cell may also repeat its option, or the number in one such as `scale_3`.
     marks = {o: {*_TICKED, o.lower(), o.rpartition("_")[2]} - {"0", ""} for o in cells}
@@ -246,13 +262,13 @@ def merge_options(
 
 
 def with_unticked(table: pl.DataFrame, questions: Sequence[str], source: Source) -> pl.DataFrame:
-    """Handle a tool that leaves a question empty when nothing is ticked."""
+    """Return the table with `NOTHING_TICKED` where a tool left a row of check boxes empty."""
     asked = table[DROPPED].is_null() if DROPPED in table.columns else pl.Series([True] * len(table))
     return table.with_columns(_or_nothing(table[name], asked, source, 0.5) for name in questions)
 
 
 def _or_nothing(answers: pl.Series, asked: pl.Series, source: Source, seldom: float) -> pl.Series:
-    """In a check-box task, make an answer of the rows that were asked and have nothing ticked.
+    """Return the answers, with `NOTHING_TICKED` in the empty ones if the options are boxes.
 
     Exports do not say whether options were check boxes or radio buttons, where nothing ticked is
     no answer. They count as boxes if an answer ticks several, if every option is positive, or if
@@ -278,8 +294,14 @@ def _or_nothing(answers: pl.Series, asked: pl.Series, source: Source, seldom: fl
     return answers.clone().scatter(unticked.arg_true(), NOTHING_TICKED) if are_boxes else answers
 
 
+# Votes inside a record
+
+
 def nested_record(record: Record, source: Source) -> tuple[Row, list[Row]]:
-    """The item's fields, and a row for each vote."""
+    """Return the item's fields and a row for each vote, from a record that holds its votes.
+
+    They may be a list of objects, an object by rater, or parallel lists.
+    """
     holders = vote_fields(record, source)
     item = next((record[key] for key in usual_columns(record, "item")), None)
     if holders and _is_plain_list(record[holders[0]]):
@@ -301,7 +323,7 @@ def nested_record(record: Record, source: Source) -> tuple[Row, list[Row]]:
 
 
 def vote_fields(record: Record, source: Source) -> list[str]:
-    """The fields that hold votes, or else those that list the raters."""
+    """Return the fields that hold votes, or else those that list the raters."""
     filled = {name: part for name, part in record.items() if isinstance(part, list | dict) and part}
     return [name for name, value in filled.items() if _holds_votes(name, value, source)] or [
         name
@@ -311,7 +333,7 @@ def vote_fields(record: Record, source: Source) -> list[str]:
 
 
 def by_vote(lists: dict[str, list[Any]], item: object) -> list[Record]:
-    """From parallel lists, the first of which has the raters, to a record for each vote."""
+    """Return a record for each vote, from parallel lists of which the first has the raters."""
     raters, *others = map(len, lists.values())
     if unequal := [length for length in others if length != raters]:
         raise UserError(f"Item {item!r} has {raters} raters but {unequal[0]} labels.")
@@ -319,7 +341,7 @@ def by_vote(lists: dict[str, list[Any]], item: object) -> list[Record]:
 
 
 def with_role(names: Iterable[str], role: str, source: Source) -> list[str]:
-    """The names that the user gave for a role, or else its usual names or their plurals."""
+    """Return the names that the user gave for a role, or else its usual names or their plurals."""
     given = [name.rpartition(".")[2] for name in as_list(getattr(source, role), names)]
     if found := [name for key in given for name in matching_columns(names, key)]:
         return found
@@ -343,6 +365,7 @@ def _holds_votes(name: str, value: Any, source: Source) -> bool:
 
 
 def _votes(held: Any, item: object, source: Source) -> list[Record]:
+    """Return a record for each vote in a field that holds votes."""
     if isinstance(held, list):
         return held
     if all(isinstance(part, list) for part in held.values()) and with_role(held, "rater", source):

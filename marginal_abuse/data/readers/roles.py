@@ -5,19 +5,27 @@ from dataclasses import replace
 
 import polars as pl
 
-from marginal_abuse.data import columns
 from marginal_abuse.data.columns import (
     COLUMN,
     DROPPED,
     FILE,
     ITEM,
+    KIND,
     LABEL,
+    ROLES,
     ROW,
     SPLIT,
     TEXT,
+    globbed_columns,
+    matching_columns,
+    named_column,
+    named_context,
+    only_column,
+    plain,
     user_columns,
+    usual_columns,
 )
-from marginal_abuse.data.readers.cells import AND, NOTHING_TICKED, THEN, is_blank, trimmed
+from marginal_abuse.data.readers.cells import AND, NOTHING_TICKED, THEN, is_blank, nulls, trimmed
 from marginal_abuse.data.readers.layouts import Layout, joint_id, mark_dropped
 from marginal_abuse.data.source import Source
 from marginal_abuse.errors import UserError, listed
@@ -34,53 +42,53 @@ _ADVICE = {
 
 
 def find_roles(layout: Layout, source: Source, voting: bool) -> dict[str, str]:
-    """The column of each role that has one. Unless `voting`, the text is all that is needed."""
-    names, roles = user_columns(layout.rows.columns), columns.ROLES if voting else ("item", "text")
+    """Return the column of each role that has one. Unless `voting`, only a text is needed."""
+    names, roles = user_columns(layout.rows.columns), ROLES if voting else ("item", "text")
     found = {role: name for role in roles if (name := _column(layout, role, source))}
-    context = columns.named_context(names, source, strict=False)
+    context = named_context(names, source, strict=False)
     if both := [role for role in found if role != "item" and found[role] in context]:
         raise UserError(
             f"The column {found[both[0]]!r} is the {both[0]}, so it cannot be `context` too."
         )
-    if "text" in found and not (source.text or source.texts or "text" in layout.settled):
+    if "text" in found and not (source.text or source.texts or "text" in layout.built):
         _check_text(replace(layout, internal=[*layout.internal, *context]), found, voting)
     if "item" not in found and "text" in found and (voting or _vote_columns(layout, source)):
         found["item"] = found["text"]
-    needed = ["text"] * (not source.texts)
-    if voting:
-        has_rater = source.rater not in ("none", "file") and not source.items
-        needed = ["item", *["rater"] * has_rater, "label"]
+    if not voting:
+        needed = [] if source.texts else ["text"]
+    elif source.rater in ("none", "file") or source.items:
+        needed = ["item", "label"]
+    else:
+        needed = ["item", "rater", "label"]
     if missing := next((role for role in needed if role not in found), None):
         raise UserError(
             f"Cannot tell which column holds the {missing}; the columns are {listed(names, 30)}. "
             f"Name it with the `{missing}` setting (--{missing}).{_ADVICE.get(missing, '')}"
         )
-    if "rater" in found and not source.rater and "rater" not in layout.roles | layout.settled:
+    if "rater" in found and not source.rater and "rater" not in layout.roles | layout.built:
         _check_rater(layout.rows[found["rater"]], layout.rows[found["item"]])
     return found
 
 
 def select_roles(layout: Layout, found: dict[str, str], source: Source) -> pl.DataFrame:
-    """The roles' columns under their shared names, and the further columns of the items."""
+    """Return the roles' columns under their internal names, and the items' further columns."""
     rows = layout.rows
-    absent = pl.repeat(None, len(rows), dtype=pl.String, eager=True)  # from a batch of records
+    absent = nulls(len(rows))  # from a batch of records
     chosen = {f" {role}": rows.get_column(name, default=absent) for role, name in found.items()}
     if found.get("text", "").lower().endswith("tokens"):
         chosen[TEXT] = chosen[TEXT].str.replace_all(AND, " ")
-    context = columns.named_context(rows.columns, source, strict=False)
+    context = named_context(rows.columns, source, strict=False)
     rows = rows.with_columns(rows[name].str.replace_all(AND, "\n") for name in context)
     if TEXT in chosen and found.get("item") == found["text"]:
         chosen[ITEM] = joint_id([*rows[context], chosen[TEXT]]) if context else chosen[TEXT]
-    if source.options and LABEL in chosen and "label" not in layout.settled and not layout.tool:
+    if source.options and LABEL in chosen and "label" not in layout.built and not layout.tool:
         chosen[LABEL] = trimmed(chosen[LABEL]).replace("", NOTHING_TICKED)
     spent = {*found.values(), *layout.internal}
     spent.update([] if "label" in found else _vote_columns(layout, source))
     for given in filter(None, (source.split, source.time, source.group)):
-        spent -= set(columns.matching_columns(user_columns(rows.columns), given))
+        spent -= set(matching_columns(user_columns(rows.columns), given))
     further = [name for name in user_columns(rows.columns) if name not in spent or name in context]
-    places = [
-        name for name in (SPLIT, DROPPED, FILE, COLUMN, ROW, columns.KIND) if name in rows.columns
-    ]
+    places = [name for name in (SPLIT, DROPPED, FILE, COLUMN, ROW, KIND) if name in rows.columns]
     rows = pl.DataFrame(chosen | {name: rows[name] for name in (*further, *places)})
     if source.raters and ROW in places:  # a sheet's sums of the raters' columns are no votes
         totals = (rows[ROW] == rows[ROW].max()) & rows[ITEM].str.contains(_TOTALS)
@@ -94,69 +102,70 @@ def select_roles(layout: Layout, found: dict[str, str], source: Source) -> pl.Da
 
 
 def examples(layout: Layout, found: dict[str, str]) -> dict[str, tuple[str, str]]:
-    """For each role, where it was taken from and its first value."""
+    """Return where each role was taken from, with its first value."""
     shown = {}
-    for role in filter(found.get, columns.ROLES):
+    for role in filter(found.get, ROLES):
         name, rows = found[role], layout.rows.head(_SAMPLE)
         value = next(iter(rows[name].filter(~is_blank(rows[name]))), "")
-        made = layout.settled.get(name[1:], f"the {layout.tool} format")
+        made = layout.built.get(name[1:], f"the {layout.tool} format")
         origin = made if name.startswith(" ") else repr(name)
         shown[role] = (origin, value[:200].replace(AND, ", ").replace(THEN, "/"))
     return shown
 
 
 def _column(layout: Layout, role: str, source: Source) -> str | None:
-    """The user's column for a role, or else the layout's, or else the one with a usual name."""
+    """Return the user's column for a role, else the layout's, else the one with a usual name."""
     names, known, given = (
         user_columns(layout.rows.columns),
         layout.roles.get(role),
         getattr(source, role),
     )
-    if role in layout.settled:
+    if role in layout.built:
         return f" {role}"
     if given not in names and (given == "none" or (role, given) == ("rater", "file")):
         return None
     if given:
-        if role == "text" and source.texts and not columns.matching_columns(names, given):
+        if role == "text" and source.texts and not matching_columns(names, given):
             return None
-        likely = columns.matching_columns(user_columns(known or []), given)
-        return columns.named_column(likely or names, role, given)
-    context = columns.named_context(names, source, strict=False)
+        likely = matching_columns(user_columns(known or []), given)
+        return named_column(likely or names, role, given)
+    context = named_context(names, source, strict=False)
     if known is None:
         # A column that the user gave one role has no other, but the item may be the text.
-        others = ("rater", "label") if role in ("item", "text") else columns.ROLES
-        named = {columns.plain(str(getattr(source, other) or "")) for other in others} - {""}
+        others = ("rater", "label") if role in ("item", "text") else ROLES
+        named = {plain(str(getattr(source, other) or "")) for other in others} - {""}
         free = [
             name
             for name in names
-            if columns.plain(name) not in named
-            and name not in layout.internal
-            and name not in context
+            if plain(name) not in named and name not in layout.internal and name not in context
         ]
-        known = columns.usual_columns(free, role)
-        if role == "item" and len(known) > 1 and columns.usual_columns(names, "rater"):
+        known = usual_columns(free, role)
+        if role == "item" and len(known) > 1 and usual_columns(names, "rater"):
             # An id that never repeats only numbers the votes.
             known = [name for name in known if layout.rows[name].is_duplicated().any()] or known
         if role == "text" and source.texts:  # the second file's texts replace these
             known = known[:1]
     present = [name for name in known if name in layout.rows.columns and name not in context]
-    return columns.only_column(present, role)
+    return only_column(present, role)
 
 
 def _vote_columns(layout: Layout, source: Source) -> list[str]:
-    """Where only texts are read: the columns of raters and labels, if the rows are votes."""
+    """Return the columns of raters and labels, where texts are read from a table of votes."""
     names = user_columns(layout.rows.columns)
-    if source.raters or "text" in layout.settled:
-        return columns.globbed_columns(names, source.raters) if source.raters else [TEXT]
-    raters = columns.matching_columns(names, source.rater) if source.rater else None
-    raters = raters or layout.roles.get("rater") or columns.usual_columns(names, "rater")
-    return raters and [*raters, *columns.usual_columns(names, "label")]
+    if source.raters or "text" in layout.built:
+        return globbed_columns(names, source.raters) if source.raters else [TEXT]
+    raters = matching_columns(names, source.rater) if source.rater else None
+    raters = raters or layout.roles.get("rater") or usual_columns(names, "rater")
+    return raters and [*raters, *usual_columns(names, "label")]
 
 
 def _check_text(layout: Layout, found: dict[str, str], voting: bool) -> None:
-    """Check a guessed text column: it must hold words, and not the post that a reply answers."""
+    """Refuse a guessed text column if another may be the text, such as a reply to it.
+
+    A column of codes is no text, so it is moved in `found` to the role of item.
+    """
     name, rows = found["text"], layout.rows
-    is_plain = columns.plain(name) == "text"
+    is_plain = plain(name) == "text"
     others = [
         n for n in user_columns(rows.columns) if n not in (*found.values(), *layout.internal)
     ][:100]
@@ -177,7 +186,7 @@ def _check_text(layout: Layout, found: dict[str, str], voting: bool) -> None:
 
 
 def _is_note(rows: pl.DataFrame, name: str, found: dict[str, str]) -> bool:
-    """Whether each rater of an item has one value of their own. A rated text is shared."""
+    """Return whether each rater of an item has a value of their own. A rated text is shared."""
     if not found.keys() >= {"item", "rater"}:
         return False
     table = pl.DataFrame({"item": rows[found["item"]], "rater": rows[found["rater"]]})
@@ -188,8 +197,8 @@ def _is_note(rows: pl.DataFrame, name: str, found: dict[str, str]) -> bool:
 
 
 def _check_rater(raters: pl.Series, items: pl.Series) -> None:
-    """Check a guessed rater column: `user` may be the text's author, or a turn in a dialogue."""
-    is_vague = "user" in columns.plain(raters.name)
+    """Refuse a guessed rater column that may be the text's author, or a turn in a dialogue."""
+    is_vague = "user" in plain(raters.name)
     if not is_vague and _share(raters, _SENTENCE) < 0.5:
         return
     n_items, n_raters = items.n_unique(), raters.n_unique()
@@ -210,6 +219,6 @@ def _check_rater(raters: pl.Series, items: pl.Series) -> None:
 
 
 def _share(column: pl.Series, pattern: str) -> float:
-    """The share of cells that match, in a sample."""
+    """Return the share of cells that match, in a sample."""
     sample = column.gather_every(len(column) // _SAMPLE + 1)
     return int(sample.str.contains(pattern).sum()) / max(len(sample), 1)

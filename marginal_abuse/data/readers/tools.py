@@ -1,4 +1,10 @@
-"""The tables that Mechanical Turk, Toloka, Appen, Qualtrics and Label Studio export."""
+"""Recognise the export of a labelling tool, and read it as a `Layout`.
+
+Mechanical Turk, Toloka, Appen, Qualtrics and Label Studio export tables. Each has a function
+in `TABLE_TOOLS`, which returns the layout. Label Studio, Prodigy, Argilla and the LeWiDi tasks have
+records. Each has two functions in `RECORD_TOOLS`: one recognises a record, and the other returns
+its item's fields and a row for each answer.
+"""
 
 import json
 import logging
@@ -27,7 +33,7 @@ from marginal_abuse.data.readers.cells import (
     parse_list,
     to_table,
 )
-from marginal_abuse.data.readers.formats import json_values
+from marginal_abuse.data.readers.formats import json_value
 from marginal_abuse.data.readers.layouts import (
     NOT_RATED,
     Layout,
@@ -51,7 +57,7 @@ _STUDIO_COLUMNS = {"id", "annotator", "annotationid", "createdat", "updatedat", 
 _STUDIO_COLUMNS |= {"agreement", "history"}  # from the Enterprise edition
 _SPANS = r'^\[?\{.*"(start|x)": ?["0-9]'
 _PACKED_CHOICES = r'^\[?\{"(choices|rating|number|taxonomy)":.*\}\]?$'
-DIALOGUE, STATUS = " dialogue", " status"
+_DIALOGUE, _STATUS = " dialogue", " status"
 _LEWIDI_OWN = "annotation task|annotators|(number of )?annotations|(hard|soft)_label|other_info"
 _PRODIGY_OWN = re.compile(
     "_.*|answer|accept|label|options|spans|tokens|versions|sessions|view_id|config|flagged|score"
@@ -62,13 +68,61 @@ _ARGILLA_OWN = re.compile(
     r"|responses|metadata)$"
 )
 _ASKED = " asked:"  # marks the columns of an answer, since a field may have a question's name
-_SHARED = (RATER, DROPPED, STATUS)
+_SHARED = (RATER, DROPPED, _STATUS)
 _CONVABUSE = (["-1", "-2", "-3"], ["0", "1"])
 
 
+def records_to_table(rows: Rows, source: Source, voting: bool) -> tuple[pl.DataFrame, str | None]:
+    """Return a batch as a table, and the tool's name if the batch is a tool's records.
+
+    A record gives a row for each of its answers if `voting`, and otherwise one for its item.
+    """
+    if isinstance(rows, pl.DataFrame):
+        if not any(name.endswith(".responses.users") for name in rows.columns):
+            return rows, None
+        rows = [{name: _listed(name, row[name]) for name in row} for row in rows.to_dicts()]
+    wanted = source.format if source.format in LAYOUTS else None
+    fitting = (name for name, (fits, _) in RECORD_TOOLS.items() if any(map(fits, rows[:1000])))
+    tool = next((name for name in fitting if wanted in (None, name)), None)
+    if not tool and wanted in (None, "nested") and any(vote_fields(row, source) for row in rows):
+        tool = "nested"
+    if not tool:
+        return to_table(map(flatten, rows)), None
+    read = RECORD_TOOLS[tool][1] if tool in RECORD_TOOLS else partial(nested_record, source=source)
+    table: list[Row] = []
+    try:
+        for fields, answers in map(read, rows):
+            unrated: list[Row] = [{RATER: None, DROPPED: NOT_RATED}]
+            for place, answer in enumerate(answers if voting and answers else unrated):
+                marked = {n if n in _SHARED else _ASKED + n.strip(): answer[n] for n in answer}
+                table.append({RATER: None, " place": str(place)} | fields | marked)
+    except (AttributeError, TypeError, KeyError) as error:
+        raise UserError(f"A record is not in the {tool} format, as others are: {error}.") from error
+    return to_table(table), tool
+
+
+def find_layout(table: pl.DataFrame, tool: str | None, source: Source) -> Layout:
+    """Return the layout of what `records_to_table` gave. `source.format` may name it."""
+    if tool:
+        return replace(_of_records(table, tool, source), tool=tool)
+    tool = source.format if source.format in LAYOUTS else None
+    tool = tool or (None if source.raters else _table_tool(user_columns(table.columns)))
+    if tool in TABLE_TOOLS and len(table):
+        return replace(TABLE_TOOLS[tool][1](table, source), tool=tool)
+    if tool in (*RECORD_TOOLS, "nested") and len(table):
+        raise UserError(
+            f"It is not in the {tool} format. It has {listed(user_columns(table.columns))}."
+        )
+    return Layout(table)
+
+
+# Tools that export a table
+
+
 def mturk_table(table: pl.DataFrame, source: Source) -> Layout:
+    """Return the layout of Mechanical Turk's results: `Input.*` data and `Answer.*` answers."""
     for packed in _named(table, "Answer.taskAnswers"):  # a crowd-form's answers, as JSON
-        forms: list[Any] = [next(json_values(text or "[]"), None) for text in table[packed]]
+        forms = [json_value(text) for text in table[packed]]
         rows = [flatten(form[0], "Answer.") if is_objects(form) else {} for form in forms]
         table = table.drop(packed).with_columns(to_table(rows))
     questions = _prefixed(table, "answer.")
@@ -86,7 +140,10 @@ def mturk_table(table: pl.DataFrame, source: Source) -> Layout:
 
 
 def _by_question(flags: list[str]) -> dict[str, dict[str, str]]:
-    """Group `Answer.question.option` by the longest name shared. An option may hold dots too."""
+    """Return each question's columns `Answer.question.option`, with their options.
+
+    An option may hold dots too, so the question is the longest name that columns share.
+    """
 
     def stems(name: str) -> list[str]:
         dots = re.finditer(r"\.(?![\s)]|$)(?![^(]*\))", name)
@@ -102,6 +159,7 @@ def _by_question(flags: list[str]) -> dict[str, dict[str, str]]:
 
 
 def toloka_table(table: pl.DataFrame, source: Source) -> Layout:
+    """Return the layout of Toloka's assignments: `INPUT:*` data and `OUTPUT:*` answers."""
     inputs, questions = _prefixed(table, "input:"), _prefixed(table, "output:")
     if not inputs:
         raise UserError("A Toloka export needs its `INPUT:` columns: together they are the item.")
@@ -120,6 +178,7 @@ def toloka_table(table: pl.DataFrame, source: Source) -> Layout:
 
 
 def appen_table(table: pl.DataFrame, source: Source) -> Layout:
+    """Return the layout of Appen's full report, whose own columns start with `_`."""
     item = _named(table, "_unit_id")
     theirs = [name for name in user_columns(table.columns) if not re.search("(?i)^_|_gold$", name)]
     with_gold = [name for name in theirs if _named(table, f"{name}_gold")]
@@ -133,12 +192,12 @@ def appen_table(table: pl.DataFrame, source: Source) -> Layout:
 
 
 def label_studio_table(table: pl.DataFrame, source: Source) -> Layout:
-    """Label Studio's CSV, TSV and JSON-MIN."""
+    """Return the layout of Label Studio's CSV, TSV or JSON-MIN."""
     item = ["id"] if "id" in table.columns else _named(table, "id")  # the upload may have an `ID`
     rater = next(iter(_named(table, "annotator", "annotator.id")), "annotator")
     for name in _named(table, "history"):
         rejected = [text for text in table[name].unique() if "rejected" in (text or "")]
-        rejected = [text for text in rejected if _is_rejected(next(json_values(text)))]
+        rejected = [text for text in rejected if _is_rejected(json_value(text))]
         table = mark_dropped(table, table[name].is_in(rejected), "rejected")
     # JSON-MIN gives one choice as a string, and several as {"choices": [...]}.
     for name in [name for name in table.columns if name.endswith(".choices")]:
@@ -165,13 +224,16 @@ def label_studio_table(table: pl.DataFrame, source: Source) -> Layout:
 
 
 def _is_rejected(history: Any) -> bool:
-    """Whether the last thing done to an annotation was to reject it. The newest step is first."""
+    """Return whether the last step in a Label Studio annotation's history was to reject it."""
     steps = history if is_objects(history) else [{}]
     return max(steps, key=lambda step: step.get("created_at") or "").get("action") == "rejected"
 
 
 def qualtrics_table(table: pl.DataFrame, source: Source) -> Layout:
-    """Below the header come a row of the questions' texts and, in CSV, a row of import ids."""
+    """Return the layout of a Qualtrics survey, which has a row for each rater.
+
+    Below the header come a row of the questions' texts and, in CSV, a row of import ids.
+    """
     rater = _named(table, "ResponseId")
     if rater:
         table = table.filter(~lower(table[rater[0]]).str.starts_with('{"importid"'))
@@ -191,7 +253,7 @@ TABLE_TOOLS: dict[str, tuple[set[str], Callable[[pl.DataFrame, Source], Layout]]
 
 
 def _table_tool(columns: Sequence[str]) -> str | None:
-    """The tool whose own columns are all there."""
+    """Return the tool whose own columns are all there, or None."""
     names = {plain(name) for name in columns} | {name[:1] + plain(name) for name in columns}
     if "hitid" in names and not any(name.lower().startswith("answer.") for name in columns):
         return None  # someone has tidied the export into a plain table
@@ -212,14 +274,14 @@ def _crowd(
     uploaded: list[str],
     *kept: str,
 ) -> Layout:
-    """The layout of a table in which only the uploaded columns describe the item."""
+    """Return the layout of a table in which only `uploaded` and `kept` describe the item."""
     roles = {"item": item, "rater": _named(table, rater), "label": filled_columns(table, asked)}
     internal = [name for name in user_columns(table.columns) if name not in (*uploaded, *kept)]
     return Layout(table, roles | {"text": likely_text(uploaded)}, internal)
 
 
 def _questions(table: pl.DataFrame, item: list[str], columns: Sequence[str]) -> list[str]:
-    """Tell answers from the uploaded data beside them: only answers differ within an item."""
+    """Return the columns of answers, which differ within an item, unlike the uploaded data."""
     columns = filled_columns(table, columns)
     data = [*usual_columns(columns, "text"), *usual_columns(columns, "item")]
     filled = {name: (~is_blank(table[name])).sum() for name in columns}
@@ -234,12 +296,13 @@ def _questions(table: pl.DataFrame, item: list[str], columns: Sequence[str]) -> 
 
 
 def _unpacked(column: pl.Series) -> pl.Series:
-    """Several choices, or a rating, are JSON in a cell: `{"choices": [...]}`, `[{"rating": 3}]`."""
+    """Return a column whose JSON, such as `{"choices": [...]}`, is replaced by the choices."""
     packed = column.filter(column.str.contains(_PACKED_CHOICES)).unique()
-    return column.replace({text: cell(next(json_values(text))) for text in packed})
+    return column.replace({text: cell(json_value(text)) for text in packed})
 
 
 def _dropping_status(table: pl.DataFrame, column: str, *statuses: str) -> pl.DataFrame:
+    """Return the table with the rows that have one of these statuses marked as skipped."""
     for name in _named(table, column):
         for status in statuses:
             table = mark_dropped(table, lower(table[name]) == status, status)
@@ -247,6 +310,7 @@ def _dropping_status(table: pl.DataFrame, column: str, *statuses: str) -> pl.Dat
 
 
 def _named(table: pl.DataFrame, *names: str) -> list[str]:
+    """Return the columns with these names, whatever their case, but minding a leading `_`."""
     wanted = {(name[:1] == "_", plain(name)) for name in names}
     return [
         name for name in user_columns(table.columns) if (name[:1] == "_", plain(name)) in wanted
@@ -255,6 +319,9 @@ def _named(table: pl.DataFrame, *names: str) -> list[str]:
 
 def _prefixed(table: pl.DataFrame, prefix: str) -> list[str]:
     return [name for name in table.columns if name.lower().startswith(prefix)]
+
+
+# Tools that export records
 
 
 def is_label_studio(record: Record) -> bool:
@@ -336,7 +403,7 @@ def argilla_record(record: Record) -> tuple[Row, list[Row]]:
         rater, status, again = cell(response.get("user_id")), response.get("status"), 0
         while question in answers.get((rater, status, again), ()):
             again += 1
-        row = {RATER: rater, STATUS: status, DROPPED: None if status == "submitted" else status}
+        row = {RATER: rater, _STATUS: status, DROPPED: None if status == "submitted" else status}
         answers.setdefault((rater, status, again), row)[question] = cell(response.get("value"))
     fields = record.get("fields") or {
         name: value
@@ -344,14 +411,14 @@ def argilla_record(record: Record) -> tuple[Row, list[Row]]:
         if not _ARGILLA_OWN.search(name) and not _is_question(name, record)
     }
     if isinstance(metadata := record.get("metadata"), str):  # Argilla 1 writes it as JSON
-        metadata = next(json_values(metadata), None) if metadata.startswith("{") else None
+        metadata = json_value(metadata) if metadata.startswith("{") else None
     ids = (cell(record.get(name)) for name in ("id", "external_id", "_server_id"))
     fields = flatten(fields) | flatten(metadata or {}, "metadata.")
     return fields | {ITEM: next(filter(None, ids), None)}, list(answers.values())
 
 
 def _argilla_responses(record: Record) -> Iterator[tuple[str, Record]]:
-    """Each question with a `user_id`, `value` and `status`, from any of Argilla's forms."""
+    """Yield each question with a `user_id`, `value` and `status`, from any of Argilla's forms."""
     responses = record.get("responses") or {  # Argilla 1 has a column for each question
         name: given for name, given in record.items() if _is_question(name, record)
     }
@@ -373,6 +440,7 @@ def _argilla_responses(record: Record) -> Iterator[tuple[str, Record]]:
 
 
 def _is_question(name: str, record: Record) -> bool:
+    """Return whether a field of an Argilla 1 record holds a question's responses."""
     first = record[name][0] if is_objects(record[name]) else record[name]
     is_answered = isinstance(first, dict) and first.keys() == {"user_id", "value", "status"}
     return is_answered or (not first and f"{name}-suggestion" in record)
@@ -400,13 +468,14 @@ def lewidi_record(record: Record) -> tuple[Row, list[Row]]:
             text = json.loads(text)
     mark: Row = {}
     if isinstance(text, dict) and "user" in text:  # ConvAbuse's dialogue, and its rated turn
-        fields["text"], mark = text.pop("user"), {DIALOGUE: ""}
+        fields["text"], mark = text.pop("user"), {_DIALOGUE: ""}
         fields = text | fields  # the turns before it, which `context` may name
     votes = by_vote(lists, record.get("id"))
     return flatten(fields) | mark, [{name: cell(vote[name]) for name in vote} for vote in votes]
 
 
 def _parts(value: Any) -> list[str]:
+    """Return the values of a list, or of a string with commas between them."""
     text = cell(value)
     return text.split(AND if isinstance(value, list) else ",") if text else []
 
@@ -420,52 +489,8 @@ RECORD_TOOLS = {
 LAYOUTS = ("long", "wide", "nested", *{**RECORD_TOOLS, **TABLE_TOOLS})
 
 
-def records_to_table(rows: Rows, source: Source, voting: bool) -> tuple[pl.DataFrame, str | None]:
-    """A batch as a table, and the tool if it is a tool's records.
-
-    A record gives a row for each of its answers if `voting`, and otherwise one for its item.
-    """
-    if isinstance(rows, pl.DataFrame):
-        if not any(name.endswith(".responses.users") for name in rows.columns):
-            return rows, None
-        rows = [{name: _listed(name, row[name]) for name in row} for row in rows.to_dicts()]
-    wanted = source.format if source.format in LAYOUTS else None
-    fitting = (name for name, (fits, _) in RECORD_TOOLS.items() if any(map(fits, rows[:1000])))
-    tool = next((name for name in fitting if wanted in (None, name)), None)
-    if not tool and wanted in (None, "nested") and any(vote_fields(row, source) for row in rows):
-        tool = "nested"
-    if not tool:
-        return to_table(map(flatten, rows)), None
-    read = RECORD_TOOLS[tool][1] if tool in RECORD_TOOLS else partial(nested_record, source=source)
-    table: list[Row] = []
-    try:
-        for fields, answers in map(read, rows):
-            unrated: list[Row] = [{RATER: None, DROPPED: NOT_RATED}]
-            for place, answer in enumerate(answers if voting and answers else unrated):
-                marked = {n if n in _SHARED else _ASKED + n.strip(): answer[n] for n in answer}
-                table.append({RATER: None, " place": str(place)} | fields | marked)
-    except (AttributeError, TypeError, KeyError) as error:
-        raise UserError(f"A record is not in the {tool} format, as others are: {error}.") from error
-    return to_table(table), tool
-
-
-def find_layout(table: pl.DataFrame, tool: str | None, source: Source) -> Layout:
-    """The layout of an unfolded table. `source.format` may name it."""
-    if tool:
-        return replace(_of_records(table, tool, source), tool=tool)
-    tool = source.format if source.format in LAYOUTS else None
-    tool = tool or (None if source.raters else _table_tool(user_columns(table.columns)))
-    if tool in TABLE_TOOLS and len(table):
-        return replace(TABLE_TOOLS[tool][1](table, source), tool=tool)
-    if tool in (*RECORD_TOOLS, "nested") and len(table):
-        raise UserError(
-            f"It is not in the {tool} format. It has {listed(user_columns(table.columns))}."
-        )
-    return Layout(table)
-
-
 def _of_records(table: pl.DataFrame, tool: str, source: Source) -> Layout:
-    """Do the part of reading a tool's export that needs all of its records at once."""
+    """Return the layout of a tool's records, with the steps that need them all at once."""
     fields = user_columns(table.columns)
     asked = [name.removeprefix(_ASKED) for name in table.columns if name.startswith(_ASKED)]
     names = {_ASKED + name: f"answer.{name}" if name in fields else name for name in asked}
@@ -486,9 +511,9 @@ def _of_records(table: pl.DataFrame, tool: str, source: Source) -> Layout:
     layout = Layout(table, roles | {"text": likely_text(fields)}, questions)
     if tool == "lewidi":
         roles = {"item": [name for name in fields if name == "id"], "label": ["annotations"]}
-        classes = _CONVABUSE if DIALOGUE in table.columns else None
+        classes = _CONVABUSE if _DIALOGUE in table.columns else None
         return replace(layout, roles=layout.roles | roles, classes=classes)
-    if STATUS in table.columns and table[STATUS].is_null().all():
+    if _STATUS in table.columns and table[_STATUS].is_null().all():
         logger.warning(
             "This Argilla export does not say which responses were submitted, so drafts and "
             "discarded ones count as votes. Export with `flatten=True` to leave them out."
@@ -510,7 +535,7 @@ def _of_records(table: pl.DataFrame, tool: str, source: Source) -> Layout:
 
 
 def _listed(name: str, value: str | None) -> Any:
-    """A list of Argilla's responses that pandas wrote into a CSV cell."""
+    """Return a cell, as a list if it holds Argilla's responses as pandas prints them."""
     if ".responses" not in name or not value:
         return value
     values = parse_list(value)
