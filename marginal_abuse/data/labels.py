@@ -218,7 +218,7 @@ def _binary(found: dict[str, str], given: dict[str, list[str]]) -> dict[str, int
         if len(absent) == len(given[side]):
             raise UserError(
                 f"The {side} value {listed(absent)} never occurs. The labels are "
-                f"{listed(found.values(), 20)}."
+                f"{listed(found.values(), 20)}. Write several values as [a,b]."
             )
         unnamed = [key for key in found if key not in sets[side] and not _NUMBER.fullmatch(key)]
         if mixed := [
