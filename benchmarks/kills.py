@@ -30,7 +30,11 @@ from marginal_abuse.models.checkpoint import read_checkpoint
 # Forking from a server that has imported torch saves ten seconds a process.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["benchmarks.kills", "marginal_abuse.training", "transformers.models.bert.modeling_bert"]
+    [
+        "benchmarks.kills",
+        "marginal_abuse.training.fitting",
+        "transformers.models.bert.modeling_bert",
+    ]
 )
 
 

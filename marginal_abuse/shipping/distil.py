@@ -88,7 +88,8 @@ def distil(
         context, max_length = list(bundle.context), bundle.max_length
         data: dict[str, Any] = {"source": {"context": context}}
     else:
-        stored = read_checkpoint(RunFolder(teacher).best if teacher.is_dir() else teacher)
+        teacher = RunFolder(teacher).best if teacher.is_dir() else teacher
+        stored = read_checkpoint(teacher)
         context, max_length = stored[KEY]["context"], stored["hyper_parameters"]["max_length"]
         data = {name: stored[DATA_SETTINGS].get(name) for name in ("source", "fold")}
         if labels is not None:

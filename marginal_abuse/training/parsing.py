@@ -176,7 +176,8 @@ def _as_arguments(options: Iterable[Option]) -> list[str]:
         elif name == "help":
             arguments.append("--help")
         elif name != "print_config":
-            if name == "data.exclude_raters" and str(value).startswith("["):
+            # Only the data can tell whether a bare `a,b` is one rater or two.
+            if name == "data.exclude_raters" and not re.match(r"[^[].*,", str(value)):
                 value = as_list(value) or None
             arguments.append(f"--{name}={value if isinstance(value, str) else _json(value)}")
     return [f"--data.source={_json(asdict(Source.of(**source).with_defaults()))}", *arguments]

@@ -27,8 +27,8 @@ logger = logging.getLogger(__name__)
 _OF_THE_ENCODER = ("encoder", "readout", "max_length", "frozen")
 _RATER_FILTERS = ("exclude_raters", "min_rater_votes", "top_raters")
 _MEANING = (*MAPPING, "questions")
-_SPLIT_BY = ("split", "time", "group")
-_READING = ("label", "skip", "rater_scope", "context", *_MEANING, *_SPLIT_BY, *DEFAULTS)
+_SPLIT_BY = ("split", "time")
+_READING = ("label", "skip", "rater_scope", "context", "group", *_MEANING, *_SPLIT_BY, *DEFAULTS)
 
 
 def kept_settings(start: str, chosen: RunConfig) -> tuple[dict[str, Any] | None, dict[str, Any]]:
