@@ -48,7 +48,5 @@ def main(name: str, args: Sequence[str]) -> None:
     if not is_first:  # the first process says it all
         logging.getLogger("marginal_abuse").setLevel(logging.ERROR)
     result = function(**keywords, configs=layers)
-    if is_first and not hasattr(result, "show"):  # SHIM
-        print(result.best if result.best.is_file() else "")
-    elif is_first:
+    if is_first:
         result.show()
