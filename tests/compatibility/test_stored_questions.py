@@ -14,7 +14,6 @@ from polars.testing import assert_frame_equal
 
 from marginal_abuse import training
 from marginal_abuse.evaluation import Predictions, compute_metrics
-from marginal_abuse.evaluation.run import get_evaluation
 from marginal_abuse.files import read_json
 from marginal_abuse.serving import Scorer, score
 from marginal_abuse.shipping import export
@@ -69,7 +68,9 @@ def test_the_bundle_gives_its_stored_scores_and_the_checkpoints(predictions, bac
 
 def test_the_run_exports_again_with_its_stored_evaluation(run, predictions, tmp_path):
     stored = read_json(run / "evaluation/evaluation.json")
-    assert get_evaluation(run)["verdict"] == stored["verdict"]
-    scorer = Scorer.load(export(run, tmp_path / "bundle"))
+    exported = export(run, tmp_path / "bundle")
+    assert exported.status == stored["verdict"]["status"]
+    assert read_json(run / "evaluation/evaluation.json") == stored
+    scorer = Scorer.load(exported)
     assert scorer.thresholds == Scorer.load(STORED / "bundle").thresholds
     assert_scores_as_stored(scorer, predictions)
