@@ -5,11 +5,9 @@ python benchmarks/publish_results.py runs/public
 
 import argparse
 import base64
-import json
+import re
 import shutil
 from pathlib import Path
-
-from marginal_abuse.reports.study_plots import forest
 
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
 
@@ -23,10 +21,9 @@ def main():
         for name in ("results.csv", "trials.csv", "tables.md"):
             if (study / name).exists():
                 shutil.copyfile(study / name, target / name)
-        summary = json.loads(path.read_text())
-        for cell in summary["cells"] if study.name == "public" else ():
-            picture = base64.b64decode(forest(summary, cell).partition(",")[2])
-            (target / f"{cell['data']}.png").write_bytes(picture)
+        if study.name == "public":  # the page's first picture shows the gains
+            picture = re.search('png;base64,([^"]+)', (study / "report.html").read_text("utf-8"))
+            (target / "md_agreement.png").write_bytes(base64.b64decode(picture[1]))
         print(target)
 
 

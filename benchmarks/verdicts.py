@@ -22,15 +22,13 @@ from marginal_abuse import aggregation, models
 from marginal_abuse.data import Source, assign_splits, load
 from marginal_abuse.data.splits import split_units
 from marginal_abuse.encoding.features import TextFeatures
-from marginal_abuse.evaluation.bootstrap import Ranking
-from marginal_abuse.evaluation.intervals import Resampler
-from marginal_abuse.evaluation.metrics import aucs, cross_entropy
-from marginal_abuse.models.spec import TrainingSpec
-from marginal_abuse.study.statistics import Judge
-from marginal_abuse.study.verdict import Evidence, best_of, decide
-from marginal_abuse.training.dataset import Batches
+from marginal_abuse.models.checkpoint import TrainingSpec
+from marginal_abuse.stats.bootstrap import Resampler
+from marginal_abuse.stats.metrics import Ranking, aucs, cross_entropy
+from marginal_abuse.study.statistics import Evidence, GainEstimator, best_of, decide
+from marginal_abuse.training.batches import Batches
 from marginal_abuse.training.frozen import solve
-from marginal_abuse.training.split import Split
+from marginal_abuse.training.splits import Split
 
 RESAMPLES = 200
 METHODS = {
@@ -56,16 +54,16 @@ def area(labels, scores):
     return aucs(labels, scores)["pr_auc"]
 
 
-def verdict(labels, units, scores, folds=None, validation=None, steady=False):
+def verdict(labels, units, scores, folds=None, validation=None, deterministic=False):
     """`scores` holds each method's [seeds, items], the baseline's first."""
-    judge = Judge(Resampler(labels, units, n_resamples=RESAMPLES), folds, steady)
-    scored = {name: judge.score(own)["pr_auc"] for name, own in scores.items()}
-    baseline, *rivals = scored
-    picked = validation and rivals.index(best_of(validation, "pr_auc", but=baseline))
-    gains = judge.gains(scored[baseline], [scored[name] for name in rivals], 1, picked)
-    figures = {name: found.estimate.value for name, found in scored.items()}
-    gains, n = dict(zip(rivals, gains, strict=True)), len(labels)
-    return decide(Evidence(baseline, "pr_auc", figures, gains, n, "test", validation, n))
+    resampler = Resampler.binary(labels, units, n_resamples=RESAMPLES)
+    estimator = GainEstimator(resampler, folds, deterministic)
+    rivals = {name: estimator.estimates(own)["pr_auc"] for name, own in scores.items()}
+    figures = {name: method.estimate.value for name, method in rivals.items()}
+    baseline, n = next(iter(scores)), len(labels)
+    picked = validation and best_of(validation, "pr_auc", but=baseline)
+    gains = estimator.gains(rivals.pop(baseline), rivals, 1, picked)
+    return decide(Evidence(baseline, "pr_auc", figures, gains, n, validation, n))
 
 
 def released_choice(labels, scores, validation):
@@ -161,7 +159,7 @@ def one_study(rng, x, shares, n_items, n_positive, size, fixed=False):
             ("one split", verdict(labels[test], units[test], one, validation=led)),
             ("folds", verdict(labels, units, many, folds)),
         ):
-            choices[rule] = found["recommended"] if found["decision"] == "switch" else "majority"
+            choices[rule] = found.recommended if found.decision == "switch" else "majority"
         for rule, choice in choices.items():
             yield (question, rule), choice == "better" if last == "better" else choice != "majority"
 
@@ -184,7 +182,7 @@ def trained(split, features, encoder, method):
     targets = train.majority().astype(float)
     if aggregator:
         targets = aggregation.aggregate(aggregator(), train).probabilities[:, 1]
-    parts = Split.of(train, learnt={"": targets}), Split.of(val)
+    parts = Split.of(train, targets={"": targets}), Split.of(val)
     spec, model = TrainingSpec(parts[0].crowds, None, 256, 0, {}, {}), kind(frozen=True)
     torch.manual_seed(0)
     model.build(spec, encoder)
@@ -213,7 +211,7 @@ def regret(votes, features, encoder, n_subsamples):
             one[method] = np.tile(final[test], (3, 1))  # these heads ignore the seed
             many[method] = np.choose(fold, [run[rows] for run in runs])[None]
         choices = {
-            "folds": verdict(truth[rows], units, many, fold, steady=True)["recommended"],
+            "folds": verdict(truth[rows], units, many, fold, deterministic=True).recommended,
             "version 0.1": released_choice(truth[test], one, led),
             "always majority": "majority",
         }

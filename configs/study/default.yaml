@@ -1,8 +1,5 @@
 # What `compare PATH` runs: the baseline against two methods of each family, and soft targets.
 # The encoder is small enough for a CPU. With a GPU, add --model.encoder FacebookAI/roberta-base.
 methods: [majority, majority_soft, dawid_skene, bayesian, multi_label, shared_rater]
-# Small data with no split of its own gets three folds, in place of the three seeds.
-folds: auto
-seeds: 3
 settings:
   model.encoder: sentence-transformers/all-MiniLM-L6-v2

@@ -1,3 +1,2 @@
-# The paper's Tables 1 and 4 without the search: its six methods, three seeds each.
+# The paper's Tables 1 and 4 without the search: its six methods.
 methods: [majority, snorkel, flyingsquid, dawid_skene, multi_label, multi_task]
-seeds: 3

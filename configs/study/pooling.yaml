@@ -1,6 +1,5 @@
 # The paper's Table 5: ways to pool the raters' heads. Each weight of the double loss is a method
 # of its own, so that the choice among them is made on validation.
-seeds: 3
 methods:
   - majority
   - multi_label

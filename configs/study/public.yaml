@@ -10,6 +10,7 @@ methods:
   - multi_label
   - multi_task
   - shared_rater
+folds: 0
 seeds: 3
 settings:
   model.encoder: sentence-transformers/all-MiniLM-L6-v2

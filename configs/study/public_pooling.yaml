@@ -1,6 +1,8 @@
 # The pooling schemes on MD-Agreement, sized for a CPU. The double loss has beta = 1.
 extends: pooling
 data: md_agreement
+folds: 0
+seeds: 3
 methods:
   - majority
   - multi_label

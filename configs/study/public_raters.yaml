@@ -1,6 +1,8 @@
 # The number of raters on MD-Agreement, sized for a CPU.
 extends: raters
 data: md_agreement
+folds: 0
+seeds: 3
 methods: [majority, dawid_skene, multi_label]
 settings:
   model.encoder: google/bert_uncased_L-2_H-128_A-2

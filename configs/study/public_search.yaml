@@ -1,6 +1,8 @@
 # A small search on MD-Agreement, sized for a CPU.
 extends: search
 data: md_agreement
+folds: 0
+seeds: 3
 methods: [majority, multi_label, multi_task]
 settings:
   model.encoder: google/bert_uncased_L-2_H-128_A-2

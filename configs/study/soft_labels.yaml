@@ -1,5 +1,4 @@
 # The paper's Table 2: hard or soft targets.
 methods: [majority, snorkel, flyingsquid, dawid_skene]
-seeds: 3
 axes:
   data.soft: [false, true]

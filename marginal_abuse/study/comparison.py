@@ -1,232 +1,238 @@
-"""Compute every figure of one cell (a data set with one value on each axis) from its runs."""
+"""`Comparison`: every figure of one cell, and its verdict, computed from its runs' predictions."""
 
-from dataclasses import asdict
-from itertools import product
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import polars as pl
 
-from marginal_abuse.evaluation.fairness import group_metrics
-from marginal_abuse.evaluation.intervals import LEAST_UNITS, Resampler
-from marginal_abuse.evaluation.predictions import Predictions
-from marginal_abuse.study.config import Study
-from marginal_abuse.study.data import count
-from marginal_abuse.study.figures import FIGURES, Figures
-from marginal_abuse.study.plan import Cell, Run
-from marginal_abuse.study.statistics import SIGNS, Floats, Gain, Judge, spread, t_test
-from marginal_abuse.study.verdict import Evidence, best_of, decide
-from marginal_abuse.tasks import dotted
+from marginal_abuse.stats.bootstrap import LEAST_UNITS
+from marginal_abuse.study.config import spell
+from marginal_abuse.study.plan import Cell, Run, count, finished
+from marginal_abuse.study.statistics import (
+    SIGNS,
+    Evidence,
+    Floats,
+    Gain,
+    GainEstimator,
+    Spread,
+    best_of,
+    decide,
+    spread,
+)
 
-_FAIRNESS = ("subgroup_auc", "bpsn_auc", "bnsp_auc", "false_positive_rate")
 
+class MethodScores:
+    """A cell's methods against one kind of label: the raters' majority vote, or gold labels.
 
-class Standings:
-    """The methods against one kind of label, the raters' vote or the experts' `gold`."""
+    Attributes:
+        judged_on: The items that judge: `gold`, `labelled` (all of them, in folds) or `test`.
+        counts: Their counts.
+        test: For each method, each metric's figure and its spread over seeds or folds.
+        gains: For each method but the baseline, its gain in each metric.
+        evidence: What `verdict` rests on.
+    """
 
-    def __init__(
-        self,
-        items: Predictions,
-        gold: bool,
-        runs: dict[str, list[Run]],
-        planned: list[Run],
-        figures: Figures,
-    ) -> None:
-        self.items, self.pooled = items, not items.table["fold"].has_nulls()
-        self.judge = Judge(
-            Resampler.of(items, gold=gold),
-            items.table["fold"] if self.pooled else None,
-            steady=all(run.steady for run in planned),
+    def __init__(self, comparison: "Comparison", gold: bool) -> None:
+        cell, study = comparison.cell, comparison.cell.study
+        self.judged_on = "gold" if gold else "labelled" if cell.data.folds else "test"
+        self._items = items = cell.data.judging(gold)
+        self.counts = count(items, gold)
+        self._pooled = not items.table["fold"].has_nulls()
+        self._rows = list(dict.fromkeys(map(self._row, cell.runs)))
+        self.estimator = GainEstimator(
+            items.resampler(gold=gold),
+            items.table["fold"] if self._pooled else None,
+            all(run.deterministic for run in cell.runs),
         )
-        # Pooled folds make one row of scores for each seed. Otherwise each run makes one.
-        self._rows = list(dict.fromkeys(map(self._row, planned)))
-        sheets = {method: self._sheet(own, figures) for method, own in runs.items()}
-        self.sheets = {m: sheet for m, sheet in sheets.items() if not np.isnan(sheet).all()}
-        self.scored = {method: self.judge.score(sheet) for method, sheet in self.sheets.items()}
+        self.estimates = {
+            method: self.estimator.estimates(self._scores(runs))
+            for method, runs in comparison.runs.items()
+        }
+        self.test: dict[str, dict[str, Spread]] = {method: {} for method in self.estimates}
         self.gains: dict[str, dict[str, Gain]] = {}
 
-    def compare(self, baseline: str, picked: str | None) -> None:
-        """Find each method's gains. `picked` was chosen beforehand, on other items."""
-        rivals = [method for method in self.scored if method != baseline]
-        for name, sign in SIGNS.items() if rivals and baseline in self.scored else ():
-            theirs = [self.scored[method][name] for method in rivals]
-            position = rivals.index(picked) if picked in rivals else None
-            gains = self.judge.gains(self.scored[baseline][name], theirs, sign, position)
-            self.gains[name] = dict(zip(rivals, gains, strict=True))
-
-    def describe(self, method: str, baseline: str) -> dict[str, Any]:
-        spreads = {name: spread(found.parts) for name, found in self.scored[method].items()}
-        test = {
-            name: spreads[name]._replace(mean=found.estimate.value)._asdict()
-            for name, found in self.scored[method].items()
-        }
-        versus = {}
-        for name, gains in self.gains.items() if method != baseline else ():
-            p = t_test(spreads[name], spread(self.scored[baseline][name].parts))
-            versus[name] = asdict(gains[method]) | {"t_test_p": None if self.pooled else p}
-        return {"test": test, "versus_baseline": versus or None}
+        # A fold's validation items are other folds' test items, so they cannot pick beforehand.
+        validation = None
+        if self.judged_on == "test":
+            validation = {method: each.mean for method, each in comparison.validation.items()}
+        for metric, sign in SIGNS.items():
+            rivals = {method: each[metric] for method, each in self.estimates.items()}
+            for method, (estimate, parts) in rivals.items():
+                self.test[method][metric] = spread(parts)
+                self.test[method][metric].mean = estimate.value
+            if (baseline := rivals.pop(study.baseline, None)) and rivals:
+                picked = best_of(validation, study.metric, study.baseline) if validation else None
+                for method, gain in self.estimator.gains(baseline, rivals, sign, picked).items():
+                    self.gains.setdefault(method, {})[metric] = gain
+        self.evidence = Evidence(
+            study.baseline,
+            study.metric,
+            {method: figures[study.metric].mean for method, figures in self.test.items()},
+            {method: gains[study.metric] for method, gains in self.gains.items()},
+            len(items),
+            validation,
+            cell.data.ordinary.counts["val"].n_items,
+        )
+        self.verdict = decide(self.evidence)
 
     def _row(self, run: Run) -> tuple[int, int | None]:
-        return run.repeat, None if self.pooled else run.fold
+        """Return what names a run's row of scores. Pooled folds share one row for each seed."""
+        return run.repeat, None if self._pooled else run.fold
 
-    def _sheet(self, runs: list[Run], figures: Figures) -> Floats:
-        sheet = np.full((len(self._rows), len(self.items), len(self.items.views)), np.nan)
-        places = self.items.table.select("item").with_row_index("place")
+    def _scores(self, runs: list[Run]) -> Floats:
+        """Return one method's scores as [rows, items, decisions], with NaN where it has no run."""
+        scores = np.full((len(self._rows), *self._items.decision_scores.shape), np.nan)
+        places = self._items.table.select("item").with_row_index("place")
         for run in runs:
-            own = figures.predictions(run, "test")
-            found = places.join(own.table.select("item").with_row_index("row"), on="item")
-            sheet[self._rows.index(self._row(run)), found["place"]] = own.view_scores[found["row"]]
-        sheet[np.isnan(sheet).any(axis=(1, 2))] = np.nan  # a seed counts only with all its folds
-        return sheet
+            tested = run.predictions("test")
+            pairs = places.join(tested.table.select("item").with_row_index(), on="item")
+            row = self._rows.index(self._row(run))
+            scores[row, pairs["place"]] = tested.decision_scores[pairs["index"]]
+        return scores
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """A method's best trial. Its `val` was selected, so the `gap` to test shows overfitting."""
+
+    settings: dict[str, str]
+    n_trials: int
+    val: float
+    gap: float
 
 
 class Comparison:
-    """A cell's methods against the baseline. `runs` holds each method's finished runs."""
+    """A cell's methods against the baseline, from the runs that have ended so far.
 
-    def __init__(
-        self,
-        study: Study,
-        cell: Cell,
-        planned: list[Run],
-        ended: list[Run],
-        finished: list[Run],
-        figures: Figures,
-    ) -> None:
-        self.cell, self._study, self._figures = cell, study, figures
-        self.runs = _by_method(study, finished)
-        counted = {m: own for m, own in _by_method(study, ended).items() if m in self.runs}
-        voted = cell.data.tested
-        if cell.data.folds:
-            voted = Predictions(voted.table.drop_nulls("fold"), voted.metadata)
-        self.vote = Standings(voted, False, counted, planned, figures)
-        self._counted = {method: counted[method] for method in self.vote.scored}
-        self.validation = {
-            method: spread([figures(run, "val")[study.metric] for run in own]).mean
-            for method, own in self._counted.items()
+    Attributes:
+        runs: The finished and diverged runs of each method that can be judged. That takes a
+            finished run, and a seed whose folds have all ended.
+        complete: Whether every run of the cell has finished.
+        frozen: Whether some runs leave the encoder frozen, which makes this a preview.
+    """
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+        self.finished = finished(cell.runs)
+        self.complete = self.finished == cell.runs
+        self.frozen = any(run.frozen for run in cell.runs)
+        self.runs: dict[str, list[Run]] = {}
+        for method in dict.fromkeys(run.method for run in self.finished):
+            planned = [run for run in cell.runs if run.method == method]
+            ended = [run for run in planned if run in self.finished or run.folder.diverged]
+            if len({run.repeat for run in planned if run not in ended}) < len(cell.seeds):
+                self.runs[method] = ended
+
+    @cached_property
+    def validation(self) -> dict[str, Spread]:
+        """Each method's spread of the study's metric on the validation items."""
+        return {
+            method: spread([run.val[self.cell.study.metric] for run in runs])
+            for method, runs in self.runs.items()
         }
-        # Each fold's validation items are other folds' test items, so they cannot pick beforehand.
-        picks = not cell.data.folds and len(self.validation) > 1
-        picked = best_of(self.validation, study.metric, but=study.baseline) if picks else None
-        self.vote.compare(study.baseline, picked)
-        self.gold: Standings | None = None
-        gold = count(cell.data.gold, gold=True)
-        if gold["n_rarer"]:
-            self.gold = Standings(cell.data.gold, True, self._counted, planned, figures)
-            self.gold.compare(study.baseline, None)
-        self.verdict = self._decide(gold, planned)
+
+    @cached_property
+    def vote(self) -> MethodScores:
+        return MethodScores(self, gold=False)
+
+    @cached_property
+    def gold(self) -> MethodScores | None:
+        """The methods against gold labels, if the tested items have some of both classes."""
+        return MethodScores(self, gold=True) if self.cell.data.gold_counts.n_rarer else None
+
+    @property
+    def deciding(self) -> MethodScores:
+        """The scores whose verdict counts: those against gold labels, if there are enough."""
+        if self.gold and self.gold.counts.n_rarer >= LEAST_UNITS and self.vote.gains:
+            return self.gold
+        return self.vote
+
+    @property
+    def chosen(self) -> Run | None:
+        """The run to ship: the recommended method's final run, or else its best one."""
+        final, method = self.cell.final, self.deciding.verdict.recommended
+        if self.cell.data.folds:
+            return final if final and final.folder.finished else None
+        return self.best_run(method) if method else None
 
     def best_run(self, method: str) -> Run:
-        """The best on validation; of equals, the first."""
-        return max(self.runs[method], key=self._figures.merit)
+        """Return a method's best run on validation; of equals, the first."""
+        return max((run for run in self.finished if run.method == method), key=Run.merit)
 
-    def rows(self) -> list[dict[str, Any]]:
-        return [self._row(method, runs) for method, runs in self._counted.items()]
+    def n_diverged(self, method: str) -> int:
+        return sum(run not in self.finished for run in self.runs[method])
 
-    def fairness(self) -> list[dict[str, Any]]:
-        """With the groups as they are now: a new column needs no new training."""
-        rows, items = [], self.vote.items
-        groups = items.table.select("item").join(
-            self.cell.data.groups, "item", maintain_order="left"
-        )
-        sides = product(
-            self.vote.sheets.items(), groups.columns[1:], enumerate(items.views.items())
-        )
-        for (method, sheet), column, (place, (key, view)) in sides:
-            answered = items.answered(key[0])
-            labels = pl.Series("label", view.labels(items.question(key[0]).positions))
-            table = groups.filter(answered).with_columns(labels)
-            whole = sheet[~np.isnan(sheet).any(axis=(1, 2))][:, answered, place]
-            runs = [Predictions(table.with_columns(score=run)) for run in whole]
-            seeds = pl.concat([group_metrics(run, column, threshold=0.5) for run in runs])
-            means = seeds.group_by("group", maintain_order=True).agg(
-                pl.col("n_items", "n_positive").first(), pl.col(*_FAIRNESS).mean()
-            )
-            named = {"method": method, "column": column, "decision": dotted(*key)}
-            rows += [named | row for row in means.to_dicts()]
-        return rows
+    def gap(self, method: str) -> float:
+        """Return a method's mean of the study's metric on test, less that on validation."""
+        return self.vote.evidence.figures[method] - self.validation[method].mean
 
-    def _decide(self, gold: dict[str, Any], planned: list[Run]) -> dict[str, Any]:
-        one_seed = len({(run.repeat, run.fold) for run in planned}) == 1 and not planned[0].steady
-        folds = self.cell.data.folds
-        verdict = self._verdict(self.vote, "labelled" if folds else "test", one_seed)
-        rarer = gold["n_rarer"]
-        if self.gold and rarer >= LEAST_UNITS and verdict["recommended"]:
-            by_vote, verdict = verdict, self._verdict(self.gold, "gold", one_seed)
-            verdict["by_vote"] = by_vote
-            verdict["reason"] += (
-                " Judged against the raters' vote instead, the choice would be "
-                f"{by_vote['recommended']} ({by_vote['sureness']})."
-            )
-        elif gold["n_items"]:
-            verdict["reason"] += (
-                " The raters' vote is the judge here, because the tested gold items have only "
-                f"{rarer} in their rarer class, and {LEAST_UNITS} are needed."
-            )
-        verdict["preview"] = any(run.frozen for run in planned)
-        if verdict["preview"]:
-            verdict["sentence"] = f"Preview only. {verdict['sentence']}"
-        return verdict
+    def search(self, method: str) -> SearchResult | None:
+        """Return a method's best trial, or None if no trial of it finished."""
+        study = self.cell.study
+        if not (trials := finished(run for run in self.cell.trials if run.method == method)):
+            return None
+        best = max(trials, key=Run.merit)
+        settings = {name: spell(best.varied[name]) for name in study.space if name in best.varied}
+        val = best.val[study.metric]
+        return SearchResult(settings, len(trials), val, self.vote.evidence.figures[method] - val)
 
-    def _verdict(self, standings: Standings, items: str, one_seed: bool) -> dict[str, Any]:
-        study = self._study
-        evidence = Evidence(
-            study.baseline,
-            study.metric,
-            {m: found[study.metric].estimate.value for m, found in standings.scored.items()},
-            standings.gains.get(study.metric, {}),
-            len(standings.items),
-            items,
-            self.validation if items == "test" else None,
-            self.cell.data.ordinary.sizes["val"]["n_items"],
-            one_seed,
-        )
-        return decide(evidence)
-
-    def _row(self, method: str, runs: list[Run]) -> dict[str, Any]:
-        metric, baseline = self._study.metric, self._study.baseline
-        val, test = (
-            {
-                name: spread([self._figures(r, split)[name] for r in runs])._asdict()
-                for name in FIGURES
-                if self._figures(runs[0], "val")[name] is not None  # several questions have no F1
-            }
-            for split in ("val", "test")
-        )
-        found, best = self.vote.describe(method, baseline), self.best_run(method)
-        test |= found["test"]
-        return {
-            "method": method,
-            "n_runs": len(runs),
-            "n_diverged": len(runs) - len(self.runs[method]),
-            "val": val,
-            "test": test,
-            "gap": test[metric]["mean"] - val[metric]["mean"],
-            "best_run": None
-            if self.cell.data.folds
-            else {
-                "seed": best.seed,
-                "run": f"runs/{best.key}",
-                "test": self._figures(best, "test"),
-            },
-            "versus_baseline": found["versus_baseline"],
-            "gold": self.gold and self.gold.describe(method, baseline),
-            "questions": self._by_question(runs),
-        }
-
-    def _by_question(self, runs: list[Run]) -> dict[str, dict[str, Any]]:
-        each = [self._figures.questions(run, "test") for run in runs]
-        return {
-            question: {"judged": any(found[question]["judged"] for found in each)}
-            | {name: _mean([found[question][name] for found in each]) for name in SIGNS}
-            for question in each[0]
-        }
+    def questions(self, method: str) -> dict[str, dict[str, Any]]:
+        """Return each named question's mean test figures, and whether any run `judged` it."""
+        runs = [run.test.get("questions", {}) for run in self.runs[method]]
+        questions = {}
+        for question in runs[0]:
+            means = {name: spread([run[question][name] for run in runs]) for name in SIGNS}
+            questions[question] = {name: s.mean if s.n else None for name, s in means.items()}
+            questions[question]["judged"] = any(run[question]["judged"] for run in runs)
+        return questions
 
 
-def _mean(values: list[float | None]) -> float | None:
-    found = spread(values)
-    return found.mean if found.n else None
+def deciding_cells(comparisons: list[Comparison]) -> list[Comparison]:
+    """Return, for each data set, the cell in which the baseline does best on validation.
+
+    A method that wins only where the baseline was handicapped is no reason to switch.
+    """
+
+    def merit(comparison: Comparison) -> float:
+        study = comparison.cell.study
+        figure = comparison.validation.get(study.baseline)
+        return SIGNS[study.metric] * figure.mean if figure else -np.inf
+
+    return [
+        max((each for each in comparisons if each.cell.data is data), key=merit)
+        for data in dict.fromkeys(each.cell.data for each in comparisons)
+    ]
 
 
-def _by_method(study: Study, runs: list[Run]) -> dict[str, list[Run]]:
-    found = {m.name: [run for run in runs if run.method == m.name] for m in study.methods}
-    return {method: own for method, own in found.items() if own}
+@dataclass(kw_only=True)
+class AxisEffect(Gain):
+    """A method's gain in one cell over the cell that has the first value of `axis` instead."""
+
+    cell: str
+    axis: str
+    against: str
+    method: str
+
+
+def axis_effects(comparisons: list[Comparison]) -> list[AxisEffect]:
+    """Return, for each method, each value of an axis against the first, with all else equal."""
+    study, effects = comparisons[0].cell.study, []
+    by_setting: dict[Any, Comparison] = {(c.cell.data, spell(c.cell.axes)): c for c in comparisons}
+    for axis, values in study.axes.items():
+        chances = len(study.methods) * (len(values) - 1)
+        for here in comparisons:
+            # Cells that differ in their data have different test items, and cannot be paired.
+            first = by_setting.get((here.cell.data, spell(here.cell.axes | {axis: values[0]})))
+            for method, runs in here.runs.items():
+                if not first or method not in first.runs:
+                    continue
+                if {run.key for run in runs} == {run.key for run in first.runs[method]}:
+                    continue  # the method ignores this axis, or this is the first value
+                a, b = (side.vote.estimates[method][study.metric] for side in (here, first))
+                gain = here.vote.estimator.gain(a, b, SIGNS[study.metric], chances)
+                label, against = here.cell.label, spell(values[0])
+                effects.append(
+                    AxisEffect(**vars(gain), cell=label, axis=axis, against=against, method=method)
+                )
+    return effects

@@ -1,6 +1,6 @@
-"""Whether two methods differ by more than the luck of the test items and of training.
+"""Whether methods differ by more than the luck of the test items and of training, and which to use.
 
-The items' share of the luck comes from `evaluation.intervals`. This adds what is a study's own:
+The items' share of the luck comes from the shared bootstrap. This adds what is a study's own:
 
 - Each fold's model has a scale of its own, so the folds are pooled as ranks within a fold.
 - The folds' training items overlap, which ties their errors together in a way that resampling
@@ -8,146 +8,43 @@ The items' share of the luck comes from `evaluation.intervals`. This adds what i
 - Training is noisy. Methods share each seed and fold, so the noise is the spread of their paired
   differences. Three runs of two methods may agree by chance, so it is taken to be at least the
   median over all pairs of methods. A mean would let one erratic method blur every comparison.
-- A method that is picked for looking best has had several chances. The interval allows for them,
-  counting methods that rise and fall together as fewer.
+- A method that is picked for looking best has had several chances. The interval allows for them
+  (Dunnett's correction), counting methods that rise and fall together as fewer.
 
 `benchmarks/verdicts.py` measures the result.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.special import ndtr, stdtr, stdtrit
 
-from marginal_abuse.evaluation.intervals import Estimate, Resampler
+from marginal_abuse.stats.bootstrap import Estimate, Resampler, satterthwaite
 
 ALPHA = 0.05
 SIGNS = {"pr_auc": 1, "roc_auc": 1, "cross_entropy": -1}  # which way is better
+SMALLEST_USEFUL_GAIN = {"pr_auc": 0.01, "roc_auc": 0.005, "cross_entropy": 0.005}
+CONFIRMED, LIKELY = "confirmed", "likely"
+NO_DIFFERENCE, TOO_LITTLE = "no difference that matters", "too little data to tell"
+_LIKELY_P = 0.4  # two-sided: luck alone gives such a lead in one study of five
 _OVERLAP = 4 / 3  # in simulations, the variance was 1.1 to 1.5 times the resamples'
 Floats = NDArray[np.float64]
 
 
-class Spread(NamedTuple):
-    """A figure's mean and sample deviation over `n` seeds or folds."""
+@dataclass
+class Spread:
+    """A figure's mean and sample standard deviation over `n` seeds or folds."""
 
     mean: float
     sd: float | None
     n: int
 
 
-class Scored(NamedTuple):
-    """One method's figure on all the items, and in each seed or fold (NaN where it has none)."""
-
-    estimate: Estimate
-    parts: Floats
-
-
-@dataclass(frozen=True)
-class Gain:
-    """By how much a method is better, with a 95% interval if the runs and items allow one.
-
-    `training_share` is the part of the variance that comes from training, not from the items.
-    """
-
-    value: float
-    low: float | None = None
-    high: float | None = None
-    p: float | None = None
-    training_share: float | None = None
-
-
-class Judge:
-    """Compares methods on some items.
-
-    Args:
-        resampler: The items, with their labels.
-        folds: The fold whose model scored each item. None if every model scored every item.
-        steady: Whether training draws no random numbers, so that one run tells all.
-    """
-
-    def __init__(self, resampler: Resampler, folds: Any = None, steady: bool = False) -> None:
-        self._resampler = resampler
-        self._folds = [] if folds is None else [np.asarray(folds) == k for k in np.unique(folds)]
-        self._steady = steady
-
-    def score(self, scores: Floats) -> dict[str, Scored]:
-        """Each figure, from `scores[seeds, items, views]`. A seed that has no scores holds NaN."""
-        scores = np.atleast_3d(scores)
-        whole = ~np.isnan(scores).any(axis=(1, 2))
-        estimates = self._resampler.estimates(scores[whole])
-        if self._folds:
-            ranks = scores[whole].copy()
-            for fold in self._folds:
-                ranks[:, fold] = np.apply_along_axis(_ranks, 1, ranks[:, fold])
-            estimates = self._resampler.estimates(ranks) | {
-                "cross_entropy": estimates["cross_entropy"]
-            }
-            parts = np.array([self._figures(scores[whole], fold) for fold in self._folds])
-        else:
-            parts = np.full((len(scores), len(SIGNS)), np.nan)
-            every = np.ones(scores.shape[1], dtype=bool)
-            parts[whole] = [self._figures(run, every) for run in scores[whole]]
-        return {name: Scored(estimates[name], parts[:, i]) for i, name in enumerate(SIGNS)}
-
-    def gains(
-        self, baseline: Scored, rivals: Sequence[Scored], sign: int, picked: int | None = None
-    ) -> list[Gain]:
-        """Each rival's gain. The one `picked` beforehand, on other items, had only one chance."""
-        noises = [self._noise(a, b) for a, b in combinations([baseline, *rivals], 2)]
-        known = [noise for noise in noises if noise is not None]
-        floor = max(float(np.median(known)), 0.0) if known else 0.0
-        chances = _chances(
-            [rival.estimate.draws - baseline.estimate.draws for rival in rivals], floor
-        )
-        return [
-            self.gain(rival, baseline, sign, 1 if i == picked else chances, floor, len(rivals))
-            for i, rival in enumerate(rivals)
-        ]
-
-    def gain(
-        self, a: Scored, b: Scored, sign: int, chances: float, floor: float = 0, n_rivals: int = 1
-    ) -> Gain:
-        """`a` over `b`. `floor` is the least variance that training adds, as `n_rivals` show it."""
-        gap, noise = a.estimate - b.estimate, self._noise(a, b)
-        value = sign * gap.value + 0.0
-        if gap.error is None or (noise is None and not self._steady):
-            return Gain(value)
-        items, training = gap.error**2 * (_OVERLAP if self._folds else 1), max(noise or 0, floor)
-        if not items + training:
-            return Gain(value, value, value, 1.0)
-        # Satterthwaite's degrees of freedom.
-        df_training = n_rivals * max(np.isfinite(a.parts - b.parts).sum() - 1, 1)
-        df = (items + training) ** 2 / (items**2 / gap.df + training**2 / df_training)
-        if self._folds and not self._steady:
-            df = min(df, 3 * df_training)  # a few folds cannot show that training adds no noise
-        error = np.sqrt(items + training)
-        margin = float(stdtrit(df, 1 - ALPHA / 2 / chances) * error)
-        p = min(1.0, float(2 * chances * stdtr(df, -abs(value) / error)))
-        low, high = max(value - margin, -gap.limit), min(value + margin, gap.limit)
-        return Gain(value, low, high, p, training / (items + training))
-
-    def _noise(self, a: Scored, b: Scored) -> float | None:
-        """The variance that training adds to a mean difference. By chance it may be negative."""
-        differences = (a.parts - b.parts)[np.isfinite(a.parts - b.parts)]
-        if len(differences) < 2:
-            return None
-        variance = float(differences.var(ddof=1)) / len(differences)
-        if not self._folds:
-            return variance
-        # Folds also differ in their test items, and that luck is counted already.
-        return variance - float(np.nanvar(a.estimate.draws - b.estimate.draws, ddof=1))
-
-    def _figures(self, scores: Floats, rows: Any) -> Floats:
-        found = self._resampler.within(rows).estimates(scores)
-        return np.array([found[name].value for name in SIGNS])
-
-
 def spread(values: Any) -> Spread:
-    """Of the values that are defined."""
+    """Return the spread of those values that are neither None nor NaN."""
     known = np.asarray(values, dtype=np.float64)
     known = known[np.isfinite(known)]
     sd = float(known.std(ddof=1)) if len(known) > 1 else None
@@ -155,33 +52,246 @@ def spread(values: Any) -> Spread:
 
 
 def t_test(a: Spread, b: Spread) -> float | None:
-    """The paper's test: Student's, two-sided, over seeds. It takes the test items as given."""
-    if a.sd is None or b.sd is None:
+    """Return the p-value of Student's two-sided test over seeds, or None if they do not vary.
+
+    This is the paper's test. It takes the test items as given.
+    """
+    if a.sd is None or b.sd is None or a.sd + b.sd < 1e-10:
         return None
-    df = a.n + b.n - 2
-    variance = ((a.n - 1) * a.sd**2 + (b.n - 1) * b.sd**2) / df * (1 / a.n + 1 / b.n)
-    if variance < 1e-20:
-        return None
-    return float(2 * stdtr(df, -abs(a.mean - b.mean) / np.sqrt(variance)))
+    return float(scipy.stats.ttest_ind_from_stats(a.mean, a.sd, a.n, b.mean, b.sd, b.n).pvalue)
 
 
-def _ranks(scores: Floats) -> Floats:
-    """The share of the scores that lie below each one, with ties counted half."""
-    order = np.sort(scores)
-    return (order.searchsorted(scores) + order.searchsorted(scores, "right")) / (2 * len(order))
+class MethodEstimate(NamedTuple):
+    """One method's figure on all the items, and in each seed or fold (NaN where it has none)."""
+
+    estimate: Estimate
+    parts: Floats
 
 
-def _chances(draws: list[Floats], noise: float) -> float:
-    """How many independent comparisons these are worth, by their largest error (Dunnett)."""
-    gaps = np.array(draws)
-    gaps = gaps[:, np.isfinite(gaps).all(axis=0)]
-    if len(gaps) < 2 or gaps.shape[1] < 2:
-        return len(gaps)
+@dataclass
+class Gain:
+    """By how much a method is better, with a 95% interval if the runs and items allow one.
+
+    `training_share` is the part of the variance that comes from training, not from the items.
+    `t_test_p` is that of `t_test`, which no verdict uses.
+    """
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+    p: float | None = None
+    training_share: float | None = None
+    t_test_p: float | None = None
+
+
+class GainEstimator:
+    """Estimates methods' figures on some items, and their gains over each other.
+
+    Args:
+        resampler: The items, with their labels.
+        folds: The fold whose model scored each item. None if every model scored every item.
+        deterministic: Whether training draws no random numbers, so that one run tells all.
+    """
+
+    def __init__(
+        self, resampler: Resampler, folds: Any = None, deterministic: bool = False
+    ) -> None:
+        self._resampler, self._deterministic = resampler, deterministic
+        self._folds = [] if folds is None else [np.asarray(folds) == k for k in np.unique(folds)]
+
+    def estimates(self, scores: Floats) -> dict[str, MethodEstimate]:
+        """Return each metric from `scores[seeds, items, decisions]`, skipping seeds with NaN."""
+        scores = np.atleast_3d(scores)
+        whole = ~np.isnan(scores).any(axis=(1, 2))
+        estimates = self._resampler.estimates(scores := scores[whole])
+        if self._folds:
+            ranks = np.empty_like(scores)
+            for fold in self._folds:
+                ranks[:, fold] = (scipy.stats.rankdata(scores[:, fold], axis=1) - 0.5) / fold.sum()
+            loss = estimates["cross_entropy"]
+            estimates = self._resampler.estimates(ranks) | {"cross_entropy": loss}
+            parts = np.array([self._figures(scores, fold) for fold in self._folds])
+        else:
+            parts = np.full((len(whole), len(SIGNS)), np.nan)
+            parts[whole] = [self._figures(run, np.ones(len(run), dtype=bool)) for run in scores]
+        return {name: MethodEstimate(estimates[name], parts[:, i]) for i, name in enumerate(SIGNS)}
+
+    def gains(
+        self,
+        baseline: MethodEstimate,
+        rivals: dict[str, MethodEstimate],
+        sign: int,
+        picked: str | None = None,
+    ) -> dict[str, Gain]:
+        """Return each rival's gain. One that was `picked` on other items had only one chance."""
+        pairs = combinations([baseline, *rivals.values()], 2)
+        variances = [v for a, b in pairs if (v := self._training_variance(a, b)) is not None]
+        floor = max(float(np.median(variances or 0)), 0)
+        draws = [rival.estimate.draws - baseline.estimate.draws for rival in rivals.values()]
+        chances = _effective_comparisons(np.array(draws), floor)
+        gains = {}
+        for name, rival in rivals.items():
+            own_chances = 1 if name == picked else chances
+            gains[name] = self.gain(rival, baseline, sign, own_chances, floor, len(rivals))
+            if not self._folds:
+                gains[name].t_test_p = t_test(spread(rival.parts), spread(baseline.parts))
+        return gains
+
+    def gain(
+        self,
+        a: MethodEstimate,
+        b: MethodEstimate,
+        sign: int,
+        chances: float,
+        floor: float = 0,
+        n_rivals: int = 1,
+    ) -> Gain:
+        """Return the gain of `a` over `b`, with an interval that allows for `chances` comparisons.
+
+        `floor` is the least variance that training adds, as `n_rivals` methods show it.
+        """
+        gap, noise = a.estimate - b.estimate, self._training_variance(a, b)
+        value = sign * gap.value + 0.0  # never -0.0
+        if gap.error is None or (noise is None and not self._deterministic):
+            return Gain(value)
+        items, training = gap.error**2 * (_OVERLAP if self._folds else 1), max(noise or 0, floor)
+        variance = items + training
+        if not variance:
+            return Gain(value, value, value, 1.0)
+        df_training = n_rivals * max(spread(a.parts - b.parts).n - 1, 1)
+        df = satterthwaite([items, training], [gap.df, df_training])
+        if self._folds and not self._deterministic:
+            df = min(df, 3 * df_training)  # a few folds cannot show that training adds no noise
+        error = variance**0.5
+        margin = float(scipy.stats.t.isf(ALPHA / 2 / chances, df)) * error
+        p = min(1.0, float(2 * chances * scipy.stats.t.sf(abs(value) / error, df)))
+        low, high = max(value - margin, -gap.limit), min(value + margin, gap.limit)
+        return Gain(value, low, high, p, training / variance)
+
+    def _training_variance(self, a: MethodEstimate, b: MethodEstimate) -> float | None:
+        """Return the variance that training adds to a mean difference. It may come out negative."""
+        differences = spread(a.parts - b.parts)
+        if differences.sd is None:
+            return None
+        variance = differences.sd**2 / differences.n
+        if self._folds:  # folds also differ in their test items, and that luck is counted already
+            variance -= float(np.nanvar(a.estimate.draws - b.estimate.draws, ddof=1))
+        return variance
+
+    def _figures(self, scores: Floats, rows: Any) -> list[float]:
+        estimates = self._resampler.within(rows).estimates(scores)
+        return [estimates[name].value for name in SIGNS]
+
+
+def _effective_comparisons(gaps: Floats, training_variance: float) -> float:
+    """Return how many independent comparisons `gaps[rivals, resamples]` are worth (Dunnett)."""
+    gaps, n_rivals = gaps[:, np.isfinite(gaps).all(axis=0)], len(gaps)
+    if min(gaps.shape) < 2:
+        return n_rivals
     # Half of a pair's training noise is the baseline's, which all pairs share.
-    covariance = np.cov(gaps) + (noise + 1e-18) * (1 + np.eye(len(gaps))) / 2
+    covariance = np.cov(gaps) + (training_variance + 1e-18) * (1 + np.eye(n_rivals)) / 2
     scale = np.sqrt(np.diag(covariance))
     errors = np.random.default_rng(0).multivariate_normal(
-        np.zeros(len(gaps)), covariance / np.outer(scale, scale), 20_000, check_valid="ignore"
+        np.zeros(n_rivals), covariance / np.outer(scale, scale), 20_000, check_valid="ignore"
     )
     largest = np.quantile(np.abs(errors).max(axis=1), 1 - ALPHA)
-    return float(np.clip(ALPHA / (2 * ndtr(-largest)), 1, len(gaps)))
+    return float(np.clip(ALPHA / (2 * scipy.stats.norm.sf(largest)), 1, n_rivals))
+
+
+def best_of(figures: dict[str, float], metric: str, but: str | None = None) -> str:
+    """Return the method with the best figure. A tie goes to the first, which is the baseline."""
+    return max((m for m in figures if m != but), key=lambda m: SIGNS[metric] * figures[m])
+
+
+class Evidence(NamedTuple):
+    """What a verdict rests on.
+
+    Attributes:
+        baseline: The method that the others must beat.
+        metric: The figure that decides.
+        figures: Each method's figure on the items that judge.
+        gains: Each other method's gain over the baseline on those items.
+        n_items: How many they are.
+        validation: Each method's figure on validation items, if those choose the leader.
+        n_validation: How many they are.
+    """
+
+    baseline: str
+    metric: str
+    figures: dict[str, float]
+    gains: dict[str, Gain]
+    n_items: int
+    validation: dict[str, float] | None = None
+    n_validation: int = 0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Which method is expected to be best, and separately, how sure that is.
+
+    The fields are keys of a verdict in summary.json, which docs/comparing.md describes. With too
+    few finished runs for a verdict, they have their defaults.
+    """
+
+    decision: str = "unknown"
+    recommended: str | None = None
+    sureness: str | None = None
+    leader: str | None = None
+    rival: str | None = None
+    gain: float | None = None
+    low: float | None = None
+    high: float | None = None
+    more_items: int | None = None
+
+
+def decide(evidence: Evidence) -> Verdict:
+    """Return the verdict that the evidence supports."""
+    if not evidence.gains:
+        return Verdict()
+    rival, recommended, sureness = _weigh(evidence)
+    gain = evidence.gains.get(recommended, Gain(0.0, 0.0, 0.0))
+    return Verdict(
+        "switch" if sureness == CONFIRMED and recommended == rival else "keep",
+        recommended,
+        sureness,
+        best_of(evidence.validation or evidence.figures, evidence.metric),
+        rival,
+        gain.value,
+        gain.low,
+        gain.high,
+        _more_items(evidence, rival) if sureness in (LIKELY, TOO_LITTLE) else None,
+    )
+
+
+def _weigh(evidence: Evidence) -> tuple[str, str, str]:
+    """Return the baseline's strongest rival, the method to use, and how sure that is."""
+    baseline, metric, figures, gains, n_items, validation, n_validation = evidence
+    rival = best_of(validation or figures, metric, but=baseline)
+    if confirmed := [method for method, gain in gains.items() if (gain.low or 0) > 0]:
+        # Any method but the rival has had to clear a wider interval, which allows for picking it.
+        if rival not in confirmed:
+            rival = max(confirmed, key=lambda method: gains[method].value)
+        return rival, rival, CONFIRMED
+    highest = max(np.inf if gain.high is None else gain.high for gain in gains.values())
+    if highest < SMALLEST_USEFUL_GAIN[metric]:
+        return rival, baseline, CONFIRMED if highest < 0 else NO_DIFFERENCE
+    lead = gains[rival].value * n_items
+    if validation:  # every item that the models did not train on has a say
+        lead += SIGNS[metric] * (validation[rival] - validation[baseline]) * n_validation
+    if lead > 0:
+        return rival, rival, LIKELY if _leans(gains[rival], +1) else TOO_LITTLE
+    return rival, baseline, LIKELY if all(_leans(g, -1) for g in gains.values()) else TOO_LITTLE
+
+
+def _leans(gain: Gain, side: int) -> bool:
+    return gain.p is not None and gain.p <= _LIKELY_P and gain.value * side > 0
+
+
+def _more_items(evidence: Evidence, rival: str) -> int | None:
+    """Return how many more items would confirm the gain, or show that it is too small to matter."""
+    gain = evidence.gains[rival]
+    if gain.high is None:
+        return None
+    room = max(gain.value, SMALLEST_USEFUL_GAIN[evidence.metric] - gain.value)
+    more = evidence.n_items * (((gain.high - gain.value) / room) ** 2 - 1)
+    return max(10, int(float(f"{more:.1g}"))) if more > 0 else None

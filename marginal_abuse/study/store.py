@@ -1,4 +1,4 @@
-"""The study folder. Its files are the only state there is, so any process may be killed.
+"""`Store`: the study folder. Its files are the only state there is, so any process may be killed.
 
 study.json            the format version
 runs/KEY/             a `fit` folder, with settings.json, log.txt, and done.json or failed.json
@@ -9,26 +9,25 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 from filelock import FileLock, Timeout
 
-from marginal_abuse.errors import UserError, check_version
+from marginal_abuse.errors import Diverged, UserError, check_version
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.files import read_json, write_json, write_text
 from marginal_abuse.runs import RunFolder
-from marginal_abuse.study.config import Study
-from marginal_abuse.study.keys import by_option
+from marginal_abuse.training.config import RunConfig
 
 FORMAT_VERSION = 1
+STATES = ("finished", "running", "interrupted", "waiting", "failed")
 logger = logging.getLogger(__name__)
 
 
 class StoredRun(RunFolder):
-    """A run's folder, with the study's own records."""
+    """A run's folder, with the study's own records of it."""
 
     @property
     def settings(self) -> Path:
@@ -45,22 +44,17 @@ class StoredRun(RunFolder):
 
     @property
     def error(self) -> str | None:
+        """Why the run failed, or None if it has not."""
         return None if self.finished else self._record("failed", "error")
 
     @property
     def diverged(self) -> bool:
         """Whether the method itself failed, rather than the machine or the data."""
-        return "diverged" in (self.error or "")
-
-    def damaged(self) -> list[Path]:
-        """The files that cannot be read whole, as after a full disk or a broken copy."""
-        records = {"done": "splits", "failed": "error", "settings": "model"}
-        found = [self.path / f"{n}.json" for n, k in records.items() if not self._record(n, k)]
-        found += [path for path in map(self.predictions, ("val", "test")) if not _loads(path)]
-        return [p for p in (*found, *filterfalse(_loads, (self.best, self.last))) if p.exists()]
+        return not self.finished and bool(self._record("failed", "diverged"))
 
     def state(self) -> str:
-        if self.damaged():
+        """Return one of `STATES`. A damaged run counts as interrupted."""
+        if self._damaged():
             return "interrupted"
         if self.finished:
             return "finished"
@@ -77,40 +71,28 @@ class StoredRun(RunFolder):
             return "interrupted"
 
     def lock(self) -> FileLock:
-        """Held by the process that trains here. The system releases it if that process dies."""
+        """Return the lock that this run's worker holds. The system releases it if that dies."""
         return FileLock(self.path / ".worker.lock")  # `fit` takes .lock itself
 
-    def mend(self) -> None:
-        """Make a damaged run one that has yet to be trained."""
-        if damaged := self.damaged():
-            logger.warning("%s is damaged, so its run is trained again.", damaged[0])
-            for file in damaged:
-                file.unlink(missing_ok=True)
-            self.reset()
-
-    def reset(self) -> None:
-        (self.path / "done.json").unlink(missing_ok=True)
-        self.discard()
-
-    def prepare(self, settings: dict[str, Any]) -> None:
-        """Freeze the run's settings, so that a config edited meanwhile cannot reach it."""
-        now, before = (
-            by_option(settings),
-            read_json(self.settings) if self.settings.is_file() else {},
-        )
-        if any(now.get(name, value) != value for name, value in by_option(before).items()):
-            self.discard()  # the same key spelled another way, which `fit` may refuse to resume
-        write_json(self.settings, settings)
+    def prepare(self, config: RunConfig) -> None:
+        """Write the run's settings, so that a config edited meanwhile cannot reach it."""
+        before = self.settings.is_file() and self.settings.read_bytes()
+        write_json(self.settings, config.to_dict())
+        if before != self.settings.read_bytes():
+            self.reset()  # the same key spelt another way, which `fit` may refuse to resume
         (self.path / "failed.json").unlink(missing_ok=True)
 
     def finish(self, splits: tuple[str, ...], seconds: float) -> None:
+        """Record that the run has ended, with predictions for these splits."""
         write_json(self.path / "done.json", {"splits": splits, "seconds": round(seconds, 1)})
 
-    def fail(self, error: str) -> None:
-        write_json(self.path / "failed.json", {"error": error})
+    def fail(self, error: str | UserError) -> None:
+        """Record why the run has no result."""
+        record = {"error": str(error), "diverged": isinstance(error, Diverged)}
+        write_json(self.path / "failed.json", record)
 
     def keep(self) -> None:
-        """Protect the checkpoint from later studies: a report points to it."""
+        """Protect the best checkpoint from `prune`, also in later studies."""
         write_text(self.path / "keep", "While this file is here, `compare` keeps best.ckpt.\n")
 
     def prune(self, keep_best: bool) -> None:
@@ -121,18 +103,38 @@ class StoredRun(RunFolder):
                 if not (keep_best and file == self.best):
                     file.unlink(missing_ok=True)
 
-    def discard(self) -> None:
-        """Remove every checkpoint, so that the next attempt starts afresh."""
+    def reset(self) -> None:
+        """Make this a run that has yet to be trained, with no checkpoint to resume from."""
+        (self.path / "done.json").unlink(missing_ok=True)
         self.prune(keep_best=False)
         self.best.unlink(missing_ok=True)
 
+    def reset_if_damaged(self) -> None:
+        if damaged := self._damaged():
+            logger.warning("%s is damaged, so its run is trained again.", damaged[0])
+            for file in damaged:
+                file.unlink(missing_ok=True)
+            self.reset()
+
+    def _damaged(self) -> list[Path]:
+        """Return the files that cannot be read whole, as after a full disk or a broken copy."""
+        records = {"done": "splits", "failed": "error", "settings": "model"}
+        unreadable = [
+            self.path / f"{name}.json" for name in records if not self._record(name, records[name])
+        ]
+        files = self.predictions("val"), self.predictions("test"), self.best, self.last
+        unreadable += [path for path in files if not _loads(path)]
+        return list(filter(Path.exists, unreadable))
+
     def _record(self, name: str, key: str) -> Any:
+        """Return a value from one of the JSON records, or None if it cannot be read."""
         with suppress(UserError, KeyError, TypeError):
             return read_json(self.path / f"{name}.json")[key]
         return None
 
 
 def _loads(path: Path) -> bool:
+    """Return whether a checkpoint or a file of predictions is whole."""
     with suppress(UserError, OSError, BadZipFile):
         if path.suffix != ".ckpt":
             return bool(Predictions.load(path))
@@ -148,17 +150,20 @@ class Store:
         self.root = root
         if (marker := root / "study.json").is_file():
             stored = read_json(marker)
-            found = stored.get("format_version") if isinstance(stored, dict) else None
-            check_version(str(marker), found, FORMAT_VERSION)
+            version = stored.get("format_version") if isinstance(stored, dict) else None
+            check_version(str(marker), version, FORMAT_VERSION)
 
     def run(self, key: str) -> StoredRun:
+        """Return the folder of the run with this key, which need not exist."""
         path = self.root / "runs" / key
         if not re.fullmatch("[0-9a-f]{16}", key) or path.is_symlink():
             raise UserError(f"{self.root} is damaged: {key!r} is not one of its run folders.")
         return StoredRun(path)
 
-    def results(self, study: str) -> Path:
-        return self.root / "studies" / re.sub(r"[^\w.-]", "_", study)
+    @staticmethod
+    def study_folder(name: str) -> Path:
+        """Return the folder of a study's plan and results, relative to the root."""
+        return Path("studies", re.sub(r"[^\w.-]", "_", name))
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -178,26 +183,11 @@ class Store:
         finally:
             lock.release()
 
-    def save_plan(self, study: Study, runs: list[dict[str, str]], total: int, folds: int) -> None:
-        """Record the runs known so far (`key`, `cell`, `method`, `label`), for `--status`."""
-        path = self.results(study.name) / "plan.json"
-        plan = {"name": study.name, "total": total, "runs": runs}
-        if folds or not _lacks(path, "folds"):
-            plan["folds"] = folds
-        write_json(path, plan | ({"enough_steps": True} if study.enough_steps else {}))
+    def save_plan(self, name: str, total: int, runs: list[dict[str, str]]) -> None:
+        """Record a study's runs so far (`key`, `cell`, `method`, `label`), for `--status`."""
+        plan = {"name": name, "total": total, "runs": runs}
+        write_json(self.root / self.study_folder(name) / "plan.json", plan)
 
     def plans(self) -> list[dict[str, Any]]:
+        """Return what `save_plan` recorded for each study."""
         return [read_json(path) for path in sorted(self.root.glob("studies/*/plan.json"))]
-
-    def predates(self, feature: str, config: str) -> bool:
-        """Whether a release without `folds`, or `enough_steps`, began this config's study here."""
-        return any(
-            _lacks(path, feature) and f"{path.parent.name}-".startswith(f"{config}-")
-            for path in self.root.glob("studies/*/plan.json")
-        )
-
-
-def _lacks(plan: Path, key: str) -> bool:
-    with suppress(UserError, TypeError):
-        return key not in read_json(plan)
-    return False

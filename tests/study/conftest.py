@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from marginal_abuse.data import simulate
-from marginal_abuse.study.fitter import Fitter
+from marginal_abuse.study.launch import Fitter
 
 HERE = Path(__file__).parent
 
@@ -35,7 +35,8 @@ class Lab:
     def configure(self, skills=None, **keys):
         skills = skills or {"majority": 1.0, "better": 3.0}
         methods = [{"name": name, "settings": {"model.skill": s}} for name, s in skills.items()]
-        study = {"data": str(self.labels), "methods": methods, "seeds": 2} | keys
+        study = {"data": str(self.labels), "methods": methods, "folds": 0, "seeds": 2} | keys
+        study = {key: value for key, value in study.items() if value is not None}
         self.config.write_text(yaml.safe_dump(study, sort_keys=False))
 
     def compare(self, *args):
@@ -75,7 +76,7 @@ def lab(tmp_path, cli, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(HERE), prepend=os.pathsep)
     monkeypatch.setenv("FAKE_TRAINER", str(tmp_path))
     trainer = importlib.import_module("fake_trainer").FakeTrainer
-    monkeypatch.setattr("marginal_abuse.study.api.Fitter", trainer)
+    monkeypatch.setattr("marginal_abuse.study.running.Fitter", trainer)
     # A process has one fork server. Without torch in it, each later real run would import torch.
     monkeypatch.setattr(trainer, "preload", (*trainer.preload, *Fitter.preload))
     lab = Lab(tmp_path, cli)

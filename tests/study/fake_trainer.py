@@ -17,40 +17,38 @@ import polars as pl
 import yaml
 
 from marginal_abuse.data import Source, assign_splits, load
-from marginal_abuse.errors import UserError
+from marginal_abuse.errors import Diverged, UserError
 from marginal_abuse.evaluation.predictions import Predictions
-from marginal_abuse.study.fitter import Fitter
-from marginal_abuse.study.keys import Resolved, by_option
+from marginal_abuse.study.launch import Fitter
+from marginal_abuse.training.config import RunConfig
+
+DEFAULTS = {
+    "model": {
+        "skill": 1.0,
+        "learning_rate": 1e-4,
+        "heads": False,
+        "encoder": "fake",
+        "frozen": False,
+    },
+    "data": {"soft": False, "batch_size": 32, "train_fraction": 1.0},
+    "trainer": {"max_epochs": 2, "devices": "auto", "num_nodes": 1, "enable_progress_bar": True},
+}
 
 
 class FakeTrainer(Fitter):
     preload = ("fake_trainer", "numpy.random")
 
     def resolve(self, layers):
-        settings = {
-            "model": {"skill": 1.0, "learning_rate": 1e-4, "heads": False, "encoder": "fake"},
-            "data": {"soft": False, "batch_size": 32, "train_fraction": 1.0},
-            "trainer": {"max_epochs": 2, "devices": "auto", "enable_progress_bar": True},
-        }
-        settings["model"]["frozen"] = False
+        config = RunConfig.of(DEFAULTS)
         for layer in layers:
-            given = (
-                by_option(yaml.safe_load(layer.read_text())) if isinstance(layer, Path) else layer
-            )
-            for name, found in given.items():
-                group, key = name.split(".")
-                if key not in settings[group]:
+            for name, value in RunConfig.of(layer).items():
+                if name not in config:
                     raise UserError(f"`fit` has no setting {name}.")
-                settings[group][key] = yaml.safe_load(found) if isinstance(found, str) else found
-        if settings["model"]["heads"]:
-            settings["model"].setdefault("pooling", "mean")
-        return Resolved(settings, ("data.soft",) if settings["model"]["heads"] else ())
+                config |= {name: yaml.safe_load(value) if isinstance(value, str) else value}
+        return config, ("data.soft",) if config["model.heads"] else ()
 
     def count_gpus(self):
         return int(os.environ.get("FAKE_GPUS", 0))
-
-    def pace(self, settings, texts):
-        return 0.1, 0.01
 
     def train(self, run, splits):
         settings, folder, test = json.loads(run.settings.read_text()), run.path, "test" in splits
@@ -72,7 +70,9 @@ class FakeTrainer(Fitter):
         if (control / f"raise-{model['skill']}").exists():
             raise RuntimeError("the loss is <b>NaN</b>")
         if (control / f"diverge-{model['skill']}-{seed}").exists():
-            raise UserError("Training diverged: the loss is non-finite.")
+            raise Diverged("The loss is non-finite.")
+        if (control / f"refuse-{model['skill']}-{seed}").exists():
+            raise UserError("Cannot write to /data/diverged/run: the disk is full.")
         if (control / f"die-{model['skill']}").exists():
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -97,9 +97,9 @@ if __name__ == "__main__":
     import fake_trainer  # under the name by which workers can import it
 
     from marginal_abuse.cli import main
-    from marginal_abuse.study import api
+    from marginal_abuse.study import running
 
     # A shell's background job inherits an ignored SIGINT, and the tests may run as one.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    api.Fitter = fake_trainer.FakeTrainer
+    running.Fitter = fake_trainer.FakeTrainer
     sys.exit(main(sys.argv[1:]))

@@ -8,10 +8,10 @@ from marginal_abuse.study import compare
 SCRIPT = """
 import sys
 import fake_trainer
-from marginal_abuse.study import api, compare
+from marginal_abuse.study import compare, running
 
 print("the script ran")
-api.Fitter = fake_trainer.FakeTrainer
+running.Fitter = fake_trainer.FakeTrainer
 print(compare(config="study.yaml", seeds=1).run.is_dir(), "torch" in sys.modules)
 """
 
@@ -34,3 +34,17 @@ def test_a_script_needs_no_main_guard(lab):
     done = subprocess.run(command, cwd=lab.folder, capture_output=True, text=True)
     assert done.stdout == "the script ran\nTrue False\n", done.stderr
     assert not any("the script ran" in log.read_text() for log in lab.folder.rglob("log.txt"))
+
+
+def test_the_function_has_the_commands_names(lab):
+    options = {"config": lab.config, "out": lab.out}
+    assert compare(**options, status=True).verdict.startswith("No study has been started")
+    plan = compare(**options, encoder="mine", frozen=True, dry_run=True)
+    assert plan.table["To train"].to_list() == [2, 2]
+    assert compare(**options, encoder="mine", frozen=True).summary["encoders"] == ["mine"]
+    assert compare(**options, status=True).table["finished"].to_list() == [2, 2]
+    for flags in (
+        ["--encoder", "mine", "--frozen"],
+        ["--model.encoder=mine", "--model.frozen=true"],
+    ):
+        assert lab.compare(*flags, "--dry-run").out.startswith("0 runs to train")

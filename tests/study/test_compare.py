@@ -7,6 +7,8 @@ import polars as pl
 import pytest
 from sklearn.metrics import average_precision_score
 
+from marginal_abuse.study.store import StoredRun
+
 
 def test_a_better_method_is_recommended_and_only_its_best_checkpoint_is_kept(lab):
     lab.configure({"worse": 0.3, "majority": 1.0, "better": 3.0}, seeds=3)
@@ -64,6 +66,17 @@ def test_a_seed_that_diverges_counts_against_its_method(lab):
     assert found["verdict"]["recommended"] == "majority"
 
 
+def test_an_error_that_only_says_diverged_does_not_count_against_its_method(lab):
+    lab.configure({"majority": 2.0, "better": 3.0}, seeds=3)
+    (lab.folder / "refuse-3.0-2").touch()
+    assert lab.compare().status == 1
+    row = lab.summary()["cells"][0]["methods"][1]
+    assert (row["n_runs"], row["n_diverged"]) == (2, 0)
+    mean = lab.results().filter(method="better")["test_pr_auc"].mean()
+    assert row["test"]["pr_auc"]["mean"] == pytest.approx(mean)
+    assert lab.summary()["data_sets"][0]["verdict"]["recommended"] == "better"
+
+
 def test_cells_with_other_labels_get_a_verdict_of_their_own(lab):
     lab.configure(axes={"data.source.positive": ["1", "0"]})
     assert lab.compare().status == 0
@@ -105,7 +118,8 @@ def test_gold_labels_give_credit_to_the_method_that_is_nearer_the_truth(lab):
 
 
 def test_a_frozen_study_is_called_a_preview_and_needs_one_seed(lab):
-    result = lab.compare("--model.frozen", "true")
+    lab.configure(seeds=None)
+    result = lab.compare("--frozen")
     assert len(lab.trained()) == 2
     assert lab.summary()["verdict"].startswith("Preview only. Switch to better")
     assert lab.results()["frozen_preview"].all()
@@ -113,10 +127,9 @@ def test_a_frozen_study_is_called_a_preview_and_needs_one_seed(lab):
     assert all("preview" in text for text in (result.out, result.err, *files))
 
 
-def test_the_encoder_the_time_and_the_smallest_gain_come_before_training(lab):
-    before = lab.compare("--workers", 1).err.partition("Training 4 runs")[0]
-    # Four runs of two epochs over 560 items, at the stand-in's 0.1 s an item.
-    for words in ("Encoder: fake.", "Expected time: about 8 minutes.", "cannot be told from luck"):
+def test_the_encoder_and_the_smallest_gain_come_before_training(lab):
+    before = lab.compare("--seeds", 1).err.partition("Training 2 runs")[0]
+    for words in ("Encoder: fake.", "cannot be told from luck"):
         assert words in before
 
 
@@ -129,7 +142,7 @@ def test_the_time_left_ignores_the_run_that_encodes_a_previews_texts(
 ):
     readings = iter([0, *range(first_run, 1000, 60)])  # every later run takes a minute
     clock = SimpleNamespace(monotonic=lambda: next(readings))
-    monkeypatch.setattr("marginal_abuse.study.runner.time", clock)
+    monkeypatch.setattr("marginal_abuse.study.running.time", clock)
     lab.configure({"majority": 1.0, "a": 2.0, "b": 3.0, "c": 4.0}, seeds=1)
     said = lab.compare("--model.frozen", frozen).err
     assert re.findall(r"\[\d/4(?:, about (\d+) minutes? left)?\]", said) == [*minutes_left, ""]
@@ -145,13 +158,11 @@ def test_finished_runs_are_reused_whatever_their_names_and_paths(lab):
     moved = lab.folder / "moved.tsv"
     lab.votes.sample(fraction=1, shuffle=True, seed=0).write_csv(moved, separator="\t")
     lab.configure({"majority": 1.0, "renamed": 3.0})
-    result = lab.compare(moved, "--trainer.enable_progress_bar", "false", "--groups", "topic")
+    result = lab.compare(moved, "--trainer.enable_progress_bar", "false")
     assert result.status == 0, result.err
     assert len(lab.trained()) == 4
     assert len(lab.checkpoints()) == 4
     assert lab.results()["run"].equals(before["run"])
-    fairness = lab.summary()["cells"][0]["fairness"]
-    assert {row["group"] for row in fairness} == set(lab.votes["topic"])
     assert {path.name for path in (lab.out / "studies").iterdir()} == {"study", "study-moved"}
 
 
@@ -170,6 +181,7 @@ def test_a_changed_setting_config_or_vote_is_never_mixed_with_old_results(lab):
     assert new_runs() == 2
     assert new_runs("--trainer.max_epochs=2") == 0  # the default, spelled out
     assert new_runs("--trainer.max_epochs=3") == 2
+    assert new_runs("--epochs=3") == 0
     method.write_text("model: {skill: 2.5}")
     assert new_runs() == 1
     lab.votes[1:].write_csv(lab.labels)
@@ -191,6 +203,23 @@ def test_an_axis_that_a_method_ignores_costs_it_no_runs(lab):
     assert summary["verdict"].endswith("Train it on soft targets.")
     assert len(lab.checkpoints()) == 1
     assert "0 runs to train" in lab.compare("--dry-run").out
+
+
+def test_a_cell_that_cannot_decide_loses_its_checkpoints_while_the_study_goes_on(lab, monkeypatch):
+    most = []
+    prune = StoredRun.prune
+
+    def counting(self, keep_best):
+        prune(self, keep_best)
+        most.append(len(list(lab.out.glob("runs/*/best.ckpt"))))
+
+    monkeypatch.setattr(StoredRun, "prune", counting)
+    lab.configure(axes={"data.train_fraction": [0.4, 1.0, 0.6, 0.8]}, seeds=1)
+    assert lab.compare("--workers", 1).status == 0
+    # The best cell's choice and its rival, and the two methods of the cell in training.
+    assert max(most) <= 4
+    assert lab.summary()["data_sets"][0]["cell"] == "labels, data.train_fraction=1.0"
+    assert lab.summary()["data_sets"][0]["best_run"]["has_checkpoint"]
 
 
 def test_each_data_set_gets_its_own_verdict_and_checkpoint(lab):
@@ -284,7 +313,11 @@ def test_the_search_is_fair_blind_to_the_test_split_and_ends_on_fresh_seeds(lab)
         ({}, ["--data.sfot", "true"], "no setting data.sfot"),
         ({}, ["--model.encoder"], "needs a value"),
         ({}, ["--trainer.devices", "2"], "one device"),
-        ({}, ["--groups", "dialect"], "no data set has such a column"),
+        ({"groups": ["topic"]}, [], "no key 'groups'"),
+        ({"trials": "many"}, [], "a whole number"),
+        ({"space": {"data.soft": [False, True]}}, [], "how many `trials`"),
+        ({"trials": 1, "space": {"data.soft": [True]}}, ["--data.soft=true"], "nothing to try"),
+        ({}, ["--slurm", "--workers", "2"], "for this machine"),
         ({}, ["--gpus", "[0]"], "no GPU 0"),
         ({}, ["--workers", "0"], "1 or more"),
         ({}, ["--sbatch.time", "5"], "need --slurm"),
@@ -326,12 +359,12 @@ def test_results_are_replaced_whole_or_not_at_all(lab, monkeypatch):
         files = [*lab.out.glob("*.*"), *lab.out.glob("studies/*/*")]
         return {file: file.read_bytes() for file in files if file.name != "plan.json"}
 
-    def interrupt(*args):
+    def interrupt(*args, **context):
         raise KeyboardInterrupt
 
     lab.compare("--seeds", 1)
     before = published()
-    monkeypatch.setattr("marginal_abuse.study.outputs.write_reports", interrupt)
+    monkeypatch.setattr("marginal_abuse.study.report.render_page", interrupt)
     assert lab.compare().status == 130
     assert published() == before
 

@@ -6,11 +6,9 @@ import pytest
 from scipy.stats import rankdata
 from sklearn.metrics import average_precision_score, log_loss
 
-from marginal_abuse.study.config import read_study
-
 
 def test_every_item_is_tested_once_and_the_winner_is_trained_once_more(lab):
-    lab.configure({"majority": 1.0, "better": 3.0, "worse": 0.3}, groups=["topic"])
+    lab.configure({"majority": 1.0, "better": 3.0, "worse": 0.3}, seeds=None)
     assert "13 runs to train" in lab.compare("--folds", 4, "--dry-run").out
     result = lab.compare("--folds", 4)
     assert result.status == 0, result.err
@@ -43,7 +41,6 @@ def test_every_item_is_tested_once_and_the_winner_is_trained_once_more(lab):
     verdict = found["verdict"]
     assert verdict["gain"] == pytest.approx(areas["better"] - areas["majority"])
     assert (verdict["decision"], 0 < verdict["low"] < verdict["high"]) == ("switch", True)
-    assert sum(row["n_items"] for row in cell["fairness"]) == 3 * 800
 
     assert "13 of 13 runs finished" in lab.compare("--status").out
     assert lab.compare("--folds", 4, "--metric", "cross_entropy").status == 0
@@ -52,7 +49,7 @@ def test_every_item_is_tested_once_and_the_winner_is_trained_once_more(lab):
 
 
 def test_a_method_that_lacks_a_fold_is_not_judged_on_the_rest(lab):
-    lab.configure({"majority": 1.0, "better": 2.0, "best": 3.0})
+    lab.configure({"majority": 1.0, "better": 2.0, "best": 3.0}, seeds=None)
     lab.compare("--folds", 2)
     lost = lab.results().filter(method="best")["run"][0]
     (lab.out / lost / "done.json").unlink()
@@ -62,7 +59,7 @@ def test_a_method_that_lacks_a_fold_is_not_judged_on_the_rest(lab):
 
 
 def test_each_fold_is_searched_on_its_own_items(lab):
-    lab.configure(trials=2, space={"data.soft": [False, True], "data.batch_size": [8, 16]})
+    lab.configure(trials=2, space={"data.soft": [False, True], "data.batch_size": [8, 16]}, seeds=1)
     assert lab.compare("--folds", 2).status == 0
     assert {tuple(run["fold"]) for run in lab.trained() if not run["test"]} == {(0, 2), (1, 2)}
     assert lab.summary()["data_sets"][0]["best_run"]["has_checkpoint"]
@@ -73,16 +70,17 @@ def test_each_fold_is_searched_on_its_own_items(lab):
     [
         ("x", [], "7 runs"),
         ("x", ["--seeds", 2], "13 runs"),
-        ("x", ["--folds", 0], "4 runs"),
-        ("x", ["--time", "when"], "4 runs"),
-        ("x", ["--test_fraction", 0.3], "4 runs"),
-        ("split", [], "4 runs"),
+        ("x", ["--folds", 0], "6 runs"),
+        ("x", ["--time", "when"], "6 runs"),
+        ("x", ["--test_fraction", 0.3], "6 runs"),
+        ("x", ["--test_fraction", 0.15], "6 runs"),  # given, though it is the usual share
+        ("split", [], "6 runs"),
         ("split", ["--split", "none"], "7 runs"),
         ("split", ["--folds", 2], "5 runs"),
     ],
 )
 def test_folds_are_the_default_only_without_a_split_of_the_datas_own(lab, column, args, plan):
-    lab.configure(folds="auto")
+    lab.configure(folds=None, seeds=None)
     when = pl.col("item").rank("dense")
     split = pl.when(when % 4 == 0).then(pl.lit("test")).otherwise(pl.lit("train"))
     lab.votes.with_columns(split.alias(column), when=when).write_csv(lab.labels)
@@ -90,12 +88,25 @@ def test_folds_are_the_default_only_without_a_split_of_the_datas_own(lab, column
 
 
 def test_large_data_keeps_one_split(lab, monkeypatch):
-    monkeypatch.setattr("marginal_abuse.study.data.MOST_ITEMS_FOR_FOLDS", 799)
-    lab.configure(folds="auto")
+    monkeypatch.setattr("marginal_abuse.study.plan.MOST_ITEMS_FOR_FOLDS", 799)
+    lab.configure(folds=None, seeds=None)
     assert "one split" in lab.compare("--dry-run").out
 
 
-def test_a_study_that_extends_the_default_keeps_its_one_split(tmp_path):
-    (config := tmp_path / "mine.yaml").write_text("extends: default")
-    studies = [read_study(name, {}, {"path": "x.csv"}, {}) for name in ("default", str(config))]
-    assert [study.folds for study in studies] == ["auto", 0]
+@pytest.mark.parametrize(
+    ("base", "own", "plan"),
+    [
+        ("", "", "7 runs"),
+        ("folds: auto", "", "7 runs"),
+        ("folds: 2", "", "5 runs"),
+        ("folds: 0", "", "6 runs"),
+        ("folds: 2\nseeds: 2", "", "9 runs"),
+        ("folds: 2", "seeds: 2", "9 runs"),
+        ("seeds: 2", "folds: 2", "9 runs"),
+    ],
+)
+def test_folds_and_seeds_mean_the_same_in_whichever_file_they_are(lab, base, own, plan):
+    lab.configure(folds=None, seeds=None)
+    (lab.folder / "base.yaml").write_text(lab.config.read_text() + base)
+    lab.config.write_text(f"extends: base.yaml\n{own}")
+    assert lab.compare("--dry-run").out.startswith(plan)

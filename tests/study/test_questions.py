@@ -8,9 +8,9 @@ from marginal_abuse.study import compare
 
 
 def test_methods_are_compared_on_the_mean_over_questions_and_each_is_shown(tmp_path):
-    options = {"encoder": "scratch", "settings": {"model.frozen": True}, "seeds": 1, "workers": 1}
+    options = {"encoder": "scratch", "frozen": True, "seeds": 1, "workers": 1}
     data = "simulated:n_items=400,n_raters=6,questions=3"
-    study = compare(data, ["shared_rater"], out=tmp_path, folds=2, groups=["group"], **options)
+    study = compare(data, ["shared_rater"], out=tmp_path, folds=2, **options)
     (cell,) = study.summary["cells"]
     row = cell["methods"][1]
     assert list(row["questions"]) == ["rude", "severity", "target"]
@@ -26,6 +26,5 @@ def test_methods_are_compared_on_the_mean_over_questions_and_each_is_shown(tmp_p
         assert figures["cross_entropy"] == pytest.approx(expected)
     mean = np.mean([run["cross_entropy"] for run in runs])
     assert row["test"]["cross_entropy"]["mean"] == pytest.approx(mean, abs=2e-3)
-    assert {row["decision"].partition(".")[0] for row in cell["fairness"]} == set(row["questions"])
     assert "for each question" in (tmp_path / "report.html").read_text()
     assert (study.run / "best.ckpt").is_file()

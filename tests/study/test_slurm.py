@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from marginal_abuse.study.slurm import minutes
+from marginal_abuse.study.launch import minutes
 
 _conf = Path(os.environ.get("SLURM_CONF", ""))
 needs_slurm = pytest.mark.skipif(
@@ -59,7 +59,7 @@ def test_a_restarted_study_collects_its_array_and_equals_a_local_one(lab):
 
 @needs_slurm
 def test_a_job_that_dies_is_shown_as_failed(lab, monkeypatch):
-    monkeypatch.setattr("marginal_abuse.study.slurm._SECONDS_TO_APPEAR", 0)
+    monkeypatch.setattr("marginal_abuse.study.launch._SECONDS_TO_APPEAR", 0)
     (lab.folder / "die-3.0").touch()
     assert lab.compare(*SLURM, "--seeds", 1).status == 1
     assert "ended with no result" in lab.results()["error"][1]

@@ -3,15 +3,15 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 
 import polars as pl
 import pytest
+import yaml
 
 from marginal_abuse.presets import CONFIGS
 from marginal_abuse.study.config import read_study
-from marginal_abuse.study.fitter import Fitter
-from marginal_abuse.study.plan import Plan
+from marginal_abuse.study.launch import Fitter
+from marginal_abuse.study.plan import make_cells
 from marginal_abuse.study.store import Store
 
 PLUGIN = """
@@ -27,6 +27,7 @@ class Halved(Baseline):
 """
 STUDY = """
 data: md_agreement
+folds: 0
 seeds: 1
 methods:
   - majority
@@ -34,7 +35,7 @@ methods:
   - name: mine
     config: majority
     settings: {model: plugin.Halved, data.aggregator: plugin.Vote}
-settings: {trainer.max_epochs: 1, model.pooling: vote}
+settings: {model.pooling: vote}
 """
 
 
@@ -43,23 +44,56 @@ def test_each_shipped_study_reads_with_the_users_file(config):
     study = read_study(str(config), {}, {"path": "mine.csv", "positive": ["no"]}, {})
     assert [(s.path, s.positive) for s in study.data.values()] == [("mine.csv", ["no"])]
     assert study.methods[0].name == "majority"
+    if config.stem.startswith("public"):  # their results are published
+        assert (study.folds, study.seeds) == (0, [1, 2, 3])
+        assert "trainer.max_epochs" in study.settings | study.space
 
 
-def test_fit_takes_the_shipped_axes_and_rater_heads_ignore_soft_targets():
+def resolve(layers, known={}):  # noqa: B006 (these tests share most of their methods)
+    if repr(layers) not in known:
+        known[repr(layers)] = Fitter().resolve(layers)
+    return known[repr(layers)]
+
+
+def first_cell(folder, config, keys, data, settings):
+    """The plan of a study, made in this process."""
+    study = read_study(config, keys, {"path": str(data)}, settings)
+    return make_cells(study, Store(folder), resolve)[0]
+
+
+def test_every_study_gets_folds_and_leaves_the_epochs_to_fit_however_it_is_spelt(tmp_path):
+    (mine := tmp_path / "mine.yaml").write_text("extends: default")
+    (tmp_path / "studies/default-simulated").mkdir(parents=True)
+    (tmp_path / "studies/default-simulated/plan.json").write_text("{}")  # of an earlier study
+    keys = set()
+    for config in ("default", "configs/study/default.yaml", mine, "methods"):
+        overrides, settings = {"methods": ["majority_soft"]}, {"model.encoder": "scratch"}
+        runs = first_cell(
+            tmp_path, config, overrides, "simulated:n_items=300", settings
+        ).make_runs()
+        assert [(run.fold, run.config["trainer.max_epochs"]) for run in runs[:3]] == [
+            (0, None),
+            (1, None),
+            (2, None),
+        ]
+        keys.add(tuple(run.key for run in runs))
+    assert len(keys) == 1
+
+
+def test_fit_takes_the_shipped_axes_and_rater_heads_ignore_soft_targets(tmp_path):
     studies = [read_study(p.stem, {}, {"path": "simulated"}, {}) for p in CONFIGS.glob("study/*")]
     axes = {name: values[-1] for study in studies for name, values in study.axes.items()}
-    study = read_study("pooling", {"trials": 1}, {"path": "simulated:n_items=200"}, axes)
-    plan = Plan(replace(study, methods=study.methods[:2]), Fitter().resolve)
-    [cell] = plan.cells
-    for method, n_keys in zip(study.methods, (2, 1), strict=False):  # majority, multi_label
-        runs = [plan.trial(cell, method, {"data.soft": soft}, 1) for soft in (False, True)]
+    keys = {"trials": 1, "methods": ["multi_label"]}
+    cell = first_cell(tmp_path, "pooling", keys, "simulated:n_items=200", axes)
+    for method, n_keys in zip(cell.study.methods, (2, 1), strict=True):  # majority, multi_label
+        runs = [cell.make_run(method, {"data.soft": soft}, 0) for soft in (False, True)]
         assert len({run.key for run in runs}) == n_keys
 
 
 def test_a_real_study_with_plug_ins_leaves_a_run_to_evaluate(tmp_path, cli):
     (tmp_path / "plugin.py").write_text(PLUGIN)
     (tmp_path / "study.yaml").write_text(STUDY)
-    command = [sys.executable, "-m", "marginal_abuse", "compare", "simulated:n_items=300"]
+    command = [sys.executable, "-m", "marginal_abuse", "compare", "simulated:n_items=100"]
     options = ["--config", "study.yaml", "--model.encoder", "scratch"]
     done = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -68,7 +102,10 @@ def test_a_real_study_with_plug_ins_leaves_a_run_to_evaluate(tmp_path, cli):
         assert json.loads((out / run / "test/metrics.json").read_text())["pr_auc"] == reported
     [found] = json.loads((out / "summary.json").read_text())["data_sets"]
     best = out / found["best_run"]["run"]
-    assert list(out.rglob("*.ckpt")) == [best / "best.ckpt"]
+    rival = pl.read_csv(out / "results.csv").filter(method=found["verdict"]["rival"])["run"].item()
+    assert set(out.rglob("*.ckpt")) == {best / "best.ckpt", out / rival / "best.ckpt"}
+    # So few items get the most epochs that `fit` gives, and not the usual two.
+    assert yaml.safe_load((best / "config.yaml").read_text())["trainer"]["max_epochs"] == 10
     assert cli("evaluate", best).status == 0
 
 
@@ -76,13 +113,11 @@ def test_a_folds_test_labels_change_none_of_its_predictions(lab):
     def first_fold():
         overrides = {"folds": 3, "methods": ["dawid_skene"]}
         settings = {"model.encoder": "scratch", "trainer.max_epochs": 1}
-        study = read_study("default", overrides, {"path": str(lab.labels)}, settings)
-        plan = Plan(study, Fitter().resolve)
-        [run] = plan.runs(plan.cells[0], study.methods[1], {}, fold=0)
-        folder = Store(lab.out).run(run.key)
-        folder.prepare(run.settings)
-        Fitter().train(folder, ("test",))
-        return pl.read_parquet(folder.predictions("test"))
+        cell = first_cell(lab.out, "default", overrides, lab.labels, settings)
+        run = cell.make_run(cell.study.methods[1], {}, seed=1, fold=0)
+        run.folder.prepare(run.config)
+        Fitter().train(run.folder, ("test",))
+        return pl.read_parquet(run.folder.predictions("test"))
 
     before = first_fold()
     label, tested = pl.col("label"), pl.col("item").is_in(before["item"].implode())

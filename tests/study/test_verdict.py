@@ -1,8 +1,7 @@
 import pytest
 from scipy import stats
 
-from marginal_abuse.study.statistics import Gain
-from marginal_abuse.study.verdict import Evidence, decide, headline
+from marginal_abuse.study.statistics import Evidence, Gain, decide
 
 
 def verdict(gains, margin=0.02, validation=None, metric="pr_auc"):
@@ -17,7 +16,7 @@ def verdict(gains, margin=0.02, validation=None, metric="pr_auc"):
     figures = {"majority": 0.7} | {name: 0.7 + sign * value for name, value in gains.items()}
     validation = validation and {"majority": 0.7} | validation
     found = {name: gain(value) for name, value in gains.items()}
-    return decide(Evidence("majority", metric, figures, found, 1000, "test", validation, 1000))
+    return decide(Evidence("majority", metric, figures, found, 1000, validation, 1000))
 
 
 @pytest.mark.parametrize("metric", ["pr_auc", "cross_entropy"])
@@ -39,14 +38,12 @@ def test_the_best_bet_is_recommended_however_sure_it_is(
     gains, margin, recommended, sureness, decision, metric
 ):
     found = verdict(gains, margin, metric=metric)
-    assert (found["recommended"], found["sureness"], found["decision"]) == (
+    assert (found.recommended, found.sureness, found.decision) == (
         recommended,
         sureness,
         decision,
     )
-    assert found["gain"] == (recommended and gains.get(recommended, 0))
-    keeps = recommended == "majority" and sureness != "too little data to tell"
-    assert found["sentence"].startswith("Keep majority vote") == keeps
+    assert found.gain == (recommended and gains.get(recommended, 0))
 
 
 @pytest.mark.parametrize(
@@ -60,17 +57,18 @@ def test_the_best_bet_is_recommended_however_sure_it_is(
     ],
 )
 def test_on_one_split_the_validation_items_pick_the_rival(gains, validation, recommended):
-    assert verdict(gains, validation=validation)["recommended"] == recommended
+    assert verdict(gains, validation=validation).recommended == recommended
 
 
 def test_an_open_question_says_how_many_more_items_would_settle_it():
     # To halve the interval takes four times the items.
-    assert verdict({"a": 0.02}, margin=0.04)["more_items"] == 3000
-    assert verdict({"a": 0.05}, margin=0.04)["more_items"] is None
+    assert verdict({"a": 0.02}, margin=0.04).more_items == 3000
+    assert verdict({"a": 0.05}, margin=0.04).more_items is None
 
 
-def test_several_data_sets_share_one_sentence():
-    verdicts = {
-        name: verdict({"a": gain}) for name, gain in (("x", -0.1), ("y", 0.015), ("z", -0.1))
-    }
-    assert headline(verdicts) == "Use majority vote on x and z (confirmed); use a on y (likely)."
+def test_data_sets_with_the_same_verdict_share_a_clause(lab):
+    data = [{"name": name, "path": f"simulated:n_items={900 + i}"} for i, name in enumerate("xy")]
+    lab.configure({"majority": 3.0, "worse": 0.3}, data=data)
+    said = lab.compare().out
+    assert lab.summary()["verdict"] == "Use majority vote on x and y (confirmed)."
+    assert said.count("Keep majority vote: it beats every other method") == 2
