@@ -28,6 +28,11 @@ class RunFolder:
         return cls(Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"))
 
     @property
+    def name(self) -> str:
+        """What reports call the run."""
+        return self.path.resolve().name
+
+    @property
     def best(self) -> Path:
         return self.path / BEST
 

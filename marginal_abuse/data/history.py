@@ -4,7 +4,6 @@ A history holds hashes, and no text. They still let anyone confirm that a known 
 data, so a history stays in its run's folder and does not go into a bundle.
 """
 
-import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -161,15 +160,17 @@ class History:
     def of_run(cls, run: RunFolder, record: Mapping[str, Any] | None = None) -> "History | None":
         """Return a run's history, or None if nothing tells it.
 
-        Give its checkpoint's data `record` if that is at hand, since older runs keep more there.
+        Older runs need their checkpoint's data `record`, or at least the `fingerprint` in that.
         """
-        stored = cls.of_record(record) if record else None
-        if stored and stored.knows_texts:
+        stored = cls.of_record(record or {})
+        if stored.knows_texts:
             return stored
         if run.history.is_file():
             return cls.load(run.history)
-        found = _recover_history(run, record["fingerprint"] if record else None)
-        return stored | found if stored and found else stored or found
+        found = _recover_history(run, (record or {}).get("fingerprint"))
+        if stored.hashes:  # the earliest checkpoints know their items by id
+            return stored | (found or cls())
+        return found
 
     def _first(
         self, lookups: list[tuple[str, pl.Series]], among: Sequence[int] = (TRAIN, VAL, TEST)
@@ -234,24 +235,13 @@ def labels_of_run(run: RunFolder, fingerprint: str | None) -> Questions | None:
 def _split_as_scored(run: RunFolder, labels: Questions) -> Questions:
     """Return the labels split as the run's predictions are, as a warm start's cannot be redrawn."""
     split = pl.lit("train")
-    for name, (table, _) in _scored(run).items():
-        was_scored = pl.col("item").is_in(table["item"].implode())
-        split = pl.when(was_scored).then(pl.lit(name)).otherwise(split)
-    return settled(labels.with_items(with_unique_ids(labels.items).with_columns(split=split)))
-
-
-def _scored(run: RunFolder) -> dict[str, tuple[pl.DataFrame, dict[str, Any]]]:
-    """Return the table and the metadata of a run's validation and test predictions."""
-    found = {}
     for name in SPLITS[VAL:]:
-        if (path := run.predictions(name)).is_file():
-            try:
-                content = path.read_bytes()
-                metadata = pl.read_parquet_metadata(content).get("marginal_abuse", "{}")
-                found[name] = pl.read_parquet(content), json.loads(metadata)
-            except (ValueError, pl.exceptions.PolarsError) as error:
-                raise UserError(f"Cannot read the predictions in {path}: {error}") from error
-    return found
+        try:
+            scored = pl.read_parquet(run.predictions(name), columns=["item"], glob=False)["item"]
+        except (OSError, pl.exceptions.PolarsError):
+            return labels
+        split = pl.when(pl.col("item").is_in(scored.implode())).then(pl.lit(name)).otherwise(split)
+    return settled(labels.with_items(with_unique_ids(labels.items).with_columns(split=split)))
 
 
 def _lookups(kind: str, items: pl.DataFrame, context: Sequence[str]) -> list[tuple[str, pl.Series]]:
@@ -295,23 +285,15 @@ def migrate_hash_sets(record: Mapping[str, Any]) -> dict[str, Any]:
 
 # MIGRATION
 def _recover_history(run: RunFolder, fingerprint: str | None) -> History | None:
-    """Return the history of a run that stored none: from used.parquet, or else its label file."""
-    scored = _scored(run)
-    if fingerprint is None and scored:
-        fingerprint = [*scored.values()][-1][1].get("data_fingerprint")
+    """Return the history of a run that stored none: from used.parquet, or else its label file.
+
+    used.parquet does not tell validation texts from training texts, so all count as training.
+    """
     if (path := run.path / "used.parquet").is_file():
         try:
             used = np.frombuffer(b"".join(pl.read_parquet(path, glob=False)["key"]), dtype="<i8")
+            return History.of_record({"texts": {"train": used}})
         except pl.exceptions.PolarsError as error:
             logger.warning("Cannot read %s: %s", path, error)
-        else:
-            history = History(exact_only=True)
-            for name, (table, metadata) in scored.items():
-                if metadata.get("data_fingerprint") == fingerprint:
-                    columns = metadata.get("context") or ()
-                    context = [f"data.{n}" if f"data.{n}" in table else n for n in columns]
-                    history |= History.of(table.with_columns(split=pl.lit(name)), context)
-            trained = np.setdiff1d(used, history.hashes.get("exact/val", _NO_HASHES))
-            return history | History.from_state(migrate_hash_sets({"texts": {"train": trained}}))
-    labels = labels_of_run(run, fingerprint)
+    labels = labels_of_run(run, fingerprint) if fingerprint else None
     return None if labels is None else History.of(labels.items, labels.first.context)

@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 def load_rivals(given: Any, test: Predictions, unseen: bool = False) -> dict[str, Rival]:
     """Return the other scorer's scores for the test items, by each decision that both have."""
+    if given is None:
+        return {}
     if isinstance(given, str | os.PathLike) and RunFolder.of(given).path.is_dir():
         return _of_model(RunFolder.of(given), test, unseen)
     return _of_file(ScoreFile(given, test.tasks, test.context), test.table)
@@ -42,7 +44,9 @@ class _TestedRun:
 
     @cached_property
     def history(self) -> History | None:
-        history = History.of_run(self._run)
+        history = History.of_run(
+            self._run, {"fingerprint": self._test.metadata.get("data_fingerprint")}
+        )
         return self._scorer.history if history is None and self._run.best.is_file() else history
 
     def rows_of(self, items: pl.DataFrame) -> pl.Series:
@@ -84,9 +88,7 @@ def _of_file(file: ScoreFile, items: pl.DataFrame) -> dict[str, Rival]:
 
 
 def _of_model(folder: RunFolder, test: Predictions, unseen: bool) -> dict[str, Rival]:
-    name, is_bundle = folder.path.resolve().name, (folder.path / MANIFEST).is_file()
-    if "text" not in test.table:
-        raise UserError(f"The labels have no texts for {folder} to score. Give them with --texts.")
+    name, is_bundle = folder.name, (folder.path / MANIFEST).is_file()
     scorer: _TestedRun | Scorer
     if folder.predictions("test").is_file():
         scorer = _TestedRun(folder)

@@ -10,9 +10,8 @@ from typing import Any
 
 import polars as pl
 
-from marginal_abuse.data import Annotations, Questions, Source, load_questions
-from marginal_abuse.data.backgrounds import chosen_backgrounds, with_backgrounds
-from marginal_abuse.data.history import TEST, require_history
+from marginal_abuse.data import Questions, Source, load_questions
+from marginal_abuse.data.backgrounds import chosen_backgrounds
 from marginal_abuse.data.tables import input_files
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation import DecisionResult, EvaluationResult, assess
@@ -23,7 +22,7 @@ from marginal_abuse.runs import EVALUATION, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import MANIFEST
 from marginal_abuse.shipping.baselines import load_rivals
-from marginal_abuse.shipping.external_scores import MatchedModel, ScoredLabels
+from marginal_abuse.shipping.external_scores import ScoredLabels, tasks_of
 from marginal_abuse.shipping.run_predictions import (
     RunPredictions,
     complete_predictions,
@@ -32,7 +31,6 @@ from marginal_abuse.shipping.run_predictions import (
 from marginal_abuse.shipping.score_files import ScoreFile
 from marginal_abuse.stats.thresholds import Target
 from marginal_abuse.tables import write_table
-from marginal_abuse.tasks import Task
 
 logger = logging.getLogger(__name__)
 
@@ -148,46 +146,41 @@ def evaluate(
         stored = RunPredictions.load(run, Path(hatecheck) if hatecheck else None).as_shipped()
         if gold is not None:
             stored = stored.with_gold(gold)
-        if against is not None:
-            options["against"] = load_rivals(against, stored.test, unseen)
-        result = stored.assess(target, **options)
+        result = stored.assess(target, against=load_rivals(against, stored.test, unseen), **options)
         checkpoint = run.best if run.best.is_file() else None
         if checkpoint and target != Target() and not _is_shipped_from(folder, run):
             logger.warning(
                 "`export` will not use this threshold. For that, evaluate without --out."
             )
-        return _write(result, folder, run.path.resolve().name, checkpoint)
+        return _write(result, folder, run.name, checkpoint)
 
     if hatecheck:
         raise UserError("--hatecheck is for a run's own predictions, and cannot go with labels.")
     if scores is not None and labels is not None:
         raise UserError("Give a model or --scores, not both. To compare them, use --against.")
     given, folder = model if labels is None else labels, Path(out or _DEFAULT_FOLDER)
-    reading = Source.of(given, **source)
-    _keep_inputs(folder, reading, scores, gold, against)
+    _keep_inputs(folder, Source.of(given, **source), scores, gold, against)
     if scores is None:
         scorer = _load_model(model, folder)
-        if scorer.context and not reading.context:
-            reading = Source.of(reading, context=scorer.context)
-    if isinstance(given, Annotations | Questions):
-        votes = with_backgrounds(Questions.of(given), reading)
-    elif reading.path:
-        votes = load_questions(reading)
+        votes, reading = _load_labels(given, source, scorer.context)
+        name = RunFolder.of(model).name
+        scored = ScoredLabels.of_model(name, scorer, votes, reading, gold, unseen)
     else:
-        votes = load_questions(given, **source | {"context": reading.context})
-    options["backgrounds"] = chosen_backgrounds(votes, reading, rater_groups)
-    tasks = {name: Task.of(question) for name, question in votes.votes.items()}
-    if scores is None:
-        name = RunFolder.of(model).path.resolve().name
-        matched = MatchedModel(name, scorer, tasks, votes.items.columns)
-        scored = _score_unseen(matched, votes, reading, gold, unseen)
-    else:
-        file = ScoreFile(scores, tasks, votes.first.context)
+        votes, reading = _load_labels(given, source)
+        file = ScoreFile(scores, tasks_of(votes), votes.first.context)
         name, scored = file.name, ScoredLabels.of(file, votes, reading, gold)
-    if against is not None:
-        options["against"] = load_rivals(against, scored.test, unseen)
-    options |= {"original_scores": scored.original, "scale_name": name, "notes": scored.notes}
-    return _write(assess(scored.validation, scored.test, target, **options), folder, name, None)
+    result = assess(
+        scored.validation,
+        scored.test,
+        target,
+        against=load_rivals(against, scored.test, unseen),
+        backgrounds=chosen_backgrounds(votes, reading, rater_groups),
+        original_scores=scored.original,
+        scale_name=name,
+        notes=scored.notes,
+        **options,
+    )
+    return _write(result, folder, name, None)
 
 
 def _checked_run(given: PathLike, source: dict[str, Any]) -> RunFolder:
@@ -215,38 +208,19 @@ def _checked_run(given: PathLike, source: dict[str, Any]) -> RunFolder:
 def _load_model(given: PathLike, out: Path) -> Scorer:
     """Return the scorer of a run or a bundle, unless writing to `out` would change that."""
     model = RunFolder.of(given)
-    in_bundle = (model.path / MANIFEST).is_file() and out.resolve().is_relative_to(
-        model.path.resolve()
-    )
-    if in_bundle or _is_shipped_from(out, model):
+    is_inside = out.resolve().is_relative_to(model.path.resolve())
+    if (is_inside and (model.path / MANIFEST).is_file()) or _is_shipped_from(out, model):
         raise UserError(f"Writing to {out} would change {model}. Choose another --out.")
     return Scorer.load(given, device="auto")
 
 
-def _score_unseen(
-    model: MatchedModel, labels: Questions, source: Source, gold: Any, unseen: bool
-) -> ScoredLabels:
-    """Return the labels with the model's scores, without the items that shaped the model."""
-    if "text" not in labels.items:
-        raise UserError(f"The labels have no texts for {model.name}. Give them with --texts.")
-    history = require_history(model.history, model.name, unseen)
-    used = history.used(labels.items, model.context)
-    if source.group:
-        used |= history.split_of_group(labels.items, source.group) < TEST
-    if used.all():
-        raise UserError(f"{model.name} was trained or validated on all {len(used):,} items.")
-    logger.info(f"Scoring {(~used).sum():,} items with {model.name}.")
-    scored = ScoredLabels.of(model, labels, source, gold, used)
-    scored.notes.append(
-        "The threshold and the calibration were chosen afresh on these labels. They are not those "
-        f"that {model.name} ships with, which are neither tested here nor changed."
-    )
-    if used.any():
-        scored.notes.append(
-            f"{used.sum():,} of the {len(used):,} labelled items were left out, because "
-            f"{model.name} was trained or validated on them."
-        )
-    return scored
+def _load_labels(
+    given: Any, fields: dict[str, Any], context: Sequence[str] = ()
+) -> tuple[Questions, Source]:
+    """Return the labels, and how they were read: with a model's `context`, unless one is named."""
+    if context and not Source.of(given, **fields).context:
+        fields = fields | {"context": context}
+    return load_questions(given, **fields), Source.of(given, **fields)
 
 
 def _is_shipped_from(folder: Path, run: RunFolder) -> bool:

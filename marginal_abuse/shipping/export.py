@@ -6,6 +6,7 @@ The 8-bit model gives other scores than the checkpoint, so it is evaluated again
 import logging
 import shlex
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -116,7 +117,8 @@ def export(
     model = reference.model
     if transformers:
         check_standard(model, run)
-    evaluation = _without_outdated_claims(current_evaluation(run, reference.scorer), stored)
+    shipped = stored.as_shipped(reference.scorer)
+    evaluation = _without_outdated_claims(current_evaluation(run, shipped), stored)
     with replacing_files(out, outdated=file_names(out)) as folder:
         if onnx is None:
             bundle = _try_onnx(reference, folder)
@@ -127,18 +129,11 @@ def export(
             reference.checks[STANDARD] = write_standard(reference, bundle, folder / STANDARD)
         trial = None
         if int8:
-            stored, rounded = stored.as_shipped(reference.scorer), Scorer(bundle, "int8")
-            logger.info("Measuring int8 on %s validation texts.", f"{len(stored.validation):,}")
-            validation = rounded.rescore(stored.validation, everything=True)
-            trial = _int8_trial(stored.validation, validation, int8_tolerance)
-            if trial["accepted"]:  # it becomes the default backend, so the card's figures are its
-                evaluation = _evaluate_int8(
-                    rounded, replace(stored, validation=validation), evaluation
-                )
-                heads = bundle.calibrated(evaluation.calibrators, evaluation.thresholds).heads
+            trial, of_int8 = _try_int8(bundle, shipped, evaluation, int8_tolerance)
+            if of_int8:  # it becomes the default backend, so the card's figures are its own
+                evaluation = of_int8
+                heads = bundle.calibrated(of_int8.calibrators, of_int8.thresholds).heads
                 bundle = replace(bundle, int8_heads=heads)
-            else:
-                _remove_graphs(folder, "int8")
         record: dict[str, Any] = {
             "weights": evaluation.weights,
             "method": evaluation.method,
@@ -185,6 +180,29 @@ def _remove_graphs(folder: Path, *backends: str) -> None:
             path.unlink()
 
 
+def _try_int8(
+    bundle: Bundle, stored: RunPredictions, float32: EvaluationResult, tolerance: float
+) -> tuple[dict[str, Any], EvaluationResult | None]:
+    """Return what was measured on validation, and int8's own evaluation for the same target.
+
+    If it loses more than `tolerance` of PR AUC, its files are removed and it has no evaluation.
+    """
+    rescore = partial(Scorer(bundle, "int8").rescore, everything=True)
+    logger.info(f"Measuring int8 on {len(stored.validation):,} validation texts.")
+    validation = rescore(stored.validation)
+    trial = _int8_trial(stored.validation, validation, tolerance)
+    if not trial["accepted"]:
+        _remove_graphs(bundle.path, "int8")
+        return trial, None
+    logger.info(f"Choosing int8's own threshold, and testing it on {len(stored.test):,} texts.")
+    cases = stored.hatecheck and rescore(stored.hatecheck)
+    rounded = RunPredictions(stored.run, validation, rescore(stored.test), cases)
+    result = rounded.assess(float32.target, slices=(), groups=float32.public_groups)
+    if lack := _what_int8_lacks(float32, result):
+        logger.warning("int8 is the bundle's default, but %s. Consider leaving --int8 out.", lack)
+    return trial, result
+
+
 def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> dict[str, Any]:
     """Return what rounding to int8 does to PR AUC on validation, and whether that is accepted."""
     mean, new_mean = (mean_aucs(each.labelled_scores())["pr_auc"] for each in (before, after))
@@ -217,27 +235,16 @@ def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> di
     return trial
 
 
-def _evaluate_int8(
-    scorer: Scorer, stored: RunPredictions, float32: EvaluationResult
-) -> EvaluationResult:
-    """Return int8's evaluation for the same target. `stored` has its validation scores already."""
-    logger.info(f"Choosing int8's own threshold, and testing it on {len(stored.test):,} texts.")
-    cases = stored.hatecheck and scorer.rescore(stored.hatecheck, everything=True)
-    stored = replace(stored, test=scorer.rescore(stored.test, everything=True), hatecheck=cases)
-    result = stored.assess(float32.target, slices=(), groups=list(float32.public_groups))
-    # No test figure may have a say in the choice between the two, so none is compared.
-    for before, after in zip(float32.decisions, result.decisions, strict=True):
+def _what_int8_lacks(float32: EvaluationResult, int8: EvaluationResult) -> str | None:
+    """Return what only float32's evaluation has. Test figures must not sway the user's choice."""
+    for before, after in zip(float32.decisions, int8.decisions, strict=True):
         if after.threshold.value is None and before.threshold.value is not None:
-            lack = "none of its thresholds meets the target on validation"
-        elif (before.gold or {}).get("n_items") != (after.gold or {}).get("n_items"):
-            lack = "it cannot be tested on the labels of `evaluate --gold`"
-        elif before.hatecheck and not after.hatecheck:
-            lack = "it cannot be tested on the cases of `evaluate --hatecheck`"
-        else:
-            continue
-        logger.warning("int8 is the bundle's default, but %s. Consider leaving --int8 out.", lack)
-        break
-    return result
+            return "none of its thresholds meets the target on validation"
+        if (before.gold or {}).get("n_items") != (after.gold or {}).get("n_items"):
+            return "it cannot be tested on the labels of `evaluate --gold`"
+        if before.hatecheck and not after.hatecheck:
+            return "it cannot be tested on the cases of `evaluate --hatecheck`"
+    return None
 
 
 def _public_name(encoder: str) -> str:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from marginal_abuse.data import Questions, Source, assign_splits
 from marginal_abuse.data.backgrounds import backgrounds_among_items
-from marginal_abuse.data.history import History
+from marginal_abuse.data.history import TEST, History, require_history
 from marginal_abuse.data.marks import NEW
 from marginal_abuse.data.placing import marked, settled
 from marginal_abuse.data.splits import keeps_own_splits, unit_names
@@ -44,6 +44,10 @@ class MatchedModel:
     ) -> None:
         """Refuse a model that shares no question, or reads more than the items' `columns`."""
         self.name, self.tasks, self.context, self._scorer = name, tasks, scorer.context, scorer
+        if "text" not in columns:
+            raise UserError(
+                f"The labels have no texts for {name} to score. Give them with --texts."
+            )
         if missing := [column for column in self.context if column not in columns]:
             raise UserError(f"{name} reads the context {listed(missing)}, which these labels lack.")
         answers = wanted_columns(scorer.tasks)
@@ -58,7 +62,7 @@ class MatchedModel:
 
     @property
     def history(self) -> History | None:
-        """What it has seen, if that is known under ids other than those that it was given."""
+        """What it has seen. A history of ids alone does not count, since ids may have changed."""
         history = self._scorer.history
         return history if history and history.knows_texts else None
 
@@ -102,7 +106,7 @@ class ScoredLabels:
         gold: Any = None,
         used: NDArray[np.bool_] | None = None,
     ) -> "ScoredLabels":
-        """Score the items, but for those that the scorer has `used`, and divide them.
+        """Return the labels with their scores, but for the items that the scorer has `used`.
 
         Nothing is trained, so every item with a score can be of use.
         """
@@ -153,6 +157,43 @@ class ScoredLabels:
         }
         validation, test = (Predictions(_table(p, tasks, scores, source), metadata) for p in parts)
         return cls(validation, test, original, notes)
+
+    @classmethod
+    def of_model(
+        cls,
+        name: str,
+        scorer: ItemScorer,
+        labels: Questions,
+        source: Source,
+        gold: Any,
+        unseen: bool,
+    ) -> "ScoredLabels":
+        """Return the labels with a model's scores, without the items that shaped the model."""
+        items = labels.items
+        model = MatchedModel(name, scorer, tasks_of(labels), items.columns)
+        history = require_history(model.history, name, unseen)
+        used = history.used(items, model.context)
+        if source.group:
+            used |= history.split_of_group(items, source.group) < TEST
+        if used.all():
+            raise UserError(f"{name} was trained or validated on all {len(used):,} items.")
+        logger.info(f"Scoring {(~used).sum():,} items with {name}.")
+        scored = cls.of(model, labels, source, gold, used)
+        scored.notes.append(
+            "The threshold and the calibration were chosen afresh on these labels. They are not "
+            f"those that {name} ships with, which are neither tested here nor changed."
+        )
+        if used.any():
+            scored.notes.append(
+                f"{used.sum():,} of the {len(used):,} labelled items were left out, because "
+                f"{name} was trained or validated on them."
+            )
+        return scored
+
+
+def tasks_of(labels: Questions) -> dict[str, Task]:
+    """Return each question's kind, by its name."""
+    return {name: Task.of(votes) for name, votes in labels.votes.items()}
 
 
 def _answered_questions(scorer: ScoreFile | MatchedModel) -> tuple[dict[str, Task], list[str]]:

@@ -162,10 +162,10 @@ def as_shipped(
     return [scorer.rescore(split) for split in splits]
 
 
-def current_evaluation(run: RunFolder, scorer: Scorer | None = None) -> EvaluationResult:
+def current_evaluation(run: RunFolder, loaded: RunPredictions | None = None) -> EvaluationResult:
     """Return the run's stored evaluation if it is current, or else a new one for the same target.
 
-    Nothing is written.
+    `loaded` saves reading its predictions again. Nothing is written.
     """
     target, groups = None, []
     if run.evaluation.is_file():
@@ -176,7 +176,7 @@ def current_evaluation(run: RunFolder, scorer: Scorer | None = None) -> Evaluati
         logger.warning(
             "%s is older than the predictions. Evaluating again for %s.", run.evaluation, target
         )
-    return RunPredictions.load(run).as_shipped(scorer).assess(target, groups=groups)
+    return (loaded or RunPredictions.load(run).as_shipped()).assess(target, groups=groups)
 
 
 def run_backgrounds(run: RunFolder, names: str | Sequence[str], file: Any) -> pl.DataFrame:

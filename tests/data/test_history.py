@@ -115,9 +115,7 @@ def test_an_old_run_is_known_by_its_used_texts(tmp_path):
     assert History.of_run(RunFolder(tmp_path)) is None
     keys = [OLD_TEXTS[split].tobytes() for split in ("train", "val")]
     pl.DataFrame({"key": keys}).write_parquet(tmp_path / "used.parquet")
-    (tmp_path / "val").mkdir()
-    ITEMS[1].drop("split").write_parquet(tmp_path / "val/predictions.parquet")
-    assert list(History.of_run(RunFolder(tmp_path)).split_of(STOPPED)) == [TRAIN, VAL, UNKNOWN]
+    assert list(History.of_run(RunFolder(tmp_path)).used(STOPPED)) == [True, True, False]
 
 
 def test_an_old_run_is_known_by_its_label_file(tmp_path):
