@@ -113,8 +113,6 @@ class Predictions:
         """The probability of yes as [items, decisions], also where no rater answered."""
         return np.column_stack([self._yes(*decision) for decision in self.decisions.values()])
 
-    view_scores = decision_scores  # SHIM
-
     @property
     def views(self):  # SHIM
         return {(question, side.name): side for question, side in self.decisions.values()}
