@@ -24,10 +24,12 @@ LONE_SHARE = 0.5
 FEW_SHARED_VOTES = 10
 STRANDED_SHARE = 0.1
 _UNCONVERGED = "The model reached its step limit before it converged. Raise its `n_iter` setting."
-_SHIFTED = (
-    " The model may be correcting strict or lenient raters, or it may have misjudged them. Read "
-    "some of the items on which the two differ, and use majority vote if you side with it."
-)
+# Advice that is the same for every method, by the kind of alarm.
+_ADVICE = {
+    "prevalence": " The model may be correcting strict or lenient raters, or it may have misjudged "
+    "them. Read some of the items on which the two differ, and use majority vote if you side with "
+    "it."
+}
 _SHARE_MORE = "Have several raters label the same items, or use majority vote."
 
 Ints = NDArray[np.int64]
@@ -39,11 +41,16 @@ class Alarm:
 
     Attributes:
         kind: `prevalence`, `overturned`, `convergence`, `overlap`, or a model's own kind.
-        message: What was found, its likely cause, and what to do.
+        finding: What was found, without any advice that all alarms of its kind share.
     """
 
     kind: str
-    message: str
+    finding: str
+
+    @property
+    def message(self) -> str:
+        """What was found, its likely cause, and what to do."""
+        return self.finding + _ADVICE.get(self.kind, "")
 
 
 def find_alarms(annotations: Annotations, model: LabelModel, probabilities: Floats) -> list[Alarm]:
@@ -64,13 +71,13 @@ def find_alarms(annotations: Annotations, model: LabelModel, probabilities: Floa
 def log_alarms(alarms: Mapping[str, Sequence[Alarm]], question: str = "") -> None:
     """Warn of each method's alarms. An alarm or advice that several share is printed once."""
     methods = defaultdict(list)
-    for method, own in alarms.items():
-        for alarm in own:
-            methods[alarm.message].append(method)
-    advised = False
-    for message, names in methods.items():
-        shown = message.replace(_SHIFTED, "") if advised else message
-        advised |= _SHIFTED in message
+    for method, raised in alarms.items():
+        for alarm in raised:
+            methods[alarm].append(method)
+    advised = set()
+    for alarm, names in methods.items():
+        shown = alarm.finding if alarm.kind in advised else alarm.message
+        advised.add(alarm.kind)
         logger.warning("%s%s: %s", ", ".join(names), question and f" on {question!r}", shown)
 
 
@@ -113,7 +120,7 @@ def _prevalence(annotations: Annotations, counts: Ints, labels: Ints) -> str | N
         by_vote = f"{high:.1%} if all ties go to it ({low:.1%} if none do)"
     return (
         f"The model gives {titles[worst]} to {share:.1%} of the items, and "
-        f"{'the median' if annotations.ordered else 'majority'} vote to {by_vote}.{_SHIFTED}"
+        f"{'the median' if annotations.ordered else 'majority'} vote to {by_vote}."
     )
 
 

@@ -117,6 +117,12 @@ def test_any_text_is_admitted_at_most_once(texts):
     assert known.admit(inputs, 99) == []
 
 
+def test_near_copies_are_passed_over_whatever_their_script_or_spacing():
+    known = SimilarityFilter([("go away",), ("你好",)])
+    copies = [("G O  A W A Y",), ("ｇｏ ａｗａｙ",), ("你好！",), ("come here",)]
+    assert known.admit(copies, 9) == [3]
+
+
 def test_the_same_reply_to_another_post_is_no_copy():
     known = SimilarityFilter([("yes, do it", "shall I bake a cake?")])
     assert known.admit([("Yes do it", "shall I bake a cake"), ("yes, do it", "hit him?")], 9) == [1]
@@ -231,6 +237,8 @@ def test_several_questions_with_context_from_the_quick_model_a_run_and_a_bundle(
         assert result.status == 0, result.err
         table = pl.read_ndjson("next.jsonl")
         assert (len(table), table.columns[3:]) == (20, ["text", "post"])
+    result = cli("suggest", data, "--n=5", "--run=bundle")
+    assert (result.status, "--unseen" in result.err) == (2, True)
     USUAL.with_columns(post=pl.lit("a post")).write_csv("other.csv")
     result = cli("suggest", "other.csv", "--positive=toxic", "--n=5", "--run=run")
     assert (result.status, "The model answers rude" in result.err) == (2, True)
@@ -241,7 +249,6 @@ def test_no_vote_is_asked_for_that_a_warm_start_would_not_train_on(cli):
     USUAL[:90].write_csv("earlier.csv")
     fit = ["--model.encoder=scratch", "--model.frozen=true", "--data.source.positive=toxic"]
     assert cli("fit", "--data.source.path=earlier.csv", *fit, "--trainer.default_root_dir=run").out
-    assert cli("export", "run", "--out", "bundle", "--no_onnx").status == 0
 
     def training(labels):
         split = assign_splits(load(labels, positive="toxic"), Source())
@@ -254,6 +261,19 @@ def test_no_vote_is_asked_for_that_a_warm_start_would_not_train_on(cli):
         assert set(table["item"]) == training(labels) - held_out
     only = USUAL.filter(pl.col("item").is_in(held_out))
     assert set(suggest(only, n=120, run="run", positive="toxic").table["item"]) == training(only)
+
+
+def test_a_run_is_followed_with_the_pooling_that_it_was_scored_with(cli):
+    fit = ["--model=MultiLabel", "--model.encoder=scratch", "--model.frozen=true"]
+    fit += ["--data.source.path=labels", "--data.source.positive=toxic"]
+    assert cli("fit", *fit, "--trainer.default_root_dir=run").status == 0
+    for command in ("validate", "test"):
+        assert cli(command, "--ckpt_path=run/best.ckpt", "--model.pooling=vote").status == 0
+    texts = pl.DataFrame({"text": simulate(n_items=60, seed=5).annotations.items["text"]})
+    table = suggest(USUAL, texts, n=150, run="run", test_share=0, positive="toxic").table
+    shares = np.linspace(0, 1, 6)  # of the five raters' heads that say yes
+    priorities = set(table.filter(kind="new")["priority"])
+    assert set() < priorities <= set((27 / 4 * shares**2 * (1 - shares)).round(4))
 
 
 @pytest.mark.parametrize(
