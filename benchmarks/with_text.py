@@ -66,8 +66,11 @@ def trial(votes, n_votes, seed):
     def score(probabilities):
         if probabilities is None:
             return np.nan
-        views = Task.of(votes).views
-        pairs = ((view.labels(truth), view.scores(probabilities[judged])) for view in views)
+        decisions = Task.of(votes).decisions
+        pairs = (
+            (decision.labels(truth), decision.scores(probabilities[judged]))
+            for decision in decisions
+        )
         return np.mean([average_precision_score(*pair) for pair in pairs])
 
     shuffled = kept.with_items(kept.items.with_columns(pl.col("text").shuffle(seed)))

@@ -22,7 +22,7 @@ from marginal_abuse.aggregation.majority import MajorityVote
 from marginal_abuse.aggregation.snorkel import Snorkel
 from marginal_abuse.data import Annotations, Questions, Source, load_questions
 from marginal_abuse.data.annotations import ReadReport
-from marginal_abuse.data.tables import input_files
+from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting
 from marginal_abuse.plugins import import_class

@@ -14,11 +14,10 @@ import polars as pl
 
 from marginal_abuse.data import Questions, Source, load_questions
 from marginal_abuse.data.annotations import has_text
-from marginal_abuse.data.marks import NEW
-from marginal_abuse.data.placing import first_votes, marked
+from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.data.source import DEFAULTS
 from marginal_abuse.data.splits import item_units
-from marginal_abuse.data.tables import input_files
+from marginal_abuse.data.suggested_rows import NEW, first_votes, was_suggested
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
@@ -128,7 +127,7 @@ def _fair_sample(labels: Questions) -> Questions:
     if blank.any():
         logger.warning(f"{blank.sum():,} items have no text to learn from, and are left out.")
         labels = labels.select_items(~blank)
-    if (picked := marked(labels.items, NEW)).all():
+    if (picked := was_suggested(labels.items, NEW)).all():
         raise UserError("A model picked all of these items. Give the earlier labels too.")
     fair = first_votes(labels.select_items(~picked))
     if n_left := labels.n_votes - fair.n_votes:

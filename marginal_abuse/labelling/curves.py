@@ -262,25 +262,18 @@ class Judge:
             rng, rows = np.random.default_rng(self.seed), self._labels.rows[name]
             majorities = [_fair_majority(bought.votes[name], rng) for bought in by]
             majorities = majorities or [self._labels.votes[name].majority()] * len(answers)
-            by_question.append(
-                [
-                    mean_of(
-                        [
-                            self._estimate(rows, d.labels(majority), d.scores(replay[name]))
-                            for d in decisions
-                        ]
-                    )
-                    for replay, majority in zip(answers, majorities, strict=True)
-                ]
-            )
+            replays = []
+            for replay, majority in zip(answers, majorities, strict=True):
+                pairs = [(d.labels(majority), d.scores(replay[name])) for d in decisions]
+                replays.append(mean_of([self._estimate(rows, *pair) for pair in pairs]))
+            by_question.append(replays)
         return [mean_of(questions) for questions in zip(*by_question, strict=True)]
 
     def chance(self) -> Estimate:
         """Return the PR AUC of a model that gives every text the same answer."""
         n_items, votes = self._labels.n_items, self._labels.votes
-        return self.pr_auc([{name: np.zeros((n_items, votes[name].n_classes)) for name in votes}])[
-            0
-        ]
+        constant = {name: np.zeros((n_items, votes[name].n_classes)) for name in votes}
+        return self.pr_auc([constant])[0]
 
     def _estimate(self, rows: NDArray[Any], labels: NDArray[np.int64], scores: Floats) -> Estimate:
         """Return one decision's PR AUC, with no gaps even if the votes bought lack its class."""

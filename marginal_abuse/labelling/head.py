@@ -80,7 +80,7 @@ class Whitening:
 
 
 @dataclass(frozen=True, eq=False)
-class Head:
+class RidgeHead:
     """A fitted head. Calling it on features gives probabilities, as [items, classes].
 
     Attributes:
@@ -107,12 +107,12 @@ class CrossFit(NamedTuple):
         losses: Each head's cross-entropy, summed over the fold that it did not see.
     """
 
-    heads: list[Head]
+    heads: list[RidgeHead]
     out_of_fold: Floats
     losses: NDArray[np.floating]
 
     @property
-    def head(self) -> Head:
+    def head(self) -> RidgeHead:
         """The last head, which in `cross_fit`'s result saw all of the items."""
         return self.heads[-1]
 
@@ -136,7 +136,7 @@ def cross_fit(
 
 def nested_heads(
     task: Task, features: Features, targets: Floats, folds: NDArray[np.int64]
-) -> list[Head]:
+) -> list[RidgeHead]:
     """Return, for each fold, a head that did not see it, under the penalty the others chose."""
     tried = _search(task, features, targets, folds, N_FOLDS)
     losses = np.array([fit.losses for fit in tried])
@@ -166,7 +166,7 @@ def _search(
 
 def ridge_path(
     task: Task, features: Features, targets: Floats, penalties: Iterable[float]
-) -> Iterator[list[Head]]:
+) -> Iterator[list[RidgeHead]]:
     """Yield, for each penalty, a head for each of several targets [heads, items, classes].
 
     Each solve starts from the last. Reading the features takes most of the time, so six heads cost
@@ -207,7 +207,7 @@ def ridge_path(
         best = minimize(objective, start, (scale, penalty), "L-BFGS-B", jac=True, options=options)
         solved, free = unpacked(best.x, scale)
         weights = solved.astype(np.float32)
-        yield [Head(task, w.T, b) for w, b in zip(weights, link.biases(free), strict=True)]
+        yield [RidgeHead(task, w.T, b) for w, b in zip(weights, link.biases(free), strict=True)]
 
 
 class _Softmax:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from marginal_abuse.data.marks import AGAIN, NEW, TEST
+from marginal_abuse.data.suggested_rows import AGAIN, NEW, TEST
 from marginal_abuse.labelling.curves import Forecast, Interval, PlanComparison, Purchase, Tradeoffs
 from marginal_abuse.reports import (
     COLOURS,

@@ -19,10 +19,10 @@ from marginal_abuse.data import Questions, Source, assign_splits, load_questions
 from marginal_abuse.data import history as seen
 from marginal_abuse.data.annotations import Input, has_text, text_inputs
 from marginal_abuse.data.columns import named_column
-from marginal_abuse.data.marks import AGAIN, NEW, TEST
+from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.data.same_text import text_hashes
 from marginal_abuse.data.splits import item_units, own_group
-from marginal_abuse.data.tables import input_files
+from marginal_abuse.data.suggested_rows import AGAIN, NEW, TEST
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting, write_json

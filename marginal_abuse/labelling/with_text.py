@@ -30,7 +30,7 @@ from marginal_abuse.data.splits import split_units
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.labelling.graded_response import GradedResponse, GradedResponseFitter
-from marginal_abuse.labelling.head import Features, Head, Whitening, cross_fit
+from marginal_abuse.labelling.head import Features, RidgeHead, Whitening, cross_fit
 from marginal_abuse.tasks import Task
 
 logger = logging.getLogger(__name__)
@@ -269,7 +269,7 @@ class _TextModel:
         units: NDArray[np.int64],
     ) -> "_TextModel":
         """Return the model fitted to `targets`, which have a row for each of the `inputs`."""
-        from marginal_abuse.encoding.pretrained import SCRATCH
+        from marginal_abuse.encoding.encoder import SCRATCH
 
         words = {part for each in inputs for part in each} if settings.encoder == SCRATCH else ()
         encoding = settings.encoder, settings.max_length, sorted(words)
@@ -288,7 +288,7 @@ class _TextModel:
         rows = np.array([places.get(_hash(each), -1) for each in inputs], dtype=np.int64)
         found = self.out_of_fold[rows]
         if new := [inputs[place] for place in np.flatnonzero(rows < 0)]:
-            head = Head(Task.of(annotations), self.weights, self.biases)
+            head = RidgeHead(Task.of(annotations), self.weights, self.biases)
             found[rows < 0] = head(_features(self.encoder, self.max_length, self.vocabulary, new))
         guesses = np.tile(self.rates, (annotations.n_items, 1))
         guesses[readable] = found
