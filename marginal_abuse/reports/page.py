@@ -83,17 +83,6 @@ def new_figure(width: float, height: float) -> "Figure":
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def figure(width: float, height: float) -> "Figure":  # SHIM: use `plot` and `new_figure`
-    import matplotlib
-
-    matplotlib.rcParams.update(_STYLE)
-    return new_figure(width, height)
-
-
-def embed(figure: "Figure") -> str:  # SHIM: use `plot` and `new_figure`
-    return plot(lambda: figure)()
-
-
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(

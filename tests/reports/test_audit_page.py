@@ -1,3 +1,4 @@
+import matplotlib
 import polars as pl
 
 from marginal_abuse.audit import audit, report
@@ -74,3 +75,10 @@ def test_the_page_says_what_it_leaves_to_the_csv_files(tmp_path, monkeypatch):
     assert "<code>raters.csv</code> has all 8" in html
     assert "<code>items.csv</code> ranks all 300" in html
     assert "the rest is in items.csv" in html
+
+
+def test_writing_the_page_leaves_the_callers_matplotlib_as_it_was(tmp_path):
+    with matplotlib.rc_context({"text.parse_math": True, "axes.grid": False}):
+        before = matplotlib.rcParams.copy()
+        audit("simulated:n_items=50,n_raters=5", methods=(), out=tmp_path)
+        assert matplotlib.rcParams.copy() == before
