@@ -151,13 +151,6 @@ class Classifier(LightningModule, ABC):
         """Return a batch's columns in the predictions."""
         return {"score": self.pool()(logits)}
 
-    @torch.inference_mode()
-    def scores_from(self, features: NDArray[np.float32]) -> list[NDArray[np.float64]]:  # SHIM
-        """Each question's scores for texts that the encoder has read already."""
-        logits = self.head_logits(torch.from_numpy(features).to(self.device)).cpu()
-        each = zip(self.members, self.split_logits(logits), strict=True)
-        return [member.pool()(own.numpy()) for member, own in each]
-
     def head_groups(self) -> Groups:
         """Return this question's own parameters, with their learning rates."""
         elsewhere = ("encoder.", "others.", "cuts.")

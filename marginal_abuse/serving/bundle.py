@@ -165,15 +165,6 @@ class Bundle:
     read_history: Callable[[], History | None] | None = None
     plugin: Any = None
 
-    def history(self) -> Any:  # SHIM
-        from marginal_abuse.evaluation.history import History
-
-        return History.load(Path(str(self.source(HISTORY)))) if self.has(HISTORY) else None
-
-    @property
-    def folder(self) -> Path:  # SHIM
-        return self.path
-
     @property
     def weights(self) -> str | None:
         """The `weights_hash` of the checkpoint."""

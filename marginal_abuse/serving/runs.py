@@ -10,16 +10,16 @@ from typing import Protocol
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
+from marginal_abuse.data.source import Source
 from marginal_abuse.errors import UserError
+from marginal_abuse.evaluation.assessment import choose_thresholds
 from marginal_abuse.evaluation.predictions import Predictions
-from marginal_abuse.evaluation.summary import read_evaluation, view_evaluations
+from marginal_abuse.evaluation.summary import EvaluationResult
 from marginal_abuse.files import sha256
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving.bundle import Bundle
-from marginal_abuse.stats.calibration import Calibrator
-from marginal_abuse.stats.thresholds import Target, choose_threshold
+from marginal_abuse.stats.thresholds import Target
 from marginal_abuse.tasks import dotted
 
 logger = logging.getLogger(__name__)
@@ -41,26 +41,16 @@ def scored_pooling(run: RunFolder) -> str | None:
     if not run.evaluation.is_file():
         return None
     # An evaluation names its pooling only in `method`, as in "MultiLabel, vote pooling".
-    named = re.search(r", (\w+) pooling$", read_evaluation(run.evaluation).get("method") or "")
+    named = re.search(r", (\w+) pooling$", EvaluationResult.read(run.evaluation).method or "")
     return named[1] if named else None
 
 
-def rows_to_rescore(predictions: Predictions) -> NDArray[np.int64]:
-    """Return the rows that a bundle scores otherwise: it reads whole texts, in float32."""
-    if predictions.metadata.get("shipped"):
-        return np.arange(0)
-    if predictions.metadata.get("precision", "32-true") not in ("32-true", "64-true"):
-        return np.arange(len(predictions))
-    cut = predictions.table.get_column("truncated", default=pl.Series([False]))
-    return np.flatnonzero(cut.to_numpy()) if cut.dtype == pl.Boolean else np.arange(0)
-
-
 def rescored(predictions: Predictions, predict: Predict, everything: bool = False) -> Predictions:
-    """Return the predictions with new scores in the `rows_to_rescore`, or in every row."""
-    rows = np.arange(len(predictions)) if everything else rows_to_rescore(predictions)
+    """Return the predictions with new scores in their `rows_to_rescore`, or in every row."""
+    rows = np.arange(len(predictions)) if everything else predictions.rows_to_rescore()
     if not len(rows):
         return predictions
-    scores = predict(model_inputs(predictions)[rows], truncate=False).drop("truncated", "n_windows")
+    scores = predict(_inputs(predictions)[rows], truncate=False).drop("truncated", "n_windows")
     table = predictions.table
     for question, task in predictions.tasks.items():
         for decision in task.decisions:
@@ -73,13 +63,6 @@ def rescored(predictions: Predictions, predict: Predict, everything: bool = Fals
     return Predictions(table, predictions.metadata | {"precision": "32-true", "shipped": True})
 
 
-def model_inputs(predictions: Predictions) -> pl.DataFrame:
-    """Return the texts and contexts that were scored."""
-    if "text" not in predictions.table:
-        raise UserError("The predictions hold no texts. Run `validate` and `test` again.")
-    return predictions.inputs()
-
-
 def checked_sample(validation: Predictions, bundle: Bundle, predict: Predict) -> pl.DataFrame:
     """Return some validation texts of all lengths, once the model is known to score them so."""
     run = RunFolder(bundle.path.parent)
@@ -88,7 +71,7 @@ def checked_sample(validation: Predictions, bundle: Bundle, predict: Predict) ->
             f"The predictions in {run} come from other weights than the checkpoint's. Run "
             f"`validate` and `test` again, with --ckpt_path {bundle.path}, and then `evaluate`."
         )
-    inputs = model_inputs(validation)
+    inputs = _inputs(validation)
     order = inputs["text"].fill_null("").str.len_chars().arg_sort().to_numpy()
     rows = order[np.unique(np.linspace(0, len(order) - 1, _N_SAMPLED).astype(int))]
     stored = validation.table[rows]
@@ -116,24 +99,16 @@ def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
     """
     run, target, validation = RunFolder(bundle.path.parent), Target(), None
     if run.predictions("val").is_file():
-        validation = Predictions.of_run(run, "val")
+        group = Source.of(run.config).group if run.config.is_file() else None
+        validation = Predictions.load(run.predictions("val"), group)
         checked_sample(validation, bundle, predict)
     if run.evaluation.is_file():
-        try:
-            evaluation = read_evaluation(run.evaluation)
-            target = Target(**evaluation["target"])
-            digests = {split: sha256(path) for split, path in _predictions(run).items()}
-            current = digests.items() <= evaluation["predictions_sha256"].items()
-            if current and evaluation["weights"] == bundle.weights:
-                views = {dotted(*key): v for key, v in view_evaluations(evaluation).items()}
-                return bundle.calibrated(
-                    {name: Calibrator.from_state(v["calibrator"]) for name, v in views.items()},
-                    {name: v["threshold"]["value"] for name, v in views.items()},
-                )
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise UserError(
-                f"{run.evaluation} is damaged ({error!r}). Run `evaluate` again."
-            ) from error
+        evaluation = EvaluationResult.read(run.evaluation)
+        digests = {split: sha256(path) for split, path in _predictions(run).items()}
+        current = digests.items() <= (evaluation.predictions_sha256 or {}).items()
+        if current and evaluation.weights == bundle.weights:
+            return bundle.calibrated(evaluation.calibrators, evaluation.thresholds)
+        target = evaluation.target
         logger.warning("%s is older than the predictions, so it is not used.", run.evaluation)
     if validation is None:
         raise UserError(
@@ -141,14 +116,7 @@ def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
             f"be turned into probabilities. Run: marginal-abuse evaluate {run}"
         )
     logger.info("Calibrating on the validation items, for %s. `evaluate` sets a target.", target)
-    validation = rescored(validation, predict)
-    calibrators, thresholds = {}, {}
-    for (question, name), view in validation.views.items():
-        own = validation.question(question).view(view)
-        calibrator = calibrators[dotted(question, name)] = Calibrator.fit(own.labels, own.scores)
-        chosen = choose_threshold(own.labels, calibrator(own.scores), target, own.units)
-        thresholds[dotted(question, name)] = chosen.value
-    return bundle.calibrated(calibrators, thresholds)
+    return bundle.calibrated(*choose_thresholds(rescored(validation, predict), target))
 
 
 def _predictions(run: RunFolder) -> dict[str, Path]:
@@ -157,5 +125,13 @@ def _predictions(run: RunFolder) -> dict[str, Path]:
     return {split: path for split, path in paths.items() if path.is_file()}
 
 
+def _inputs(predictions: Predictions) -> pl.DataFrame:
+    """Return the texts and contexts that were scored."""
+    if "text" not in predictions.table:
+        raise UserError("The predictions hold no texts. Run `validate` and `test` again.")
+    return predictions.inputs()
+
+
 def _long_texts(table: pl.DataFrame) -> pl.Series:
+    """Return which texts are past the length limit, whether they were cut or read whole."""
     return table["long_text" if "long_text" in table else "truncated"]

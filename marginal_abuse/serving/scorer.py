@@ -63,6 +63,8 @@ class Scorer:
         device: Where the encoder runs.
         batch_size: The most windows in one pass of the encoder.
         tasks: Each question's kind and classes, by its name. A lone question has the empty name.
+        decisions: The name of each yes/no decision, such as `threat` or `severity.at_least_high`.
+            Its columns start with that name. A lone yes/no question's is empty.
         context: The columns that the model reads before each text, if any.
     """
 
@@ -84,6 +86,11 @@ class Scorer:
         self.device = choose_device(device) if self.backend == "torch" else "cpu"
         self.bundle, self.batch_size = bundle.on(self.backend), batch_size
         self.tasks = {name: head.task for name, head in bundle.heads.items()}
+        self.decisions = [
+            dotted(name, decision.name)
+            for name, task in self.tasks.items()
+            for decision in task.decisions
+        ]
         self.context = list(bundle.context)
         self._truncate = long_texts == "truncate"
         self._start_backend()
@@ -126,8 +133,8 @@ class Scorer:
 
     def __repr__(self) -> str:
         about = f"{self.backend} backend"
-        if (decisions := self._decisions) != [""]:
-            about += f", deciding {listed(decisions)}"
+        if self.decisions != [""]:
+            about += f", deciding {listed(self.decisions)}"
         elif self.bundle.calibrators:  # a run's are found only when they are needed
             threshold = self.threshold
             about += ", no threshold" if threshold is None else f", threshold {threshold:.3f}"
@@ -174,17 +181,14 @@ class Scorer:
 
     @cached_property
     def thresholds(self) -> dict[str, float | None]:
-        """The least probability that is flagged, or None, for each yes/no decision.
-
-        A decision is named as its columns are, such as `threat` or `severity.at_least_high`.
-        """
+        """The least probability that is flagged, or None, for each of `decisions`."""
         return self._calibrated().thresholds
 
     @property
     def threshold(self) -> float | None:
         """That of a lone yes/no question. Setting it sets all `thresholds`, or those it names."""
-        if (decisions := self._decisions) != [""]:
-            raise UserError(f"This model has `thresholds` for {listed(decisions)}.")
+        if self.decisions != [""]:
+            raise UserError(f"This model has `thresholds` for {listed(self.decisions)}.")
         return self.thresholds[""]
 
     @threshold.setter
@@ -287,11 +291,6 @@ class Scorer:
 
         return rescored(predictions, self.predict, everything)
 
-    @property
-    def _decisions(self) -> list[str]:
-        tasks = self.tasks.items()
-        return [dotted(name, decision.name) for name, task in tasks for decision in task.decisions]
-
     def _start_backend(self) -> None:
         self._encode = load_backend(self.bundle, self.backend, self.device)
         width = next(iter(self.bundle.heads.values())).weight.shape[1]
@@ -310,8 +309,8 @@ class Scorer:
         table = self.table(texts, contexts)
         if cut := table["truncated"].sum():
             logger.warning("%s of %s texts were truncated.", f"{cut:,}", f"{len(table):,}")
-        values = table[[dotted(name, column) for name in self._decisions]].to_numpy(writable=True)
-        return values[:, 0] if self._decisions == [""] else values
+        values = table[[dotted(name, column) for name in self.decisions]].to_numpy(writable=True)
+        return values[:, 0] if self.decisions == [""] else values
 
     def _answer_items(self, items: pl.DataFrame, truncate: bool) -> "_Answers":
         items = items.cast({name: pl.String for name in ("text", *self.context) if name in items})
@@ -321,7 +320,7 @@ class Scorer:
         bundle, strings = self.bundle, as_texts(texts)
         joined = as_contexts(contexts, self.context, len(strings))
         windows = read_windows(bundle.tokenizer, strings, joined, bundle.max_length, truncate)
-        answers = _Answers(self.tasks, len(strings))
+        answers = _Answers(self.tasks, self.decisions, len(strings))
         while chunk := list(islice(windows, self.batch_size * _BATCHES_SORTED)):
             _, ids, starts, truncated, _ = zip(*chunk, strict=True)
             tokens = Tokens.from_rows(ids, truncated, starts if self.context else ())
@@ -346,17 +345,13 @@ class _Answers:
             text does not hide another class in another part.
     """
 
-    def __init__(self, tasks: dict[str, Task], n_texts: int) -> None:
+    def __init__(self, tasks: dict[str, Task], decisions: list[str], n_texts: int) -> None:
         self._tasks = tasks
         self._best = {name: np.zeros(n_texts) for name in tasks}
         self.distributions = {
             name: np.zeros((n_texts, len(task.classes))) for name, task in tasks.items()
         }
-        self.highest = {
-            dotted(name, decision.name): np.zeros(n_texts)
-            for name, task in tasks.items()
-            for decision in task.decisions
-        }
+        self.highest = {name: np.zeros(n_texts) for name in decisions}
         self.n_windows = np.zeros(n_texts, dtype=np.int64)
         self.truncated, self.context_truncated = np.zeros((2, n_texts), dtype=bool)
 

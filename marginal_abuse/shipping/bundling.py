@@ -24,7 +24,6 @@ from marginal_abuse.serving.checkpoints import (
 from marginal_abuse.serving.runs import checked_sample
 from marginal_abuse.serving.scorer import Scorer, as_contexts, as_texts
 from marginal_abuse.stats.calibration import Calibrator
-from marginal_abuse.tasks import dotted
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +54,10 @@ class Reference:
 
     @classmethod
     def of(cls, run: RunFolder, validation: Predictions) -> "Reference":
-        """Refuse a method that a bundle cannot hold, and predictions that it does not give."""
+        """Return the reference of a run.
+
+        A method that no bundle can hold is refused, and so are predictions that it does not give.
+        """
         runner = load_method(run.best)
         model = runner.model
         if reason := why_not_plain(runner):
@@ -70,17 +72,9 @@ class Reference:
         logits = [np.concatenate(each) for each in zip(*map(runner.logits, batches), strict=True)]
         return cls(model, scorer, texts, contexts, batches, logits)
 
-    @property
-    def bundle(self) -> Bundle:
-        return self.scorer.bundle
-
-    @property
-    def reference(self) -> "Reference":  # SHIM
-        return self
-
     def write(self, folder: Path, onnx: bool = False, int8: bool = False) -> Bundle:
         """Write and check the files. Return the bundle, which still has to be calibrated."""
-        bundle = self.bundle
+        bundle = self.scorer.bundle
         for name in (CONFIG, ENCODER):
             (folder / name).write_bytes(bundle.content(name))
         if onnx:
@@ -91,7 +85,7 @@ class Reference:
             write_graph(self.model.encoder, graph, bundle.max_length, bool(bundle.context))
             if int8:
                 write_int8_graph(graph, folder / GRAPHS["int8"])
-        names = [dotted(q, d.name) for q, task in self.scorer.tasks.items() for d in task.decisions]
+        names = self.scorer.decisions
         blank = bundle.calibrated(dict.fromkeys(names, Calibrator()), dict.fromkeys(names))
         replace(blank, path=folder).write()
         written = Bundle.read(folder)  # so that the checks run on the files that will ship
@@ -111,9 +105,6 @@ class Reference:
                 raise UserError("This encoder gives other scores in ONNX. Export with --no_onnx.")
             differences.append(float(np.abs(head.pooling(logits) - head.pooling(expected)).max()))
         return {"n_texts": len(self.texts), "largest_difference": max(differences)}
-
-
-Draft = Reference  # SHIM
 
 
 def _refusal(model: Classifier, reason: str) -> UserError:

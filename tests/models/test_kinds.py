@@ -15,8 +15,8 @@ from marginal_abuse.models.checkpoint import TrainingSpec
 from marginal_abuse.models.links import log_probabilities
 from marginal_abuse.tasks import Classes, Grades
 from marginal_abuse.training import frozen
-from marginal_abuse.training.dataset import Batches
-from marginal_abuse.training.split import Split
+from marginal_abuse.training.batches import Batches
+from marginal_abuse.training.splits import Split
 
 METHODS = [Baseline, MultiLabel, MultiTask, SharedRater]
 YES_NO = simulate(n_items=40, n_raters=7, votes_per_item=3, prevalence=0.4).annotations
@@ -29,10 +29,10 @@ def build(method, votes, features=None, **settings):
     """A model with weights that differ between heads, and the batches of these votes."""
     torch.manual_seed(0)
     split, model = Split.of(Questions.of(votes)), method(**settings)
-    encoder, tokenizer = make_scratch(split.texts(), "mean")
+    encoder, tokenizer = make_scratch(split.items["text"].to_list(), "mean")
     encoder.width = encoder.width if features is None else features.shape[1]
     model.build(TrainingSpec(split.crowds, tokenizer, 32, 0, {}, {}), encoder)
-    tokens = tokenizer.encode(split.texts(), 32)
+    tokens = tokenizer.encode(split.items["text"].to_list(), 32)
     return model.eval(), Batches(split, tokens, model.spec, len(split.items), features=features)
 
 

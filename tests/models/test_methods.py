@@ -12,8 +12,8 @@ from marginal_abuse.models.batch import check_scores, ranking_metrics
 from marginal_abuse.models.checkpoint import TrainingSpec
 from marginal_abuse.tasks import Binary
 from marginal_abuse.tasks.pooling import Pooling
-from marginal_abuse.training.dataset import Batches
-from marginal_abuse.training.split import Split
+from marginal_abuse.training.batches import Batches
+from marginal_abuse.training.splits import Split
 
 VOTES = simulate(n_items=40, n_raters=7, votes_per_item=3, prevalence=0.4).annotations
 
@@ -22,12 +22,14 @@ def build(method, votes=VOTES, targets=None, **settings):
     """A model, ready to use, and a batch of all the items."""
     torch.manual_seed(0)
     split, model = (
-        Split.of(votes, learnt=None if targets is None else {"": targets}),
+        Split.of(votes, targets=None if targets is None else {"": targets}),
         method(**settings),
     )
-    encoder, tokenizer = make_scratch(split.texts(), "mean")
+    encoder, tokenizer = make_scratch(split.items["text"].to_list(), "mean")
     model.build(TrainingSpec(split.crowds, tokenizer, 32, 0, {}, {}), encoder)
-    batches = Batches(split, tokenizer.encode(split.texts(), 32), model.spec, votes.n_items)
+    batches = Batches(
+        split, tokenizer.encode(split.items["text"].to_list(), 32), model.spec, votes.n_items
+    )
     return model.eval(), batches[np.arange(votes.n_items)], batches
 
 

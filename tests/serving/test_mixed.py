@@ -15,15 +15,14 @@ from sklearn.metrics import average_precision_score
 from benchmarks import kills
 from marginal_abuse.data import load
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation.run import evaluate_run
 from marginal_abuse.evaluation.summary import view_evaluations
-from marginal_abuse.files import read_json, write_json
+from marginal_abuse.files import read_json
 from marginal_abuse.models import Classifier
 from marginal_abuse.serving import Scorer, score
 from marginal_abuse.serving.scorer import as_contexts
-from marginal_abuse.shipping import export
+from marginal_abuse.shipping import evaluate, export
 from marginal_abuse.tasks import dotted
-from marginal_abuse.training.split import Split
+from marginal_abuse.training.splits import Split
 
 SIMULATED = "--data.source.path=simulated:n_items=250,n_raters=8,prevalence=0.5"
 MIXED = [f"{SIMULATED},questions=3,context=1", "--data.source.context=[post]"]
@@ -51,8 +50,7 @@ def mixed(tmp_path_factory):
         kills.kill_and_resume(run := root / "run", root / "calm", 2, signal.SIGTERM, False, seed=0)
     commands = [[name, f"--ckpt_path={run / 'best.ckpt'}"] for name in ("validate", "test")]
     assert kills.wait(kills.start(commands, 2)) == [0, 0]
-    (run / "evaluation").mkdir()
-    write_json(run / "evaluation" / "evaluation.json", evaluate_run(run, groups=["group"]))
+    evaluate(run, groups=["group"])
     return run, export(run, root / "bundle", int8=True, int8_tolerance=1).path
 
 
@@ -115,7 +113,7 @@ def test_the_card_has_a_row_for_each_view_and_no_contexts(mixed, table):
     pr_auc = average_precision_score(answered["severity.label"] == 3, answered["severity.p_3"])
     rows = {line.split(" | ")[0][2:].replace("\\", ""): line for line in card.splitlines()}
     assert rows.keys() >= set(VIEWS)
-    assert f"| {pr_auc:.3f} |" in rows["severity.at_least_3"]
+    assert f"| {pr_auc:.3f} (" in rows["severity.at_least_3"]
     assert "needs these columns: post." in card
     content = b"".join(path.read_bytes() for path in mixed[1].rglob("*") if path.is_file())
     assert not [post for post in table["post"] if post and post.encode() in content]
@@ -151,8 +149,9 @@ def test_several_contexts_are_joined_as_in_training():
     votes = {"item": [1, 2], "rater": "a", "label": [0, 1], "reply": ["yes", "no"]}
     frame = pl.DataFrame(votes | {"text": [" a post ", None], "Title": ["007", "b\nc "]})
     split = Split.of(load(frame, text="reply", context=["title", "text"]))
-    assert as_contexts(frame, split.context, 2) == split.contexts()
-    assert [context.split() for context in split.contexts()] == [["007", "a", "post"], ["b", "c"]]
+    contexts = [context for _, context in split.inputs()]
+    assert as_contexts(frame, split.context, 2) == contexts
+    assert [context.split() for context in contexts] == [["007", "a", "post"], ["b", "c"]]
 
 
 def test_score_refuses_a_file_without_the_context_unless_it_is_named(cli, mixed, table, tmp_path):

@@ -108,7 +108,7 @@ def test_a_plugin_that_no_bundle_holds_is_scored_by_its_own_code(
     run = fit(tmp_path / "run", f"--model=scored_plugins.{name}")
     for command in ("validate", "test"):
         assert cli(command, "--ckpt_path", run / "best.ckpt").status == 0
-    short = stored(run).filter(~pl.col("truncated"))
+    short = stored(run).filter(~pl.col("long_text"))
     scorer = pickle.loads(pickle.dumps(Scorer.load(run)))
     assert len(short)
     assert np.allclose(scorer.table(short["text"])["score"], short["score"], atol=1e-5)

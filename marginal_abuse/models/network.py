@@ -1,2 +1,0 @@
-# SHIM
-from marginal_abuse.models.base import Line  # SHIM  # noqa: F401

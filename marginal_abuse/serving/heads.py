@@ -1,2 +1,0 @@
-# SHIM
-from marginal_abuse.serving.bundle import Floats, Head  # SHIM  # noqa: F401
