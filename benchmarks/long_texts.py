@@ -20,11 +20,11 @@ import polars as pl
 from marginal_abuse import training
 from marginal_abuse.data import simulate
 from marginal_abuse.evaluation import Target
-from marginal_abuse.evaluation.bounds import bounded_metrics
-from marginal_abuse.evaluation.calibration import Calibrator
-from marginal_abuse.evaluation.thresholds import choose_threshold
 from marginal_abuse.serving import Scorer, score
 from marginal_abuse.shipping import evaluate, export
+from marginal_abuse.stats.bounds import bounded_metrics
+from marginal_abuse.stats.calibration import Calibrator
+from marginal_abuse.stats.thresholds import choose_threshold
 
 N_POPULATION, N_SPLIT = 10_000, 1000
 

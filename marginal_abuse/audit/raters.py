@@ -22,8 +22,7 @@ from marginal_abuse.audit.agreement import (
 )
 from marginal_abuse.audit.camps import find_camps
 from marginal_abuse.audit.verdicts import FALSE_ALARM, is_flagged, judge_raters
-from marginal_abuse.data.annotations import Annotations
-from marginal_abuse.data.questions import Questions
+from marginal_abuse.data.annotations import Annotations, Questions
 from marginal_abuse.stats.rater_groups import RaterEffects
 
 LEAN_ODDS = 1.5  # a smaller gap in the odds of a positive vote is not worth a name

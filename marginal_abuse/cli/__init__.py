@@ -5,7 +5,6 @@ a `show()` method, that prints it.
 """
 
 import importlib
-import importlib.util
 import logging
 import os
 import pkgutil
@@ -92,10 +91,6 @@ def _run(name: str, args: list[str]) -> int:
     _log_to_stderr()
     if "" not in sys.path and (here := os.getcwd()) not in sys.path:  # noqa: PTH109
         sys.path.append(here)  # finds plug-ins, whichever way the program was started
-    old = "marginal_abuse.commands." + ("train" if name in _LIGHTNING_COMMANDS else name)  # SHIM
-    if importlib.util.find_spec(old):  # SHIM
-        importlib.import_module(old).main([name, *args] if name in _LIGHTNING_COMMANDS else args)
-        return 0
     if name in _LIGHTNING_COMMANDS:
         importlib.import_module("marginal_abuse.cli.training").main(name, args)
         return 0

@@ -25,7 +25,7 @@ from typing import Any, Literal, NoReturn, Union, get_args, get_origin
 import yaml
 from docstring_parser import DocstringStyle, parse
 
-from marginal_abuse.data.source import AsTyped, Source, label_values
+from marginal_abuse.data.source import AsTyped, Source, as_list
 from marginal_abuse.errors import UserError
 
 # What a function's `**NAME` is passed on to, and the title of those options in `--help`.
@@ -75,7 +75,7 @@ class CommandParser(argparse.ArgumentParser):
                     self.error(f"the following arguments are required: {name.upper()}")
                 given[name] = takers[-1].pop()
         for name in name_lists:
-            given[name] = [entry for word in given[name] for entry in _as_list(word)]
+            given[name] = [entry for word in given[name] for entry in as_list(word)]
         for key, text in dotted.items():
             name, _, inner = key.partition(".")
             if any(_is_generic(kind, Mapping) for kind in self._kinds(name)):
@@ -195,7 +195,7 @@ class CommandParser(argparse.ArgumentParser):
                 if any(get_args(kind) == (str, Any) for kind in kinds):
                     return _numbers_in(value)
             elif takes_list and (not takes_one or text.startswith("[") or "," in text):
-                value = _as_list(text)
+                value = as_list(text)
             return checker.parse_object({"value": value}).value
         except (ArgumentError, yaml.YAMLError):
             message = f"--{parameter.name} cannot be {text!r}."
@@ -222,11 +222,6 @@ def _members(hint: Any) -> list[Any]:
 def _is_generic(kind: Any, base: type) -> bool:
     origin = get_origin(kind)
     return isinstance(origin, type) and issubclass(origin, base)
-
-
-def _as_list(text: str) -> list[str]:
-    """Return the entries of `[a,b]` or `a,b`. Double quotes keep one with a comma whole."""
-    return label_values(text if text.startswith("[") and text.endswith("]") else f"[{text}]")
 
 
 def _numbers_in(value: Any) -> Any:

@@ -15,14 +15,13 @@ import polars as pl
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from marginal_abuse.data.annotations import SPLITS, joined_context
+from marginal_abuse.data.annotations import SPLITS, Questions, joined_context
 from marginal_abuse.data.columns import named_column
 from marginal_abuse.data.loading import load_questions
-from marginal_abuse.data.placing import settled
-from marginal_abuse.data.questions import Questions
 from marginal_abuse.data.same_text import exact_keys, hashed, near_keys
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.splits import assign_splits, with_unique_ids
+from marginal_abuse.data.suggested_rows import apply_holdout_rules
 from marginal_abuse.errors import UserError, check_version, silenced
 from marginal_abuse.files import replacing
 from marginal_abuse.runs import RunFolder
@@ -222,7 +221,7 @@ def require_history(history: History | None, name: object, unseen: bool = False)
 def labels_of_run(run: RunFolder, fingerprint: str | None) -> Questions | None:
     """Return the labels that a run was trained on, split as they were. None if they changed."""
     try:
-        source = Source.from_config(run.config)
+        source = Source.of(run.config)
         with silenced("marginal_abuse.data"):  # `fit` said how these labels are read
             labels = assign_splits(load_questions(source), source)
             if labels.fingerprint != fingerprint:
@@ -241,7 +240,9 @@ def _split_as_scored(run: RunFolder, labels: Questions) -> Questions:
         except (OSError, pl.exceptions.PolarsError):
             return labels
         split = pl.when(pl.col("item").is_in(scored.implode())).then(pl.lit(name)).otherwise(split)
-    return settled(labels.with_items(with_unique_ids(labels.items).with_columns(split=split)))
+    return apply_holdout_rules(
+        labels.with_items(with_unique_ids(labels.items).with_columns(split=split))
+    )
 
 
 def _lookups(kind: str, items: pl.DataFrame, context: Sequence[str]) -> list[tuple[str, pl.Series]]:

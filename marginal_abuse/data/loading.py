@@ -175,10 +175,6 @@ def stream_texts(
         yield pl.DataFrame({"item": item, "text": rows[TEXT], **cells}).fill_null("")
 
 
-def stream_unlabelled(given: Any, **options: Any) -> Iterator[pl.DataFrame]:  # SHIM
-    return stream_texts(given, lines=True, **options)
-
-
 def storable(data: Any, folder: Path, **fields: Any) -> Source:
     """Return a `Source` for anything that `load` takes, which other processes can read too.
 

@@ -183,10 +183,6 @@ class Source:
             raise UserError(f"A data source has no setting {listed(sorted(unknown, key=str))}.")
         return replace(given if isinstance(given, Source) else cls(), **changes)
 
-    @classmethod
-    def from_config(cls, path: str | os.PathLike[str]) -> "Source":  # SHIM: use `Source.of`
-        return cls.of(**cls._configured(locate(path)))
-
     @staticmethod
     def is_config(path: str | os.PathLike[str]) -> bool:
         """Return whether a path names a data config, and not the labels themselves."""
@@ -291,10 +287,6 @@ def refuse_repeated(names: list[str]) -> None:
     folded = [name.casefold() for name in names]
     if twice := sorted({name for name in names if folded.count(name.casefold()) > 1}):
         raise UserError(f"Two questions are named {listed(twice)}. Give each its own name.")
-
-
-def label_values(given: Any) -> list[str]:  # SHIM: use `as_list`
-    return as_list(given, [str(given)])
 
 
 def _normalised(name: str, value: Any) -> Any:

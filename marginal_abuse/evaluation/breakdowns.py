@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from marginal_abuse.data.annotations import joined_context
-from marginal_abuse.data.marks import BOOKKEEPING
+from marginal_abuse.data.suggested_rows import BOOKKEEPING
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation.predictions import COLUMNS, Predictions
 from marginal_abuse.evaluation.summary import Figures

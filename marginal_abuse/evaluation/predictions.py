@@ -114,19 +114,6 @@ class Predictions:
         return np.column_stack([self._yes(*decision) for decision in self.decisions.values()])
 
     @property
-    def views(self):  # SHIM
-        return {(question, side.name): side for question, side in self.decisions.values()}
-
-    def view(self, view):  # SHIM
-        return self.decision(view.name)
-
-    @classmethod
-    def of_run(cls, run, split):  # SHIM
-        return cls.load(
-            run.predictions(split), Source.of(run.config).group if run.config.is_file() else None
-        )
-
-    @property
     def class_probabilities(self) -> Scores:
         """Every question's distribution, side by side, as [items, classes]."""
         return np.hstack([self._distribution("p", "score", name) for name in self.tasks])

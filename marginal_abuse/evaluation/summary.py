@@ -293,7 +293,3 @@ def _from_version_1(content: Figures) -> Figures:  # MIGRATION
         **dict.fromkeys(("gold", "against", "mistakes", "survey_equivalence")),
         **content,
     }
-
-
-def read_evaluation(path):  # SHIM: use EvaluationResult.read
-    return EvaluationResult.read(path).to_json()

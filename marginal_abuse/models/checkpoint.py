@@ -18,7 +18,6 @@ import torch
 
 from marginal_abuse.aggregation import Aggregator
 from marginal_abuse.data import Annotations
-from marginal_abuse.encoding.encoder import weights_hash  # SHIM  # noqa: F401
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, check_version, listed
 from marginal_abuse.plugins import class_path, import_stored_class

@@ -10,8 +10,8 @@ from typing import Any
 import polars as pl
 
 from marginal_abuse.data.loading import stream_texts
+from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.data.source import Source, as_list
-from marginal_abuse.data.tables import input_files
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting
 from marginal_abuse.serving.scorer import Scorer

@@ -12,7 +12,7 @@ import polars as pl
 
 from marginal_abuse.data import Questions, Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
-from marginal_abuse.data.tables import input_files
+from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation import DecisionResult, EvaluationResult, assess
 from marginal_abuse.evaluation.render import CHANGED, REPORT, print_evaluation, write_page

@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from marginal_abuse.data import Questions, Source, assign_splits
 from marginal_abuse.data.backgrounds import backgrounds_among_items
 from marginal_abuse.data.history import TEST, History, require_history
-from marginal_abuse.data.marks import NEW
-from marginal_abuse.data.placing import marked, settled
 from marginal_abuse.data.splits import keeps_own_splits, unit_names
+from marginal_abuse.data.suggested_rows import NEW, apply_holdout_rules, was_suggested
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation.predictions import Predictions, prediction_table
 from marginal_abuse.serving.scorer import ItemScorer
@@ -245,9 +244,9 @@ def _divide(labels: Questions, source: Source) -> Questions:
     if labels.items["split"].n_unique() < 2:
         raise UserError("No item is left to test on. Give a `test_fraction` above 0.")
     labels = labels.select_items(
-        ~marked(labels.items, NEW) | (labels.items["split"] != "train").to_numpy()
+        ~was_suggested(labels.items, NEW) | (labels.items["split"] != "train").to_numpy()
     )
     logger.info("Nothing is trained, so the train items serve as validation items.")
-    return settled(
+    return apply_holdout_rules(
         labels.with_items(labels.items.with_columns(pl.col("split").replace("train", "val")))
     )

@@ -16,7 +16,7 @@ import polars as pl
 
 from marginal_abuse.data.columns import plain, split_named, usual_columns
 from marginal_abuse.data.history import History
-from marginal_abuse.data.tables import item_column, naming, read_table
+from marginal_abuse.data.readers.files import item_column, naming, read_table
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.stats.metrics import Scores
 from marginal_abuse.tasks import Binary, Classes, Decision, Task, dotted, sigmoid

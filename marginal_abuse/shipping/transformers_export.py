@@ -15,8 +15,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from marginal_abuse.encoding.encoder import last_layer
-from marginal_abuse.encoding.pretrained import quiet_transformers
+from marginal_abuse.encoding.encoder import last_layer, quiet_transformers
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.models import Classifier
 from marginal_abuse.runs import RunFolder

@@ -1,6 +1,5 @@
 """The kinds of question, and how a model's logits become answers. It loads only NumPy."""
 
 from marginal_abuse.tasks.kinds import Binary, Classes, Decision, Grades, Task, dotted, sigmoid
-from marginal_abuse.tasks.kinds import Decision as View  # SHIM  # noqa: F401
 
 __all__ = ["Binary", "Classes", "Decision", "Grades", "Task", "dotted", "sigmoid"]

@@ -82,10 +82,6 @@ class Task(ABC):
     def decisions(self) -> list[Decision]:
         """The yes/no decisions that a threshold can be set for."""
 
-    @property
-    def views(self) -> list[Decision]:  # SHIM
-        return self.decisions  # SHIM
-
     @abstractmethod
     def link(self, logits: NDArray[np.floating]) -> Floats:
         """Return probabilities [..., classes] from logits [..., classes − 1]."""

@@ -16,11 +16,12 @@ import polars as pl
 from marginal_abuse.data.backgrounds import backgrounds_among_items
 from marginal_abuse.data.datasets import is_simulated
 from marginal_abuse.data.splits import unit_names
+from marginal_abuse.encoding.encoder import weights_hash
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation.metrics import compute_metrics
 from marginal_abuse.evaluation.predictions import Predictions, prediction_table
 from marginal_abuse.files import replacing_files, write_json
-from marginal_abuse.models.checkpoint import KEY, read_checkpoint, weights_hash
+from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.runs import METRICS, PREDICTIONS, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.checkpoints import as_bundle, load_method

@@ -10,8 +10,13 @@ from hypothesis import strategies as st
 from marginal_abuse.audit import audit
 from marginal_abuse.audit.results import compare_backgrounds
 from marginal_abuse.data import load
-from marginal_abuse.evaluation.anonymity import LEAST_RATERS, POOLED, anonymous_groups, in_order
-from marginal_abuse.evaluation.rater_effects import RaterEffects
+from marginal_abuse.stats.rater_groups import (
+    LEAST_RATERS,
+    POOLED,
+    RaterEffects,
+    anonymous_groups,
+    in_order,
+)
 
 
 def crowd(gap=0.0, worse_texts=False):

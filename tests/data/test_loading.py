@@ -5,8 +5,9 @@ import sys
 
 import polars as pl
 import pytest
+from jsonargparse import ArgumentParser
 
-from marginal_abuse.commands.options import add_source, command_parser, source_from
+from marginal_abuse.cli.options import CommandParser
 from marginal_abuse.data import Source, load, load_texts, stream_texts
 from marginal_abuse.data.readers.cells import MOST_CELL_BYTES
 from marginal_abuse.errors import UserError
@@ -26,8 +27,10 @@ def write(tmp_path, monkeypatch):
 
 
 def parsed(*args):
-    add_source(parser := command_parser("x", ""))
-    return source_from(parser.parse_args(list(args)))
+    def command(data: str, **source):
+        return Source.of(data, **source)
+
+    return command(**CommandParser("x", command).keywords(args))
 
 
 @pytest.mark.parametrize(
@@ -91,7 +94,7 @@ def test_repeats_and_dropped_rows_add_up(write):
 )
 def test_positive_values_survive_both_parsers(write, typed, label):
     path = write(f"{HEAD}a,r,{label}\nb,r,other\n")
-    nested = command_parser("fit", "")
+    nested = ArgumentParser()
     nested.add_argument("--source", type=Source)
     given = nested.parse_args([f"--source.path={path}", f"--source.positive={typed}"])
     for source in (parsed(path, "--positive", typed), Source(**given.source.as_dict())):

@@ -22,7 +22,7 @@ def test_a_config_keeps_labels_as_typed_and_gives_way_to_a_default_value(tmp_pat
         "    split_seed: 7, val_fraction: 1e-1}\n"
     )
     expected = Source("a.csv", text="null", positive=["no", "010"], val_fraction=0.1, split_seed=7)
-    assert Source.from_config(config) == Source.of(config) == expected
+    assert Source.of(config) == expected
     assert Source.of(config, split_seed="0").split_seed == 0
 
 
@@ -38,7 +38,7 @@ def test_a_config_keeps_labels_as_typed_and_gives_way_to_a_default_value(tmp_pat
 def test_a_bad_config_is_explained(tmp_path, text, cause):
     (config := tmp_path / "data.yaml").write_text(text)
     with pytest.raises(UserError, match=cause):
-        Source.from_config(config)
+        Source.of(config)
 
 
 def test_a_saved_frame_has_the_same_votes_and_splits(tmp_path):

@@ -14,8 +14,8 @@ from marginal_abuse.data import Questions, Source, assign_splits, load, simulate
 from marginal_abuse.data.history import History
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation import Predictions, compute_metrics
+from marginal_abuse.evaluation.predictions import prediction_table
 from marginal_abuse.evaluation.summary import view_evaluations
-from marginal_abuse.evaluation.tabulate import prediction_table
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.shipping.baselines import load_rivals
 from marginal_abuse.tasks import Binary

@@ -7,10 +7,11 @@ from lightning import Trainer, seed_everything
 
 from marginal_abuse.aggregation import DawidSkene, MajorityVote
 from marginal_abuse.data import Source, load, simulate
+from marginal_abuse.encoding.encoder import weights_hash
 from marginal_abuse.encoding.tokenizer import Tokenizer, Tokens
 from marginal_abuse.errors import UserError
 from marginal_abuse.models import Baseline, Classifier, LabelModelPooling, TwoStep
-from marginal_abuse.models.checkpoint import Crowd, TrainingSpec, weights_hash
+from marginal_abuse.models.checkpoint import Crowd, TrainingSpec
 from marginal_abuse.tasks import Binary
 from marginal_abuse.training import RaterDataModule
 from marginal_abuse.training.batches import Batches, EvaluationSampler, TrainingSampler

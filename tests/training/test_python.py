@@ -152,9 +152,7 @@ def test_a_config_survives_its_nested_form_and_tells_its_differences():
 
 def test_a_config_may_name_files_beside_it_and_append_to_a_list(tmp_path):
     (tmp_path / "model.yaml").write_text("class_path: MultiTask\ninit_args: {warmup: 2e-1}")
-    (tmp_path / "all.yaml").write_text(
-        "model: model.yaml\ntrainer: {callbacks+: ModelSummary}"
-    )
+    (tmp_path / "all.yaml").write_text("model: model.yaml\ntrainer: {callbacks+: ModelSummary}")
     config = resolve([{"trainer.callbacks": ["LearningRateMonitor"]}, tmp_path / "all.yaml"])
     assert (config["model"].split(".")[-1], config["model.warmup"]) == ("MultiTask", 0.2)
     assert len(config["trainer.callbacks"]) == 2

@@ -1,2 +1,0 @@
-# SHIM
-from marginal_abuse.aggregation.flyingsquid import FlyingSquid as FlyingSquid  # SHIM

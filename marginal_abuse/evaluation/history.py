@@ -1,2 +1,0 @@
-# SHIM
-from marginal_abuse.data.history import History  # noqa  # SHIM

@@ -1,2 +1,0 @@
-# SHIM
-from marginal_abuse.stats.rater_groups import RaterEffects  # noqa  # SHIM

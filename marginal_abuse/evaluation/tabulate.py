@@ -1,2 +1,0 @@
-# SHIM
-from marginal_abuse.evaluation.predictions import prediction_table  # noqa  # SHIM

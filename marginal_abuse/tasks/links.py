@@ -1,2 +1,0 @@
-# SHIM
-from marginal_abuse.tasks.kinds import sigmoid as sigmoid  # SHIM
