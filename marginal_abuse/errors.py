@@ -21,18 +21,6 @@ def listed(values: Iterable[object], most: int = 8) -> str:
     return ", ".join(shown[:most]) + more
 
 
-def check_version(what: str, found: object, newest: int) -> int:
-    """Return a stored file's format version, or refuse one that this release cannot read."""
-    if not isinstance(found, int) or isinstance(found, bool) or found < 1:
-        raise UserError(f"{what} has no format version: marginal_abuse did not write it.")
-    if found > newest:
-        raise UserError(
-            f"{what} has format version {found}, and this release reads up to {newest}. "
-            "Upgrade marginal-abuse."
-        )
-    return found
-
-
 @contextmanager
 def silenced(name: str) -> Iterator[None]:
     """Hide Python's warnings, and all but the errors of one logger."""

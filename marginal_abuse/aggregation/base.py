@@ -13,10 +13,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from marginal_abuse.data.annotations import Annotations, median
-from marginal_abuse.errors import UserError, check_version
+from marginal_abuse.errors import UserError
+from marginal_abuse.migrations import upgraded, version_of, with_moved_classes
 from marginal_abuse.plugins import class_path, import_stored_class
 
-FORMAT_VERSION = 1
 Floats = NDArray[np.float64]
 
 
@@ -60,7 +60,7 @@ class LabelModel(ABC):
         """Return the model as plain values, fit for JSON and for a weights-only checkpoint."""
         names = inspect.signature(type(self)).parameters
         return {
-            "format_version": FORMAT_VERSION,
+            **version_of("label model"),
             "class_path": class_path(type(self)),
             "init_args": {name: _to_plain(getattr(self, name)) for name in names},
         }
@@ -68,7 +68,7 @@ class LabelModel(ABC):
     @staticmethod
     def from_state(state: Mapping[str, Any]) -> "LabelModel":
         """Return the model that `state` stored."""
-        check_version("The label model", state.get("format_version"), FORMAT_VERSION)
+        state = with_moved_classes(upgraded("label model", state))
         try:
             cls = import_stored_class(state["class_path"], LabelModel)
             return cls(**_from_plain(state["init_args"]))

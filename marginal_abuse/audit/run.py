@@ -19,11 +19,11 @@ from marginal_abuse.data.source import as_list
 from marginal_abuse.data.splits import own_group
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
+from marginal_abuse.migrations import version_of
 from marginal_abuse.tables import write_table
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
 FILES = ("audit.json", "raters.csv", "items.csv", "report.html")
 METHODS = ("majority", "dawid_skene", "snorkel", "flyingsquid", "bayesian")
 
@@ -68,7 +68,7 @@ class Audit(Measurements):
                 "questions": {name: alone.to_json() for name, alone in self.questions.items()},
             }
         findings = [finding._asdict() for finding in report.findings(self)]
-        return {"format_version": FORMAT_VERSION, "findings": findings, **content}
+        return {**version_of("audit"), "findings": findings, **content}
 
     def show(self) -> None:
         """Print the findings and the main tables, as the command does."""

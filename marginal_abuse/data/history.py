@@ -22,8 +22,14 @@ from marginal_abuse.data.same_text import exact_keys, hashed, near_keys
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.splits import assign_splits, with_unique_ids
 from marginal_abuse.data.suggested_rows import apply_holdout_rules
-from marginal_abuse.errors import UserError, check_version, silenced
+from marginal_abuse.errors import UserError, silenced
 from marginal_abuse.files import replacing
+from marginal_abuse.migrations import (
+    history_from_hash_sets,
+    history_from_used_file,
+    upgraded,
+    version_of,
+)
 from marginal_abuse.runs import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -32,7 +38,6 @@ Hashes = NDArray[np.int64]
 Positions = NDArray[np.int64]  # for each item, one of these four:
 TRAIN, VAL, TEST, UNKNOWN = range(4)
 
-FORMAT_VERSION = 1
 _KEYS = {"exact": exact_keys, "near": near_keys}
 _NO_HASHES = np.zeros(0, dtype=np.int64)
 
@@ -124,7 +129,7 @@ class History:
 
     def state(self) -> dict[str, Hashes]:
         """Return the arrays that a file holds, or a checkpoint's data record under `history`."""
-        header = {"format_version": FORMAT_VERSION, "exact_only": self.exact_only}
+        header = version_of("history") | {"exact_only": self.exact_only}
         return {name: np.array([n], np.int64) for name, n in header.items()} | dict(self.hashes)
 
     def save(self, path: Path) -> None:
@@ -135,7 +140,7 @@ class History:
     def from_state(cls, state: Mapping[str, Any]) -> "History":
         """Return the history whose `state` this is. The arrays may have become tensors."""
         arrays = {name: np.asarray(values) for name, values in state.items()}
-        check_version("The history", int(arrays.pop("format_version")[0]), FORMAT_VERSION)
+        upgraded("history", {"format_version": int(arrays.pop("format_version")[0])})
         exact_only = bool(arrays.pop("exact_only")[0])
         return cls(arrays, exact_only)
 
@@ -145,7 +150,7 @@ class History:
         try:
             state = safetensors.numpy.load(path.read_bytes())
             if "format_version" not in state:
-                state = migrate_hash_sets({"texts": state})
+                state = history_from_hash_sets({"texts": state})
             return cls.from_state(state)
         except (OSError, KeyError, safetensors.SafetensorError) as error:
             raise UserError(f"Cannot read the history in {path}: {error}") from error
@@ -153,7 +158,7 @@ class History:
     @classmethod
     def of_record(cls, record: Mapping[str, Any]) -> "History":
         """Return the history in a checkpoint's data record."""
-        return cls.from_state(record.get("history") or migrate_hash_sets(record))
+        return cls.from_state(record.get("history") or history_from_hash_sets(record))
 
     @classmethod
     def of_run(cls, run: RunFolder, record: Mapping[str, Any] | None = None) -> "History | None":
@@ -166,7 +171,11 @@ class History:
             return stored
         if run.history.is_file():
             return cls.load(run.history)
-        found = _recover_history(run, (record or {}).get("fingerprint"))
+        found, fingerprint = None, (record or {}).get("fingerprint")
+        if used := history_from_used_file(run.path):
+            found = cls.from_state(used)
+        elif fingerprint and (labels := labels_of_run(run, fingerprint)):
+            found = cls.of(labels.items, labels.first.context)
         if stored.hashes:  # the earliest checkpoints know their items by id
             return stored | (found or cls())
         return found
@@ -271,30 +280,3 @@ def _hashes(keys: pl.Series) -> Hashes:
 
 def _or_else(found: Positions, fallback: Positions) -> Positions:
     return np.where(found == UNKNOWN, fallback, found)
-
-
-# MIGRATION
-def migrate_hash_sets(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a history's state from version 0.1's `items`, `kin` and `texts`, each by split."""
-    state = {"format_version": [1], "exact_only": [1]}
-    for old, kind in (("items", "item"), ("kin", "group"), ("texts", "exact")):
-        state |= {f"{kind}/{split}": own for split, own in record.get(old, {}).items()}
-    # Replies were among the texts, with the last bit of their hashes flipped.
-    replies = record.get("texts", {}).items()
-    return state | {f"exact_reply/{split}": np.asarray(own) ^ 1 for split, own in replies}
-
-
-# MIGRATION
-def _recover_history(run: RunFolder, fingerprint: str | None) -> History | None:
-    """Return the history of a run that stored none: from used.parquet, or else its label file.
-
-    used.parquet does not tell validation texts from training texts, so all count as training.
-    """
-    if (path := run.path / "used.parquet").is_file():
-        try:
-            used = np.frombuffer(b"".join(pl.read_parquet(path, glob=False)["key"]), dtype="<i8")
-            return History.of_record({"texts": {"train": used}})
-        except pl.exceptions.PolarsError as error:
-            logger.warning("Cannot read %s: %s", path, error)
-    labels = labels_of_run(run, fingerprint) if fingerprint else None
-    return None if labels is None else History.of(labels.items, labels.first.context)

@@ -14,13 +14,13 @@ from marginal_abuse.data import Questions
 from marginal_abuse.data.columns import matching_columns
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.splits import split_units
-from marginal_abuse.errors import UserError, check_version, listed
+from marginal_abuse.errors import UserError, listed
+from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.stats.bootstrap import Resampler, Truth
 from marginal_abuse.stats.metrics import Labels, Mask, Scores
 from marginal_abuse.tables import write_parquet
 from marginal_abuse.tasks import Binary, Decision, Task, dotted
 
-FORMAT_VERSION = 2  # version 1 knew one yes/no question, which is what no `questions` means
 Outputs = Mapping[str, NDArray[Any]]  # a model's arrays for one question, by name
 _NOT_COLUMNS = ("score", "row", "majority", "answered")
 _METADATA_KEY = "marginal_abuse"
@@ -259,7 +259,7 @@ class Predictions:
 
     def save(self, path: Path) -> None:
         """Write a Parquet file atomically."""
-        metadata = self.metadata | {"format_version": FORMAT_VERSION}
+        metadata = self.metadata | version_of("predictions")
         write_parquet(self.table, path, {_METADATA_KEY: json.dumps(metadata)})
 
     @classmethod
@@ -275,9 +275,9 @@ class Predictions:
                 table = pl.read_parquet(file)
         except (OSError, ValueError, pl.exceptions.PolarsError) as error:
             raise UserError(f"Cannot read the predictions in {path}: {error}") from error
-        version = check_version(str(path), metadata.pop("format_version", None), FORMAT_VERSION)
-        # MIGRATION: version 1 wrote no `unit` or `gold`, so there such a column is the data's.
-        foreign = metadata.pop("foreign", ("unit", "gold") if version == 1 else ())
+        metadata = upgraded("predictions", metadata, path)
+        del metadata["format_version"]
+        foreign = metadata.pop("foreign", ())
         return cls(_with_units(table, foreign, group), metadata)
 
     def _yes(self, question: str, side: Decision) -> Scores:
@@ -375,9 +375,7 @@ def _numbered(items: pl.DataFrame, source: Source) -> NDArray[np.int64]:
     return units
 
 
-def _with_units(
-    table: pl.DataFrame, foreign: Sequence[str], group: str | None
-) -> pl.DataFrame:  # MIGRATION
+def _with_units(table: pl.DataFrame, foreign: Sequence[str], group: str | None) -> pl.DataFrame:
     """Return an early file's table with the data's `foreign` columns set apart, and its units."""
     renamed = table.rename({name: f"data.{name}" for name in foreign}, strict=False)
     if "unit" in renamed or not group or not matching_columns(table.columns, group):

@@ -9,15 +9,14 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from marginal_abuse.errors import UserError, check_version
+from marginal_abuse.errors import UserError
 from marginal_abuse.files import read_json
+from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.reports import Finding
 from marginal_abuse.stats.calibration import Calibrator
-from marginal_abuse.stats.metrics import LEAST_POSITIVES
 from marginal_abuse.stats.thresholds import Target
-from marginal_abuse.tasks import Binary, Task, dotted
+from marginal_abuse.tasks import Task, dotted
 
-FORMAT_VERSION = 2
 Status = Literal["unfit", "unproven", "no_target", "fit"]  # from the worst to the best
 Figures = dict[str, Any]  # a row of figures by name, or a part of evaluation.json that holds rows
 MODEL_KEYS = ("weights", "method", "encoder", "simulated", "frozen")
@@ -182,7 +181,7 @@ class EvaluationResult(Level):
         """Return the content of evaluation.json."""
         heading = {key: getattr(self, key) for key in MODEL_KEYS} | {"target": asdict(self.target)}
         questions = {q.name: _question_json(q, heading) for q in self.questions}
-        content = {"format_version": FORMAT_VERSION, "as_shipped": self.as_shipped, **heading}
+        content = {**version_of("evaluation"), "as_shipped": self.as_shipped, **heading}
         content |= questions.get("") or {"questions": questions}
         if self.predictions_sha256 is not None:
             content["predictions_sha256"] = self.predictions_sha256
@@ -192,8 +191,7 @@ class EvaluationResult(Level):
     def from_json(cls, content: Any, name: str = "The evaluation") -> "EvaluationResult":
         """Return the result in an evaluation.json of any version. An error calls it `name`."""
         try:
-            if check_version(name, content.get("format_version"), FORMAT_VERSION) == 1:
-                content = _from_version_1(content)
+            content = upgraded("evaluation", content, name)
             questions = [_read_question(*named) for named in _questions(content).items()]
             return _read(cls, content, questions=questions, target=Target(**content["target"]))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -277,19 +275,3 @@ def _read_question(name: str, content: Figures) -> QuestionResult:
         gold=content["gold"] if "views" in content else None,
         rater_group_findings=[Finding("note", **said) for said in content["rater_group_findings"]],
     )
-
-
-def _from_version_1(content: Figures) -> Figures:  # MIGRATION
-    """Return the content with the keys of version 2. Version 1 knew one yes/no question."""
-    n_items, n_positive = content["test"]["n_items"], content["test"]["n_positive"]
-    return {
-        "task": Binary().state(),
-        "judged": min(n_positive, n_items - n_positive) >= LEAST_POSITIVES,
-        "frozen": False,
-        "as_shipped": False,
-        "private_groups": [],
-        "rater_groups": {},
-        "rater_group_findings": [],
-        **dict.fromkeys(("gold", "against", "mistakes", "survey_equivalence")),
-        **content,
-    }

@@ -24,10 +24,10 @@ from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
 from marginal_abuse.labelling.curves import Judge, Prices, Tradeoffs, weigh
 from marginal_abuse.labelling.head import frozen_features, require_texts
 from marginal_abuse.labelling.report import budget_findings, print_budget, write_budget_page
+from marginal_abuse.migrations import version_of
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 _SUMMARY, _PAGE = "budget.json", "report.html"
 _FEWEST_UNITS = 100
 _MOST_DRAWS = 100
@@ -47,7 +47,7 @@ class Budget:
         summary["doubling"] = {"extrapolated": True} | (summary["doubling"] or {"ways": {}})
         for finding in budget_findings(self.tradeoffs):
             summary[finding.topic] |= {"sentence": f"{finding.headline}.", "reason": finding.detail}
-        return {"format_version": FORMAT_VERSION, "encoder": self.encoder, **summary}
+        return {**version_of("budget"), "encoder": self.encoder, **summary}
 
     @property
     def table(self) -> pl.DataFrame:

@@ -22,13 +22,12 @@ from marginal_abuse.encoding import Readout
 from marginal_abuse.encoding.encoder import Encoder, length_limit
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.models.batch import Batch, Collector, Outputs, check_scores, ranking_metrics
 from marginal_abuse.models.checkpoint import (
-    FORMAT_VERSION,
     KEY,
     Crowd,
     TrainingSpec,
-    migrated,
     plain_values,
     read_checkpoint,
     revive,
@@ -385,7 +384,7 @@ class Classifier(LightningModule, ABC):
         score = self.trainer.callback_metrics.get("val_pr_auc")
         checkpoint[KEY] = {
             **checkpoint.get(KEY, {}),
-            "format_version": FORMAT_VERSION,
+            **version_of("checkpoint"),
             "written_by": __version__,
             "class_path": class_path(type(self)),
             "encoder_config": self.encoder.config_json,
@@ -395,7 +394,8 @@ class Classifier(LightningModule, ABC):
         self.spec.write(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[KEY] = migrated(checkpoint[KEY])  # a user's Trainer reads the file by itself
+        # A user's Trainer reads the file by itself.
+        checkpoint[KEY] = upgraded("checkpoint", checkpoint[KEY])
         if self.trainer_is_fitting:  # it is set up already, and only its weights are replaced
             stored = TrainingSpec.read(checkpoint, self.max_length)
             self.follow(replace(self.spec, crowds=stored.crowds, tokenizer=stored.tokenizer))

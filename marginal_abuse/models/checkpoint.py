@@ -19,12 +19,12 @@ import torch
 from marginal_abuse.aggregation import Aggregator
 from marginal_abuse.data import Annotations
 from marginal_abuse.encoding.tokenizer import Tokenizer
-from marginal_abuse.errors import UserError, check_version, listed
+from marginal_abuse.errors import UserError, listed
+from marginal_abuse.migrations import upgraded, with_moved_classes
 from marginal_abuse.plugins import class_path, import_stored_class
 from marginal_abuse.runs import BEST
-from marginal_abuse.tasks import Binary, Task
+from marginal_abuse.tasks import Task
 
-FORMAT_VERSION = 2
 KEY, DATA_SETTINGS = "marginal_abuse", "datamodule_hyper_parameters"
 _OURS = ("class_path", "encoder_config", "tokenizer", "crowds", "context", "precision", "data")
 _SETTINGS = ("hyper_parameters", DATA_SETTINGS)
@@ -126,36 +126,15 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
             f"The checkpoint {path} is truncated, damaged or not a checkpoint ({error})."
         ) from error
     ours = checkpoint.get(KEY, {}) if isinstance(checkpoint, dict) else {}
-    check_version(f"The checkpoint {path}", ours.get("format_version"), FORMAT_VERSION)
-    ours = checkpoint[KEY] = migrated(ours)
+    ours = upgraded("checkpoint", ours, f"The checkpoint {path}")
+    checkpoint[KEY] = ours
     missing = [key for key in _OURS if key not in ours]
     if missing := missing + [key for key in ("state_dict", *_SETTINGS) if key not in checkpoint]:
         raise UserError(f"The checkpoint {path} is incomplete: it has no {listed(missing)}.")
     for key in _SETTINGS:
-        _check_classes(checkpoint.get(key))
+        checkpoint[key] = with_moved_classes(checkpoint[key])
+        _check_classes(checkpoint[key])
     return checkpoint
-
-
-def migrated(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return our part of a checkpoint in today's format."""
-    for version in range(stored["format_version"], FORMAT_VERSION):
-        stored = _MIGRATIONS[version](stored) | {"format_version": version + 1}
-    return stored
-
-
-def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:  # MIGRATION
-    """Return our part of a checkpoint of version 2. Version 1 knew one yes/no question alone."""
-    if "crowd" not in stored:
-        return stored  # it is incomplete, which `read_checkpoint` reports
-    crowd = dict(stored["crowd"])
-    rate = crowd.pop("positive_rate")
-    crowd |= {"shares": [1 - rate, rate], "task": Binary().state()}
-    if pooling := stored.get("pooling"):
-        stored = stored | {"pooling": pooling | {"task": Binary().state()}}
-    return stored | {"crowds": {"": crowd}, "context": []}
-
-
-_MIGRATIONS = {1: _from_version_1}
 
 
 def plain_values(value: Any) -> Any:

@@ -19,13 +19,13 @@ from marginal_abuse import __version__
 from marginal_abuse.data.history import History
 from marginal_abuse.encoding import Readout
 from marginal_abuse.encoding.tokenizer import Tokenizer
-from marginal_abuse.errors import UserError, check_version, listed
+from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import file_names, read_json, sha256
+from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.stats.calibration import Calibrator
-from marginal_abuse.tasks import Binary, Task, dotted
+from marginal_abuse.tasks import Task, dotted
 from marginal_abuse.tasks.pooling import Pooling
 
-FORMAT_VERSION = 3
 MANIFEST, CARD = "bundle.json", "README.md"
 # Under the usual names, transformers would load the encoder, and put a random head on it.
 CONFIG, ENCODER, HEAD = "encoder.json", "encoder.safetensors", "head.safetensors"
@@ -230,7 +230,7 @@ class Bundle:
         }
         (self.path / HEAD).write_bytes(safetensors.numpy.save(tensors))
         manifest = {
-            "format_version": FORMAT_VERSION,
+            **version_of("bundle"),
             "written_by": __version__,
             **record,
             "max_length": self.max_length,
@@ -258,12 +258,8 @@ class Bundle:
             raise UserError(
                 f"{folder} is neither a run nor a bundle, or is incomplete: it has no {MANIFEST}."
             )
-        manifest = read_json(path)
-        version = manifest.get("format_version") if isinstance(manifest, dict) else None
-        version = check_version(f"The bundle {folder}", version, FORMAT_VERSION)
         try:
-            for older in range(version, FORMAT_VERSION):
-                manifest = _MIGRATIONS[older](manifest)
+            manifest = upgraded("bundle", read_json(path), f"The bundle {folder}")
             bundle = cls._from_manifest(folder, manifest)
             bundle._check()
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
@@ -370,24 +366,3 @@ def _nested(key: str, named: dict[str, dict[str, Any]]) -> dict[str, Any]:
 def _parts(key: str, stored: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Return the parts that `_nested` was given."""
     return stored.get(key, {"": stored})
-
-
-def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:  # MIGRATION
-    """Return a manifest of version 2. Version 1 knew one yes/no question, and no context."""
-    return manifest | {
-        "context": [],
-        "tokenizer": manifest["tokenizer"] | {"separator": []},
-        "pooling": manifest["pooling"] | {"task": Binary().state()},
-    }
-
-
-def _from_version_2(manifest: dict[str, Any]) -> dict[str, Any]:  # MIGRATION
-    """Return a manifest of version 3.
-
-    In version 2 the encoder's files had other names, and int8 had no thresholds of its own.
-    """
-    renamed = {"config.json": CONFIG, "model.safetensors": ENCODER}
-    return manifest | {"on_int8": None, "renamed": renamed}
-
-
-_MIGRATIONS = {1: _from_version_1, 2: _from_version_2}

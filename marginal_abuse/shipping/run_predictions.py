@@ -25,6 +25,7 @@ from marginal_abuse.evaluation import EvaluationResult, assess
 from marginal_abuse.evaluation.breakdowns import HATECHECK_COLUMNS
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.files import sha256
+from marginal_abuse.migrations import shipped_scores
 from marginal_abuse.runs import PREDICTIONS, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.runs import checked_sample, rescored, scored_pooling
@@ -131,7 +132,9 @@ def complete_predictions(run: RunFolder) -> None:
 def load_split(run: RunFolder, split: str) -> Predictions:
     """Return a run's stored predictions for `val` or `test`."""
     path = run.predictions(split)
-    predictions = _with_shipped_file(Predictions.load(path, group=_source(run).group), path)
+    predictions = Predictions.load(path, group=_source(run).group)
+    if (scores := shipped_scores(path)) is not None:
+        predictions = rescored(predictions, lambda items, truncate=None: scores)
     if (found := predictions.metadata.get("split", split)) != split:
         raise UserError(f"{path} holds the split {found!r}. {_advice(run, [split])}")
     labelled = all(dotted(name, "label") in predictions.table for name in predictions.tasks)
@@ -283,19 +286,3 @@ def _find_hatecheck(run: RunFolder, test: Predictions) -> Predictions | None:
     except (UserError, OSError, pl.exceptions.PolarsError) as error:
         logger.warning("Not using %s. %s", path, error)
         return None
-
-
-# MIGRATION
-def _with_shipped_file(predictions: Predictions, path: Path) -> Predictions:
-    """Return the predictions at `path` with the bundle's scores, which 0.1 kept beside them."""
-    if not (shipped := path.with_name("shipped.parquet")).is_file():
-        return predictions
-    try:
-        content = shipped.read_bytes()
-        if pl.read_parquet_metadata(content).get("predictions_sha256") != sha256(path):
-            return predictions
-        scores = pl.read_parquet(content).drop("row").with_columns(truncated=False, n_windows=1)
-    except pl.exceptions.PolarsError as error:
-        logger.warning("Not using %s, which is damaged: %s", shipped, error)
-        return predictions
-    return rescored(predictions, lambda items, truncate=None: scores)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from marginal_abuse.errors import UserError, check_version
+from marginal_abuse.errors import UserError
+from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.tasks import sigmoid
 
-FORMAT_VERSION = 1
 _LEAST_MARGIN = 1e-12
 _LEAST_SLOPE = 1e-3  # a model that ranks backwards is flattened, never turned round
 
@@ -67,13 +67,13 @@ class Calibrator:
 
     def state(self) -> dict[str, Any]:
         """Return the plain values that `from_state` reads."""
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        return {**version_of("calibrator"), **asdict(self)}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Calibrator":
         """Return the stored calibrator. Values that `fit` cannot have given are refused."""
         try:
-            check_version("The calibrator", state.get("format_version"), FORMAT_VERSION)
+            state = upgraded("calibrator", state)
             calibrator = cls(*(float(state[name]) for name in ("slope", "intercept", "margin")))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"The stored calibrator is damaged: {error!r}.") from error

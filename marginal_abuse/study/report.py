@@ -18,6 +18,7 @@ import polars as pl
 from marginal_abuse import __version__
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import replacing_files, write_json, write_text
+from marginal_abuse.migrations import version_of
 from marginal_abuse.reports import Cell as TableCell
 from marginal_abuse.reports import (
     Finding,
@@ -44,7 +45,7 @@ from marginal_abuse.study.statistics import (
     Spread,
     spread,
 )
-from marginal_abuse.study.store import FORMAT_VERSION, STATES, Store
+from marginal_abuse.study.store import STATES, Store
 from marginal_abuse.tables import write_table
 
 _FIGURES = (*METRICS, "f1", "accuracy")
@@ -503,7 +504,7 @@ def _summary(comparisons: list[Comparison], runs: list[Run], command: str) -> di
     study = cells[0].study
     others = [run for cell in cells for run in (*cell.trials, cell.final) if run]
     summary = {
-        "format_version": FORMAT_VERSION,
+        **version_of("study"),
         "name": study.name,
         "verdict": _headline(deciding),
         "data_sets": [*map(_data_set_json, deciding)],

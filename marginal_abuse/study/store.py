@@ -15,13 +15,13 @@ from zipfile import BadZipFile, ZipFile
 
 from filelock import FileLock, Timeout
 
-from marginal_abuse.errors import Diverged, UserError, check_version
+from marginal_abuse.errors import Diverged, UserError
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.files import read_json, write_json, write_text
+from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.training.config import RunConfig
 
-FORMAT_VERSION = 1
 STATES = ("finished", "running", "interrupted", "waiting", "failed")
 logger = logging.getLogger(__name__)
 
@@ -149,9 +149,7 @@ class Store:
     def __init__(self, root: Path) -> None:
         self.root = root
         if (marker := root / "study.json").is_file():
-            stored = read_json(marker)
-            version = stored.get("format_version") if isinstance(stored, dict) else None
-            check_version(str(marker), version, FORMAT_VERSION)
+            upgraded("study", read_json(marker), marker)
 
     def run(self, key: str) -> StoredRun:
         """Return the folder of the run with this key, which need not exist."""
@@ -178,7 +176,7 @@ class Store:
         except OSError as error:
             raise UserError(f"Cannot write to {self.root}: {error.strerror or error}.") from error
         try:
-            write_json(self.root / "study.json", {"format_version": FORMAT_VERSION})
+            write_json(self.root / "study.json", version_of("study"))
             yield
         finally:
             lock.release()

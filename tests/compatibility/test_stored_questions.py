@@ -53,9 +53,12 @@ def test_predictions_give_the_figures_that_were_reported(predictions):
 
 
 def test_the_checkpoint_gives_its_stored_predictions(run, predictions):
-    again = training.test(run, settings={"trainer.accelerator": "cpu"}).predictions
+    on_cpu = {"trainer.accelerator": "cpu"}
+    again = training.test(run, long_texts="truncate", settings=on_cpu).predictions
     assert again.metadata["weights"] == predictions.metadata["weights"]
     assert_holds(again.table, predictions.table)
+    whole = training.test(run, settings=on_cpu).predictions.table
+    assert_holds(whole, pl.read_parquet(STORED / "scores.parquet").select(pl.col(r"^.*\.score$")))
 
 
 @pytest.mark.parametrize("backend", ["torch", "onnx"])

@@ -1,0 +1,159 @@
+"""Every stored format's version, and the steps that turn what an older release stored into today's.
+
+To change a format, add a step to its row of `FORMATS`, which raises its version, and store a
+sample in tests/compatibility/. The steps work on plain values, so the rest of the package sees
+only today's formats.
+"""
+
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from marginal_abuse.errors import UserError
+from marginal_abuse.files import sha256
+
+logger = logging.getLogger(__name__)
+
+Stored = dict[str, Any]
+
+# Version 1 of every format knew one yes/no question, and no context.
+_YES_NO = {"kind": "binary", "classes": ["0", "1"]}
+
+
+def _checkpoint_1_to_2(ours: Stored) -> Stored:
+    if "crowd" not in ours:
+        return ours  # it is incomplete, which `read_checkpoint` reports
+    crowd = dict(ours["crowd"])
+    rate = crowd.pop("positive_rate")
+    crowd |= {"shares": [1 - rate, rate], "task": _YES_NO}
+    if pooling := ours.get("pooling"):
+        ours = ours | {"pooling": pooling | {"task": _YES_NO}}
+    return ours | {"crowds": {"": crowd}, "context": []}
+
+
+def _predictions_1_to_2(metadata: Stored) -> Stored:
+    """Version 1 wrote no `unit` or `gold` column, so one of that name came from the label file."""
+    return {"foreign": ["unit", "gold"]} | metadata
+
+
+def _evaluation_1_to_2(content: Stored) -> Stored:
+    n_items, n_positive = content["test"]["n_items"], content["test"]["n_positive"]
+    return {
+        "task": _YES_NO,
+        "judged": min(n_positive, n_items - n_positive) >= 5,
+        "frozen": False,
+        "as_shipped": False,
+        "private_groups": [],
+        "rater_groups": {},
+        "rater_group_findings": [],
+        **dict.fromkeys(("gold", "against", "mistakes", "survey_equivalence")),
+        **content,
+    }
+
+
+def _bundle_1_to_2(manifest: Stored) -> Stored:
+    return manifest | {
+        "context": [],
+        "tokenizer": manifest["tokenizer"] | {"separator": []},
+        "pooling": manifest["pooling"] | {"task": _YES_NO},
+    }
+
+
+def _bundle_2_to_3(manifest: Stored) -> Stored:
+    """In version 2 the encoder's files had other names, and int8 had no thresholds of its own."""
+    renamed = {"config.json": "encoder.json", "model.safetensors": "encoder.safetensors"}
+    return manifest | {"on_int8": None, "renamed": renamed}
+
+
+# Each format's steps, from version 1 up. Audits and budgets are written, but never read.
+FORMATS: dict[str, list[Callable[[Stored], Stored]]] = {
+    "audit": [dict],
+    "budget": [],
+    "bundle": [_bundle_1_to_2, _bundle_2_to_3],
+    "calibrator": [],
+    "checkpoint": [_checkpoint_1_to_2],
+    "evaluation": [_evaluation_1_to_2],
+    "history": [],
+    "label model": [],
+    "predictions": [_predictions_1_to_2],
+    "study": [],
+}
+
+# Checkpoints and label models name their classes by module, so a class that moves needs a row.
+MOVED_CLASSES = {
+    "marginal_abuse.aggregation.triplet.FlyingSquid": "marginal_abuse.aggregation.FlyingSquid",
+}
+
+
+def version_of(kind: str) -> dict[str, int]:
+    """Return the `format_version` entry with which this release writes one of `FORMATS`."""
+    return {"format_version": len(FORMATS[kind]) + 1}
+
+
+def upgraded(kind: str, content: Any, name: object = None) -> Stored:
+    """Return what was stored in today's format, or refuse it. An error calls it `name`."""
+    name, steps = name or f"The {kind}", FORMATS[kind]
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if type(version) is not int or version < 1:
+        raise UserError(f"{name} has no format version: marginal_abuse did not write it.")
+    if version > len(steps) + 1:
+        raise UserError(
+            f"{name} has format version {version}, and this release reads up to {len(steps) + 1}. "
+            "Upgrade marginal-abuse."
+        )
+    for step in steps[version - 1 :]:
+        content = step(content)
+    return content | version_of(kind)
+
+
+def with_moved_classes(settings: Any) -> Any:
+    """Return stored settings in which each `class_path` names the class where it is today."""
+    if not isinstance(settings, dict):
+        return settings
+    return {
+        key: MOVED_CLASSES.get(str(value), value)
+        if key == "class_path"
+        else with_moved_classes(value)
+        for key, value in settings.items()
+    }
+
+
+def history_from_hash_sets(record: Mapping[str, Any]) -> Stored:
+    """Return the state of a `History` from release 0.1's `items`, `kin` and `texts`, by split."""
+    state: Stored = {"format_version": [1], "exact_only": [1]}
+    for old, kind in (("items", "item"), ("kin", "group"), ("texts", "exact")):
+        state |= {f"{kind}/{split}": hashes for split, hashes in record.get(old, {}).items()}
+    # Replies were among the texts, with the last bit of their hashes flipped.
+    replies = record.get("texts", {}).items()
+    return state | {f"exact_reply/{split}": np.asarray(hashes) ^ 1 for split, hashes in replies}
+
+
+def history_from_used_file(run: Path) -> Stored | None:
+    """Return the state of a `History` from a run's used.parquet, which release 0.1 wrote.
+
+    The file does not tell validation texts from training texts, so all count as training.
+    """
+    if (path := run / "used.parquet").is_file():
+        try:
+            used = np.frombuffer(b"".join(pl.read_parquet(path, glob=False)["key"]), dtype="<i8")
+            return history_from_hash_sets({"texts": {"train": used}})
+        except pl.exceptions.PolarsError as error:
+            logger.warning("Cannot read %s: %s", path, error)
+    return None
+
+
+def shipped_scores(predictions: Path) -> pl.DataFrame | None:
+    """Return the bundle's scores for long texts, which release 0.1 kept beside the predictions."""
+    if (path := predictions.with_name("shipped.parquet")).is_file():
+        try:
+            content = path.read_bytes()
+            if pl.read_parquet_metadata(content).get("predictions_sha256") == sha256(predictions):
+                scores = pl.read_parquet(content).drop("row")
+                return scores.with_columns(truncated=False, n_windows=1)
+        except pl.exceptions.PolarsError as error:
+            logger.warning("Not using %s, which is damaged: %s", path, error)
+    return None
