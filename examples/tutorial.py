@@ -40,7 +40,7 @@ labels = Source(
 print(audit(labels, out="audit"))
 
 # %% Does any method beat majority vote? The report is study/report.html
-study = compare(labels, encoder=ENCODER, settings={"model.frozen": True}, out="study")
+study = compare(labels, encoder=ENCODER, frozen=True, out="study")
 print(study)
 
 # %% Train the recommended method in full

@@ -21,7 +21,7 @@ def loaded_after(code):
 def test_the_light_packages_never_import_torch():
     modules = [
         ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-        for package in ("data", "aggregation", "audit", "evaluation", "reports")
+        for package in ("data", "aggregation", "tasks", "stats", "reports", "evaluation", "audit")
         for path in (ROOT / "marginal_abuse" / package).rglob("*.py")
     ]
     loaded = loaded_after(f"import {', '.join(modules)}")
@@ -32,6 +32,15 @@ def test_the_light_packages_never_import_torch():
 def test_help_imports_nothing_heavy():
     loaded = loaded_after("from marginal_abuse.cli import main; main(['--help'])")
     assert not loaded & {"torch", "numpy", "polars", "jsonargparse"}
+
+
+def test_a_wrong_flag_is_refused_before_torch_is_imported():
+    lines = [[name, *["x"] * command.positional, "--wrong"] for name, command in COMMANDS.items()]
+    loaded = loaded_after(
+        f"from marginal_abuse.cli import main\nassert {{main(line) for line in {lines}}} == {{2}}"
+    )
+    assert "--wrong" in loaded  # the message is on standard error too
+    assert not loaded & {"torch", "lightning", "transformers"}
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -46,7 +55,7 @@ def test_each_command_has_help(cli, command):
     [
         (("distil", "run", "--epochs", "two"), "--epochs cannot be 'two'.\n"),
         (("serve", "bundle", "--port", "localhost:80"), "--port cannot be 'localhost:80'.\n"),
-        (("serve", "bundle", "--threshold", "{a: b}"), "--threshold cannot be \"{'a': 'b'}\".\n"),
+        (("serve", "bundle", "--threshold", "{a: b}"), "--threshold cannot be '{a: b}'.\n"),
         (
             ("serve", "bundle", "--threshold", "{a:0.3}"),
             "--threshold cannot be '{a:0.3}'. Put a space after each colon.\n",
