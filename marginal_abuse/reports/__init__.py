@@ -14,10 +14,21 @@ from marginal_abuse.reports.elements import (
     number,
     percent,
     print_findings,
+    print_parts,
     print_text,
+    shortened,
     signed,
+    titled,
 )
-from marginal_abuse.reports.page import COLOURS, GREY, new_figure, plot, render_page
+from marginal_abuse.reports.page import (
+    COLOURS,
+    GREY,
+    legend_below,
+    new_axes,
+    new_figure,
+    plot,
+    render_page,
+)
 
 __all__ = [
     "COLOURS",
@@ -28,13 +39,18 @@ __all__ = [
     "Table",
     "counted",
     "integer",
+    "legend_below",
     "markdown_text",
+    "new_axes",
     "new_figure",
     "number",
     "percent",
     "plot",
     "print_findings",
+    "print_parts",
     "print_text",
     "render_page",
+    "shortened",
     "signed",
+    "titled",
 ]

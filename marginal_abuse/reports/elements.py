@@ -9,6 +9,7 @@ import math
 import re
 import sys
 from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
@@ -60,6 +61,17 @@ def percent(value: float | None, digits: int = 1) -> str:
 def counted(count: int, noun: str) -> str:
     """Return `1 rater` or `1,200 raters`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shortened(name: str, most: int) -> str:
+    """Return a name on one line and without its middle, if it has more than `most` characters."""
+    name = _one_line(name)
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[-(most // 2) :]}"
+
+
+def titled(name: str, text: str) -> str:
+    """Return the text after the name of its question or decision, if that has one."""
+    return f"{name}: {text}" if name else text
 
 
 def _format(value: float | None, spec: str) -> str:
@@ -132,6 +144,28 @@ class Table:
         records = list(records)
         header = list({name: None for record in records for name in record})
         return cls(title, header, [[*map(record.get, header)] for record in records], note)
+
+    @classmethod
+    def formatted(
+        cls,
+        title: str,
+        rows: Iterable[Mapping[str, object]],
+        columns: Mapping[str, str | Cell],
+        note: str = "",
+    ) -> Self:
+        """Return a table whose `columns` map each name to a format, which each row fills in.
+
+        A format is a string such as `{n_right:,} of {n:,}`, or a `Cell` whose text and interval
+        are such strings. A cell is a dash if its row lacks a value or has None for it, and a
+        column of nothing but dashes is left out.
+        """
+        forms = [*map(_cell, columns.values())]
+        cells = [[_filled(form, row) for form in forms] for row in rows]
+        return cls(title, list(columns), cells, note).without_empty()
+
+    def about(self, name: str) -> Self:
+        """Return the table with the name of its question or decision, if any, before its title."""
+        return replace(self, title=titled(name, self.title))
 
     @property
     def names(self) -> list[str]:
@@ -212,6 +246,15 @@ def _cell(value: object) -> Cell:
     return Cell(integer(value) if type(value) is int else str(value))
 
 
+def _filled(form: Cell, row: Mapping[str, object]) -> Cell:
+    """Return a cell of formats filled in, as far as the row has the values."""
+    known, cell = {key: value for key, value in row.items() if value is not None}, Cell(DASH)
+    with suppress(KeyError):
+        cell = form._replace(text=form.text.format_map(known), interval="")
+        cell = cell._replace(interval=form.interval.format_map(known))
+    return cell
+
+
 def markdown_text(value: object) -> str:
     """Return the value on one line, escaped so that Markdown shows it as it is."""
     return _MARKDOWN.sub(r"\\\g<0>", _one_line(value))
@@ -228,6 +271,20 @@ def _one_line(value: object) -> str:
 def print_text(text: str = "", style: str = "") -> None:
     """Print one line on standard output, in a rich style such as `bold`."""
     _console().print(_inert(text, style), soft_wrap=True)
+
+
+def print_parts(*parts: Table | Finding | str) -> None:
+    """Print tables, findings and lines. A finding is a bold headline above its detail."""
+    for part in parts:
+        if isinstance(part, Table):
+            part.show()
+        elif isinstance(part, Finding):
+            print_text(part.headline, style="bold")
+            if part.detail:
+                print_text(part.detail)
+            print_text()
+        else:
+            print_text(part)
 
 
 def print_findings(findings: Iterable[Finding]) -> None:

@@ -21,6 +21,7 @@ from marginal_abuse.files import write_text
 from marginal_abuse.reports.elements import DASH, integer, number, percent, signed
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _P = ParamSpec("_P")
@@ -43,6 +44,7 @@ _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "grid.color": "#e8ebef",
     "legend.frameon": False,
+    "legend.handletextpad": 0.3,
     "text.color": _INK,
     "text.parse_math": False,  # users' labels may hold dollar signs
     "xtick.color": _INK,
@@ -55,8 +57,8 @@ def render_page(template_name: str, out: Path, **context: Any) -> None:
     write_text(out, _environment().get_template(template_name).render(**context))
 
 
-def plot(draw: Callable[_P, "Figure"]) -> Callable[_P, str]:
-    """Decorate a function that draws a `new_figure`, so that it returns a data URI for an <img>.
+def plot(draw: Callable[_P, "Axes | Figure"]) -> Callable[_P, str]:
+    """Decorate a function that returns `new_axes` or a `new_figure`, to return a data URI instead.
 
     The shared style holds only while it runs, and the caller's own style has no effect on it.
     Mathtext is off, so a logarithmic axis needs a plain formatter such as `"{x:,g}"`.
@@ -70,7 +72,8 @@ def plot(draw: Callable[_P, "Figure"]) -> Callable[_P, str]:
         with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
             # A label in a script that the font lacks is drawn as boxes; the tables spell it out.
             warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
-            draw(*args, **kwargs).savefig(png, format="png", dpi=150, metadata={"Software": None})
+            figure: Any = draw(*args, **kwargs).figure
+            figure.savefig(png, format="png", dpi=150, metadata={"Software": None})
         return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
     return embedded
@@ -81,6 +84,17 @@ def new_figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure
 
     return Figure(figsize=(width, height), layout="constrained")
+
+
+def new_axes(width: float, height: float, **settings: Any) -> "Axes":
+    """Return the only axes of a `new_figure`, with settings such as `title` and `xlabel`."""
+    return new_figure(width, height).add_subplot(**settings)
+
+
+def legend_below(axes: "Axes") -> "Axes":
+    """Return the axes with their legend in a row below them."""
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=6, columnspacing=0.8)
+    return axes
 
 
 @cache

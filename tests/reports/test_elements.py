@@ -4,7 +4,7 @@ import sys
 
 from markdown_it import MarkdownIt
 
-from marginal_abuse.reports import Cell, Finding, Table, print_findings, print_text
+from marginal_abuse.reports import Cell, Finding, Table, print_findings, print_parts, print_text
 
 ROWS = [["multi_label", "0.812 (0.004)*"], ["![a](b)|<b>_x_ a__b__ 5% & \\input{f}\nmore", "–"]]
 TABLE = Table("a_b", ["Method", "#PR AUC"], ROWS, "p < 0.05")
@@ -24,6 +24,20 @@ def test_columns_are_chosen_by_name_and_a_terminal_may_leave_out_intervals(capsy
     assert table.only(["Gap"]).rows == [[rate], [None]]
     table.without(["None"]).show(intervals=["Gap"])
     assert capsys.readouterr().out.count("9% (7 to 11)") == 1
+
+
+def test_formats_are_filled_as_far_as_each_row_has_the_values():
+    rows = [{"name": "{a}", "gap": 0.5, "low": 0.4}, {"name": "b", "gap": 0.1}, {"name": None}]
+    columns = {"Name": "{name}", "#Gap": Cell("{gap:.0%}", "from {low}"), "#Absent": "{absent}"}
+    table = Table.formatted("Title", rows, columns).about("hate")
+    assert (table.title, table.names) == ("hate: Title", ["Name", "Gap"])
+    shown = [[*map(str, row)] for row in table.rows]
+    assert shown == [["{a}", "50% (from 0.4)"], ["b", "10%"], ["–", "–"]]
+
+
+def test_parts_are_printed_in_order(capsys):
+    print_parts(Finding("note", "Headline", "Detail."), "Line", Table("Title", ["a"], [["b"]]))
+    assert capsys.readouterr().out.startswith("Headline\nDetail.\n\nLine\nTitle\n")
 
 
 def test_markup_and_control_characters_are_shown_not_obeyed(capsys):
