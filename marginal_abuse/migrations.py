@@ -42,16 +42,27 @@ def _predictions_1_to_2(metadata: Stored) -> Stored:
 
 def _evaluation_1_to_2(content: Stored) -> Stored:
     n_items, n_positive = content["test"]["n_items"], content["test"]["n_positive"]
+    return {"task": _YES_NO, "judged": min(n_positive, n_items - n_positive) >= 5} | content
+
+
+def with_later_keys(evaluation: Stored) -> Stored:
+    """Return an evaluation with the keys that its format gained without a new version.
+
+    Every level gets all of them, and its reader takes those that it knows.
+    """
+    inner = {
+        level: {name: with_later_keys(part) for name, part in evaluation[level].items()}
+        for level in evaluation.keys() & {"questions", "views"}
+    }
     return {
-        "task": _YES_NO,
-        "judged": min(n_positive, n_items - n_positive) >= 5,
         "frozen": False,
         "as_shipped": False,
         "private_groups": [],
         "rater_groups": {},
         "rater_group_findings": [],
         **dict.fromkeys(("gold", "against", "mistakes", "survey_equivalence")),
-        **content,
+        **evaluation,
+        **inner,
     }
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import read_json
-from marginal_abuse.migrations import upgraded, version_of
+from marginal_abuse.migrations import upgraded, version_of, with_later_keys
 from marginal_abuse.reports import Finding
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.stats.thresholds import Target
@@ -191,7 +191,7 @@ class EvaluationResult(Level):
     def from_json(cls, content: Any, name: str = "The evaluation") -> "EvaluationResult":
         """Return the result in an evaluation.json of any version. An error calls it `name`."""
         try:
-            content = upgraded("evaluation", content, name)
+            content = with_later_keys(upgraded("evaluation", content, name))
             questions = [_read_question(*named) for named in _questions(content).items()]
             return _read(cls, content, questions=questions, target=Target(**content["target"]))
         except (AttributeError, KeyError, TypeError, ValueError) as error:

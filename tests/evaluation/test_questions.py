@@ -85,9 +85,16 @@ def test_a_released_evaluation_gains_the_keys_that_it_lacks():
     assert set(found) == {*evaluate(predictions(50), predictions(50)), "predictions_sha256"}
 
 
-@pytest.mark.parametrize("content", [[], {"format_version": 2}, {"format_version": 1, "test": 3}])
-def test_a_damaged_evaluation_is_refused(content):
-    with pytest.raises(UserError, match="damaged"):
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ([], "has no format version"),
+        ({"format_version": 2}, "damaged"),
+        ({"format_version": 1, "test": 3}, "damaged"),
+    ],
+)
+def test_a_damaged_evaluation_is_refused(content, words):
+    with pytest.raises(UserError, match=words):
         EvaluationResult.from_json(content)
 
 
