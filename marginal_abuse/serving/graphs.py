@@ -1,12 +1,11 @@
 """Convert an encoder to ONNX, in float32 and in int8. Only `export` imports this."""
 
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import onnx
 import torch
-from numpy.typing import NDArray
-from onnx import helper, numpy_helper
 from onnxscript import ir, optimizer
 
 from marginal_abuse.encoding.encoder import Encoder
@@ -16,14 +15,7 @@ from marginal_abuse.serving.backends import INPUTS
 _OPSET = 20
 _TOKEN_AXIS = 1  # of [texts, tokens, width]
 _CONTRIB = "com.microsoft"
-_LARGEST_FILE = 2**31 - 2**20  # protobuf's limit, with a margin
 _WEIGHT_STEPS = 63  # with 8-bit weights, processors that lack VNNI overflow
-_CONSTANTS: dict[str, NDArray[np.generic]] = {
-    "int8.last_axis": np.array([-1], dtype=np.int64),
-    "int8.tiny": np.array(1e-12, dtype=np.float32),
-    "int8.step": np.array(1 / 127, dtype=np.float32),
-    "int8.zero": np.array(128, dtype=np.uint8),
-}
 
 
 def write_graph(encoder: Encoder, path: Path, max_length: int, paired: bool = False) -> None:
@@ -60,9 +52,7 @@ def write_graph(encoder: Encoder, path: Path, max_length: int, paired: bool = Fa
             f"torch cannot convert this encoder to ONNX. Export with --no_onnx. ({reason})"
         ) from error
     _drop_unread_tokens(program.model.graph)
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
-    program.save(path)
+    _save(program.model, path)
 
 
 def write_int8_graph(source: Path, path: Path) -> None:
@@ -71,50 +61,40 @@ def write_int8_graph(source: Path, path: Path) -> None:
     Each token gets its own scale. ONNX Runtime's `quantize_dynamic` takes one for the whole
     batch, which makes a text's score depend on the texts beside it.
     """
-    model = onnx.load(source)
-    graph = model.graph
-    matrices = {
-        tensor.name: tensor
-        for tensor in graph.initializer
-        if len(tensor.dims) == 2 and tensor.data_type == onnx.TensorProto.FLOAT
-    }
-    nodes, constants = [], dict(_CONSTANTS)
-    for node in graph.node:
-        if node.op_type != "MatMul" or node.input[1] not in matrices:
-            nodes.append(node)
-            continue
-        name = node.input[1]
-        weight = numpy_helper.to_array(matrices[name])
-        scales = np.maximum(np.abs(weight).max(0), 1e-12) / _WEIGHT_STEPS
-        constants[f"{name}.int8"] = np.round(weight / scales).astype(np.int8)
-        constants[f"{name}.scales"] = scales.astype(np.float32)
-        nodes += _integer_product(node.input[0], name, node.output[0])
-    del graph.node[:]
-    graph.node.extend(nodes)
-    used = {name for node in nodes for name in node.input}
-    for position in reversed(range(len(graph.initializer))):
-        name = graph.initializer[position].name
-        if f"{name}.int8" in constants and name not in used:
-            del graph.initializer[position]
-    graph.initializer.extend(numpy_helper.from_array(v, name) for name, v in constants.items())
-    model.opset_import.append(helper.make_opsetid(_CONTRIB, 1))
-    large = sum(len(tensor.raw_data) for tensor in graph.initializer) > _LARGEST_FILE
-    onnx.save(model, path, save_as_external_data=large, location=f"{path.name}.data")
+    model = ir.load(source)
+    for node in list(model.graph):
+        weight = node.inputs[1] if node.op_type == "MatMul" else None
+        if (
+            weight
+            and weight.const_value
+            and _rank(weight) == 2
+            and weight.dtype == ir.DataType.FLOAT
+        ):
+            _multiply_in_integers(model.graph, node, f"{weight.name}", weight.const_value.numpy())
+    model.opset_imports[_CONTRIB] = 1
+    _save(model, path)
 
 
-def _integer_product(inputs: str, weight: str, output: str) -> list[onnx.NodeProto]:
-    """Return the nodes that scale each token to 8 bits, multiply, and scale the product back."""
-    sizes, peaks, ranges, scaled, integers, product = (f"{output}.int8.{n}" for n in range(6))
-    operands = [integers, f"{weight}.int8", "int8.step", f"{weight}.scales", "int8.zero"]
-    return [
-        helper.make_node("Abs", [inputs], [sizes]),
-        helper.make_node("ReduceMax", [sizes, "int8.last_axis"], [peaks]),
-        helper.make_node("Max", [peaks, "int8.tiny"], [ranges]),
-        helper.make_node("Div", [inputs, ranges], [scaled]),
-        helper.make_node("QuantizeLinear", [scaled, "int8.step", "int8.zero"], [integers]),
-        helper.make_node("MatMulIntegerToFloat", operands, [product], domain=_CONTRIB),
-        helper.make_node("Mul", [product, ranges], [output]),
-    ]
+def _multiply_in_integers(graph: ir.Graph, node: ir.Node, name: str, weight: Any) -> None:
+    """Replace a product: scale each token to 8 bits, multiply, and scale the product back."""
+    constant, insert = partial(_constant, graph), partial(_insert, graph, node)
+    step, zero = constant("int8.step", np.float32(1 / 127)), constant("int8.zero", np.uint8(128))
+    tokens, last_axis = node.inputs[0], constant("int8.last_axis", [-1])
+    peaks = insert("ReduceMax", insert("Abs", tokens), last_axis)
+    ranges = insert("Max", peaks, constant("int8.tiny", np.float32(1e-12)))
+    scales = np.maximum(np.abs(weight).max(0), 1e-12) / _WEIGHT_STEPS
+    product = insert(
+        "MatMulIntegerToFloat",
+        insert("QuantizeLinear", insert("Div", tokens, ranges), step, zero),
+        constant(f"{name}.int8", np.round(weight / scales).astype(np.int8)),
+        step,
+        constant(f"{name}.scales", scales),
+        zero,
+        domain=_CONTRIB,
+    )
+    node.op_type = "Mul"
+    node.replace_input_with(0, product)
+    node.replace_input_with(1, ranges)
 
 
 def _drop_unread_tokens(graph: ir.Graph) -> None:
@@ -135,7 +115,11 @@ def _drop_unread_tokens(graph: ir.Graph) -> None:
     for node in narrowed:
         for position, value in enumerate(node.inputs):
             if value and _rank(value) == 3 and value.producer() not in narrowed:
-                node.replace_input_with(position, _first_token(value, node, position, graph))
+                index = _constant(graph, "first_token", [0])
+                first = _insert(
+                    graph, node, "Gather", value, index, attributes={"axis": _TOKEN_AXIS}
+                )
+                node.replace_input_with(position, first)
     for node in narrowed:
         node.outputs[0].shape = None  # the runtime works the new one out
 
@@ -158,15 +142,28 @@ def _reads_first_token(node: ir.Node) -> bool:
     return index is not None and not index.numpy().any()
 
 
-def _first_token(value: ir.Value, user: ir.Node, position: int, graph: ir.Graph) -> ir.Value:
-    """Return the first token of a value, from a new node that goes before its `user`."""
-    name = f"{user.outputs[0].name}.first_token.{position}"
-    index = ir.Value(name=f"{name}.index", const_value=ir.tensor(np.zeros(1, dtype=np.int64)))
-    graph.register_initializer(index)
-    output = ir.Value(name=name)
-    gather = ir.node("Gather", [value, index], {"axis": _TOKEN_AXIS}, outputs=[output])
-    graph.insert_before(user, gather)
-    return output
+def _insert(
+    graph: ir.Graph, user: ir.Node, op_type: str, *inputs: ir.Value | None, **options: Any
+) -> ir.Value:
+    """Return the output of a new node, which goes before its `user`."""
+    node = ir.node(op_type, inputs, **options)
+    graph.insert_before(user, node)
+    return node.outputs[0]
+
+
+def _constant(graph: ir.Graph, name: str, value: Any) -> ir.Value:
+    """Return a named constant. Nodes share it, so that the runtime merges their equal steps."""
+    if name not in graph.initializers:
+        graph.register_initializer(ir.Value(name=name, const_value=ir.tensor(np.asarray(value))))
+    return graph.initializers[name]
+
+
+def _save(model: ir.Model, path: Path) -> None:
+    """Write a graph without unused weights. Those of a very large one go to a second file."""
+    optimizer.remove_unused_nodes(model)
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    torch.onnx.ONNXProgram(model, None).save(path)
 
 
 def _rank(value: ir.Value) -> int | None:
