@@ -97,8 +97,8 @@ class Encoder(nn.Module):
         if two_layers:
             states = output.hidden_states
             hidden = torch.cat([states[(len(states) - 1) // 2], hidden], dim=-1)
-        own = attention_mask if token_type_ids is None else attention_mask * token_type_ids
-        weights = own.unsqueeze(-1).float()
+        counted = attention_mask if token_type_ids is None else attention_mask * token_type_ids
+        weights = counted.unsqueeze(-1).float()
         return (hidden.float() * weights).sum(1) / weights.sum(1)
 
     @torch.inference_mode()
@@ -109,13 +109,12 @@ class Encoder(nn.Module):
 
     def freeze_unused(self) -> None:
         """Freeze the weights that no output depends on, such as a pooler's. DDP refuses them."""
-        with self._probing() as ids:
-            self._freeze(self(ids, torch.ones_like(ids)), used=False)
+        with self._probing() as inputs:
+            self._freeze(self(**inputs), used=False)
 
     def freeze_lower(self, n_layers: int) -> None:
         """Freeze the embeddings, the lowest layers, and any weights that they share with others."""
-        with self._probing() as ids:
-            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        with self._probing() as inputs:
             states = self.model(**inputs, output_hidden_states=True).hidden_states
             if not 0 <= n_layers < len(states):
                 raise UserError(
@@ -125,18 +124,19 @@ class Encoder(nn.Module):
 
     def reads_whole_text(self) -> bool:
         """Return whether the features depend on more than the first token."""
-        with self._probing() as ids, torch.no_grad():
-            other = ids + (torch.arange(ids.shape[1], device=ids.device) > 0)
-            mask = torch.ones_like(ids)
-            return not torch.allclose(self(ids, mask), self(other, mask), atol=1e-7)
+        with self._probing() as inputs, torch.no_grad():
+            before = self(**inputs)
+            inputs["input_ids"][:, 1:] += 1
+            return not torch.allclose(before, self(**inputs), atol=1e-7)
 
     @contextmanager
-    def _probing(self) -> Iterator[Tensor]:
-        """Yield a made-up text, with gradients on and dropout off."""
+    def _probing(self) -> Iterator[dict[str, Tensor]]:
+        """Yield the inputs for a made-up text, with gradients on and dropout off."""
         training = self.training
         try:
             with torch.inference_mode(False), torch.enable_grad():
-                yield torch.full((1, 8), 2, device=next(self.eval().parameters()).device)
+                ids = torch.full((1, 8), 2, device=self.eval().model.device)
+                yield {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         finally:
             self.train(training)
 

@@ -90,10 +90,10 @@ class Batching:
         """Return the features of one row of tokens or more, in their order, as [rows, width]."""
         features = None
         for rows in self.split(tokens.lengths):
-            found = backend(tokens.inputs(rows, pad_id, self.multiple, max_length))
+            output = backend(tokens.inputs(rows, pad_id, self.multiple, max_length))
             if features is None:
-                features = np.empty((len(tokens.lengths), found.shape[1]), found.dtype)
-            features[rows] = found
+                features = np.empty((len(tokens.lengths), output.shape[1]), output.dtype)
+            features[rows] = output
         assert features is not None
         return features
 

@@ -6,9 +6,9 @@ import os
 import signal
 import socket
 import threading
-from contextlib import closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from importlib.util import find_spec
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.serving.scorer import Scorer
@@ -22,7 +22,7 @@ _PACKAGES = ("fastapi", "fastapi_offline", "prometheus_client", "uvicorn")
 _WRITING_SECONDS = 5  # for clients that do not read their last reply
 
 
-class Server:
+class Server(AbstractContextManager["Server"]):
     """A server that runs on a thread of this process. Use `serve`.
 
     Attributes:
@@ -57,12 +57,6 @@ class Server:
         self._thread = threading.Thread(target=run, daemon=True)
         self._thread.start()
 
-    def __repr__(self) -> str:
-        return f"<Server at {self.url}{'' if self._thread.is_alive() else ', stopped'}>"
-
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.stop()
 
@@ -73,29 +67,19 @@ class Server:
 
     def wait(self) -> None:
         """Serve until SIGTERM or Ctrl-C, and then `stop`. A second signal has its usual effect."""
-
-        def begin_to_stop(*_: object) -> None:
-            self._server.should_exit = True
-            restore()
-
-        def restore() -> None:
-            for number, handler in usual.items():
-                signal.signal(number, handler)
-
-        usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            for number in usual:
-                signal.signal(number, begin_to_stop)
+        server = self._server
+        with ExitStack() as handlers:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                usual = signal.signal(number, server.handle_exit)
+                handlers.callback(signal.signal, number, usual)
             # Only now, since a supervisor may send its signal as soon as it reads this.
             logger.info(f"Listening at {self.url}. See /docs there.")
-            while self._thread.is_alive() and not self._server.should_exit:
-                self._thread.join(0.1)
-            if not self._server.should_exit:
-                raise RuntimeError("The server stopped by itself.")
-            logger.info("Stopping, once the requests in flight are answered.")
-            self.stop()
-        finally:
-            restore()
+            while self._thread.is_alive() and not server.should_exit:
+                self._thread.join(0.05)
+        if not server.should_exit:
+            raise RuntimeError("The server stopped by itself.")
+        logger.info("Stopping, once the requests in flight are answered.")
+        self.stop()
 
 
 def serve(

@@ -8,7 +8,6 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-import polars as pl
 from fastapi import APIRouter, Body, Request, Response
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Discriminator, Field, Tag
 from pydantic.alias_generators import to_camel
@@ -28,7 +27,7 @@ _GOOGLE_STATUSES = {
     500: "INTERNAL",
     503: "UNAVAILABLE",
 }
-_JSON_TYPES = {float: "number", int: "integer", bool: "boolean", str: "string"}
+_JSON_TYPES = {float: "number", int: "integer", str: "string"}
 
 Texts = Annotated[list[str], Field(fail_fast=True)]
 _Cells = Annotated[list[str | None], Field(fail_fast=True)]
@@ -88,7 +87,7 @@ def add_score(router: APIRouter, service: Service) -> None:
     example: dict[str, Any] = {"texts": [EXAMPLE]}
     if contexts := service.no_context(1):
         example["contexts"] = contexts
-    results = {"results": service.sample.to_dicts()}
+    results = {"results": [service.sample]}
 
     @_post(router, SCORE, "Score texts", example=results, schema=_schema(service.sample))
     async def score(
@@ -103,13 +102,13 @@ def add_score(router: APIRouter, service: Service) -> None:
         return reply({"results": await service.score(request, body.texts, body.contexts)})
 
 
-def _schema(sample: pl.DataFrame) -> dict[str, Any]:
+def _schema(sample: Result) -> dict[str, Any]:
     """Return the JSON schema of a reply, whose columns depend on the model's questions."""
     columns = {}
-    for name, dtype in sample.schema.items():
-        kind = _JSON_TYPES[dtype.to_python()]
+    for name, value in sample.items():
+        kind = _JSON_TYPES.get(type(value), "boolean")  # a flag is None if it has no threshold
         columns[name] = {"type": [kind, "null"] if name.endswith("flagged") else kind}
-    result = {"type": "object", "properties": columns, "required": sample.columns}
+    result = {"type": "object", "properties": columns, "required": list(sample)}
     return {"type": "object", "properties": {"results": {"type": "array", "items": result}}}
 
 
@@ -180,7 +179,7 @@ def add_moderations(router: APIRouter, service: Service, categories: Mapping[str
         moderated = [_moderation(result, categories) for result in results]
         return {"id": f"modr-{uuid.uuid4().hex}", "model": "marginal-abuse", "results": moderated}
 
-    shown = answer(service.sample.to_dicts())
+    shown = answer([service.sample])
 
     @_post(router, MODERATIONS, "Moderate texts, as OpenAI's API does", example=shown)
     async def moderations(
@@ -256,8 +255,7 @@ class AnalyzeRequest(_Message):
 def add_analyze(router: APIRouter, service: Service, attributes: Mapping[str, str]) -> None:
     """Add Perspective's routes. `attributes` names the decision that answers as each attribute."""
     example = {"comment": {"text": EXAMPLE}, "requestedAttributes": {a: {} for a in attributes}}
-    sample = service.sample.to_dicts()[0]
-    shown = _analysis(AnalyzeRequest.model_validate(example), sample, attributes)
+    shown = _analysis(AnalyzeRequest.model_validate(example), service.sample, attributes)
 
     @_post(router, ANALYZE, "Analyse a comment, as the Perspective API does", example=shown)
     async def analyze(

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -159,7 +160,7 @@ class Guard:
                 headers.get("x-goog-api-key", ""),
                 connection.query_params.get("key", ""),
             ]
-            if not any(hmac.compare_digest(own.encode(), self.key.encode()) for own in offered):
+            if not any(hmac.compare_digest(key.encode(), self.key.encode()) for key in offered):
                 message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
                 raise Refusal(401, message, "invalid_api_key")
         if headers.get("content-encoding", "identity").lower() != "identity":
@@ -238,10 +239,8 @@ class GentleServer(uvicorn.Server):
                 waiting.append(listener.accept()[0])
         for server in self.servers:
             server.close()
+        protocol = partial(H11Protocol, self.config, self.server_state, self.lifespan.state)
         for connection in waiting:
-            await loop.connect_accepted_socket(self._protocol, connection)
+            await loop.connect_accepted_socket(protocol, connection)
         self.config.timeout_lame_duck = _NOTICE_SECONDS if self.server_state.connections else 0
         await super().shutdown(sockets)
-
-    def _protocol(self) -> asyncio.Protocol:
-        return H11Protocol(self.config, self.server_state, self.lifespan.state)

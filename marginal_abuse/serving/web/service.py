@@ -4,9 +4,10 @@ import asyncio
 import logging
 import traceback
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
 
 from fastapi import Request
@@ -33,6 +34,7 @@ Result = dict[str, Any]
 """A row of `Scorer.table`."""
 
 
+@dataclass(eq=False)
 class Refusal(Exception):
     """A request that gets an error. Each API words the reply in its own shape.
 
@@ -42,9 +44,9 @@ class Refusal(Exception):
         code: A name for the cause, for programs.
     """
 
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.message, self.code = status, message, code
+    status: int
+    message: str
+    code: str | None = None
 
 
 def busy() -> Refusal:
@@ -70,7 +72,8 @@ class Service:
 
     def __init__(self, scorer: Scorer, limits: Limits) -> None:
         self.scorer, self.limits, self.metrics = scorer, limits, Metrics(scorer)
-        self.sample = scorer.table([EXAMPLE], self.no_context(1))  # this warms the model up, too
+        # This warms the model up, too.
+        (self.sample,) = scorer.table([EXAMPLE], self.no_context(1)).to_dicts()
         self._batcher = Batcher(self._score_rows, 2 * scorer.batch_size, limits.max_queue)
         self.metrics.queued.set_function(lambda: self._batcher.queued)
 
@@ -208,27 +211,23 @@ class Batcher:
         return batch
 
     async def _answer(self, batch: dict[_Job, list[Row]]) -> None:
-        rows = [row for own in batch.values() for row in own]
-        results = await asyncio.wrap_future(self._thread.submit(self._try, rows))
-        if isinstance(results, Refusal) and len(batch) > 1:  # one request may be to blame
-            for job, own in batch.items():
-                await self._answer({job: own})
-            return
-        start = 0
-        for job, own in batch.items():
-            start += len(own)
-            if job.answer.done():  # it has run out of time, or its client has gone
+        rows = list(chain.from_iterable(batch.values()))
+        outcome = await asyncio.wrap_future(self._thread.submit(self._try, rows))
+        for job, part in batch.items():
+            if isinstance(outcome, Refusal):
+                if len(batch) > 1:  # one request may be to blame
+                    await self._answer({job: part})
+                elif not job.answer.done():
+                    job.answer.set_exception(outcome)
                 continue
-            if isinstance(results, Refusal):
-                job.answer.set_exception(results)
-                continue
-            job.results += results[start - len(own) : start]
-            if len(job.results) == job.size:
+            job.results += islice(outcome, len(part))
+            # A job is done already if it has run out of time, or its client has gone.
+            if len(job.results) == job.size and not job.answer.done():
                 job.answer.set_result(job.results)
 
-    def _try(self, rows: Sequence[Row]) -> list[Result] | Refusal:
+    def _try(self, rows: Sequence[Row]) -> Iterator[Result] | Refusal:
         try:
-            return self._score(rows)
+            return iter(self._score(rows))
         except BaseException as error:  # a panic in polars or tokenizers is not an Exception
             return failure(error)
 
@@ -242,16 +241,16 @@ class Metrics:
         Info("marginal_abuse", "The release and the backend.", registry=self.registry).info(
             {"version": __version__, "backend": scorer.backend}
         )
-        own: dict[str, Any] = {"namespace": "marginal_abuse", "registry": self.registry}
-        each = {**own, "labelnames": ["decision"]}
-        self.requests = Counter("requests", "Requests answered.", ["route", "status"], **own)
+        shared: dict[str, Any] = {"namespace": "marginal_abuse", "registry": self.registry}
+        each = {**shared, "labelnames": ["decision"]}
+        self.requests = Counter("requests", "Requests answered.", ["route", "status"], **shared)
         self.seconds = Histogram(
-            "request_seconds", "The time to answer.", ["route"], buckets=_SECONDS, **own
+            "request_seconds", "The time to answer.", ["route"], buckets=_SECONDS, **shared
         )
-        self.queued = Gauge("queued_texts", "Texts that wait for the model.", **own)
-        self._texts = Counter("texts", "Texts scored.", **own)
+        self.queued = Gauge("queued_texts", "Texts that wait for the model.", **shared)
+        self._texts = Counter("texts", "Texts scored.", **shared)
         self._batches = Histogram(
-            "batch_texts", "Texts scored together.", buckets=_BATCH_SIZES, **own
+            "batch_texts", "Texts scored together.", buckets=_BATCH_SIZES, **shared
         )
         self._probability = Histogram(
             "probability", "The texts' calibrated scores.", buckets=_PROBABILITIES, **each

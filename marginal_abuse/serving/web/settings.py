@@ -113,7 +113,7 @@ class Naming:
 
     def describe(self, decisions: Mapping[str, str]) -> str:
         """Return the names on offer, for a message."""
-        shown = [f"{name} (from {own})" if own else name for name, own in decisions.items()]
+        shown = [f"{name} (from {by})" if by else name for name, by in decisions.items()]
         return ", ".join(shown) or f"nothing, until --{self.setting} names a decision"
 
 
