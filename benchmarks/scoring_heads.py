@@ -30,7 +30,7 @@ def with_heads(bundle, n_heads, backend):
     weight = random.normal(scale=0.1, size=(n_heads, head.weight.shape[1]))
     pooling = Pooling("mean", random.random(n_heads))
     head = replace(head, weight=weight, bias=random.normal(size=n_heads), pooling=pooling)
-    bundle = replace(bundle, heads={"": head}, int8_heads={})
+    bundle = replace(bundle, heads={"": head}, int8=None)
     return Scorer(bundle, backend)
 
 

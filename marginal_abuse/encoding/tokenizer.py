@@ -1,7 +1,7 @@
 """From texts to rows of token ids, with no torch and no network.
 
-`Tokenizer` can be stored as text. It gives a row for each text, as training reads them, and
-`read_windows` gives overlapping rows that cover a text of any length.
+`Tokenizer` can be stored as text. `read_windows` gives overlapping rows that cover a text of any
+length, and training reads the first of them.
 """
 
 import hashlib
@@ -9,8 +9,9 @@ import json
 import logging
 import re
 import tempfile
+from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice, repeat
@@ -27,7 +28,6 @@ from marginal_abuse.text import mend_surrogates
 logger = logging.getLogger(__name__)
 
 CUDA_MULTIPLE = 16  # CUDA plans its attention once for each length, so batches get few lengths
-_CHUNK = 4096  # texts at a time: the library's result objects are large
 _NOTABLE_SHARE = 0.05
 _PIECE = 2**15  # characters: a tokenizer takes about a hundred times its input's size in memory
 _TEXTS_AT_ONCE = 64
@@ -39,6 +39,24 @@ _SENTENCES = (
 )
 
 
+class Window(NamedTuple):
+    """One row for the encoder.
+
+    Attributes:
+        owner: The position of its text.
+        ids: The row's tokens.
+        start: Where the text begins in the row.
+        truncated: Whether part of the text goes unread.
+        context_truncated: Whether the row lacks part of the context.
+    """
+
+    owner: int
+    ids: list[int]
+    start: int
+    truncated: bool
+    context_truncated: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Tokens:
     """Rows of token ids, end to end. Row i is `ids[offsets[i]:offsets[i + 1]]`.
@@ -46,7 +64,7 @@ class Tokens:
     Attributes:
         truncated: Which texts were cut.
         starts: Where each row's text begins, after its context. Empty if there is no context.
-        context_cut: Which contexts were cut. Empty if there is no context.
+        context_cut: Which contexts were cut.
     """
 
     ids: NDArray[np.int32]
@@ -56,47 +74,35 @@ class Tokens:
     context_cut: NDArray[np.bool_]
 
     @classmethod
-    def from_rows(
-        cls,
-        rows: Sequence[Sequence[int] | NDArray[np.int32]],
-        truncated: Sequence[bool],
-        starts: Sequence[int] = (),
-        context_cut: Sequence[bool] = (),
-    ) -> "Tokens":
-        offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
-        ids = np.concatenate([[], *rows], dtype=np.int32, casting="unsafe")
-        cut, shortened = np.array(truncated, dtype=bool), np.array(context_cut, dtype=bool)
-        return cls(ids, offsets, cut, np.array(starts, dtype=np.int64), shortened)
-
-    def segments(self, rows: NDArray[np.integer], length: int) -> NDArray[np.int64] | None:
-        """Return padded rows' token types, if there is context: 0 on it, 1 from the text on."""
-        if not len(self.starts):
-            return None
-        return (np.arange(length) >= self.starts[rows, None]).astype(np.int64)
+    def of(cls, windows: Iterable[Window], paired: bool = False) -> "Tokens":
+        """Return the rows of some windows, whose texts follow a context if they are `paired`."""
+        ids, marks = array("i"), []  # a list of ids takes ten times the memory
+        for window in windows:
+            ids.extend(window.ids)
+            marks.append((len(ids), window.start, window.truncated, window.context_truncated))
+        ends, starts, cut, context_cut = np.array(marks, np.int64).reshape(-1, 4).T
+        starts = starts if paired else starts[:0]
+        return cls(np.asarray(ids), np.append(0, ends), cut > 0, starts, context_cut > 0)
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
 
-    def pad(
+    def inputs(
         self, rows: NDArray[np.integer], pad_id: int, multiple: int = 1, max_length: int = 2**62
-    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Return some rows' ids and their attention mask, padded to the longest row.
+    ) -> list[NDArray[np.int64]]:
+        """Return what an encoder takes: some rows' ids and attention mask, padded to the longest.
 
-        That length is rounded up to a `multiple`, but not past `max_length`.
+        That length is rounded up to a `multiple`, but not past `max_length`. If there is context,
+        a third array has the token types: 0 on the context, and 1 from the text on.
         """
         longest = self.lengths[rows].max()
         columns = np.arange(max(longest, min(longest + -longest % multiple, max_length)))
         mask = columns < self.lengths[rows, None]
         ids = np.full(mask.shape, pad_id, dtype=np.int64)
         ids[mask] = self.ids[(self.offsets[rows, None] + columns)[mask]]
-        return ids, mask.astype(np.int64)
-
-    def inputs(self, rows: NDArray[np.integer], *padding: int) -> list[NDArray[np.int64]]:
-        """Return what an encoder takes: the arrays of `pad`, and any `segments`."""
-        ids, mask = self.pad(rows, *padding)
-        segments = self.segments(rows, ids.shape[1])
-        return [ids, mask] if segments is None else [ids, mask, segments]
+        types = [columns >= self.starts[rows, None]] if len(self.starts) else []
+        return [part.astype(np.int64) for part in (ids, mask, *types)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,29 +155,19 @@ class Tokenizer:
     def unknown_id(self) -> int | None:
         """The token that stands for any word outside the vocabulary, if there is one."""
         if "tokenizer.json" not in self.files:
-            return self._python_tokenizer().unk_token_id
+            return self._backend.unk_token_id
         model = json.loads(self.files["tokenizer.json"].encode("latin-1"))["model"]
         return model["unk_id"] if "unk_id" in model else model["vocab"].get(model.get("unk_token"))
 
     def split(self, texts: Sequence[str]) -> list[list[int]]:
         """Return each text's ids in full, with no special tokens. A `[SEP]` in it stays text."""
-        return self._split(list(texts))
+        if "tokenizer.json" not in self.files:
+            return [self._backend.encode(text, add_special_tokens=False) for text in texts]
+        return [row.ids for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def wrap(self, ids: Sequence[int]) -> list[int]:
         """Return the ids between the special tokens. The result is never empty."""
         return [*self.prefix, *ids, *self.suffix] or [self.pad_id]
-
-    def pair(
-        self, context: Sequence[int], ids: Sequence[int], max_length: int
-    ) -> tuple[list[int], int]:
-        """Return a row of a context and a text that fits the `room`, and where the text starts.
-
-        The context gives way, and loses its beginning: what came last is nearest to the text.
-        """
-        excess = len(context) + len(ids) - self.room(max_length, paired=True)
-        before = [*context[max(excess, 0) :], *self.separator]
-        row = self.wrap([*before, *ids])
-        return row, min(len(self.prefix) + len(before), len(row) - 1)
 
     def room(self, max_length: int, paired: bool = False) -> int:
         """Return how many of a text's own tokens fit in a row."""
@@ -182,22 +178,10 @@ class Tokenizer:
         self, texts: Sequence[str], max_length: int, contexts: Sequence[str] | None = None
     ) -> Tokens:
         """Return one row a text, after any context. Longer texts lose their end."""
-        if (room := self.room(max_length, contexts is not None)) < 1:
+        paired = contexts is not None
+        if self.room(max_length, paired) < 1:
             raise UserError(f"A max_length of {max_length} tokens leaves no room for the text.")
-        rows, cut, starts, context_cut = [], [], [], []
-        for at in range(0, len(texts), _CHUNK):
-            befores = [] if contexts is None else self.split(contexts[at : at + _CHUNK])
-            for position, ids in enumerate(self.split(texts[at : at + _CHUNK])):
-                cut.append(len(ids) > room)
-                kept = ids[:room]
-                if contexts is not None:
-                    row, start = self.pair(befores[position], kept, max_length)
-                    starts.append(start)
-                    context_cut.append(len(befores[position]) + len(kept) > room)
-                else:
-                    row = self.wrap(kept)
-                rows.append(np.array(row, dtype=np.int32))  # a list takes ten times the memory
-        return Tokens.from_rows(rows, cut, starts, context_cut)
+        return Tokens.of(read_windows(self, texts, contexts, max_length, truncate=True), paired)
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer's files into a folder."""
@@ -207,23 +191,17 @@ class Tokenizer:
             (folder / name).write_bytes(content.encode("latin-1"))
 
     def __getstate__(self) -> dict[str, Any]:  # worker processes rebuild the backend
-        return {name: value for name, value in vars(self).items() if name != "_split"}
+        return {name: value for name, value in vars(self).items() if name != "_backend"}
 
     @cached_property
-    def _split(self) -> Callable[[list[str]], list[list[int]]]:
-        if "tokenizer.json" not in self.files:
-            slow = self._python_tokenizer()
-            return lambda texts: [slow.encode(text, add_special_tokens=False) for text in texts]
-        backend = tokenizers.Tokenizer.from_buffer(self.files["tokenizer.json"].encode("latin-1"))
-        backend.no_truncation()  # a saved tokenizer keeps the settings of its last call
-        backend.no_padding()
-        backend.encode_special_tokens = True
-        return lambda texts: [
-            row.ids for row in backend.encode_batch_fast(texts, add_special_tokens=False)
-        ]
-
-    def _python_tokenizer(self) -> Any:
-        """Return one of the few tokenizers, such as BERTweet's, that are written in Python."""
+    def _backend(self) -> Any:
+        """The library's tokenizer. Those with no tokenizer.json, as BERTweet's, are in Python."""
+        if stored := self.files.get("tokenizer.json"):
+            backend = tokenizers.Tokenizer.from_buffer(stored.encode("latin-1"))
+            backend.no_truncation()  # a saved tokenizer keeps the settings of its last call
+            backend.no_padding()
+            backend.encode_special_tokens = True
+            return backend
         from transformers import AutoTokenizer
 
         with tempfile.TemporaryDirectory() as folder:
@@ -231,24 +209,6 @@ class Tokenizer:
             return AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, split_special_tokens=True, model_max_length=10**30
             )
-
-
-class Window(NamedTuple):
-    """One row for the encoder.
-
-    Attributes:
-        owner: The position of its text.
-        ids: The row's tokens.
-        start: Where the text begins in the row, if it follows a context.
-        truncated: Whether part of the text goes unread.
-        context_truncated: Whether the row lacks part of the context.
-    """
-
-    owner: int
-    ids: list[int]
-    start: int
-    truncated: bool
-    context_truncated: bool
 
 
 def read_windows(
@@ -261,9 +221,11 @@ def read_windows(
     """Yield every text's windows, made as they are read. The first is the row that training reads.
 
     In that row a long text leaves no room for its context. So the windows that follow go over the
-    whole text again, and give the end of the context up to a quarter of their room.
+    whole text again, and give the end of the context up to a quarter of their room. A context
+    that does not fit loses its beginning: what came last is nearest to the text.
     """
     room = tokenizer.room(max_length, contexts is not None)
+    separator = [] if contexts is None else tokenizer.separator
     befores = repeat(iter(()), len(texts)) if contexts is None else _token_runs(tokenizer, contexts)
     for owner, (runs, before) in enumerate(
         zip(_token_runs(tokenizer, texts), befores, strict=True)
@@ -278,12 +240,11 @@ def read_windows(
             later = slide(chain([opening], runs), room - kept)
             rows = chain(rows, later if kept else islice(later, 1, None))
         for row in rows:
-            ids, start = (
-                (tokenizer.wrap(row), 0)
-                if contexts is None
-                else tokenizer.pair(context, row, max_length)
-            )
-            yield Window(owner, ids, start, long and truncate, len(context) + len(row) > room)
+            excess = max(len(context) + len(row) - room, 0)
+            lead = context[excess:] + separator
+            ids = tokenizer.wrap(lead + row)
+            start = min(len(tokenizer.prefix) + len(lead), len(ids) - 1)
+            yield Window(owner, ids, start, long and truncate, excess > 0)
 
 
 def _token_runs(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[Iterator[list[int]]]:
@@ -328,25 +289,25 @@ def warn_of_unreadable_texts(tokenizer: Tokenizer, tokens: Tokens, split: str) -
     """Warn if many of a split's texts are empty, or lose their meaning to unknown tokens."""
     starts = tokens.starts if len(tokens.starts) else len(tokenizer.prefix)
     firsts, ends = tokens.offsets[:-1] + starts, tokens.offsets[1:] - len(tokenizer.suffix)
-    own = ends - firsts  # the text's tokens, without a context or special tokens
-    filled = (own == 1) & (tokens.ids[ends - 1] == tokenizer.pad_id)
-    empty = own <= 0 if tokenizer.prefix or tokenizer.suffix else filled
-    found = np.flatnonzero(tokens.ids == tokenizer.unknown_id)
-    unknown = np.searchsorted(found, ends) - np.searchsorted(found, firsts)
-    mostly = ~empty & (2 * unknown > own)
+    sizes = ends - firsts  # the text's tokens, without a context or special tokens
+    filled = (sizes == 1) & (tokens.ids[ends - 1] == tokenizer.pad_id)
+    empty = sizes <= 0 if tokenizer.prefix or tokenizer.suffix else filled
+    places = np.flatnonzero(tokens.ids == tokenizer.unknown_id)
+    unknown = np.searchsorted(places, ends) - np.searchsorted(places, firsts)
+    mostly = ~empty & (2 * unknown > sizes)
     partly = np.flatnonzero(~empty & ~mostly & (unknown > 0))
     rows = Counter(tokens.ids[slice(*tokens.offsets[i : i + 2])].tobytes() for i in partly)
     alike = sum(n for n in rows.values() if n > 1)
     counts = {
-        "are empty": int(empty.sum()),
-        "are mostly unknown tokens": int(mostly.sum()),
+        "are empty": empty.sum(),
+        "are mostly unknown tokens": mostly.sum(),
         "hold an unknown token and look the same as another": alike,
     }
-    if sum(counts.values()) > _NOTABLE_SHARE * len(own):
+    if sum(counts.values()) > _NOTABLE_SHARE * len(sizes):
         logger.warning(
             "Of the %s %s texts, %s, so the model cannot tell them apart. Check the text column, "
             "or choose an encoder whose tokenizer knows their language and emoji.",
-            f"{len(own):,}",
+            f"{len(sizes):,}",
             split,
             " and ".join(f"{n:,} {what}" for what, n in counts.items() if n),
         )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from marginal_abuse.encoding.features import Backend, chosen_threads
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.serving.bundle import CONFIG, ENCODER, GRAPHS, Bundle
+from marginal_abuse.serving.bundle import CONFIG, ENCODER, GRAPHS, Bundle, Files
 
 if TYPE_CHECKING:
     from marginal_abuse.encoding.encoder import Encoder
@@ -25,10 +25,10 @@ def choose_backend(bundle: Bundle, name: str, device: str) -> str:
     """Return the backend to use: for `auto`, the fastest at hand. Refuse one that cannot run."""
     if name not in BACKENDS:
         raise UserError(f"There is no backend {name!r}. Choose from {listed(BACKENDS)}.")
-    graphs = [backend for backend in ("int8", "onnx") if GRAPHS[backend] in bundle.files]
+    graphs = [backend for backend in ("int8", "onnx") if GRAPHS[backend] in bundle.files.entries]
     cpu_will_do = device in ("cpu", "auto")
     if name == "auto":
-        if gone := [backend for backend in graphs if not bundle.has(GRAPHS[backend])]:
+        if gone := [backend for backend in graphs if not bundle.files.has(GRAPHS[backend])]:
             logger.warning(f"Not using {listed(gone)}: the files are gone from {bundle.path}.")
             graphs = [backend for backend in graphs if backend not in gone]
         if not graphs or not cpu_will_do:
@@ -61,9 +61,10 @@ def load_backend(bundle: Bundle, name: str, device: str) -> Backend:
 def self_contained(bundle: Bundle, backend: str) -> Bundle:
     """Return a copy for other machines, with the backend's files in memory and no history."""
     names = [CONFIG, ENCODER] if backend == "torch" else [GRAPHS[backend]]
-    if bundle.plugin or f"{names[0]}.data" in bundle.files:  # a graph past 2 GB stays on disk
-        return replace(bundle, read_history=None)
-    return replace(bundle, files={name: bundle.content(name) for name in names}, read_history=None)
+    files = bundle.files
+    if not bundle.plugin and f"{names[0]}.data" not in files.entries:  # past 2 GB, it stays put
+        files = Files(bundle.path, {name: files.content(name) for name in names})
+    return replace(bundle, files=files, int8=None, data_record=None)
 
 
 def import_onnxruntime() -> Any:
@@ -76,9 +77,9 @@ def import_onnxruntime() -> Any:
 
 
 def _load_graph(bundle: Bundle, name: str) -> Backend:
-    if f"{name}.data" in bundle.files:  # the weights of a graph past 2 GB
-        bundle.source(f"{name}.data")
-    graph = bundle.source(name)
+    if f"{name}.data" in bundle.files.entries:  # the weights of a graph past 2 GB
+        bundle.files.source(f"{name}.data")
+    graph = bundle.files.source(name)
     runtime = import_onnxruntime()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = chosen_threads()
@@ -100,7 +101,7 @@ def _load_graph(bundle: Bundle, name: str) -> Backend:
 
 def load_encoder(bundle: Bundle) -> "Encoder":
     """Return the bundle's encoder as a torch module."""
-    config, weights = bundle.content(CONFIG), bundle.source(ENCODER)
+    config, weights = bundle.files.content(CONFIG), bundle.files.source(ENCODER)
     try:
         import torch
         from safetensors.torch import load, load_file

@@ -5,11 +5,10 @@ threshold for each decision. The folder holds no code and no pickle.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import safetensors.numpy
@@ -22,6 +21,7 @@ from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import file_names, read_json, sha256
 from marginal_abuse.migrations import upgraded, version_of
+from marginal_abuse.runs import RunFolder
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.tasks import Task, dotted
 from marginal_abuse.tasks.pooling import Pooling
@@ -34,7 +34,6 @@ STANDARD = "transformers"
 GRAPHS = {"onnx": "model.onnx", "int8": "model.int8.onnx"}
 _TOKENIZER = "tokenizer/"
 _SPECIAL_TOKENS = ("prefix", "suffix", "pad_id", "separator")
-_TENSORS = ("weight", "bias")
 # With thousands of rater heads, most of the time would go on fetching and allocating memory.
 _LOGITS_MULTIPLIED = 2**20  # many at a time, because each product reads all of the weights
 _LOGITS_POOLED = 2**15  # few at a time, so that each step's result stays in the processor's cache
@@ -50,16 +49,11 @@ class Head:
         weight: [logits, width]. Logits are `features @ weight.T + bias`.
         bias: [logits].
         pooling: Logits to probabilities.
-        calibrators: From a score to a probability, for each of the task's decisions, by name.
-            Empty for a model that comes straight from a checkpoint.
-        thresholds: Each decision's least probability to flag, if the validation split supports one.
     """
 
     weight: Floats
     bias: Floats
     pooling: Pooling
-    calibrators: Mapping[str, Calibrator] = field(default_factory=dict)
-    thresholds: Mapping[str, float | None] = field(default_factory=dict)
 
     @property
     def task(self) -> Task:
@@ -86,52 +80,41 @@ class Head:
         step = max(n_logits // len(self.bias), 1)
         return np.split(rows, range(step, len(rows), step))
 
-    def state(self) -> dict[str, Any]:
-        """Return all but the tensors, as plain values."""
-        decisions = {
-            name: {"calibrator": calibrator.state(), "threshold": self.thresholds[name]}
-            for name, calibrator in self.calibrators.items()
-        }
-        return {**_nested("views", decisions), "pooling": self.pooling.state()}
 
-    @classmethod
-    def from_state(
-        cls, question: str, state: dict[str, Any], tensors: Mapping[str, Floats]
-    ) -> Self:
-        """Return the head that `state` describes. A value that is impossible raises ValueError."""
-        weight, bias = (tensors[dotted(question, name)] for name in _TENSORS)
-        pooling = Pooling.from_state(state["pooling"])
-        calibrators, thresholds = {}, {}
-        for decision in pooling.task.decisions:
-            stored = _parts("views", state)[decision.name]
-            calibrators[decision.name] = Calibrator.from_state(stored["calibrator"])
-            thresholds[decision.name] = stored["threshold"]
-        in_range = all(t is None or 0 <= t <= 1 for t in thresholds.values())
-        _require(in_range, dotted(question, "threshold"))
-        kinds = ("label_model",) if pooling.label_model else ("mean", "vote", "dense")
-        sound = pooling.kind in kinds and np.isfinite(pooling(bias[None])).all()
-        _require(sound, dotted(question, "pooling"))
-        return cls(weight, bias, pooling, calibrators, thresholds)
-
-
-@dataclass(frozen=True)
-class StoredFile:
-    """A file of a bundle, and the SHA-256 that the manifest gives it."""
+class StoredFile(NamedTuple):
+    """A file on disk, and the SHA-256 that the manifest gives it."""
 
     path: Path
     checksum: str
 
-    def checked(self) -> Path:
-        """Return the path, once the file is known to be as `export` wrote it."""
+
+class Files(NamedTuple):
+    """A bundle's files by name, each on disk or in memory. Messages name the `folder`."""
+
+    folder: Path
+    entries: Mapping[str, StoredFile | bytes]
+
+    def has(self, name: str) -> bool:
+        """Return whether a file is there. Users may delete those that they do not need."""
+        file = self.entries.get(name)
+        return file.path.is_file() if isinstance(file, StoredFile) else file is not None
+
+    def source(self, name: str) -> Path | bytes:
+        """Return a file's path, once it is known to be as `export` wrote it, or its content."""
+        if not self.has(name):
+            raise UserError(f"The bundle {self.folder} is incomplete: it has no {name}.")
+        if isinstance(file := self.entries[name], bytes):
+            return file
         try:
-            intact = sha256(self.path) == self.checksum
+            if sha256(file.path) == file.checksum:
+                return file.path
         except OSError as error:
-            raise UserError(f"Cannot read {self.path}: {error.strerror}.") from error
-        if not intact:
-            raise UserError(
-                f"{self.path} is damaged: its checksum is wrong. Copy or export it again."
-            )
-        return self.path
+            raise UserError(f"Cannot read {file.path}: {error.strerror}.") from error
+        raise UserError(f"{file.path} is damaged: its checksum is wrong. Copy or export it again.")
+
+    def content(self, name: str) -> bytes:
+        source = self.source(name)
+        return source.read_bytes() if isinstance(source, Path) else source
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,13 +127,16 @@ class Bundle:
         max_length: The most tokens in a window.
         readout: How the encoder makes one vector from a window's tokens.
         context: The columns that the encoder reads before each text.
-        heads: What answers each question, by its name. A lone question has the empty name.
-        files: Each file by its name, on disk or in memory.
+        files: The encoder, in each form that the bundle has.
         record: What the manifest says of the model, such as its `encoder` and its `weights` hash.
-        int8_heads: The same heads, with calibrators and thresholds made for the int8 model.
-        read_history: Returns what the model has seen, if that is known.
-        plugin: A method that is more than an encoder with linear heads, and so runs its own code
-            in place of the encoder. Such a bundle exists only in memory.
+        heads: What answers each question, by its name. A lone question has the empty name.
+        calibrators: From a score to a probability, for each decision, by the name that its
+            columns start with. Empty for a model that comes straight from a checkpoint.
+        thresholds: Each decision's least probability to flag, if the validation split supports one.
+        int8: The same bundle, with the calibrators and thresholds of its 8-bit model.
+        data_record: What a checkpoint says of the data that it was trained on.
+        plugin: A method that is more than an encoder with linear heads. Its own code gives the
+            probabilities, in place of the encoder and `heads`. Such a bundle exists only in memory.
     """
 
     path: Path
@@ -158,66 +144,22 @@ class Bundle:
     max_length: int
     readout: Readout
     context: tuple[str, ...]
+    files: Files
+    record: Mapping[str, Any]
     heads: Mapping[str, Head]
-    files: Mapping[str, StoredFile | bytes]
-    record: Mapping[str, Any] = field(default_factory=dict)
-    int8_heads: Mapping[str, Head] = field(default_factory=dict)
-    read_history: Callable[[], History | None] | None = None
+    calibrators: Mapping[str, Calibrator] = field(default_factory=dict)
+    thresholds: Mapping[str, float | None] = field(default_factory=dict)
+    int8: "Bundle | None" = None
+    data_record: Mapping[str, Any] | None = None
     plugin: Any = None
 
-    @property
-    def weights(self) -> str | None:
-        """The `weights_hash` of the checkpoint."""
-        return self.record.get("weights")
-
-    @property
-    def calibrators(self) -> dict[str, Calibrator]:
-        """Every decision's calibrator, by the name that its columns start with."""
-        return {
-            dotted(question, name): calibrator
-            for question, head in self.heads.items()
-            for name, calibrator in head.calibrators.items()
-        }
-
-    @property
-    def thresholds(self) -> dict[str, float | None]:
-        """Every decision's threshold, by the name that its columns start with."""
-        return {
-            dotted(question, name): threshold
-            for question, head in self.heads.items()
-            for name, threshold in head.thresholds.items()
-        }
-
-    def calibrated(
-        self, calibrators: Mapping[str, Calibrator], thresholds: Mapping[str, float | None]
-    ) -> "Bundle":
-        """Return a copy that has these as its `calibrators` and `thresholds`."""
-        heads = {}
-        for question, head in self.heads.items():
-            names = [decision.name for decision in head.task.decisions]
-            heads[question] = replace(
-                head,
-                calibrators={name: calibrators[dotted(question, name)] for name in names},
-                thresholds={name: thresholds[dotted(question, name)] for name in names},
-            )
-        return replace(self, heads=heads)
-
-    def on(self, backend: str) -> "Bundle":
-        """Return the bundle with the calibrators and thresholds that hold on a backend."""
-        if backend == "int8" and self.int8_heads:
-            return replace(self, heads=self.int8_heads)
-        return self
-
-    def has(self, name: str) -> bool:
-        """Return whether a file is there. Users may delete those that they do not need."""
-        return _present(self.files.get(name))
-
-    def source(self, name: str) -> Path | bytes:
-        """Return a file's path, once its checksum is known to be right, or else its content."""
-        return _source(self.path, self.files, name)
-
-    def content(self, name: str) -> bytes:
-        return _content(self.source(name))
+    def history(self) -> History | None:
+        """Return the items that the model has seen. A run knows them, and a new bundle does not."""
+        if self.data_record:
+            return History.of_run(RunFolder(self.path.parent), self.data_record)
+        if self.files.has(HISTORY) and isinstance(path := self.files.source(HISTORY), Path):
+            return History.load(path)
+        return None
 
     def write(self, **record: Any) -> None:
         """Write the rest beside the encoder's files in `path`. `record` joins the manifest."""
@@ -226,7 +168,7 @@ class Bundle:
         tensors = {
             dotted(question, name): np.ascontiguousarray(getattr(head, name))
             for question, head in self.heads.items()
-            for name in _TENSORS
+            for name in ("weight", "bias")
         }
         (self.path / HEAD).write_bytes(safetensors.numpy.save(tensors))
         manifest = {
@@ -236,9 +178,9 @@ class Bundle:
             "max_length": self.max_length,
             "readout": self.readout,
             "tokenizer": {key: getattr(self.tokenizer, key) for key in _SPECIAL_TOKENS},
-            "context": list(self.context),
-            **_state(self.heads),
-            "on_int8": _state(self.int8_heads) if self.int8_heads else None,
+            "context": self.context,
+            **self._questions(),
+            "on_int8": self.int8 and self.int8._questions(),
             "files": {
                 name: sha256(self.path / name)
                 for name in file_names(self.path)
@@ -248,8 +190,8 @@ class Bundle:
         text = json.dumps(manifest, indent=2, allow_nan=False)
         (self.path / MANIFEST).write_text(text + "\n", encoding="utf-8")
 
-    @classmethod
-    def read(cls, folder: Path) -> "Bundle":
+    @staticmethod
+    def read(folder: Path) -> "Bundle":
         """Return the bundle in a folder, or say what is wrong with it."""
         path = folder / MANIFEST
         if not folder.is_dir():
@@ -260,59 +202,42 @@ class Bundle:
             )
         try:
             manifest = upgraded("bundle", read_json(path), f"The bundle {folder}")
-            bundle = cls._from_manifest(folder, manifest)
-            bundle._check()
+            return _from_manifest(folder, manifest)
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} is damaged ({error!r}). Copy or export it again.") from error
-        return bundle
 
-    @classmethod
-    def _from_manifest(cls, folder: Path, manifest: dict[str, Any]) -> "Bundle":
-        renamed = manifest.get("renamed", {})
-        files = {
-            renamed.get(name, name): StoredFile(folder.absolute() / name, checksum)
-            for name, checksum in manifest["files"].items()
-        }
+    def _questions(self) -> dict[str, Any]:
+        """Return each question's pooling, calibrators and thresholds, as the manifest has them."""
+        questions = {}
+        for question, head in self.heads.items():
+            decisions = {}
+            for decision in head.task.decisions:
+                name = dotted(question, decision.name)
+                decisions[decision.name] = {
+                    "calibrator": self.calibrators[name].state(),
+                    "threshold": self.thresholds[name],
+                }
+            questions[question] = _nested("views", decisions) | {"pooling": head.pooling.state()}
+        return _nested("questions", questions)
 
-        def read(name: str) -> bytes:
-            return _content(_source(folder, files, name))
-
-        def heads(stored: dict[str, Any]) -> dict[str, Head]:
-            return {
-                question: Head.from_state(question, state, tensors)
-                for question, state in _parts("questions", stored).items()
-            }
-
-        tensors = safetensors.numpy.load(read(HEAD))
-        tokenizer_files = {
-            name.removeprefix(_TOKENIZER): read(name).decode("latin-1")
-            for name in files
-            if name.startswith(_TOKENIZER)
-        }
-        return cls(
-            folder,
-            Tokenizer(tokenizer_files, **manifest["tokenizer"]),
-            manifest["max_length"],
-            manifest["readout"],
-            tuple(manifest["context"]),
-            heads(manifest),
-            files,
-            manifest,
-            heads(manifest["on_int8"]) if manifest["on_int8"] else {},
-            partial(_stored_history, files.get(HISTORY)),
-        )
-
-    def _check(self) -> None:
-        """Refuse values that `export` cannot have written. The manifest has no checksum."""
-        tokenizer = self.tokenizer
-        counts = [self.max_length, tokenizer.pad_id, *tokenizer.prefix, *tokenizer.suffix]
-        counts += tokenizer.separator
-        _require(tokenizer.files and all(type(n) is int and n >= 0 for n in counts), "tokenizer")
-        _require(tokenizer.room(self.max_length, bool(self.context)) > 0, "max_length")
-        _require(self.readout in get_args(Readout), "readout")
-        _require(all(isinstance(name, str) for name in self.context), "context")
-        _require(self.heads, "questions")
-        _require(self.on("int8").thresholds.keys() == self.thresholds.keys(), "on_int8")
+    def _with_questions(self, stored: dict[str, Any]) -> "Bundle":
+        """Return a copy with the heads, calibrators and thresholds that `_questions` describes."""
+        tensors = safetensors.numpy.load(self.files.content(HEAD))
+        heads, calibrators, thresholds = {}, {}, {}
+        for question, state in _parts("questions", stored).items():
+            pooling, bias = Pooling.from_state(state["pooling"]), tensors[dotted(question, "bias")]
+            kinds = ("label_model",) if pooling.label_model else ("mean", "vote", "dense")
+            sound = pooling.kind in kinds and np.isfinite(pooling(bias[None])).all()
+            _require(sound, dotted(question, "pooling"))
+            heads[question] = Head(tensors[dotted(question, "weight")], bias, pooling)
+            for decision in pooling.task.decisions:
+                name, view = dotted(question, decision.name), _parts("views", state)[decision.name]
+                calibrators[name] = Calibrator.from_state(view["calibrator"])
+                thresholds[name] = view["threshold"]
+                in_range = view["threshold"] is None or 0 <= view["threshold"] <= 1
+                _require(in_range, dotted(question, "threshold"))
+        _require(heads, "questions")
+        return replace(self, heads=heads, calibrators=calibrators, thresholds=thresholds)
 
 
 def check_destination(out: Path, overwrite: bool) -> None:
@@ -330,32 +255,38 @@ def check_destination(out: Path, overwrite: bool) -> None:
         raise UserError(f"{out} also holds {listed(others)}, which --overwrite would delete.")
 
 
-def _present(file: StoredFile | bytes | None) -> bool:
-    return file.path.is_file() if isinstance(file, StoredFile) else file is not None
-
-
-def _source(folder: Path, files: Mapping[str, StoredFile | bytes], name: str) -> Path | bytes:
-    if not _present(files.get(name)):
-        raise UserError(f"The bundle {folder} is incomplete: it has no {name}.")
-    file = files[name]
-    return file.checked() if isinstance(file, StoredFile) else file
-
-
-def _content(source: Path | bytes) -> bytes:
-    return source.read_bytes() if isinstance(source, Path) else source
-
-
-def _stored_history(file: StoredFile | None) -> History | None:
-    return History.load(file.checked()) if file and _present(file) else None
+def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Bundle:
+    """Return a manifest's bundle. The manifest has no checksum, so its values are checked."""
+    renamed = manifest.get("renamed", {})
+    entries = {
+        renamed.get(name, name): StoredFile(folder.absolute() / name, checksum)
+        for name, checksum in manifest["files"].items()
+    }
+    files = Files(folder, entries)
+    tokenizer_files = {
+        name.removeprefix(_TOKENIZER): files.content(name).decode("latin-1")
+        for name in entries
+        if name.startswith(_TOKENIZER)
+    }
+    tokenizer = Tokenizer(tokenizer_files, **manifest["tokenizer"])
+    max_length, readout, context = manifest["max_length"], manifest["readout"], manifest["context"]
+    counts = [max_length, tokenizer.pad_id, *tokenizer.wrap(tokenizer.separator)]
+    _require(tokenizer_files and all(type(n) is int and n >= 0 for n in counts), "tokenizer")
+    _require(tokenizer.room(max_length, bool(context)) > 0, "max_length")
+    _require(readout in get_args(Readout), "readout")
+    _require(all(isinstance(name, str) for name in context), "context")
+    bundle = Bundle(folder, tokenizer, max_length, readout, tuple(context), files, manifest, {})
+    bundle = bundle._with_questions(manifest)
+    if not manifest["on_int8"]:
+        return bundle
+    int8 = bundle._with_questions(manifest["on_int8"])
+    _require(int8.thresholds.keys() == bundle.thresholds.keys(), "on_int8")
+    return replace(bundle, int8=int8)
 
 
 def _require(holds: object, name: str) -> None:
     if not holds:
         raise ValueError(f"bad {name}")
-
-
-def _state(heads: Mapping[str, Head]) -> dict[str, Any]:
-    return _nested("questions", {name: head.state() for name, head in heads.items()})
 
 
 def _nested(key: str, named: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,12 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
-from marginal_abuse.data.history import History
 from marginal_abuse.encoding.encoder import weights_hash
 from marginal_abuse.errors import UserError
 from marginal_abuse.models import Batch, Classifier
 from marginal_abuse.models.checkpoint import read_checkpoint
 from marginal_abuse.runs import RunFolder
-from marginal_abuse.serving.bundle import CONFIG, ENCODER, Bundle, Floats, Head
+from marginal_abuse.serving.bundle import CONFIG, ENCODER, Bundle, Files, Floats, Head
 from marginal_abuse.serving.runs import scored_pooling
 from marginal_abuse.tasks.pooling import Pooling
 
@@ -25,7 +23,7 @@ LOGIT_TOLERANCE = 1e-3  # far above rounding, far below any real difference
 
 
 class MethodRunner(torch.nn.Module):
-    """A checkpoint's model, run by its own code. It stands in for a plug-in's encoder."""
+    """A checkpoint's model, run by its own code. It scores for a plug-in that no bundle holds."""
 
     def __init__(self, path: Path, checkpoint: dict[str, Any], settings: dict[str, Any]) -> None:
         super().__init__()
@@ -43,20 +41,13 @@ class MethodRunner(torch.nn.Module):
         return [part.numpy() for part in self.model.split_logits(logits.float().cpu())]
 
     def features(self, inputs: Sequence[NDArray[np.int64]]) -> Floats:
-        """Return every question's probabilities, side by side."""
+        """Return every question's probabilities, side by side. This is the plug-in's `Backend`."""
         batch = Batch.unlabelled(*map(torch.from_numpy, inputs[:2]))
         probabilities = [
             member.task.expand(member.describe(logits, batch)["score"].astype(np.float64))
             for member, logits in zip(self.model.members, self.logits(inputs), strict=True)
         ]
         return np.hstack(probabilities)
-
-
-class _Columns(Head):
-    """Picks one question's probabilities out of what `MethodRunner.features` gives."""
-
-    def probabilities(self, features: NDArray[np.floating]) -> Floats:
-        return self.logits(features)
 
 
 def load_method(checkpoint: Path, **settings: Any) -> MethodRunner:
@@ -73,24 +64,30 @@ def load_method(checkpoint: Path, **settings: Any) -> MethodRunner:
 
 def as_bundle(runner: MethodRunner) -> Bundle:
     """Return the model as `export` would write it, but with no calibrators or thresholds."""
-    model = runner.model
-    heads = {
-        member.question: Head(*member.linear_head(model.width), member.pool())
-        for member in model.members
-    }
-    if not all(np.isfinite(h.weight).all() and np.isfinite(h.bias).all() for h in heads.values()):
-        raise UserError("The checkpoint's head has non-finite weights. Train it again.")
-    plugin = runner if why_not_plain(runner) else None
+    model, plugin = runner.model, runner if why_not_plain(runner) else None
+    heads = {}
+    for member in model.members:
+        weight, bias = member.linear_head(model.width)
+        if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
+            raise UserError("The checkpoint's head has non-finite weights. Train it again.")
+        pooling = Pooling(task=member.task) if plugin else member.pool()
+        heads[member.question] = Head(weight, bias, pooling)
+    files = {}
+    if not plugin:
+        # Copies, because safetensors refuses tied weights.
+        tensors = {k: v.contiguous().clone() for k, v in model.encoder.model.state_dict().items()}
+        files[CONFIG] = f"{model.encoder.config_json}\n".encode()
+        files[ENCODER] = safetensors.torch.save(tensors, {"format": "pt"})
     return Bundle(
         runner.path,
         model.tokenizer,
         model.max_length,
         model.readout,
         model.spec.context,
-        _column_heads(model) if plugin else heads,
-        {} if plugin else _encoder_files(model),
-        {"weights": weights_hash(model), "encoder": model.hparams["encoder"]},
-        read_history=partial(History.of_run, RunFolder(runner.path.parent), model.spec.data_record),
+        Files(runner.path, files),
+        {"weights": weights_hash(model)},
+        heads,
+        data_record=model.spec.data_record,
         plugin=plugin,
     )
 
@@ -123,22 +120,3 @@ def why_not_plain(runner: MethodRunner) -> str | None:
         if not np.allclose(text_logits, head.logits(encoded), LOGIT_TOLERANCE, LOGIT_TOLERANCE):
             return "its logits are not its head's, on its encoder's output"
     return None
-
-
-def _encoder_files(model: Classifier) -> dict[str, bytes]:
-    # Copies, because safetensors refuses tied weights.
-    tensors = {k: v.contiguous().clone() for k, v in model.encoder.model.state_dict().items()}
-    return {
-        CONFIG: f"{model.encoder.config_json}\n".encode(),
-        ENCODER: safetensors.torch.save(tensors, {"format": "pt"}),
-    }
-
-
-def _column_heads(model: Classifier) -> dict[str, Head]:
-    tasks = model.spec.tasks
-    ends = np.cumsum([len(task.classes) for task in tasks.values()])
-    pickers = np.split(np.eye(ends[-1]), ends[:-1])
-    return {
-        question: _Columns(picker, np.zeros(len(picker)), Pooling(task=task))
-        for (question, task), picker in zip(tasks.items(), pickers, strict=True)
-    }

@@ -5,8 +5,8 @@ The functions that need scores take a `Predict`. Importing this module loads no 
 
 import logging
 import re
-from pathlib import Path
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -17,6 +17,7 @@ from marginal_abuse.evaluation.assessment import choose_thresholds
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.evaluation.summary import EvaluationResult
 from marginal_abuse.files import sha256
+from marginal_abuse.migrations import shipped_scores
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving.bundle import Bundle
 from marginal_abuse.stats.thresholds import Target
@@ -27,17 +28,33 @@ logger = logging.getLogger(__name__)
 _N_SAMPLED = 64
 _HALF_PRECISION = 0.02  # the mean change in scores that a validation in bf16 explains
 
+Predict = Callable[[pl.DataFrame, bool], pl.DataFrame]
+"""`Scorer.predict`: from items, and whether to truncate long texts, to raw scores."""
 
-class Predict(Protocol):
-    """`Scorer.predict`."""
 
-    def __call__(self, items: pl.DataFrame, truncate: bool | None = None) -> pl.DataFrame: ...
+def prediction_digests(run: RunFolder) -> dict[str, str]:
+    """Return the SHA-256 of the validation and test predictions that the run has, by split."""
+    paths = {split: run.predictions(split) for split in ("val", "test")}
+    return {split: sha256(path) for split, path in paths.items() if path.is_file()}
+
+
+def is_current(evaluation: EvaluationResult, run: RunFolder) -> bool:
+    """Return whether an evaluation was made from the predictions that the run has now."""
+    return prediction_digests(run).items() <= (evaluation.predictions_sha256 or {}).items()
+
+
+def load_predictions(run: RunFolder, split: str) -> Predictions:
+    """Return a split's predictions, with any scores of whole texts that an old run kept apart."""
+    path = run.predictions(split)
+    group = Source.of(run.config).group if run.config.is_file() else None
+    predictions, scores = Predictions.load(path, group), shipped_scores(path)
+    return predictions if scores is None else rescored(predictions, lambda *_: scores)
 
 
 def scored_pooling(run: RunFolder) -> str | None:
     """Return the pooling of the raters' heads that a run was last scored with, if there is one."""
-    for path in _predictions(run).values():
-        return Predictions.load(path).metadata.get("pooling")
+    if split := next(iter(prediction_digests(run)), None):
+        return Predictions.load(run.predictions(split)).metadata.get("pooling")
     if not run.evaluation.is_file():
         return None
     # An evaluation names its pooling only in `method`, as in "MultiLabel, vote pooling".
@@ -50,13 +67,11 @@ def rescored(predictions: Predictions, predict: Predict, everything: bool = Fals
     rows = np.arange(len(predictions)) if everything else predictions.rows_to_rescore()
     if not len(rows):
         return predictions
-    scores = predict(_inputs(predictions)[rows], truncate=False).drop("truncated", "n_windows")
-    table = predictions.table
-    for question, task in predictions.tasks.items():
-        for decision in task.decisions:
-            if (name := dotted(question, decision.name, "score")) not in table:
-                classes = table[[dotted(question, f"p_{label}") for label in task.classes]]
-                table = table.with_columns(pl.Series(name, decision.scores(classes.to_numpy())))
+    scores = predict(_inputs(predictions)[rows], False).drop("truncated", "n_windows")
+    names = [dotted(name, "score") for name in predictions.decisions]
+    table = predictions.table.with_columns(
+        pl.DataFrame(predictions.decision_scores, names, orient="row")
+    )
     table = table.with_columns(table[new.name].clone().scatter(rows, new) for new in scores)
     if "truncated" in table:  # `long_text` keeps the mark, so that figures can be split by it
         table = table.with_columns(long_text=_long_texts(table), truncated=False)
@@ -65,23 +80,22 @@ def rescored(predictions: Predictions, predict: Predict, everything: bool = Fals
 
 def checked_sample(validation: Predictions, bundle: Bundle, predict: Predict) -> pl.DataFrame:
     """Return some validation texts of all lengths, once the model is known to score them so."""
-    run = RunFolder(bundle.path.parent)
-    if validation.metadata.get("weights") != bundle.weights:
+    if validation.metadata.get("weights") != bundle.record["weights"]:
         raise UserError(
-            f"The predictions in {run} come from other weights than the checkpoint's. Run "
-            f"`validate` and `test` again, with --ckpt_path {bundle.path}, and then `evaluate`."
+            f"The run's predictions come from other weights than those of {bundle.path}. Run "
+            "`validate` and `test` again, with that as --ckpt_path, and then `evaluate`."
         )
     inputs = _inputs(validation)
     order = inputs["text"].fill_null("").str.len_chars().arg_sort().to_numpy()
     rows = order[np.unique(np.linspace(0, len(order) - 1, _N_SAMPLED).astype(int))]
     stored = validation.table[rows]
-    found = predict(inputs[rows], truncate=not validation.metadata.get("shipped"))
+    fresh = predict(inputs[rows], not validation.metadata.get("shipped"))
     gaps = [
-        np.abs(scores.to_numpy() - stored[scores.name].to_numpy()).mean()
-        for scores in found.select(pl.selectors.float())
+        np.abs((scores - stored[scores.name]).to_numpy()).mean()
+        for scores in fresh.select(pl.selectors.float())
         if scores.name in stored
     ]
-    cut_alike = _long_texts(stored).equals(found["truncated"] | (found["n_windows"] > 1))
+    cut_alike = _long_texts(stored).equals(fresh["truncated"] | (fresh["n_windows"] > 1))
     if not (np.max(gaps) <= _HALF_PRECISION and cut_alike):
         raise UserError(
             "The checkpoint does not give the stored validation scores, so their threshold "
@@ -99,15 +113,14 @@ def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
     """
     run, target, validation = RunFolder(bundle.path.parent), Target(), None
     if run.predictions("val").is_file():
-        group = Source.of(run.config).group if run.config.is_file() else None
-        validation = Predictions.load(run.predictions("val"), group)
+        validation = load_predictions(run, "val")
         checked_sample(validation, bundle, predict)
     if run.evaluation.is_file():
         evaluation = EvaluationResult.read(run.evaluation)
-        digests = {split: sha256(path) for split, path in _predictions(run).items()}
-        current = digests.items() <= (evaluation.predictions_sha256 or {}).items()
-        if current and evaluation.weights == bundle.weights:
-            return bundle.calibrated(evaluation.calibrators, evaluation.thresholds)
+        if is_current(evaluation, run) and evaluation.weights == bundle.record["weights"]:
+            return replace(
+                bundle, calibrators=evaluation.calibrators, thresholds=evaluation.thresholds
+            )
         target = evaluation.target
         logger.warning("%s is older than the predictions, so it is not used.", run.evaluation)
     if validation is None:
@@ -116,13 +129,8 @@ def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
             f"be turned into probabilities. Run: marginal-abuse evaluate {run}"
         )
     logger.info("Calibrating on the validation items, for %s. `evaluate` sets a target.", target)
-    return bundle.calibrated(*choose_thresholds(rescored(validation, predict), target))
-
-
-def _predictions(run: RunFolder) -> dict[str, Path]:
-    """Return the files of validation and test predictions that the run has."""
-    paths = {split: run.predictions(split) for split in ("val", "test")}
-    return {split: path for split, path in paths.items() if path.is_file()}
+    calibrators, thresholds = choose_thresholds(rescored(validation, predict), target)
+    return replace(bundle, calibrators=calibrators, thresholds=thresholds)
 
 
 def _inputs(predictions: Predictions) -> pl.DataFrame:

@@ -6,29 +6,28 @@ import logging
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from marginal_abuse.data.annotations import joined_context
 from marginal_abuse.data.columns import named_context
 from marginal_abuse.data.history import History
 from marginal_abuse.data.source import Source
 from marginal_abuse.encoding.features import Batching, choose_device
-from marginal_abuse.encoding.tokenizer import Tokens, Window, read_windows
+from marginal_abuse.encoding.tokenizer import Tokens, read_windows
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving.backends import choose_backend, load_backend, self_contained
 from marginal_abuse.serving.bundle import Bundle, Floats
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.tasks import Task, dotted
-from marginal_abuse.text import mend_surrogates
 
 if TYPE_CHECKING:
     from marginal_abuse.evaluation.predictions import Predictions
@@ -37,19 +36,6 @@ logger = logging.getLogger(__name__)
 
 _BATCHES_SORTED = 128  # windows are sorted by length this many batches at a time
 Thresholds = float | Mapping[str, float] | None
-
-
-class ItemScorer(Protocol):
-    """What can be evaluated or compared: a `Scorer`, or a file of scores. See `Scorer`."""
-
-    tasks: dict[str, Task]
-    context: list[str]
-
-    @property
-    def history(self) -> History | None: ...
-
-    def predict(self, items: pl.DataFrame) -> pl.DataFrame:
-        """Return a row of raw scores for each item, with NaN where there is none."""
 
 
 class Scorer:
@@ -62,6 +48,7 @@ class Scorer:
         backend: The runtime in use: `torch`, `onnx` or `int8`.
         device: Where the encoder runs.
         batch_size: The most windows in one pass of the encoder.
+        long_texts: `windows` or `truncate`.
         tasks: Each question's kind and classes, by its name. A lone question has the empty name.
         decisions: The name of each yes/no decision, such as `threat` or `severity.at_least_high`.
             Its columns start with that name. A lone yes/no question's is empty.
@@ -75,7 +62,6 @@ class Scorer:
         device: str = "cpu",
         batch_size: int = 32,
         long_texts: str = "windows",
-        threshold: Thresholds = None,
     ) -> None:
         """Start a bundle's backend. The other arguments are those of `load`."""
         if batch_size < 1:
@@ -84,7 +70,8 @@ class Scorer:
             raise UserError(f"long_texts must be 'windows' or 'truncate', not {long_texts!r}.")
         self.backend = choose_backend(bundle, backend, device)
         self.device = choose_device(device) if self.backend == "torch" else "cpu"
-        self.bundle, self.batch_size = bundle.on(self.backend), batch_size
+        self.bundle = bundle.int8 if bundle.int8 and self.backend == "int8" else bundle
+        self.batch_size, self.long_texts = batch_size, long_texts
         self.tasks = {name: head.task for name, head in bundle.heads.items()}
         self.decisions = [
             dotted(name, decision.name)
@@ -92,10 +79,9 @@ class Scorer:
             for decision in task.decisions
         ]
         self.context = list(bundle.context)
-        self._truncate = long_texts == "truncate"
-        self._start_backend()
-        if threshold is not None:
-            self.threshold = threshold
+        self._encode = load_backend(bundle, self.backend, self.device)
+        width = next(iter(bundle.heads.values())).weight.shape[1]
+        self._batching = Batching.on(self.device, batch_size, width)
 
     @classmethod
     def load(
@@ -129,60 +115,61 @@ class Scorer:
             model = as_bundle(load_method(path))
         else:
             model = Bundle.read(path)
-        return cls(model, backend, device, batch_size, long_texts, threshold)
+        scorer = cls(model, backend, device, batch_size, long_texts)
+        if threshold is not None:
+            scorer.threshold = threshold
+        return scorer
 
     def __repr__(self) -> str:
-        about = f"{self.backend} backend"
+        about = f"{self.bundle.path}: {self.backend} backend"
         if self.decisions != [""]:
             about += f", deciding {listed(self.decisions)}"
-        elif self.bundle.calibrators:  # a run's are found only when they are needed
-            threshold = self.threshold
-            about += ", no threshold" if threshold is None else f", threshold {threshold:.3f}"
-        if self.context:
-            about += f", after the context {listed(self.context)}"
-        return f"<Scorer of {self.bundle.path}: {about}>"
+        elif self.bundle.calibrators and self.threshold is not None:  # a run's is found on use
+            about += f", threshold {self.threshold:.3f}"
+        return f"<Scorer of {about}>"
 
-    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+    def __call__(self, *_: object, **__: object) -> NoReturn:
         """Refuse the call of earlier releases, whose scores were not on the threshold's scale."""
         raise UserError(
             "A Scorer cannot be called. Use scorer.probabilities(texts), which is on the scale of "
             "the threshold, or scorer.flags(texts). scorer.table(texts) has the raw `score` too."
         )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        bundle = self.bundle
         with suppress(UserError):  # a run that cannot be calibrated still gives raw scores
-            self._calibrated()
-        left_behind = ("_encode", "_batching", "history")
-        state = {name: value for name, value in vars(self).items() if name not in left_behind}
-        return state | {"bundle": self_contained(self.bundle, self.backend)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._start_backend()
+            bundle = replace(self._calibrated(), thresholds=self.thresholds)
+        settings = self.backend, self.device, self.batch_size, self.long_texts
+        return Scorer, (self_contained(bundle, self.backend), *settings)
 
     @cached_property
     def history(self) -> History | None:
         """The items that the model has seen. A run knows them, and a new bundle does not."""
-        return self.bundle.read_history() if self.bundle.read_history else None
+        return self.bundle.history()
 
     @property
     def fingerprint(self) -> str:
         """A hash of all that decides the raw scores, as a key for caches."""
         bundle = self.bundle
-        settings = bundle.plugin.model.hparams if bundle.plugin else None
-        poolings = [head.pooling.state() for head in bundle.heads.values()]
-        key = [bundle.weights, settings, poolings, bundle.max_length, self.backend, self._truncate]
+        key = [
+            bundle.record.get("weights"),
+            bundle.plugin and bundle.plugin.model.hparams,
+            [head.pooling.state() for head in bundle.heads.values()],
+            bundle.max_length,
+            self.backend,
+            self.long_texts,
+        ]
         return hashlib.sha256(json.dumps(key, default=repr).encode()).hexdigest()
 
     @property
-    def calibrators(self) -> dict[str, Calibrator]:
+    def calibrators(self) -> Mapping[str, Calibrator]:
         """What turns each decision's raw score into a probability, named as in `thresholds`."""
         return self._calibrated().calibrators
 
     @cached_property
     def thresholds(self) -> dict[str, float | None]:
         """The least probability that is flagged, or None, for each of `decisions`."""
-        return self._calibrated().thresholds
+        return dict(self._calibrated().thresholds)
 
     @property
     def threshold(self) -> float | None:
@@ -215,10 +202,9 @@ class Scorer:
     def flags(self, texts: Iterable[str | None], contexts: Any = None) -> NDArray[np.bool_]:
         """Return whether each of `probabilities` reaches its threshold, in the same shape."""
         if lack := self.missing_thresholds():
-            name = next(name for name, value in self.thresholds.items() if value is None)
-            example = {name: 0.5} if name else 0.5
             raise UserError(
-                f"{lack}. Set one, as in `scorer.threshold = {example}`, or use `probabilities`."
+                f"{lack}. Set one, as in `scorer.threshold = 0.5` or, for one decision of several, "
+                "`scorer.threshold = {'NAME': 0.5}`. Or use `probabilities`."
             )
         return self._by_decision("flagged", texts, contexts)
 
@@ -244,7 +230,7 @@ class Scorer:
                 text. If there is one such column, its values alone will do.
         """
         calibrators = self.calibrators
-        answers = self._answer(texts, contexts, self._truncate)
+        answers = self._answer(texts, contexts)
         columns, probabilities = {}, {}
         for question, task in self.tasks.items():
             columns |= answers.columns(question)
@@ -269,18 +255,17 @@ class Scorer:
             items: A frame with `text` and the columns in `context`.
             truncate: Whether to read only the start of a long text. By default, as was loaded.
         """
-        answers = self._answer_items(items, self._truncate if truncate is None else truncate)
-        columns = {}
+        answers = self._answer_items(items, truncate)
+        columns = {dotted(name, "score"): scores for name, scores in answers.highest.items()}
         for question in self.tasks:
             columns |= answers.columns(question)
-        columns |= {dotted(name, "score"): scores for name, scores in answers.highest.items()}
         return pl.DataFrame(
             {**columns, "truncated": answers.truncated, "n_windows": answers.n_windows}
         )
 
     def distributions(self, items: pl.DataFrame) -> dict[str, Floats]:
         """Return each question's raw probabilities as [items, classes], for `predict`'s items."""
-        return self._answer_items(items, self._truncate).distributions
+        return self._answer_items(items).distributions
 
     def rescore(self, predictions: "Predictions", everything: bool = False) -> "Predictions":
         """Return this model's stored predictions with the scores that it ships: of whole texts.
@@ -290,11 +275,6 @@ class Scorer:
         from marginal_abuse.serving.runs import rescored
 
         return rescored(predictions, self.predict, everything)
-
-    def _start_backend(self) -> None:
-        self._encode = load_backend(self.bundle, self.backend, self.device)
-        width = next(iter(self.bundle.heads.values())).weight.shape[1]
-        self._batching = Batching.on(self.device, self.batch_size, width)
 
     def _calibrated(self) -> Bundle:
         """Return the bundle with its calibrators and thresholds. A run's are found at first use."""
@@ -308,32 +288,39 @@ class Scorer:
         """Return a column of `table` for each decision: [texts, decisions], or flat for one."""
         table = self.table(texts, contexts)
         if cut := table["truncated"].sum():
-            logger.warning("%s of %s texts were truncated.", f"{cut:,}", f"{len(table):,}")
+            logger.warning(f"{cut:,} of {len(table):,} texts were truncated.")
         values = table[[dotted(name, column) for name in self.decisions]].to_numpy(writable=True)
         return values[:, 0] if self.decisions == [""] else values
 
-    def _answer_items(self, items: pl.DataFrame, truncate: bool) -> "_Answers":
+    def _answer_items(self, items: pl.DataFrame, truncate: bool | None = None) -> "_Answers":
         items = items.cast({name: pl.String for name in ("text", *self.context) if name in items})
         return self._answer(items["text"], items if self.context else None, truncate)
 
-    def _answer(self, texts: Iterable[str | None], contexts: Any, truncate: bool) -> "_Answers":
+    def _answer(
+        self, texts: Iterable[str | None], contexts: Any, truncate: bool | None = None
+    ) -> "_Answers":
+        """Return the model's answers. This is the one loop by which it scores texts."""
         bundle, strings = self.bundle, as_texts(texts)
         joined = as_contexts(contexts, self.context, len(strings))
+        if truncate is None:
+            truncate = self.long_texts == "truncate"
         windows = read_windows(bundle.tokenizer, strings, joined, bundle.max_length, truncate)
-        answers = _Answers(self.tasks, self.decisions, len(strings))
+        n_classes = sum(len(task.classes) for task in self.tasks.values())
+        parts, marks = [np.empty((0, n_classes))], []
         while chunk := list(islice(windows, self.batch_size * _BATCHES_SORTED)):
-            _, ids, starts, truncated, _ = zip(*chunk, strict=True)
-            tokens = Tokens.from_rows(ids, truncated, starts if self.context else ())
-            features = self._batching.run(
+            tokens = Tokens.of(chunk, bool(joined))
+            output = self._batching.run(
                 self._encode, tokens, bundle.tokenizer.pad_id, bundle.max_length
             )
-            found = {name: head.probabilities(features) for name, head in bundle.heads.items()}
-            if not all(np.isfinite(p).all() for p in found.values()):  # NaN would go unflagged
+            if not bundle.plugin:
+                output = np.hstack([head.probabilities(output) for head in bundle.heads.values()])
+            if not np.isfinite(output).all():  # NaN would go unflagged
                 raise UserError(
                     f"The {self.backend} model in {bundle.path} gives non-finite scores."
                 )
-            answers.add(chunk, found)
-        return answers
+            parts.append(output)
+            marks += [(w.owner, w.truncated, w.context_truncated) for w in chunk]
+        return _Answers(self.tasks, np.vstack(parts), marks)
 
 
 class _Answers:
@@ -345,32 +332,23 @@ class _Answers:
             text does not hide another class in another part.
     """
 
-    def __init__(self, tasks: dict[str, Task], decisions: list[str], n_texts: int) -> None:
-        self._tasks = tasks
-        self._best = {name: np.zeros(n_texts) for name in tasks}
-        self.distributions = {
-            name: np.zeros((n_texts, len(task.classes))) for name, task in tasks.items()
-        }
-        self.highest = {name: np.zeros(n_texts) for name in decisions}
-        self.n_windows = np.zeros(n_texts, dtype=np.int64)
-        self.truncated, self.context_truncated = np.zeros((2, n_texts), dtype=bool)
-
-    def add(self, windows: Sequence[Window], probabilities: dict[str, Floats]) -> None:
-        """Take in each question's probabilities for some windows, as [windows, classes]."""
-        owners, _, _, truncated, context_truncated = zip(*windows, strict=True)
-        texts = np.array(owners)
-        np.add.at(self.n_windows, texts, 1)
-        np.logical_or.at(self.truncated, texts, truncated)
-        np.logical_or.at(self.context_truncated, texts, context_truncated)
-        for name, task in self._tasks.items():
-            found = probabilities[name]
-            scores = task.score(found)
-            np.maximum.at(self._best[name], texts, scores)
-            is_best = scores == self._best[name][texts]
-            self.distributions[name][texts[is_best]] = found[is_best]
+    def __init__(
+        self, tasks: dict[str, Task], probabilities: Floats, marks: list[tuple[int, bool, bool]]
+    ) -> None:
+        """Take each window's probabilities, question by question, and its owner and truncation."""
+        owners, truncated, context_truncated = np.array(marks, np.int64).reshape(-1, 3).T
+        self.n_windows = np.bincount(owners)
+        self.truncated = np.bincount(owners, truncated) > 0
+        self.context_truncated = np.bincount(owners, context_truncated) > 0
+        ends = self.n_windows.cumsum()  # a text's windows follow each other
+        self._tasks, self.distributions, self.highest = tasks, {}, {}
+        for question, task in tasks.items():
+            windows, probabilities = np.hsplit(probabilities, [len(task.classes)])
+            best = np.lexsort((task.score(windows), owners))[ends - 1]
+            self.distributions[question] = windows[best]
             for decision in task.decisions:
-                highest = self.highest[dotted(name, decision.name)]
-                np.maximum.at(highest, texts, decision.scores(found))
+                highest = np.maximum.reduceat(decision.scores(windows), ends - self.n_windows)
+                self.highest[dotted(question, decision.name)] = highest
 
     def columns(self, question: str) -> dict[str, Any]:
         """Return a question's `score` and, for classes and grades, `predicted` and `p_<class>`."""
@@ -388,14 +366,9 @@ def as_texts(texts: Iterable[str | None], what: str = "text") -> list[str]:
 
 
 def as_contexts(given: Any, columns: Sequence[str], n_texts: int) -> list[str] | None:
-    """Return what the model reads before each text, joined as in training, if it reads any."""
-    if not (cells := context_cells(given, columns, n_texts)):
-        return None
-    names = [str(position) for position in range(len(cells))]
-    frame = pl.DataFrame(dict(zip(names, cells, strict=True)), dict.fromkeys(names, pl.String))
-    joined = joined_context(frame, names)
-    assert joined is not None
-    return joined.to_list()
+    """Return what the model reads before each text, if any, as `joined_context` joins it."""
+    rows = zip(*context_cells(given, columns, n_texts), strict=True)
+    return ["\n".join(filter(None, cells)) for cells in rows] or None
 
 
 def context_cells(given: Any, columns: Sequence[str], n_texts: int) -> list[list[str]]:
@@ -407,20 +380,20 @@ def context_cells(given: Any, columns: Sequence[str], n_texts: int) -> list[list
     if not (hasattr(given, "columns") or isinstance(given, Mapping)):
         given = {columns[0]: given} if given is not None and len(columns) == 1 else {}
     names = [name for name in getattr(given, "columns", given) if isinstance(name, str)]
-    found = {name: named_context(names, Source(context=[name]), strict=False) for name in columns}
-    if missing := [name for name in columns if not found[name]]:
+    matches = {name: named_context(names, Source(context=[name]), strict=False) for name in columns}
+    if missing := [name for name in columns if not matches[name]]:
         raise UserError(
             f"This model reads each text after its context, and the input lacks {listed(missing)}. "
             f"In `contexts`, give a value for each text under the names {listed(columns, 30)}."
         )
     cells = []
     for name in columns:
-        values = as_texts(given[found[name][0]], "context")
+        values = as_texts(given[matches[name][0]], "context")
         if len(values) != n_texts:
             raise UserError(
                 f"There are {n_texts:,} texts, but the context {name!r} has {len(values):,} values."
             )
-        cells.append([*map(mend_surrogates, values)])
+        cells.append(values)
     return cells
 
 

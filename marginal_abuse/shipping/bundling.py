@@ -76,7 +76,7 @@ class Reference:
         """Write and check the files. Return the bundle, which still has to be calibrated."""
         bundle = self.scorer.bundle
         for name in (CONFIG, ENCODER):
-            (folder / name).write_bytes(bundle.content(name))
+            (folder / name).write_bytes(bundle.files.content(name))
         if onnx:
             from marginal_abuse.serving.graphs import write_graph, write_int8_graph
 
@@ -86,8 +86,8 @@ class Reference:
             if int8:
                 write_int8_graph(graph, folder / GRAPHS["int8"])
         names = self.scorer.decisions
-        blank = bundle.calibrated(dict.fromkeys(names, Calibrator()), dict.fromkeys(names))
-        replace(blank, path=folder).write()
+        calibrators, thresholds = dict.fromkeys(names, Calibrator()), dict.fromkeys(names)
+        replace(bundle, path=folder, calibrators=calibrators, thresholds=thresholds).write()
         written = Bundle.read(folder)  # so that the checks run on the files that will ship
         for backend in ("torch", "onnx") if onnx else ("torch",):
             self.checks[backend] = self._check(written, backend)

@@ -124,7 +124,9 @@ def export(
             bundle = _try_onnx(reference, folder)
         else:
             bundle = reference.write(folder, onnx, int8)
-        bundle = bundle.calibrated(evaluation.calibrators, evaluation.thresholds)
+        bundle = replace(
+            bundle, calibrators=evaluation.calibrators, thresholds=evaluation.thresholds
+        )
         if transformers:
             reference.checks[STANDARD] = write_standard(reference, bundle, folder / STANDARD)
         trial = None
@@ -132,8 +134,10 @@ def export(
             trial, of_int8 = _try_int8(bundle, shipped, evaluation, int8_tolerance)
             if of_int8:  # it becomes the default backend, so the card's figures are its own
                 evaluation = of_int8
-                heads = bundle.calibrated(of_int8.calibrators, of_int8.thresholds).heads
-                bundle = replace(bundle, int8_heads=heads)
+                rounded = replace(
+                    bundle, calibrators=of_int8.calibrators, thresholds=of_int8.thresholds
+                )
+                bundle = replace(bundle, int8=rounded)
         record: dict[str, Any] = {
             "weights": evaluation.weights,
             "method": evaluation.method,

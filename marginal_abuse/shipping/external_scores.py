@@ -16,7 +16,7 @@ from marginal_abuse.data.splits import keeps_own_splits, unit_names
 from marginal_abuse.data.suggested_rows import NEW, apply_holdout_rules, was_suggested
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation.predictions import Predictions, prediction_table
-from marginal_abuse.serving.scorer import ItemScorer
+from marginal_abuse.serving import Scorer
 from marginal_abuse.shipping.run_predictions import counted_gold
 from marginal_abuse.shipping.score_files import ScoreFile, match_columns, wanted_columns
 from marginal_abuse.stats.calibration import Calibrator
@@ -39,7 +39,7 @@ class MatchedModel:
     """
 
     def __init__(
-        self, name: str, scorer: ItemScorer, tasks: dict[str, Task], columns: Collection[str]
+        self, name: str, scorer: Scorer, tasks: dict[str, Task], columns: Collection[str]
     ) -> None:
         """Refuse a model that shares no question, or reads more than the items' `columns`."""
         self.name, self.tasks, self.context, self._scorer = name, tasks, scorer.context, scorer
@@ -161,7 +161,7 @@ class ScoredLabels:
     def of_model(
         cls,
         name: str,
-        scorer: ItemScorer,
+        scorer: Scorer,
         labels: Questions,
         source: Source,
         gold: Any,

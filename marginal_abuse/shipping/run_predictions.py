@@ -134,7 +134,7 @@ def load_split(run: RunFolder, split: str) -> Predictions:
     path = run.predictions(split)
     predictions = Predictions.load(path, group=_source(run).group)
     if (scores := shipped_scores(path)) is not None:
-        predictions = rescored(predictions, lambda items, truncate=None: scores)
+        predictions = rescored(predictions, lambda *_: scores)
     if (found := predictions.metadata.get("split", split)) != split:
         raise UserError(f"{path} holds the split {found!r}. {_advice(run, [split])}")
     labelled = all(dotted(name, "label") in predictions.table for name in predictions.tasks)

@@ -19,7 +19,7 @@ from marginal_abuse.encoding.encoder import last_layer, quiet_transformers
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.models import Classifier
 from marginal_abuse.runs import RunFolder
-from marginal_abuse.serving.bundle import Bundle, Floats, Head
+from marginal_abuse.serving.bundle import Bundle, Floats
 from marginal_abuse.shipping.bundling import Reference
 from marginal_abuse.tasks import Classes, dotted, sigmoid
 
@@ -57,8 +57,8 @@ def write_standard(reference: Reference, bundle: Bundle, folder: Path) -> dict[s
     """Write the folder, load it as a user would, and return how far its scores are off."""
     softmax = len(bundle.heads) == 1 and isinstance(reference.model.task, Classes)
     parts = [
-        _outputs(name, head, logits.astype(np.float64), softmax)
-        for (name, head), logits in zip(bundle.heads.items(), reference.logits, strict=True)
+        _outputs(name, bundle, logits.astype(np.float64), softmax)
+        for name, logits in zip(bundle.heads, reference.logits, strict=True)
     ]
     labels = [label for part in parts for label in part.labels]
     with quiet_transformers():
@@ -80,8 +80,9 @@ def write_standard(reference: Reference, bundle: Bundle, folder: Path) -> dict[s
     return {"n_texts": len(gaps), "largest_difference": gap}
 
 
-def _outputs(question: str, head: Head, logits: Floats, softmax: bool) -> _Outputs:
+def _outputs(question: str, bundle: Bundle, logits: Floats, softmax: bool) -> _Outputs:
     """Return the rows of the last layer that answer one question."""
+    head = bundle.heads[question]
     task = head.task
     if softmax:  # the first class has the logit 0
         weight, bias = np.insert(head.weight, 0, 0, axis=0), np.insert(head.bias, 0, 0)
@@ -90,7 +91,7 @@ def _outputs(question: str, head: Head, logits: Floats, softmax: bool) -> _Outpu
         names = [dotted(question, f"{name}_over_{task.classes[0]}") for name in task.classes[1:]]
         return _Outputs(names, head.weight, head.bias, sigmoid(logits))
     # Each logit is that of one decision, and its calibrator is a straight line in that logit.
-    lines = [head.calibrators[decision.name] for decision in task.decisions]
+    lines = [bundle.calibrators[dotted(question, decision.name)] for decision in task.decisions]
     slopes, intercepts = np.array([(line.slope, line.intercept) for line in lines]).T
     return _Outputs(
         [dotted(question, decision.name) or _LONE_LABEL for decision in task.decisions],

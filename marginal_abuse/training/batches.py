@@ -58,8 +58,8 @@ class Batches(torch.utils.data.Dataset[Batch]):
         segments = features = None
         if self.features is None:
             pad_id, most = self.spec.tokenizer.pad_id, self.spec.max_length
-            ids, mask = self.tokens.pad(shown, pad_id, self.multiple, most)
-            segments = self.tokens.segments(shown, ids.shape[1])
+            ids, mask, *types = self.tokens.inputs(shown, pad_id, self.multiple, most)
+            segments = types[0] if types else None
         else:
             features = torch.from_numpy(self.features[shown])
         row = torch.from_numpy(rows if len(rows) else shown - 1)

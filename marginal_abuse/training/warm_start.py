@@ -91,7 +91,7 @@ class WarmStart:
         self._path, self._old = path, None
         if _is_bundle(path):
             bundle = Bundle.read(Path(path))
-            history = bundle.read_history() if bundle.read_history else None
+            history = bundle.history()
             name, self.tokenizer = bundle.record["encoder"], bundle.tokenizer
             self.encoder = load_encoder(bundle)
             self._tasks = {question: head.task for question, head in bundle.heads.items()}

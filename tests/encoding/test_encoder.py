@@ -18,7 +18,8 @@ IDS = {"bos_token_id": 2, "eos_token_id": 3, "cls_token_id": 2, "sep_token_id": 
 def inputs(tokenizer, texts=TEXTS, max_length=60):
     tokens = tokenizer.encode(texts, max_length)
     return [
-        torch.from_numpy(a) for a in tokens.pad(torch.arange(len(texts)).numpy(), tokenizer.pad_id)
+        torch.from_numpy(a)
+        for a in tokens.inputs(torch.arange(len(texts)).numpy(), tokenizer.pad_id)
     ]
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, strategies
 from transformers import AutoTokenizer, BertweetTokenizer, ByT5Tokenizer, PhobertTokenizer
 
-from marginal_abuse.encoding.tokenizer import Tokenizer, Tokens, warn_of_unreadable_texts
+from marginal_abuse.encoding.tokenizer import Tokenizer, Tokens, Window, warn_of_unreadable_texts
 from marginal_abuse.errors import UserError
 
 
@@ -40,8 +40,8 @@ def test_a_copy_that_differs_from_its_source_is_refused(tmp_path, monkeypatch):
 
 @given(strategies.lists(strategies.integers(1, 30), min_size=1), strategies.integers(1, 16))
 def test_padding_rounds_up_to_a_multiple_but_not_past_the_limit(lengths, multiple):
-    tokens = Tokens.from_rows([[7] * n for n in lengths], [False] * len(lengths))
-    ids, mask = tokens.pad(np.arange(len(lengths)), 1, multiple, 30)
+    tokens = Tokens.of(Window(0, [7] * n, 0, False, False) for n in lengths)
+    ids, mask = tokens.inputs(np.arange(len(lengths)), 1, multiple, 30)
     fitting = [n for n in range(max(lengths), 31) if n % multiple == 0 or n == 30]
     assert ids.shape[1] == fitting[0]
     assert mask.sum(1).tolist() == lengths
@@ -77,12 +77,12 @@ def test_a_pair_is_the_librarys_and_the_context_is_cut_first(encoder_folder):
     texts, contexts = ["x y", "x y z w", "q r s t u v w x"], ["a b", "a b c d e", "a"]
     tokens = tokenizer.encode(texts, 9, contexts)
     expected = source(["a b", "d e", ""], ["x y", "x y z w", "q r s t u v"], padding=True)
-    ids, mask = tokens.pad(rows, tokenizer.pad_id)
+    ids, mask, types = tokens.inputs(rows, tokenizer.pad_id)
     assert ids.tolist() == expected["input_ids"]
-    assert (tokens.segments(rows, 9) * mask).tolist() == expected["token_type_ids"]
+    assert (types * mask).tolist() == expected["token_type_ids"]
     assert tokens.truncated.tolist() == [False, False, True]
     assert tokens.context_cut.tolist() == [False, True, True]
-    assert tokenizer.encode(texts, 9).segments(rows, 9) is None
+    assert len(tokenizer.encode(texts, 9).inputs(rows, tokenizer.pad_id)) == 2
 
 
 def test_empty_replies_are_noticed_behind_their_context(encoder_folder, caplog, monkeypatch):

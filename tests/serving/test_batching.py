@@ -43,6 +43,6 @@ def test_thousands_of_rater_heads_are_pooled_as_by_scipy(task, kind):
     else:
         each, votes = -np.diff(expit(logits), prepend=1, append=0), (logits > 0).sum(2)
     each = each if kind == "mean" else np.eye(len(task.classes))[votes]
-    head = Head(weight, bias, Pooling(kind, weights, task=task), {}, {})
+    head = Head(weight, bias, Pooling(kind, weights, task=task))
     expected = np.average(each, axis=1, weights=weights)
     np.testing.assert_allclose(head.probabilities(features), expected, atol=1e-12)

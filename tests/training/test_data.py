@@ -8,7 +8,7 @@ from lightning import Trainer, seed_everything
 from marginal_abuse.aggregation import DawidSkene, MajorityVote
 from marginal_abuse.data import Source, load, simulate
 from marginal_abuse.encoding.encoder import weights_hash
-from marginal_abuse.encoding.tokenizer import Tokenizer, Tokens
+from marginal_abuse.encoding.tokenizer import Tokenizer, Tokens, Window
 from marginal_abuse.errors import UserError
 from marginal_abuse.models import Baseline, Classifier, LabelModelPooling, TwoStep
 from marginal_abuse.models.checkpoint import Crowd, TrainingSpec
@@ -59,7 +59,7 @@ def test_an_item_with_5000_votes_does_not_inflate_other_batches():
         {"item": items, "rater": [*range(5000), 3, 9, 9], "label": [0] * 5001 + [1, 1]}
     )
     votes = load(frame)
-    tokens = Tokens.from_rows([[2, 3]] * 3, [False] * 3)
+    tokens = Tokens.of([Window(0, [2, 3], 1, False, False)] * 3)
     spec = TrainingSpec(
         {"": Crowd(["9"], [2], [0.5, 0.5], Binary())}, Tokenizer({}, [], [], 0), 8, 0, {}, {}
     )
