@@ -22,7 +22,7 @@ Arrays = dict[str, Any]
 def cached_arrays(
     kind: str, names: list[str], key: Any, compute: Callable[[], Arrays]
 ) -> tuple[Arrays, bool]:
-    """The arrays, and whether they were in the cache.
+    """Return the arrays called `names` that `compute` gives, and whether they were in the cache.
 
     The first process to take the lock computes. The others wait, then read.
     """

@@ -16,7 +16,7 @@ from typing import Any
 
 from marginal_abuse.errors import UserError
 
-_PARTIAL = ".partial"
+# Matches `.NAME.1a2b3c4d.partial`, a scratch file or folder for NAME, anywhere in a path.
 _SCRATCH = re.compile(r"(?<![^/])\.([^/]*)\.[0-9a-f]{8}(?:\.old)?\.partial(?![^/])")
 
 
@@ -75,7 +75,7 @@ def checked_stdout() -> Iterator[None]:
 
 def remove_partials(path: Path) -> None:
     """Remove what killed writers of `path` left behind. The caller must be its only writer."""
-    _remove(*_partials(path.parent, path.name))
+    _remove_partials(path.parent, path.name)
 
 
 def refuse_overwriting(
@@ -96,8 +96,8 @@ def refuse_overwriting(
 
 def file_names(folder: Path) -> list[str]:
     """Return the relative path of every file under a folder, apart from unfinished ones."""
-    paths = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
-    return sorted(path.as_posix() for path in paths if not _SCRATCH.search(path.as_posix()))
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    return sorted(name for name in names if not _SCRATCH.search(name))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -135,6 +135,8 @@ def cache_folder() -> Path:
 
 
 class _StandardOutput(io.FileIO):
+    """Standard output, on which a failed write is a `UserError`."""
+
     def write(self, data: Any) -> int:
         with _naming_errors("to standard output"):
             return super().write(data)
@@ -157,8 +159,8 @@ def _naming_errors(path: Path | str) -> Iterator[None]:
 def _scratch(parent: Path, name: str) -> Iterator[Path]:
     """Yield an unused path in `parent`. Whatever is there afterwards is removed."""
     parent.mkdir(parents=True, exist_ok=True)
-    _remove(*_partials(parent, name))
-    scratch = parent / f".{name}.{uuid.uuid4().hex[:8]}{_PARTIAL}"
+    _remove_partials(parent, name)
+    scratch = parent / f".{name}.{uuid.uuid4().hex[:8]}.partial"
     try:
         yield scratch
     finally:
@@ -172,7 +174,7 @@ def _swap(scratch: Path, folder: Path, outdated: Iterable[str]) -> None:
     """
     new = file_names(scratch)
     old = [folder / name for name in sorted({*new, *outdated}) if (folder / name).is_file()]
-    previous = scratch.with_suffix(f".old{_PARTIAL}")
+    previous = scratch.with_suffix(".old.partial")
     previous.mkdir()
     moves = [(path, previous / str(number)) for number, path in enumerate(old)]
     moves += [(scratch / name, folder / name) for name in new]
@@ -191,20 +193,22 @@ def _swap(scratch: Path, folder: Path, outdated: Iterable[str]) -> None:
 
 
 def _sync(path: Path) -> None:
+    """Wait until a file's content is on the disk."""
     with path.open("rb+") as file:
-        os.fsync(file.fileno())
+        os.fsync(file)
 
 
-def _partials(parent: Path, name: str) -> list[Path]:
-    """Return the scratch files in `parent` that writers of `name` left behind."""
-    found = parent.glob(f".{glob.escape(name)}.*{_PARTIAL}")
-    return [path for path in found if _SCRATCH.sub(r"\1", path.name) == name]
+def _remove_partials(parent: Path, name: str) -> None:
+    """Remove the scratch files in `parent` that writers of `name` left behind."""
+    for path in parent.glob(f".{glob.escape(name)}.*.partial"):
+        if _SCRATCH.sub(r"\1", path.name) == name:
+            _remove(path)
 
 
-def _remove(*paths: Path) -> None:
-    for path in paths:
-        with suppress(OSError):
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
+def _remove(path: Path) -> None:
+    """Remove a file or a whole folder, if it is there."""
+    with suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

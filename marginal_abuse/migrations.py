@@ -135,7 +135,7 @@ def with_moved_classes(settings: Any) -> Any:
 
 def history_from_hash_sets(record: Mapping[str, Any]) -> Stored:
     """Return the state of a `History` from release 0.1's `items`, `kin` and `texts`, by split."""
-    state: Stored = {"format_version": [1], "exact_only": [1]}
+    state: Stored = {"format_version": [1], "exact_only": ["items" in record or "texts" in record]}
     for old, kind in (("items", "item"), ("kin", "group"), ("texts", "exact")):
         state |= {f"{kind}/{split}": hashes for split, hashes in record.get(old, {}).items()}
     # Replies were among the texts, with the last bit of their hashes flipped.

@@ -10,11 +10,19 @@ BEST, LAST = "best.ckpt", "last.ckpt"
 PREDICTIONS, METRICS, EVALUATION = "predictions.parquet", "metrics.json", "evaluation.json"
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class RunFolder:
     """The folder that `fit` writes. It can be given wherever a path can."""
 
     path: Path
+
+    def __post_init__(self) -> None:
+        self.best = self.path / BEST
+        self.last = self.path / LAST
+        self.config = self.path / "config.yaml"
+        self.history = self.path / "history.safetensors"  # hashes of the items that the model saw
+        self.logs = self.path / "logs"
+        self.evaluation = self.path / "evaluation" / EVALUATION  # its report is beside it
 
     @classmethod
     def of(cls, given: str | os.PathLike[str]) -> "RunFolder":
@@ -32,37 +40,12 @@ class RunFolder:
         """What reports call the run."""
         return self.path.resolve().name
 
-    @property
-    def best(self) -> Path:
-        return self.path / BEST
-
-    @property
-    def last(self) -> Path:
-        return self.path / LAST
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def history(self) -> Path:
-        """Hashes of the items that the model has seen."""
-        return self.path / "history.safetensors"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def evaluation(self) -> Path:
-        """What `evaluate` found. Its report is in the same folder."""
-        return self.path / "evaluation" / EVALUATION
-
     def predictions(self, split: str) -> Path:
         """Return the file of scores for `val`, `test` or `predict`."""
         return self.path / split / PREDICTIONS
 
     def metrics(self, split: str) -> Path:
+        """Return the file of figures for `val` or `test`."""
         return self.path / split / METRICS
 
     def show(self) -> None:

@@ -2,10 +2,11 @@
 
 import io
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 import polars as pl
 
@@ -37,20 +38,15 @@ def write_parquet(frame: pl.DataFrame, out: Path, metadata: dict[str, str] | Non
 def write_tables(frames: Iterable[pl.DataFrame], out: Path | None) -> None:
     """Write frames that have the same columns as one table, holding one frame at a time."""
     if out is None:
-        _print(frames)
+        for text in _texts(frames, ".csv"):
+            _print(text)
         return
     suffix = _suffix(out)
-    with replacing(out) as scratch:
+    with replacing(out) as scratch, scratch.open("wb") as file:
         if suffix == ".parquet":
-            _stream_parquet(iter(frames), scratch)
-            return
-        with scratch.open("wb") as file:
-            for number, frame in enumerate(frames):
-                if suffix == ".jsonl":
-                    file.write(frame.write_ndjson().encode())
-                else:
-                    separator = "\t" if suffix == ".tsv" else ","
-                    file.write(_csv(frame, separator, header=number == 0).encode())
+            _stream_parquet(iter(frames), file)
+        else:
+            file.writelines(map(str.encode, _texts(frames, suffix)))
 
 
 def _suffix(out: Path) -> str:
@@ -64,37 +60,40 @@ def _suffix(out: Path) -> str:
     return out.suffix.lower()
 
 
-def _print(frames: Iterable[pl.DataFrame]) -> None:
-    for number, frame in enumerate(frames):
-        text = _csv(frame, ",", header=number == 0)
-        if sys.stdout.isatty():  # a terminal would obey escape sequences in an id
-            text = pl.Series([text]).str.replace_all(_CONTROL, "\ufffd").item()
-        if hasattr(sys.stdout, "buffer"):  # UTF-8 whatever the locale
-            sys.stdout.flush()
-            sys.stdout.buffer.write(text.encode())
-        else:
-            sys.stdout.write(text)
+def _print(text: str) -> None:
+    """Write to standard output at once, as UTF-8 whatever the locale."""
+    if sys.stdout.isatty():  # a terminal would obey escape sequences in an id
+        text = re.sub(_CONTROL, "\ufffd", text)
+    if hasattr(sys.stdout, "buffer"):
         sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode())
+    else:
+        sys.stdout.write(text)
+    sys.stdout.flush()
 
 
-def _stream_parquet(frames: Iterator[pl.DataFrame], path: Path) -> None:
+def _stream_parquet(frames: Iterator[pl.DataFrame], file: BinaryIO) -> None:
     from pyarrow.parquet import ParquetWriter
 
-    first = next(frames, pl.DataFrame())
-    schema = first.to_arrow().schema
-    with path.open("wb") as file, ParquetWriter(file, schema, compression="zstd") as writer:
-        for frame in chain([first], frames):
-            writer.write_table(frame.to_arrow().cast(schema))
+    first = next(frames, pl.DataFrame()).to_arrow()
+    with ParquetWriter(file, first.schema, compression="zstd") as writer:
+        writer.write_table(first)
+        for frame in frames:
+            writer.write_table(frame.to_arrow().cast(first.schema))
 
 
-def _csv(frame: pl.DataFrame, separator: str, header: bool) -> str:
-    """Return a frame as CSV in which no cell or header can run as a formula."""
-    body = pl.DataFrame([_inert(column) for column in frame])
-    text = body.write_csv(separator=separator, include_header=False)
-    if not header:
-        return text
-    names = pl.DataFrame([_inert(pl.Series(name, [name])) for name in frame.columns])
-    return names.write_csv(separator=separator, include_header=False) + text
+def _texts(frames: Iterable[pl.DataFrame], suffix: str) -> Iterator[str]:
+    """Yield the frames as JSON Lines, or as CSV or TSV in which nothing can run as a formula."""
+    separator = "\t" if suffix == ".tsv" else ","
+    for number, frame in enumerate(frames):
+        if suffix == ".jsonl":
+            yield frame.write_ndjson()
+            continue
+        header = [] if number else [pl.DataFrame({name: [name] for name in frame.columns})]
+        for rows in (*header, frame):
+            yield pl.DataFrame([*map(_inert, rows)]).write_csv(
+                separator=separator, include_header=False
+            )
 
 
 def _inert(column: pl.Series) -> pl.Series:
@@ -105,8 +104,8 @@ def _inert(column: pl.Series) -> pl.Series:
     if column.dtype not in (pl.String, pl.Categorical, pl.Enum):
         return column
     text = column.cast(pl.String)
-    formula = text.str.contains(FORMULA).fill_null(False)
+    formula = text.str.contains(FORMULA)
     if not formula.any():
         return text
-    formula &= ~text.str.contains(_NUMBER).fill_null(False)
+    formula &= ~text.str.contains(_NUMBER)
     return ("'" + text).zip_with(formula, text).alias(column.name)

@@ -16,7 +16,7 @@ from marginal_abuse.data import Questions, Source, assign_splits, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.data.source import as_list
-from marginal_abuse.data.splits import own_group
+from marginal_abuse.data.splits import fixed_group
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
 from marginal_abuse.migrations import version_of
@@ -132,7 +132,7 @@ def audit(
     backgrounds = chosen_backgrounds(questions, reading, rater_groups)
     questions, tested = set_candidates_apart(questions, candidates, epsilon)
     # The leaks that matter are those of the split to be used.
-    if reading.time or reading.group or own_group(reading):
+    if reading.time or reading.group or fixed_group(reading):
         questions = assign_splits(questions, reading)
     results = [
         audit_question(name, votes, reading, aggregators, backgrounds, tested[name])

@@ -7,7 +7,7 @@ of items. Every reader produces them, and everything else in the package starts 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,6 +25,8 @@ SPLITS = ("train", "val", "test")
 MOST_RATERS = 1_000_000
 Mask = NDArray[np.bool_]
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Index = NDArray[np.integer]  # positions in another array, of any width
 Input = tuple[str, ...]  # a text, and perhaps its context
 
 
@@ -72,9 +74,9 @@ class Annotations:
     items: pl.DataFrame
     raters: tuple[str, ...]
     classes: tuple[str, ...]
-    item_index: NDArray[np.int32]
-    rater_index: NDArray[np.int32]
-    label_index: NDArray[np.int32]
+    item_index: Index
+    rater_index: Index
+    label_index: Index
     report: ReadReport = field(default_factory=ReadReport)
     ordered: bool = False
     context: tuple[str, ...] = ()
@@ -90,9 +92,9 @@ class Annotations:
         items: pl.DataFrame,
         raters: Sequence[str],
         classes: Sequence[str],
-        item_index: NDArray[np.integer],
-        rater_index: NDArray[np.integer],
-        label_index: NDArray[np.integer],
+        item_index: Index,
+        rater_index: Index,
+        label_index: Index,
         report: ReadReport | None = None,
         **attributes: Any,
     ) -> "Annotations":
@@ -101,14 +103,13 @@ class Annotations:
         Each pair of item and rater must occur at most once. Raters with no vote are left out.
         """
         by_item = _item_order(items)
-        voted = np.flatnonzero(np.bincount(rater_index, minlength=len(raters)))
-        rater_order = np.array(sorted(voted.tolist(), key=raters.__getitem__), dtype=np.int64)
+        by_name = sorted(np.flatnonzero(np.bincount(rater_index)), key=raters.__getitem__)
         rows = _positions(by_item, len(items))[item_index]
-        columns = _positions(rater_order, len(raters))[rater_index]
+        columns = _positions(by_name, len(raters))[rater_index]
         order = np.argsort(rows.astype(np.int64) * len(raters) + columns)
         return cls(
             items[by_item],
-            tuple(str(raters[position]) for position in rater_order),
+            tuple(str(raters[position]) for position in by_name),
             tuple(classes),
             rows[order],
             columns[order],
@@ -118,8 +119,10 @@ class Annotations:
         )
 
     def __repr__(self) -> str:
-        sizes = f"{self.n_votes:,} votes by {self.n_raters:,} raters on {self.n_items:,} items"
-        return f"Annotations({sizes}; classes {listed(self.classes)})"
+        return (
+            f"Annotations({self.n_votes:,} votes by {self.n_raters:,} raters on {self.n_items:,} "
+            f"items; classes {listed(self.classes)})"
+        )
 
     @property
     def n_items(self) -> int:
@@ -166,11 +169,11 @@ class Annotations:
     def votes_per_rater(self) -> Ints:
         return np.bincount(self.rater_index, minlength=self.n_raters)
 
-    def class_shares(self) -> NDArray[np.float64]:
+    def class_shares(self) -> Floats:
         """Return the share of each item's votes that each class has, as [items, classes]."""
         return self.class_counts() / self.votes_per_item()[:, None]
 
-    def positive_share(self) -> NDArray[np.float64]:
+    def positive_share(self) -> Floats:
         """Return each item's share of positive votes."""
         return self.class_shares()[:, 1]
 
@@ -181,6 +184,10 @@ class Annotations:
             return median(counts)
         return self.n_classes - 1 - counts[:, ::-1].argmax(axis=1)
 
+    def voters(self) -> pl.Series:
+        """Return the id of each vote's rater."""
+        return pl.Series("rater", self.raters, pl.String).gather(self.rater_index)
+
     def rater_positions(self, vocabulary: Sequence[str]) -> Ints:
         """Return each rater's position in another list of ids, or -1 if it is not there."""
         known = {rater: position for position, rater in enumerate(vocabulary)}
@@ -188,9 +195,9 @@ class Annotations:
 
     def select_split(self, split: str) -> "Annotations":
         """Return the items of one split, with their votes and raters."""
-        if "split" not in self.items.columns:
+        if "split" not in self.items:
             raise UserError("These labels have no splits yet; `assign_splits` makes them.")
-        return self.select_items((self.items["split"] == split).fill_null(False).to_numpy())
+        return self.select_items(self.items["split"].eq_missing(split).to_numpy())
 
     def select_items(self, keep: Mask) -> "Annotations":
         """Return the items that a mask over items keeps, with their votes and raters."""
@@ -206,9 +213,8 @@ class Annotations:
 
     def with_items(self, items: pl.DataFrame) -> "Annotations":
         """Return the same votes with a changed item table, row for row, sorted again."""
-        votes = (self.item_index, self.rater_index, self.label_index)
-        kept = {"ordered": self.ordered, "context": self.context, "backgrounds": self.backgrounds}
-        return self.build(items, self.raters, self.classes, *votes, self.report, **kept)
+        attributes = {field.name: getattr(self, field.name) for field in fields(self)}
+        return self.build(**attributes | {"items": items})
 
     @cached_property
     def fingerprint(self) -> str:
@@ -220,7 +226,7 @@ class Annotations:
         if self.ordered:
             digest.update(b"ordered")
         for name in ("item", "split", "text", *self.context):
-            if name in self.items.columns:
+            if name in self.items:
                 column = self.items[name].fill_null("")
                 digest.update(column.str.len_bytes().to_numpy().astype("<u4").tobytes())
                 digest.update(column.str.join("").item().encode())
@@ -235,13 +241,14 @@ class Annotations:
         """
         columns = {
             "task": with_unique_ids(self.items)["item"].gather(self.item_index),
-            "worker": pl.Series(self.raters, dtype=pl.String).gather(self.rater_index),
-            "label": pl.Series(self.classes, dtype=pl.String).gather(self.label_index),
+            "worker": self.voters(),
+            "label": pl.Series(self.classes).gather(self.label_index),
         }
         return pl.DataFrame(columns).to_pandas()
 
     def _subset(self, items: Mask, votes: Mask) -> "Annotations":
-        raters = np.flatnonzero(np.bincount(self.rater_index[votes], minlength=self.n_raters))
+        """Return the items and votes that two masks keep, numbered afresh and still in order."""
+        raters = np.flatnonzero(np.bincount(self.rater_index[votes]))
         return replace(
             self,
             items=self.items.filter(items),
@@ -276,19 +283,21 @@ class Questions:
         if isinstance(votes, Questions):
             return votes
         votes = {"": votes} if isinstance(votes, Annotations) else dict(votes)
-        tables = [own.items.drop("gold") if own.has_gold else own.items for own in votes.values()]
+        tables = [
+            each.items.drop("gold") if each.has_gold else each.items for each in votes.values()
+        ]
         if len(tables) == 1:  # its items are in order already
             return cls(tables[0], votes, dict.fromkeys(votes, np.arange(len(tables[0]))))
-        keys = [name for name in ("item", "split") if name in tables[0].columns]
+        keys = [name for name in ("item", "split") if name in tables[0]]
         items = pl.concat(tables, how="diagonal").unique(keys, keep="first")
         items = items[_item_order(items)]
-        places = items.select(keys).with_row_index("row")
-        rows = (
-            table.select(keys).join(places, keys, "left", nulls_equal=True, maintain_order="left")
-            for table in tables
-        )
-        found = (table["row"].to_numpy().astype(np.int64) for table in rows)
-        return cls(items, votes, dict(zip(votes, found, strict=True)))
+        places, rows = items[keys].with_row_index(), {}
+        for name, each in votes.items():
+            placed = each.items[keys].join(
+                places, keys, "left", nulls_equal=True, maintain_order="left"
+            )
+            rows[name] = placed["index"].to_numpy().astype(np.int64)
+        return cls(items, votes, rows)
 
     def __repr__(self) -> str:
         return f"Questions({listed(self.votes, 20)} on {self.n_items:,} items)"
@@ -314,16 +323,21 @@ class Questions:
 
     @property
     def n_votes(self) -> int:
-        return sum(own.n_votes for own in self.votes.values())
+        return sum(each.n_votes for each in self.votes.values())
+
+    @property
+    def raters(self) -> list[str]:
+        """The ids of those who voted on any question, sorted."""
+        return sorted({rater for each in self.votes.values() for rater in each.raters})
 
     @property
     def n_raters(self) -> int:
-        return len({rater for own in self.votes.values() for rater in own.raters})
+        return len(self.raters)
 
     @cached_property
     def backgrounds(self) -> pl.DataFrame | None:
         """The facts about every question's raters, as in `Annotations`."""
-        known = [own.backgrounds for own in self.votes.values() if own.backgrounds is not None]
+        known = [each.backgrounds for each in self.votes.values() if each.backgrounds is not None]
         if not known:
             return None
         raters = pl.concat(known, how="diagonal").group_by("rater")
@@ -334,31 +348,31 @@ class Questions:
         """A hash of every question's name and `Annotations.fingerprint`. It must never change."""
         if "" in self.votes:
             return self.first.fingerprint
-        named = [[name, own.fingerprint] for name, own in self.votes.items()]
+        named = [[name, each.fingerprint] for name, each in self.votes.items()]
         return hashlib.sha256(json.dumps(named).encode()).hexdigest()
 
     def gold_items(self) -> Mask:
         """Return which items have a gold label on some question."""
         known = np.zeros(self.n_items, dtype=bool)
-        for name, own in self.votes.items():
-            if own.has_gold:
-                known[self.rows[name]] |= own.items["gold"].is_not_null().to_numpy()
+        for name, each in self.votes.items():
+            if each.has_gold:
+                known[self.rows[name]] |= each.items["gold"].is_not_null().to_numpy()
         return known
 
     def select_split(self, split: str) -> "Questions":
         """Return the items of one split, with their votes on every question."""
-        return self.of({name: own.select_split(split) for name, own in self.votes.items()})
+        return self.of({name: each.select_split(split) for name, each in self.votes.items()})
 
     def select_items(self, keep: Mask) -> "Questions":
         """Return the items that a mask over `items` keeps."""
-        return self.of({n: own.select_items(keep[self.rows[n]]) for n, own in self.votes.items()})
+        return self.of({n: each.select_items(keep[self.rows[n]]) for n, each in self.votes.items()})
 
     def with_items(self, items: pl.DataFrame) -> "Questions":
         """Return the same votes with a changed item table, row for row, sorted again."""
         changed = {}
-        for name, own in self.votes.items():
-            gold = [own.items["gold"]] if own.has_gold else []
-            changed[name] = own.with_items(items[self.rows[name]].with_columns(gold))
+        for name, each in self.votes.items():
+            gold = [each.items["gold"]] if each.has_gold else []
+            changed[name] = each.with_items(items[self.rows[name]].with_columns(gold))
         return self.of(changed)
 
 
@@ -367,12 +381,12 @@ Labels = TypeVar("Labels", Annotations, Questions)
 
 def with_unique_ids(items: pl.DataFrame) -> pl.DataFrame:
     """Return the items, with `split/id` as their ids if ids restart in each split."""
-    if items["item"].n_unique() < len(items):  # ids restart in each split
+    if items["item"].n_unique() < len(items):
         return items.with_columns(item=pl.col("split") + "/" + pl.col("item"))
     return items
 
 
-def median(weights: NDArray[np.integer] | NDArray[np.float64]) -> Ints:
+def median(weights: NDArray[np.number]) -> Ints:
     """Return the median grade of each row of counts or probabilities. A tie goes to the higher."""
     below = weights.cumsum(axis=1)
     return (below[:, :-1] <= below[:, -1:] * (0.5 + 1e-9)).sum(axis=1)
@@ -382,13 +396,13 @@ def joined_context(items: pl.DataFrame, columns: Sequence[str]) -> pl.Series | N
     """Return each item's context cells, one to a line; or None if there are no such columns."""
     if not columns:
         return None
-    cells = [pl.col(name).cast(pl.String).replace("", None) for name in columns]
+    cells = pl.col(columns).cast(pl.String).replace("", None)
     return items.select(pl.concat_str(cells, separator="\n", ignore_nulls=True)).to_series()
 
 
 def has_text(items: pl.DataFrame) -> Mask:
     """Return which items have a text that is more than spaces."""
-    return (items["text"].fill_null("").str.strip_chars() != "").to_numpy()
+    return items["text"].fill_null("").str.contains(r"\S").to_numpy()
 
 
 def text_inputs(items: pl.DataFrame, context: Sequence[str]) -> list[Input]:
@@ -400,13 +414,13 @@ def text_inputs(items: pl.DataFrame, context: Sequence[str]) -> list[Input]:
 def _item_order(items: pl.DataFrame) -> Ints:
     """Return the rows in order of split and id, with 9 before 10."""
     keys = [pl.col("item").str.len_bytes(), pl.col("item")]
-    if "split" in items.columns:
+    if "split" in items:
         keys.insert(0, pl.col("split").replace_strict(SPLITS, range(3), default=3))
     return items.select(pl.arg_sort_by(keys)).to_series().to_numpy()
 
 
-def _positions(order: NDArray[np.integer], size: int) -> NDArray[np.int32]:
+def _positions(order: Index | list[int], size: int) -> Index:
     """Return where each old position lies in `order`, or -1 if it is left out."""
     positions = np.full(size, -1, dtype=np.int32)
-    positions[order] = np.arange(len(order), dtype=np.int32)
+    positions[order] = np.arange(len(order))
     return positions

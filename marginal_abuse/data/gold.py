@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -22,34 +22,26 @@ from marginal_abuse.errors import UserError, listed, silenced
 logger = logging.getLogger(__name__)
 
 _WORDS = {"no": "0", "yes": "1"}
+_NO_LABELS = "The gold table holds no labels: it has only a header, or empty cells."
 _TRUTH = "(gold|true|expert)(label)?|(ground)?truth"
 
 
 def with_gold(votes: Labels, gold: Any, label: str = "") -> Labels:
     """Return the same votes, whose items have a `gold` column: a class's position, or null.
 
-    Each of several questions takes the column of its name, if there is one. A lone question takes
-    the column of labels, or else the one named `label`.
+    `gold` and `label` are as in `read_gold`. A question with no gold labels gets no column.
     """
-    table, marked, lacking = _table(gold), {}, []
-    for name, own in Questions.of(votes).votes.items():
-        items = own.items
-        if not own.has_gold:  # the data may have a column of that name
+    questions, marked = Questions.of(votes).votes, {}
+    tables = read_gold(gold, questions, label)
+    for name, question in questions.items():
+        items = question.items
+        if not question.has_gold:  # the data may have a column of that name
             items = items.rename({"gold": "gold_original"}, strict=False)
-        known = _gold_rows(table, gold, name, label)
-        if not name or (known["label"] != "").any():
+        if name in tables:
             with about(name):
-                classes = pl.Series("gold", _gold_positions(own, known), pl.Int64).replace(-1, None)
-            items = items.with_columns(classes)
-        else:
-            lacking.append(name)
-        marked[name] = replace(own, items=items)
-    if len(lacking) == len(marked):
-        raise UserError(
-            f"Gold labels for several questions need a filled column named after one of them: "
-            f"{listed(marked, 30)}. The columns are {listed(table.columns, 30)}."
-        )
-    if lacking:
+                items = items.with_columns(gold=_gold_positions(question, tables[name]))
+        marked[name] = replace(question, items=items)
+    if lacking := [name for name in questions if name not in tables]:
         logger.warning(f"There are no gold labels for {listed(lacking, 30)}.")
     return marked[""] if isinstance(votes, Annotations) else Questions.of(marked)
 
@@ -58,15 +50,44 @@ def gold_classes(annotations: Annotations, gold: Any) -> Ints:
     """Return each item's gold class as a position, or -1. `gold` is as in `read_gold`, or None."""
     if gold is None:
         return np.full(annotations.n_items, -1)
-    return _gold_positions(annotations, read_gold(gold))
+    return with_gold(annotations, gold).items["gold"].fill_null(-1).to_numpy()
 
 
-def read_gold(gold: Any, question: str = "", label: str = "") -> pl.DataFrame:
-    """Return `item`, `label` and perhaps `split`, as strings, from a file, a frame or a mapping.
+def read_gold(gold: Any, questions: Collection[str], label: str = "") -> dict[str, pl.DataFrame]:
+    """Return the filled rows of a file, a frame or a mapping, for each question that has some.
 
-    One of several questions has its labels in the column of its name, and none without that.
+    Their columns are `item`, `label` and perhaps `split`. Each of several questions takes the
+    column of its name. A lone question takes the column of labels, or else the one named `label`.
     """
-    return _gold_rows(_table(gold), gold, question, label)
+    if isinstance(gold, Mapping):
+        gold = pl.DataFrame({"item": [*map(str, gold)], "label": [*map(str, gold.values())]})
+    rows, tables = read_table(gold), {}
+    with naming(gold if isinstance(gold, str | PathLike) else "The gold labels"):
+        names, items = rows.columns, usual_columns(rows.columns, "item")
+        rows = with_splits(rows, Source()).select(pl.all().fill_null("").str.strip_chars())
+        splits = {"split": SPLIT} if SPLIT in rows else {}
+        for question in questions:
+            labels = matching_columns(names, question or label or "gold")
+            if not question:
+                truths = [name for name in names if re.fullmatch(_TRUTH, plain(name))]
+                labels = truths or labels or usual_columns(names, "label")
+            if len(items) != 1 or len(labels) > 1 or not (labels or question):
+                raise UserError(
+                    f"Gold labels need one `item` column and one `{question or 'label'}` column. "
+                    f"The columns are {listed(names)}."
+                )
+            if labels and (filled := rows[labels[0]] != "").any():
+                tables[question] = rows.filter(filled).select(
+                    item=items[0], label=labels[0], **splits
+                )
+    if not tables:
+        raise UserError(
+            _NO_LABELS
+            if "" in questions
+            else "Gold labels for several questions need a filled column named after one of them: "
+            f"{listed(questions, 30)}. The columns are {listed(names, 30)}."
+        )
+    return tables
 
 
 def item_keys(annotations: Annotations) -> pl.Series:
@@ -75,39 +96,39 @@ def item_keys(annotations: Annotations) -> pl.Series:
     return items["split"].fill_null("") + "/" + items["item"] if "split" in items else items["item"]
 
 
-def _gold_positions(annotations: Annotations, table: pl.DataFrame) -> Ints:
-    """Return each item's gold class as a position, or -1, from what `read_gold` returns."""
+def _gold_positions(annotations: Annotations, table: pl.DataFrame) -> pl.Series:
+    """Return each item's gold class as a position, or null, from one of `read_gold`'s tables."""
     keys = [name for name in ("item", "split") if name in table and name in annotations.items]
-    positions = _class_positions(annotations, table["label"].unique().sort().to_list())
+    positions = _class_positions(annotations, sorted(set(table["label"])))
     known = table.select(*keys, pl.col("label").replace_strict(positions, return_dtype=pl.Int64))
-    known = known.drop_nulls("label").unique(maintain_order=True)
+    known = known.drop_nulls().unique(maintain_order=True)
     if known.is_empty():
-        raise UserError("The gold table holds no labels: it has only a header, or empty cells.")
-    if twice := _repeated(known, keys):
+        raise UserError(_NO_LABELS)
+    if twice := _repeated(known):
         raise UserError(f"These items have two gold labels: {listed(twice)}.")
 
-    items = annotations.items.select(keys).join(known, keys, "left", maintain_order="left")
-    found = items.drop_nulls("label")
-    if found.is_empty():
+    items = annotations.items[keys].join(known, keys, "left", maintain_order="left")
+    matched = items.drop_nulls()
+    if matched.is_empty():
         raise UserError(
             "None of the gold items has votes. Check that their ids are those of the label file. "
             f"They are {listed(known['item'])}."
         )
-    if unclear := _repeated(found, keys):
+    if unclear := _repeated(matched):
         raise UserError(
             f"These gold items occur in more than one split: {listed(unclear)}. "
             "Give the gold labels as a table with a `split` column."
         )
-    message = f"Read {len(found):,} gold labels."
-    if n_left := len(known) - len(found):
+    message = f"Read {len(matched):,} gold labels."
+    if n_left := len(known) - len(matched):
         message += f" {n_left:,} more are left out, because their items have no votes."
     logger.info(message)
-    return items["label"].fill_null(-1).to_numpy()
+    return items["label"]
 
 
-def _repeated(table: pl.DataFrame, keys: list[str]) -> list[str]:
+def _repeated(table: pl.DataFrame) -> list[str]:
     """Return the ids of the items that have several rows."""
-    return table.filter(table.select(keys).is_duplicated())["item"].unique().sort().to_list()
+    return sorted(set(table["item"].filter(table.drop("label").is_duplicated())))
 
 
 def _class_positions(annotations: Annotations, labels: list[str]) -> dict[str, int | None]:
@@ -118,8 +139,7 @@ def _class_positions(annotations: Annotations, labels: list[str]) -> dict[str, i
         with silenced(map_labels.__module__):  # no file holds this mixture of values
             codes = map_labels(dict.fromkeys([*meanings, *labels], 1), Source()).codes
         known = {codes[value]: classes.index(name) for value, name in meanings.items()}
-        unknown = [label for label in labels if codes[label] not in (*known, EMPTY)]
-        if not unknown:
+        if all(codes[label] in (*known, EMPTY) for label in labels):
             readings.append({label: known.get(codes[label]) for label in labels})
     if not readings:
         raise UserError(
@@ -133,29 +153,3 @@ def _class_positions(annotations: Annotations, labels: list[str]) -> dict[str, i
             "negative one."
         )
     return readings[0]
-
-
-def _table(gold: Any) -> pl.DataFrame:
-    if isinstance(gold, Mapping):
-        cells = {"item": [*map(str, gold)], "label": [*map(str, gold.values())]}
-        gold = pl.DataFrame(cells, dict.fromkeys(cells, pl.String))
-    return read_table(gold)
-
-
-def _gold_rows(rows: pl.DataFrame, gold: Any, question: str, label: str = "") -> pl.DataFrame:
-    """Return one question's `item`, `label` and perhaps `split` from the whole table."""
-    with naming(str(gold) if isinstance(gold, str | PathLike) else "The gold labels"):
-        items = usual_columns(rows.columns, "item")
-        labels = [name for name in rows.columns if re.fullmatch(_TRUTH, plain(name))]
-        named = matching_columns(rows.columns, question or label) if question or label else []
-        labels = named if question else labels or named or usual_columns(rows.columns, "label")
-        if len(items) != 1 or len(labels) > 1 or not (labels or question):
-            raise UserError(
-                f"Gold labels need one `item` column and one `{question or 'label'}` column. "
-                f"The columns are {listed(rows.columns)}."
-            )
-        rows = with_splits(rows, Source())
-    columns = {"item": pl.col(items[0]), "label": pl.col(labels[0]) if labels else pl.lit("")}
-    if SPLIT in rows:
-        columns["split"] = pl.col(SPLIT)
-    return rows.select(**columns).select(pl.all().fill_null("").str.strip_chars())

@@ -7,20 +7,27 @@ data, so a history stays in its run's folder and does not go into a bundle.
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 import safetensors.numpy
-from numpy.typing import NDArray
 
-from marginal_abuse.data.annotations import SPLITS, Questions, joined_context
+from marginal_abuse.data.annotations import (
+    SPLITS,
+    Ints,
+    Mask,
+    Questions,
+    joined_context,
+    with_unique_ids,
+)
 from marginal_abuse.data.columns import named_column
 from marginal_abuse.data.loading import load_questions
 from marginal_abuse.data.same_text import exact_keys, hashed, near_keys
 from marginal_abuse.data.source import Source
-from marginal_abuse.data.splits import assign_splits, with_unique_ids
+from marginal_abuse.data.splits import assign_splits
 from marginal_abuse.data.suggested_rows import apply_holdout_rules
 from marginal_abuse.errors import UserError, silenced
 from marginal_abuse.files import replacing
@@ -34,9 +41,8 @@ from marginal_abuse.runs import RunFolder
 
 logger = logging.getLogger(__name__)
 
-Hashes = NDArray[np.int64]
-Positions = NDArray[np.int64]  # for each item, one of these four:
-TRAIN, VAL, TEST, UNKNOWN = range(4)
+Lookup = list[tuple[str, pl.Series]]  # kinds of hash, each with a string for every item
+TRAIN, VAL, TEST, UNKNOWN = range(4)  # where an item was seen
 
 _KEYS = {"exact": exact_keys, "near": near_keys}
 _NO_HASHES = np.zeros(0, dtype=np.int64)
@@ -53,7 +59,7 @@ class History:
         exact_only: Whether some of it was stored by version 0.1, which hashed no near copies.
     """
 
-    hashes: Mapping[str, Hashes] = field(default_factory=dict)
+    hashes: Mapping[str, Ints] = field(default_factory=dict)
     exact_only: bool = False
 
     @classmethod
@@ -67,7 +73,7 @@ class History:
             if context:  # a later model that reads no context can only ask about the bare text
                 keys.append((f"{kind}_reply", keys_of(items)))
         if "item" in items:
-            keys.append(("item", _item_keys(items["item"], items, context)))
+            keys.append(_id_keys(items, context)[0])
             keys += [("group", _group_keys(items, column)) for column in {None, group}]
         history = cls()
         for kind, strings in keys:
@@ -86,48 +92,28 @@ class History:
         """Whether it knows texts under any id. The earliest checkpoints, by themselves, do not."""
         return "exact/train" in self.hashes
 
-    def split_of(self, items: pl.DataFrame, context: Sequence[str] = ()) -> Positions:
+    def split_of(self, items: pl.DataFrame, context: Sequence[str] = ()) -> Ints:
         """Return the split in which each item was seen: under its id or, failing that, any id."""
-        ids = items["item"]
-        # Ids that restart in each split may gain or lose its name.
-        forms = [ids, ids.str.replace(f"^({'|'.join(SPLITS)})/", "")]
-        if "split" in items:
-            forms.append(items["split"].fill_null("") + "/" + ids)
+        by_id = [_id_keys(table, context) for table in (items, *self._unedited(items, context))]
+        return self._look_up(by_id[0], *self._by_text(items, context), *by_id[1:])
 
-        def by_id(table: pl.DataFrame) -> Positions:
-            return self._first([("item", _item_keys(form, table, context)) for form in forms])
-
-        found = _or_else(by_id(items), self.split_of_text(items, context))
-        for edited in self._unedited(items, context):
-            found = _or_else(found, by_id(edited))
-        return found
-
-    def split_of_text(self, items: pl.DataFrame, context: Sequence[str] = ()) -> Positions:
-        """Return the first split that held each item's text or, failing that, a near copy of it."""
-        near = _lookups("near", items, context)
-        for edited in self._unedited(items, context):
-            near += _lookups("exact", edited, context)
-        return _or_else(self._first(_lookups("exact", items, context)), self._first(near))
-
-    def split_of_group(self, items: pl.DataFrame, group: str | None) -> Positions:
+    def split_of_group(self, items: pl.DataFrame, group: str | None) -> Ints:
         """Return the first split that held each item's group or, if it has none, its id.
 
         Its text may have been rewritten since, or a new export may only have reused the name.
         """
-        return self._first([("group", _group_keys(items, group))])
+        return self._look_up([("group", _group_keys(items, group))])
 
-    def used(self, items: pl.DataFrame, context: Sequence[str] = ()) -> NDArray[np.bool_]:
+    def used(self, items: pl.DataFrame, context: Sequence[str] = ()) -> Mask:
         """Return which items' texts trained the model, stopped it or set its threshold."""
-        return self.split_of_text(items, context) < TEST
+        return self._look_up(*self._by_text(items, context)) < TEST
 
-    def held_out(self, items: pl.DataFrame, context: Sequence[str] = ()) -> NDArray[np.bool_]:
+    def held_out(self, items: pl.DataFrame, context: Sequence[str] = ()) -> Mask:
         """Return which items nearly copy a validation or test text, after whatever context."""
-        lookups = _lookups("near", items, context) + _lookups("near", items, ())
-        for table in (items, *self._unedited(items, context)):
-            lookups += _lookups("exact", table, context) + _lookups("exact", table, ())
-        return self._first(lookups, among=(VAL, TEST)) != UNKNOWN
+        lookups = self._by_text(items, context) + self._by_text(items, ())
+        return self._look_up(*lookups, among=(VAL, TEST)) != UNKNOWN
 
-    def state(self) -> dict[str, Hashes]:
+    def state(self) -> dict[str, Ints]:
         """Return the arrays that a file holds, or a checkpoint's data record under `history`."""
         header = version_of("history") | {"exact_only": self.exact_only}
         return {name: np.array([n], np.int64) for name, n in header.items()} | dict(self.hashes)
@@ -166,32 +152,35 @@ class History:
 
         Older runs need their checkpoint's data `record`, or at least the `fingerprint` in that.
         """
-        stored = cls.of_record(record or {})
+        record = record or {}
+        stored = cls.of_record(record)  # the earliest checkpoints know their items only by id
         if stored.knows_texts:
             return stored
         if run.history.is_file():
             return cls.load(run.history)
-        found, fingerprint = None, (record or {}).get("fingerprint")
         if used := history_from_used_file(run.path):
-            found = cls.from_state(used)
-        elif fingerprint and (labels := labels_of_run(run, fingerprint)):
-            found = cls.of(labels.items, labels.first.context)
-        if stored.hashes:  # the earliest checkpoints know their items by id
-            return stored | (found or cls())
-        return found
+            return stored | cls.from_state(used)
+        if labels := labels_of_run(run, record.get("fingerprint")):
+            return stored | cls.of(labels.items, labels.first.context)
+        return stored if stored.hashes else None
 
-    def _first(
-        self, lookups: list[tuple[str, pl.Series]], among: Sequence[int] = (TRAIN, VAL, TEST)
-    ) -> Positions:
-        """Return the first split that holds any of each item's keys, which come with their kind."""
-        found = np.full(len(lookups[0][1]), UNKNOWN)
-        for kind, keys in lookups:
-            known = {at: self.hashes.get(f"{kind}/{SPLITS[at]}", _NO_HASHES) for at in among}
-            if any(map(len, known.values())):
-                hashes = _hashes(keys.fill_null(""))
-                for split, own in known.items():
-                    found[np.isin(hashes, own) & (found > split)] = split
-        return found
+    def _look_up(self, *lookups: Lookup, among: Sequence[int] = (TRAIN, VAL, TEST)) -> Ints:
+        """Return the first split that holds each item, by the first lookup that finds it at all."""
+        splits = np.full(len(lookups[0][0][1]), UNKNOWN)
+        kinds = {name.partition("/")[0] for name in self.hashes}
+        for lookup in lookups:
+            keys = [(kind, _hashes(strings)) for kind, strings in lookup if kind in kinds]
+            for split, (kind, hashes) in product(among, keys):
+                is_held = np.isin(hashes, self.hashes.get(f"{kind}/{SPLITS[split]}", _NO_HASHES))
+                splits[is_held & (splits == UNKNOWN)] = split
+        return splits
+
+    def _by_text(self, items: pl.DataFrame, context: Sequence[str]) -> list[Lookup]:
+        """Return the lookups of the items' exact copies, and then of their near copies."""
+        near = _text_keys("near", items, context)
+        for edited in self._unedited(items, context):
+            near += _text_keys("exact", edited, context)
+        return [_text_keys("exact", items, context), near]
 
     def _unedited(self, items: pl.DataFrame, context: Sequence[str]) -> Iterator[pl.DataFrame]:
         """Yield the items as they may have been before the commonest edits of punctuation.
@@ -233,40 +222,47 @@ def labels_of_run(run: RunFolder, fingerprint: str | None) -> Questions | None:
         source = Source.of(run.config)
         with silenced("marginal_abuse.data"):  # `fit` said how these labels are read
             labels = assign_splits(load_questions(source), source)
-            if labels.fingerprint != fingerprint:
+            if labels.fingerprint != fingerprint:  # a warm start's splits cannot be drawn again
                 labels = _split_as_scored(run, labels)
-    except UserError:
+    except (UserError, OSError, pl.exceptions.PolarsError):
         return None
     return labels if labels.fingerprint == fingerprint else None
 
 
 def _split_as_scored(run: RunFolder, labels: Questions) -> Questions:
-    """Return the labels split as the run's predictions are, as a warm start's cannot be redrawn."""
-    split = pl.lit("train")
-    for name in SPLITS[VAL:]:
-        try:
-            scored = pl.read_parquet(run.predictions(name), columns=["item"], glob=False)["item"]
-        except (OSError, pl.exceptions.PolarsError):
-            return labels
-        split = pl.when(pl.col("item").is_in(scored.implode())).then(pl.lit(name)).otherwise(split)
-    return apply_holdout_rules(
-        labels.with_items(with_unique_ids(labels.items).with_columns(split=split))
-    )
+    """Return the labels split as the run's predictions are. All other items train."""
+    scored = {}
+    for name in ("val", "test"):
+        ids = pl.read_parquet(run.predictions(name), columns=["item"], glob=False)["item"]
+        scored |= dict.fromkeys(ids, name)
+    split = pl.col("item").replace_strict(scored, default="train")
+    items = with_unique_ids(labels.items).with_columns(split=split)
+    return apply_holdout_rules(labels.with_items(items))
 
 
-def _lookups(kind: str, items: pl.DataFrame, context: Sequence[str]) -> list[tuple[str, pl.Series]]:
+def _text_keys(kind: str, items: pl.DataFrame, context: Sequence[str]) -> Lookup:
     """Return the keys to look for, since either of two models may be the one that reads context."""
     bare = _KEYS[kind](items)
     other = (kind, _KEYS[kind](items, context)) if context else (f"{kind}_reply", bare)
     return [(kind, bare), other]
 
 
-def _item_keys(ids: pl.Series, items: pl.DataFrame, context: Sequence[str]) -> pl.Series:
-    keys, before = ids + "\0" + items["text"].fill_null(""), joined_context(items, context)
-    return keys if before is None else keys + "\0" + before
+def _id_keys(items: pl.DataFrame, context: Sequence[str]) -> Lookup:
+    """Return the items' ids with their texts and contexts: as written, then in their other forms.
+
+    Ids that restart in each split may gain or lose its name.
+    """
+    ids, words = items["item"], "\0" + items["text"].fill_null("")
+    if (before := joined_context(items, context)) is not None:
+        words += "\0" + before
+    forms = [ids, ids.str.replace("^(train|val|test)/", "")]
+    if "split" in items:
+        forms.append(items["split"] + "/" + ids)
+    return [("item", form + words) for form in forms]
 
 
 def _group_keys(items: pl.DataFrame, group: str | None) -> pl.Series:
+    """Return each item's group or, if it has none, its id."""
     names = "item " + items["item"]
     if not group:
         return names
@@ -274,9 +270,5 @@ def _group_keys(items: pl.DataFrame, group: str | None) -> pl.Series:
     return ("group " + groups).fill_null(names)
 
 
-def _hashes(keys: pl.Series) -> Hashes:
-    return np.frombuffer(b"".join(hashed(keys)), dtype="<i8")
-
-
-def _or_else(found: Positions, fallback: Positions) -> Positions:
-    return np.where(found == UNKNOWN, fallback, found)
+def _hashes(keys: pl.Series) -> Ints:
+    return np.frombuffer(b"".join(hashed(keys.fill_null(""))), dtype="<i8")

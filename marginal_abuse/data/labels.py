@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import chain, combinations
 
 from marginal_abuse.data.annotations import BINARY
 from marginal_abuse.data.readers.cells import AND, NOTHING_TICKED, THEN, cell, parse_list
@@ -51,49 +52,50 @@ class LabelMapping:
 def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
     """Return the mapping of the distinct label values, which come with their numbers of rows."""
     if len(counts) > 100 * MOST_CLASSES:
-        raise _too_many(list(counts))
+        raise _too_many(counts)
     source = with_label_lists(source, counts)
     given = {name: as_list(getattr(source, name)) for name in ("positive", "negative", "skip")}
-    grades = as_list(source.grades)
+    grades, has_sides = as_list(source.grades), source.positive or source.negative
+    if grades and has_sides:
+        raise UserError(
+            "Give `grades` to keep the scale, or `positive` and `negative` to make it yes or no, "
+            "but not both."
+        )
     if any(THEN in value for value in counts):
-        paths = {tuple(path.split(THEN)) for value in counts for path in value.split(AND)}
-        given = {side: [p for v in given[side] for p in _paths_below(v, paths)] for side in given}
-    named = {label_key(value) for values in (*given.values(), grades) for value in values}
-    if given["negative"] and NOTHING_TICKED in counts.keys() - named:
+        given = {side: _paths_below(values, counts) for side, values in given.items()}
+    named, skip = _keys(chain(grades, *given.values())), _keys(given["skip"])
+    if source.negative and NOTHING_TICKED in counts.keys() - named:
         given["negative"].append(NOTHING_TICKED)
-    missing = _MISSING - named | {""}
-    skip = set(map(label_key, given["skip"]))
-    alone = named | set(map(label_key, counts)) if given["positive"] or given["negative"] else set()
-    parts = {value: _choices(value, named, alone) for value in counts}
-    choices = {value: set(map(label_key, parts[value])) - missing for value in counts}
-    found = {key for keys in choices.values() for key in keys} - skip
-    spellings: Counter[str] = Counter()
+
+    # A value is a set of choices, each known by its key and named by its commonest spelling.
+    alone, missing = named | _keys(counts) if has_sides else set(), _MISSING - named | {""}
+    choices, spellings = {}, Counter[str]()
     for value, count in counts.items():
-        spellings.update(dict.fromkeys(map(_shown, parts[value]), count))
-    names = {label_key(name): name for name in sorted(spellings, key=lambda n: (spellings[n], n))}
-    ordered = sorted(found, key=_order)
+        parts = _choices(value, named, alone)
+        choices[value] = _keys(parts) - missing
+        spellings.update(dict.fromkeys(map(_shown, parts), count))
+    spelled = {label_key(name): name for name in sorted(spellings, key=lambda n: (spellings[n], n))}
+    names = {key: spelled[key] for key in sorted(spelled.keys() - missing - skip, key=_order)}
 
     if grades:
-        classes = tuple(map(_shown, grades))
-        code = _graded({key: names[key] for key in ordered}, grades, given)
-    elif given["positive"] or given["negative"] or found <= _PLAIN.keys():
-        classes = BINARY
-        code = _binary({key: names[key] for key in ordered}, given)
+        classes, code = tuple(map(_shown, grades)), _graded(names, grades, skip)
+    elif has_sides or names.keys() <= _PLAIN.keys():
+        classes, code = BINARY, _binary(names, given)
     else:
-        classes = tuple(names[key] for key in ordered)
-        code = {key: position for position, key in enumerate(ordered)}
+        classes, code = tuple(names.values()), {key: place for place, key in enumerate(names)}
         if len(classes) > MOST_CLASSES:
-            raise _too_many(list(classes))
-        words = [names[key] for key in ordered if not _NUMBER.fullmatch(key)]
-        if words and {key for key in found if _NUMBER.fullmatch(key)} == {"0", "1"}:
+            raise _too_many(classes)
+        words = [name for name in classes if not _NUMBER.fullmatch(name)]
+        if words and set(classes) == {*words, *BINARY}:
             logger.warning(
                 f"The labels are 0 and 1, apart from {listed(words)}, which is read as a class of "
                 "its own. If it is a mistake or should not count, correct it or add it to `skip`."
             )
     several = [value for value in counts if len(choices[value] - skip) > 1]
     if several and (grades or classes != BINARY):
+        example = _choices(several[0], named, alone)
         raise UserError(
-            f"Some answers hold several choices, such as {listed(parts[several[0]])}. "
+            f"Some answers hold several choices, such as {listed(example)}. "
             "Name those that count as positive with the `positive` setting, or make a yes/no "
             "question of each with --options all."
         )
@@ -101,7 +103,7 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
         value: max((code.get(key, SKIPPED) for key in keys), default=EMPTY)
         for value, keys in choices.items()
     }
-    return LabelMapping(classes, codes, {names[key]: classes[code[key]] for key in ordered})
+    return LabelMapping(classes, codes, {names[key]: classes[code[key]] for key in names})
 
 
 def with_label_lists(source: Source, values: Collection[str]) -> Source:
@@ -119,7 +121,7 @@ def with_label_lists(source: Source, values: Collection[str]) -> Source:
 
 def is_yes_no(values: Iterable[str]) -> bool:
     """Return whether labels are plainly binary: 0/1, true/false or yes/no."""
-    return set(map(label_key, values)) - _MISSING <= _PLAIN.keys()
+    return _keys(values) - _MISSING <= _PLAIN.keys()
 
 
 def as_scale(classes: Sequence[str]) -> list[str] | None:
@@ -135,49 +137,46 @@ def as_scale(classes: Sequence[str]) -> list[str] | None:
     return None
 
 
-def _graded(
-    found: dict[str, str], grades: list[str], given: dict[str, list[str]]
-) -> dict[str, int]:
-    """Return each label's position among the grades. `found` has the labels' names, by key."""
-    if given["positive"] or given["negative"]:
-        raise UserError(
-            "Give `grades` to keep the scale, or `positive` and `negative` to make it yes or no, "
-            "but not both."
-        )
+def _graded(names: dict[str, str], grades: list[str], skip: set[str]) -> dict[str, int]:
+    """Return each grade's position, by its key. `names` has the labels that occur, by theirs."""
     positions = {label_key(grade): position for position, grade in enumerate(grades)}
     if not 2 <= len(positions) == len(grades) <= MOST_CLASSES:
         raise UserError(
             f"`grades` is {listed(grades, 20)}. It must list 2 to {MOST_CLASSES} different "
             "labels, lowest first, such as [none,mild,severe]."
         )
-    if both := [value for value in given["skip"] if label_key(value) in positions]:
+    if both := [grade for grade in grades if label_key(grade) in skip]:
         raise UserError(f"{listed(both)} is in both `grades` and `skip`.")
-    if stray := [found[key] for key in found if key not in positions]:
+    if stray := [names[key] for key in names if key not in positions]:
         raise UserError(
             f"The label {listed(stray)} is not one of the grades {listed(grades, 20)}. "
             "Correct it, or add it to `grades` or `skip`."
         )
-    return {key: positions[key] for key in found}
+    return positions
 
 
-def _paths_below(value: str, paths: set[tuple[str, ...]]) -> list[str]:
-    """Return the answers at or below the one node of a taxonomy whose path ends in `value`."""
-    nodes = {path[:depth] for path in paths for depth in range(1, len(path) + 1)}
-    named = [
-        node
-        for node in sorted(nodes)
-        if label_key(value)
-        in (label_key("/".join(("", *node)[start:])) for start in range(len(node) + 1))
-    ]
-    if len(named) > 1:
-        raise UserError(
-            f"{value!r} names more than one place in the taxonomy: "
-            f"{listed('/' + '/'.join(node) for node in named)}. Give one of these paths instead."
-        )
-    below = [
-        "/".join(path) for node in named for path in sorted(paths) if path[: len(node)] == node
-    ]
-    return below or [value]
+def _paths_below(values: list[str], answers: Iterable[str]) -> list[str]:
+    """Return the values, with each that names a node of a taxonomy replaced by the paths below it.
+
+    A value names the node whose path ends in it. Only the paths among `answers` count.
+    """
+    paths = sorted({tuple(path.split(THEN)) for answer in answers for path in answer.split(AND)})
+    nodes = sorted({path[: depth + 1] for path in paths for depth in range(len(path))})
+    ends = {node: _keys("/".join(("", *node)[n:]) for n in range(len(node) + 1)) for node in nodes}
+    below = []
+    for value in values:
+        match [node for node in nodes if label_key(value) in ends[node]]:
+            case []:
+                below.append(value)
+            case [node]:
+                below += ["/".join(path) for path in paths if path[: len(node)] == node]
+            case several:
+                raise UserError(
+                    f"{value!r} names more than one place in the taxonomy: "
+                    f"{listed('/' + '/'.join(node) for node in several)}. Give one of these paths "
+                    "instead."
+                )
+    return below
 
 
 def _choices(value: str, named: set[str], alone: set[str]) -> list[str]:
@@ -186,53 +185,50 @@ def _choices(value: str, named: set[str], alone: set[str]) -> list[str]:
         return [value]
     if (values := parse_list(value)) is not None:
         return (cell(values) or "").split(AND)
-    if alone and set(map(label_key, parts := re.split("[,;]", value))) <= alone and len(parts) > 1:
+    if len(parts := re.split("[,;]", value)) > 1 and _keys(parts) <= alone:
         return parts  # any other comma may belong to an option's name
     return re.split(f"[|\n{AND}]" if alone else AND, value)
 
 
-def _binary(found: dict[str, str], given: dict[str, list[str]]) -> dict[str, int]:
-    """Return 1 for each positive label and 0 for each other. `found` has their names, by key."""
-    plainly = found.keys() <= _PLAIN.keys()
+def _binary(names: dict[str, str], given: dict[str, list[str]]) -> dict[str, int]:
+    """Return 1 for each positive label and 0 for each other. `names` has the labels, by key."""
+    digits = _PLAIN if names.keys() <= _PLAIN.keys() else {}  # then `yes` also names a label `1`
 
-    def same(key: str) -> str:
-        return _PLAIN.get(key, key) if plainly else key
+    def same(value: str) -> str:
+        return digits.get(key := label_key(value), key)
 
-    sets = {name: {same(label_key(value)) for value in values} for name, values in given.items()}
-    positive, negative = sets["positive"], sets["negative"]
-    for one, other in (("positive", "negative"), ("positive", "skip"), ("negative", "skip")):
+    sets = {side: set(map(same, values)) for side, values in given.items()}
+    for one, other in combinations(sets, 2):
         if both := sets[one] & sets[other]:
             raise UserError(f"{listed(sorted(both))} is in both `{one}` and `{other}`.")
-    if not positive and not negative:
-        positive = {"1"}
-    elif positive and negative:
-        if stray := [found[key] for key in found if same(key) not in positive | negative]:
+    positive, negative = sets["positive"], sets["negative"]
+    unnamed = [name for name in names.values() if same(name) not in positive | negative]
+    if positive and negative:
+        if unnamed:
             raise UserError(
-                f"The label {listed(stray)} is neither positive nor negative. "
+                f"The label {listed(unnamed)} is neither positive nor negative. "
                 "Correct it, or add it to `positive`, `negative` or `skip`."
             )
-    else:
+    elif positive or negative:
         side = "positive" if positive else "negative"
-        present = {same(key) for key in found} | ({"0", "1"} if plainly else set())
-        absent = [value for value in given[side] if same(label_key(value)) not in present]
-        if len(absent) == len(given[side]):
+        absent = [value for value in given[side] if same(value) not in {*names, *digits}]
+        if absent == given[side]:
             raise UserError(
                 f"The {side} value {listed(absent)} never occurs. The labels are "
-                f"{listed(found.values(), 20)}. Write several values as [a,b]."
+                f"{listed(names.values(), 20)}. Write several values as [a,b]."
             )
-        unnamed = [key for key in found if key not in sets[side] and not _NUMBER.fullmatch(key)]
         if mixed := [
-            key for key in unnamed if set(map(label_key, re.split("[,;]", key))) & sets[side]
+            name for name in unnamed if _keys(re.split("[,;]", label_key(name))) & sets[side]
         ]:
             raise UserError(
-                f"The label {listed(found[key] for key in mixed)} holds a {side} value among other "
-                f"words. Add it to `{side}`, or give both `positive` and `negative` in full."
+                f"The label {listed(mixed)} holds a {side} value among other words. Add it to "
+                f"`{side}`, or give both `positive` and `negative` in full."
             )
         if absent:
             logger.warning(f"The {side} value {listed(absent)} never occurs.")
-    return {
-        key: int(same(key) in positive if positive else same(key) not in negative) for key in found
-    }
+    if negative:
+        return {key: int(same(key) not in negative) for key in names}
+    return {key: int(same(key) in (positive or {"1"})) for key in names}
 
 
 def _shown(value: str) -> str:
@@ -249,13 +245,17 @@ def label_key(value: str) -> str:
     return _SYNONYMS.get(key, key)
 
 
+def _keys(values: Iterable[str]) -> set[str]:
+    return set(map(label_key, values))
+
+
 def _order(key: str) -> tuple[bool, float, str]:
     """Return a sort key that puts numbers first, by their value."""
     number = _NUMBER.fullmatch(key)
     return not number, float(key) if number else 0, key
 
 
-def _too_many(values: list[str]) -> UserError:
+def _too_many(values: Collection[str]) -> UserError:
     return UserError(
         f"There are {len(values):,} different labels ({listed(values, 4)}), and the limit is "
         f"{MOST_CLASSES} classes. Is this the right column? The `label` setting names it."

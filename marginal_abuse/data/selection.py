@@ -7,12 +7,15 @@ import logging
 from collections.abc import Collection
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
-from marginal_abuse.data.annotations import Annotations, Ints
+from marginal_abuse.data.annotations import Annotations, Index
 from marginal_abuse.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+Hashes = NDArray[np.uint64]
 
 
 def filter_raters(
@@ -80,9 +83,7 @@ def subsample(
     lots = np.random.default_rng(seed).integers(2**64, size=annotations.n_items, dtype=np.uint64)
     strata = annotations.majority()
     place = _ranks(strata, lots) / np.bincount(strata)[strata]
-    chosen = np.zeros(annotations.n_items, dtype=bool)
-    chosen[np.lexsort((lots, place))[:n_items]] = True
-    keep = chosen[annotations.item_index]
+    keep = np.isin(annotations.item_index, np.lexsort((lots, place))[:n_items])
     if votes_per_item is not None:
         pairs = lots[annotations.item_index] + _signatures(annotations)[annotations.rater_index]
         keep &= _ranks(annotations.item_index, _scrambled(pairs)) < votes_per_item
@@ -94,16 +95,13 @@ def subsample(
     return kept
 
 
-def _ranks(groups: NDArray[np.integer], keys: NDArray[np.uint64]) -> Ints:
+def _ranks(groups: Index, keys: Hashes) -> Index:
     """Return each entry's rank by key within its group, from 0."""
-    order = np.lexsort((keys, groups))
-    sizes = np.bincount(groups)
-    ranks = np.empty(len(groups), dtype=np.int64)
-    ranks[order] = np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return ranks
+    table = pl.DataFrame({"group": groups, "key": keys})
+    return table.select(pl.col("key").rank("ordinal").over("group") - 1).to_series().to_numpy()
 
 
-def _signatures(annotations: Annotations) -> NDArray[np.uint64]:
+def _signatures(annotations: Annotations) -> Hashes:
     """Return a hash of each rater's votes. Two raters who share one are interchangeable."""
     cells = annotations.item_index.astype(np.int64) * annotations.n_classes
     hashes = _scrambled((cells + annotations.label_index + 1).astype(np.uint64))
@@ -112,8 +110,8 @@ def _signatures(annotations: Annotations) -> NDArray[np.uint64]:
     return signatures
 
 
-def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _scrambled(values: Hashes) -> Hashes:
     """Return SplitMix64's hashes. Unlike polars', they are the same in every release."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
+    values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
+    values = (values ^ (values >> 27)) * 0x94D049BB133111EB
+    return values ^ (values >> 31)

@@ -7,12 +7,14 @@ from itertools import product
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
+from numpy.random import Generator
 
 from marginal_abuse.data.annotations import (
     BINARY,
     MOST_RATERS,
     Annotations,
+    Floats,
+    Index,
     Ints,
     Mask,
     Questions,
@@ -176,14 +178,12 @@ def simulate(
         {"rater": names, "sensitivity": hit, "specificity": 1 - false_alarm, "spammer": spammer}
     )
     asked = ["severity"] if grades and questions == 1 else ["rude", *_CUES][:questions]
-    classes: dict[str, tuple[str, ...]] = {}
-    truths, answers = {}, {}
+    classes = {"severity": tuple(map(str, range(grades or 4))), "target": _TARGETS}
+    truths, answers, cues = {"rude": truth.astype(np.int64)}, {"rude": votes}, []
     for name in asked:
         if name == "rude":
-            classes[name], truths[name], answers[name] = BINARY, truth.astype(np.int64), votes
             continue
-        size = (grades or 4) if name == "severity" else len(_CUES[name]) + 1
-        classes[name] = _TARGETS if name == "target" else tuple(map(str, range(size)))
+        size = len(classes.get(name, BINARY))
         present = truth if name == "severity" else random.random(n_items) < prevalence
         truths[name] = present * random.integers(1, size, n_items)
         true = truths[name][:, None]
@@ -193,33 +193,32 @@ def simulate(
             felt = GRADE_STEP * true + random.logistic(size=panels.shape)
             given = sum(felt > cut[panels] for cut in cuts.T)
         else:
-            right = random.random(panels.shape) < np.where(
-                true, hit[panels], 1 - false_alarm[panels]
-            )
+            skill = np.where(true, hit[panels], 1 - false_alarm[panels])
+            right = random.random(panels.shape) < skill
             given = np.where(right, true, (true + random.integers(1, size, panels.shape)) % size)
         answers[name] = np.where(spammer[panels], random.integers(size, size=panels.shape), given)
-    items = _with_cues(items, truths)
+        cues.append(pl.Series([None, *_CUES[name]])[truths[name]] + ",")
+    items = items.with_columns(text=_sentence(*cues, items["text"]))
     items = _as_replies(random, items) if context else items
 
-    rows = np.repeat(np.arange(n_items, dtype=np.int32), votes_per_item)
-    built = {}
+    built, true_classes = {}, {}
     for name in asked:
-        own = Annotations.build(
+        question = Annotations.build(
             items,
             names,
-            classes[name],
-            rows,
+            classes.get(name, BINARY),
+            np.arange(n_items).repeat(votes_per_item),
             panels.ravel(),
             answers[name].ravel(),
             ReadReport(simulated=True),
             ordered=name == "severity",
             context=("post",) if context else (),
         )
-        if name != asked[0]:
-            own = own.select_votes(random.random(own.n_votes) >= _SKIPPED)
-        built[name if questions > 1 else ""] = own
-    voted = np.bincount(panels.ravel(), minlength=n_raters) > 0
-    return Simulation(built, dict(zip(built, truths.values(), strict=True)), raters.filter(voted))
+        if built:
+            question = question.select_votes(random.random(question.n_votes) >= _SKIPPED)
+        key = name if questions > 1 else ""
+        built[key], true_classes[key] = question, truths[name]
+    return Simulation(built, true_classes, raters[np.unique(panels)])
 
 
 def simulate_named(path: str) -> Simulation:
@@ -241,21 +240,19 @@ def simulate_named(path: str) -> Simulation:
     return simulate(**arguments)
 
 
-def _skills(random: np.random.Generator, mean: float, size: int) -> NDArray[np.float64]:
+def _skills(random: Generator, mean: float, size: int) -> Floats:
     """Return each rater's chance of a right vote, between a coin's and 1."""
     share = 2 * mean - 1
     return 0.5 + 0.5 * random.beta(6 * share, 6 * (1 - share), size)
 
 
-def _cut_points(random: np.random.Generator, n_raters: int, grades: int) -> NDArray[np.float64]:
+def _cut_points(random: Generator, n_raters: int, grades: int) -> Floats:
     """Return each rater's cuts: halfway between the grades, moved by their strictness."""
     moved = random.normal(0, 0.8, (n_raters, 1)) + random.normal(0, 0.3, (n_raters, grades - 1))
     return np.sort(GRADE_STEP * (np.arange(1, grades) - 0.5) + moved, axis=1)
 
 
-def _panels(
-    random: np.random.Generator, share: NDArray[np.float64], n_items: int, size: int
-) -> NDArray[np.int32]:
+def _panels(random: Generator, share: Floats, n_items: int, size: int) -> Index:
     """Return `size` different raters for each item, drawn by their shares of the work."""
     panels = np.empty((n_items, size), dtype=np.int32)
     # Redrawing would be slow, so sort by random keys.
@@ -275,15 +272,13 @@ def _panels(
     return panels
 
 
-def _invent_items(
-    random: np.random.Generator, truth: Mask, dissent: NDArray[np.float64]
-) -> pl.DataFrame:
+def _invent_items(random: Generator, truth: Mask, dissent: Floats) -> pl.DataFrame:
     """Return a table of items. `dissent` is each item's share of votes against its truth."""
     size = len(truth)
 
     def pick(phrases: Sequence[str], chance: float = 1.0) -> pl.Series:
-        drawn = pl.Series(phrases).gather(random.integers(len(phrases), size=size))
-        return drawn.scatter(np.flatnonzero(random.random(size) >= chance), None)
+        drawn = pl.Series(phrases)[random.integers(len(phrases), size=size)]
+        return drawn.set(pl.Series(random.random(size) >= chance), None)
 
     borderline = random.random(size) < np.minimum(0.02 + 2.5 * dissent**2, 0.8)
     plain = pick(_phrases(_RUDE)).zip_with(pl.Series(truth), pick(_phrases(_KIND)))
@@ -307,26 +302,22 @@ def _invent_items(
     ]
     return pl.select(
         item=pl.int_range(1, size + 1).cast(pl.String),
-        text=pl.concat_str([pl.lit(part) for part in parts], separator=" ", ignore_nulls=True),
+        text=_sentence(*parts),
         topic=subjects["topic"],
         group=group,
         day=pl.Series(np.datetime64("2024-01-01") + random.integers(366, size=size)).cast(str),
     )
 
 
-def _with_cues(items: pl.DataFrame, truths: Mapping[str, Ints]) -> pl.DataFrame:
-    """Return the items, whose texts now start with words for their further true answers."""
-    cues = [
-        pl.Series([None, *_CUES[name]]).gather(truths[name]) for name in truths if name in _CUES
-    ]
-    parts = [*(pl.lit(cue + ",") for cue in cues), pl.col("text")]
-    return items.with_columns(text=pl.concat_str(parts, separator=" ", ignore_nulls=True))
+def _sentence(*parts: pl.Series) -> pl.Expr:
+    """Return each item's parts with spaces between them, leaving out those that are null."""
+    return pl.concat_str(map(pl.lit, parts), separator=" ", ignore_nulls=True)
 
 
-def _as_replies(random: np.random.Generator, items: pl.DataFrame) -> pl.DataFrame:
+def _as_replies(random: Generator, items: pl.DataFrame) -> pl.DataFrame:
     """Return the items with the `post` that each answers. A third have their clues only there."""
     asides = pl.Series(_phrases(_ASIDES))
-    aside = asides.gather(random.integers(len(asides), size=len(items))) + "."
+    aside = asides[random.integers(len(asides), size=len(items))] + "."
     agrees = pl.Series(random.random(len(items)) < 1 / 3)
     return items.with_columns(
         text=("well said. " + aside).zip_with(agrees, items["text"]),

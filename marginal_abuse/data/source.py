@@ -122,7 +122,7 @@ class Source:
     split_seed: int | None = None
 
     def __post_init__(self) -> None:
-        for name, value in list(vars(self).items()):
+        for name, value in vars(self).items():
             if value is not None:
                 object.__setattr__(self, name, _normalised(name, value))
         if self.raters and (self.items or self.rater not in (None, "none")):
@@ -191,26 +191,27 @@ class Source:
     @staticmethod
     def fields_in(config: str | bytes) -> dict[str, Any] | None:
         """Return the fields that a config's text sets, as typed; or None if it has no source."""
-        found = yaml.load(config, AsTyped)
+        level = yaml.load(config, AsTyped)
         asked: dict[str, Any] = {}
         for key in ("data", "source", ""):  # `questions` may stand at any of these depths
-            if not isinstance(found, dict):
+            if not isinstance(level, dict):
                 return asked or None
-            level = found.get("init_args", found)
-            if level.get("questions"):
-                asked = {"questions": question_list(level["questions"])}
-            found = level.get(key)
-        return dict(level | asked)
+            settings = level.get("init_args", level)
+            if settings.get("questions"):
+                asked = {"questions": question_list(settings["questions"])}
+            level = settings.get(key)
+        return settings | asked
 
     @classmethod
     def _configured(cls, path: Path) -> dict[str, Any]:
+        """Return the fields that a data config gives a value, or refuse the file."""
         try:
-            found = cls.fields_in(path.read_bytes())
+            settings = cls.fields_in(path.read_bytes())
         except (OSError, yaml.YAMLError) as error:
             raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', error)}") from error
-        if found is None:
+        if settings is None:
             raise UserError(f"{path} is not a data config: it has no `data.source`.")
-        return {name: value for name, value in found.items() if value not in (None, "")}
+        return {name: value for name, value in settings.items() if value not in (None, "")}
 
 
 class AsTyped(yaml.SafeLoader):

@@ -4,10 +4,10 @@ A unit is a set of items that must share a split: a group, a time, or the exact 
 Stored runs find their splits by drawing them again, so no draw here may ever change.
 """
 
-import heapq
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import polars as pl
@@ -46,8 +46,8 @@ from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
-_TRAIN, _VAL, _TEST = range(3)
 _LARGE_UNIT = 0.15  # a share of the items, as large as a usual test split
+_MOST_GOLD = 0.5  # the share of the items that may be tested for the sake of gold labels
 _MOST_IMBALANCE = 1.5  # between a class's share of one split and its share of all items
 _ENOUGH_TO_TELL = 20  # items of that class that the split should have
 _CLOCKS = ("", " %H:%M", " %H:%M:%S%.f", " %I:%M %p", " %I:%M:%S %p")
@@ -67,27 +67,24 @@ def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | Non
     With `fold=(k, K)`, fold k of K is the test split instead. Items with gold labels are tested.
     Several questions are split together. What `suggest` asked for is placed afterwards.
     """
-    questions = Questions.of(annotations)
-    source = Source.of(source, context=list(questions.first.context))
-    split = _assign(questions, source, fold)
-    return split.first if isinstance(annotations, Annotations) else split
-
-
-def _assign(questions: Questions, source: Source, fold: Sequence[int] | None) -> Questions:
+    if isinstance(annotations, Annotations):
+        return assign_splits(Questions.of(annotations), source, fold).first
+    questions = annotations
+    source = replace(source, context=list(questions.first.context))
     if "split" in questions.items and (fold or not keeps_own_splits(questions, source)):
         logger.info(
             "The data's own splits are ignored, because the settings ask for another split."
         )
         questions = questions.with_items(with_unique_ids(questions.items).drop("split"))
     items = questions.items
-    splits = items["split"] if "split" in items else pl.Series(["train"] * len(items))
+    splits = items.get_column("split", default=pl.Series(["train"] * len(items)))
     suggested = set_apart(items, bool(fold))
     splits = splits.set(pl.Series(suggested), None)
     if fold:
-        source = replace(source, time=None)
+        source = replace(source, time=None)  # not even for the validation split
         tested = _folds(items.filter(~suggested), source, fold[1]) == fold[0]
         splits = splits.scatter(np.flatnonzero(~suggested)[tested], "test")
-    present = set(splits.drop_nulls().unique())
+    present = set(splits.unique())
     if was_suggested(items).all():  # an item that a model picked is never tested
         present.add("test")
     if "train" not in present:
@@ -95,30 +92,38 @@ def _assign(questions: Questions, source: Source, fold: Sequence[int] | None) ->
         return questions
     if questions.gold_items().any():
         items = with_unique_ids(items)  # an item may move to a split where its id is taken
-        splits = splits.set(pl.Series(_tested_for_gold(questions, source)), "test")
+        tied = _tied_to_gold(questions, source)
+        if tied.mean() <= _MOST_GOLD:
+            splits = splits.set(pl.Series(tied), "test")
+            logger.info(
+                f"{tied.sum():,} items have a gold label, or share a text or a group with one that "
+                "has. They all go to the test split."
+            )
+        else:
+            logger.warning(
+                f"{tied.mean():.0%} of the items have a gold label, or share a text or a group "
+                "with one that has. Testing them all would leave too few to train on, so only "
+                "those in the usual test split are judged against gold. No model sees a gold label."
+            )
 
-    shares = {
-        split: share
-        for split, share in ((_TEST, source.test_share), (_VAL, source.val_share))
-        if share > 0 and SPLITS[split] not in present
-    }
-    if shares:  # the splits that are lacking come out of the training items
-        pool = (splits == "train").fill_null(False).to_numpy()
+    wanted = {"test": source.test_share, "val": source.val_share}
+    if shares := {name: share for name, share in wanted.items() if share and name not in present}:
+        pool = splits.eq_missing("train").to_numpy()  # the splits that are lacking come out of it
         drawn = _draw(first_votes(questions).select_items(pool), shares, source)
-        splits = splits.clone().scatter(np.flatnonzero(pool), pl.Series(SPLITS).gather(drawn))
+        splits = splits.clone().scatter(np.flatnonzero(pool), pl.Series(SPLITS)[drawn])
         sizes = ", ".join(f"{(splits == name).sum():,} {name}" for name in SPLITS)
         how = f"by {source.time!r}" if source.time else f"with seed {source.seed}"
         if fold:
             logger.info(f"Fold {fold[0] + 1} of {fold[1]}: {sizes}.")
-        elif present == {"train"}:
+        elif present.isdisjoint(wanted):
             logger.info(f"Split the items {how}: {sizes}.")
         else:
             logger.info(
-                f"The data has no {SPLITS[max(shares)]} split, so one is taken from the training "
+                f"The data has no {' or '.join(shares)} split, so one is taken from the training "
                 f"items {how}: {sizes}."
             )
     if suggested.any():
-        splits = place_suggested(splits, items, split_units(items, replace(source, time=None)))
+        splits = place_suggested(splits, items, split_units(items, source))
         if source.time and was_suggested(items, NEW).any():
             logger.warning(
                 "Items that `suggest` marked as `new` are used for training, even those that are "
@@ -130,11 +135,11 @@ def _assign(questions: Questions, source: Source, fold: Sequence[int] | None) ->
 def with_splits(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
     """Return the rows with the data's own split column as `SPLIT`: train, val or test."""
     names = user_columns(rows.columns)
-    if source.split not in (None, "none"):
-        name: str | None = named_column(names, "split", str(source.split))
+    if source.split and source.split != "none":
+        name: str | None = named_column(names, "split", source.split)
     else:
         name = only_column([n for n in names if plain(n) == "split"], "split")
-        if SPLIT in rows.columns and name:
+        if SPLIT in rows and name:
             return rows.drop(name)  # the files' names have said it
     if name is None:
         return rows
@@ -157,19 +162,18 @@ def with_splits(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
 def keeps_own_splits(annotations: Annotations | Questions, source: Source) -> bool:
     """Return whether the data has splits, and the settings leave them in place."""
     replaced = source.split == "none" or (source.split is None and (source.time or source.group))
-    return "split" in annotations.items.columns and not replaced
+    return "split" in annotations.items and not replaced
 
 
 def item_units(questions: Questions, source: Source) -> Ints:
-    """Return each item's unit, by group, text and context, but whatever its time."""
-    reading = replace(source, time=None, context=list(questions.first.context))
-    return split_units(questions.items, reading)
+    """Return `split_units` of the questions' items, with the context that they were read with."""
+    return split_units(questions.items, replace(source, context=list(questions.first.context)))
 
 
 def unit_names(items: pl.DataFrame, source: Source) -> pl.Series:
     """Return, for each item, the first id among the items of its group or with its text."""
-    units = split_units(items, replace(source, time=None))
-    return items["item"].gather(np.unique(units, return_index=True)[1][units])
+    units = split_units(items, source)
+    return items["item"][np.unique(units, return_index=True)[1][units]]
 
 
 def _folds(items: pl.DataFrame, source: Source, n_folds: int) -> Ints:
@@ -182,17 +186,16 @@ def _folds(items: pl.DataFrame, source: Source, n_folds: int) -> Ints:
             f"kept together, there are only {len(sizes)} to share out."
         )
     order = np.random.default_rng(source.seed).permutation(len(sizes))
-    folds, filled = np.empty_like(sizes), [(0, fold) for fold in range(n_folds)]
-    # Into the fold with the fewest items.
-    for unit in order[np.argsort(-sizes[order], kind="stable")].tolist():
-        size, folds[unit] = filled[0]
-        heapq.heapreplace(filled, (size + int(sizes[unit]), int(folds[unit])))
+    folds, filled = np.empty_like(sizes), np.zeros(n_folds, dtype=int)
+    for unit in order[np.argsort(-sizes[order], kind="stable")]:
+        folds[unit] = emptiest = filled.argmin()
+        filled[emptiest] += sizes[unit]
     return folds[units]
 
 
 def holds_gold_out(questions: Questions, source: Source) -> bool:
     """Return whether there are items with gold labels, and few enough to test them all."""
-    return bool(questions.gold_items().any() and _tied_to_gold(questions, source).mean() <= 0.5)
+    return bool(0 < _tied_to_gold(questions, source).mean() <= _MOST_GOLD)
 
 
 def _tied_to_gold(questions: Questions, source: Source) -> Mask:
@@ -201,33 +204,29 @@ def _tied_to_gold(questions: Questions, source: Source) -> Mask:
     return np.isin(units, units[questions.gold_items()])
 
 
-def _tested_for_gold(questions: Questions, source: Source) -> Mask:
-    """Return which items go to the test split for the sake of gold labels, and say so."""
-    held = _tied_to_gold(questions, source)
-    if holds_gold_out(questions, source):
-        logger.info(
-            f"{held.sum():,} items have a gold label, or share a text or a group with one that "
-            "has. They all go to the test split."
-        )
-        return held
-    logger.warning(
-        f"{held.mean():.0%} of the items have a gold label, or share a text or a group with one "
-        "that has. Testing them all would leave too few to train on, so only those in the usual "
-        "test split are judged against gold. No model sees a gold label."
-    )
-    return np.zeros_like(held)
-
-
-def _draw(pool: Questions, shares: dict[int, float], source: Source) -> Ints:
+def _draw(pool: Questions, shares: dict[str, float], source: Source) -> Ints:
     """Return each item's split, as a position in `SPLITS`. `shares` has the splits to cut out."""
-    units = split_units(pool.items, source)
+    if source.time:  # copies of a text may part, since a later repost is a fair test
+        times = time_ranks(_column(pool.items, "time", source.time))
+        ties = _column(pool.items, "group", source.group) if source.group else pl.Series(times)
+        units = _linked([ties], pool.n_items)
+    else:
+        units = split_units(pool.items, source)
     sizes = np.bincount(units)
     if len(sizes) <= len(shares):
         raise UserError(
             f"Cannot make {len(shares) + 1} splits of {pool.n_items:,} items: with equal texts, "
             f"times and groups kept together, there are only {len(sizes)} to share out."
         )
-    if sizes.max() >= max(_LARGE_UNIT * pool.n_items, 10) and not source.time:
+    splits = np.zeros_like(sizes)
+    if source.time:
+        starts = np.full_like(sizes, pool.n_items)
+        np.minimum.at(starts, units, times)
+        order = np.argsort(-starts, kind="stable")
+        splits[order] = _cut(sizes[order], shares)
+        return splits[units]
+
+    if sizes.max() >= max(_LARGE_UNIT * pool.n_items, 10):
         largest = pool.items.filter(units == sizes.argmax())
         what = (
             f"the group {listed(_column(largest, 'group', source.group)[:1])}"
@@ -239,36 +238,31 @@ def _draw(pool: Questions, shares: dict[int, float], source: Source) -> Ints:
             "items. They all go to one split, which skews the splits' sizes and figures. Remove "
             "the copies, or group by something finer."
         )
-    splits = np.zeros(len(sizes), dtype=np.int64)
-    if source.time:
-        first = np.full(len(sizes), pool.n_items)
-        np.minimum.at(first, units, time_ranks(_column(pool.items, "time", source.time)))
-        order = np.argsort(-first, kind="stable")
-        splits[order] = _cut(sizes[order], shares)
-        return splits[units]
-
     order = np.random.default_rng(source.seed).permutation(len(sizes))
-    tallies = [np.zeros((len(sizes), own.n_classes), np.int32) for own in pool.votes.values()]
-    for tally, (name, own) in zip(tallies, pool.votes.items(), strict=True):
-        np.add.at(tally, (units[pool.rows[name]], own.majority()), 1)
+    tallies = []  # for each question, how many of a unit's items have each label
+    for name, votes in pool.votes.items():
+        tallies.append(np.zeros((len(sizes), votes.n_classes), np.int32))
+        np.add.at(tallies[-1], (units[pool.rows[name]], votes.majority()), 1)
     tally = np.hstack(tallies)
     # A unit is dealt with the rarest class that it holds, so that every split gets some of it.
     strata = np.where(tally > 0, tally.sum(axis=0), pool.n_items + 1).argmin(axis=1)
-    if not own_group(source):
+    if not fixed_group(source):
         for stratum in np.unique(strata):
             members = order[strata[order] == stratum]
             if len(members) > len(shares):
                 splits[members] = _cut(sizes[members], shares)
     if not splits.any():  # too few units to stratify
         splits[order] = _cut(sizes[order], shares)
-    _warn_of_imbalance(pool.first, splits[units][next(iter(pool.rows.values()))], int(sizes.max()))
+    counts = np.array([tallies[0][splits == split].sum(axis=0) for split in range(len(SPLITS))])
+    _warn_of_imbalance(counts, pool.first.classes, sizes.max())
     return splits[units]
 
 
-def _warn_of_imbalance(votes: Annotations, splits: Ints, largest: int) -> None:
-    """Warn if large units left a split with far too much or too little of a class."""
-    counts = np.zeros((len(SPLITS), votes.n_classes))
-    np.add.at(counts, (splits, votes.majority()), 1)
+def _warn_of_imbalance(counts: Ints, classes: Sequence[str], largest: int) -> None:
+    """Warn if large units left a split with far too much or too little of a class.
+
+    `counts` has the number of items, as [splits, classes].
+    """
     usual = counts.sum(axis=0) / max(counts.sum(), 1)
     expected = counts.sum(axis=1, keepdims=True) * usual
     off = np.abs(np.log((counts + 0.5) / (expected + 0.5))) * (expected >= _ENOUGH_TO_TELL)
@@ -276,57 +270,58 @@ def _warn_of_imbalance(votes: Annotations, splits: Ints, largest: int) -> None:
     if off.max() > np.log(_MOST_IMBALANCE):
         logger.warning(
             f"{counts[split, label] / counts[split].sum():.0%} of the {SPLITS[split]} items have "
-            f"the label {votes.classes[label]!r}, against {usual[label]:.0%} of all items. That is "
+            f"the label {classes[label]!r}, against {usual[label]:.0%} of all items. That is "
             f"because items with the same text or group stay together, up to {largest:,} at a "
             "time. Before you train, remove most of the copies, or add a `split` column."
         )
 
 
-def _cut(sizes: Ints, shares: dict[int, float]) -> Ints:
+def _cut(sizes: Ints, shares: dict[str, float]) -> Ints:
     """Return each unit's split: dealt out in order, at least one each, and the rest to training."""
-    splits = np.full(len(sizes), _TRAIN)
-    start = 0
+    splits, start = np.zeros_like(sizes), 0
     for dealt, (split, share) in enumerate(shares.items()):
         middles = np.cumsum(sizes[start:]) - sizes[start:] / 2
         count = int(np.searchsorted(middles, share * sizes.sum()))
         end = min(start + max(count, 1), len(sizes) - (len(shares) - dealt))
-        splits[start:end] = split
+        splits[start:end] = SPLITS.index(split)
         start = end
     return splits
 
 
 def split_units(items: pl.DataFrame, source: Source) -> Ints:
-    """Return each item's unit, as a number. Equal groups, times and texts make units."""
-    keys, fixed = [], own_group(source)
+    """Return each item's unit, as a number. Equal groups and texts make units; times do not."""
+    keys, fixed = [], fixed_group(source)
     if group := source.group or fixed:
         keys.append(_column(items, "group", group))
-    if source.time and not source.group:
-        keys.append(pl.Series(time_ranks(_column(items, "time", source.time))))
-    if "text" in items.columns and not (source.time or fixed):  # a later repost is a fair test
+    if "text" in items and not fixed:
         text = items["text"]
         if (context := joined_context(items, context_columns(items, source))) is not None:
             text = context + "\0" + text  # the same words may mean something else in reply
         keys.append(exact_text(text))
-    row = pl.col("row")
-    first = pl.when(pl.col("key").is_null()).then(row).otherwise(row.min().over("key"))
-    links = [key.to_frame("key").with_row_index("row").select(first).to_series() for key in keys]
-    if len(links) < 2:
-        return np.unique(links[0] if links else np.arange(len(items)), return_inverse=True)[1]
-
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    ends = (np.tile(np.arange(len(items)), 2), pl.concat(links).to_numpy())
-    graph = coo_array((np.ones(2 * len(items)), ends), shape=(len(items), len(items)))
-    return connected_components(graph, directed=False)[1].astype(np.int64)
+    return _linked(keys, len(items))
 
 
-def own_group(source: Source) -> str | None:
-    """Return the column that a named set is split by, unless the settings name another way.
+def _linked(keys: list[pl.Series], n_items: int) -> Ints:
+    """Return a number for each item, which it shares with all that any chain of equal keys reaches.
+
+    A null key equals no other. The numbers are given out in the order of the items.
+    """
+    from scipy.sparse import coo_array, csgraph, eye_array
+
+    graph = eye_array(n_items)
+    for key in keys:
+        rows = key.to_frame("key").with_row_index().drop_nulls()
+        ends = rows.select("index", first=pl.min("index").over("key")).to_numpy().T
+        graph += coo_array((np.ones(len(rows)), ends), graph.shape)
+    return csgraph.connected_components(graph, directed=False)[1].astype(np.int64)
+
+
+def fixed_group(source: Source) -> str | None:
+    """Return the column that a named set is split by, unless `group` names another.
 
     Only that column decides, so the split is the same for any choice of questions and context.
     """
-    named = None if source.group or source.time else DATA_SETS.get(source.path or "")
+    named = None if source.group else DATA_SETS.get(source.path or "")
     return named.settings.get("group") if named else None
 
 
@@ -352,12 +347,7 @@ def _dates(column: pl.Series) -> pl.Series:
     """Return dates as microseconds, or refuse them if their order is in doubt."""
     text = column.str.replace(r"([0-9])T([0-9])", "$1 $2").str.replace_many(_ZONES)
     text = text.str.replace(r" ([+-][0-9:]+)$", "$1")
-    known = _parsed(text, [*_with_clocks(_ISO), *_OTHERS])
-    if not known.has_nulls():
-        return known
-    readings = [
-        known.fill_null(_parsed(text, _with_clocks(days))) for days in (_DAY_FIRST, _MONTH_FIRST)
-    ]
+    readings = [_parsed(text, days) for days in (_DAY_FIRST, _MONTH_FIRST)]
     whole = [reading for reading in readings if not reading.has_nulls()]
     if not whole:
         unread = column.filter(min(readings, key=pl.Series.null_count).is_null())[0]
@@ -373,15 +363,11 @@ def _dates(column: pl.Series) -> pl.Series:
     return whole[0]
 
 
-def _with_clocks(days: tuple[str, ...]) -> list[str]:
-    return [day + clock for day in days for clock in _CLOCKS]
-
-
-def _parsed(text: pl.Series, formats: list[str]) -> pl.Series:
-    """Return each cell as microseconds, by the first format that reads it; or null."""
+def _parsed(text: pl.Series, days: tuple[str, ...]) -> pl.Series:
+    """Return each cell as microseconds, or null. `days` has the further ways to write a day."""
     times = pl.repeat(None, len(text), dtype=pl.Int64, eager=True)
-    for form in formats:
+    for day, clock in [*product(_ISO, _CLOCKS), *product(_OTHERS, [""]), *product(days, _CLOCKS)]:
         if times.has_nulls():
-            read = text.str.to_datetime(form, time_unit="us", strict=False)
+            read = text.str.to_datetime(day + clock, time_unit="us", strict=False)
             times = times.fill_null(read.dt.epoch("us"))
     return times

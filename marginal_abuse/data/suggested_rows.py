@@ -7,13 +7,12 @@ had been added, so that a model from before can still be compared with the next.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from marginal_abuse.data.annotations import Annotations, Ints, Mask, Questions
+from marginal_abuse.data.annotations import Index, Ints, Mask, Questions
 from marginal_abuse.data.columns import (
     ITEM,
     KIND,
@@ -25,7 +24,7 @@ from marginal_abuse.data.columns import (
     split_named,
     user_columns,
 )
-from marginal_abuse.data.readers.cells import is_blank, nulls, trimmed
+from marginal_abuse.data.readers.cells import is_blank, lower, nulls, trimmed
 from marginal_abuse.data.readers.files import TablePart, naming, read_table
 from marginal_abuse.data.source import Source
 from marginal_abuse.errors import UserError, listed
@@ -38,7 +37,6 @@ TEST, NEW, AGAIN = _KINDS = ("test", "new", "again")
 _MARK = "suggested_as"  # a column of items: new, test or null
 _LATER = "later_raters"  # a column of items: who voted because of `again`, one to a line
 BOOKKEEPING = (_MARK, _LATER)  # ours, and no facts about an item or a rater
-_KEY = " key"
 
 
 # While reading
@@ -52,27 +50,30 @@ def separate_suggested(
     Suggested rows have `suggest`'s own `item` and `text`, whatever the other rows call theirs.
     """
     for part in files:
-        table = part.rows
-        if source.suggestions == "none" or (kinds := _kinds(table)) is None:
+        table, ours = part.rows, _suggest_columns(part.rows, "item", "text", "kind", "priority")
+        if source.suggestions == "none" or (kinds := _kinds(table, ours)) is None:
             yield part, source
             continue
-        ours = {name: _suggest_column(table, name) for name in ("item", "text", "kind", "priority")}
         marked, others = table.filter(kinds.is_not_null()), table.filter(kinds.is_null())
-        roles = {r: n for r in ("item", "text") if (n := ours[r]) and not is_blank(marked[n]).any()}
-        spent = [ours["kind"], ours["priority"]]
+        names = user_columns(table.columns)
+        roles = {
+            r: n for r in ("item", "text") if (n := ours.get(r)) and not is_blank(marked[n]).any()
+        }
+        spent = [ours[role] for role in ours.keys() & {"kind", "priority"}]
         if text := roles.get("text"):  # Label Studio's tasks hold it under the user's name too
             spent += [
-                n
-                for n in user_columns(table.columns)
-                if n not in roles.values() and marked[n].equals(marked[text])
+                n for n in names if n not in roles.values() and marked[n].equals(marked[text])
             ]
-        marked = marked.drop(filter(None, spent)).with_columns(kinds.drop_nulls().alias(KIND))
-        yield (
-            part._replace(rows=marked),
-            Source.of(source, **roles, **_unfit_rater_settings(marked, source)),
-        )
+        marked = marked.drop(spent).with_columns(kinds.drop_nulls().alias(KIND))
+        unfit = {  # settings that fit only the earlier labels' columns
+            setting: None
+            for setting, find in (("rater", matching_columns), ("raters", globbed_columns))
+            if (given := getattr(source, setting)) not in (None, "none", "file")
+            and not find(user_columns(marked.columns), given)
+        }
+        yield part._replace(rows=marked), Source.of(source, **roles, **unfit)
         if len(others):
-            empty = [name for name in filter(None, ours.values()) if is_blank(others[name]).all()]
+            empty = [name for name in ours.values() if is_blank(others[name]).all()]
             yield part._replace(rows=others.drop(empty)), source
 
 
@@ -85,24 +86,19 @@ def link_suggested(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
     if source.suggestions not in (None, "none"):
         with naming(source.suggestions):
             rows = _marked_by_file(rows, source, context)
-    if KIND not in rows.columns or ITEM not in rows.columns:
+    if KIND not in rows or ITEM not in rows:
         return rows
-    words = [name for name in (TEXT, *context) if name in rows.columns]
+    words = [name for name in (TEXT, *context) if name in rows]
     kind, split = pl.col(KIND), _split_column(rows, source)
-    keys = [ITEM, split] if split else [ITEM]
-    rows = rows.with_columns(
-        pl.when(kind.is_null()).then(name).otherwise(_unescaped(name)).alias(name)
-        for name in (ITEM, *words)
-    )
+    keys, written = [ITEM], pl.col(ITEM, *words)
+    rows = rows.with_columns(pl.when(kind.is_null()).then(written).otherwise(_unescaped(written)))
     if split:
-        placed = kind.replace_strict({NEW: "train", AGAIN: "train", TEST: "test"}, default=None)
-        rows = rows.with_columns(placed.fill_null(pl.col(split)).alias(split))
+        keys.append(split)
+        placed = kind.replace({NEW: "train", AGAIN: "train"})
+        rows = rows.with_columns(pl.coalesce(placed, split).alias(split))
     earlier, again = rows.filter(~is_requeried(rows)), rows.filter(is_requeried(rows))
     origins = _matching_rows(again, earlier, words)
-    joined = again.filter(origins.is_not_null()).with_columns(
-        *earlier[origins.drop_nulls()].select(keys),
-        *(pl.lit(None, pl.String).alias(name) for name in words),
-    )
+    joined = again.drop(words).with_columns(earlier[origins][keys]).drop_nulls(ITEM)
     strays = again.filter(origins.is_null()).with_columns(pl.lit(NEW).alias(KIND))
     if len(strays):
         logger.warning(
@@ -110,20 +106,17 @@ def link_suggested(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
             f"earlier votes are not in these labels: {listed(strays[ITEM].unique().sort(), 3)}. "
             "Put the old export and the new one in one folder, and give that folder."
         )
-    rows = pl.concat([earlier, strays, joined])
-    marks = [pl.when((kind == name).any().over(keys)).then(pl.lit(name)) for name in (TEST, NEW)]
-    return rows.with_columns(pl.coalesce(marks).alias(_MARK))
+    mark = kind.replace(AGAIN, None).max().over(keys)  # `test` sorts after `new`, and so beats it
+    return pl.concat([earlier, strays, joined], how="diagonal").with_columns(mark.alias(_MARK))
 
 
 def is_requeried(rows: pl.DataFrame) -> Mask:
     """Return which rows add a vote to a known item because `suggest` asked for one."""
-    if KIND not in rows.columns:
-        return np.zeros(len(rows), dtype=bool)
-    return (rows[KIND] == AGAIN).fill_null(False).to_numpy()
+    return _holds(rows, KIND, [AGAIN])
 
 
 def with_requeried_raters(
-    items: pl.DataFrame, index: NDArray[np.int32], raters: pl.Series, later: Mask
+    items: pl.DataFrame, index: Index, raters: pl.Series, later: Mask
 ) -> pl.DataFrame:
     """Return the items with a column of who voted only because they were suggested again.
 
@@ -136,72 +129,61 @@ def with_requeried_raters(
     return items.with_columns(column.scatter(names["index"], names["rater"]))
 
 
-def _unfit_rater_settings(table: pl.DataFrame, source: Source) -> dict[str, None]:
-    """Return None for `rater` and `raters` if they fit only the earlier labels' columns."""
-    names = user_columns(table.columns)
-    finders = {"rater": matching_columns, "raters": globbed_columns}
-    return {
-        setting: None
-        for setting, find in finders.items()
-        if (given := getattr(source, setting)) not in (None, "none", "file")
-        and not find(names, given)
-    }
+def _holds(table: pl.DataFrame, column: str, kinds: Sequence[str]) -> Mask:
+    """Return which rows have one of these kinds in a column, which the table may lack."""
+    if column not in table:
+        return np.zeros(len(table), dtype=bool)
+    return table[column].is_in(kinds).fill_null(False).to_numpy()
 
 
-def _suggest_column(table: pl.DataFrame, name: str) -> str | None:
-    """Return one of `suggest`'s columns as it comes back: `Kind`, `Input.kind` or `data.kind`."""
-    found = matching_columns(user_columns(table.columns), name)
-    return found[0] if len(found) == 1 else None
+def _suggest_columns(table: pl.DataFrame, *names: str) -> dict[str, str]:
+    """Return those of `suggest`'s columns that came back, perhaps as `Kind` or `Input.kind`."""
+    matches = {name: matching_columns(user_columns(table.columns), name) for name in names}
+    return {name: columns[0] for name, columns in matches.items() if len(columns) == 1}
 
 
-def _kinds(table: pl.DataFrame) -> pl.Series | None:
+def _kinds(table: pl.DataFrame, ours: dict[str, str]) -> pl.Series | None:
     """Return each row's kind or null; or None, if the table has no `kind` that `suggest` wrote.
 
     Our rows have a number as `priority`, and only our three words as `kind`. Where the priority
     was dropped, the whole column must hold only those, and not the same one in every row.
     """
-    if not (name := _suggest_column(table, "kind")):
+    if "kind" not in ours:
         return None
-    kinds = trimmed(table[name]).str.to_lowercase().replace("", None)
-    if (priority := _suggest_column(table, "priority")) and not is_blank(table[priority]).all():
+    kinds = lower(table[ours["kind"]]).replace("", None)
+    if (priority := ours.get("priority")) and not is_blank(table[priority]).all():
         is_number = trimmed(table[priority]).str.contains(r"^[0-9]+([.,][0-9]+)?$")
         kinds = kinds.set(~is_number, None)
     elif kinds.n_unique() < 2:
         return None
-    given = set(kinds.drop_nulls().unique())
-    return kinds if given and given <= set(_KINDS) else None
+    return kinds if kinds.count() and kinds.is_in(_KINDS).all() else None
 
 
 def _marked_by_file(rows: pl.DataFrame, source: Source, context: list[str]) -> pl.DataFrame:
     """Return the rows, with a kind where their text or id is in the files that `suggest` wrote."""
     table = read_table(source.suggestions)
     wanted = {ITEM: "item", TEXT: "text", KIND: "kind"} | {name: name for name in context}
-    if missing := [name for name in wanted.values() if not _suggest_column(table, name)]:
+    ours = _suggest_columns(table, *wanted.values())
+    if missing := [name for name in wanted.values() if name not in ours]:
         raise UserError(
             f"It lacks the column {listed(missing)}, so it is not what `suggest` wrote for these "
             f"labels. It has {listed(table.columns)}."
         )
     words = [TEXT, *context]
-    table = table.select(
-        **{ours: _unescaped(str(_suggest_column(table, n))) for ours, n in wanted.items()}
-    )
+    table = table.select(_unescaped(pl.col(ours[name])).alias(key) for key, name in wanted.items())
     table = table.filter(pl.col(KIND).is_in(_KINDS)).sort(pl.col(KIND).cast(pl.Enum(_KINDS)), ITEM)
-    absent = [name for name in (ITEM, TEXT, KIND) if name not in rows.columns]
-    rows = rows.with_columns(pl.lit(None, pl.String).alias(name) for name in absent)
-    found = table.select(pl.all().gather(_matching_rows(rows, table, words)))
-    if found[KIND].is_null().all():
+    rows = pl.concat([rows, table.clear()], how="diagonal")  # with any column that they lack
+    asked = table[_matching_rows(rows, table, words)]
+    if not asked[KIND].count():
         logger.warning(f"None of the texts in {source.suggestions} is among the labels.")
-    # The votes that an item had before are found too. They have its id, its split and its group.
+    # The votes that an item had before match too. They have its id, its split and its group.
     groups = matching_columns(user_columns(rows.columns), source.group) if source.group else []
-    is_earlier = rows[KIND].is_null() & (found[KIND] == AGAIN) & (rows[ITEM] == found[ITEM])
+    is_earlier = rows[KIND].is_null() & (asked[KIND] == AGAIN) & (rows[ITEM] == asked[ITEM])
     for name in filter(None, [_split_column(rows, source), *groups]):
         is_earlier &= ~is_blank(rows[name])
-    is_new = found[KIND].is_not_null() & ~is_earlier.fill_null(False)
-    kinds = rows[KIND].fill_null(found[KIND].zip_with(is_new, rows[KIND]))
     return rows.with_columns(
-        kinds,
-        found[ITEM].zip_with(is_new, rows[ITEM]),
-        *(found[name].zip_with(found[KIND].is_not_null(), rows[name]) for name in words),
+        rows[KIND].fill_null(asked[KIND].set(is_earlier.fill_null(False), None)),
+        *(asked[name].fill_null(rows[name]) for name in (ITEM, *words)),
     )
 
 
@@ -213,22 +195,18 @@ def _matching_rows(rows: pl.DataFrame, known: pl.DataFrame, words: list[str]) ->
     spreadsheet may change does not: spacing, and an apostrophe in front.
     """
     parts = [pl.col(name).fill_null("").str.replace_all(r"^[\s']+|\s", "") for name in words]
-    key = (
-        pl.when(parts[0] != "").then(pl.concat_str(parts, separator="\0"))
-        if TEXT in words
-        else pl.lit(None, pl.String)
-    )
-    rows = rows.select(ITEM, key.alias(_KEY))
-    known = known.select(ITEM, key.alias(_KEY)).with_row_index("row").sort(ITEM, "row")
+    key = pl.lit(None, pl.String)
+    if TEXT in words:
+        key = pl.when(parts[0] != "").then(pl.concat_str(parts, separator="\0"))
+    rows = rows.select(ITEM, key=key)
+    known = known.select(ITEM, key=key).with_row_index().sort(ITEM, "index")
 
     def by(*keys: str) -> pl.Series:
-        firsts = known.unique(keys, keep="first").select(*keys, "row")
-        return rows.join(firsts, keys, "left", maintain_order="left")["row"]
+        firsts = known.unique(keys, keep="first")
+        return rows.join(firsts, keys, "left", maintain_order="left")["index"]
 
-    by_id = (
-        by(ITEM) if known[_KEY].is_null().all() else by(ITEM).set(rows[_KEY].is_not_null(), None)
-    )
-    return by(ITEM, _KEY).fill_null(by(_KEY)).fill_null(by_id)
+    by_id = by(ITEM).set(rows["key"].is_not_null(), None) if known["key"].count() else by(ITEM)
+    return by(ITEM, "key").fill_null(by("key")).fill_null(by_id)
 
 
 def _split_column(rows: pl.DataFrame, source: Source) -> str | None:
@@ -242,10 +220,10 @@ def _split_column(rows: pl.DataFrame, source: Source) -> str | None:
     return None
 
 
-def _unescaped(name: str) -> pl.Expr:
-    """Return a column without the apostrophe that keeps a spreadsheet from running `@user hi`."""
-    bare = pl.col(name).str.strip_prefix("'")
-    return pl.when(bare.str.contains(FORMULA)).then(bare).otherwise(pl.col(name))
+def _unescaped(cells: pl.Expr) -> pl.Expr:
+    """Return cells without the apostrophe that keeps a spreadsheet from running `@user hi`."""
+    bare = cells.str.strip_prefix("'")
+    return pl.when(bare.str.contains(FORMULA)).then(bare).otherwise(cells)
 
 
 # While splitting
@@ -253,9 +231,7 @@ def _unescaped(name: str) -> pl.Expr:
 
 def was_suggested(items: pl.DataFrame, *kinds: str) -> Mask:
     """Return which items were suggested as one of these kinds; by default as `new` or `test`."""
-    if _MARK not in items.columns:
-        return np.zeros(len(items), dtype=bool)
-    return items[_MARK].is_in(kinds or (NEW, TEST)).fill_null(False).to_numpy()
+    return _holds(items, _MARK, kinds or (NEW, TEST))
 
 
 def set_apart(items: pl.DataFrame, for_folds: bool) -> Mask:
@@ -275,15 +251,15 @@ def place_suggested(splits: pl.Series, items: pl.DataFrame, units: Ints) -> pl.S
 
     One that shares a text or a group with an item on the other side can do neither, and stays null.
     """
-    waiting = splits.is_null().to_numpy()
+    waiting, counts = splits.is_null().to_numpy(), {}
     for kind, split in ((TEST, "test"), (NEW, "train")):
-        barred = np.isin(units, units[(splits != split).fill_null(False).to_numpy()])
-        splits = splits.set(pl.Series(waiting & was_suggested(items, kind) & ~barred), split)
-    n_test, n_new = (((splits == name) & pl.Series(waiting)).sum() for name in ("test", "train"))
+        barred = np.isin(units, units[(splits != split).arg_true()])
+        placed = pl.Series(waiting & was_suggested(items, kind) & ~barred)
+        splits, counts[kind] = splits.set(placed, split), placed.sum()
     logger.info(
-        f"Of the items that `suggest` asked for, {n_new:,} were picked by a model and are used "
-        f"only for training, and {n_test:,} are used only for testing. If the column `kind` is "
-        "your own, set `suggestions` to none."
+        f"Of the items that `suggest` asked for, {counts[NEW]:,} were picked by a model and are "
+        f"used only for training, and {counts[TEST]:,} are used only for testing. If the column "
+        "`kind` is your own, set `suggestions` to none."
     )
     if n_left := splits.null_count():
         logger.warning(
@@ -300,7 +276,7 @@ def apply_holdout_rules(split: Questions) -> Questions:
     """
     if (splits := split.items["split"]).has_nulls():
         split = split.select_items(splits.is_not_null().to_numpy())
-    kept = first_votes(split, (split.items["split"] != "train").to_numpy())
+    kept = first_votes(split, pl.col("split") != "train")
     if n_votes := split.n_votes - kept.n_votes:
         logger.info(
             f"{n_votes:,} votes on validation or test items were asked for because a model "
@@ -309,23 +285,17 @@ def apply_holdout_rules(split: Questions) -> Questions:
     return kept
 
 
-def first_votes(questions: Questions, among: Mask | None = None) -> Questions:
-    """Return the items without the votes that `again` brought, on all items or `among` some."""
-    if _LATER not in questions.items.columns:
+def first_votes(questions: Questions, among: pl.Expr | bool = True) -> Questions:
+    """Return the items without the votes that `again` brought, on all items or `among` some.
+
+    An item that has no other votes keeps them.
+    """
+    if _LATER not in questions.items:
         return questions
-    among = np.ones(questions.n_items, dtype=bool) if among is None else among
-    return Questions.of(
-        {
-            name: _without_later(own, among[questions.rows[name]])
-            for name, own in questions.votes.items()
-        }
-    )
-
-
-def _without_later(votes: Annotations, among: Mask) -> Annotations:
-    """Return one question's `first_votes`. An item that has no others keeps its later votes."""
-    raters = pl.Series(votes.raters, dtype=pl.String).gather(votes.rater_index)
-    named = votes.items[_LATER].fill_null("").str.split("\n").gather(votes.item_index)
-    later = pl.select(pl.lit(raters).is_in(pl.lit(named))).to_series().to_numpy()
-    has_others = np.bincount(votes.item_index[~later], minlength=votes.n_items) > 0
-    return votes.select_votes(~(later & (among & has_others)[votes.item_index]))
+    kept, is_later = {}, pl.col("rater").is_in(pl.col(_LATER)).fill_null(False)
+    for name, votes in questions.votes.items():
+        later = votes.items.select(pl.when(among).then(_LATER).str.split("\n"))
+        cast = later[votes.item_index].with_columns(votes.voters(), item=votes.item_index)
+        keep = cast.select(~is_later | is_later.all().over("item"))
+        kept[name] = votes.select_votes(keep.to_series().to_numpy())
+    return Questions.of(kept)

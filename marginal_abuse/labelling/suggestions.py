@@ -21,7 +21,7 @@ from marginal_abuse.data.annotations import Input, has_text, text_inputs
 from marginal_abuse.data.columns import named_column
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.data.same_text import text_hashes
-from marginal_abuse.data.splits import item_units, own_group
+from marginal_abuse.data.splits import fixed_group, item_units
 from marginal_abuse.data.suggested_rows import AGAIN, NEW, TEST
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
@@ -142,7 +142,7 @@ def suggest(
         split = _still_held_out(split, history, settings)
 
     context = split.first.context
-    group = settings.group or own_group(settings)
+    group = settings.group or fixed_group(settings)
     group = named_column(split.items.columns, "group", group) if group else None
     columns = list(dict.fromkeys(["item", "text", *context, *filter(None, [group])]))
     if clash := {"kind", "priority"} & set(columns):

@@ -206,11 +206,9 @@ def run_backgrounds(run: RunFolder, names: str | Sequence[str], file: Any) -> pl
 def counted_gold(labels: Questions, gold: Any, source: Source) -> tuple[Questions, dict[str, int]]:
     """Return the votes with gold labels, and how many items `gold` labels for each question."""
     label = next(iter(as_list(source.label)), "")
-    tables = {
-        name: read_gold(gold, name, label).filter(pl.col("label") != "") for name in labels.votes
-    }
+    tables = read_gold(gold, labels.votes, label)
     items = _original_ids(labels.items, pl.concat(tables.values())["item"])
-    counts = {name: table.drop("label").n_unique() for name, table in tables.items() if len(table)}
+    counts = {name: table.drop("label").n_unique() for name, table in tables.items()}
     return with_gold(labels.with_items(items), gold, label), counts
 
 
