@@ -1,7 +1,7 @@
 """Run an encoder over many texts: on which device, how many at a time, and with a cache.
 
-Every text that is encoded outside a Trainer goes through `Batching.run`. Importing this module
-loads no torch.
+Every text that is encoded outside a Trainer, by a `Scorer` or by `TextFeatures`, goes through
+`Batching.run`, on the device from `choose_device`. Importing this module loads no torch.
 """
 
 import logging

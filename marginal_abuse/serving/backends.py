@@ -77,6 +77,7 @@ def import_onnxruntime() -> Any:
 
 
 def _load_graph(bundle: Bundle, name: str) -> Backend:
+    """Return a function that runs one of the bundle's ONNX graphs on the CPU."""
     if f"{name}.data" in bundle.files.entries:  # the weights of a graph past 2 GB
         bundle.files.source(f"{name}.data")
     graph = bundle.files.source(name)

@@ -60,6 +60,7 @@ class Head:
         return self.pooling.task
 
     def logits(self, features: NDArray[np.floating], out: Floats | None = None) -> Floats:
+        """Return the logits [texts, logits] in float64, written into `out` if that is given."""
         logits = np.matmul(features.astype(np.float64), self.weight.T, out=out)
         logits += self.bias
         return logits
@@ -113,6 +114,7 @@ class Files(NamedTuple):
         raise UserError(f"{file.path} is damaged: its checksum is wrong. Copy or export it again.")
 
     def content(self, name: str) -> bytes:
+        """Return a file's bytes, checked as by `source`."""
         source = self.source(name)
         return source.read_bytes() if isinstance(source, Path) else source
 
@@ -244,14 +246,14 @@ def check_destination(out: Path, overwrite: bool) -> None:
     """Refuse to export to anything but an empty folder or, on request, a bundle and no more."""
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file, and a bundle is a folder. Choose another --out.")
-    if not out.exists() or not file_names(out):
+    if not (names := set(file_names(out))):
         return
     manifest = read_json(out / MANIFEST) if (out / MANIFEST).is_file() else None
     if not (isinstance(manifest, dict) and isinstance(manifest.get("files"), dict)):
         raise UserError(f"{out} is not empty and is not a bundle. Choose another --out.")
     if not overwrite:
         raise UserError(f"{out} already holds a bundle. Pass --overwrite, or choose another --out.")
-    if others := sorted(set(file_names(out)) - {MANIFEST, CARD, *manifest["files"]}):
+    if others := sorted(names - {MANIFEST, CARD, *manifest["files"]}):
         raise UserError(f"{out} also holds {listed(others)}, which --overwrite would delete.")
 
 
@@ -285,6 +287,7 @@ def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Bundle:
 
 
 def _require(holds: object, name: str) -> None:
+    """Raise ValueError, naming a value of the manifest, unless its check holds."""
     if not holds:
         raise ValueError(f"bad {name}")
 

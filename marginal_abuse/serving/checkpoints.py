@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from marginal_abuse.encoding.encoder import weights_hash
 from marginal_abuse.errors import UserError
 from marginal_abuse.models import Batch, Classifier
-from marginal_abuse.models.checkpoint import read_checkpoint
+from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving.bundle import CONFIG, ENCODER, Bundle, Files, Floats, Head
 from marginal_abuse.serving.runs import scored_pooling
@@ -27,12 +27,15 @@ class MethodRunner(torch.nn.Module):
 
     def __init__(self, path: Path, checkpoint: dict[str, Any], settings: dict[str, Any]) -> None:
         super().__init__()
-        self.path, self._arguments = path, (path, checkpoint, settings)
+        self.path, self._checkpoint, self._settings = path, checkpoint, settings
         with torch.random.fork_rng([]):  # initial weights must not move the caller's generator
             self.model = Classifier.from_checkpoint(checkpoint, **settings).eval()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MethodRunner, self._arguments  # transformers adds hooks that cannot be pickled
+        # It is built again, because transformers adds hooks that cannot be pickled. The record of
+        # the data stays behind: its hashes would let anyone confirm that a text was in it.
+        checkpoint = self._checkpoint | {KEY: self._checkpoint[KEY] | {"data": {}}}
+        return MethodRunner, (self.path, checkpoint, self._settings)
 
     @torch.inference_mode()
     def logits(self, inputs: Sequence[NDArray[np.int64]]) -> list[NDArray[np.float32]]:

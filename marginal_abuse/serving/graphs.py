@@ -125,6 +125,7 @@ def _drop_unread_tokens(graph: ir.Graph) -> None:
 
 
 def _treats_tokens_apart(node: ir.Node) -> bool:
+    """Return whether a node's output for each token depends on that token alone."""
     ranks = [_rank(value) for value in node.inputs if value]
     if len(node.outputs) > 1 or 3 not in ranks:
         return False
@@ -136,6 +137,7 @@ def _treats_tokens_apart(node: ir.Node) -> bool:
 
 
 def _reads_first_token(node: ir.Node) -> bool:
+    """Return whether a node picks the first token of its input, and no other."""
     if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != _TOKEN_AXIS:
         return False
     index = node.inputs[1].const_value if node.inputs[1] else None

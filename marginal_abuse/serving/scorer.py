@@ -231,7 +231,8 @@ class Scorer:
         """
         calibrators = self.calibrators
         answers = self._answer(texts, contexts)
-        columns, probabilities = {}, {}
+        columns: dict[str, Any] = {}
+        probabilities = {}
         for question, task in self.tasks.items():
             columns |= answers.columns(question)
             for name in (dotted(question, decision.name) for decision in task.decisions):
@@ -293,6 +294,7 @@ class Scorer:
         return values[:, 0] if self.decisions == [""] else values
 
     def _answer_items(self, items: pl.DataFrame, truncate: bool | None = None) -> "_Answers":
+        """Return `_answer` for a frame's `text` and context columns."""
         items = items.cast({name: pl.String for name in ("text", *self.context) if name in items})
         return self._answer(items["text"], items if self.context else None, truncate)
 
@@ -306,13 +308,14 @@ class Scorer:
             truncate = self.long_texts == "truncate"
         windows = read_windows(bundle.tokenizer, strings, joined, bundle.max_length, truncate)
         n_classes = sum(len(task.classes) for task in self.tasks.values())
-        parts, marks = [np.empty((0, n_classes))], []
+        parts: list[NDArray[np.floating]] = [np.empty((0, n_classes))]
+        marks = []
         while chunk := list(islice(windows, self.batch_size * _BATCHES_SORTED)):
             tokens = Tokens.of(chunk, bool(joined))
             output = self._batching.run(
                 self._encode, tokens, bundle.tokenizer.pad_id, bundle.max_length
             )
-            if not bundle.plugin:
+            if not bundle.plugin:  # whose own code has given the probabilities
                 output = np.hstack([head.probabilities(output) for head in bundle.heads.values()])
             if not np.isfinite(output).all():  # NaN would go unflagged
                 raise UserError(
@@ -335,7 +338,13 @@ class _Answers:
     def __init__(
         self, tasks: dict[str, Task], probabilities: Floats, marks: list[tuple[int, bool, bool]]
     ) -> None:
-        """Take each window's probabilities, question by question, and its owner and truncation."""
+        """Reduce the windows to their texts.
+
+        Args:
+            tasks: The questions.
+            probabilities: A row for each window, with every question's classes side by side.
+            marks: Each window's `owner`, `truncated` and `context_truncated`.
+        """
         owners, truncated, context_truncated = np.array(marks, np.int64).reshape(-1, 3).T
         self.n_windows = np.bincount(owners)
         self.truncated = np.bincount(owners, truncated) > 0

@@ -162,6 +162,7 @@ def _key(given: str | None) -> str | None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens at the address, or say why there is none."""
     if not host or not 0 <= port < 2**16:  # an empty host would mean every address
         raise UserError(f"Give a host and a port from 0 to 65535, not {host!r} and {port}.")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -11,11 +11,16 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
+import torch
 from polars.testing import assert_frame_equal
 
+from marginal_abuse.encoding.features import Batching, TextFeatures
 from marginal_abuse.errors import UserError
+from marginal_abuse.migrations import upgraded
 from marginal_abuse.serving import Scorer
 from marginal_abuse.shipping import export
+from marginal_abuse.tasks import Binary
+from marginal_abuse.tasks.pooling import Pooling
 
 RELEASED = Path(__file__).parent.parent / "compatibility"
 TEXTS = ["you are a fool", "", "have a good day", "so rude " * 40]
@@ -111,12 +116,52 @@ def test_a_plugin_that_no_bundle_holds_is_scored_by_its_own_code(
     short = stored(run).filter(~pl.col("long_text"))
     scorer = pickle.loads(pickle.dumps(Scorer.load(run)))
     assert len(short)
+    assert scorer.history is None
+    assert scorer.bundle.plugin.model.spec.data_record == {}
     assert np.allclose(scorer.table(short["text"])["score"], short["score"], atol=1e-5)
 
 
-def test_the_device_that_is_named_is_used(run, monkeypatch):
+@pytest.mark.parametrize(("name", "chosen"), [("cpu", "cpu"), ("auto", "cuda"), ("gpu", "cuda")])
+def test_scores_and_features_are_on_the_device_that_is_named(run, monkeypatch, name, chosen):
+    moves = []
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    assert Scorer.load(run, device="cpu").device == "cpu"
+    monkeypatch.setattr(torch.nn.Module, "to", lambda self, device: (moves.append(device), self)[1])
+    assert Scorer.load(run, device=name).device == chosen
+    TextFeatures.load("scratch", device=name)
+    assert moves == [chosen, chosen]
+
+
+def test_runs_bundles_and_features_share_one_loop(run, bundle, monkeypatch):
+    scorers, sizes, loop = [Scorer.load(run), Scorer.load(bundle)], [], Batching.run
+
+    def counted(self, backend, tokens, *padding):
+        sizes.append(len(tokens.lengths))
+        return loop(self, backend, tokens, *padding)
+
+    monkeypatch.setattr(Batching, "run", counted)
+    windows = [scorer.predict(ITEMS)["n_windows"].sum() for scorer in scorers]
+    TextFeatures.load("scratch", device="cpu").computed([(text,) for text in TEXTS])
+    assert sizes == [*windows, len(TEXTS)]
+
+
+def test_a_spawned_pool_takes_a_method_with_its_settings_and_context():
+    scorer = Scorer.load(RELEASED / "v3/bundle", long_texts="truncate", threshold={"rude": 0})
+    halves = [(TEXTS[:2], TEXTS[2:]), (TEXTS[2:], TEXTS[:2])]
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        tables = pool.starmap_async(scorer.table, halves).get(120)
+    for table, half in zip(tables, halves, strict=True):
+        assert_frame_equal(table, scorer.table(*half))
+    assert (tables[1]["truncated"][1], tables[1]["rude.flagged"].all()) == (True, True)
+    assert scorer.history is not None
+    assert pickle.loads(pickle.dumps(scorer)).history is None
+
+
+@pytest.mark.parametrize("kind", ["bundle", "checkpoint"])
+def test_a_pooling_of_version_1_gains_its_task(kind):
+    pooling = {"kind": "dense", "weights": [1.0], "bias": 0.0, "label_model": None}
+    stored = {"pooling": pooling, "tokenizer": {}, "crowd": {"positive_rate": 0.5}}
+    state = upgraded(kind, stored | {"format_version": 1})["pooling"]
+    assert state == Pooling.from_state(state).state() == pooling | {"task": Binary().state()}
 
 
 def test_a_pickle_scores_alike_in_another_process_without_the_files(run, bundle):

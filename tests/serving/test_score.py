@@ -180,6 +180,7 @@ def test_what_is_no_model_is_named(cli, tmp_path):
     assert "There is no folder" in cli("score", texts, tmp_path / "bundle").err
 
 
-def test_the_raw_call_names_what_to_use(bundle):
-    with pytest.raises(UserError, match=r"probabilities.*flags"):
-        Scorer.load(bundle)(["a text"])
+def test_the_raw_call_names_what_to_use(exported):
+    for model in exported:  # a run, and its bundle
+        with pytest.raises(UserError, match=r"probabilities.*flags"):
+            Scorer.load(model)(["a text"])

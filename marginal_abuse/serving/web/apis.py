@@ -5,7 +5,7 @@ Each has its request, its route, and its reply. `error_body` words a refusal as 
 
 import json
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Body, Request, Response
@@ -64,7 +64,7 @@ def error_body(path: str, refusal: Refusal) -> dict[str, Any]:
     return {"error": error}
 
 
-def _post(router: APIRouter, path: str, summary: str, **shown: Any) -> Any:
+def _post(router: APIRouter, path: str, summary: str, **shown: Any) -> Callable[..., object]:
     """Return the decorator of a route. The API page shows its reply's `example` and `schema`."""
     refused = {"application/json": {"example": error_body(path, busy())}}
     responses: dict[int | str, dict[str, Any]] = {
@@ -194,6 +194,7 @@ def add_moderations(router: APIRouter, service: Service, categories: Mapping[str
 
 
 def _moderation(result: Result, categories: Mapping[str, str]) -> dict[str, Any]:
+    """Return one text's result in OpenAI's shape."""
     flags, scores = (
         {name: result[dotted(decision, column)] for name, decision in categories.items()}
         for column in ("flagged", "probability")
@@ -231,6 +232,7 @@ class Context(_Message, extra="forbid"):
     article_and_parent_comment: ArticleAndParentComment | None = None
 
     def texts(self) -> list[str]:
+        """Return the context's texts in order, from either of its two forms."""
         if not (pair := self.article_and_parent_comment):
             return [entry.text for entry in self.entries]
         if self.entries:
@@ -273,6 +275,7 @@ def add_analyze(router: APIRouter, service: Service, attributes: Mapping[str, st
 
 
 def _check(body: AnalyzeRequest, attributes: Mapping[str, str]) -> None:
+    """Refuse an empty comment, and attributes that the model does not score."""
     offer = f"This server scores {listed(attributes, 30) or 'nothing'}; --attributes sets that."
     if not body.comment.text:
         raise Refusal(400, "Comment must be non-empty.", "empty_text")
@@ -296,6 +299,7 @@ def _contexts(entries: Sequence[str], columns: Sequence[str]) -> dict[str, list[
 def _analysis(
     body: AnalyzeRequest, result: Result, attributes: Mapping[str, str]
 ) -> dict[str, Any]:
+    """Return one text's result in Perspective's shape, for the attributes that were requested."""
     end = len(body.comment.text.encode("utf-16-le", "surrogatepass")) // 2  # spans count in UTF-16
     scores = {}
     for name, asked in body.requested_attributes.items():

@@ -70,12 +70,14 @@ def create_app(
 
 
 def _refuse(path: str, refusal: Refusal) -> Response:
+    """Return a refusal as the response that the path's API would give."""
     response = apis.reply(apis.error_body(path, refusal), refusal.status)
     response.headers.update(_HEADERS.get(refusal.status, {}))
     return response
 
 
 async def _handle(request: Request, error: Exception) -> Response:
+    """Return the response to an error that a route, or FastAPI itself, raised."""
     response = _refuse(request.scope["path"], _as_refusal(error))
     response.headers.update(getattr(error, "headers", None) or {})
     return response
@@ -152,6 +154,7 @@ class Guard:
             await _send_early(_refuse(path, refusal), receive, counting)
 
     def _check(self, connection: HTTPConnection) -> None:
+        """Refuse a request whose key, compression or stated size is wrong."""
         headers = connection.headers
         if self.key and connection.scope["path"] in _PRIVATE:
             scheme, _, token = headers.get("authorization", "").partition(" ")

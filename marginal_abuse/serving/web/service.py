@@ -136,6 +136,7 @@ class Service:
         return rows
 
     def _score_rows(self, rows: Sequence[Row]) -> list[Result]:
+        """Return a batch's results, and count them in the metrics."""
         texts, *cells = zip(*rows, strict=True)
         contexts = dict(zip(self.scorer.context, cells, strict=True)) or None
         results = self.scorer.table(texts, contexts).to_dicts()
@@ -189,6 +190,7 @@ class Batcher:
         self._thread.shutdown(cancel_futures=True)
 
     def _withdraw(self, job: _Job) -> None:
+        """Take a request's waiting rows off the queue."""
         if job.waiting:
             self._jobs.remove(job)
             self.queued -= len(job.waiting)
@@ -211,6 +213,7 @@ class Batcher:
         return batch
 
     async def _answer(self, batch: dict[_Job, list[Row]]) -> None:
+        """Score a batch, and complete the requests that it finishes or fails."""
         rows = list(chain.from_iterable(batch.values()))
         outcome = await asyncio.wrap_future(self._thread.submit(self._try, rows))
         for job, part in batch.items():
@@ -226,6 +229,7 @@ class Batcher:
                 job.answer.set_result(job.results)
 
     def _try(self, rows: Sequence[Row]) -> Iterator[Result] | Refusal:
+        """Return the rows' results, or the reply to their failure."""
         try:
             return iter(self._score(rows))
         except BaseException as error:  # a panic in polars or tokenizers is not an Exception

@@ -42,10 +42,12 @@ class Limits:
 
 
 def _as_attribute(question: str) -> str:
+    """Return a question's name in Perspective's style, as `SELF_HARM`."""
     return re.sub(r"\W+", "_", question).upper()
 
 
 def _as_category(question: str) -> str:
+    """Return a question's name in OpenAI's spelling, as `self-harm`, if OpenAI has one."""
     usual = {_as_attribute(category): category for category in _CATEGORIES}
     return usual.get(_as_attribute(question), question)
 
