@@ -69,6 +69,7 @@ INPUTS = {
     "votes.csv": "item,rater,label\n1,a,1\n1,b,0\n2,a,1\n2,b,1\n3,a,0\n3,b,0\n",
     "raters.csv": "rater,age\na,20\nb,30\n",
     "changed.csv": "item,label\n1,1\n",
+    "run/config.yaml": "",
     "lists/next.csv": "item,kind,text\n4,test,hello\n",
 }
 INPUTS |= dict.fromkeys(["labels/raters.csv", "splits/train/a.csv"], INPUTS["votes.csv"])
@@ -112,7 +113,7 @@ def test_an_interrupted_audit_changes_nothing(cli, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     fill(tmp_path, before := {"audit.json": "old", "report.html": "old"})
-    monkeypatch.setattr("marginal_abuse.reports.audit_plots.draw", interrupt)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", interrupt)
     for out in (tmp_path, tmp_path / "new"):
         assert cli("audit", VOTES, "--out", out, "--methods", "majority").status == 130
     assert content(tmp_path) == before

@@ -74,9 +74,9 @@ class Annotations:
     items: pl.DataFrame
     raters: tuple[str, ...]
     classes: tuple[str, ...]
-    item_index: Index
-    rater_index: Index
-    label_index: Index
+    item_index: NDArray[np.int32]
+    rater_index: NDArray[np.int32]
+    label_index: NDArray[np.int32]
     report: ReadReport = field(default_factory=ReadReport)
     ordered: bool = False
     context: tuple[str, ...] = ()
@@ -103,7 +103,7 @@ class Annotations:
         Each pair of item and rater must occur at most once. Raters with no vote are left out.
         """
         by_item = _item_order(items)
-        by_name = sorted(np.flatnonzero(np.bincount(rater_index)), key=raters.__getitem__)
+        by_name = sorted(np.flatnonzero(np.bincount(rater_index)).tolist(), key=raters.__getitem__)
         rows = _positions(by_item, len(items))[item_index]
         columns = _positions(by_name, len(raters))[rater_index]
         order = np.argsort(rows.astype(np.int64) * len(raters) + columns)
@@ -214,7 +214,8 @@ class Annotations:
     def with_items(self, items: pl.DataFrame) -> "Annotations":
         """Return the same votes with a changed item table, row for row, sorted again."""
         attributes = {field.name: getattr(self, field.name) for field in fields(self)}
-        return self.build(**attributes | {"items": items})
+        attributes["items"] = items
+        return self.build(**attributes)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -419,7 +420,7 @@ def _item_order(items: pl.DataFrame) -> Ints:
     return items.select(pl.arg_sort_by(keys)).to_series().to_numpy()
 
 
-def _positions(order: Index | list[int], size: int) -> Index:
+def _positions(order: Index | list[int], size: int) -> NDArray[np.int32]:
     """Return where each old position lies in `order`, or -1 if it is left out."""
     positions = np.full(size, -1, dtype=np.int32)
     positions[order] = np.arange(len(order))

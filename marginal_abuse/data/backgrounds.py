@@ -46,6 +46,8 @@ def constant_columns(rows: pl.DataFrame, named: Mask) -> pl.DataFrame | None:
         return None
     rows = rows.select(RATER, *further).filter(named)
     sample = _per_rater(rows.gather_every(len(rows) // _SAMPLE + 1))
+    if sample.width == 1:
+        return None
     filled = [column for column in _per_rater(rows[sample.columns]) if column.count()]
     return pl.DataFrame(filled).rename(_NAMES, strict=False) if len(filled) > 1 else None
 

@@ -231,7 +231,7 @@ def labels_of_run(run: RunFolder, fingerprint: str | None) -> Questions | None:
 
 def _split_as_scored(run: RunFolder, labels: Questions) -> Questions:
     """Return the labels split as the run's predictions are. All other items train."""
-    scored = {}
+    scored: dict[str, str] = {}
     for name in ("val", "test"):
         ids = pl.read_parquet(run.predictions(name), columns=["item"], glob=False)["item"]
         scored |= dict.fromkeys(ids, name)

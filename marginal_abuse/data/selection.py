@@ -7,7 +7,6 @@ import logging
 from collections.abc import Collection
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
 from marginal_abuse.data.annotations import Annotations, Index
@@ -97,8 +96,10 @@ def subsample(
 
 def _ranks(groups: Index, keys: Hashes) -> Index:
     """Return each entry's rank by key within its group, from 0."""
-    table = pl.DataFrame({"group": groups, "key": keys})
-    return table.select(pl.col("key").rank("ordinal").over("group") - 1).to_series().to_numpy()
+    order = np.lexsort((keys, groups))
+    ranks, in_order = np.empty_like(order), groups[order]
+    ranks[order] = np.arange(len(order)) - np.searchsorted(in_order, in_order)
+    return ranks
 
 
 def _signatures(annotations: Annotations) -> Hashes:
@@ -112,6 +113,6 @@ def _signatures(annotations: Annotations) -> Hashes:
 
 def _scrambled(values: Hashes) -> Hashes:
     """Return SplitMix64's hashes. Unlike polars', they are the same in every release."""
-    values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
-    values = (values ^ (values >> 27)) * 0x94D049BB133111EB
-    return values ^ (values >> 31)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

@@ -179,7 +179,7 @@ def simulate(
     )
     asked = ["severity"] if grades and questions == 1 else ["rude", *_CUES][:questions]
     classes = {"severity": tuple(map(str, range(grades or 4))), "target": _TARGETS}
-    truths, answers, cues = {"rude": truth.astype(np.int64)}, {"rude": votes}, []
+    truths, answers, cues = {"rude": truth.astype(np.int64)}, {"rude": votes.astype(np.int32)}, []
     for name in asked:
         if name == "rude":
             continue
@@ -214,7 +214,7 @@ def simulate(
             ordered=name == "severity",
             context=("post",) if context else (),
         )
-        if built:
+        if name != asked[0]:
             question = question.select_votes(random.random(question.n_votes) >= _SKIPPED)
         key = name if questions > 1 else ""
         built[key], true_classes[key] = question, truths[name]

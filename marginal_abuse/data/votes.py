@@ -105,7 +105,7 @@ def rows_to_annotations(
         drop("replaced by the rater's later answer", np.isin(pairs, pairs[later & keep]) & ~later)
     in_order = np.sort(pairs[keep])
     if len(twice := in_order[1:][np.diff(in_order) == 0]):
-        again = np.flatnonzero(keep & np.isin(pairs, twice))
+        again = np.flatnonzero(keep & pl.Series(pairs).is_in(twice.tolist()).to_numpy())
         places = rows.drop(user_columns(rows.columns))
         answers = places.with_columns(names, pair=pairs, label=codes, later=later)[again]
         _refuse_clashes(answers.filter(later=False), source)
@@ -155,8 +155,9 @@ def _resolve_repeats(answers: pl.DataFrame, rule: str | None) -> NDArray[np.bool
             f"Rater {listed(answers[RATER][:1])} answered item {listed(answers[ITEM][:1])} more "
             "than once, which --repeats error forbids."
         )
-    stands = pl.col("pair").is_last_distinct()
-    if rule != "last":
+    if rule == "last":
+        stands = pl.col("pair").is_last_distinct()
+    else:
         answers = answers.with_columns(count=pl.len().over("pair", "label"))
         is_commonest = pl.col("count") == pl.max("count").over("pair")
         stands = is_commonest & pl.struct("pair", "label").is_first_distinct()

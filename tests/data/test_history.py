@@ -128,6 +128,7 @@ def test_an_old_run_is_known_by_its_label_file(tmp_path):
     history = History.of_run(RunFolder(tmp_path), {"fingerprint": labels.fingerprint})
     edited = labels.items.with_columns(pl.col("text") + ".")
     assert list(history.used(edited)) == list(edited["split"] != "test")
+    assert not history.exact_only  # it has the texts themselves, and needs no warning
 
 
 def test_no_history_stops_unless_the_items_are_unseen():

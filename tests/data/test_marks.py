@@ -231,6 +231,18 @@ def test_the_answers_alone_can_be_split(caplog):
     assert votes.select_split("val").n_items > 0
 
 
+def test_further_votes_without_the_earlier_ones_are_pointed_out(caplog):
+    votes = load(ANSWERS.filter(kind="again"))
+    assert set(votes.items["suggested_as"]) == {"new"}
+    assert "their earlier votes are not in these labels" in caplog.text
+
+
+def test_a_list_that_suggests_nothing_marks_nothing(tmp_path, caplog):
+    ASKED.with_columns(kind=pl.lit("other")).write_csv(tmp_path / "asked.csv")
+    assert splits(OLD, suggestions=tmp_path / "asked.csv")[1] == BEFORE
+    assert "None of the texts in" in caplog.text
+
+
 def test_several_questions_with_context():
     def asking(table):
         return table.with_columns(post=pl.lit("=a post"), rude="label").rename({"label": "hate"})

@@ -71,6 +71,23 @@ def test_splits_are_stratified_and_keep_texts_groups_and_times():
     assert train.max() < val.min() <= val.max() < test.min()
 
 
+@pytest.mark.parametrize(
+    ("settings", "fold", "released"),
+    [
+        ({}, None, "3ea16772563d"),
+        ({"group": "group"}, None, "d675a93e935c"),
+        ({"time": "day"}, None, "e82af83e7a30"),
+        ({"time": "day", "group": "topic"}, None, "b80e4c5491a5"),
+        ({}, (1, 4), "3516c26c7fe5"),
+    ],
+)
+def test_the_draws_are_those_that_stored_runs_were_made_with(settings, fold, released):
+    questions = simulate(300, questions=3, context=1).questions
+    assert questions.fingerprint.startswith("c042ead69275")
+    assert subsample(questions.first, 0.5, 2).fingerprint.startswith("3b39d58e0a79")
+    assert assign_splits(questions, Source(**settings), fold).fingerprint.startswith(released)
+
+
 def test_a_missing_split_comes_out_of_train():
     own = pl.Series(["train"] * 300 + ["test"] * 100)
     items = assign_splits(CROWD.with_items(CROWD.items.with_columns(split=own)), Source()).items
