@@ -13,7 +13,6 @@ from marginal_abuse.aggregation.base import (
     Aggregator,
     LabelModel,
     hard_labels,
-    median_range,
     overturned,
 )
 from marginal_abuse.aggregation.bayesian import Bayesian
@@ -42,7 +41,6 @@ __all__ = [
     "get_aggregator",
     "hard_labels",
     "log_alarms",
-    "median_range",
     "overturned",
     "side_by_side",
 ]

@@ -3,14 +3,14 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import scipy
 
 from marginal_abuse.aggregation.base import Floats, LabelModel, hard_labels, leading, median_range
 from marginal_abuse.aggregation.majority import VoteShare
-from marginal_abuse.data import Annotations
+from marginal_abuse.data.annotations import Annotations, Ints
 from marginal_abuse.errors import listed
 
 logger = logging.getLogger(__name__)
@@ -32,11 +32,8 @@ _ADVICE = {
 }
 _SHARE_MORE = "Have several raters label the same items, or use majority vote."
 
-Ints = NDArray[np.int64]
 
-
-@dataclass(frozen=True)
-class Alarm:
+class Alarm(NamedTuple):
     """A warning about one aggregation.
 
     Attributes:
@@ -64,8 +61,8 @@ def find_alarms(annotations: Annotations, model: LabelModel, probabilities: Floa
         "convergence": None if model.converged else _UNCONVERGED,
         "overlap": _overlap(annotations),
     }
-    found = {kind: finding for kind, finding in checks.items() if finding}
-    return [Alarm(*alarm) for alarm in model.review_alarms(found).items()]
+    raised = {kind: finding for kind, finding in checks.items() if finding}
+    return [Alarm(*alarm) for alarm in model.review_alarms(raised).items()]
 
 
 def log_alarms(alarms: Mapping[str, Sequence[Alarm]], question: str = "") -> None:
@@ -93,8 +90,9 @@ def _tallies(annotations: Annotations, counts: Ints, labels: Ints) -> tuple[list
         fewest, most = (leads & (leads.sum(axis=0) == 1)).sum(axis=1), leads.sum(axis=1)
         tallies = np.array([fewest, most, np.bincount(labels, minlength=size)])
         return [f"the class {name}" for name in names], tallies
-    each = np.array([np.bincount(own, minlength=size) for own in (*median_range(counts), labels)])
-    at_most = each.cumsum(axis=1)[:, :-1]
+    grades = *median_range(counts), labels
+    by_grade = np.array([np.bincount(each, minlength=size) for each in grades])
+    at_most = by_grade.cumsum(axis=1)[:, :-1]
     titles = [f"{name} or higher" for name in names[1:-1]] + [names[-1], names[0]]
     titles += [f"{name} or lower" for name in names[1:-1]]
     tallies = np.hstack([annotations.n_items - at_most, at_most[[1, 0, 2]]])
@@ -126,8 +124,8 @@ def _prevalence(annotations: Annotations, counts: Ints, labels: Ints) -> str | N
 
 def _overturned(annotations: Annotations, counts: Ints, labels: Ints) -> str | None:
     """Return a finding if the model changes the label of too many unanimous items."""
-    voted, n_votes = counts.argmax(axis=1), annotations.votes_per_item()
-    unanimous = (counts[np.arange(len(counts)), voted] == n_votes) & (n_votes > 1)
+    voted = counts.argmax(axis=1)
+    unanimous = (np.count_nonzero(counts, axis=1) == 1) & (annotations.votes_per_item() > 1)
     overturned = unanimous & (labels != voted)
     # A model that knows which raters are strict may rightly move a label by one grade.
     slight = annotations.ordered & (annotations.n_classes > 2) & (np.abs(labels - voted) == 1)
@@ -171,10 +169,8 @@ def _overlap(annotations: Annotations) -> str | None:
 
 def _team_shares(annotations: Annotations) -> Floats:
     """Return the share of the votes in each set of raters that shared items connect."""
-    from scipy.sparse import coo_array, csgraph
-
     same_item, raters = np.diff(annotations.item_index) == 0, annotations.rater_index
     pairs = raters[:-1][same_item], raters[1:][same_item]
-    links = coo_array((same_item[same_item], pairs), shape=(annotations.n_raters,) * 2)
-    team = csgraph.connected_components(links, directed=False)[1]
+    links = scipy.sparse.coo_array((same_item[same_item], pairs), shape=(annotations.n_raters,) * 2)
+    team = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
     return np.bincount(team, annotations.votes_per_rater()) / annotations.n_votes

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from polars.selectors import by_name, matches
 
 from marginal_abuse.aggregation.alarms import Alarm, find_alarms, log_alarms
 from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel, hard_labels, rates_table
@@ -31,6 +32,7 @@ from marginal_abuse.tables import write_table
 logger = logging.getLogger(__name__)
 
 Prior = float | Sequence[float]
+_ITEM_KEYS = by_name("item", "split", require_all=False)
 
 METHODS: dict[str, Callable[..., Aggregator]] = {
     "majority": MajorityVote,
@@ -129,23 +131,17 @@ class Labels:
     @property
     def items(self) -> pl.DataFrame:
         """`item`, perhaps `split`, and each question's `label`, `n_votes` and `p_<class>`."""
-        items = self.questions.items
-        keys = items.select(name for name in ("item", "split") if name in items.columns)
         tables = {name: self._labels(name) for name in self.questions.votes}
-        return side_by_side(keys, tables, self.questions.rows)
+        return self.questions.items.select(_ITEM_KEYS, *side_by_side(tables, "row").drop("row"))
 
     @property
     def raters(self) -> pl.DataFrame:
         """Each rater's accuracy on each question, as the model estimates it."""
-        votes = self.questions.votes
-        raters = sorted({rater for own in votes.values() for rater in own.raters})
-        tables, rows = {}, {}
-        for name, own in votes.items():
+        tables = {}
+        for name, votes in self.questions.votes.items():
             result = self.results.get(name)
-            table = result.model.rater_table(own) if result else rates_table(own, {})
-            tables[name] = table.drop("rater")
-            rows[name] = table["rater"].replace_strict(raters, range(len(raters))).to_numpy()
-        return side_by_side(pl.DataFrame({"rater": raters}), tables, rows)
+            tables[name] = result.model.rater_table(votes) if result else rates_table(votes, {})
+        return side_by_side(tables, "rater")
 
     def show(self) -> None:
         """Print `items` as CSV, unless they went to a file."""
@@ -153,32 +149,32 @@ class Labels:
             write_table(self.items, None)
 
     def _labels(self, name: str) -> pl.DataFrame:
-        """Return one question's columns of `items`. They are empty if the method could not run."""
+        """Return one question's columns, and each item's `row`. A failed one has only counts."""
         votes = self.questions.votes[name]
-        labels = pl.repeat(None, votes.n_items, dtype=pl.String, eager=True)
+        labels = pl.Series(votes.classes).clear(votes.n_items)
         probabilities = np.full((votes.n_items, votes.n_classes), np.nan)
-        if name in self.results:
-            probabilities = self.results[name].probabilities
+        if result := self.results.get(name):
+            probabilities = result.probabilities
             labels = pl.Series(votes.classes).gather(hard_labels(probabilities, votes.ordered))
-        columns = {"label": labels, "n_votes": votes.votes_per_item()}
-        shares = {f"p_{label}": probabilities[:, k] for k, label in enumerate(votes.classes)}
-        return pl.DataFrame(columns | shares, nan_to_null=True)
+        columns = {
+            "row": self.questions.rows[name],
+            "label": labels,
+            "n_votes": votes.votes_per_item(),
+            **{f"p_{label}": probabilities[:, k] for k, label in enumerate(votes.classes)},
+        }
+        return pl.DataFrame(columns, nan_to_null=True)
 
 
-def side_by_side(
-    shared: pl.DataFrame, tables: Mapping[str, pl.DataFrame], rows: Mapping[str, Any]
-) -> pl.DataFrame:
-    """Return `shared` with each question's table added as `<name>.<column>`.
+def side_by_side(tables: Mapping[str, pl.DataFrame], key: str) -> pl.DataFrame:
+    """Return the questions' tables joined on `key` and in its order, with `<name>.<column>`s.
 
-    `rows` gives, for each question, the rows of `shared` that its table's rows belong to. A row
-    that a question lacks has no votes, and its other cells are empty.
+    A row that a question lacks has no votes, and its other cells are empty.
     """
-    for name, table in tables.items():
-        places = pl.repeat(None, len(shared), dtype=pl.Int64, eager=True)
-        placed = table.select(pl.all().gather(places.scatter(rows[name], np.arange(len(table)))))
-        placed = placed.with_columns(pl.col("^n_votes$").fill_null(0))
-        shared = shared.hstack(placed.select(pl.all().name.prefix(name and f"{name}.")))
-    return shared
+    named = (
+        table.select(key, pl.exclude(key).name.prefix(name and f"{name}."))
+        for name, table in tables.items()
+    )
+    return pl.concat(named, how="align").with_columns(matches(r"\.n_votes$").fill_null(0))
 
 
 def aggregate_votes(
@@ -218,24 +214,26 @@ def aggregate_votes(
         gold = labels_source.gold
     refuse_overwriting(input_files(labels_source, gold), [out, rater_table])
 
-    def build(prior: Any, gold: Any) -> Any:
-        given = {"prior": prior, "gold": gold}
-        named = {name: value for name, value in given.items() if value is not None}
-        return get_aggregator(method, **{**(settings or {}), **named})
+    def build(**options: object) -> Aggregator:
+        given = {name: value for name, value in options.items() if value is not None}
+        return get_aggregator(method, **dict(settings or {}, **given))
 
     for rate in prior.values() if isinstance(prior, Mapping) else [prior]:
-        build(rate, gold)  # wrong settings are refused before a large file is read
+        build(prior=rate, gold=gold)  # wrong settings are refused before a large file is read
     questions = load_questions(data, **source | {"gold": gold})
     priors = _priors(prior, list(questions.votes))
     results, errors = {}, {}
     for name, votes in questions.votes.items():
-        known = None if gold is None else _gold_table(votes)
-        if known is not None:  # it names classes, which must not be read as the file's values
+        known = None
+        if gold is not None and votes.has_gold and votes.items["gold"].count():
+            known = _gold_table(votes)  # it names classes, which are not the file's values
             votes = replace(votes, report=ReadReport())
         if name and method == "with_text":  # so that its reports can be told apart
             logger.info("Question %r:", name)
         try:
-            results[name] = aggregate(build(priors.get(name), known), votes, question=name)
+            results[name] = aggregate(
+                build(prior=priors.get(name), gold=known), votes, question=name
+            )
         except UserError as error:
             errors[name] = str(error)
     if not results:
@@ -268,10 +266,7 @@ def _priors(prior: Prior | Mapping[str, Prior] | None, names: list[str]) -> Mapp
     return prior
 
 
-def _gold_table(votes: Annotations) -> pl.DataFrame | None:
-    """Return one question's gold labels as `item`, perhaps `split`, and `label`; else None."""
-    if not votes.has_gold or not votes.items["gold"].count():
-        return None
+def _gold_table(votes: Annotations) -> pl.DataFrame:
+    """Return one question's gold labels as `item`, perhaps `split`, and `label`."""
     known = votes.items.drop_nulls("gold")
-    keys = (name for name in ("item", "split") if name in known.columns)
-    return known.select(*keys, label=pl.Series(votes.classes).gather(known["gold"]))
+    return known.select(_ITEM_KEYS, label=pl.Series(votes.classes).gather(known["gold"]))

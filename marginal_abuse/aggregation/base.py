@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from marginal_abuse.data.annotations import Annotations, median
+from marginal_abuse.data.annotations import Annotations, Ints, Mask, median
 from marginal_abuse.errors import UserError
 from marginal_abuse.migrations import upgraded, version_of, with_moved_classes
 from marginal_abuse.plugins import class_path, import_stored_class
@@ -48,9 +48,9 @@ class LabelModel(ABC):
         """
         return agreement_table(annotations, self.predict_proba(annotations))
 
-    def review_alarms(self, found: dict[str, str]) -> dict[str, str]:
-        """Return the alarms to raise, by kind: the general ones `found`, changed or added to."""
-        return found
+    def review_alarms(self, raised: dict[str, str]) -> dict[str, str]:
+        """Return the alarms to raise, by kind: the general ones, changed or added to."""
+        return raised
 
     def remarks_on(self, annotations: Annotations) -> list[str]:
         """Return what a user should hear about these labels, even when nothing is wrong."""
@@ -93,14 +93,14 @@ def check_steps(n_iter: int) -> None:
         raise UserError(f"`n_iter` must be a whole number of at least 1. It is {n_iter!r}.")
 
 
-def hard_labels(probabilities: Floats, ordered: bool = False) -> NDArray[np.int64]:
+def hard_labels(probabilities: Floats, ordered: bool = False) -> Ints:
     """Return the position of each item's likeliest class or median grade. Ties go to the later."""
     if ordered:
         return median(probabilities)
     return probabilities.shape[1] - 1 - leading(probabilities)[::-1].argmax(axis=0)
 
 
-def overturned(annotations: Annotations, probabilities: Floats) -> NDArray[np.bool_]:
+def overturned(annotations: Annotations, probabilities: Floats) -> Mask:
     """Return which items get a label that the vote could not give them, however its ties went."""
     labels, counts = hard_labels(probabilities, annotations.ordered), annotations.class_counts()
     if annotations.ordered:
@@ -109,12 +109,12 @@ def overturned(annotations: Annotations, probabilities: Floats) -> NDArray[np.bo
     return ~leading(counts)[labels, np.arange(len(labels))]
 
 
-def median_range(counts: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def median_range(counts: Floats | Ints) -> tuple[Ints, Ints]:
     """Return each item's lower and upper middle vote. They differ where the median is tied."""
     return counts.shape[1] - 1 - median(counts[:, ::-1]), median(counts)
 
 
-def leading(scores: NDArray[Any]) -> NDArray[np.bool_]:
+def leading(scores: Floats | Ints) -> Mask:
     """Return which classes have or share an item's top score, as [classes, items]."""
     by_class = np.ascontiguousarray(scores.T)  # NumPy is slow to reduce many short rows
     # The margin keeps the order of a floating-point sum from deciding a tie.
@@ -139,8 +139,7 @@ def agreement_table(annotations: Annotations, probabilities: Floats) -> pl.DataF
 
 def rates_table(annotations: Annotations, rates: Mapping[str, Any]) -> pl.DataFrame:
     """Return a rater table with these columns after `rater` and `n_votes`. NaN becomes null."""
-    raters = pl.Series(annotations.raters, dtype=pl.String)
-    columns = {"rater": raters, "n_votes": annotations.votes_per_rater(), **rates}
+    columns = {"rater": annotations.raters, "n_votes": annotations.votes_per_rater(), **rates}
     return pl.DataFrame(columns).fill_nan(None)
 
 

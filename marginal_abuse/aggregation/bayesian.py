@@ -4,7 +4,7 @@
 
 - `Mixture` fits one model by EM, under a `RaterPrior` that is learnt from the crowd;
 - `weighted_vote` gives the labels that the mixtures are anchored to;
-- `_stacking_weights` weighs the two mixtures, and `_earned_trust` weighs them against the vote;
+- `_stacking_weights` weighs the two mixtures, and `_habits_alone` is what they must beat;
 - `StackedModel` is the fitted result.
 """
 
@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from marginal_abuse.aggregation.base import (
     Aggregator,
@@ -29,15 +28,13 @@ from marginal_abuse.aggregation.confusion import (
     ConfusionModel,
     count_votes,
     log,
-    look_up,
     normalise,
-    require_classes,
     row_max,
     softmax,
     sum_evidence,
     vote_matrix,
 )
-from marginal_abuse.data import Annotations
+from marginal_abuse.data.annotations import Annotations, Ints
 from marginal_abuse.data.gold import gold_classes, item_keys
 from marginal_abuse.errors import UserError
 
@@ -102,12 +99,14 @@ class Bayesian(Aggregator):
         ]
         held_out = np.stack([fit.held_out for fit in fits], axis=1)
         weights = _stacking_weights(held_out)
-        trust = _earned_trust(
-            annotations,
-            np.average([fit.probabilities for fit in fits], 0, weights),
-            np.logaddexp.reduce(held_out + log(weights), axis=1),
-            telling=(annotations.votes_per_item() > 1) | (gold >= 0),
-        )
+
+        # The evidence is how much better the stack predicts left-out votes than the raters' habits
+        # alone do. A lone vote, with nothing to check it by, is none. The stack earns full weight
+        # against the vote with one unit of log-likelihood for each label that it overturns.
+        gains = np.logaddexp.reduce(held_out + log(weights), axis=1) - _habits_alone(annotations)
+        evidence = gains[(annotations.votes_per_item() > 1) | (gold >= 0)].sum()
+        stacked = np.average([fit.probabilities for fit in fits], 0, weights)
+        trust = np.clip(evidence / (overturned(annotations, stacked).sum() + 1), 0, 1) ** 2
         keys = item_keys(annotations).filter(gold >= 0)
         return StackedModel(
             annotations.raters,
@@ -117,7 +116,7 @@ class Bayesian(Aggregator):
             [np.average(fit.confusion, 0, annotations.votes_per_rater()) for fit in fits],
             dict(zip(keys, gold[gold >= 0].tolist(), strict=True)),
             all(fit.converged for fit in fits),
-            1 - trust,
+            float(1 - trust),
         )
 
 
@@ -143,13 +142,18 @@ class StackedModel(LabelModel):
     vote_weight: float = 0.0
 
     def predict_proba(self, annotations: Annotations) -> Floats:
-        require_classes(self.classes, annotations)
-        votes, n_classes = vote_matrix(annotations), annotations.n_classes
+        n_classes = len(self.classes)
         probabilities = np.zeros((annotations.n_items, n_classes))
-        for shares, known, crowd in zip(self.shares, self.confusions, self.crowds, strict=True):
-            confusion = look_up(annotations, self.raters, known, crowd)
-            evidence = log(confusion).reshape(annotations.n_raters, -1, n_classes)
-            posterior = softmax(log(shares.ravel() / shares.sum()) + sum_evidence(votes, evidence))
+        for shares, confusion, crowd in zip(self.shares, self.confusions, self.crowds, strict=True):
+            # A mixture is a confusion model with a row for each class and subtype.
+            by_state = ConfusionModel(
+                self.raters,
+                self.classes,
+                normalise(shares.ravel()),
+                confusion.reshape(len(confusion), -1, n_classes),
+                crowd.reshape(-1, n_classes),
+            )
+            posterior = by_state.predict_proba(annotations)
             probabilities += shares.sum() * _by_class(posterior, n_classes)
         probabilities += self.vote_weight * (annotations.class_shares() - probabilities)
         return self.with_gold(annotations, probabilities)
@@ -161,12 +165,13 @@ class StackedModel(LabelModel):
             probabilities[gold >= 0] = np.eye(annotations.n_classes)[gold[gold >= 0]]
         return probabilities.clip(0, 1)
 
-    def review_alarms(self, found: dict[str, str]) -> dict[str, str]:
+    def review_alarms(self, raised: dict[str, str]) -> dict[str, str]:
         if self.vote_weight <= 0.5:
-            return found
+            return raised
         # Too little overlap is one cause of falling back, and needs no second alarm.
-        cause = "overlap too little" if "overlap" in found else "agree little more than by habit"
-        return {kind: message for kind, message in found.items() if kind != "overlap"} | {
+        thin = raised.pop("overlap", None)
+        cause = "overlap too little" if thin else "agree little more than by habit"
+        return raised | {
             "fallback": f"The raters {cause}, so the model cannot tell whom to trust. It has "
             f"fallen back on the plain vote, which makes up {self.vote_weight:.0%} of each "
             "probability. To do better, have several raters label the same random items, or "
@@ -206,7 +211,7 @@ class Mixture:
         annotations: Annotations,
         n_subtypes: int,
         right_votes: float,
-        gold: NDArray[np.int64],
+        gold: Ints,
         anchor: Floats | None,
     ) -> None:
         self.annotations, self.votes = annotations, vote_matrix(annotations)
@@ -282,12 +287,14 @@ class Mixture:
     def _held_out(self, cells: Floats, shares: Floats, weights: Floats) -> Floats:
         """Return log P(an item's votes | any gold), with the item taken out of the counts."""
         items, raters = self.annotations.item_index, self.annotations.rater_index
-        columns = raters.astype(np.int64) * self.n_classes + self.annotations.label_index
-        scores = np.broadcast_to(log(shares), weights.shape).copy()
+        columns = self.votes.indices  # each vote's (rater, class) cell
+        scores = np.full(weights.shape, log(shares))
         scores[self.known] = log(softmax(scores[self.known] + self.ruled_out)) + self.ruled_out
         for state, rows in enumerate(cells.swapaxes(0, 1)):  # in turn, to keep memory small
-            own = weights[:, state].take(items)
-            chance = (rows.ravel().take(columns) - own) / (rows.sum(axis=1).take(raters) - own)
+            weight = weights[:, state].take(items)  # what the item added to the counts
+            chance = (rows.ravel().take(columns) - weight) / (
+                rows.sum(axis=1).take(raters) - weight
+            )
             scores[:, state] += np.bincount(items, log(chance))
         return np.logaddexp.reduce(scores, axis=1)
 
@@ -317,29 +324,26 @@ class RaterPrior:
         One call is one sweep of iterative scaling, so it is meant to be called at every EM step.
         """
         crowd, seen = _crowd(counts), np.einsum("rkmv->rkm", counts)[..., None]
-        self._update_skill(counts, seen * self._probabilities(crowd))
-        self._update_habit(counts, seen * self._probabilities(crowd))
-        return self._probabilities(crowd)
 
-    def _probabilities(self, crowd: Floats) -> Floats:
-        right = np.eye(len(crowd))[:, None]
-        skill = 1 + (self._skill - 1)[:, None, None, None] * right
-        return normalise(crowd * skill * self._habit[:, None, None])
-
-    def _update_skill(self, counts: Floats, expected: Floats) -> None:
-        """Match each rater's odds of a right vote, with some votes of the crowd's added."""
+        # Match each rater's odds of a right vote, with some votes of the crowd's added.
         hits, total = np.einsum("rkmk->r", counts), np.einsum("rkmv->r", counts)
         crowd_rate = (hits.sum() + 2) / (total.sum() + 3)
-        own_rate = crowd_rate * self._skill / (crowd_rate * self._skill + 1 - crowd_rate)
-        found = hits + SKILL_VOTES * crowd_rate
-        due = np.einsum("rkmk->r", expected) + SKILL_VOTES * own_rate
-        total = total + SKILL_VOTES
-        self._skill *= (found / (total - found)) / (due / (total - due))
+        skilled_rate = crowd_rate * self._skill / (crowd_rate * self._skill + 1 - crowd_rate)
+        right = hits + SKILL_VOTES * crowd_rate
+        due = np.einsum("rkmk->r", seen * self._expected(crowd)) + SKILL_VOTES * skilled_rate
+        total += SKILL_VOTES
+        self._skill *= (right / (total - right)) / (due / (total - due))
 
-    def _update_habit(self, counts: Floats, expected: Floats) -> None:
-        """Match how often each rater gives each class."""
-        given, due = (np.einsum("rkmv->rv", cells) for cells in (counts, expected))
+        # Match how often each rater gives each class.
+        given = np.einsum("rkmv->rv", counts)
+        due = np.einsum("rkmv->rv", seen * self._expected(crowd))
         self._habit = (given + HABIT_VOTES) / (due / self._habit + HABIT_VOTES)
+        return self._expected(crowd)
+
+    def _expected(self, crowd: Floats) -> Floats:
+        """Return P(vote | rater, class, subtype) at the present skills and habits."""
+        skill = 1 + np.multiply.outer(self._skill - 1, np.eye(len(crowd))[:, None])
+        return normalise(crowd * skill * self._habit[:, None, None])
 
 
 def _crowd(counts: Floats) -> Floats:
@@ -359,17 +363,18 @@ def weighted_vote(annotations: Annotations) -> Floats:
     matrix this cannot change what a class means. Tied classes share the row.
     """
     votes, identity = vote_matrix(annotations), np.eye(annotations.n_classes)
-    items, raters = annotations.item_index, annotations.rater_index
     shares, n_votes = annotations.class_shares(), annotations.votes_per_rater()
     for _ in range(WEIGHT_STEPS):
         distances = 1 - 2 * shares + np.einsum("ik,ik->i", shares, shares)[:, None]
-        errors = np.bincount(raters, distances[items, annotations.label_index])
+        errors = np.bincount(
+            annotations.rater_index, distances[annotations.item_index, annotations.label_index]
+        )
         crowd_error = (errors.sum() + 1) / annotations.n_votes
         weights = (n_votes + WEIGHT_VOTES) / (errors + WEIGHT_VOTES * crowd_error)
         shares = normalise(sum_evidence(votes, weights[:, None, None] * identity))
     if annotations.ordered:
         return np.mean([identity[grade] for grade in median_range(shares)], axis=0)
-    return normalise(leading(shares).T.astype(np.float64))
+    return normalise(leading(shares).T)
 
 
 def _stacking_weights(held_out: Floats) -> Floats:
@@ -382,31 +387,10 @@ def _stacking_weights(held_out: Floats) -> Floats:
     return np.array([weight, 1 - weight])
 
 
-def _earned_trust(
-    annotations: Annotations, probabilities: Floats, held_out: Floats, telling: NDArray[np.bool_]
-) -> float:
-    """Return the weight, from 0 to 1, that a model's probabilities get against the vote shares.
-
-    The model's evidence is how much better it predicts left-out votes than the raters' habits
-    alone do, in log-likelihood. It has full weight if that is at least 1 for each item on which it
-    overturns the vote. With less, its weight is the square of that ratio.
-
-    Args:
-        annotations: The votes.
-        probabilities: The model's, as [items, classes].
-        held_out: The model's log P(an item's votes), with that item left out of the counts.
-        telling: The items that can be evidence. A lone vote, with nothing to check it by, cannot.
-    """
-    evidence = (held_out - _habits_alone(annotations))[telling].sum()
-    return float(np.clip(evidence / (overturned(annotations, probabilities).sum() + 1), 0, 1) ** 2)
-
-
 def _habits_alone(annotations: Annotations) -> Floats:
     """Return log P(an item's votes) if raters ignored the items, each vote left out in turn."""
-    size = annotations.n_classes
-    cells = annotations.rater_index.astype(np.int64) * size + annotations.label_index
-    counts = np.bincount(cells, minlength=annotations.n_raters * size).reshape(-1, size)
-    crowd, others = normalise(counts.sum(axis=0) + 1.0), counts.sum(axis=1, keepdims=True) - 1
+    votes = vote_matrix(annotations)
+    counts = votes.sum(axis=0).reshape(annotations.n_raters, -1)
+    crowd, others = normalise(counts.sum(axis=0) + 1), counts.sum(axis=1, keepdims=True) - 1
     tables = (np.log((np.maximum(counts - 1, 0) + n * crowd) / (others + n)) for n in CROWD_VOTES)
-    best = max(tables, key=lambda table: (counts * table).sum())
-    return np.bincount(annotations.item_index, best.ravel().take(cells)).astype(np.float64)
+    return votes @ max(tables, key=lambda table: (counts * table).sum()).ravel()

@@ -6,17 +6,15 @@ Votes are held as a sparse matrix, so that an E or M step is one matrix product.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
+import scipy  # it loads `scipy.sparse` on first use, which majority vote never makes
+from numpy.typing import ArrayLike
 
 from marginal_abuse.aggregation.base import Floats, LabelModel, leading, rates_table
 from marginal_abuse.data import Annotations
 from marginal_abuse.errors import UserError, listed
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
 
 TINY = 1e-10  # the floor of a probability whose logarithm is taken
 MAX_CELLS = 10_000_000  # raters × classes²
@@ -59,7 +57,11 @@ class ConfusionModel(LabelModel):
         return cls(annotations.raters, annotations.classes, prior, confusion, crowd)
 
     def predict_proba(self, annotations: Annotations) -> Floats:
-        require_classes(self.classes, annotations)
+        if tuple(self.classes) != annotations.classes:
+            raise UserError(
+                f"The label model was fitted on the classes {listed(self.classes)}, "
+                f"and these votes have {listed(annotations.classes)}."
+            )
         return softmax(self.log_joint(annotations))
 
     def log_joint(self, annotations: Annotations) -> Floats:
@@ -86,22 +88,16 @@ def look_up(
     return rows
 
 
-def shrink(confusion: Floats, seen: Floats, crowd: Floats) -> Floats:
-    """Return the matrices with one crowd-like item and one random item added to each row.
+def shrunk_model(
+    annotations: Annotations, prior: Floats, confusion: Floats, crowd: Floats
+) -> ConfusionModel:
+    """Return the model of these matrices, with a crowd-like and a random item added to each row.
 
-    `seen` is how many items each row rests on, as [raters, class].
     A moment estimate can be exactly 0, which would let one vote overrule all the others.
     """
-    return normalise(seen[:, :, None] * confusion + crowd + 1 / len(crowd))
-
-
-def require_classes(classes: Sequence[str], annotations: Annotations) -> None:
-    """Refuse votes whose classes are not those that a model was fitted on."""
-    if tuple(classes) != annotations.classes:
-        raise UserError(
-            f"The label model was fitted on the classes {listed(classes)}, "
-            f"and these votes have {listed(annotations.classes)}."
-        )
+    seen = np.outer(annotations.votes_per_rater(), prior)[:, :, None]
+    confusion = normalise(seen * confusion + crowd + 1 / len(crowd))
+    return ConfusionModel(annotations.raters, annotations.classes, prior, confusion, crowd)
 
 
 def require_room(annotations: Annotations) -> None:
@@ -140,49 +136,44 @@ def class_prior(annotations: Annotations, prior: float | Sequence[float] | None)
         raise UserError(
             f"`prior` has {len(prior)} values, and the classes are {listed(annotations.classes)}."
         )
-    return normalise(np.array(prior, dtype=np.float64))
+    return normalise(prior)
 
 
 # Votes as sparse matrices.
 
 
-def vote_matrix(annotations: Annotations) -> "csr_array":
+def vote_matrix(annotations: Annotations) -> "scipy.sparse.csr_array":
     """Return a 0/1 matrix with a row for each item and a column for each (rater, vote) pair."""
     require_room(annotations)
-    n_classes = annotations.n_classes
-    columns = annotations.rater_index * np.int32(n_classes) + annotations.label_index
-    return _by_item(annotations, np.ones(len(columns)), columns, annotations.n_raters * n_classes)
+    columns = annotations.rater_index * annotations.n_classes + annotations.label_index
+    return scipy.sparse.csr_array(
+        (np.ones(len(columns)), (annotations.item_index, columns)),
+        (annotations.n_items, annotations.n_raters * annotations.n_classes),
+    )
 
 
-def rater_matrix(annotations: Annotations, values: Floats | None = None) -> "csr_array":
+def rater_matrix(annotations: Annotations, values: ArrayLike = 1.0) -> "scipy.sparse.csr_array":
     """Return a sparse [items, raters] matrix with a value, or 1, for each vote."""
-    values = np.ones(annotations.n_votes) if values is None else values
-    return _by_item(annotations, values, annotations.rater_index, annotations.n_raters)
+    cells = annotations.item_index, annotations.rater_index
+    return scipy.sparse.csr_array((np.full(annotations.n_votes, values), cells))
 
 
-def _by_item(annotations: Annotations, values: Floats, columns: Any, width: int) -> "csr_array":
-    from scipy.sparse import csr_array  # slow to import, and majority vote does without
-
-    starts = np.append(0, np.cumsum(annotations.votes_per_item())).astype(np.int32)
-    return csr_array((values, columns, starts), shape=(annotations.n_items, width))
-
-
-def count_votes(votes: "csr_array", weights: Floats, n_classes: int) -> Floats:
+def count_votes(votes: "scipy.sparse.csr_array", weights: Floats, n_classes: int) -> Floats:
     """Return [raters, k, vote] sums of [items, k] weights over each rater's votes: an M step."""
     return (votes.T @ weights).reshape(-1, n_classes, weights.shape[1]).swapaxes(1, 2)
 
 
-def sum_evidence(votes: "csr_array", evidence: Floats) -> Floats:
+def sum_evidence(votes: "scipy.sparse.csr_array", evidence: Floats) -> Floats:
     """Return [items, k] sums of [raters, k, vote] evidence over each item's votes: an E step."""
     return votes @ evidence.swapaxes(1, 2).reshape(-1, evidence.shape[1])
 
 
-def gram(matrix: "csr_array") -> Floats:
+def gram(matrix: "scipy.sparse.csr_array") -> Floats:
     """Return MᵀM as a dense array, for a matrix of at most `NARROW` columns."""
     total = np.zeros((matrix.shape[1],) * 2)
     for start in range(0, matrix.shape[0], _CHUNK):  # a chunk stays in the processor's cache
         chunk = matrix[start : start + _CHUNK]
-        if chunk.nnz > chunk.shape[0] * chunk.shape[1] / 20:  # from here on BLAS is faster
+        if chunk.nnz > np.prod(chunk.shape) / 20:  # from here on BLAS is faster
             dense = chunk.toarray()
             total += dense.T @ dense
         else:
@@ -190,13 +181,27 @@ def gram(matrix: "csr_array") -> Floats:
     return total
 
 
+class PairSums:
+    """Σ MᵀM over some sparse matrices, with a zero diagonal. It multiplies, but is never formed.
+
+    If the rows are items and the columns raters, cell [a, b] sums over the items that both saw.
+    """
+
+    def __init__(self, *matrices: "scipy.sparse.csr_array") -> None:
+        self.matrices = matrices
+        self.diagonal = sum(matrix.power(2).sum(axis=0) for matrix in matrices)
+
+    def __matmul__(self, other: np.ndarray) -> Floats:
+        return sum(m.T @ (m @ other) for m in self.matrices) - (self.diagonal * other.T).T
+
+
 # Rows of probabilities.
 
 
-def normalise(weights: Floats) -> Floats:
+def normalise(weights: ArrayLike) -> Floats:
     """Return the weights scaled to sum to 1 on the last axis. A row of zeros becomes uniform."""
-    weights = np.maximum(weights, 1e-300)
-    return weights / weights.sum(axis=-1, keepdims=True)
+    floored = np.maximum(weights, 1e-300)
+    return floored / floored.sum(axis=-1, keepdims=True)
 
 
 def row_max(scores: Floats) -> Floats:

@@ -50,25 +50,23 @@ class CrowdKit(Aggregator):
         require_room(annotations)
         if np.ptp(annotations.label_index) == 0:  # the models divide by classes − 1
             return VoteShare()
-        with silenced("crowdkit"):  # it sets off deprecations in pandas
-            method = self._build()
-            found = method.fit_predict_proba(to_frame(annotations))
-        probabilities = normalise(align(found, range(annotations.n_items), annotations.n_classes))
-        model = ConfusionModel.from_probabilities(annotations, probabilities)
-        if hasattr(method, "loss_history_"):  # MACE and Wawa have no stopping rule
-            model.converged = len(method.loss_history_) < method.n_iter
-        patterns = dict(zip(_vote_patterns(annotations), probabilities.tolist(), strict=True))
-        return RememberingModel(**vars(model), patterns=patterns)
-
-    def _build(self) -> Any:
-        """Return crowd-kit's unfitted model."""
         from crowdkit import aggregation
         from sklearn.base import BaseEstimator
 
         cls = getattr(aggregation, MODELS[self.model])
         if self.model == "wawa":  # it calls check_is_fitted, which wants scikit-learn's tags
             cls = type("Wawa", (cls, BaseEstimator), {})
-        return cls() if self.n_iter is None else cls(n_iter=self.n_iter)
+        with silenced("crowdkit"):  # it sets off deprecations in pandas
+            method = cls() if self.n_iter is None else cls(n_iter=self.n_iter)
+            predicted = method.fit_predict_proba(to_frame(annotations))
+        probabilities = normalise(
+            align(predicted, range(annotations.n_items), annotations.n_classes)
+        )
+        model = ConfusionModel.from_probabilities(annotations, probabilities)
+        if hasattr(method, "loss_history_"):  # MACE and Wawa have no stopping rule
+            model.converged = len(method.loss_history_) < method.n_iter
+        patterns = dict(zip(_vote_patterns(annotations), probabilities.tolist(), strict=True))
+        return RememberingModel(**vars(model), patterns=patterns)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -1,7 +1,7 @@
 """FlyingSquid's triplet method, for raters who each see a few of the items."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -9,20 +9,16 @@ from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
 from marginal_abuse.aggregation.confusion import (
     NARROW,
     TINY,
-    ConfusionModel,
     check_prior,
     class_prior,
     gram,
     normalise,
     rater_matrix,
     require_room,
-    shrink,
+    shrunk_model,
 )
 from marginal_abuse.data import Annotations
 from marginal_abuse.errors import UserError
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
 
 CROWD_ITEMS = 10.0  # the crowd's estimate weighs as much as this many of a rater's items
 BLOCK_CELLS = 4_000_000  # of the raters × raters matrix, held at one time
@@ -63,7 +59,7 @@ class FlyingSquid(Aggregator):
         require_room(annotations)
         prior, n_classes = class_prior(annotations, self.prior), annotations.n_classes
         n_votes = annotations.votes_per_rater()
-        n_pairs = _partner_sums(rater_matrix(annotations))
+        n_pairs = _partner_sums(annotations, np.ones(annotations.n_votes))
         hits, false_alarms = np.empty((2, annotations.n_raters, n_classes))
         for k, p in enumerate(prior):
             chose = annotations.label_index == k
@@ -77,8 +73,7 @@ class FlyingSquid(Aggregator):
         wrong = normalise(false_alarms.clip(TINY, 1)[:, None, :] * (1 - right))
         confusion = hits * right + (1 - hits) * wrong
         crowd = np.average(confusion, axis=0, weights=n_votes)
-        confusion = shrink(confusion, np.outer(n_votes, prior), crowd)
-        return ConfusionModel(annotations.raters, annotations.classes, prior, confusion, crowd)
+        return shrunk_model(annotations, prior, confusion, crowd)
 
 
 def _loadings(annotations: Annotations, centred: Floats, n_pairs: Floats) -> Floats:
@@ -99,18 +94,21 @@ def _loadings(annotations: Annotations, centred: Floats, n_pairs: Floats) -> Flo
     )
 
     # cov(a, b) · cov(a, c), over b ≠ c: the square of a sum, less the sum of squares.
-    (sums, sum_squares), (n, n_squares) = _partner_sums(rater_matrix(annotations, centred)), n_pairs
+    (sums, sum_squares), (n, n_squares) = _partner_sums(annotations, centred), n_pairs
     overlap = n**2 - n_squares
     cov_ab_ac = (sums**2 - sum_squares) / np.maximum(overlap, 1)
 
-    own = np.sign(sums.round(9)) * np.sqrt(cov_ab_ac.clip(0) / cov_bc.clip(crowd_cov / 4))
+    estimate = np.sign(sums.round(9)) * np.sqrt(cov_ab_ac.clip(0) / cov_bc.clip(crowd_cov / 4))
     evidence = np.bincount(raters, others > 0) * (overlap > 0)
-    return (evidence * own + CROWD_ITEMS * np.sqrt(crowd_cov)) / (evidence + CROWD_ITEMS)
+    return (evidence * estimate + CROWD_ITEMS * np.sqrt(crowd_cov)) / (evidence + CROWD_ITEMS)
 
 
-def _partner_sums(matrix: "csr_array") -> Floats:
-    """Return each rater a's Σ S[a, b] and Σ S[a, b]² over b ≠ a as [2, raters], for S = MᵀM."""
-    n_raters, own = matrix.shape[1], np.bincount(matrix.indices, matrix.data**2)
+def _partner_sums(annotations: Annotations, values: Floats) -> Floats:
+    """Return each rater a's Σ S[a, b] and Σ S[a, b]² over b ≠ a, as [2, raters].
+
+    S[a, b] is the sum over their shared items of the product of their votes' `values`.
+    """
+    matrix, n_raters = rater_matrix(annotations, values), annotations.n_raters
     blocks: Iterable[Any]
     if n_raters <= NARROW:
         blocks = [gram(matrix)]
@@ -118,4 +116,5 @@ def _partner_sums(matrix: "csr_array") -> Floats:
         by_rater, size = matrix.T.tocsr(), max(1, BLOCK_CELLS // n_raters)
         blocks = (by_rater[start : start + size] @ matrix for start in range(0, n_raters, size))
     sums = np.hstack([[block.sum(axis=1), (block**2).sum(axis=1)] for block in blocks])
-    return sums - [own, own**2]
+    diagonal = np.bincount(annotations.rater_index, values**2)
+    return sums - [diagonal, diagonal**2]

@@ -1,31 +1,25 @@
 """Snorkel's label model, for raters who each see a few of the items."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
-
 import numpy as np
+import scipy
 
 from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel, check_steps
 from marginal_abuse.aggregation.confusion import (
     NARROW,
-    ConfusionModel,
+    PairSums,
     check_prior,
     class_prior,
     count_votes,
     gram,
     normalise,
     rater_matrix,
-    shrink,
+    shrunk_model,
     vote_matrix,
 )
 from marginal_abuse.data import Annotations
 
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
-
 RIDGE = 5.0  # the crowd's matrix weighs as much as this many shared items
 TOLERANCE = 1e-5  # mean change of a confusion-matrix cell in one step
-_Product = Callable[[Floats], Floats]
 
 
 class Snorkel(Aggregator):
@@ -60,7 +54,7 @@ class Snorkel(Aggregator):
     def fit(self, annotations: Annotations) -> LabelModel:
         prior, n_classes = class_prior(annotations, self.prior), annotations.n_classes
         votes, n_votes = vote_matrix(annotations), annotations.votes_per_rater()
-        co_votes, co_rated = _pair_sums(annotations, votes)
+        co_votes, co_rated = _pair_counts(annotations, votes)
         counts = count_votes(votes, annotations.class_shares(), n_classes)
         crowd = normalise(counts.sum(axis=0))
         mu = normalise(counts + crowd)
@@ -71,8 +65,8 @@ class Snorkel(Aggregator):
         for _ in range(self.n_iter):
             weighted = prior[:, None] * mu
             outer = (weighted @ weighted.mT).reshape(len(mu), -1)
-            lhs = co_rated(outer).reshape(mu.shape) + own_lhs
-            rhs = co_votes(weighted.mT.reshape(-1, n_classes)).reshape(mu.shape).mT + own_rhs
+            lhs = (co_rated @ outer).reshape(mu.shape) + own_lhs
+            rhs = (co_votes @ weighted.mT.reshape(-1, n_classes)).reshape(mu.shape).mT + own_rhs
             solved = np.linalg.solve(lhs, rhs + ridge @ crowd)
             solved += (1 - solved.sum(axis=2, keepdims=True)) / n_classes  # rows must sum to 1
             # All raters move at once, so a full step would overshoot.
@@ -80,23 +74,18 @@ class Snorkel(Aggregator):
             mu += step
             if converged := bool(np.abs(step).mean() < TOLERANCE):
                 break
-        confusion = shrink(mu, np.outer(n_votes, prior), crowd)
-        return ConfusionModel(
-            annotations.raters, annotations.classes, prior, confusion, crowd, converged
-        )
+        model = shrunk_model(annotations, prior, mu, crowd)
+        model.converged = converged
+        return model
 
 
-def _pair_sums(annotations: Annotations, votes: "csr_array") -> tuple[_Product, _Product]:
-    """Return functions that multiply by the counts n · O and by n, both zero where a = b."""
+def _pair_counts(
+    annotations: Annotations, votes: "scipy.sparse.csr_array"
+) -> tuple[PairSums | Floats, PairSums | Floats]:
+    """Return the matrices n · O and n, both zero where a = b. Wide ones are never formed."""
     if votes.shape[1] > NARROW:
-        return _unformed(votes), _unformed(rater_matrix(annotations))
+        return PairSums(votes), PairSums(rater_matrix(annotations))
     co_votes = gram(votes)
     np.fill_diagonal(co_votes, 0)
-    co_rated = co_votes.reshape((annotations.n_raters, annotations.n_classes) * 2).sum(axis=(1, 3))
-    return lambda x: co_votes @ x, lambda x: co_rated @ x
-
-
-def _unformed(matrix: "csr_array") -> _Product:
-    """Return x ↦ (MᵀM less its diagonal) · x for a 0/1 matrix, without forming MᵀM."""
-    diagonal = matrix.sum(axis=0)[:, None]
-    return lambda x: matrix.T @ (matrix @ x) - diagonal * x
+    by_rater = co_votes.reshape((annotations.n_raters, annotations.n_classes) * 2)
+    return co_votes, by_rater.sum(axis=(1, 3))

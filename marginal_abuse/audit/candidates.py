@@ -9,12 +9,13 @@ and passes if it beats at least half of the raters.
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 import polars as pl
-from scipy.special import stdtr
+import scipy  # it loads `scipy.stats`, which is slow, on first use
 
-from marginal_abuse.audit.agreement import Floats, Ints, Mask, Others, Row, per_rater
+from marginal_abuse.audit.agreement import Ints, Mask, Others, Row, per_rater
 from marginal_abuse.data import Annotations, Questions, Source
 from marginal_abuse.data.annotations import median
 from marginal_abuse.data.labels import map_labels
@@ -97,7 +98,7 @@ def set_candidates_apart(
             )
         humans = votes.select_raters(is_human)
         rows = np.unique(votes.item_index[is_human[votes.rater_index]])
-        jury = Others.among(humans, np.ones(humans.n_raters, dtype=bool))
+        jury = Others(humans)
         results[question] = {
             name: _judge(jury, _answers(votes, name)[rows], epsilon) for name in names
         }
@@ -111,9 +112,9 @@ def set_candidates_apart(
 
 def _answers(votes: Annotations, rater: str) -> Ints:
     """Return one rater's class for each item, or `_NO_ANSWER`."""
-    own = (np.array(votes.raters) == rater)[votes.rater_index]
+    theirs = np.isin(votes.raters, rater)[votes.rater_index]
     answers = np.full(votes.n_items, _NO_ANSWER)
-    answers[votes.item_index[own]] = votes.label_index[own]
+    answers[votes.item_index[theirs]] = votes.label_index[theirs]
     return answers
 
 
@@ -150,8 +151,6 @@ def _judge(jury: Others, answers: Ints, epsilon: float) -> Candidate:
 
 def _contest(jury: Others, answers: Ints, epsilon: float) -> pl.DataFrame:
     """Return a row for each rater with enough items: who wins how often, and the test's result."""
-    from scipy.stats import false_discovery_control
-
     humans = jury.annotations
     theirs = answers[humans.item_index]
     shared = (theirs != _NO_ANSWER) & (jury.size > 0)
@@ -160,11 +159,15 @@ def _contest(jury: Others, answers: Ints, epsilon: float) -> pl.DataFrame:
     n, ahead, behind = (
         per_rater(humans, shared & kind)[enough] for kind in (shared, lead > 0, lead < 0)
     )
-    p = false_discovery_control(_below(epsilon, n, ahead, behind), method="by")
+    # One-sided t-tests that each rater's mean lead, which is 1, 0 or -1 an item, is below epsilon.
+    mean = (ahead - behind) / n
+    error = np.sqrt(((ahead + behind) / n - mean**2).clip(0) / (n - 1))
+    p = scipy.special.stdtr(n - 1, (mean - epsilon) / error.clip(1e-12))
+    p = scipy.stats.false_discovery_control(np.where(error > 0, p, mean >= epsilon), method="by")
     return pl.DataFrame(
         {
             "rater": pl.Series(humans.raters).filter(enough),
-            "n_items": n.astype(np.int64),
+            "n_items": n.astype(int),
             "rater_wins": 1 - behind / n,
             "candidate_wins": 1 - ahead / n,
             "p": p,
@@ -181,42 +184,32 @@ def _closeness(jury: Others, answers: np.ndarray) -> Ints:
     return jury.counts[humans.item_index, answers] - (answers == humans.label_index)
 
 
-def _below(epsilon: float, n: Floats, ahead: Floats, behind: Floats) -> Floats:
-    """Return the p-values of one-sided t-tests that each rater's mean lead is below epsilon.
-
-    Of a rater's `n` items, the lead is 1 on `ahead`, -1 on `behind`, and 0 on the rest.
-    """
-    mean = (ahead - behind) / n
-    error = np.sqrt(((ahead + behind) / n - mean**2).clip(0) / (n - 1))
-    return np.where(error > 0, stdtr(n - 1, (mean - epsilon) / error.clip(1e-12)), mean >= epsilon)
-
-
 def _passes(raters: pl.DataFrame) -> bool:
+    """Return whether the candidate beat at least half of the raters, if there are any."""
     return 0 < len(raters) <= 2 * raters["beaten"].sum()
 
 
 def _mean(values: Mask | pl.Series) -> float | None:
+    """Return the mean, or None if there are no values."""
     return float(np.asarray(values).mean()) if len(values) else None
 
 
 def _as_if_alone(humans: Annotations, names: Sequence[str]) -> Annotations:
     """Return the votes without the candidates' repeats, or a class that only candidates used."""
-    report, used = humans.report, np.bincount(humans.label_index, minlength=humans.n_classes) > 0
+    report, used = humans.report, humans.class_counts().any(axis=0)
     if report.repeats is not None:
         report = replace(report, repeats=report.repeats.filter(~pl.col("rater").is_in(names)))
     if humans.ordered or humans.is_binary or used.all():
         return replace(humans, report=report)
-    old = [name for name, kept in zip(humans.classes, used, strict=True) if kept]
-    mapping = map_labels(dict.fromkeys(old, 1), Source())
-    codes = np.array([mapping.codes.get(name, -1) for name in humans.classes], dtype=np.int32)
+    mapping = map_labels(dict.fromkeys(compress(humans.classes, used), 1), Source())
+    codes = pl.Series(values=[*map(mapping.codes.get, humans.classes)], dtype=pl.Int32)
     items = humans.items
     if humans.has_gold:
-        moved = {before: int(after) for before, after in enumerate(codes) if after >= 0}
-        items = items.with_columns(pl.col("gold").replace_strict(moved, default=None))
+        items = items.with_columns(gold=codes.gather(items["gold"]).cast(int))
     return replace(
         humans,
         items=items,
         classes=mapping.classes,
-        label_index=codes[humans.label_index],
+        label_index=codes.gather(humans.label_index).to_numpy(),
         report=replace(report, mapping=mapping.summary),
     )

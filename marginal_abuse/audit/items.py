@@ -1,6 +1,7 @@
 """The queue of items that are most worth another label, and the texts that leak across splits."""
 
 from collections.abc import Iterable, Sequence
+from itertools import combinations
 
 import numpy as np
 import polars as pl
@@ -8,7 +9,6 @@ from polars.selectors import by_name
 from scipy.special import betainc
 
 from marginal_abuse.audit.agreement import Floats, Ints, Row, per_item_and_class
-from marginal_abuse.audit.verdicts import is_flagged
 from marginal_abuse.data.annotations import SPLITS, Annotations, has_text, joined_context
 from marginal_abuse.data.same_text import exact_keys, near_keys, near_text
 
@@ -27,10 +27,8 @@ def item_doubts(annotations: Annotations, raters: pl.DataFrame) -> pl.DataFrame:
     On a scale, each step between two grades is such a contest, and `priority` adds them up. So a
     tie between the ends of the scale comes before a tie between neighbours.
     """
-    counts, rows = annotations.class_counts(), np.arange(annotations.n_items)
-    n_votes = counts.sum(axis=1)
-    labels = annotations.majority()
-    flagged = is_flagged(raters)[annotations.rater_index]
+    items, labels = annotations.item_index, annotations.majority()
+    flagged = raters["flagged"].to_numpy()[annotations.rater_index]
     worth = raters["skill"].to_numpy().clip(0, 1)[annotations.rater_index] * ~flagged
     weights = per_item_and_class(annotations, worth)
     shares = weights.sum(axis=0) + 1
@@ -39,9 +37,9 @@ def item_doubts(annotations: Annotations, raters: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame(
         {
             "label": pl.Series(annotations.classes).gather(labels),
-            "n_votes": n_votes,
-            "n_agreeing": counts[rows, labels],
-            "n_flagged": np.bincount(annotations.item_index[flagged], minlength=len(rows)),
+            "n_votes": annotations.votes_per_item(),
+            "n_agreeing": np.bincount(items, annotations.label_index == labels[items]).astype(int),
+            "n_flagged": np.bincount(items, flagged).astype(int),
             # Rounded, so that the order of a floating-point sum cannot decide a rank.
             "doubt": pl.Series(doubt).round(6),
             "priority": pl.Series(priority).round(6),
@@ -69,9 +67,9 @@ def item_queue(
 
 def _of_majority(weights: Floats, labels: Ints) -> tuple[Floats, Floats]:
     """Return `doubt` and `priority` for each label against its strongest rival."""
-    own = np.arange(weights.shape[1]) == labels[:, None]
-    a = weights[own]
-    b = np.where(own, 0, weights).max(axis=1).clip(1e-12)  # with one class there is no rival
+    chosen = np.arange(weights.shape[1]) == labels[:, None]
+    a = weights[chosen]
+    b = np.where(chosen, 0, weights).max(axis=1).clip(1e-12)  # with one class there is no rival
     doubt = betainc(a, b, 0.5)
     return doubt, doubt / np.sqrt(a + b)
 
@@ -92,7 +90,7 @@ def find_leaks(items: pl.DataFrame, context: Sequence[str] = ()) -> tuple[list[R
 
     With `context` columns, a copy has the same context too. Copies of either part are counted.
     """
-    also_in = pl.Series("also_in", [None] * len(items), dtype=pl.String)
+    also_in = pl.Series("also_in", [None] * len(items), pl.String)
     if not {"split", "text"} <= set(items.columns):
         return [], also_in
     keys = {"n_exact": exact_keys(items, context), "n_leaked": near_keys(items, context)}
@@ -102,16 +100,13 @@ def find_leaks(items: pl.DataFrame, context: Sequence[str] = ()) -> tuple[list[R
         keys |= {"n_same_text": near_text(items["text"]), "n_same_context": near_text(before)}
 
     leaks = []
-    present = [split for split in SPLITS if (items["split"] == split).any()]
-    for position, split in enumerate(present):
-        inside = items["split"] == split
-        for earlier in present[:position]:
-            seen = items["split"] == earlier
-            copies = {
-                name: inside & key.is_in(key.filter(seen).implode()).fill_null(False)
-                for name, key in keys.items()
-            }
-            counts = {name: copied.sum() for name, copied in copies.items()}
-            leaks.append({"split": split, "earlier": earlier, "n_items": inside.sum(), **counts})
-            also_in = also_in.set(copies["n_leaked"] & also_in.is_null(), earlier)
+    in_split = {split: items["split"] == split for split in SPLITS if split in items["split"]}
+    for (earlier, seen), (split, inside) in combinations(in_split.items(), 2):
+        copies = {
+            name: inside & key.is_in(key.filter(seen).implode()).fill_null(False)
+            for name, key in keys.items()
+        }
+        counts = {name: copied.sum() for name, copied in copies.items()}
+        leaks.append({"split": split, "earlier": earlier, "n_items": inside.sum(), **counts})
+        also_in = also_in.set(copies["n_leaked"] & also_in.is_null(), earlier)
     return leaks, also_in

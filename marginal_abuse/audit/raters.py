@@ -46,7 +46,7 @@ def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
     """Return the rows of raters.csv in the order of `annotations.raters`. Rank 1 is the best."""
     judged = judge_raters(annotations, camps)
     flagged, labels = is_flagged(judged), annotations.label_index
-    others = Others.among(annotations, ~flagged)
+    others = Others(annotations, ~flagged)
     majority = others.majority()
     compared, agrees = majority >= 0, majority == labels
 
@@ -54,11 +54,10 @@ def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
         hits, total = per_rater(annotations, hit & among), per_rater(annotations, among)
         return share_with_interval(name, hits, total)
 
-    columns = rate("agreement", agrees, compared)
+    columns, verdicts = rate("agreement", agrees, compared), judged["verdict"]
     if annotations.is_binary or annotations.ordered:
         lean, figures = _strictness(others)
-        verdicts = np.where(judged["verdict"] == "consistent", lean, judged["verdict"])
-        judged = judged.with_columns(pl.Series("verdict", verdicts, pl.String))
+        verdicts = verdicts.zip_with(verdicts != "consistent", pl.Series(lean))
     if annotations.ordered:
         columns |= rate("within_one", abs(majority - labels) <= 1, compared) | figures
     elif annotations.is_binary:
@@ -66,7 +65,7 @@ def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
         columns |= rate("sensitivity", agrees, majority == 1)
         columns |= rate("specificity", agrees, majority == 0)
 
-    repeated = alike = np.zeros(annotations.n_raters, dtype=np.int64)
+    repeated = alike = np.zeros(annotations.n_raters, dtype=int)
     if (repeats := annotations.report.repeats) is not None and len(repeats):
         repeated, alike = (
             pl.Series(annotations.raters)
@@ -77,31 +76,31 @@ def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
     columns |= {"n_repeated": repeated} | share_with_interval("repeat_consistency", alike, repeated)
 
     # Rounded, so that the order of a floating-point sum cannot decide a rank.
-    merit = judged["skill"].round(6) - 100 * pl.Series(flagged).cast(pl.Int64)
-    return judged.select(
-        merit.rank("min", descending=True).alias("rank"),
-        pl.Series("rater", annotations.raters, pl.String),
-        "verdict",
-        pl.Series("flagged", flagged),
-        pl.Series("group", camps).replace(0, None),
-        pl.Series("n_votes", annotations.votes_per_rater()),
-        pl.Series("one_class", uses_one_class(annotations)),
-        pl.exclude("verdict"),
-        n_compared=per_rater(annotations, compared).astype(np.int64),
-        **columns,
-    ).fill_nan(None)
+    merit = judged["skill"].round(6) - pl.Series(100 * flagged)
+    table = {
+        "rank": merit.rank("min", descending=True),
+        "rater": annotations.raters,
+        "verdict": verdicts,
+        "flagged": flagged,
+        "group": pl.Series(camps).replace(0, None),
+        "n_votes": annotations.votes_per_rater(),
+        "one_class": uses_one_class(annotations),
+        **judged.drop("verdict").to_dict(),
+        "n_compared": per_rater(annotations, compared).astype(int),
+    }
+    return pl.DataFrame(table | columns).fill_nan(None)
 
 
 def _strictness(others: Others) -> tuple[np.ndarray, Columns]:
     """Return `strict`, `lenient` or `consistent` for each rater, and the figures behind that."""
     votes, size = others.annotations, others.size
     shared, divisor = size > 0, np.maximum(size, 1)
-    own, total, squares = votes.label_index * shared, others.total(), others.total(power=2)
+    grade, total, squares = votes.label_index * shared, others.total(), others.total(power=2)
     n_shared = per_rater(votes, shared)
-    mine, theirs = per_rater(votes, own), per_rater(votes, total / divisor)
+    mine, theirs = per_rater(votes, grade), per_rater(votes, total / divisor)
 
     # The variance of `mine − theirs` if each item's votes were dealt to its raters at random.
-    spread = (size + 1) * (squares + own**2) - (total + own) ** 2
+    spread = (size + 1) * (squares + grade**2) - (total + grade) ** 2
     variance = per_rater(votes, spread / divisor**2)
     tail = FALSE_ALARM / 2 / votes.n_raters
     sure = np.abs(mine - theirs) > -ndtri(tail) * np.sqrt(variance)
@@ -110,9 +109,12 @@ def _strictness(others: Others) -> tuple[np.ndarray, Columns]:
         large = (more > LEAN_ODDS * fewer) | (fewer > LEAN_ODDS * more)
         columns = {"others_positive_rate": divide_or_nan(theirs, n_shared)}
     else:
-        large, shifts = _shifts(others, own - total / divisor, tail)
-        means = {"mean_grade": mine, "others_mean_grade": theirs}
-        columns = {name: divide_or_nan(sums, n_shared) for name, sums in means.items()} | shifts
+        large, shifts = _shifts(others, grade - total / divisor, tail)
+        columns = {
+            "mean_grade": divide_or_nan(mine, n_shared),
+            "others_mean_grade": divide_or_nan(theirs, n_shared),
+            **shifts,
+        }
     lean = np.where(mine > theirs, "strict", "lenient")
     return np.where(sure & large, lean, "consistent"), columns
 

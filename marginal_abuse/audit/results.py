@@ -15,16 +15,14 @@ import polars as pl
 from marginal_abuse.aggregation import (
     Aggregator,
     aggregate,
-    hard_labels,
     log_alarms,
-    median_range,
     side_by_side,
 )
+from marginal_abuse.aggregation.base import hard_labels, leading, median_range
 from marginal_abuse.audit.agreement import (
     Floats,
     Gold,
     Ints,
-    Mask,
     Row,
     krippendorff_alpha,
     uses_one_class,
@@ -33,7 +31,7 @@ from marginal_abuse.audit.camps import find_camps
 from marginal_abuse.audit.candidates import Candidate, OverallCandidate
 from marginal_abuse.audit.items import find_leaks, item_doubts, item_queue
 from marginal_abuse.audit.raters import rater_table
-from marginal_abuse.audit.verdicts import VERDICTS, is_flagged
+from marginal_abuse.audit.verdicts import VERDICTS
 from marginal_abuse.data import Annotations, Questions, Source, filter_raters
 from marginal_abuse.data.annotations import SPLITS
 from marginal_abuse.data.splits import split_units
@@ -108,15 +106,13 @@ class QuestionAudit:
 
     Attributes:
         name: The question's name, which is empty if it is asked alone.
-        votes: Its votes, without the candidates'.
         summary: Its figures.
         raters: One row a rater, the best first.
         items: One row an item, the one most worth another label first.
-        doubts: The figures that rank the items, in the order of `votes.items`.
+        doubts: The figures that rank the items, in the order of the question's votes.
     """
 
     name: str
-    votes: Annotations
     summary: Summary
     raters: pl.DataFrame
     items: pl.DataFrame
@@ -153,14 +149,18 @@ class Measurements:
         """One row an item, the one most worth another label first, on any `question`."""
         if self.lone:
             return self.lone.items
-        doubts, rows = {result.name: result.doubts for result in self.results}, self.votes.rows
-        urgent = pl.concat(
-            table.select(pl.lit(name).alias("question"), "doubt", "priority", row=rows[name])
-            for name, table in doubts.items()
+        tables = {r.name: r.doubts.with_columns(row=self.votes.rows[r.name]) for r in self.results}
+        urgent = (
+            pl.concat(
+                table.select("row", pl.lit(name).alias("question"), "doubt", "priority")
+                for name, table in tables.items()
+            )
+            .sort("priority", "doubt", descending=True, maintain_order=True)
+            .unique("row", keep="first")
+            .sort("row")
+            .drop("row")
         )
-        urgent = urgent.sort("priority", "doubt", descending=True, maintain_order=True)
-        urgent = urgent.unique("row", keep="first").sort("row").drop("row")
-        after = side_by_side(urgent, doubts, rows).drop(urgent.columns)
+        after = side_by_side(tables, "row").drop("row")
         return item_queue(self.votes.items, urgent, self._leaks[1], self.votes.first.context, after)
 
     @property
@@ -203,29 +203,33 @@ def audit_question(
         blind = replace(votes, items=votes.items.drop("gold"))  # so that no aggregator can peek
         units = split_units(blind.items, replace(source, time=None))
         gold = Gold(blind, votes.items["gold"].fill_null(-1).to_numpy(), units)
-    trials, accuracies = _try_aggregators(name, blind, aggregators, gold)
 
     camps = find_camps(votes)
     raters = rater_table(votes, camps)
-    doubts, filters = item_doubts(votes, raters), _filter_costs(votes, is_flagged(raters))
+    doubts = item_doubts(votes, raters)
     if gold:
         raters = raters.hstack(gold.judge_raters())
-    raters = raters.hstack(accuracies).sort("rank", "n_votes", maintain_order=True)
+    trials, raters = _try_aggregators(name, blind, aggregators, gold, raters)
+    raters = raters.sort("rank", "n_votes", maintain_order=True)
     raters = raters.with_columns(pl.col(pl.Float64).round(6))
+    flagged = raters.filter("flagged")["rater"].reverse().to_list()
 
+    present = votes.items.get_column("split", default=[])
+    splits = {split: votes.select_split(split) for split in SPLITS if split in present}
     leaks, also_in = find_leaks(votes.items, votes.context)
     items = item_queue(votes.items, doubts, also_in, votes.context)
 
     counts, read = votes.class_counts(), votes.report
-    per_item, most = counts.sum(axis=1), counts.max(axis=1)
+    per_item = counts.sum(axis=1)
     labelled = np.bincount(votes.majority(), minlength=votes.n_classes)
     shared = counts[per_item > 1]
     commonest = shared[:, shared.sum(axis=0).argmax()]
-    tied = (counts == most[:, None]).sum(axis=1) > 1
-    if votes.ordered:
-        tied = np.not_equal(*median_range(counts))
+    tied = np.not_equal(*median_range(counts)) if votes.ordered else leading(counts).sum(axis=0) > 1
     classes = {"name": votes.classes, "n_votes": counts.sum(axis=0), "n_items": labelled}
-    sizes = pl.Series("n_votes", per_item).value_counts(name="n_items").sort("n_votes")
+    by_votes = pl.Series("n_votes", per_item).value_counts(name="n_items").sort("n_votes")
+    repeated = alike = 0
+    if read.repeats is not None:
+        repeated, alike = read.repeats["repeated", "consistent"].sum().row(0)
     summary = Summary(
         kind=Task.of(votes).kind,
         context=list(votes.context),
@@ -237,27 +241,30 @@ def audit_question(
         mapping=dict(read.mapping),
         classes=pl.DataFrame(classes).to_dicts(),
         n_single_vote=votes.n_items - len(shared),
-        n_unanimous=int(((most == per_item) & (per_item > 1)).sum()),
+        n_unanimous=int((np.count_nonzero(shared, axis=1) == 1).sum()),
         n_tied=int(tied.sum()),
         commonest_share=float(commonest.sum() / shared.sum()) if len(shared) else None,
         n_with_other_answer=int((commonest < shared.sum(axis=1)).sum()),
         votes_per_item=_spread(per_item),
         votes_per_rater=_spread(votes.votes_per_rater()),
-        items_by_votes=sizes.to_dicts(),
-        n_repeated=0 if read.repeats is None else int(read.repeats["repeated"].sum()),
-        n_repeated_alike=0 if read.repeats is None else int(read.repeats["consistent"].sum()),
-        splits=_splits(votes),
+        items_by_votes=by_votes.to_dicts(),
+        n_repeated=repeated,
+        n_repeated_alike=alike,
+        splits=_split_counts(splits),
         leaks=leaks,
-        verdicts={verdict: int((raters["verdict"] == verdict).sum()) for verdict in VERDICTS},
-        flagged_raters=raters.filter("flagged")["rater"].reverse().to_list(),
+        verdicts={verdict: len(raters.filter(verdict=verdict)) for verdict in VERDICTS},
+        flagged_raters=flagged,
         groups=[_camp(votes.select_raters(camps == n), n) for n in range(1, camps.max() + 1)],
-        filters=filters,
+        filters={
+            "split": "train" if "train" in splits else None,
+            **_filter_costs(splits.get("train", votes), flagged),
+        },
         aggregators=trials,
         gold=gold.describe() if gold else None,
         candidates=candidates,
         rater_groups=compare_backgrounds(votes, backgrounds),
     )
-    return QuestionAudit(name, votes, summary, raters, items, doubts)
+    return QuestionAudit(name, summary, raters, items, doubts)
 
 
 def compare_backgrounds(votes: Annotations, backgrounds: pl.DataFrame) -> dict[str, Rows]:
@@ -273,10 +280,14 @@ def compare_backgrounds(votes: Annotations, backgrounds: pl.DataFrame) -> dict[s
 
 
 def _try_aggregators(
-    question: str, votes: Annotations, aggregators: Mapping[str, Aggregator], gold: Gold | None
-) -> tuple[list[Trial], list[pl.Series]]:
-    """Return each aggregator's trial, and its `accuracy_<method>` for each of `votes.raters`."""
-    trials, accuracies, alarms = [], [], {}
+    question: str,
+    votes: Annotations,
+    aggregators: Mapping[str, Aggregator],
+    gold: Gold | None,
+    raters: pl.DataFrame,
+) -> tuple[list[Trial], pl.DataFrame]:
+    """Return each aggregator's trial, and the table of `raters` with each `accuracy_<method>`."""
+    trials, alarms = [], {}
     for method, aggregator in aggregators.items():
         try:
             result = aggregate(aggregator, votes, quiet=True)
@@ -299,23 +310,18 @@ def _try_aggregators(
                 gold=gold.judge_labels(labels) if gold else None,
             )
         )
-        accuracies.append(
-            pl.Series(f"accuracy_{method}", votes.raters)
-            .replace_strict(table["rater"], table["accuracy"], default=None)
-            .fill_nan(None)
-        )
+        accuracy = table.select("rater", pl.col("accuracy").alias(f"accuracy_{method}"))
+        raters = raters.join(accuracy.fill_nan(None), "rater", "left", maintain_order="left")
     if not question:  # the alarms of a dozen questions would bury the summary, which counts them
         log_alarms(alarms)
-    return trials, accuracies
+    return trials, raters
 
 
-def _filter_costs(votes: Annotations, flagged: Mask) -> Row:
-    """Return the cost of each usual rater filter that would remove anyone from training."""
-    has_train = "train" in votes.items.get_column("split", default=[])
-    training = votes.select_split("train") if has_train else votes
+def _filter_costs(training: Annotations, flagged: list[str]) -> Row:
+    """Return the cost of each usual rater filter that would remove anyone from these votes."""
     volume, labels = training.votes_per_rater(), training.majority()
-    filters: list[tuple[str, int | None, Mask]] = [
-        ("unflagged", None, ~flagged[training.rater_positions(votes.raters)]),
+    filters = [
+        ("unflagged", None, training.rater_positions(flagged) < 0),
         *(("min_rater_votes", least, volume >= least) for least in _MIN_VOTES),
     ]
     # Ask the filter that training uses, so that equal volumes are ordered as it orders them.
@@ -339,27 +345,26 @@ def _filter_costs(votes: Annotations, flagged: Mask) -> Row:
                 "labels_changed": int((kept.majority() != labels[has_votes]).sum()),
             }
         )
-    return {"split": "train" if has_train else None, **_sizes(training), "costs": costs}
+    return {**sizes(training), "costs": costs}
 
 
-def _sizes(votes: Annotations) -> Row:
+def sizes(votes: Annotations | Questions) -> Row:
+    """Return the numbers of items, raters and votes."""
     return {"n_items": votes.n_items, "n_raters": votes.n_raters, "n_votes": votes.n_votes}
 
 
 def _counts(votes: Annotations) -> Row:
     """Return the figures that are given both for all the votes and for each split."""
     return {
-        **_sizes(votes),
+        **sizes(votes),
         "n_one_class_raters": int(uses_one_class(votes).sum()),
         "krippendorff_alpha": krippendorff_alpha(votes),
         "prevalence": float(votes.majority().mean()) if votes.is_binary else None,
     }
 
 
-def _splits(votes: Annotations) -> list[Row]:
+def _split_counts(splits: dict[str, Annotations]) -> list[Row]:
     """Return each split's counts, and how many of its raters have no vote in training."""
-    present = votes.items.get_column("split", default=[])
-    splits = {split: votes.select_split(split) for split in SPLITS if split in present}
     trained = set(splits["train"].raters) if "train" in splits else None
     return [
         {
@@ -385,4 +390,5 @@ def _camp(members: Annotations, number: int) -> Row:
 
 
 def _spread(counts: Ints) -> Row:
+    """Return the least, the median and the most of some counts."""
     return {"min": int(counts.min()), "median": float(np.median(counts)), "max": int(counts.max())}

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from marginal_abuse.aggregation import get_aggregator
-from marginal_abuse.audit import report
+from marginal_abuse.audit import plots, report
 from marginal_abuse.audit.candidates import set_candidates_apart
-from marginal_abuse.audit.results import Measurements, audit_question
+from marginal_abuse.audit.results import Measurements, audit_question, sizes
 from marginal_abuse.data import Questions, Source, assign_splits, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
 from marginal_abuse.data.readers.files import input_files
@@ -20,6 +20,7 @@ from marginal_abuse.data.splits import fixed_group
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
 from marginal_abuse.migrations import version_of
+from marginal_abuse.reports import render_page
 from marginal_abuse.tables import write_table
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,9 @@ class Audit(Measurements):
     def questions(self) -> dict[str, "Audit"]:
         """With several questions, each one's own audit by its name, as if it were alone."""
         return {
-            result.name: Audit(Questions.of(result.votes), [replace(result, name="")])
+            result.name: Audit(
+                Questions.of(self.votes.votes[result.name]), [replace(result, name="")]
+            )
             for result in self.results
             if result.name
         }
@@ -57,11 +60,9 @@ class Audit(Measurements):
             content = asdict(self.lone.summary)
         else:
             content = {
-                "n_items": self.votes.n_items,
-                "n_raters": self.votes.n_raters,
-                "n_votes": self.votes.n_votes,
-                "simulated": self.results[0].summary.simulated,
-                "context": self.results[0].summary.context,
+                **sizes(self.votes),
+                "simulated": self.votes.first.report.simulated,
+                "context": list(self.votes.first.context),
                 "leaks": self.leaks,
                 "flagged_raters": self.flagged_raters,
                 "candidates": {name: asdict(result) for name, result in self.candidates.items()},
@@ -81,7 +82,7 @@ class Audit(Measurements):
             write_json(summary, self.summary)
             write_table(self.raters, raters)
             write_table(self.items, items)
-            report.write_page(self, name, page)
+            render_page("audit.html", page, audit=self, name=name, report=report, plots=plots)
 
 
 def audit(

@@ -16,6 +16,8 @@ The file has three parts, in this order: the verdicts, the estimate of skill tha
 the quick checks that choose which raters the others are first measured against.
 """
 
+import math
+
 import numpy as np
 import polars as pl
 from scipy.optimize import isotonic_regression
@@ -28,7 +30,7 @@ from marginal_abuse.audit.agreement import (
     Others,
     per_rater,
     uses_one_class,
-    vote_features,
+    z_scores,
 )
 from marginal_abuse.data.annotations import Annotations
 
@@ -46,7 +48,7 @@ _ROUNDS = 3
 POOR = 0.5  # a rater below this skill is worth flagging
 
 _STEP = 0.05
-_SKILLS = np.arange(-30, 51, dtype=np.float64) * _STEP
+_SKILLS = np.arange(-30, 51) * _STEP
 _LEANS = np.linspace(-6, 6, 81)
 _BINS = 25
 _MOST_CLASSES = 10  # rarer classes add time and next to no evidence
@@ -63,7 +65,7 @@ def _normal(grid: Floats, mean: float, deviation: float) -> Floats:
 
 # Most raters are near the crowd, a few ignore the item, and a few could be anything.
 _SKILL_PRIOR = 0.9 * _normal(_SKILLS, 1, 0.4) + 0.05 * (_SKILLS == 0) + 0.05 / len(_SKILLS)
-SHARE_POOR = float(_SKILL_PRIOR[_SKILLS < POOR].sum())
+_SHARE_POOR = _SKILL_PRIOR[_SKILLS < POOR].sum()
 _CONSTANT_PRIOR = 0.02
 # A random rater's rate owes little to the crowd's. The others' prior has the same far tail, so
 # that an odd rate alone is never more than tenfold evidence of randomness.
@@ -98,9 +100,9 @@ def _judge(annotations: Annotations, needed: Floats) -> pl.DataFrame:
 
     `needed` is the log Bayes factor that it takes to flag each rater.
     """
-    one_class, aside = uses_one_class(annotations), doubtful_raters(annotations)
+    one_class, aside = uses_one_class(annotations), _doubtful_raters(annotations)
     for _ in range(_ROUNDS):
-        judged = _verdicts(Others.among(annotations, ~aside), one_class, needed)
+        judged = _verdicts(Others(annotations, ~aside), one_class, needed)
         # Ten coins with too few votes for a flag would blur the yardstick as much as one with many.
         before, aside = aside, is_flagged(judged) | (aside & (judged["skill"] < POOR).to_numpy())
         if (before == aside).all():
@@ -109,30 +111,28 @@ def _judge(annotations: Annotations, needed: Floats) -> pl.DataFrame:
 
 
 def _verdicts(others: Others, one_class: Mask, needed: Floats) -> pl.DataFrame:
-    skill, evidence = estimate_skill(others, one_class)
-    mean, _, high = skill
+    skills, evidence = _estimate_skill(others, one_class)
     surprise = one_class * _constant_evidence(others)
     poor = evidence >= needed
     cases = {
         "constant": (surprise >= needed) | (poor & one_class),
-        "contrary": poor & (high < -_NO_SKILL),
-        "random": poor & (mean < _NO_SKILL),
+        "contrary": poor & (skills["skill_high"] < -_NO_SKILL),
+        "random": poor & (skills["skill"] < _NO_SKILL),
         "noisy": poor,
         "suspect": np.maximum(evidence, surprise) >= _SUSPECT,
         "consistent": _cleared(others, evidence) & ~one_class,
     }
     verdict = np.select(list(cases.values()), list(cases), "unclear")
-    skill[:, cases["constant"]] = 0
-    figures = dict(zip(("skill", "skill_low", "skill_high"), skill, strict=True))
+    figures = {name: np.where(cases["constant"], 0, values) for name, values in skills.items()}
     return pl.DataFrame({"verdict": verdict, **figures})
 
 
 def _cleared(others: Others, evidence: Floats) -> Mask:
     """Return who is very unlikely to be poor, given their votes and how common that is here."""
-    share = SHARE_POOR
+    share = _SHARE_POOR
     for _ in range(100):  # expectation-maximisation
         chances = expit(evidence + logit(share))
-        share = (chances.sum() + _PRIOR_RATERS * SHARE_POOR) / (len(chances) + _PRIOR_RATERS)
+        share = (chances.sum() + _PRIOR_RATERS * _SHARE_POOR) / (len(chances) + _PRIOR_RATERS)
     enough = per_rater(others.annotations, others.size > 0) >= _LEAST_VOTES
     return enough & (evidence <= -_LEAST_SUPPORT) & (chances <= _MISPLACED_TRUST)
 
@@ -153,10 +153,10 @@ def _constant_evidence(others: Others) -> Floats:
     return per_rater(annotations, surprise[majority] * (compared & ~agrees))
 
 
-def estimate_skill(others: Others, one_class: Mask) -> tuple[Floats, Floats]:
+def _estimate_skill(others: Others, one_class: Mask) -> tuple[dict[str, Floats], Floats]:
     """Return each rater's skill, and the log Bayes factor for its being below `POOR`, not above.
 
-    Skill comes as three rows: the posterior mean and the ends of its 95% credible interval.
+    Skill comes as three columns: the posterior mean and the ends of its 95% credible interval.
     `one_class` marks the raters who always gave the same label.
     """
     annotations = others.annotations
@@ -168,20 +168,20 @@ def estimate_skill(others: Others, one_class: Mask) -> tuple[Floats, Floats]:
         for side in (poor, ~poor)
     )
     joint = likelihood + np.log(_SKILL_PRIOR)
-    zero = int(np.argmin(np.abs(_SKILLS)))
-    constant = np.log(_CONSTANT_PRIOR / annotations.n_classes)
-    joint[one_class, zero] = np.logaddexp(joint[one_class, zero], constant)
+    constant = np.outer(one_class, _SKILLS == 0)
+    joint[constant] = np.logaddexp(joint[constant], np.log(_CONSTANT_PRIOR / annotations.n_classes))
     posterior = softmax(joint, axis=1)
     cumulative = posterior.cumsum(axis=1)
     low, high = (_SKILLS[(cumulative < share).sum(axis=1)] for share in (0.025, 0.975))
-    return np.array([posterior @ _SKILLS, low - _STEP / 2, high + _STEP / 2]), below - above
+    ends = {"skill_low": low - _STEP / 2, "skill_high": high + _STEP / 2}
+    return {"skill": posterior @ _SKILLS, **ends}, below - above
 
 
 def _class_likelihood(others: Others) -> Floats:
     """Return the log-likelihood [raters, skills], from each class against the rest."""
     votes = others.annotations.label_index
     volume = np.bincount(votes)
-    labels = np.flatnonzero(volume)[np.argsort(-volume[volume > 0], kind="stable")][:_MOST_CLASSES]
+    labels = np.argsort(-volume, kind="stable")[: min(np.count_nonzero(volume), _MOST_CLASSES)]
     # One class against the rest counts each vote up to twice, and with two classes exactly twice.
     labels, weight = (labels[:1], 1.0) if len(labels) <= 2 else (labels, 0.5)
     parts = [_log_likelihood(others, votes == k, votes == k, others.votes_for(k)) for k in labels]
@@ -192,40 +192,40 @@ def _grade_likelihood(others: Others) -> Floats:
     """Return the log-likelihood [raters, skills], from each choice of "at least this grade"."""
     votes, top = others.annotations.label_index, max(others.annotations.n_classes - 1, 1)
     cuts = np.unique(votes)[1:] if np.ptp(votes) else np.array([1])
-    cuts = cuts[:: -(-len(cuts) // _MOST_CLASSES)]
-    choices = [votes >= cut for cut in cuts]
+    choices = votes >= cuts[:: math.ceil(len(cuts) / _MOST_CLASSES), None]
     # One vote's choices go together. This is the usual weight for such a composite likelihood.
-    apart, together = sum(chosen.var() for chosen in choices), np.sum(choices, axis=0).var()
+    apart, together = choices.var(axis=1).sum(), choices.sum(axis=0).var()
     backing = others.total() / top
     parts = [_log_likelihood(others, chosen, votes / top, backing) for chosen in choices]
     return (apart / together if together else 1.0) * np.sum(parts, axis=0)
 
 
-def _log_likelihood(others: Others, chosen: Mask, own: np.ndarray, backing: np.ndarray) -> Floats:
+def _log_likelihood(
+    others: Others, chosen: Mask, height: np.ndarray, backing: np.ndarray
+) -> Floats:
     """Return the log-likelihood of each rater's votes on one yes/no choice, as [raters, skills].
 
-    `own` is how far each vote backs that choice, from 0 to 1, and `backing` the others' sum.
+    `height` is how far each vote backs that choice, from 0 to 1, and `backing` the others' sum.
     """
     annotations, shared = others.annotations, others.size > 0
     crowd = shared & others.trusted
-    rate, usual = ((values[crowd].sum() + 0.5) / (crowd.sum() + 1) for values in (chosen, own))
+    rate, usual = ((values[crowd].sum() + 0.5) / (crowd.sum() + 1) for values in (chosen, height))
 
     # Votes are binned by the others' support for the class, so a rater is two short rows of counts.
     support = logit((backing + usual) / (others.size + 1))
-    bins = np.clip(np.rint(2 * support).astype(np.int64) + _BINS // 2, 0, _BINS - 1)
-    cells = ((annotations.rater_index.astype(np.int64) * 2 + chosen) * _BINS + bins)[shared]
+    bins = (np.rint(2 * support) + _BINS // 2).clip(0, _BINS - 1).astype(int)
+    cells = ((annotations.rater_index * 2 + chosen) * _BINS + bins)[shared]
     tallies = np.bincount(cells, minlength=annotations.n_raters * 2 * _BINS)
 
     curve = _crowd_curve(bins[crowd], chosen[crowd], rate)
     slope = (logit(curve) - logit(rate))[:, None, None] * _SKILLS[:, None]
-    odds = (logit(rate) + slope + _LEANS).reshape(_BINS, -1)
-    log_chances = np.concatenate([log_expit(-odds), log_expit(odds)])
+    odds = logit(rate) + slope + _LEANS
+    log_chances = log_expit(np.concatenate([-odds, odds]))
 
     distinct, which = np.unique(tallies.reshape(-1, 2 * _BINS), axis=0, return_inverse=True)
     parts = []
-    for start in range(0, len(distinct), _RATERS_AT_ONCE):
-        grid = distinct[start : start + _RATERS_AT_ONCE] @ log_chances
-        grid = grid.reshape(-1, len(_SKILLS), len(_LEANS))
+    for some in np.array_split(distinct, len(distinct) // _RATERS_AT_ONCE + 1):
+        grid = np.tensordot(some, log_chances, axes=1)  # [raters, skills, leans]
         peak = grid.max(axis=2, keepdims=True)
         both = np.log(np.exp(grid - peak) @ _LEAN_PRIORS) + peak
         parts.append(np.where(_SKILLS == 0, both[..., 1], both[..., 0]))
@@ -244,7 +244,7 @@ def _crowd_curve(bins: np.ndarray, chosen: Mask, rate: float) -> Floats:
     return np.clip(curve, min(0.01, rate / 4), 1 - min(0.01, (1 - rate) / 4))
 
 
-def doubtful_raters(annotations: Annotations) -> Mask:
+def _doubtful_raters(annotations: Annotations) -> Mask:
     """Return the raters to leave out, at first, of those whom everyone is measured against.
 
     They plainly contradict the others, or their votes seem unrelated to theirs. Where half of the
@@ -252,7 +252,8 @@ def doubtful_raters(annotations: Annotations) -> Mask:
     These quick checks flag nobody.
     """
     contradicting = _contradicting(annotations)
-    scores, doubtful = _standardised(annotations), contradicting
+    scores = z_scores(annotations, np.full(annotations.n_votes, True), _PRIOR_VOTES)
+    doubtful = contradicting
     for _ in range(_SCREENING_ROUNDS):  # each one who leaves makes the next easier to see
         before, doubtful = doubtful, contradicting | _unrelated(annotations, scores, ~doubtful)
         if (before == doubtful).all():
@@ -263,7 +264,7 @@ def doubtful_raters(annotations: Annotations) -> Mask:
 def _contradicting(annotations: Annotations) -> Mask:
     """Return who mostly opposes the majority. In a panel of three, they hide that two agree."""
     labels = annotations.label_index
-    majority = Others.among(annotations, np.ones(annotations.n_raters, dtype=bool)).majority()
+    majority = Others(annotations).majority()
     compared = per_rater(annotations, majority >= 0)
     far = misses = compared - per_rater(annotations, majority == labels)
     if annotations.ordered and annotations.n_classes > 2:  # the next grade is no plain miss
@@ -271,38 +272,25 @@ def _contradicting(annotations: Annotations) -> Mask:
     return (misses >= _PLAIN_MISSES) & (uses_one_class(annotations) | (far > 3 * (compared - far)))
 
 
-def _standardised(annotations: Annotations) -> list[Floats]:
-    """Return each vote's z-score among its rater's votes, so that strictness plays no part."""
-    raters, size = annotations.rater_index, annotations.votes_per_rater() + _PRIOR_VOTES
-
-    def mean(values: Floats) -> Floats:
-        return ((per_rater(annotations, values) + _PRIOR_VOTES * values.mean()) / size)[raters]
-
-    features = vote_features(annotations, np.ones(annotations.n_votes, dtype=bool))
-    centred = [values - mean(values) for values in features]
-    deviation = np.sqrt(mean(np.sum(np.square(centred), axis=0)) + 1e-12)
-    return [values / deviation for values in centred]
-
-
-def _unrelated(annotations: Annotations, scores: list[Floats], trusted_raters: Mask) -> Mask:
+def _unrelated(annotations: Annotations, scores: Floats, trusted_raters: Mask) -> Mask:
     """Return whose correlation with the trusted is under half the usual, and clearly below it."""
     items, trusted = annotations.item_index, trusted_raters[annotations.rater_index]
 
     def of_others(values: np.ndarray) -> Floats:
         return np.bincount(items, values * trusted)[items] - values * trusted
 
-    n_others, totals = of_others(np.ones(len(items))), [of_others(values) for values in scores]
+    n_others, totals = of_others(np.ones(len(items))), np.array([*map(of_others, scores)])
     scale = np.sqrt(n_others.clip(1))
-    products = sum(values * total for values, total in zip(scores, totals, strict=True)) / scale
+    products = (scores * totals).sum(axis=0) / scale
     sums, squares = (per_rater(annotations, products**power) for power in (1, 2))
     shared = per_rater(annotations, n_others > 0)
     usual = sums[trusted_raters].sum() / max(shared[trusted_raters].sum(), 1)
     if usual <= 0:
-        return np.zeros(annotations.n_raters, dtype=bool)
+        return np.zeros_like(trusted_raters)
     # A few votes may all have small products by luck, so the crowd's spread is the least.
     spread = np.maximum(squares, shared * squares.sum() / shared.sum())
     # On hard items nobody agrees, so the rater must also fall short of the others on the same ones.
-    pairs = sum(t**2 - of_others(values**2) for values, t in zip(scores, totals, strict=True))
+    pairs = (totals**2).sum(axis=0) - of_others((scores**2).sum(axis=0))
     theirs = np.where(n_others > 1, pairs / (n_others - 1).clip(1) / scale, usual * (n_others > 0))
     below_half = 2 * sums < np.minimum(usual * shared, per_rater(annotations, theirs))
     return below_half & (sums + 2 * np.sqrt(spread) < usual * shared)

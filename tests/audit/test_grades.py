@@ -46,7 +46,7 @@ def test_each_vote_is_compared_with_the_median_of_the_others(graded, size):
     matrix = panel(50, size, noise=1.5)
     others = np.sort([np.delete(matrix, rater, axis=1) for rater in range(size)]).swapaxes(0, 1)
     lower, upper = others[..., (size - 2) // 2], others[..., (size - 1) // 2]
-    found = Others.among(graded(matrix), np.ones(size, dtype=bool)).majority()
+    found = Others(graded(matrix)).majority()
     assert found.tolist() == np.where(lower == upper, upper, -1).ravel().tolist()
 
 

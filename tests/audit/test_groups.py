@@ -75,7 +75,7 @@ def test_six_raters_who_differ_only_in_strictness_are_not_two_groups(from_matrix
 def test_the_correlation_of_impressions_is_recovered_whatever_the_thresholds(from_matrix, cuts):
     felt = np.random.default_rng(0).multivariate_normal([0.3, -1.2], [[1, 0.7], [0.7, 1]], 40_000)
     matrix, first = np.searchsorted(cuts, felt), np.array([True, False])
-    thresholds = Polychoric.of(from_matrix(matrix, "abcd"[: len(cuts) + 1], ordered=True))
+    thresholds = Polychoric(from_matrix(matrix, "abcd"[: len(cuts) + 1], ordered=True))
     observed = np.corrcoef(matrix.T)[0, 1:]
     assert observed < 0.55
     assert thresholds.latent(observed, first, ~first) == pytest.approx(0.7, abs=0.02)
