@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from marginal_abuse.aggregation.base import Floats, LabelModel, hard_labels, leading, median_range
+from marginal_abuse.aggregation.base import Floats, LabelModel, hard_labels, winners
 from marginal_abuse.aggregation.majority import VoteShare
 from marginal_abuse.data.annotations import Annotations, Ints
 from marginal_abuse.errors import listed
@@ -54,10 +54,10 @@ def find_alarms(annotations: Annotations, model: LabelModel, probabilities: Floa
     """Return the alarms about a model's labels. Majority vote estimates nothing and raises none."""
     if isinstance(model, VoteShare):
         return []
-    labels, counts = hard_labels(probabilities, annotations.ordered), annotations.class_counts()
+    labels = hard_labels(probabilities, annotations.ordered)
     checks = {
-        "prevalence": _prevalence(annotations, counts, labels),
-        "overturned": _overturned(annotations, counts, labels),
+        "prevalence": _prevalence(annotations, labels),
+        "overturned": _overturned(annotations, labels),
         "convergence": None if model.converged else _UNCONVERGED,
         "overlap": _overlap(annotations),
     }
@@ -78,30 +78,27 @@ def log_alarms(alarms: Mapping[str, Sequence[Alarm]], question: str = "") -> Non
         logger.warning("%s%s: %s", ", ".join(names), question and f" on {question!r}", shown)
 
 
-def _tallies(annotations: Annotations, counts: Ints, labels: Ints) -> tuple[list[str], Ints]:
-    """Return the titles of some sets of classes, and how many items each has, as [3, sets].
+def _class_sets(annotations: Annotations) -> tuple[list[str], Floats]:
+    """Return the titles of the sets of classes to watch, and their members as [sets, classes].
 
-    The rows are the fewest and the most that the vote can give, as its ties may go either way, and
-    the model's number. For grades, the sets are those above and below each step.
+    Each class is a set. For grades, the sets are those above and those below each step.
     """
-    names, size = [listed([name]) for name in annotations.classes], annotations.n_classes
+    names = [listed([name]) for name in annotations.classes]
     if not annotations.ordered:
-        leads = leading(counts)
-        fewest, most = (leads & (leads.sum(axis=0) == 1)).sum(axis=1), leads.sum(axis=1)
-        tallies = np.array([fewest, most, np.bincount(labels, minlength=size)])
-        return [f"the class {name}" for name in names], tallies
-    grades = *median_range(counts), labels
-    by_grade = np.array([np.bincount(each, minlength=size) for each in grades])
-    at_most = by_grade.cumsum(axis=1)[:, :-1]
+        return [f"the class {name}" for name in names], np.eye(len(names))
     titles = [f"{name} or higher" for name in names[1:-1]] + [names[-1], names[0]]
     titles += [f"{name} or lower" for name in names[1:-1]]
-    tallies = np.hstack([annotations.n_items - at_most, at_most[[1, 0, 2]]])
-    return [f"the grade {title}" for title in titles], tallies
+    at_most = np.tri(len(names))[:-1]
+    return [f"the grade {title}" for title in titles], np.vstack([1 - at_most, at_most])
 
 
-def _prevalence(annotations: Annotations, counts: Ints, labels: Ints) -> str | None:
+def _prevalence(annotations: Annotations, labels: Ints) -> str | None:
     """Return a finding if the model gives some class far more or fewer items than the vote does."""
-    titles, (fewest, most, modelled) = _tallies(annotations, counts, labels)
+    (titles, members), possible = _class_sets(annotations), winners(annotations)
+    inside = members @ possible
+    # The fewest and the most items that the vote can give each set, as its ties go either way.
+    fewest, most = (inside == possible.sum(axis=0)).sum(axis=1), (inside > 0).sum(axis=1)
+    modelled = members @ np.bincount(labels, minlength=annotations.n_classes)
     voted = np.clip(modelled, fewest, most)
     gap = np.abs(modelled - voted)
     far = np.maximum(modelled, voted) > RATE_RATIO * np.minimum(modelled, voted)
@@ -122,8 +119,9 @@ def _prevalence(annotations: Annotations, counts: Ints, labels: Ints) -> str | N
     )
 
 
-def _overturned(annotations: Annotations, counts: Ints, labels: Ints) -> str | None:
+def _overturned(annotations: Annotations, labels: Ints) -> str | None:
     """Return a finding if the model changes the label of too many unanimous items."""
+    counts = annotations.class_counts()
     voted = counts.argmax(axis=1)
     unanimous = (np.count_nonzero(counts, axis=1) == 1) & (annotations.votes_per_item() > 1)
     overturned = unanimous & (labels != voted)

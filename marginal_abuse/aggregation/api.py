@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -15,12 +15,7 @@ from polars.selectors import by_name, matches
 
 from marginal_abuse.aggregation.alarms import Alarm, find_alarms, log_alarms
 from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel, hard_labels, rates_table
-from marginal_abuse.aggregation.bayesian import Bayesian
-from marginal_abuse.aggregation.crowdkit import MODELS, CrowdKit
-from marginal_abuse.aggregation.dawid_skene import DawidSkene
-from marginal_abuse.aggregation.flyingsquid import FlyingSquid
-from marginal_abuse.aggregation.majority import MajorityVote
-from marginal_abuse.aggregation.snorkel import Snorkel
+from marginal_abuse.aggregation.crowdkit import MODELS
 from marginal_abuse.data import Annotations, Questions, Source, load_questions
 from marginal_abuse.data.annotations import ReadReport
 from marginal_abuse.data.readers.files import input_files
@@ -34,16 +29,16 @@ logger = logging.getLogger(__name__)
 Prior = float | Sequence[float]
 _ITEM_KEYS = by_name("item", "split", require_all=False)
 
-METHODS: dict[str, Callable[..., Aggregator]] = {
-    "majority": MajorityVote,
-    "dawid_skene": DawidSkene,
-    "snorkel": Snorkel,
-    "flyingsquid": FlyingSquid,
-    "bayesian": Bayesian,
-    **{name: partial(CrowdKit, name) for name in MODELS},
+# A class is imported only when it is asked for, since `WithText` needs torch.
+_METHODS = {
+    "majority": "marginal_abuse.aggregation.majority.MajorityVote",
+    "dawid_skene": "marginal_abuse.aggregation.dawid_skene.DawidSkene",
+    "snorkel": "marginal_abuse.aggregation.snorkel.Snorkel",
+    "flyingsquid": "marginal_abuse.aggregation.flyingsquid.FlyingSquid",
+    "bayesian": "marginal_abuse.aggregation.bayesian.Bayesian",
+    **dict.fromkeys(MODELS, "marginal_abuse.aggregation.crowdkit.CrowdKit"),
+    "with_text": "marginal_abuse.labelling.WithText",
 }
-# Methods that need an encoder are plug-ins, so that this package needs no torch.
-PLUG_INS = {"with_text": "marginal_abuse.labelling.WithText"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,13 +57,15 @@ class Aggregation:
 
 def get_aggregator(method: str, /, **settings: Any) -> Aggregator:
     """Return the aggregator that a short name or a class path stands for."""
-    if method not in (names := [*METHODS, *PLUG_INS]) and "." not in method:
+    if method not in _METHODS and "." not in method:
         raise UserError(
-            f"There is no method {method!r}. Give a class path or one of {listed(names, 20)}."
+            f"There is no method {method!r}. Give a class path or one of {listed(_METHODS, 20)}."
         )
-    build = METHODS.get(method) or import_class(PLUG_INS.get(method, method), Aggregator)
+    build = import_class(_METHODS.get(method, method), Aggregator)
     if inspect.isabstract(build):
         raise UserError(f"{method!r} has no `fit` method.")
+    if method in MODELS:
+        build = partial(build, method)
     signature = inspect.signature(build)
     try:
         signature.bind(**settings)

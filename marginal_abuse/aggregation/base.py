@@ -102,11 +102,17 @@ def hard_labels(probabilities: Floats, ordered: bool = False) -> Ints:
 
 def overturned(annotations: Annotations, probabilities: Floats) -> Mask:
     """Return which items get a label that the vote could not give them, however its ties went."""
-    labels, counts = hard_labels(probabilities, annotations.ordered), annotations.class_counts()
-    if annotations.ordered:
-        lowest, highest = median_range(counts)
-        return (labels < lowest) | (labels > highest)
-    return ~leading(counts)[labels, np.arange(len(labels))]
+    labels = hard_labels(probabilities, annotations.ordered)
+    return ~winners(annotations)[labels, np.arange(len(labels))]
+
+
+def winners(annotations: Annotations) -> Mask:
+    """Return the labels that the vote could give, as its ties go either way: [classes, items]."""
+    counts = annotations.class_counts()
+    if not annotations.ordered:
+        return leading(counts)
+    (lowest, highest), grades = median_range(counts), np.arange(annotations.n_classes)[:, None]
+    return (lowest <= grades) & (grades <= highest)
 
 
 def median_range(counts: Floats | Ints) -> tuple[Ints, Ints]:

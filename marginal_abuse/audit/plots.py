@@ -24,28 +24,25 @@ _NAMED_RATERS = 20  # up to here, there is room for names
 _FEW_RATERS = 60  # and up to here for intervals
 
 
-def skill(raters: pl.DataFrame) -> str:
-    """Return the plot of each rater's skill."""
-    label, guides = "How closely votes follow the others'", {1: "typical", 0: "random"}
-    return _by_rater(raters, "skill", "Skill", label, guides)
-
-
 def strictness(raters: pl.DataFrame) -> str | None:
     """Return the plot of how far above the others each judged rater votes, if that is known."""
     judged = raters.filter(pl.col("verdict") != "unclear")
     if "shift" in raters and len(rated := judged.drop_nulls("shift")):
         label, guides = "Grades above the others' on the same items", {0: "as the others"}
-        return _by_rater(rated.sort("shift", descending=True), "shift", "Strictness", label, guides)
+        return by_rater(rated.sort("shift", descending=True), "shift", "Strictness", label, guides)
     if "positive_rate" in raters and len(rated := judged.drop_nulls("others_positive_rate")):
         return _positive_rates(rated)
     return None
 
 
 @plot
-def _by_rater(
+def by_rater(
     raters: pl.DataFrame, column: str, title: str, label: str, guides: dict[int, str]
 ) -> "Axes":
-    """Return each rater's figure and interval: by name if they are few, or else by volume."""
+    """Return each rater's `column` and its interval: by name if they are few, or else by volume.
+
+    `guides` names some values of that column, which get a dashed line.
+    """
     axes = new_axes(5.6, 4, xlabel=label)
     axes.set_title(title, pad=16)
     for level, name in guides.items():
@@ -118,7 +115,7 @@ def _scatter(axes: "Axes", raters: pl.DataFrame, xs: pl.Series, ys: pl.Series) -
 def _volume_axis(axes: "Axes", n_votes: pl.Series) -> None:
     """Make the y axis one of votes, which is logarithmic if they differ widely."""
     volume = n_votes.to_numpy()
-    if volume.max() > 20 * volume.min():
+    if volume.max() > 100 * volume.min():
         axes.set_yscale("log")
         axes.yaxis.set_minor_formatter("")
     else:

@@ -57,16 +57,16 @@ WORDS = {
         "counts as positive",
         " votes positive on {positive_rate:.0%} of items",
         {
-            "#Says yes": "{positive_rate:.0%}",
-            "#Agrees on yes": "{sensitivity:.0%}",
-            "#Agrees on no": "{specificity:.0%}",
+            "#says yes": "{positive_rate:.0%}",
+            "#agrees on yes": "{sensitivity:.0%}",
+            "#agrees on no": "{specificity:.0%}",
         },
     ),
-    "classes": _Words("goes to the last class", "", {"#Agreement": "{agreement:.0%}"}),
+    "classes": _Words("goes to the last class", "", {"#agreement": "{agreement:.0%}"}),
     "grades": _Words(
         "between the two middle votes goes to the higher grade",
         " gives a mean grade of {mean_grade:.2f}, where the lowest is 0",
-        {"#Within one grade": "{within_one:.0%}", "#Grades above others": "{shift:+z.2f}"},
+        {"#within one grade": "{within_one:.0%}", "#grades above others": "{shift:+z.2f}"},
         "the median vote",
         "Krippendorff's ordinal alpha",
     ),
@@ -478,18 +478,6 @@ def _size(audit: Measurements) -> str:
     return f"{votes.n_votes:,} votes by {votes.n_raters:,} raters on {votes.n_items:,} items"
 
 
-def standouts_table(audit: Measurements) -> Table:
-    """Return each rater's flags and other notable verdicts, with the questions that give them."""
-    table = (
-        audit.raters.filter(~pl.col("verdict").is_in(["consistent", "unclear"]))
-        .group_by("flagged", "rater", "verdict")
-        .agg(pl.col("question").str.join(", "))
-        .sort("flagged", "rater", "verdict", descending=[True, False, False])
-    )
-    columns = {"Rater": "{rater}", "Verdict": "{verdict}", "On the questions": "{question}"}
-    return Table.formatted("", table.head(PAGE_RATERS).to_dicts(), columns)
-
-
 def candidate_table(summary: Summary) -> Table:
     """Return a row for each candidate."""
     rows = []
@@ -584,12 +572,12 @@ def show(audit: Measurements) -> None:
 def _show_details(summary: Summary, raters: pl.DataFrame) -> None:
     """Print the raters who most need a look, the aggregators, and how they match the experts."""
     words, rows = WORDS[summary.kind], worst_first(raters, _TERMINAL_RATERS)
-    on_gold = {"#Gold items": "{gold_n:,}", "#Right on gold": _rate("gold_accuracy")}
+    on_gold = {"#gold items": "{gold_n:,}", "#right on gold": _rate("gold_accuracy")}
     columns = {
-        "Rater": "{rater}",
-        "Verdict": "{verdict}",
-        "#Votes": "{n_votes:,}",
-        "#Skill (95% interval)": "{skill:z.2f} ({skill_low:z.1f}, {skill_high:z.1f})",
+        "rater": "{rater}",
+        "verdict": "{verdict}",
+        "#votes": "{n_votes:,}",
+        "#skill (95% interval)": "{skill:z.2f} ({skill_low:z.1f}, {skill_high:z.1f})",
         **(on_gold if summary.gold else words.rates),  # a terminal has no room for both
     }
     title = "Raters" if len(rows) == len(raters) else f"{len(rows)} raters to look at first"
@@ -602,11 +590,11 @@ def _show_details(summary: Summary, raters: pl.DataFrame) -> None:
         trials.append(dict(vars(trial), alarms="cannot run" if trial.error else alarms))
     if trials:
         columns = {
-            "Aggregator": "{method}",
-            "#Positive items": "{prevalence:.1%}",
-            "#Labels changed": "{labels_changed:,}",
-            "#By over one grade": "{labels_moved_far:,}",
-            "Alarms": "{alarms}",
+            "aggregator": "{method}",
+            "#positive items": "{prevalence:.1%}",
+            "#labels changed": "{labels_changed:,}",
+            "#by over one grade": "{labels_moved_far:,}",
+            "alarms": "{alarms}",
         }
         Table.formatted(f"Aggregators, against {words.vote}", trials, columns).show()
     if summary.gold:

@@ -18,7 +18,7 @@ from marginal_abuse.aggregation import (
     log_alarms,
     side_by_side,
 )
-from marginal_abuse.aggregation.base import hard_labels, leading, median_range
+from marginal_abuse.aggregation.base import hard_labels, winners
 from marginal_abuse.audit.agreement import (
     Floats,
     Gold,
@@ -224,7 +224,6 @@ def audit_question(
     labelled = np.bincount(votes.majority(), minlength=votes.n_classes)
     shared = counts[per_item > 1]
     commonest = shared[:, shared.sum(axis=0).argmax()]
-    tied = np.not_equal(*median_range(counts)) if votes.ordered else leading(counts).sum(axis=0) > 1
     classes = {"name": votes.classes, "n_votes": counts.sum(axis=0), "n_items": labelled}
     by_votes = pl.Series("n_votes", per_item).value_counts(name="n_items").sort("n_votes")
     repeated = alike = 0
@@ -242,7 +241,7 @@ def audit_question(
         classes=pl.DataFrame(classes).to_dicts(),
         n_single_vote=votes.n_items - len(shared),
         n_unanimous=int((np.count_nonzero(shared, axis=1) == 1).sum()),
-        n_tied=int(tied.sum()),
+        n_tied=int((winners(votes).sum(axis=0) > 1).sum()),
         commonest_share=float(commonest.sum() / shared.sum()) if len(shared) else None,
         n_with_other_answer=int((commonest < shared.sum(axis=1)).sum()),
         votes_per_item=_spread(per_item),

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Literal, NamedTuple, Self
 
 import rich.box
@@ -179,20 +180,20 @@ class Table:
 
     def only(self, names: Container[str]) -> Self:
         """Return the table with only the columns of these names, which have no `#`."""
-        return self._select([i for i, name in enumerate(self.names) if name in names])
+        return self._select([name in names for name in self.names])
 
     def without(self, names: Container[str]) -> Self:
         """Return the table without the columns of these names, which have no `#`."""
-        return self._select([i for i, name in enumerate(self.names) if name not in names])
+        return self._select([name not in names for name in self.names])
 
     def without_empty(self) -> Self:
         """Return the table without the columns that hold only dashes."""
-        columns = enumerate(zip(*self.cells, strict=True))
-        return self._select([i for i, cells in columns if any(c.text != DASH for c in cells)])
+        columns = zip(*self.cells, strict=True)
+        return self._select([any(cell.text != DASH for cell in cells) for cells in columns])
 
-    def _select(self, columns: list[int]) -> Self:
-        header, *rows = ([row[i] for i in columns] for row in (self.header, *self.rows))
-        return replace(self, header=[*map(str, header)], rows=rows)
+    def _select(self, keep: list[bool]) -> Self:
+        rows = [list(compress(row, keep)) for row in self.rows]
+        return replace(self, header=list(compress(self.header, keep)), rows=rows)
 
     def show(self, intervals: Container[str] | None = None) -> None:
         """Print the table. `intervals` names the columns that keep theirs; by default all do."""
