@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from scipy.special import bdtr
 
-from marginal_abuse.aggregation.base import Floats
-from marginal_abuse.data.annotations import Annotations, Ints, Mask
+from marginal_abuse.data.annotations import Annotations
 from marginal_abuse.stats.bounds import clopper_pearson, effective_counts
 
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 Row = dict[str, Any]  # a row of a table, or an object in audit.json
 
 _MOST_CLASSES = 5  # that stand for a vote in a correlation

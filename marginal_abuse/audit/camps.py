@@ -191,7 +191,8 @@ def _likeness(
 
 def _jackknife(sums: PairSums, one: Mask, other: Mask) -> Floats:
     """Return the total across two sets of raters, with each block of items left out in turn."""
-    by_item = sum((m @ one) * (m @ other) - m.power(2) @ (one & other) for m in sums.matrices)
+    products = [(m @ one) * (m @ other) - m.power(2) @ (one & other) for m in sums.matrices]
+    by_item = np.sum(products, axis=0)
     blocks = np.random.default_rng(1).integers(_BLOCKS, size=len(by_item))
     return by_item.sum() - np.bincount(blocks, by_item, _BLOCKS)
 

@@ -196,7 +196,7 @@ def _mean(values: Mask | pl.Series) -> float | None:
 
 def _as_if_alone(humans: Annotations, names: Sequence[str]) -> Annotations:
     """Return the votes without the candidates' repeats, or a class that only candidates used."""
-    report, used = humans.report, humans.class_counts().any(axis=0)
+    report, used = humans.report, np.isin(range(humans.n_classes), humans.label_index)
     if report.repeats is not None:
         report = replace(report, repeats=report.repeats.filter(~pl.col("rater").is_in(names)))
     if humans.ordered or humans.is_binary or used.all():

@@ -514,7 +514,7 @@ def gold_table(summary: Summary, gold: Row) -> Table:
     """Return how well a single vote, the vote and each aggregator match the experts."""
     labels = {"a single vote": gold["one_vote"], WORDS[summary.kind].vote: gold["majority"]}
     rows = (dict(row, name=name) for name, row in (labels | _rivals_to_the_vote(summary)).items())
-    columns = {
+    columns: dict[str, str | Cell] = {
         "Labels from": "{name}",
         "#Right": "{n_right:,} of {n:,}",
         "#Accuracy": _rate("accuracy"),
@@ -572,14 +572,16 @@ def show(audit: Measurements) -> None:
 def _show_details(summary: Summary, raters: pl.DataFrame) -> None:
     """Print the raters who most need a look, the aggregators, and how they match the experts."""
     words, rows = WORDS[summary.kind], worst_first(raters, _TERMINAL_RATERS)
-    on_gold = {"#gold items": "{gold_n:,}", "#right on gold": _rate("gold_accuracy")}
-    columns = {
+    columns: dict[str, str | Cell] = {
         "rater": "{rater}",
         "verdict": "{verdict}",
         "#votes": "{n_votes:,}",
         "#skill (95% interval)": "{skill:z.2f} ({skill_low:z.1f}, {skill_high:z.1f})",
-        **(on_gold if summary.gold else words.rates),  # a terminal has no room for both
+        "#gold items": "{gold_n:,}",
+        "#right on gold": _rate("gold_accuracy"),
     }
+    if not summary.gold:  # a terminal has no room for both
+        columns |= words.rates
     title = "Raters" if len(rows) == len(raters) else f"{len(rows)} raters to look at first"
     Table.formatted(title, rows, columns).show()
     print_text("Skill is about 1 for a typical rater, and 0 for one who ignores the item.")

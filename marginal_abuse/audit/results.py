@@ -271,7 +271,7 @@ def compare_backgrounds(votes: Annotations, backgrounds: pl.DataFrame) -> dict[s
     if backgrounds.width < 2:
         return {}
     labels = votes.label_index
-    compared: dict[str | None, Floats] = {None: labels * 1.0}
+    compared: dict[str | None, Floats] = {None: labels.astype(float)}
     if not (votes.is_binary or votes.ordered):
         commonest = np.argsort(-np.bincount(labels), kind="stable")[:_MOST_CLASSES]
         compared = {votes.classes[k]: (labels == k) * 1.0 for k in commonest}

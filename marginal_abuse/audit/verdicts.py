@@ -48,7 +48,7 @@ _ROUNDS = 3
 POOR = 0.5  # a rater below this skill is worth flagging
 
 _STEP = 0.05
-_SKILLS = np.arange(-30, 51) * _STEP
+_SKILLS = np.arange(-30, 51, dtype=float) * _STEP
 _LEANS = np.linspace(-6, 6, 81)
 _BINS = 25
 _MOST_CLASSES = 10  # rarer classes add time and next to no evidence
