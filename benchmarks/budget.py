@@ -19,8 +19,8 @@ from marginal_abuse.labelling.curves import (
     Learner,
     Plan,
     Prices,
-    difference,
     doubling,
+    interval,
     plans_for,
     weigh,
 )
@@ -37,7 +37,7 @@ def check_doubling(options):
         labels = load_questions(name)
         features = frozen_features(labels, SMALL_ENCODER)[0]
         units, counts = split_units(labels.items, Source()), labels.first.votes_per_item()
-        two, four = (Plan(limit, counts.clip(max=limit), Prices()) for limit in (2, 4))
+        two, four = (Plan(limit, counts, Prices()) for limit in (2, 4))
 
         seen = np.random.default_rng(0).permutation(labels.n_items) < 0.4 * labels.n_items
         part, own = labels.select_items(seen), np.unique(units[seen], return_inverse=True)[1]
@@ -51,7 +51,7 @@ def check_doubling(options):
         for way, plan, size in (("items", two, 2 * half), ("votes", four, half)):
             if way == "items" or four.votes_per_item > 3.9:
                 forecast = shown(ways[way].gain, ways[way].low, ways[way].high)
-                measured = shown(**vars(difference(learner.point(plan, size).pr_auc, now)))
+                measured = shown(**vars(interval(learner.point(plan, size).pr_auc - now)))
                 print(f"{name}, twice the {way}: forecast {forecast}, measured {measured}")
 
 

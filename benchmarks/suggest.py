@@ -27,7 +27,7 @@ from marginal_abuse.data.splits import split_units, with_unique_ids
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.evaluation.metrics import aucs
 from marginal_abuse.labelling.head import frozen_features
-from marginal_abuse.labelling.pool import Pool
+from marginal_abuse.labelling.pool import empty_pool
 from marginal_abuse.labelling.suggestions import choose, quick_model
 
 BUDGETS = {"md_agreement": 5000, "convabuse": 2000}  # the votes that random choice gets
@@ -74,7 +74,7 @@ class Campaign:
         """As `suggest --test_share 0` chooses, with the features looked up."""
         labels = Questions.of(self.labels(bought))
         waiting = self.votes.items.filter(~self.tested & (bought == 0))
-        with Pool.empty(["item", "text"]) as pool:
+        with empty_pool(["item", "text"]) as pool:
             pool.add([waiting], labels.items, (), None, 0, self.seed)
             table = choose(labels, *model, pool, n, test_share=0)
         return np.flatnonzero(self.votes.items["item"].is_in(table["item"].implode()))

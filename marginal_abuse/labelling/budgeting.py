@@ -1,66 +1,30 @@
 """The `budget` command: at equal cost, more items or more votes for each?
 
-This checks the input and writes the output. `curves.py` does the measuring.
+This checks the input. `curves.py` does the measuring, and `report.py` words the result.
 """
 
 import logging
 import os
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import polars as pl
 
 from marginal_abuse.data import Questions, Source, load_questions
 from marginal_abuse.data.annotations import has_text
 from marginal_abuse.data.readers.files import input_files
-from marginal_abuse.data.source import DEFAULTS
 from marginal_abuse.data.splits import item_units
 from marginal_abuse.data.suggested_rows import NEW, first_votes, was_suggested
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
-from marginal_abuse.labelling.curves import Judge, Prices, Tradeoffs, weigh
+from marginal_abuse.labelling.curves import Judge, Prices, weigh
 from marginal_abuse.labelling.head import frozen_features, require_texts
-from marginal_abuse.labelling.report import budget_findings, print_budget, write_budget_page
-from marginal_abuse.migrations import version_of
+from marginal_abuse.labelling.report import Budget
 
 logger = logging.getLogger(__name__)
 
 _SUMMARY, _PAGE = "budget.json", "report.html"
 _FEWEST_UNITS = 100
 _MOST_DRAWS = 100
-
-
-@dataclass(frozen=True, eq=False)
-class Budget:
-    """What to spend on: the figures, and the encoder that they were measured with."""
-
-    tradeoffs: Tradeoffs
-    encoder: str
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        """What budget.json holds."""
-        summary = asdict(self.tradeoffs)
-        summary["doubling"] = {"extrapolated": True} | (summary["doubling"] or {"ways": {}})
-        for finding in budget_findings(self.tradeoffs):
-            summary[finding.topic] |= {"sentence": f"{finding.headline}.", "reason": finding.detail}
-        return {**version_of("budget"), "encoder": self.encoder, **summary}
-
-    @property
-    def table(self) -> pl.DataFrame:
-        """The chart's points: `votes_per_item`, `n_items`, `cost`, `pr_auc`, `low` and `high`."""
-        points = pl.DataFrame(self.tradeoffs.points)
-        return points.select("votes_per_item", "n_items", "cost", "pr_auc", "low", "high")
-
-    def __repr__(self) -> str:
-        return "\n".join(f"{finding.headline}." for finding in budget_findings(self.tradeoffs))
-
-    def show(self) -> None:
-        """Print the three answers and their reasons."""
-        print_budget(self.tradeoffs)
 
 
 def budget(
@@ -70,7 +34,7 @@ def budget(
     vote_cost: float = 1.0,
     item_cost: float = 0.0,
     draws: int | None = None,
-    encoder: str | None = None,
+    encoder: str = SMALL_ENCODER,
     seed: int = 0,
     **source: Any,
 ) -> Budget:
@@ -86,11 +50,16 @@ def budget(
         item_cost: What an item costs apart from its votes, such as finding or translating it.
         draws: How often each purchase is replayed, with other items and votes. By default 5 to
             10, and more for fewer items.
-        encoder: The quick model's frozen encoder; all-MiniLM-L6-v2 by default.
+        encoder: The quick model's frozen encoder.
         seed: Decides which items and votes are drawn.
         **source: Fields of `Source`, such as `positive="toxic"`.
     """
-    settings, prices = Source.of(labels, **source), Prices(vote_cost, item_cost)
+    settings = Source.of(labels, **source)
+    if not (1e-9 <= vote_cost <= 1e9 and 0 <= item_cost <= 1e9):
+        raise UserError(
+            f"`vote_cost` is {vote_cost:g} and `item_cost` is {item_cost:g}. A vote must cost more "
+            "than 0, an item 0 or more, and neither more than a billion."
+        )
     if seed < 0 or not (draws is None or 2 <= draws <= _MOST_DRAWS):
         raise UserError(f"`draws` must be from 2 to {_MOST_DRAWS}, and `seed` 0 or more.")
     if out is not None:
@@ -99,21 +68,21 @@ def budget(
             raise UserError(f"{out} is a file. `out` is the folder to write the report in.")
     questions = _fair_sample(load_questions(labels, **source))
     units = item_units(questions, settings)
-    if (n_units := len(np.unique(units))) < _FEWEST_UNITS:
+    if (n_units := len(set(units))) < _FEWEST_UNITS:
         raise UserError(
             f"A learning curve needs at least {_FEWEST_UNITS} items, and these labels have "
             f"{n_units}. Equal texts count as one item, and so do the items of a group."
         )
-    judge, encoder = Judge(questions, units, seed), encoder or SMALL_ENCODER
+    judge, prices = Judge(questions, units, seed), Prices(vote_cost, item_cost)
     if unjudged := [name for name in questions.votes if name not in judge.decisions]:
         logger.warning(f"Left out, as nearly all items have the same answer: {listed(unjudged)}.")
     features, _ = frozen_features(questions, encoder)
-    test_share = settings.test_share or DEFAULTS["test_fraction"]
+    test_share = settings.test_share or Source().test_share
     result = Budget(weigh(questions, features, judge, prices, draws, test_share), encoder)
     if out is not None:
         with replacing_files(Path(out)) as folder:
             write_json(folder / _SUMMARY, result.summary)
-            write_budget_page(result.tradeoffs, encoder, folder / _PAGE)
+            result.write_page(folder / _PAGE)
         logger.info(f"The chart is in {Path(out, _PAGE)}.")
     return result
 

@@ -2,49 +2,43 @@
 
 A `Plan` says how many votes an item gets. A `Learner` replays a purchase several times, with other
 items and votes, and a `Judge` measures the models. `weigh` compares the plans at equal cost, and
-extends the curves by a `PowerLawFit`. It returns `Tradeoffs`, which `report.py` puts into words.
+extends the curves by `fit_power_law`. It returns `Tradeoffs`, which `report.py` puts into words.
 
 Every point is solved to convergence under a penalty of its own, so a point with few items is not
 held back by few steps. Each item is judged by a head that saw nothing of its fold.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import stdtrit
 
 from marginal_abuse.aggregation import hard_labels
 from marginal_abuse.data import Annotations, Questions, subsample
+from marginal_abuse.data.annotations import Ints, Mask
 from marginal_abuse.errors import UserError, silenced
 from marginal_abuse.labelling.head import N_FOLDS, Answers, Features, Whitening, nested_heads
-from marginal_abuse.stats.bootstrap import (
-    LEAST_UNITS,
-    Estimate,
-    Gap,
-    Resampler,
-    Truth,
-    mean_of,
-    satterthwaite,
-)
-from marginal_abuse.stats.metrics import LEAST_POSITIVES, can_be_judged
-from marginal_abuse.tasks import Binary, Task
-from marginal_abuse.tasks.kinds import Floats
+from marginal_abuse.stats.bootstrap import resample_weights
+from marginal_abuse.stats.metrics import LEAST_POSITIVES, Ranking, can_be_judged
+from marginal_abuse.tasks.kinds import Floats, Task
 
 logger = logging.getLogger(__name__)
 
-Replays = list[Estimate]  # a figure in each replay of a purchase, on the same resamples of items
-_Decision = Literal["items", "votes", "unclear", "unknown"]
-_Set = TypeVar("_Set")
+# A figure as [replays, 1 + resamples]: on the items as they are, and then on each bootstrap
+# resample of them. All figures share the resamples, so their differences are paired.
+Replays = Floats
+_Set = TypeVar("_Set", bound="TrainingSet")
 
 _LIMITS = (1, 2, 3, 5, 10)  # the votes an item that are tried
 _APART = 1.15  # a plan must hold this many times the votes of the one before it
 _FEWEST_ITEMS = 25
 _RESAMPLES = 200
 _CLEAR_GAP = 4  # two models must differ by this many standard errors, to measure tests by them
-# The pairs of `power` and `shared` that `PowerLawFit` tries.
+# The pairs of `power` and `shared` that `fit_power_law` tries.
 _POWERS, _SHARED = np.reshape(
     np.meshgrid(np.linspace(0.1, 1, 19), np.linspace(0.05, 1, 20)), (2, -1)
 )
@@ -88,19 +82,17 @@ class TrainingSet(Purchase):
 
 
 @dataclass(frozen=True)
-class TestSet(Purchase):
-    """A test set, on which the best model has `pr_auc` ± `margin`.
+class TestSet(TrainingSet):
+    """A test set, on which the best model has `pr_auc` ± `margin`. Its `gain` is in clarity.
 
     Attributes:
         clarity: The gap between the best model and a weak one, in standard errors of that gap.
         cost_ratio: What the first plan's clarity costs here, as a multiple of its own cost.
-        gain: The gain in clarity over the first plan, which has none.
     """
 
     margin: float
     clarity: float
-    cost_ratio: float | None
-    gain: Interval | None
+    cost_ratio: float | None = None
 
 
 @dataclass(frozen=True)
@@ -114,7 +106,7 @@ class PlanComparison(Generic[_Set]):
     """
 
     cost: float
-    decision: _Decision
+    decision: Literal["items", "votes", "unclear", "unknown"]
     rival: int | None
     plans: list[_Set]
 
@@ -174,22 +166,13 @@ class Tradeoffs:
 # Buying labels, and training on them.
 
 
-@dataclass(frozen=True)
-class Prices:
+class Prices(NamedTuple):
     """What a vote costs, and what an item costs before anyone has voted on it."""
 
     vote: float = 1.0
     item: float = 0.0
 
-    def __post_init__(self) -> None:
-        if not (1e-9 <= self.vote <= 1e9 and 0 <= self.item <= 1e9):
-            raise UserError(
-                f"`vote_cost` is {self.vote:g} and `item_cost` is {self.item:g}. A vote must cost "
-                "more than 0, an item 0 or more, and neither more than a billion."
-            )
 
-
-@dataclass(frozen=True, eq=False)
 class Plan:
     """Each item gets `limit` votes, or all that it has if those are fewer.
 
@@ -197,36 +180,33 @@ class Plan:
         counts: The votes on each item. A rater's answers to several questions are one vote.
     """
 
-    limit: int
-    counts: NDArray[np.int64]
-    prices: Prices
-
-    @property
-    def votes_per_item(self) -> float:
-        return float(self.counts.mean())
-
-    @property
-    def cost_per_item(self) -> float:
-        return self.prices.item + self.prices.vote * self.votes_per_item
+    def __init__(self, limit: int, available: Ints, prices: Prices) -> None:
+        self.limit, self.counts, self.prices = limit, available.clip(max=limit), prices
+        self.votes_per_item = float(self.counts.mean())
+        self.cost_per_item = prices.item + prices.vote * self.votes_per_item
 
     def bought(self, labels: Questions, seed: int) -> Questions:
         """Return every item with a random choice of its votes. A larger plan adds to these."""
         with silenced(subsample.__module__):
             return Questions.of(
-                {name: subsample(own, 1, self.limit, seed) for name, own in labels.votes.items()}
+                {
+                    name: subsample(votes, 1, self.limit, seed)
+                    for name, votes in labels.votes.items()
+                }
             )
 
 
 def plans_for(labels: Questions, prices: Prices) -> list[Plan]:
     """Return plans from one vote an item to all. With hardly any second votes, there is one."""
     counts = np.zeros(labels.n_items, dtype=np.int64)
-    for name, own in labels.votes.items():
-        np.maximum.at(counts, labels.rows[name], own.votes_per_item())
-    whole, plans = Plan(int(counts.max()), counts, prices), list[Plan]()
-    for plan in (Plan(limit, counts.clip(max=limit), prices) for limit in _LIMITS):
-        before = plans[-1].votes_per_item if plans else 0
-        if _APART * before <= plan.votes_per_item <= whole.votes_per_item / _APART:
+    for name, votes in labels.votes.items():
+        np.maximum.at(counts, labels.rows[name], votes.votes_per_item())
+    whole, plans, least = Plan(counts.max(), counts, prices), [], 0.0
+    for limit in _LIMITS:
+        plan = Plan(limit, counts, prices)
+        if least <= plan.votes_per_item <= whole.votes_per_item / _APART:
             plans.append(plan)
+            least = _APART * plan.votes_per_item
     return [*plans, whole]
 
 
@@ -239,52 +219,42 @@ class Judge:
             chosen once, so that test sets with fewer votes are measured on the same ones.
     """
 
-    def __init__(self, labels: Questions, units: NDArray[np.int64], seed: int) -> None:
-        self._labels, self.units, self.seed = labels, units, seed
-        self.decisions = {}
+    def __init__(self, labels: Questions, units: Ints, seed: int) -> None:
+        self._labels, self.units, self.seed, self.decisions = labels, units, seed, {}
         for name, votes in labels.votes.items():
-            majority = votes.majority()
-            if judged := [d for d in Task.of(votes).decisions if can_be_judged(d.labels(majority))]:
+            decisions = Task.of(votes).decisions
+            if judged := [d for d in decisions if can_be_judged(d.labels(votes.majority()))]:
                 self.decisions[name] = judged
         if not self.decisions:
             raise UserError(
                 "Nearly all items have the same majority label, so models cannot be compared. "
                 f"At least {LEAST_POSITIVES} items must have another."
             )
+        self._weights = [np.ones((1, len(units))), *resample_weights(units, _RESAMPLES, seed)]
 
     def pr_auc(self, answers: Sequence[Answers], by: Sequence[Questions] = ()) -> Replays:
         """Return each replay's PR AUC against the majority of all votes, or of its votes in `by`.
 
         The answers have a row for every item, even one that has no vote on that question.
         """
-        by_question = []
+        figures = np.zeros((len(answers), 1 + _RESAMPLES))
         for name, decisions in self.decisions.items():
             rng, rows = np.random.default_rng(self.seed), self._labels.rows[name]
-            majorities = [_fair_majority(bought.votes[name], rng) for bought in by]
-            majorities = majorities or [self._labels.votes[name].majority()] * len(answers)
-            replays = []
-            for replay, majority in zip(answers, majorities, strict=True):
-                pairs = [(d.labels(majority), d.scores(replay[name])) for d in decisions]
-                replays.append(mean_of([self._estimate(rows, *pair) for pair in pairs]))
-            by_question.append(replays)
-        return [mean_of(questions) for questions in zip(*by_question, strict=True)]
-
-    def chance(self) -> Estimate:
-        """Return the PR AUC of a model that gives every text the same answer."""
-        n_items, votes = self._labels.n_items, self._labels.votes
-        constant = {name: np.zeros((n_items, votes[name].n_classes)) for name in votes}
-        return self.pr_auc([constant])[0]
-
-    def _estimate(self, rows: NDArray[Any], labels: NDArray[np.int64], scores: Floats) -> Estimate:
-        """Return one decision's PR AUC, with no gaps even if the votes bought lack its class."""
-        truth = Truth(Binary(), rows, labels, np.eye(2)[labels])
-        found = Resampler([truth], self.units, _RESAMPLES, self.seed).estimates(scores)["pr_auc"]
-        value = float(np.nan_to_num(found.value))
-        draws = np.nan_to_num(found.draws, nan=value)
-        return replace(found, value=value, draws=draws, n_units=max(found.n_units, LEAST_UNITS))
+            majority = self._labels.votes[name].majority()
+            for replay, answer in enumerate(answers):
+                if by:
+                    majority = _fair_majority(by[replay].votes[name], rng)
+                for decision in decisions:
+                    scores = decision.scores(answer[name][rows])
+                    ranking = Ranking(decision.labels(majority), scores, rows)
+                    areas = np.hstack([ranking.aucs(block)["pr_auc"] for block in self._weights])
+                    # A resample that lacks a rare class takes the figure of the whole sample.
+                    whole = np.nan_to_num(areas[0])
+                    figures[replay] += np.nan_to_num(areas, nan=whole) / len(decisions)
+        return figures / len(self.decisions)
 
 
-def _fair_majority(votes: Annotations, rng: np.random.Generator) -> NDArray[np.int64]:
+def _fair_majority(votes: Annotations, rng: np.random.Generator) -> Ints:
     """Return the majority, with ties broken at random.
 
     By the usual rule, two votes would mean "either rater says yes". That is another question, and
@@ -294,8 +264,7 @@ def _fair_majority(votes: Annotations, rng: np.random.Generator) -> NDArray[np.i
     return hard_labels(counts * rng.uniform(1, 1 + 1e-4, counts.shape), votes.ordered)
 
 
-@dataclass(frozen=True, eq=False)
-class Point:
+class Point(NamedTuple):
     """The models that one plan buys for one cost.
 
     Attributes:
@@ -312,9 +281,11 @@ class Point:
     answers: list[Answers]
     pr_auc: Replays
 
-    @property
-    def cost(self) -> float:
-        return self.n_items * self.plan.cost_per_item
+    def charted(self) -> CurvePoint:
+        """Return its mean figures over the replays."""
+        plan, figure = self.plan, interval(self.pr_auc)
+        cost, size = self.n_items * plan.cost_per_item, round(self.n_items)
+        return CurvePoint(plan.votes_per_item, size, figure.value, cost, figure.low, figure.high)
 
 
 class Learner:
@@ -350,9 +321,7 @@ class Learner:
         n_items = size * (N_FOLDS - 1) / N_FOLDS
         return Point(plan, n_items, is_equal_cost, answers, self._judge.pr_auc(answers))
 
-    def _answers(
-        self, labels: Questions, bought: NDArray[np.bool_], folds: NDArray[np.int64]
-    ) -> Answers:
+    def _answers(self, labels: Questions, bought: Mask, folds: Ints) -> Answers:
         """Return every item's answers from the head that was fitted outside its fold."""
         answers, features = {}, self._features[bought]
         for name in self._judge.decisions:
@@ -360,10 +329,9 @@ class Learner:
             targets = np.zeros((labels.n_items, votes.n_classes))
             targets[rows] = votes.class_shares()
             heads = nested_heads(Task.of(votes), features, targets[bought], folds[bought])
-            held_out = np.empty(targets.shape)
+            answers[name] = np.empty(targets.shape)
             for fold, head in enumerate(heads):
-                held_out[folds == fold] = head(self._features[folds == fold])
-            answers[name] = held_out
+                answers[name][folds == fold] = head(self._features[folds == fold])
         return answers
 
 
@@ -381,8 +349,11 @@ def weigh(
     """Return the curves and what they say, from features that have a row for each item."""
     draws = draws or int(np.clip(round(20_000 / labels.n_items), 5, 10))
     plans, learner = plans_for(labels, prices), Learner(labels, features, judge, draws)
-    points, chance = learner.curves(plans), judge.chance()
-    learns = difference(points[-1].pr_auc, [chance] * draws).low > 0
+    points = learner.curves(plans)
+    constant = {n: np.zeros((labels.n_items, votes.n_classes)) for n, votes in labels.votes.items()}
+    chance = judge.pr_auc([constant])
+    learns = interval(points[-1].pr_auc - chance).low > 0
+    cost = labels.n_items * plans[-1].cost_per_item
     test_sets = {plan: [plan.bought(labels, seed) for seed in learner.seeds] for plan in plans}
     return Tradeoffs(
         simulated=labels.first.report.simulated,
@@ -390,56 +361,48 @@ def weigh(
         votes_per_item=plans[-1].votes_per_item,
         vote_cost=prices.vote,
         item_cost=prices.item,
-        cost=labels.n_items * plans[-1].cost_per_item,
+        cost=cost,
         draws=draws,
         seed=judge.seed,
         judged={name: [d.title for d in judged] for name, judged in judge.decisions.items()},
         left_out=[name for name in labels.votes if name not in judge.decisions],
-        chance=chance.value,
+        chance=_value(chance),
         learns=learns,
         training=_for_training([point for point in points if point.is_equal_cost], learns),
-        testing=_for_testing(points[-1], points[0], test_sets, judge, test_share, learns),
+        testing=_for_testing(points[-1], points[0], test_sets, judge, test_share * cost, learns),
         doubling=doubling(points, judge.seed) if learns else None,
-        points=[_charted(point) for point in points],
+        points=[point.charted() for point in points],
     )
 
 
-def difference(first: Replays, second: Replays, n_claims: int = 1) -> Interval:
-    """Return the mean difference, with the luck of the replays added to that of the items.
+def interval(figures: Replays, n_claims: int = 1) -> Interval:
+    """Return the mean over the replays, allowing for their luck and for that of the items.
 
-    The intervals of `n_claims` differences hold together 95% of the time.
+    The intervals of `n_claims` figures hold together 95% of the time. Their degrees of freedom
+    are Satterthwaite's.
     """
-    gap = mean_of(first) - mean_of(second)
-    values = [a.value - b.value for a, b in zip(first, second, strict=True)]
-    variances = np.array([gap.error or 1e-9, np.std(values, ddof=1) / len(values) ** 0.5]) ** 2
-    df = satterthwaite(variances, [gap.df, len(values) - 1])
-    widened = replace(gap, error=float(variances.sum() ** 0.5), df=df, limit=np.inf)
-    return Interval(gap.value, *widened.interval(1 - 0.05 / n_claims) or ())
+    value, of_replays = _value(figures), figures[:, 0].var(ddof=1) / len(figures)
+    variance = of_replays + figures[:, 1:].mean(axis=0).var(ddof=1)
+    df = (len(figures) - 1) * ((variance + 1e-12) / (of_replays + 1e-12)) ** 2
+    margin = float(stdtrit(df, 1 - 0.025 / n_claims) * variance**0.5)
+    return Interval(value, value - margin, value + margin)
 
 
-def _charted(point: Point) -> CurvePoint:
-    zeros = [replace(e, value=0.0, draws=0 * e.draws) for e in point.pr_auc]
-    figure = difference(point.pr_auc, zeros)
-    return CurvePoint(
-        point.plan.votes_per_item,
-        round(point.n_items),
-        figure.value,
-        point.cost,
-        figure.low,
-        figure.high,
-    )
+def _value(figures: Replays) -> float:
+    """Return the mean over the replays, on the items as they are."""
+    return float(figures[:, 0].mean())
+
+
+def _standard_error(figures: Replays) -> float:
+    """Return the bootstrap standard error of one replay's figure."""
+    return max(float(figures[:, 1:].var(axis=1, ddof=1).mean() ** 0.5), 1e-9)
 
 
 def _for_training(points: list[Point], learns: bool) -> PlanComparison[TrainingSet]:
     """Return the comparison of one point from each plan, all at the same cost."""
-    gains, decision, rival = _decide([point.pr_auc for point in points], learns)
-    plans = [
-        TrainingSet(
-            point.plan.votes_per_item, round(point.n_items), mean_of(point.pr_auc).value, gain
-        )
-        for point, gain in zip(points, gains, strict=True)
-    ]
-    return PlanComparison(points[0].cost, decision, rival, plans)
+    charted = [point.charted() for point in points]
+    plans = [TrainingSet(row.votes_per_item, row.n_items, row.pr_auc, None) for row in charted]
+    return _compare(charted[0].cost, plans, [point.pr_auc for point in points], learns)
 
 
 def _for_testing(
@@ -447,56 +410,44 @@ def _for_testing(
     weak: Point,
     test_sets: dict[Plan, list[Questions]],
     judge: Judge,
-    test_share: float,
+    cost: float,
     learns: bool,
 ) -> PlanComparison[TestSet]:
     """Return how clearly a test set bought under each plan tells the best model from a weak one.
 
     Errors are measured on all of the items, and scaled to the number that the cost buys.
     """
-    n_items = len(best.plan.counts)
-    cost = test_share * n_items * best.plan.cost_per_item
     plans, clarities = [], []
     for plan, bought in test_sets.items():
-        size = cost / plan.cost_per_item
-        figures = judge.pr_auc(best.answers, bought)
-        gaps = [a - b for a, b in zip(figures, judge.pr_auc(weak.answers, bought), strict=True)]
-        shrink = (size / n_items) ** 0.5
-        scale = shrink / _typical_error(gaps)
-        clarities.append([Estimate(scale * g.value, scale * g.draws, g.df + 1, 0, 0) for g in gaps])
-        pr_auc, clarity = mean_of(figures).value, mean_of(clarities[-1]).value
-        margin = 1.96 * _typical_error(figures) / shrink
-        plans.append(TestSet(plan.votes_per_item, round(size), pr_auc, margin, clarity, None, None))
-    gap = mean_of(best.pr_auc) - mean_of(weak.pr_auc)
-    differ = gap.value > _CLEAR_GAP * _typical_error([gap])
-    usable = learns and differ and min(row.clarity for row in plans) > 0
-    gains, decision, rival = _decide(clarities, usable)
-    plans = [
-        replace(
-            row, gain=gain, cost_ratio=(plans[0].clarity / row.clarity) ** 2 if usable else None
+        size, figures = cost / plan.cost_per_item, judge.pr_auc(best.answers, bought)
+        gaps = figures - judge.pr_auc(weak.answers, bought)
+        shrink = (size / len(plan.counts)) ** 0.5
+        clarities.append(clarity := shrink * gaps / _standard_error(gaps))
+        margin = 1.96 * _standard_error(figures) / shrink
+        plans.append(
+            TestSet(
+                plan.votes_per_item, round(size), _value(figures), None, margin, _value(clarity)
+            )
         )
-        for row, gain in zip(plans, gains, strict=True)
-    ]
-    return PlanComparison(cost, decision, rival, plans)
+    gap = (best.pr_auc - weak.pr_auc).mean(axis=0, keepdims=True)
+    differ = _value(gap) > _CLEAR_GAP * _standard_error(gap)
+    if usable := learns and differ and all(row.clarity > 0 for row in plans):
+        plans = [replace(row, cost_ratio=(plans[0].clarity / row.clarity) ** 2) for row in plans]
+    return _compare(cost, plans, clarities, usable)
 
 
-def _typical_error(figures: Sequence[Estimate | Gap]) -> float:
-    """Return the bootstrap standard error of one replay's figure."""
-    return max(float(np.mean([figure.draws.var(ddof=1) for figure in figures]) ** 0.5), 1e-9)
-
-
-def _decide(
-    figures: list[Replays], usable: bool
-) -> tuple[list[Interval | None], _Decision, int | None]:
-    """Return each plan's gain over the first, the decision, and the plan that it rests on."""
-    last = len(figures) - 1
-    gains = {k: difference(figures[k], figures[0], n_claims=last) for k in range(1, last + 1)}
-    by_plan = [None, *gains.values()]
+def _compare(
+    cost: float, plans: list[_Set], figures: list[Replays], usable: bool
+) -> PlanComparison[_Set]:
+    """Return the plans with their gains over the first, and the decision if they are `usable`."""
+    last = len(plans) - 1
+    gains = {k: interval(figures[k] - figures[0], n_claims=last) for k in range(1, last + 1)}
+    plans = [replace(row, gain=gains.get(k)) for k, row in enumerate(plans)]
     if not (usable and gains):
-        return by_plan, "unknown", None
+        return PlanComparison(cost, "unknown", None, plans)
     if better := [k for k, gain in gains.items() if gain.low > 0]:
-        return by_plan, "votes", max(better, key=lambda k: gains[k].value)
-    return by_plan, "items" if gains[last].high < 0 else "unclear", last
+        return PlanComparison(cost, "votes", max(better, key=lambda k: gains[k].value), plans)
+    return PlanComparison(cost, "items" if gains[last].high < 0 else "unclear", last, plans)
 
 
 # Extending the curves.
@@ -507,16 +458,16 @@ def doubling(points: list[Point], seed: int) -> Doubling | None:
     plan, has_votes = points[-1].plan, points[0].plan is not points[-1].plan
     if len(points) < (4 if has_votes else 3):
         return None
-    law, counts, prices = PowerLawFit(points, seed), plan.counts, plan.prices
+    law, counts, prices = fit_power_law(points, seed), plan.counts, plan.prices
     spent = len(counts) * plan.cost_per_item
     ways: dict[str, NDArray[Any]] = {"items": np.tile(counts, 2)}
     if has_votes:
         singles = np.ones(round(spent / (prices.item + prices.vote)))
         ways["items_with_one_vote"] = np.append(counts, singles)
         ways["votes"] = counts + plan.cost_per_item / prices.vote
-    now, forecasts = law.pr_auc(counts), {}
+    now, forecasts = law(counts), {}
     for name, then in ways.items():
-        gain, *resampled = (law.pr_auc(then) - now).tolist()
+        gain, *resampled = (law(then) - now).tolist()
         low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
         forecasts[name] = Forecast(
             len(then), float(then.mean()), gain, min(low, gain), max(high, gain)
@@ -524,8 +475,10 @@ def doubling(points: list[Point], seed: int) -> Doubling | None:
     return Doubling(2 * spent, float(now[0]), forecasts)
 
 
-class PowerLawFit:
-    """One law for all of the curves, by least squares over a grid of `power` and `shared`.
+def fit_power_law(points: list[Point], seed: int) -> Callable[[NDArray[Any]], Floats]:
+    """Return a function from some items' numbers of votes to the PR AUC that they would give.
+
+    One law is fitted to all of the curves, by least squares over a grid of `power` and `shared`:
 
         PR AUC = top − slope · worth^(−power),   worth = items / (shared + (1 − shared) / votes)
 
@@ -533,33 +486,26 @@ class PowerLawFit:
     error that the item's other votes have too, so that more of them cannot remove it. Where items
     differ in their votes, 1 / votes is the mean over the items.
 
-    It is fitted once to the measured curves, and once to each resample of their items and replays.
+    The function goes on from the last point. Its first figure is from a fit to the measured
+    curves, and each of the others from a fit to a resample of their items and replays.
     """
+    n_replays, n_fits = points[0].pr_auc.shape
+    mix = np.random.default_rng(seed).multinomial(n_replays, [1 / n_replays] * n_replays, n_fits)
+    mix[0] = 1
+    measured = np.array([(point.pr_auc * mix.T).mean(axis=0) for point in points])
+    weights = np.array([point.n_items for point in points])  # small models vary more
+    weights /= weights.sum()
+    terms = np.column_stack([_term(point.n_items, point.plan.counts) for point in points])
+    centred = terms - (terms @ weights)[:, None]
+    spreads = (centred**2 @ weights)[:, None].clip(1e-30)
+    slopes = (-(centred * weights) @ measured / spreads).clip(0)
+    best = (slopes**2 * spreads).argmax(axis=0)  # which leaves the least squared error
 
-    def __init__(self, points: list[Point], seed: int) -> None:
-        figures = np.array(
-            [[np.append(e.value, e.draws) for e in point.pr_auc] for point in points]
-        )
-        _, n_replays, n_fits = figures.shape
-        mix = np.random.default_rng(seed).multinomial(
-            n_replays, [1 / n_replays] * n_replays, n_fits
-        )
-        mix[0] = 1
-        measured = (figures * mix.T).mean(axis=1)
-        weights = np.array([point.n_items for point in points])  # small models vary more
-        weights = weights / weights.sum()
-        terms = np.column_stack([_term(point.n_items, point.plan.counts) for point in points])
-        terms -= (terms @ weights)[:, None]
-        spreads = (terms**2 @ weights)[:, None].clip(1e-30)
-        slopes = (-(terms * weights) @ measured / spreads).clip(0)
-        self._best = (slopes**2 * spreads).argmax(axis=0)  # which leaves the least squared error
-        self._slope = slopes[self._best, np.arange(n_fits)]
-        self._last, self._last_figure = points[-1], measured[-1]
+    def forecast(counts: NDArray[Any]) -> Floats:
+        fall = terms[:, -1] - _term(len(counts), counts)
+        return (measured[-1] + slopes[best, range(n_fits)] * fall[best]).clip(max=1)
 
-    def pr_auc(self, counts: NDArray[Any]) -> Floats:
-        """Return each fit's forecast for items with these numbers of votes, from the last point."""
-        fall = _term(self._last.n_items, self._last.plan.counts) - _term(len(counts), counts)
-        return (self._last_figure + self._slope * fall[self._best]).clip(max=1)
+    return forecast
 
 
 def _term(n_items: float, counts: NDArray[Any]) -> Floats:

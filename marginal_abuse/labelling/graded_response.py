@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import logit
 
 from marginal_abuse.aggregation.confusion import (
     count_votes,
@@ -24,7 +25,7 @@ from marginal_abuse.aggregation.confusion import (
     vote_matrix,
 )
 from marginal_abuse.data import Annotations
-from marginal_abuse.tasks.kinds import Floats, grade_probabilities, sigmoid
+from marginal_abuse.tasks.kinds import Floats, Task, grade_probabilities, sigmoid
 
 GRID = np.linspace(-4, 4, 33)  # places, in standard deviations
 # With one vote an item, nothing measures the spread, and this prior decides it.
@@ -111,33 +112,33 @@ class GradedResponseFitter:
         First come the pull and spread, with all raters alike; then the raters, with those fixed.
         Fitted together, the two would drift to wherever hundreds of raters' terms fit noise best.
         """
-        below = normalise(self.annotations.class_counts().sum(axis=0) + 0.5).cumsum()[:-1]
-        cuts = 1.5 * np.log((1 - below) / below)
-        shared = [1, np.log(SPREAD), cuts[0], *np.log(-np.diff(cuts))]
-        point = np.append(shared, np.zeros(2 * self.annotations.n_raters))
-        places = np.arange(len(point))
-        for free in (places < self.n_shared, places >= 2):
-            point, converged = self._climb(point, free * self._standard_errors(), n_iter)
-        return self._scale(point)._replace(converged=converged)
-
-    def _standard_errors(self) -> Floats:
-        """Return the unknowns' rough standard errors: units in which all are equally steep."""
-        known = self.annotations.votes_per_rater() / 10
-        shared = np.full(self.n_shared, min(0.2, 3 * self.annotations.n_items**-0.5))
-        return np.concatenate([shared, *((known + sd**-2) ** -0.5 for sd in (WEIGHT_SD, BIAS_SD))])
-
-    def _climb(self, start: Floats, steps: Floats, n_iter: int) -> tuple[Floats, bool]:
-        """Return the best point, and whether it converged. An unknown whose step is 0 is fixed."""
         from scipy.optimize import minimize  # it would slow `--help` down
 
-        def objective(moves: Floats) -> tuple[float, Floats]:
-            scale = self._scale(start + moves * steps)
-            (fit, by_fit), (prior, by_prior) = self._log_likelihood(scale), _log_prior(scale)
-            return -(fit + prior), -(by_fit + by_prior) * steps
+        votes, n_shared = self.annotations, self.n_shared
+        cuts = 1.5 * Task.of(votes).logits(normalise(votes.class_counts().sum(axis=0) + 0.5))
+        rater_sds = np.repeat([WEIGHT_SD, BIAS_SD], votes.n_raters)
+        point = np.r_[1, np.log(SPREAD), cuts[0], np.log(-np.diff(cuts)), 0 * rater_sds]
+        prior_sds = np.r_[PULL_SD, LOG_SPREAD_SD, np.full(len(cuts), np.inf), rater_sds]
+        prior_means = np.zeros(len(point))
+        prior_means[1] = point[1]
+        # The unknowns move by their rough standard errors: units in which all are equally steep.
+        of_raters = (np.tile(votes.votes_per_rater(), 2) / 10 + rater_sds**-2) ** -0.5
+        errors = np.append(np.full(n_shared, min(0.2, 3 * votes.n_items**-0.5)), of_raters)
 
-        options = {"maxiter": n_iter, "gtol": 1e-2, "ftol": 1e-8}
-        found = minimize(objective, 0 * start, jac=True, method="L-BFGS-B", options=options)
-        return start + found.x * steps, found.status != 1
+        def objective(moves: Floats, start: Floats, steps: Floats) -> tuple[float, Floats]:
+            unknowns = start + moves * steps
+            fit, by_fit = self._log_likelihood(self._scale(unknowns))
+            standard = (unknowns - prior_means) / prior_sds
+            return standard @ standard / 2 - fit, (standard / prior_sds - by_fit) * steps
+
+        places, options = np.arange(len(point)), {"maxiter": n_iter, "gtol": 1e-2, "ftol": 1e-8}
+        for free in (places < n_shared, places >= 2):
+            steps = free * errors
+            best = minimize(
+                objective, 0 * point, (point, steps), "L-BFGS-B", jac=True, options=options
+            )
+            point = point + best.x * steps
+        return self._scale(point)._replace(converged=best.status != 1)
 
     def _scale(self, point: Floats) -> GradedResponse:
         """Return the scale that a vector of unknowns stands for."""
@@ -171,16 +172,6 @@ class GradedResponseFitter:
         return total, np.concatenate([[by_pull, by_spread], by_cut, by_slope * scale.size, by_bias])
 
 
-def _log_prior(scale: GradedResponse) -> tuple[float, Floats]:
-    """Return the log of the normal priors, and its gradient. The cuts have none."""
-    weights, biases = scale.rater_terms.T
-    pull, spread = np.array([[scale.pull], [np.log(scale.spread / SPREAD)]])
-    gaps = [pull, spread, 0 * scale.cuts, weights - 1, biases]
-    sds = np.repeat([PULL_SD, LOG_SPREAD_SD, 1, WEIGHT_SD, BIAS_SD], [len(gap) for gap in gaps])
-    standard = np.concatenate(gaps) / sds
-    return -float(standard @ standard) / 2, -standard / sds
-
-
 def _chances(at_least: Floats) -> Floats:
     """Return each grade's own probability, floored so that it can divide."""
     return np.maximum(grade_probabilities(at_least), 1e-10)
@@ -189,4 +180,4 @@ def _chances(at_least: Floats) -> Floats:
 def _logits(guesses: Floats) -> Floats:
     """Return the logit of the expected grade, where the lowest is 0 and the highest 1."""
     expected = (guesses @ np.linspace(0, 1, guesses.shape[1])).clip(_LEAST, 1 - _LEAST)
-    return np.log(expected / (1 - expected))
+    return logit(expected)

@@ -13,18 +13,16 @@ counts weigh all votes alike, and a row of zeros is an item without a label.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import log_softmax
+from scipy.special import log_softmax, logit
 
 from marginal_abuse.data import Questions
-from marginal_abuse.data.annotations import Input, text_inputs
+from marginal_abuse.data.annotations import Input, Ints, text_inputs
 from marginal_abuse.errors import UserError
-from marginal_abuse.tasks import Grades, Task, sigmoid
-from marginal_abuse.tasks.kinds import Floats
+from marginal_abuse.tasks.kinds import Floats, Grades, Task, sigmoid
 
 Features = NDArray[np.float32]
 Answers = dict[str, Floats]  # each question's probabilities, as [texts, classes]
@@ -53,8 +51,7 @@ def frozen_features(
     return reader.cached(inputs), reader.computed
 
 
-@dataclass(frozen=True, eq=False)
-class Whitening:
+class Whitening(NamedTuple):
     """Standardises features and turns them onto their principal axes.
 
     Turning changes no ridge solution. It makes the columns uncorrelated, so that a head converges
@@ -65,22 +62,21 @@ class Whitening:
     axes: Features
 
     @classmethod
-    def of(cls, features: NDArray[np.floating]) -> "Whitening":
+    def of(cls, features: Features) -> "Whitening":
         """Return the whitening of these features, without the axes on which they do not vary."""
         mean = features.mean(axis=0, dtype=np.float64).astype(np.float32)
-        centred = features.astype(np.float32) - mean
+        centred = features - mean
         covariance = (centred.T @ centred).astype(np.float64) / len(features)
         spread = np.sqrt(covariance.diagonal()).clip(1e-6)
         variances, axes = np.linalg.eigh(covariance / spread / spread[:, None])
         used = variances >= min(1e-5, variances[-1])  # few items span few axes
         return cls(mean, (axes[:, used] / spread[:, None]).astype(np.float32))
 
-    def __call__(self, features: NDArray[np.floating]) -> Features:
-        return (features.astype(np.float32, copy=False) - self.mean) @ self.axes
+    def __call__(self, features: Features) -> Features:
+        return (features - self.mean) @ self.axes
 
 
-@dataclass(frozen=True, eq=False)
-class RidgeHead:
+class RidgeHead(NamedTuple):
     """A fitted head. Calling it on features gives probabilities, as [items, classes].
 
     Attributes:
@@ -109,7 +105,7 @@ class CrossFit(NamedTuple):
 
     heads: list[RidgeHead]
     out_of_fold: Floats
-    losses: NDArray[np.floating]
+    losses: Floats
 
     @property
     def head(self) -> RidgeHead:
@@ -117,9 +113,7 @@ class CrossFit(NamedTuple):
         return self.heads[-1]
 
 
-def cross_fit(
-    task: Task, features: Features, targets: Floats, units: NDArray[np.integer]
-) -> CrossFit:
+def cross_fit(task: Task, features: Features, targets: Floats, units: Ints) -> CrossFit:
     """Return a head and out-of-fold predictions, under the penalty that cross-validates best.
 
     Args:
@@ -134,9 +128,7 @@ def cross_fit(
     return min(tried, key=lambda fit: fit.losses.sum())
 
 
-def nested_heads(
-    task: Task, features: Features, targets: Floats, folds: NDArray[np.int64]
-) -> list[RidgeHead]:
+def nested_heads(task: Task, features: Features, targets: Floats, folds: Ints) -> list[RidgeHead]:
     """Return, for each fold, a head that did not see it, under the penalty the others chose."""
     tried = _search(task, features, targets, folds, N_FOLDS)
     losses = np.array([fit.losses for fit in tried])
@@ -145,7 +137,7 @@ def nested_heads(
 
 
 def _search(
-    task: Task, features: Features, targets: Floats, folds: NDArray[np.int64], n_heads: int
+    task: Task, features: Features, targets: Floats, folds: Ints, n_heads: int
 ) -> list[CrossFit]:
     """Return the fits under ever weaker penalties, for as long as the held-out loss falls."""
     seen = targets * (folds != np.arange(n_heads)[:, None])[..., None]
@@ -176,9 +168,9 @@ def ridge_path(
 
     n_heads, n_items, _ = targets.shape
     targets = (targets + _PRIOR / n_items).transpose(0, 2, 1).copy()  # items last, for speed
-    link = _Cumulative(targets) if isinstance(task, Grades) else _Softmax(targets)
     total = targets.sum(axis=(1, 2))
     shares, size = targets.sum(axis=2) / total[:, None], float(total.mean())
+    link = (_Cumulative if isinstance(task, Grades) else _Softmax)(targets, shares)
     # Solve in coordinates where the loss is about equally steep in all directions.
     curvature = (
         0.7 * total * (1 - (shares**2).sum(axis=1)) / min(shares.shape[1], link.n_scores + 1)
@@ -199,7 +191,7 @@ def ridge_path(
         gradient = np.append((by_weight + penalty * weights) * scale, by_free * bias_scale)
         return (loss + penalty / 2 * (weights**2).sum()) / size, gradient / size
 
-    weights, free = np.zeros(shape, np.float32), link.start(shares)
+    weights, free = np.zeros(shape, np.float32), link.start
     options = {"gtol": _TOLERANCE, "ftol": 1e-10, "maxcor": 6}
     for penalty in penalties:
         scale = np.sqrt(size / (curvature[:, None, None] * variances + penalty))
@@ -211,15 +203,18 @@ def ridge_path(
 
 
 class _Softmax:
-    """The loss for classes. Each has its own weights, so that their order does not matter."""
+    """The loss for classes. Each has its own weights, so that their order does not matter.
 
-    def __init__(self, targets: Floats) -> None:
+    Attributes:
+        n_scores: How many outputs depend on the text.
+        curvatures: The loss's rough curvature in each free bias.
+        start: The free biases that give the classes' `shares`.
+    """
+
+    def __init__(self, targets: Floats, shares: Floats) -> None:
         self._targets, self._weights = targets, targets.sum(axis=1, keepdims=True)
         self.n_scores, self.curvatures = targets.shape[1], targets.sum(axis=2) / 2 + 1
-
-    def start(self, shares: Floats) -> Floats:
-        """Return the free biases that give these class shares."""
-        return np.log(shares)
+        self.start = np.log(shares)
 
     def biases(self, free: Floats) -> Floats:
         return free
@@ -240,18 +235,14 @@ class _Cumulative:
 
     n_scores = 1
 
-    def __init__(self, targets: Floats) -> None:
+    def __init__(self, targets: Floats, shares: Floats) -> None:
         self._above, self._beside = targets[:, 1:], targets[:, 1:] + targets[:, :-1]
         totals = targets.sum(axis=2)
         self._inner = totals[:, 1:-1]
         spread = totals.sum(axis=1) - (totals**2).sum(axis=1) / totals.sum(axis=1)
         self.curvatures = np.column_stack([spread / 2, self._inner]) + 1
-
-    def start(self, shares: Floats) -> Floats:
-        """Return the free biases that give these class shares."""
-        below = shares.cumsum(axis=1)[:, :-1]
-        cuts = np.log((1 - below) / below)
-        return np.column_stack([cuts[:, 0], np.log(-np.diff(cuts, axis=1))])
+        cuts = -logit(shares.cumsum(axis=1)[:, :-1])
+        self.start = np.column_stack([cuts[:, 0], np.log(-np.diff(cuts, axis=1))])
 
     def biases(self, free: Floats) -> Floats:
         return np.column_stack([free[:, 0], -np.exp(free[:, 1:])]).cumsum(axis=1)
@@ -268,7 +259,7 @@ class _Cumulative:
         return loss - (self._inner * np.log(between)).sum(), slopes.sum(axis=1), by_free
 
 
-def stratified_folds(task: Task, targets: Floats, units: NDArray[np.integer]) -> NDArray[np.int64]:
+def stratified_folds(task: Task, targets: Floats, units: Ints) -> Ints:
     """Return each item's fold. Units are dealt out in the order of their vote shares.
 
     Otherwise a fold rich in positives would be predicted by the head that saw the fewest.

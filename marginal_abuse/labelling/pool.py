@@ -9,7 +9,6 @@ import hashlib
 import json
 import logging
 import sqlite3
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -17,7 +16,8 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import track
 
 from marginal_abuse.data.annotations import Input
 from marginal_abuse.data.same_text import near_text, text_hashes
@@ -26,43 +26,42 @@ from marginal_abuse.tasks.kinds import Floats
 
 logger = logging.getLogger(__name__)
 
-# What a text may become: in a training group, only `new`; if reserved, only `test`.
-_TRAINS, _FREE, _RESERVED = range(3)
 KEY = " key"  # a hash of the text and its context
 _PAGE = 512
-_SECONDS_BETWEEN_REPORTS = 30
 
 SIMILAR = 0.8  # the cosine between two texts' sets of four characters in a row
 _MOST_CHARACTERS = 2000  # more than a model reads; whole books would all look alike
 _BLOCK = 10_000  # known texts compared at a time
 
 
-class Pool:
-    """Distinct texts. Pages of them have `KEY`, `priority`, and the columns that were added.
+@contextmanager
+def empty_pool(columns: Sequence[str]) -> Iterator["Pool"]:
+    """Yield a pool for texts with these columns, of which the first two are item and text."""
+    try:
+        with closing(sqlite3.connect("")) as database:  # on disk, and deleted when closed
+            yield Pool(database, columns)
+    except sqlite3.OperationalError as error:
+        raise UserError(
+            f"Cannot keep the unlabelled texts in a temporary file: {error}. Set TMPDIR to a "
+            "folder with room for twice the size of their file."
+        ) from error
 
-    A share of the texts is reserved for testing, by a hash, and is never ranked. So later rounds
-    still draw their test items from texts that no model has picked over.
+
+class Pool:
+    """Distinct texts. Pages of them have `schema`: `KEY`, `priority`, and the pool's `columns`.
+
+    A text's side is `test` if it is reserved for testing, `train` if its group trains, and
+    otherwise `free`. Reserved texts are never ranked, so later rounds still draw their test items
+    from texts that no model has picked over.
     """
 
     def __init__(self, database: sqlite3.Connection, columns: Sequence[str]) -> None:
-        self._database, self.columns, self.n_texts = database, list(columns), 0
-        database.execute(
-            "CREATE TABLE texts (key BLOB PRIMARY KEY, cells TEXT, side INT, lot REAL)"
+        self._database, self.columns, self.n_texts = database, columns, 0
+        self.schema = {KEY: pl.Binary, "priority": pl.Float64} | dict.fromkeys(columns, pl.String)
+        database.executescript(
+            "CREATE TABLE texts (key BLOB PRIMARY KEY, cells TEXT, side TEXT, lot REAL);"
+            "CREATE TABLE ranked (key BLOB, priority REAL);"
         )
-        database.execute("CREATE TABLE ranked (key BLOB, priority REAL)")
-
-    @classmethod
-    @contextmanager
-    def empty(cls, columns: Sequence[str]) -> Iterator["Pool"]:
-        """Yield a pool for texts with these columns, of which the first two are item and text."""
-        try:
-            with closing(sqlite3.connect("")) as database:  # on disk, and deleted when closed
-                yield cls(database, columns)
-        except sqlite3.OperationalError as error:
-            raise UserError(
-                f"Cannot keep the unlabelled texts in a temporary file: {error}. Set TMPDIR to a "
-                "folder with room for twice the size of their file."
-            ) from error
 
     def add(
         self,
@@ -86,32 +85,31 @@ class Pool:
         known, counts = set(text_hashes(labelled, context)), Counter[str]()
         splits = dict(labelled[group, "split"].rows()) if group else {}
         splits.pop("", None)  # texts without a group have nothing in common
-        for batch in (part for whole in batches for part in whole.iter_slices(20_000)):
+        for batch in batches:
             rows, groups = [], batch[group] if group else [""] * len(batch)
-            each = zip(text_hashes(batch, context), batch[self.columns].rows(), groups, strict=True)
-            for key, cells, own_group in each:
+            each = zip(
+                text_hashes(batch, context), batch[self.columns].iter_rows(), groups, strict=True
+            )
+            for key, cells, name in each:
                 if not cells[1].strip():
                     counts["are empty"] += 1
                 elif key in known:
                     counts["are labelled already"] += 1
-                elif (split := splits.get(own_group)) == "val":
+                elif (side := splits.get(name)) == "val":
                     counts["share a group with validation items"] += 1
                 else:
-                    if split:
-                        side = _TRAINS if split == "train" else _RESERVED
-                    else:
-                        drawn = _lot(own_group.encode() or key, seed) < test_share
-                        side = _RESERVED if drawn else _FREE
-                    rows.append((key, json.dumps(cells, ensure_ascii=False), side, _lot(key, seed)))
+                    drawn = "test" if _lot(name.encode() or key, seed) < test_share else "free"
+                    content = json.dumps(cells, ensure_ascii=False)
+                    rows.append((key, content, side or drawn, _lot(key, seed)))
             counts["repeat another"] += len(rows)
             self._database.executemany(
                 "INSERT INTO texts VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE "
                 "SET cells = excluded.cells, side = excluded.side WHERE excluded.cells < cells",
                 rows,
             )
-        (self.n_texts,) = self._database.execute("SELECT count(*) FROM texts").fetchone()
+        self.n_texts = self._count("texts")
         counts["repeat another"] -= self.n_texts
-        left = ", ".join(f"{n:,} {reason}" for reason, n in sorted((+counts).items()))
+        left = ", ".join(f"{n:,} {reason}" for reason, n in sorted(counts.items()) if n)
         if not self.n_texts:
             raise UserError(
                 f"There are no new texts among the unlabelled ones: {left or 'no rows'}."
@@ -119,55 +117,43 @@ class Pool:
         others = f" Of the other rows, {left}." if left else ""
         logger.info(f"Read {self.n_texts:,} unlabelled texts.{others}")
 
-    def no_rows(self) -> pl.DataFrame:
-        """Return an empty page."""
-        schema = {KEY: pl.Binary, "priority": pl.Float64} | dict.fromkeys(self.columns, pl.String)
-        return pl.DataFrame(schema=schema)
-
     def at_random(self, reserved_only: bool = False) -> Iterator[pl.DataFrame]:
         """Yield pages of the texts that may be tested, in a random order that no model affects."""
-        least = _RESERVED if reserved_only else _FREE
+        sides = "side = 'test'" if reserved_only else "side != 'train'"
         return self._pages(
-            f"SELECT key, NULL, cells FROM texts WHERE side >= {least} ORDER BY side DESC, lot, key"
+            f"SELECT key, NULL, cells FROM texts WHERE {sides} ORDER BY side = 'free', lot, key"
         )
 
-    def rank(self, priority: Callable[[pl.DataFrame], Floats], most: int | None, seed: int) -> None:
-        """Score the texts that may train, or `most` of them at random.
+    def best_first(
+        self, priority: Callable[[pl.DataFrame], Floats], most: int | None, seed: int
+    ) -> Iterator[pl.DataFrame]:
+        """Rank the texts that may train, or `most` of them at random. Return their pages.
 
         Give each round its own `seed`, or it would rank what the last round left behind.
         """
-        chosen = f"FROM texts WHERE side < {_RESERVED}"
-        (n_texts,) = self._database.execute(f"SELECT count(*) {chosen}").fetchone()
-        if most is not None and most < n_texts:
-            logger.info(f"Ranking a random {most:,} of the texts, as `sample` asks.")
+        chosen = "texts WHERE side != 'test'"
+        if most:
             self._database.create_function("drawn", 1, lambda key: _lot(b"sample" + key, seed))
-            chosen = f"FROM (SELECT * {chosen} ORDER BY drawn(key) LIMIT {int(most)})"
-            n_texts = most
-        started = reported = time.monotonic()
-        done = 0
-        for page in self._pages(f"SELECT key, NULL, cells {chosen} ORDER BY lot, key"):
-            scores = zip(page[KEY], priority(page).tolist(), strict=True)
+            chosen = f"(SELECT * FROM {chosen} ORDER BY drawn(key) LIMIT {most:d})"
+        if n_texts := self._count(chosen):
+            logger.info(f"Ranking {n_texts:,} texts. --sample N ranks only N, drawn at random.")
+        pages = self._pages(f"SELECT key, NULL, cells FROM {chosen} ORDER BY lot, key")
+        for page in track(pages, "", n_texts / _PAGE, console=Console(stderr=True), transient=True):
+            scores = zip(page[KEY], priority(page), strict=True)
             self._database.executemany("INSERT INTO ranked VALUES (?, ?)", scores)
-            done += len(page)
-            if (now := time.monotonic()) - reported > _SECONDS_BETWEEN_REPORTS:
-                minutes, reported = (now - started) * (n_texts / done - 1) / 60, now
-                advice = " --sample N ranks only N of them." if minutes > 10 else ""
-                logger.info(
-                    f"Ranked {done:,} of {n_texts:,} texts; {minutes:.0f} min left.{advice}"
-                )
-
-    def best_first(self) -> Iterator[pl.DataFrame]:
-        """Yield pages of the texts that `rank` scored, from the highest priority down."""
         return self._pages(
             "SELECT key, priority, cells FROM ranked JOIN texts USING (key) "
             "ORDER BY priority DESC, lot, key"
         )
 
+    def _count(self, rows: str) -> int:
+        return self._database.execute(f"SELECT count(*) FROM {rows}").fetchone()[0]
+
     def _pages(self, query: str) -> Iterator[pl.DataFrame]:
-        schema, cursor = self.no_rows().schema, self._database.execute(query)
+        cursor = self._database.execute(query)
         while rows := cursor.fetchmany(_PAGE):
-            found = [(key, priority, *json.loads(cells)) for key, priority, cells in rows]
-            yield pl.DataFrame(found, schema, orient="row")
+            page = [(key, priority, *json.loads(cells)) for key, priority, cells in rows]
+            yield pl.DataFrame(page, self.schema, orient="row")
 
 
 def _lot(key: bytes, seed: int) -> float:
@@ -188,17 +174,14 @@ class SimilarityFilter:
 
     def admit(self, inputs: Sequence[Input], most: int) -> list[int]:
         """Add the first few that are unlike the known texts and each other. Return their places."""
-        grams, barred = _grams(inputs), np.zeros(len(inputs), dtype=bool)
+        grams, barred = _grams(inputs), set()
         for block in self._blocks:
-            barred[_alike(grams, block)[0]] = True
-        rows, others = _alike(grams, grams)
-        admitted: list[int] = []
+            barred.update(_alike(grams, block).nonzero()[0])
+        alike, admitted = _alike(grams, grams).toarray(), list[int]()
         for place in range(len(inputs)):
-            if len(admitted) < most and not barred[place]:
+            if len(admitted) < most and place not in barred and not alike[admitted, place].any():
                 admitted.append(place)
-                barred[others[rows == place]] = True
-        if admitted:
-            self._blocks.append([part[admitted] for part in grams])
+        self._blocks.append([part[admitted] for part in grams])
         return admitted
 
 
@@ -218,9 +201,9 @@ def _grams(inputs: Sequence[Input]) -> list[Any]:
     return [hasher.transform(near_text(pl.Series(part)).fill_null("")) for part in parts]
 
 
-def _alike(ours: list[Any], theirs: list[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Return the pairs of rows that are too alike, as our rows and theirs."""
+def _alike(ours: list[Any], theirs: list[Any]) -> Any:
+    """Return a sparse matrix [our rows, their rows] that marks the pairs that are too alike."""
     alike = ours[0] @ theirs[0].T >= SIMILAR
     if len(ours) > 1 and alike.nnz:
-        alike = alike.multiply(ours[1] @ theirs[1].T >= SIMILAR)
-    return alike.nonzero()
+        return alike.multiply(ours[1] @ theirs[1].T >= SIMILAR)
+    return alike

@@ -1,34 +1,36 @@
-"""What `budget` and `suggest` say: their findings, and the tables, chart and page of `budget`."""
+"""What `suggest` and `budget` return, and the sentences and the chart that show it."""
 
+import logging
 import shlex
+from dataclasses import asdict, dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from marginal_abuse.data.suggested_rows import AGAIN, NEW, TEST
-from marginal_abuse.labelling.curves import Forecast, Interval, PlanComparison, Purchase, Tradeoffs
+from marginal_abuse.labelling.curves import PlanComparison, Tradeoffs
+from marginal_abuse.migrations import version_of
 from marginal_abuse.reports import (
-    COLOURS,
     GREY,
     Finding,
-    Table,
-    new_figure,
-    number,
+    new_axes,
     plot,
+    print_findings,
     print_text,
     render_page,
-    signed,
 )
+from marginal_abuse.tables import write_table
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.axes import Axes
+
+logger = logging.getLogger(__name__)
 
 _KINDS = {
-    NEW: "new texts that the model is unsure of",
-    AGAIN: "labelled texts that need another vote",
-    TEST: "random texts to test on",
+    "new": "new texts that the model is unsure of",
+    "again": "labelled texts that need another vote",
+    "test": "random texts to test on",
 }
 _WAYS = {
     "items": "new items, labelled as now",
@@ -46,122 +48,136 @@ _NO_VOTES = (
 _MARKERS = "os^Dv<"
 
 
-def suggestion_counts(table: pl.DataFrame) -> str:
-    """Return a sentence that counts the list's rows by kind."""
-    counts = {kind: (table["kind"] == kind).sum() for kind in _KINDS}
-    parts = [f"{n:,} {_KINDS[kind]} ({kind})" for kind, n in counts.items() if n]
-    return f"Suggested {', '.join(parts)}."
+@dataclass(frozen=True, eq=False)
+class Suggestions:
+    """What to label.
+
+    Attributes:
+        table: Best first: `item`, `kind`, `priority`, `text`, and any context or group columns.
+        out: The file that it was written to, if any.
+    """
+
+    table: pl.DataFrame
+    out: Path | None
+
+    def __repr__(self) -> str:
+        counts = {kind: (self.table["kind"] == kind).sum() for kind in _KINDS}
+        parts = [f"{n:,} {_KINDS[kind]} ({kind})" for kind, n in counts.items() if n]
+        return f"Suggested {', '.join(parts)}."
+
+    def show(self) -> None:
+        """Print the list, unless it went to a file, and say what to do with it."""
+        if self.out is None:
+            write_table(self.table, None)
+        file = shlex.quote(str(self.out or "THIS_LIST.csv"))
+        logger.info(
+            f"{self}\nHave each row labelled, and give any that is marked `again` to a rater who "
+            "has not seen it. Then put the new labels in one folder with the old, and give that "
+            "folder to any command.\n"
+            "The columns `item` and `kind` must come back with the labels, so that the random "
+            "texts are only tested on and the others only train. If your tool drops them, add "
+            f"--suggestions {file}."
+        )
 
 
-def suggestion_steps(table: pl.DataFrame, out: Path | None) -> str:
-    """Return what to do with the list, which was written to `out` or printed."""
-    file = shlex.quote(str(out or "THIS_LIST.csv"))
-    again = ""
-    if AGAIN in table["kind"]:
-        again = ", and give those marked `again` to raters who have not seen them"
-    return (
-        f"Have each row labelled{again}. Then put the new labels in one folder with the old, and "
-        "give that folder to any command.\n"
-        "The columns `item` and `kind` must come back with the labels, so that the random texts "
-        "are only tested on and the others only train. If your tool drops them, add "
-        f"--suggestions {file}."
-    )
+class Budget:
+    """What to spend on.
+
+    Attributes:
+        tradeoffs: The figures.
+        summary: The content of budget.json.
+        table: The chart's points: `votes_per_item`, `n_items`, `cost`, `pr_auc`, `low` and `high`.
+        findings: The answers for training, testing and doubling. A reason is given only once.
+    """
+
+    def __init__(self, tradeoffs: Tradeoffs, encoder: str) -> None:
+        self.tradeoffs, self.findings = tradeoffs, []
+        self.summary = summary = {**version_of("budget"), "encoder": encoder, **asdict(tradeoffs)}
+        summary["doubling"] = {"extrapolated": True} | (summary["doubling"] or {"ways": {}})
+        points = pl.DataFrame(tradeoffs.points)
+        self.table = points["votes_per_item", "n_items", "cost", "pr_auc", "low", "high"]
+        for finding in (_training(tradeoffs), _testing(tradeoffs), _doubling(tradeoffs)):
+            summary[finding.topic] |= {"sentence": f"{finding.headline}.", "reason": finding.detail}
+            repeats = any(finding.detail == earlier.detail for earlier in self.findings)
+            self.findings.append(finding._replace(detail="") if repeats else finding)
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{finding.headline}." for finding in self.findings)
+
+    def show(self) -> None:
+        """Print the answers with their reasons, and what counted as a cost."""
+        print_findings(self.findings)
+        print_text(_prices(self.tradeoffs))
+
+    def write_page(self, out: Path) -> None:
+        """Write the answers, the chart and the tables as one HTML page."""
+        render_page(
+            "budget.html",
+            out,
+            budget=self,
+            chart=_chart(self.tradeoffs),
+            prices=_prices(self.tradeoffs),
+            votes=_votes,
+            ways=_WAYS,
+        )
 
 
-def budget_findings(result: Tradeoffs) -> list[Finding]:
-    """Return the answers for `training`, `testing` and `doubling`, which are their topics."""
-    return [
-        _answer("training", result.training, _training_reason(result)),
-        _answer("testing", result.testing, _testing_reason(result)),
-        _doubling(result),
-    ]
-
-
-def print_budget(result: Tradeoffs) -> None:
-    """Print the answers, and what counted as a cost."""
-    for finding in _without_repeats(result):
-        print_text(f"{finding.headline}.", style="bold")
-        if finding.detail:
-            print_text(finding.detail)
-        print_text()
-    print_text(_prices(result))
-
-
-def write_budget_page(result: Tradeoffs, encoder: str, out: Path) -> None:
-    """Write the answers, the chart and the tables as one HTML page."""
-    render_page(
-        "budget.html",
-        out,
-        result=result,
-        encoder=encoder,
-        findings=_without_repeats(result),
-        chart=_chart(result),
-        tables=_tables(result),
-        prices=_prices(result),
-        cost=_cost,
-        votes=_votes,
-    )
-
-
-def _without_repeats(result: Tradeoffs) -> list[Finding]:
-    """Return the findings, giving a cause that stops several of them only once."""
-    training, testing, doubling = budget_findings(result)
-    if _obstacle(result):
-        testing = testing._replace(detail="")
-    if not result.learns:
-        doubling = doubling._replace(detail="")
-    return [training, testing, doubling]
-
-
-def _answer(purpose: str, comparison: PlanComparison[Any], reason: str) -> Finding:
-    if comparison.rival is None:
-        headline = "these labels cannot tell whether items or votes are better"
-        return Finding("problem", f"For {purpose}, {headline}", reason, purpose)
-    each = _votes(comparison.plans[comparison.rival].votes_per_item)
-    headline = {
-        "votes": f"pay for more votes: {each} an item beat one, at equal cost",
-        "items": "pay for more items, with one vote each",
-        "unclear": "neither more items nor more votes is clearly better",
-    }[comparison.decision]
-    unclear = comparison.decision == "unclear"
-    return Finding("note" if unclear else "good", f"For {purpose}, {headline}", reason, purpose)
-
-
-def _obstacle(result: Tradeoffs) -> str | None:
-    """Return why the plans cannot be compared for either purpose, if they cannot."""
-    if not result.learns:
-        return _NO_MODEL
-    return _NO_VOTES if len(result.testing.plans) == 1 else None
-
-
-def _training_reason(result: Tradeoffs) -> str:
+def _training(result: Tradeoffs) -> Finding:
     training = result.training
     if training.rival is None:
-        return _obstacle(result) or "There are too few items to train on a part of them."
+        return _unknown("training", result, "There are too few items to train on a part of them.")
     first, rival = training.plans[0], training.plans[training.rival]
-    return (
-        f"At equal cost, {_bought(first)} gave a PR AUC of {first.pr_auc:.3f}, and "
-        f"{_bought(rival)} gave {rival.pr_auc:.3f}. The difference "
-        f"{'could be' if training.decision == 'unclear' else 'is more than'} luck."
+    each, luck = _votes(rival.votes_per_item), "is more than luck"
+    if training.decision == "unclear":
+        luck = "could be luck"
+    reason = (
+        f"At equal cost, {first.n_items:,} items with {_votes(first.votes_per_item)} each gave a "
+        f"PR AUC of {first.pr_auc:.3f}, and {rival.n_items:,} items with {each} each gave "
+        f"{rival.pr_auc:.3f}. The difference {luck}."
     )
+    return _answer("training", training, each, reason)
 
 
-def _testing_reason(result: Tradeoffs) -> str:
+def _testing(result: Tradeoffs) -> Finding:
     testing = result.testing
     if testing.rival is None:
-        return _obstacle(result) or (
+        reason = (
             "Test sets are compared by how well they tell a good model from a weak one, and the "
             "models trained here are too much alike for that."
         )
+        return _unknown("testing", result, reason)
     first, rival = testing.plans[0], testing.plans[testing.rival]
     each = _votes(rival.votes_per_item)
     doubt = ", which could be luck" if testing.decision == "unclear" else ""
-    return (
+    reason = (
         f"To tell two models apart equally surely, a test set with {each} an item costs "
         f"{rival.cost_ratio:.2g} times as much as one with single votes{doubt}. Compare only "
         f"scores from the same kind of test set: one model scores {first.pr_auc:.3f} against "
         f"single votes and {rival.pr_auc:.3f} against the majority of {each}."
     )
+    return _answer("testing", testing, each, reason)
+
+
+def _answer(purpose: str, comparison: PlanComparison[Any], each: str, reason: str) -> Finding:
+    """Return the finding for a decision. `each` is the votes an item of the plan it rests on."""
+    headline = {
+        "votes": f"For {purpose}, pay for more votes: {each} an item beat one, at equal cost",
+        "items": f"For {purpose}, pay for more items, with one vote each",
+        "unclear": f"For {purpose}, neither more items nor more votes is clearly better",
+    }[comparison.decision]
+    return Finding(
+        "note" if comparison.decision == "unclear" else "good", headline, reason, purpose
+    )
+
+
+def _unknown(purpose: str, result: Tradeoffs, reason: str) -> Finding:
+    """Return the finding for no decision. A cause that stops both purposes replaces `reason`."""
+    if not result.learns:
+        reason = _NO_MODEL
+    elif len(result.testing.plans) == 1:
+        reason = _NO_VOTES
+    headline = f"For {purpose}, these labels cannot tell whether items or votes are better"
+    return Finding("problem", headline, reason, purpose)
 
 
 def _doubling(result: Tradeoffs) -> Finding:
@@ -180,81 +196,19 @@ def _doubling(result: Tradeoffs) -> Finding:
     )
 
 
-def _tables(result: Tradeoffs) -> dict[str, Table]:
-    """Return the page's tables, by topic."""
-    bought = ["#Votes an item", "#Items"]
-    training = Table(
-        "",
-        [*bought, "#PR AUC", "#Difference from one vote", "#Range that luck allows (95%)"],
-        [
-            [*_cells(p), p.gain and signed(p.gain.value), p.gain and _range(p.gain)]
-            for p in result.training.plans
-        ],
-    )
-    testing = Table(
-        "",
-        [*bought, "#The model's PR AUC", "#Its margin (95%)", "#Cost of being equally sure"],
-        [
-            [*_cells(p), f"± {p.margin:.3f}", f"{number(p.cost_ratio, 2)} ×"]
-            for p in result.testing.plans
-        ],
-    )
-    doubling = Table(
-        "",
-        [
-            "Spend as much again on",
-            "#Items in all",
-            "#Votes an item",
-            "#Gain in PR AUC",
-            "#Likely range",
-        ],
-        [
-            [
-                _WAYS[name].capitalize(),
-                way.n_items,
-                number(way.votes_per_item, 1),
-                signed(way.gain),
-                _range(way),
-            ]
-            for name, way in (result.doubling.ways if result.doubling else {}).items()
-        ],
-    )
-    return {"training": training, "testing": testing, "doubling": doubling}
-
-
-def _cells(purchase: Purchase) -> list[object]:
-    return [number(purchase.votes_per_item, 1), purchase.n_items, purchase.pr_auc]
-
-
-def _range(figure: Interval | Forecast) -> str:
-    return f"{signed(figure.low)} to {signed(figure.high)}"
-
-
-def _bought(purchase: Purchase) -> str:
-    return f"{purchase.n_items:,} items with {_votes(purchase.votes_per_item)} each"
-
-
 def _votes(count: float) -> str:
     """Return `1 vote` or `3.2 votes`."""
     count = round(count, 1)
     return "1 vote" if count == 1 else f"{count:,g} votes"
 
 
-def _counts_votes(result: Tradeoffs) -> bool:
-    """Return whether a cost is simply a number of votes."""
-    return (result.vote_cost, result.item_cost) == (1, 0)
-
-
-def _cost(result: Tradeoffs, amount: float) -> str:
-    """Return `1,200 votes`, or `a cost of 60` if prices were given."""
-    shown = f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
-    return f"{shown} votes" if _counts_votes(result) else f"a cost of {shown}"
-
-
 def _prices(result: Tradeoffs) -> str:
+    """Return the sentence that says what counted as a cost."""
     if result.item_cost:
-        vote, item = result.vote_cost, result.item_cost
-        return f"A vote costs {vote:,g}, and an item {item:,g} before any vote."
+        return (
+            f"A vote costs {result.vote_cost:,g}, and an item {result.item_cost:,g} before any "
+            "vote."
+        )
     return (
         "Only votes are counted as a cost. If finding or preparing an item costs something too, "
         "give --item_cost and --vote_cost: costly items favour more votes."
@@ -262,31 +216,31 @@ def _prices(result: Tradeoffs) -> str:
 
 
 @plot
-def _chart(result: Tradeoffs) -> "Figure":
+def _chart(result: Tradeoffs) -> "Axes":
     """Return the chart of PR AUC by cost: a line for each plan, dashed where extrapolated."""
     from matplotlib.ticker import LogLocator, NullLocator
 
-    drawing = new_figure(11, 4.4)
-    axes = drawing.subplots()
+    unit = "votes" if (result.vote_cost, result.item_cost) == (1, 0) else "your currency"
+    xlabel = f"Cost of the training labels, in {unit}"
+    axes = new_axes(11, 4.4, xscale="log", xlabel=xlabel, ylabel="PR AUC")
     curves = groupby(result.points, lambda point: point.votes_per_item)
-    for (each, points), colour, marker in zip(curves, COLOURS, _MARKERS, strict=False):
-        line = zip(*((point.cost, point.pr_auc) for point in points), strict=True)
-        axes.plot(*line, color=colour, marker=marker, label=f"{_votes(each)} an item")
+    for (each, points), marker in zip(curves, _MARKERS, strict=False):
+        line = pl.DataFrame(points)["cost", "pr_auc"]
+        axes.plot(*line, marker=marker, label=f"{_votes(each)} an item")
     axes.axvline(result.training.cost, color=GREY, linewidth=1, label="Plans compared here")
     if doubling := result.doubling:
         last, spent, now, end = result.points[-1], result.cost, doubling.pr_auc_now, doubling.cost
-        axes.axvspan(last.cost, end * 1.05, color=GREY, alpha=0.12, linewidth=0)
-        axes.text(end, 0.02, "Extrapolated", ha="right", transform=axes.get_xaxis_transform())
-        axes.plot([last.cost, spent], [last.pr_auc, now], "--", color="black", linewidth=1)
-        axes.plot(spent, now, "*", color="black", markersize=11, label="Your labels now")
-        for (name, way), style in zip(doubling.ways.items(), ("--", "-.", ":"), strict=False):
-            label = f"Doubled: {_WAYS[name]}"
-            axes.plot([spent, end], [now, now + way.gain], style, color="black", label=label)
+        axes.axvspan(last.cost, end * 1.05, color=GREY, alpha=0.12, label="Extrapolated")
+        axes.plot([last.cost, spent], [last.pr_auc, now], "k--", linewidth=1)
+        axes.plot(spent, now, "k*", markersize=11, label="Your labels now")
+        for (name, way), style in zip(doubling.ways.items(), ("k--", "k-.", "k:"), strict=False):
+            axes.plot([spent, end], [now, now + way.gain], style, label=f"Doubled: {_WAYS[name]}")
     if not result.learns:
         axes.axhline(result.chance, color="black", linestyle=":", label="Guessing")
-    unit = "votes" if _counts_votes(result) else "your currency"
-    axes.set(xscale="log", xlabel=f"Cost of the training labels, in {unit}", ylabel="PR AUC")
-    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_locator=NullLocator())
-    axes.xaxis.set_major_formatter("{x:,.10g}")
-    drawing.legend(loc="outside right center")
-    return drawing
+    axes.xaxis.set(
+        major_locator=LogLocator(subs=(1, 2, 5)),
+        minor_locator=NullLocator(),
+        major_formatter="{x:,.10g}",
+    )
+    axes.figure.legend(loc="outside right center")
+    return axes

@@ -6,10 +6,9 @@ the model's probabilities into what a vote is worth, and `choose` makes the list
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 
 from marginal_abuse.data import Questions, Source, assign_splits, load_questions, stream_texts
 from marginal_abuse.data import history as seen
-from marginal_abuse.data.annotations import Input, has_text, text_inputs
+from marginal_abuse.data.annotations import Input, Ints, has_text, text_inputs
 from marginal_abuse.data.columns import named_column
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.data.same_text import text_hashes
@@ -34,14 +33,11 @@ from marginal_abuse.labelling.head import (
     frozen_features,
     require_texts,
 )
-from marginal_abuse.labelling.pool import KEY, Pool, SimilarityFilter
-from marginal_abuse.labelling.report import suggestion_counts, suggestion_steps
+from marginal_abuse.labelling.pool import KEY, Pool, SimilarityFilter, empty_pool
+from marginal_abuse.labelling.report import Suggestions
+from marginal_abuse.serving import Scorer
 from marginal_abuse.tables import SUFFIXES, write_table
-from marginal_abuse.tasks import Task
-from marginal_abuse.tasks.kinds import Floats
-
-if TYPE_CHECKING:
-    from marginal_abuse.serving import Scorer
+from marginal_abuse.tasks.kinds import Floats, Task
 
 logger = logging.getLogger(__name__)
 
@@ -50,28 +46,6 @@ Predict = Callable[[pl.DataFrame], Answers]  # from a table with `text` and the 
 # A column of items: the id in the user's file, to which splitting may add a prefix.
 _GIVEN_ID = " id"
 _MODEL_VOTES = 3  # in `Priorities`, the model's opinion counts as this many votes
-
-
-@dataclass(frozen=True, eq=False)
-class Suggestions:
-    """What to label.
-
-    Attributes:
-        table: Best first: `item`, `kind`, `priority`, `text`, and any context or group columns.
-        out: The file that it was written to, if any.
-    """
-
-    table: pl.DataFrame
-    out: Path | None = None
-
-    def __repr__(self) -> str:
-        return suggestion_counts(self.table)
-
-    def show(self) -> None:
-        """Print the list, unless it went to a file, and say what to do with it."""
-        if self.out is None:
-            write_table(self.table, None)
-        logger.info(f"{self}\n{suggestion_steps(self.table, self.out)}")
 
 
 def suggest(
@@ -113,7 +87,7 @@ def suggest(
         seed: Decides which texts are kept for testing. Use the same one in every round.
         **source: Fields of `Source` for the labels, such as `positive="toxic"`.
     """
-    settings, path = Source.of(labels, **source), None if out is None else Path(out)
+    settings, path = Source.of(labels, **source), Path(out) if out else None
     roles = {"text": unlabelled_text, "item": unlabelled_item}
     roles = {role: name for role, name in roles.items() if name}
     if n < 1 or (sample is not None and sample < 1):
@@ -128,31 +102,37 @@ def suggest(
         raise UserError(f"Cannot write {out}: its name must end in one of {listed(known)}.")
     refuse_overwriting(input_files(settings, Source.of(unlabelled).path), [out])
 
-    scorer = None
-    if run:
-        from marginal_abuse.serving import Scorer
-
-        scorer = Scorer.load(run, device="auto", long_texts="truncate")  # as training reads texts
-        if scorer.context and not settings.context:
-            source["context"] = scorer.context
-    split = _split(load_questions(labels, **source), settings)
+    # A long text is read by its start, as training would read it.
+    scorer = Scorer.load(run, device="auto", long_texts="truncate") if run else None
+    if scorer and scorer.context and not settings.context:
+        source["context"] = scorer.context
+    votes = load_questions(labels, **source)
+    require_texts(votes)
+    votes = votes.with_items(votes.items.with_columns(pl.col("item").alias(_GIVEN_ID)))
+    votes = assign_splits(votes, settings)  # as `fit` would split them
+    if "train" not in votes.items["split"]:
+        raise UserError("The labels have no training items. Set `split` to none to split afresh.")
     if scorer:
-        _check_fits(scorer, split)
+        _check_fits(scorer, votes)
         history = scorer.history or seen.require_history(None, run, unseen)
-        split = _still_held_out(split, history, settings)
+        votes = _still_held_out(votes, history, settings)
 
-    context = split.first.context
-    group = settings.group or fixed_group(settings)
-    group = named_column(split.items.columns, "group", group) if group else None
-    columns = list(dict.fromkeys(["item", "text", *context, *filter(None, [group])]))
+    context = votes.first.context
+    columns = ["item", "text", *context]
+    if group := settings.group or fixed_group(settings):
+        columns.append(group := named_column(votes.items.columns, "group", group))
     if clash := {"kind", "priority"} & set(columns):
         raise UserError(f"The list has its own column {listed(clash)}. Rename that of the labels.")
-    with Pool.empty(columns) as pool:
+    with empty_pool(list(dict.fromkeys(columns))) as pool:
         if unlabelled is not None:  # before the encoder runs, since the file may be wrong
             batches = _new_texts(unlabelled, roles, settings, context, group)
-            pool.add(batches, split.items, context, group, test_share, seed)
-        model = _trained(scorer, split) if scorer else _quick(split, settings, encoder)
-        table = choose(split, *model, pool, n, test_share=test_share, group=group, sample=sample)
+            pool.add(batches, votes.items, context, group, test_share, seed)
+        if scorer:
+            model = _trained_model(scorer, votes.select_split("train"))
+        else:
+            features, encode = frozen_features(votes, encoder or SMALL_ENCODER)
+            model = quick_model(votes, features, item_units(votes, settings), encode)
+        table = choose(votes, *model, pool, n, test_share, group, sample)
     if table.is_empty():
         raise UserError("There is nothing to suggest: every text is empty or repeats another.")
     if len(table) < n:
@@ -161,22 +141,12 @@ def suggest(
             "or nearly repeat a text that is labelled or on the list."
         )
     if path:
-        _write(table, path, settings)
+        _write(table, path, settings.text)
     return Suggestions(table, path)
 
 
-def _split(labels: Questions, source: Source) -> Questions:
-    """Return the labels split as `fit` would split them, with each item's id as it was given."""
-    require_texts(labels)
-    items = labels.items.with_columns(pl.col("item").alias(_GIVEN_ID))
-    split = assign_splits(labels.with_items(items), source)
-    if not (split.items["split"] == "train").any():
-        raise UserError("The labels have no training items. Set `split` to none to split afresh.")
-    return split
-
-
 def _new_texts(
-    given: Any, roles: dict[str, Any], labels: Source, context: tuple[str, ...], group: str | None
+    given: Any, roles: dict[str, Any], labels: Source, context: Sequence[str], group: str | None
 ) -> Iterator[pl.DataFrame]:
     """Yield batches of the new texts, with their columns under the names that the labels use."""
     fields = roles | {"context": Source.of(given).context or list(context)}
@@ -192,24 +162,24 @@ def _new_texts(
                     "its own. If some belong to the labels' groups, the next test result will be "
                     "too good."
                 )
-        yield batch
+        yield from batch.iter_slices()
 
 
-def _write(table: pl.DataFrame, out: Path, source: Source) -> None:
+def _write(table: pl.DataFrame, out: Path, text_column: str | None) -> None:
     """Write the list as a table or, to a .json file, as Label Studio's tasks."""
     if out.suffix.lower() != ".json":
         write_table(table, out)
         return
     # A project that shows `$comment` refuses a task without that field.
-    if source.text and source.text not in table.columns and "*" not in source.text:
-        table = table.with_columns(pl.col("text").alias(source.text))
+    if text_column and text_column not in table and "*" not in text_column:
+        table = table.with_columns(table["text"].alias(text_column))
     write_json(out, [{"data": row} for row in table.to_dicts()])
 
 
 # The model whose doubts are followed.
 
 
-def _check_fits(scorer: "Scorer", labels: Questions) -> None:
+def _check_fits(scorer: Scorer, labels: Questions) -> None:
     """Refuse labels whose questions or context are not the model's."""
     tasks = {name: Task.of(votes) for name, votes in labels.votes.items()}
     if not scorer.tasks.items() <= tasks.items():
@@ -237,54 +207,42 @@ def _still_held_out(labels: Questions, history: seen.History, source: Source) ->
 
     A warm start does not train on those, so a vote there would be wasted.
     """
-    was = history.split_of(labels.items, labels.first.context)
-    units, split = item_units(labels, source), labels.items["split"]
-    held = np.isin(units, units[np.isin(was, [seen.VAL, seen.TEST])])
-    held &= (split == "train").to_numpy() & (was != seen.TRAIN)
-    if held.sum() == (split == "train").sum():  # they were a test set, and are now to train on
+    was, split = history.split_of(labels.items, labels.first.context), labels.items["split"]
+    units, trains = item_units(labels, source), split.to_numpy() == "train"
+    held = trains & (was != seen.TRAIN) & np.isin(units, units[np.isin(was, [seen.VAL, seen.TEST])])
+    if (held == trains).all():  # they were a test set, and are now to train on
         return labels
     return labels.with_items(labels.items.with_columns(split.set(pl.Series(held), "test")))
 
 
-def _trained(scorer: "Scorer", labels: Questions) -> tuple[Predict, Answers]:
+def _trained_model(scorer: Scorer, training: Questions) -> tuple[Predict, Answers]:
     """Return a trained model's way to answer, and its answers for the training items."""
-    names = dict(zip(scorer.context, labels.first.context, strict=False))
+    names = dict(zip(scorer.context, training.first.context, strict=False))
 
     def predict(texts: pl.DataFrame) -> Answers:
         return scorer.distributions(texts.select("text", **names))
 
-    training = labels.select_split("train")
     answers = predict(training.items)
     return predict, {name: answers[name][training.rows[name]] for name in answers}
 
 
-def _quick(labels: Questions, source: Source, encoder: str | None) -> tuple[Predict, Answers]:
-    """Return `quick_model` for the training items, on an encoder's frozen features."""
-    features, encode = frozen_features(labels, encoder or SMALL_ENCODER)
-    trains, units = (labels.items["split"] == "train").to_numpy(), item_units(labels, source)
-    return quick_model(labels.select_split("train"), features[trains], units[trains], encode)
-
-
 def quick_model(
-    training: Questions,
-    features: Features,
-    units: NDArray[np.int64],
-    encode: Callable[[list[Input]], Features],
+    labels: Questions, features: Features, units: Ints, encode: Callable[[list[Input]], Features]
 ) -> tuple[Predict, Answers]:
-    """Fit a head to each question. Return a way to answer, and the out-of-fold answers.
+    """Fit a head to each question's training votes. Return a way to answer, and theirs out of fold.
 
-    `features` and `units` have a row for each training item.
+    `features` and `units` have a row for each item.
     """
-    whitening, context = Whitening.of(features), training.first.context
-    whitened, fits = whitening(features), {}
+    trains, training = labels.items["split"].to_numpy() == "train", labels.select_split("train")
+    whitening, fits = Whitening.of(features := features[trains]), {}
+    whitened = whitening(features)
     for name, votes in training.votes.items():
         if len(rows := training.rows[name]):
-            fits[name] = cross_fit(
-                Task.of(votes), whitened[rows], votes.class_shares(), units[rows]
-            )
+            shares = votes.class_shares()
+            fits[name] = cross_fit(Task.of(votes), whitened[rows], shares, units[trains][rows])
 
     def predict(texts: pl.DataFrame) -> Answers:
-        encoded = whitening(encode(text_inputs(texts, context)))
+        encoded = whitening(encode(text_inputs(texts, labels.first.context)))
         return {name: fit.head(encoded) for name, fit in fits.items()}
 
     return predict, {name: fit.out_of_fold for name, fit in fits.items()}
@@ -299,7 +257,6 @@ def choose(
     on_training: Answers,
     pool: Pool,
     n: int,
-    *,
     test_share: float,
     group: str | None = None,
     sample: int | None = None,
@@ -316,51 +273,46 @@ def choose(
         group: The column whose values stay on one side of the split, if any.
         sample: The most new texts to rank.
     """
-    training, context = labels.select_split("train"), labels.first.context
-    priorities = Priorities(training, list(on_training))
-    similar = SimilarityFilter(text_inputs(labels.items, context) if pool.n_texts else [])
+    items, context = labels.items, labels.first.context
+    items = items.with_columns(item=items.get_column(_GIVEN_ID, default=items["item"]))
+    priorities = Priorities(labels.select_split("train"), on_training)
+    similar = SimilarityFilter(text_inputs(items, context) if pool.n_texts else [])
 
     def taken(pages: Iterable[pl.DataFrame], most: int, kind: str) -> pl.DataFrame:
         """Return the first `most` rows that are unlike all known texts, marked as `kind`."""
-        parts = [pool.no_rows()]
-        for page in pages:
-            if (wanted := most - sum(map(len, parts))) == 0:
+        rows = pl.DataFrame(schema=pool.schema)
+        for page in filter(len, pages):
+            if len(rows) == most:
                 break
-            if len(page):
-                parts.append(page[similar.admit(text_inputs(page, context), wanted)])
-        return pl.concat(parts).with_columns(kind=pl.lit(kind))
+            rows = rows.vstack(page[similar.admit(text_inputs(page, context), most - len(rows))])
+        return rows.with_columns(kind=pl.lit(kind))
 
     # The test items come first, so that what the model picks cannot bar any of them.
     tested = taken(pool.at_random(), round(n * test_share), TEST)
-    pool.rank(lambda page: priorities.of_new(predict(page)), sample, labels.n_votes)
-    apart = ~pl.col(group).is_in(set(tested[group]) - {""}) if group else pl.lit(True)
-    new = taken((page.filter(apart) for page in pool.best_first()), n - len(tested), NEW)
-    again = _again(labels, training, priorities.of_labelled(on_training))
-    picked = pl.concat([new, again[new.columns]]).sort(
-        "priority", descending=True, maintain_order=True
-    )
-    picked = picked.head(n - len(tested))
-    if test_share and (short := n - len(tested) - len(picked)):  # all that is left is reserved
-        tested = pl.concat([tested, taken(pool.at_random(reserved_only=True), short, TEST)])
-    table = _with_free_ids(_interleaved(picked, tested), labels)
+    ranked = pool.best_first(lambda page: priorities.of_new(predict(page)), sample, labels.n_votes)
+    if group:
+        reserved = set(tested[group]) - {""}
+        ranked = (page.remove(page[group].is_in(reserved)) for page in ranked)
+    room = n - len(tested)
+    new = taken(ranked, room, NEW)
+    again = _again(items, context, priorities.of_labelled(on_training))[new.columns]
+    picked = new.vstack(again).sort("priority", descending=True, maintain_order=True).head(room)
+    if test_share and len(picked) < room:  # all that is left is reserved
+        tested = tested.vstack(taken(pool.at_random(reserved_only=True), room - len(picked), TEST))
+    table = _with_free_ids(_interleaved(picked, tested), items["item"])
     return table.select("item", "kind", pl.col("priority").round(4), *pool.columns[1:])
 
 
-def _again(labels: Questions, training: Questions, priorities: Floats) -> pl.DataFrame:
+def _again(items: pl.DataFrame, context: Sequence[str], priorities: Floats) -> pl.DataFrame:
     """Return the training items that may be labelled again. Held-out items never are.
 
     Nor is a text that has copies: it has been labelled several times already, and its answers
     could not be told from theirs if a tool dropped the id.
     """
-    context, keys = labels.first.context, text_hashes(labels.items, labels.first.context)
-    own = text_hashes(training.items, context)
-    items = training.items.with_columns(
-        own.alias(KEY),
-        item=training.items.get_column(_GIVEN_ID, default=training.items["item"]),
-        kind=pl.lit(AGAIN),
-        priority=priorities,
-    )
-    return items.filter(has_text(items), own.is_in(keys.filter(keys.is_unique()).implode()))
+    keys, trains = text_hashes(items, context).alias(KEY), items["split"] == "train"
+    rows = items.with_columns(keys).filter(trains)
+    rows = rows.with_columns(kind=pl.lit(AGAIN), priority=priorities)
+    return rows.filter(has_text(rows), keys.is_unique().filter(trains))
 
 
 def _interleaved(picked: pl.DataFrame, tested: pl.DataFrame) -> pl.DataFrame:
@@ -368,18 +320,15 @@ def _interleaved(picked: pl.DataFrame, tested: pl.DataFrame) -> pl.DataFrame:
 
     Each takes the priority of the row before, so that sorting by it keeps them in place.
     """
-    places = np.concatenate(
-        [(np.arange(len(part)) + 0.5) / max(len(part), 1) for part in (picked, tested)]
-    )
-    table = pl.concat([picked, tested])[np.argsort(places, kind="stable")]
+    place = ((pl.row_index() + 0.5) / pl.len()).over(pl.col("kind") == TEST)
+    table = picked.vstack(tested).sort(place, maintain_order=True)
     return table.with_columns(pl.col("priority").forward_fill().backward_fill().fill_null(0))
 
 
-def _with_free_ids(table: pl.DataFrame, labels: Questions) -> pl.DataFrame:
+def _with_free_ids(table: pl.DataFrame, used: pl.Series) -> pl.DataFrame:
     """Return the list with an unused id for each new text, so its votes join no other item."""
-    used = labels.items.get_column(_GIVEN_ID, default=labels.items["item"]).implode()
     item, code, is_new = pl.col("item"), pl.col(KEY).bin.encode("hex"), pl.col("kind") != AGAIN
-    clashes = is_new & (item != "") & (item.is_in(used) | item.is_duplicated())
+    clashes = is_new & (item != "") & (item.is_in(used.implode()) | item.is_duplicated())
     if len(changed := table.filter(clashes)["item"]):
         logger.warning(
             f"{len(changed):,} new texts have an id that another text has, such as "
@@ -412,14 +361,13 @@ class Priorities:
     """
 
     def __init__(self, training: Questions, questions: Iterable[str]) -> None:
-        self._tasks = {name: Task.of(training.votes[name]) for name in questions}
         self._training, self._weights = training, {}
-        for name, task in self._tasks.items():
-            counts = _yes(task, training.votes[name].class_counts()).sum(axis=0)
+        for name in questions:
+            counts = self._yes(name, training.votes[name].class_counts()).sum(axis=0)
             rates = counts / max(training.votes[name].n_votes, 1)
             spreads = np.sqrt(rates * (1 - rates))
-            self._weights[name] = (spreads > 0) / spreads.clip(0.05) / len(task.decisions)
-        if not (total := sum(weights.sum() for weights in self._weights.values())):
+            self._weights[name] = (spreads > 0) / spreads.clip(0.05) / len(rates)
+        if not (total := sum(map(sum, self._weights.values()))):
             raise UserError(
                 "All of the training items have the same label, so a model cannot tell which "
                 "texts are in doubt. Label some texts of the other kind first."
@@ -428,22 +376,24 @@ class Priorities:
 
     def of_new(self, probabilities: Answers) -> Floats:
         """Return the priority of a first vote on each text."""
-        chances = {name: _yes(task, probabilities[name]) for name, task in self._tasks.items()}
-        moves = [(p**2 * (1 - p)).clip(0) @ self._weights[name] for name, p in chances.items()]
-        return self._scale * np.sum(moves, axis=0)
+        moves = []
+        for name, weights in self._weights.items():
+            p = self._yes(name, probabilities[name])
+            moves.append((p**2 * (1 - p)).clip(0) @ weights)
+        return self._scale * sum(moves)
 
     def of_labelled(self, probabilities: Answers) -> Floats:
         """Return the priority of another vote on each training item. Rows follow its votes."""
         total = np.zeros(self._training.n_items)
-        for name, task in self._tasks.items():
+        for name, weights in self._weights.items():
             votes = self._training.votes[name]
-            yes, n = _yes(task, votes.class_counts()), votes.votes_per_item()[:, None]
-            m = (yes + _MODEL_VOTES * _yes(task, probabilities[name])) / (n + _MODEL_VOTES)
+            yes, n = self._yes(name, votes.class_counts()), votes.votes_per_item()[:, None]
+            m = (yes + _MODEL_VOTES * self._yes(name, probabilities[name])) / (n + _MODEL_VOTES)
             moves = m * (m * (1 - m) + (m - yes / n) ** 2).clip(0) / (n + 1) ** 2
-            total[self._training.rows[name]] += moves @ self._weights[name]
+            total[self._training.rows[name]] += moves @ weights
         return self._scale * total
 
-
-def _yes(task: Task, by_class: NDArray[Any]) -> Floats:
-    """Return the counts or probabilities of yes, as [items, decisions]."""
-    return np.column_stack([by_class[:, d.classes].sum(axis=1) for d in task.decisions])
+    def _yes(self, question: str, by_class: NDArray[Any]) -> Floats:
+        """Return the counts or probabilities of yes, as [items, decisions]."""
+        decisions = Task.of(self._training.votes[question]).decisions
+        return np.column_stack([by_class[:, d.classes].sum(axis=1) for d in decisions])

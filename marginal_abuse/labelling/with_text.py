@@ -8,11 +8,11 @@ import hashlib
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from marginal_abuse.aggregation.base import (
     Aggregator,
@@ -25,7 +25,7 @@ from marginal_abuse.aggregation.base import (
 from marginal_abuse.aggregation.bayesian import Bayesian, StackedModel
 from marginal_abuse.aggregation.confusion import log, normalise
 from marginal_abuse.data import Annotations, Source
-from marginal_abuse.data.annotations import BINARY, Input, has_text, text_inputs
+from marginal_abuse.data.annotations import BINARY, Input, Ints, Mask, has_text, text_inputs
 from marginal_abuse.data.splits import split_units
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
@@ -92,11 +92,18 @@ class WithText(Aggregator):
             return TextAndVotes(crowd, [], 0.0, {})
 
         targets = crowd.with_gold(annotations, annotations.class_shares())[readable]
-        reader = _TextModel.trained(self, Task.of(annotations), inputs, targets, units[readable])
+        words = set(chain(*inputs)) if self.encoder == "scratch" else ()
+        encoding = self.encoder, self.max_length, sorted(words)
+        whitening = Whitening.of(features := _features(*encoding, inputs))
+        fit = cross_fit(Task.of(annotations), whitening(features), targets, units[readable])
+        weights = whitening.axes @ fit.head.weights
+        biases = fit.head.biases - whitening.mean @ weights
+        rates, known = targets.mean(axis=0), [*map(_hash, inputs)]
+        reader = _TextModel(*encoding, weights, biases, rates, known, fit.out_of_fold)
         scales, trust = fit_text_prior(
             annotations, crowd, reader.guess(annotations), units, self.n_iter
         )
-        return TextAndVotes(crowd, scales, trust, vars(reader))
+        return TextAndVotes(crowd, scales, trust, reader._asdict())
 
 
 @dataclass(eq=False, repr=False)
@@ -187,7 +194,7 @@ def fit_text_prior(
     annotations: Annotations,
     crowd: StackedModel,
     guesses: Floats,
-    units: NDArray[np.int64],
+    units: Ints,
     n_iter: int,
 ) -> tuple[list[GradedResponse], float]:
     """Return scales with the guesses as their prior, and the trust that they have earned.
@@ -238,8 +245,7 @@ def _by_scale(annotations: Annotations, guesses: Floats) -> Iterator[tuple[Annot
         yield replace(annotations, classes=BINARY, label_index=is_k), np.c_[1 - guess, guess]
 
 
-@dataclass(eq=False)
-class _TextModel:
+class _TextModel(NamedTuple):
     """The quick head on an encoder's frozen features. Its fields are stored by name.
 
     Attributes:
@@ -259,43 +265,23 @@ class _TextModel:
     known: list[str]
     out_of_fold: Floats
 
-    @classmethod
-    def trained(
-        cls,
-        settings: WithText,
-        task: Task,
-        inputs: list[Input],
-        targets: Floats,
-        units: NDArray[np.int64],
-    ) -> "_TextModel":
-        """Return the model fitted to `targets`, which have a row for each of the `inputs`."""
-        from marginal_abuse.encoding.encoder import SCRATCH
-
-        words = {part for each in inputs for part in each} if settings.encoder == SCRATCH else ()
-        encoding = settings.encoder, settings.max_length, sorted(words)
-        features = _features(*encoding, inputs)
-        whitening = Whitening.of(features)
-        fit = cross_fit(task, whitening(features), targets, units)
-        weights = whitening.axes @ fit.head.weights
-        biases = fit.head.biases - whitening.mean @ weights
-        known = [_hash(each) for each in inputs]
-        return cls(*encoding, weights, biases, targets.mean(axis=0), known, fit.out_of_fold)
-
     def guess(self, annotations: Annotations) -> Floats:
         """Return [items, classes]. A training text gets its out-of-fold guess."""
         inputs, readable = _inputs(annotations)
         places = {key: place for place, key in enumerate(self.known)}
         rows = np.array([places.get(_hash(each), -1) for each in inputs], dtype=np.int64)
-        found = self.out_of_fold[rows]
+        of_texts = self.out_of_fold[rows]
         if new := [inputs[place] for place in np.flatnonzero(rows < 0)]:
             head = RidgeHead(Task.of(annotations), self.weights, self.biases)
-            found[rows < 0] = head(_features(self.encoder, self.max_length, self.vocabulary, new))
+            of_texts[rows < 0] = head(
+                _features(self.encoder, self.max_length, self.vocabulary, new)
+            )
         guesses = np.tile(self.rates, (annotations.n_items, 1))
-        guesses[readable] = found
+        guesses[readable] = of_texts
         return guesses
 
 
-def _inputs(annotations: Annotations) -> tuple[list[Input], NDArray[np.bool_]]:
+def _inputs(annotations: Annotations) -> tuple[list[Input], Mask]:
     """Return what the encoder reads of the items that have a text, and which items those are."""
     if "text" not in annotations.items.columns:
         return [], np.zeros(annotations.n_items, dtype=bool)

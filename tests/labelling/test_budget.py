@@ -20,13 +20,11 @@ from marginal_abuse.labelling.curves import (
     Plan,
     Point,
     Prices,
-    difference,
     doubling,
+    interval,
     plans_for,
     weigh,
 )
-from marginal_abuse.labelling.report import write_budget_page
-from marginal_abuse.stats.bootstrap import Estimate, mean_of
 
 
 def crowd(counts, slips=0.0, signal=4.0):
@@ -85,12 +83,12 @@ def test_careless_raters_and_costly_items_call_for_more_votes():
     [([3] * 300, 0, "no better than guessing", []), ([1] * 300, 4, "a second vote", ["items"])],
 )
 def test_labels_that_cannot_answer_say_why(counts, signal, cause, ways, tmp_path):
-    result = tradeoffs(*crowd(counts, 0.1, signal))
-    found = Budget(result, "none").summary
+    result = Budget(tradeoffs(*crowd(counts, 0.1, signal)), "none")
+    found = result.summary
     for part in (found["training"], found["testing"]):
         assert (part["decision"], cause in part["reason"]) == ("unknown", True)
     assert list(found["doubling"]["ways"]) == ways
-    write_budget_page(result, "none", tmp_path / "report.html")
+    result.write_page(tmp_path / "report.html")
     assert (tmp_path / "report.html").read_text().count(cause) == 1
 
 
@@ -103,7 +101,7 @@ def test_no_model_is_judged_on_a_copy_of_what_it_trained_on():
     figures = []
     for own in (units, np.arange(300)):
         learner = Learner(copies, features[units], Judge(copies, own, 0), 2)
-        figures.append(mean_of(learner.point(plans_for(copies, Prices())[0], 300).pr_auc).value)
+        figures.append(learner.point(plans_for(copies, Prices())[0], 300).charted().pr_auc)
     assert figures[0] < 0.6 < 0.9 < figures[1]
 
 
@@ -122,17 +120,17 @@ def test_pr_auc_is_scikit_learns_averaged_over_grades_and_then_questions():
         for name, own in labels.votes.items()
     ]
     found = Judge(labels, np.arange(200), 0).pr_auc([answers])
-    assert found[0].value == pytest.approx(np.mean(expected))
+    assert found[0, 0] == pytest.approx(np.mean(expected))
 
 
-def exactly(value):
-    """A figure that the luck of the items does not move."""
-    return Estimate(value, np.full(8, value), n_units=100, influence=0.0, n_wrong=0)
+def exactly(values):
+    """Each replay's figure, which the luck of the items does not move."""
+    return np.tile(values, (9, 1)).T
 
 
 def test_with_no_luck_in_the_items_a_difference_has_students_interval_over_the_replays():
     values = [0.61, 0.58, 0.66, 0.60, 0.64]
-    found = difference([*map(exactly, values)], [exactly(0.5)] * 5, n_claims=2)
+    found = interval(exactly(values) - 0.5, n_claims=2)
     expected = ttest_1samp(np.subtract(values, 0.5), 0).confidence_interval(0.975)
     assert (found.low, found.high) == pytest.approx(expected)
 
@@ -143,7 +141,7 @@ def test_the_extrapolation_follows_a_known_law():
 
     plans = [Plan(k, np.full(1000, k), Prices()) for k in (1, 3)]
     points = [
-        Point(plan, size, False, [], [exactly(law(size, plan.limit))] * 2)
+        Point(plan, float(size), False, [], exactly([law(size, plan.limit)] * 2))
         for plan in plans
         for size in (100, 200, 400, 800)
     ]

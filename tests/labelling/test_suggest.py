@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from marginal_abuse.data import Questions, Source, assign_splits, load, load_questions, simulate
 from marginal_abuse.labelling import suggest
-from marginal_abuse.labelling.pool import Pool, SimilarityFilter
+from marginal_abuse.labelling.pool import SimilarityFilter, empty_pool
 from marginal_abuse.labelling.suggestions import Priorities, choose
 from marginal_abuse.serving import Scorer
 from marginal_abuse.tasks import Binary
@@ -60,7 +60,7 @@ def chosen(chances, n, labels=USUAL, **options):
         return {"": Binary().expand(np.array([known[text] for text in texts["text"]]))}
 
     texts = pl.DataFrame({"item": "", "text": list(chances)})
-    with Pool.empty(["item", "text"]) as pool:
+    with empty_pool(["item", "text"]) as pool:
         pool.add([texts], split.items, (), None, options.setdefault("test_share", 0), 0)
         return choose(split, answer, answer(split.select_split("train").items), pool, n, **options)
 
