@@ -1,20 +1,19 @@
 """Write a run's model as the files of a bundle, and check them against the checkpoint."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from marginal_abuse.data.annotations import text_inputs
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation.predictions import Predictions
-from marginal_abuse.models import Classifier
-from marginal_abuse.plugins import class_path
+from marginal_abuse.evaluation import Predictions
 from marginal_abuse.runs import RunFolder
+from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.backends import load_backend
-from marginal_abuse.serving.bundle import CONFIG, ENCODER, GRAPHS, Bundle
+from marginal_abuse.serving.bundle import GRAPHS, Bundle
 from marginal_abuse.serving.checkpoints import (
     LOGIT_TOLERANCE,
     as_bundle,
@@ -22,93 +21,74 @@ from marginal_abuse.serving.checkpoints import (
     why_not_plain,
 )
 from marginal_abuse.serving.runs import checked_sample
-from marginal_abuse.serving.scorer import Scorer, as_contexts, as_texts
-from marginal_abuse.stats.calibration import Calibrator
 
 logger = logging.getLogger(__name__)
 
 _BATCH_SIZE = 8
 
 
-@dataclass(frozen=True, eq=False)
 class Reference:
     """A run's best model, and its answers in float32 for some validation texts of all lengths.
 
+    A method that no bundle can hold is refused, and so are predictions that it does not give.
+
     Attributes:
         model: The checkpoint's model.
-        scorer: The same model, as a bundle in memory.
-        texts: The texts.
-        contexts: What the model reads before each, if anything.
-        batches: Their tokens, padded.
+        bundle: The same model, as a bundle in memory.
+        inputs: Each text, with what the model reads before it.
+        tokens: Their tokens.
         logits: The checkpoint's logits for them, for each question.
         checks: How closely each backend that was written gives those answers.
     """
 
-    model: Classifier
-    scorer: Scorer
-    texts: list[str]
-    contexts: list[str] | None
-    batches: list[list[NDArray[np.int64]]]
-    logits: list[NDArray[np.float32]]
-    checks: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, run: RunFolder, validation: Predictions) -> "Reference":
-        """Return the reference of a run.
-
-        A method that no bundle can hold is refused, and so are predictions that it does not give.
-        """
+    def __init__(self, run: RunFolder, validation: Predictions) -> None:
         runner = load_method(run.best)
-        model = runner.model
+        self.model = model = runner.model
         if reason := why_not_plain(runner):
-            raise _refusal(model, reason)
-        scorer = Scorer(as_bundle(runner), device="auto")
-        sample = checked_sample(validation, scorer.bundle, scorer.predict)
-        texts = as_texts(sample["text"])
-        contexts = as_contexts(sample if scorer.context else None, scorer.context, len(texts))
-        tokens = model.tokenizer.encode(texts, model.max_length, contexts)
-        parts = np.split(np.arange(len(texts)), range(_BATCH_SIZE, len(texts), _BATCH_SIZE))
-        batches = [tokens.inputs(rows, model.tokenizer.pad_id) for rows in parts]
-        logits = [np.concatenate(each) for each in zip(*map(runner.logits, batches), strict=True)]
-        return cls(model, scorer, texts, contexts, batches, logits)
+            raise self._refusal(reason)
+        self.bundle, self.checks = as_bundle(runner), dict[str, Any]()
+        sample = checked_sample(validation, self.bundle, Scorer(self.bundle, device="auto").predict)
+        self.inputs = text_inputs(sample, self.bundle.context)
+        texts, *contexts = zip(*self.inputs, strict=True)
+        self.tokens = model.tokenizer.encode(texts, model.max_length, *contexts)
+        parts = np.array_split(range(len(texts)), len(texts) // _BATCH_SIZE or 1)
+        self._batches = [self.tokens.inputs(rows, model.tokenizer.pad_id) for rows in parts]
+        self.logits = [*map(np.vstack, zip(*map(runner.logits, self._batches), strict=True))]
 
-    def write(self, folder: Path, onnx: bool = False, int8: bool = False) -> Bundle:
-        """Write and check the files. Return the bundle, which still has to be calibrated."""
-        bundle = self.scorer.bundle
-        for name in (CONFIG, ENCODER):
+    def write(self, bundle: Bundle, folder: Path) -> Bundle:
+        """Write the bundle, once calibrated, with its torch backend. Return it as it was read."""
+        for name in bundle.files.entries:
             (folder / name).write_bytes(bundle.files.content(name))
-        if onnx:
-            from marginal_abuse.serving.graphs import write_graph, write_int8_graph
+        return self._checked(replace(bundle, path=folder), "torch")
 
-            logger.info("Converting to ONNX.")
-            graph = folder / GRAPHS["onnx"]
-            write_graph(self.model.encoder, graph, bundle.max_length, bool(bundle.context))
-            if int8:
-                write_int8_graph(graph, folder / GRAPHS["int8"])
-        names = self.scorer.decisions
-        calibrators, thresholds = dict.fromkeys(names, Calibrator()), dict.fromkeys(names)
-        replace(bundle, path=folder, calibrators=calibrators, thresholds=thresholds).write()
-        written = Bundle.read(folder)  # so that the checks run on the files that will ship
-        for backend in ("torch", "onnx") if onnx else ("torch",):
-            self.checks[backend] = self._check(written, backend)
-        return written
+    def add_onnx(self, bundle: Bundle, int8: bool) -> Bundle:
+        """Add the ONNX backend to a bundle that was written, and perhaps int8. Return it."""
+        from marginal_abuse.serving.graphs import write_graph, write_int8_graph
 
-    def _check(self, bundle: Bundle, backend: str) -> dict[str, Any]:
-        """Return how far a backend's scores are from the checkpoint's. Refuse other logits."""
-        features = np.concatenate([*map(load_backend(bundle, backend, "cpu"), self.batches)])
-        differences = []
+        logger.info("Converting to ONNX.")
+        graph = bundle.path / GRAPHS["onnx"]
+        write_graph(self.model.encoder, graph, bundle.max_length, bool(bundle.context))
+        if int8:
+            write_int8_graph(graph, bundle.path / GRAPHS["int8"])
+        return self._checked(bundle, "onnx")
+
+    def _checked(self, bundle: Bundle, backend: str) -> Bundle:
+        """Return the bundle as it reads from its files, unless a backend gives other logits."""
+        bundle.write()
+        bundle, differences = Bundle.read(bundle.path), []
+        features = np.vstack([*map(load_backend(bundle, backend, "cpu"), self._batches)])
         for head, expected in zip(bundle.heads.values(), self.logits, strict=True):
             logits = head.logits(features)
             if not np.allclose(logits, expected, LOGIT_TOLERANCE, LOGIT_TOLERANCE):
                 if backend == "torch":
-                    raise _refusal(self.model, "its encoder gives other features once it is stored")
+                    raise self._refusal("its encoder gives other features once it is stored")
                 raise UserError("This encoder gives other scores in ONNX. Export with --no_onnx.")
-            differences.append(float(np.abs(head.pooling(logits) - head.pooling(expected)).max()))
-        return {"n_texts": len(self.texts), "largest_difference": max(differences)}
+            differences.append(np.abs(head.pooling(logits) - head.pooling(expected)).max().item())
+        self.checks[backend] = {"n_texts": len(features), "largest_difference": max(differences)}
+        return bundle
 
-
-def _refusal(model: Classifier, reason: str) -> UserError:
-    return UserError(
-        f"Cannot export {class_path(type(model))}: {reason}. A bundle holds an encoder, linear "
-        "heads and a pooling, and no code. `score` and `serve` take the run itself."
-    )
+    def _refusal(self, reason: str) -> UserError:
+        return UserError(
+            f"Cannot export {type(self.model).__name__}: {reason}. A bundle holds an encoder, "
+            "linear heads and a pooling, and no code. `score` and `serve` take the run itself."
+        )

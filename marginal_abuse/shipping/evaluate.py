@@ -2,53 +2,42 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from marginal_abuse.data import Questions, Source, load_questions
+from marginal_abuse.data import Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.evaluation import DecisionResult, EvaluationResult, assess
+from marginal_abuse.evaluation import DecisionResult, EvaluationResult, Target
 from marginal_abuse.evaluation.render import CHANGED, REPORT, print_evaluation, write_page
 from marginal_abuse.evaluation.report import summary_lines
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
 from marginal_abuse.runs import EVALUATION, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import MANIFEST
-from marginal_abuse.shipping.baselines import load_rivals
-from marginal_abuse.shipping.external_scores import ScoredLabels, tasks_of
-from marginal_abuse.shipping.run_predictions import (
-    RunPredictions,
-    complete_predictions,
-    run_backgrounds,
-)
-from marginal_abuse.shipping.score_files import ScoreFile
-from marginal_abuse.stats.thresholds import Target
+from marginal_abuse.serving.runs import prediction_digests
+from marginal_abuse.shipping import run_predictions
+from marginal_abuse.shipping.external_scores import file_assessment, model_assessment
+from marginal_abuse.shipping.scorers import load_rivals
 from marginal_abuse.tables import write_table
 
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-_DEFAULT_FOLDER = Path("runs/evaluation")
 
 
 @dataclass(frozen=True, repr=False)
-class Evaluation:
-    """What `evaluate` found, and the folder to which it wrote that."""
+class Outcome:
+    """A model's evaluation, and the folder that a command wrote for it."""
 
     result: EvaluationResult
     folder: Path
-
-    @cached_property
-    def summary(self) -> dict[str, Any]:
-        """The content of evaluation.json."""
-        return self.result.to_json()
 
     @property
     def status(self) -> str:
@@ -56,19 +45,32 @@ class Evaluation:
         return self.result.verdict.status
 
     @property
-    def decisions(self) -> Sequence[DecisionResult]:
-        """Each yes/no decision's own evaluation, however many questions there are."""
+    def decisions(self) -> list[DecisionResult]:
+        """Each yes/no decision's evaluation, however many questions there are."""
         return self.result.decisions
 
     @property
-    def threshold(self) -> float | None:
-        """The least calibrated score to flag, or None if the data supports no threshold."""
-        return only_threshold(self.thresholds)
+    def thresholds(self) -> dict[str, float | None]:
+        """Each decision's threshold, by names such as `severity.at_least_high`."""
+        return self.result.thresholds
 
     @property
-    def thresholds(self) -> dict[str, float | None]:
-        """Each yes/no decision's threshold, by names such as `severity.at_least_high`."""
-        return self.result.thresholds
+    def threshold(self) -> float | None:
+        """A lone decision's least calibrated score to flag, or None if the data supports none."""
+        if len(self.decisions) > 1:
+            raise UserError(
+                f"This model makes several decisions. Use `thresholds`: {listed(self.thresholds)}."
+            )
+        return self.decisions[0].threshold.value
+
+
+class Evaluation(Outcome):
+    """What `evaluate` found."""
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The content of evaluation.json."""
+        return self.result.to_json()
 
     def show(self) -> None:
         """Print the verdict and the main tables."""
@@ -76,15 +78,6 @@ class Evaluation:
 
     def __repr__(self) -> str:
         return "\n".join([*summary_lines(self.result), f"Report: {self.folder / REPORT}"])
-
-
-def only_threshold(thresholds: Mapping[str, float | None]) -> float | None:
-    """Return the threshold of a model that makes one decision, and refuse any other model."""
-    if len(thresholds) > 1:
-        raise UserError(
-            f"This model makes several decisions. Use `thresholds`: {listed(thresholds)}."
-        )
-    return next(iter(thresholds.values()))
 
 
 def evaluate(
@@ -135,55 +128,64 @@ def evaluate(
         **source: How to read the labels. A run alone takes only `backgrounds`.
     """
     target = Target(target_precision, target_recall, confidence, prevalence)
-    options: dict[str, Any] = {"slices": slices, "groups": groups}
-    if scores is None and labels is None:
-        run, backgrounds = _checked_run(model, source), source.get("backgrounds")
-        folder = Path(out or run.evaluation.parent)
-        _keep_inputs(folder, Source(), backgrounds, gold, against)
+    if scores is not None:
+        if labels is not None:
+            raise UserError("Give a model or --scores, not both. To compare them, use --against.")
+        labels = model
+    run = _run_alone(model, source) if labels is None else None
+    if hatecheck and not run:
+        raise UserError("--hatecheck is for a run's own predictions, and cannot go with labels.")
+    folder = Path(out or (run.evaluation.parent if run else "runs/evaluation"))
+    if gold is not None:
+        source["gold"] = gold
+    # Such as a changed.csv to which experts have added their labels.
+    inputs = input_files(Source.of(labels, **source), scores, against)
+    refuse_overwriting(inputs, [folder / EVALUATION, folder / CHANGED])
+
+    backgrounds = source.get("backgrounds")
+    if run:
         if rater_groups or backgrounds is not None:
-            options["backgrounds"] = run_backgrounds(run, rater_groups, backgrounds)
-        complete_predictions(run)
-        stored = RunPredictions.load(run, Path(hatecheck) if hatecheck else None).as_shipped()
+            backgrounds = run_predictions.run_backgrounds(run, rater_groups, backgrounds)
+        run_predictions.complete_predictions(run)
+        splits = run_predictions.run_assessment(run, hatecheck)
         if gold is not None:
-            stored = stored.with_gold(gold)
-        result = stored.assess(target, against=load_rivals(against, stored.test, unseen), **options)
+            splits.test = run_predictions.with_gold_tested(run, splits, gold)
+    else:
+        scorer = _load_model(model, folder) if scores is None else None
+        if scorer and scorer.context and not Source.of(labels, **source).context:
+            source["context"] = scorer.context
+        votes, reading = load_questions(labels, **source), Source.of(labels, **source)
+        backgrounds = chosen_backgrounds(votes, reading, rater_groups)
+        if scorer:
+            splits = model_assessment(RunFolder.of(model), scorer, votes, reading, unseen)
+        else:
+            splits = file_assessment(scores, votes, reading)
+    if against is not None:
+        splits.against = load_rivals(against, splits.test, unseen)
+    result = replace(
+        splits, target=target, slices=slices, groups=groups, backgrounds=backgrounds
+    ).result()
+
+    name, checkpoint = splits.scale_name, None
+    if run:
+        name, result = run.name, replace(result, predictions_sha256=prediction_digests(run))
         checkpoint = run.best if run.best.is_file() else None
         if checkpoint and target != Target() and not _is_shipped_from(folder, run):
             logger.warning(
                 "`export` will not use this threshold. For that, evaluate without --out."
             )
-        return _write(result, folder, run.name, checkpoint)
-
-    if hatecheck:
-        raise UserError("--hatecheck is for a run's own predictions, and cannot go with labels.")
-    if scores is not None and labels is not None:
-        raise UserError("Give a model or --scores, not both. To compare them, use --against.")
-    given, folder = model if labels is None else labels, Path(out or _DEFAULT_FOLDER)
-    _keep_inputs(folder, Source.of(given, **source), scores, gold, against)
-    if scores is None:
-        scorer = _load_model(model, folder)
-        votes, reading = _load_labels(given, source, scorer.context)
-        name = RunFolder.of(model).name
-        scored = ScoredLabels.of_model(name, scorer, votes, reading, gold, unseen)
-    else:
-        votes, reading = _load_labels(given, source)
-        file = ScoreFile(scores, tasks_of(votes), votes.first.context)
-        name, scored = file.name, ScoredLabels.of(file, votes, reading, gold)
-    result = assess(
-        scored.validation,
-        scored.test,
-        target,
-        against=load_rivals(against, scored.test, unseen),
-        backgrounds=chosen_backgrounds(votes, reading, rater_groups),
-        original_scores=scored.original,
-        scale_name=name,
-        notes=scored.notes,
-        **options,
-    )
-    return _write(result, folder, name, None)
+    evaluation = Evaluation(result, folder)
+    with replacing_files(folder, outdated=[CHANGED]) as scratch:
+        write_page(result, scratch / REPORT, name, checkpoint)
+        write_json(scratch / EVALUATION, evaluation.summary)
+        if result.against:
+            write_table(_changed_items(result), scratch / CHANGED)
+        written = ", ".join(str(folder / path.name) for path in sorted(scratch.iterdir()))
+    logger.info(f"Wrote {written}.")
+    return evaluation
 
 
-def _checked_run(given: PathLike, source: dict[str, Any]) -> RunFolder:
+def _run_alone(given: PathLike, source: dict[str, Any]) -> RunFolder:
     """Return the run to evaluate on its own items, or say what else the command needs."""
     run = RunFolder.of(given)
     if (run.path / MANIFEST).is_file():
@@ -214,43 +216,15 @@ def _load_model(given: PathLike, out: Path) -> Scorer:
     return Scorer.load(given, device="auto")
 
 
-def _load_labels(
-    given: Any, fields: dict[str, Any], context: Sequence[str] = ()
-) -> tuple[Questions, Source]:
-    """Return the labels, and how they were read: with a model's `context`, unless one is named."""
-    if context and not Source.of(given, **fields).context:
-        fields = fields | {"context": context}
-    return load_questions(given, **fields), Source.of(given, **fields)
-
-
 def _is_shipped_from(folder: Path, run: RunFolder) -> bool:
     """Return whether `export` takes the run's threshold from this folder."""
     return folder.resolve() == run.evaluation.parent.resolve()
 
 
-def _keep_inputs(folder: Path, source: Source, *others: Any) -> None:
-    """Refuse to write over an input, such as a changed.csv to which experts added their labels."""
-    refuse_overwriting(input_files(source, *others), [folder / n for n in (EVALUATION, CHANGED)])
-
-
-def _write(
-    result: EvaluationResult, folder: Path, name: str, checkpoint: Path | None
-) -> Evaluation:
-    evaluation, names = Evaluation(result, folder), [REPORT, EVALUATION]
-    with replacing_files(folder, outdated=[CHANGED]) as scratch:
-        write_page(result, scratch / REPORT, name, checkpoint)
-        write_json(scratch / EVALUATION, evaluation.summary)
-        if result.against:
-            write_table(_changed_items(result), scratch / CHANGED)
-            names.append(CHANGED)
-    logger.info("Wrote %s.", ", ".join(str(folder / each) for each in names))
-    return evaluation
-
-
 def _changed_items(result: EvaluationResult) -> pl.DataFrame:
     """Return the items that one of two scorers flags and the other does not."""
     rows = [
-        ({"decision": decision.name} if decision.name else {}) | row
+        {"decision": decision.name, **row} if decision.name else row
         for decision in result.decisions
         if decision.against
         for row in decision.against["changed"]

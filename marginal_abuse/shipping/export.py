@@ -5,64 +5,50 @@ The 8-bit model gives other scores than the checkpoint, so it is evaluated again
 
 import logging
 import shlex
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from marginal_abuse.errors import UserError, listed
-from marginal_abuse.evaluation import EvaluationResult
+from marginal_abuse.errors import UserError
+from marginal_abuse.evaluation import EvaluationResult, Predictions
+from marginal_abuse.evaluation.assessment import Assessment
 from marginal_abuse.evaluation.metrics import metrics_with_intervals
-from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.evaluation.report import not_as_shipped, threshold_line
 from marginal_abuse.files import file_names, replacing_files
+from marginal_abuse.reports import titled
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.backends import ONNX_EXTRA
 from marginal_abuse.serving.bundle import CARD, GRAPHS, STANDARD, Bundle, check_destination
-from marginal_abuse.shipping.card import model_card
-from marginal_abuse.shipping.evaluate import PathLike, only_threshold
-from marginal_abuse.shipping.run_predictions import (
-    RunPredictions,
-    complete_predictions,
-    current_evaluation,
-)
+from marginal_abuse.shipping import run_predictions
+from marginal_abuse.shipping.card import render_markdown
+from marginal_abuse.shipping.evaluate import Outcome, PathLike
 from marginal_abuse.stats.metrics import aucs, can_be_judged, mean_aucs
-
-if TYPE_CHECKING:
-    from marginal_abuse.shipping.bundling import Reference
 
 logger = logging.getLogger(__name__)
 
 _LEAST_WIDTH = 128  # a narrower encoder, such as `scratch`, is fast enough on torch
 
 
-@dataclass(frozen=True)
-class Exported:
-    """What `export` wrote, and the evaluation's verdict on it. `Scorer.load` takes it as a path.
-
-    `status`, `threshold` and `thresholds` are those of the bundle's default backend.
-    """
-
-    path: Path
-    status: str
-    thresholds: dict[str, float | None]
+class Exported(Outcome):
+    """What `export` wrote, with its default backend's evaluation. It can be given as a path."""
 
     @property
-    def threshold(self) -> float | None:
-        """The threshold of a model that makes one decision."""
-        return only_threshold(self.thresholds)
+    def path(self) -> Path:
+        return self.folder
 
     def show(self) -> None:
         """Say what to do with the bundle."""
-        out = shlex.quote(str(self.path))
+        out = shlex.quote(str(self.folder))
         logger.info(f"Wrote {out}. Next: marginal-abuse score {out} TEXTS.csv, or serve {out}")
 
     def __fspath__(self) -> str:
-        return str(self.path)
+        return str(self.folder)
+
+    __repr__ = __fspath__
 
 
 def export(
@@ -101,7 +87,8 @@ def export(
     run, out, onnx = RunFolder.of(run), Path(out), int8 or onnx
     if not run.best.is_file():
         raise UserError(f"There is no {run.best}. Give the run folder that `fit` wrote.")
-    if onnx and not _can_convert():
+    can_convert = all(map(find_spec, ("onnx", "onnxscript", "onnxruntime")))
+    if onnx and not can_convert:
         raise UserError(f"Exporting to ONNX needs more packages: {ONNX_EXTRA}")
     if not 0 <= int8_tolerance <= 1:
         raise UserError(f"int8_tolerance must be from 0 to 1, not {int8_tolerance:g}.")
@@ -111,130 +98,122 @@ def export(
     from marginal_abuse.shipping.bundling import Reference
     from marginal_abuse.shipping.transformers_export import check_standard, write_standard
 
-    complete_predictions(run)
-    stored = RunPredictions.load(run)
-    reference = Reference.of(run, stored.validation)
+    run_predictions.complete_predictions(run)
+    splits = run_predictions.run_assessment(run)
+    reference, trial = Reference(run, splits.validation), None
     model = reference.model
     if transformers:
         check_standard(model, run)
-    shipped = stored.as_shipped(reference.scorer)
-    evaluation = _without_outdated_claims(current_evaluation(run, shipped), stored)
+    wants_onnx = model.encoder.width >= _LEAST_WIDTH if onnx is None else onnx
+    if wants_onnx and not can_convert:
+        logger.info(f"Bundles score several times as fast with more packages: {ONNX_EXTRA}")
+    evaluation = run_predictions.current_evaluation(run, splits)
+    evaluation = _without_outdated_claims(evaluation, run, splits.test)
     with replacing_files(out, outdated=file_names(out)) as folder:
-        if onnx is None:
-            bundle = _try_onnx(reference, folder)
-        else:
-            bundle = reference.write(folder, onnx, int8)
-        bundle = replace(
-            bundle, calibrators=evaluation.calibrators, thresholds=evaluation.thresholds
-        )
+        bundle = reference.write(_calibrated(reference.bundle, evaluation), folder)
+        if wants_onnx and can_convert:
+            try:
+                bundle = reference.add_onnx(bundle, int8)
+                if not onnx:
+                    logger.info("With --int8, the bundle would also hold a faster, 8-bit model.")
+            except Exception:  # the converter's errors share no narrower base
+                if onnx:
+                    raise
+                _remove_graph(bundle, "onnx")
+                logger.warning(
+                    "This encoder does not convert to ONNX, so it runs on torch. --onnx says why."
+                )
         if transformers:
             reference.checks[STANDARD] = write_standard(reference, bundle, folder / STANDARD)
-        trial = None
         if int8:
-            trial, of_int8 = _try_int8(bundle, shipped, evaluation, int8_tolerance)
+            trial, of_int8 = _try_int8(bundle, splits, evaluation, int8_tolerance)
             if of_int8:  # it becomes the default backend, so the card's figures are its own
-                evaluation = of_int8
-                rounded = replace(
-                    bundle, calibrators=of_int8.calibrators, thresholds=of_int8.thresholds
-                )
-                bundle = replace(bundle, int8=rounded)
+                bundle, evaluation = replace(bundle, int8=_calibrated(bundle, of_int8)), of_int8
+        encoder = Path(model.hparams["encoder"])
         record: dict[str, Any] = {
             "weights": evaluation.weights,
             "method": evaluation.method,
-            "encoder": _public_name(model.hparams["encoder"]),
+            # A whole path may name this machine's user.
+            "encoder": encoder.name if encoder.is_absolute() else model.hparams["encoder"],
             "simulated": bool(evaluation.simulated),
-            "frozen": bool(model.hparams.get("frozen")),
+            "frozen": bool(model.hparams["frozen"]),
             "training": model.spec.data_record["training"],
             "verdict": evaluation.verdict.status,
             "checks": reference.checks,
             "int8": trial,
         }
         bundle.write(**record)
-        card = model_card(evaluation, record, model.max_length, bundle.context)
+        card = render_markdown("card.md", result=evaluation, record=record, bundle=bundle)
         (folder / CARD).write_text(card, encoding="utf-8")
     _announce(evaluation)
-    return Exported(out, evaluation.verdict.status, evaluation.thresholds)
+    return Exported(evaluation, out)
 
 
-def _can_convert() -> bool:
-    return all(map(find_spec, ("onnx", "onnxscript", "onnxruntime")))
+def _calibrated(bundle: Bundle, evaluation: EvaluationResult) -> Bundle:
+    return replace(bundle, calibrators=evaluation.calibrators, thresholds=evaluation.thresholds)
 
 
-def _try_onnx(reference: "Reference", folder: Path) -> Bundle:
-    """Write the bundle, with ONNX where that is worth the time and the encoder converts."""
-    if reference.model.encoder.width < _LEAST_WIDTH:
-        return reference.write(folder)
-    if not _can_convert():
-        logger.info("Bundles score several times as fast with more packages: %s", ONNX_EXTRA)
-        return reference.write(folder)
-    try:
-        bundle = reference.write(folder, onnx=True)
-        logger.info("With --int8, the bundle would also hold a faster, 8-bit model.")
-        return bundle
-    except Exception:  # if ONNX is not the cause, the second try fails in the same way
-        _remove_graphs(folder, *GRAPHS)
-    bundle = reference.write(folder)
-    logger.warning("This encoder does not convert to ONNX, so it runs on torch. --onnx says why.")
-    return bundle
-
-
-def _remove_graphs(folder: Path, *backends: str) -> None:
-    for backend in backends:
-        for path in folder.glob(f"{GRAPHS[backend]}*"):  # a large graph has a second file
-            path.unlink()
+def _remove_graph(bundle: Bundle, backend: str) -> None:
+    for path in bundle.path.glob(f"{GRAPHS[backend]}*"):  # a large graph has a second file
+        path.unlink()
 
 
 def _try_int8(
-    bundle: Bundle, stored: RunPredictions, float32: EvaluationResult, tolerance: float
+    bundle: Bundle, splits: Assessment, float32: EvaluationResult, tolerance: float
 ) -> tuple[dict[str, Any], EvaluationResult | None]:
     """Return what was measured on validation, and int8's own evaluation for the same target.
 
     If it loses more than `tolerance` of PR AUC, its files are removed and it has no evaluation.
     """
-    rescore = partial(Scorer(bundle, "int8").rescore, everything=True)
-    logger.info(f"Measuring int8 on {len(stored.validation):,} validation texts.")
-    validation = rescore(stored.validation)
-    trial = _int8_trial(stored.validation, validation, tolerance)
+    scorer = Scorer(bundle, "int8")
+    logger.info(f"Measuring int8 on {len(splits.validation):,} validation texts.")
+    validation = scorer.rescore(splits.validation, everything=True)
+    trial = _int8_trial(splits.validation, validation, tolerance)
     if not trial["accepted"]:
-        _remove_graphs(bundle.path, "int8")
+        _remove_graph(bundle, "int8")
         return trial, None
-    logger.info(f"Choosing int8's own threshold, and testing it on {len(stored.test):,} texts.")
-    cases = stored.hatecheck and rescore(stored.hatecheck)
-    rounded = RunPredictions(stored.run, validation, rescore(stored.test), cases)
-    result = rounded.assess(float32.target, slices=(), groups=float32.public_groups)
+    logger.info(f"Choosing int8's own threshold, and testing it on {len(splits.test):,} texts.")
+    result = Assessment(
+        validation,
+        scorer.rescore(splits.test, everything=True),
+        float32.target,
+        slices=(),
+        groups=float32.public_groups,
+        hatecheck=splits.hatecheck and scorer.rescore(splits.hatecheck, everything=True),
+    ).result()
     if lack := _what_int8_lacks(float32, result):
-        logger.warning("int8 is the bundle's default, but %s. Consider leaving --int8 out.", lack)
+        logger.warning(f"int8 is the bundle's default, but {lack}. Consider leaving --int8 out.")
     return trial, result
 
 
 def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> dict[str, Any]:
     """Return what rounding to int8 does to PR AUC on validation, and whether that is accepted."""
-    mean, new_mean = (mean_aucs(each.labelled_scores())["pr_auc"] for each in (before, after))
-    trial: dict[str, Any] = {
-        "accepted": mean is not None and mean - (new_mean or 0) <= tolerance,
+    was, now = (mean_aucs(each.labelled_scores())["pr_auc"] for each in (before, after))
+    loss = None if was is None or now is None else was - now
+    trial = {
+        "accepted": loss is not None and loss <= tolerance,
         "tolerance": tolerance,
         "n_texts": len(before),
-        "mean_difference": float(np.abs(after.decision_scores - before.decision_scores).mean()),
-        "float32": {"pr_auc": mean},
-        "int8": {"pr_auc": new_mean},
+        "mean_difference": np.abs(after.decision_scores - before.decision_scores).mean(),
+        "float32": {"pr_auc": was},
+        "int8": {"pr_auc": now},
     }
-    change = f"by {(new_mean or 0) - mean:+.4f}" if mean else "by an amount that cannot be measured"
+    change = "an amount that cannot be measured" if loss is None else f"{-loss:+z.4f}"
     losses = {}
-    for name in before.decisions:
+    for name in filter(None, before.decisions):
         old, new = before.decision(name), after.decision(name)
-        if name and can_be_judged(old.labels):
-            was, now = (aucs(each.labels, each.scores)["pr_auc"] or 0 for each in (old, new))
-            losses[name] = was - now
+        if can_be_judged(labels := old.labels):
+            losses[name] = aucs(labels, old.scores)["pr_auc"] - aucs(labels, new.scores)["pr_auc"]
     if losses:
         name = max(losses, key=losses.__getitem__)
         trial["worst"] = {"name": name, "figure": "PR AUC", "loss": losses[name]}
-        change += f" on average (at worst by {0 - losses[name]:+.4f}, for {name})"
+        change += f" on average (at worst by {-losses[name]:+z.4f}, for {name})"
     if trial["accepted"]:
-        logger.info("On validation, int8 changes PR AUC %s, which is allowed.", change)
+        logger.info(f"On validation, int8 changes PR AUC by {change}, which is allowed.")
     else:
         logger.warning(
-            f"int8 is left out: on validation it changes PR AUC {change}, and --int8_tolerance is "
-            f"{tolerance:g}."
+            f"int8 is left out: on validation it changes PR AUC by {change}, and --int8_tolerance "
+            f"is {tolerance:g}."
         )
     return trial
 
@@ -251,44 +230,35 @@ def _what_int8_lacks(float32: EvaluationResult, int8: EvaluationResult) -> str |
     return None
 
 
-def _public_name(encoder: str) -> str:
-    """Return an encoder's name without its path, which may name this machine's user."""
-    path = Path(encoder)
-    return path.name if path.is_absolute() else encoder
-
-
 def _announce(evaluation: EvaluationResult) -> None:
+    """Log the verdict, and each decision's threshold or its lack of one."""
     doubtful = evaluation.verdict.status in ("unfit", "unproven")
-    logger.log(logging.WARNING if doubtful else logging.INFO, "%s", evaluation.verdict.headline)
+    logger.log(logging.WARNING if doubtful else logging.INFO, evaluation.verdict.headline)
     for decision in evaluation.decisions:
-        name, threshold = decision.name, decision.threshold
-        if threshold.value is not None:
-            logger.info("%s%s", f"{name}: " if name else "", threshold_line(decision))
-        elif name:
-            logger.warning(
-                f"The bundle has no threshold for {listed([name])}, so it flags no text as that. "
-                f"{threshold.reason}"
-            )
+        if decision.threshold.value is None:
+            lack = f"The bundle has no threshold, so it flags no text. {decision.threshold.reason}"
+            logger.warning(titled(decision.name, lack))
         else:
-            logger.warning(f"The bundle has no threshold, so it flags no text. {threshold.reason}")
+            logger.info(titled(decision.name, threshold_line(decision)))
     if evaluation.simulated:
         logger.warning("The model comes from simulated data, and is of no use on real texts.")
 
 
-def _without_outdated_claims(result: EvaluationResult, stored: RunPredictions) -> EvaluationResult:
-    """Return an evaluation with its thresholds, and without claims that the bundle may not meet."""
-    if "n_units" not in result.decisions[0].test:  # MIGRATION: its intervals ignored groups
-        intervals = metrics_with_intervals(stored.test, result.target.confidence)
+def _without_outdated_claims(
+    result: EvaluationResult, run: RunFolder, test: Predictions
+) -> EvaluationResult:
+    """Return an old evaluation with its thresholds, but no claim that the bundle may not meet."""
+    if "n_units" not in result.decisions[0].test:  # its intervals ignored groups
+        intervals = metrics_with_intervals(test, result.target.confidence)
         result = replace(result, test=result.test | intervals)
-    if result.as_shipped:
-        return result
-    splits = (Predictions.load(stored.run.predictions(split)) for split in ("val", "test"))
-    if not (count := sum(len(split.rows_to_rescore()) for split in splits)):
+    splits = (Predictions.load(run.predictions(split)) for split in ("val", "test"))
+    if result.as_shipped or not (count := sum(len(split.rows_to_rescore()) for split in splits)):
         return result
     caution, advice = not_as_shipped(count), "Run `evaluate` again, and then `export`."
-    logger.warning("In %s, %s %s", stored.run.evaluation, caution, advice)
-    cautions = [*dict.fromkeys([*result.verdict.cautions, caution])]
-    verdict = replace(result.verdict, cautions=cautions)
+    logger.warning(f"In {run.evaluation}, {caution} {advice}")
+    verdict = result.verdict
+    if caution not in verdict.cautions:
+        verdict.cautions.append(caution)
     if verdict.status == "fit":
         headline = f"Not shown fit to ship: long texts were judged by their start. {advice}"
         verdict = replace(verdict, status="unproven", headline=headline)

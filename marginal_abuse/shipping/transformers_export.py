@@ -3,7 +3,7 @@
 import json
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -15,34 +15,28 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from marginal_abuse.data.annotations import Mask
 from marginal_abuse.encoding.encoder import last_layer, quiet_transformers
-from marginal_abuse.errors import UserError, listed
+from marginal_abuse.errors import UserError
+from marginal_abuse.files import read_json, write_json
 from marginal_abuse.models import Classifier
 from marginal_abuse.runs import RunFolder
-from marginal_abuse.serving.bundle import Bundle, Floats
+from marginal_abuse.serving.bundle import CARD, Bundle, Floats
 from marginal_abuse.shipping.bundling import Reference
+from marginal_abuse.shipping.card import render_markdown
+from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.tasks import Classes, dotted, sigmoid
 
 logger = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-4
-_LONE_LABEL = "positive"
-
-
-class _Outputs(NamedTuple):
-    """Some rows of the last layer, and the probabilities that they must give for the reference."""
-
-    labels: list[str]
-    weight: Floats
-    bias: Floats
-    expected: Floats
 
 
 def check_standard(model: Classifier, run: RunFolder) -> None:
     """Refuse a model that no stock architecture can hold."""
     if model.readout != "native":
         problem = "it was not trained with --model.readout native"
-    elif any(own.n_heads > 1 or own.pool().kind != "mean" for own in model.members):
+    elif any(member.n_heads > 1 or member.pool().kind != "mean" for member in model.members):
         problem = "it has a head for each rater"
     else:
         return
@@ -55,50 +49,53 @@ def check_standard(model: Classifier, run: RunFolder) -> None:
 
 def write_standard(reference: Reference, bundle: Bundle, folder: Path) -> dict[str, Any]:
     """Write the folder, load it as a user would, and return how far its scores are off."""
-    softmax = len(bundle.heads) == 1 and isinstance(reference.model.task, Classes)
-    parts = [
-        _outputs(name, bundle, logits.astype(np.float64), softmax)
-        for name, logits in zip(bundle.heads, reference.logits, strict=True)
-    ]
-    labels = [label for part in parts for label in part.labels]
+    model, (labels, lines, thresholds) = reference.model, _outputs(bundle)
+    slopes, intercepts = np.array([(line.slope, line.intercept) for line in lines]).T
+    weight = np.vstack([head.weight for head in bundle.heads.values()]) * slopes[:, None]
+    bias = np.hstack([head.bias for head in bundle.heads.values()]) * slopes + intercepts
+    logits = np.hstack(reference.logits)
+    expected = np.column_stack([line(p) for line, p in zip(lines, sigmoid(logits.T), strict=True)])
+    if softmax := len(bundle.heads) == 1 and isinstance(model.task, Classes):
+        labels, expected = list(model.task.classes), model.task.link(logits)
+        weight, bias = np.insert(weight, 0, 0, axis=0), np.insert(bias, 0, 0)  # the first class's
     with quiet_transformers():
-        classifier = _classifier(reference.model, labels, softmax)
+        classifier = _classifier(model, labels, softmax)
         layer = classifier.get_submodule(last_layer(classifier))
-        layer.weight.data = torch.from_numpy(np.vstack([part.weight for part in parts])).float()
-        layer.bias.data = torch.from_numpy(np.hstack([part.bias for part in parts])).float()
+        layer.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
         classifier.save_pretrained(folder)
         _add_former_keys(folder / "config.json")
         _write_tokenizer(bundle, folder)
-        found, compared = _probabilities(folder, reference, softmax)
-    gaps = np.abs(found - np.hstack([part.expected for part in parts]))[compared]
-    if not (gap := float(gaps.max(initial=0))) <= _TOLERANCE:
+        gaps = np.abs(_probabilities(folder, reference, softmax) - expected)[_comparable(reference)]
+    if not (gap := gaps.max(initial=0)) <= _TOLERANCE:
         raise UserError(
             f"Loaded by transformers alone, this model's probabilities are off by up to {gap:.2g}. "
             "Export without --transformers, or `distil` it into BERT, RoBERTa or ModernBERT."
         )
-    (folder / "README.md").write_text(_instructions(bundle, labels, softmax), encoding="utf-8")
+    readme = render_markdown(
+        "transformers.md", bundle=bundle, labels=labels, thresholds=thresholds, softmax=softmax
+    )
+    (folder / CARD).write_text(readme, encoding="utf-8")
     return {"n_texts": len(gaps), "largest_difference": gap}
 
 
-def _outputs(question: str, bundle: Bundle, logits: Floats, softmax: bool) -> _Outputs:
-    """Return the rows of the last layer that answer one question."""
-    head = bundle.heads[question]
-    task = head.task
-    if softmax:  # the first class has the logit 0
-        weight, bias = np.insert(head.weight, 0, 0, axis=0), np.insert(head.bias, 0, 0)
-        return _Outputs(list(task.classes), weight, bias, task.link(logits))
-    if isinstance(task, Classes):  # a sigmoid can only weigh each class against the first
-        names = [dotted(question, f"{name}_over_{task.classes[0]}") for name in task.classes[1:]]
-        return _Outputs(names, head.weight, head.bias, sigmoid(logits))
-    # Each logit is that of one decision, and its calibrator is a straight line in that logit.
-    lines = [bundle.calibrators[dotted(question, decision.name)] for decision in task.decisions]
-    slopes, intercepts = np.array([(line.slope, line.intercept) for line in lines]).T
-    return _Outputs(
-        [dotted(question, decision.name) or _LONE_LABEL for decision in task.decisions],
-        head.weight * slopes[:, None],
-        head.bias * slopes + intercepts,
-        np.column_stack([line(sigmoid(z)) for line, z in zip(lines, logits.T, strict=True)]),
-    )
+def _outputs(bundle: Bundle) -> tuple[list[str], list[Calibrator], dict[str, float | None]]:
+    """Return each logit's label and calibrator, and the thresholds of those that have one.
+
+    A calibrator is a straight line in the logit, so the last layer can take it in.
+    """
+    labels, lines, thresholds = [], [], {}
+    for question, head in bundle.heads.items():
+        if isinstance(head.task, Classes):  # a sigmoid can only weigh a class against the first
+            first, *others = head.task.classes
+            labels += [dotted(question, f"{name}_over_{first}") for name in others]
+            lines += [Calibrator() for _ in others]
+            continue
+        for decision in head.task.decisions:
+            name = dotted(question, decision.name)
+            labels.append(name or "positive")
+            lines.append(bundle.calibrators[name])
+            thresholds[labels[-1]] = bundle.thresholds[name]
+    return labels, lines, thresholds
 
 
 def _classifier(model: Classifier, labels: list[str], softmax: bool) -> Any:
@@ -115,7 +112,7 @@ def _classifier(model: Classifier, labels: list[str], softmax: bool) -> Any:
 
 def _add_former_keys(path: Path) -> None:
     """Add the settings that other servers read, and that transformers 5 renamed or dropped."""
-    config = json.loads(path.read_bytes())
+    config = read_json(path)
     if config["model_type"] == "modernbert":
         ropes = config["rope_parameters"]
         config["global_rope_theta"] = ropes["full_attention"]["rope_theta"]
@@ -124,7 +121,7 @@ def _add_former_keys(path: Path) -> None:
         config.setdefault("global_attn_every_n_layers", later.index("full_attention") + 1)
     elif config["model_type"].endswith(("bert", "roberta")):
         config.setdefault("position_embedding_type", "absolute")
-    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    write_json(path, config)
 
 
 def _write_tokenizer(bundle: Bundle, folder: Path) -> None:
@@ -135,8 +132,7 @@ def _write_tokenizer(bundle: Bundle, folder: Path) -> None:
         "split_special_tokens": True,
         "truncation_side": "left" if bundle.context else "right",
     }
-    for name, content in stored.files.items():
-        (folder / name).write_bytes(content.encode("latin-1"))
+    stored.save(folder)
     tokenizer: Any
     if "tokenizer_config.json" in stored.files:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **settings)
@@ -157,67 +153,31 @@ def _write_tokenizer(bundle: Bundle, folder: Path) -> None:
 
 
 @torch.no_grad()
-def _probabilities(folder: Path, reference: Reference, softmax: bool) -> tuple[Floats, Any]:
-    """Return the folder's answers, and which of them can be compared with the bundle's.
-
-    Unlike the bundle, transformers cuts a long text to make room for its context.
-    """
+def _probabilities(folder: Path, reference: Reference, softmax: bool) -> Floats:
+    """Return the folder's answers for the reference's texts, from transformers alone."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    classifier = AutoModelForSequenceClassification.from_pretrained(folder).eval()
-    model, texts, contexts = reference.model, reference.texts, reference.contexts
-    compared = np.ones(len(texts), dtype=bool)
-    if contexts is not None:
-        tokens = model.tokenizer.encode(texts, model.max_length, contexts)
-        lengths = np.array([*map(len, model.tokenizer.split(texts))])
-        short = lengths <= model.tokenizer.room(model.max_length, paired=True) // 2
-        compared = short | ~(tokens.truncated | tokens.context_cut)
-        if not compared.all():
-            logger.warning(
-                f"On {np.sum(~compared)} of {len(texts)} validation texts, transformers would cut "
-                "the text to make room for its context, and so give other scores than the bundle."
-            )
-    logits = []
-    for parts in zip(*filter(None, (contexts, texts)), strict=True):
-        inputs = tokenizer(*([part] for part in parts), truncation=True, return_tensors="pt")
-        logits.append(classifier(**inputs).logits.double())
-    joined = torch.cat(logits)
-    return (joined.softmax(1) if softmax else joined.sigmoid()).numpy(), compared
+    classifier = AutoModelForSequenceClassification.from_pretrained(folder)
+    rows = []
+    for parts in reference.inputs:  # a pair has the context first
+        inputs = tokenizer(*([part] for part in parts[::-1]), truncation=True, return_tensors="pt")
+        rows.append(classifier(**inputs).logits)
+    logits = torch.cat(rows).double()
+    return (logits.softmax(1) if softmax else logits.sigmoid()).numpy()
 
 
-def _instructions(bundle: Bundle, labels: list[str], softmax: bool) -> str:
-    """Return the folder's README."""
-    given = '{"text": "its context", "text_pair": "a text"}' if bundle.context else '"a text"'
-    thresholds = {name or _LONE_LABEL: value for name, value in bundle.thresholds.items()}
-    least = {label: thresholds[label] for label in labels if label in thresholds and not softmax}
-    paragraphs = [
-        "# A standard text classifier",
-        "```python\nfrom transformers import pipeline\n\n"
-        'classify = pipeline("text-classification", "THIS_FOLDER", top_k=None, truncation=True)\n'
-        f"classify([{given}])\n```",
-        "Its outputs are the model's own probability of each class, which the bundle calls "
-        "`p_<class>`. They are not calibrated, so the bundle's thresholds do not apply to them."
-        if softmax
-        else "Each of these outputs is the calibrated `probability` of the bundle's torch backend. "
-        "Flag a text if it reaches the threshold, where the validation items supported one:\n\n"
-        f"```json\n{json.dumps(least, indent=2)}\n```",
-        f"It reads at most {bundle.max_length} tokens, where the bundle reads all of a long text. "
-        "The model card, in the folder above, describes the bundle.",
-    ]
-    if bundle.context:
-        paragraphs.append(
-            "Always give a pair, with an empty `text` if there is no context. The context is "
-            f"{listed(bundle.context, 30)}, each on a line of its own, without the empty ones. If "
-            "a pair is too long, its longer part loses its beginning. The bundle never cuts the "
-            "text, so the two differ when the text fills more than half of the limit."
+def _comparable(reference: Reference) -> Mask:
+    """Return which of the reference's texts transformers reads as the bundle does.
+
+    Unlike the bundle, it cuts a long text to make room for its context.
+    """
+    bundle, tokens = reference.bundle, reference.tokens
+    if not bundle.context:
+        return np.ones(len(reference.inputs), dtype=bool)
+    lengths = np.array([*map(len, bundle.tokenizer.split([text for text, _ in reference.inputs]))])
+    long = lengths > bundle.tokenizer.room(bundle.max_length, paired=True) // 2
+    if (cut := long & (tokens.truncated | tokens.context_cut)).any():
+        logger.warning(
+            f"On {cut.sum()} of {len(cut)} validation texts, transformers would cut the text to "
+            "make room for its context, and so give other scores than the bundle."
         )
-    if not softmax and len(least) < len(labels):
-        paragraphs.append(
-            "An output named `A_over_B` is the chance of class A, if the class is either A or B. "
-            "For every class's probability, take the softmax of 0 and that question's logits."
-        )
-    if not softmax and len(labels) > 1:
-        paragraphs.append(
-            "text-embeddings-inference takes a softmax over several outputs, which is wrong for "
-            'these. Ask it for `"raw_scores": true`, and apply a sigmoid to each.'
-        )
-    return "\n\n".join(paragraphs) + "\n"
+    return ~cut

@@ -14,8 +14,8 @@ from marginal_abuse.data.history import History
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.runs import RunFolder
-from marginal_abuse.shipping.baselines import load_rivals
 from marginal_abuse.shipping.score_files import ScoreFile
+from marginal_abuse.shipping.scorers import load_rivals
 from marginal_abuse.tasks import Binary
 from tests.evaluation.synthetic import predictions, write_run
 

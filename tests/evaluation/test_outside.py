@@ -11,9 +11,7 @@ from sklearn.metrics import average_precision_score
 from marginal_abuse import shipping
 from marginal_abuse.data import Source, load_questions
 from marginal_abuse.errors import UserError
-from marginal_abuse.shipping.external_scores import ScoredLabels
-from marginal_abuse.shipping.score_files import ScoreFile
-from marginal_abuse.tasks import Binary
+from marginal_abuse.shipping.external_scores import file_assessment
 from tests.evaluation.synthetic import predictions, write_run
 
 ITEMS = predictions(400, seed=2).table.with_columns(author=pl.int_range(400) // 10)
@@ -25,9 +23,7 @@ GOLD = ITEMS[::4].select("item", label=(pl.col("soft_label") > 0.3).cast(pl.Int8
 
 
 def divided(votes=VOTES, scores=SCORES, **fields):
-    return ScoredLabels.of(
-        ScoreFile(scores, {"": Binary()}), load_questions(votes, **fields), Source(**fields)
-    )
+    return file_assessment(scores, load_questions(votes, **fields), Source(**fields))
 
 
 def test_scores_need_no_run_and_their_threshold_is_on_their_own_scale(cli, tmp_path, monkeypatch):

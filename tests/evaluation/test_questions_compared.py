@@ -17,7 +17,7 @@ from marginal_abuse.evaluation import Predictions, compute_metrics
 from marginal_abuse.evaluation.predictions import prediction_table
 from marginal_abuse.evaluation.summary import view_evaluations
 from marginal_abuse.runs import RunFolder
-from marginal_abuse.shipping.baselines import load_rivals
+from marginal_abuse.shipping.scorers import load_rivals
 from marginal_abuse.tasks import Binary
 from tests.evaluation.synthetic import SEVERITY, TOPIC, asked, predictions, write_run
 

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from marginal_abuse.evaluation import assess
-from marginal_abuse.shipping.card import model_card
+from marginal_abuse.shipping.card import render_markdown
 from marginal_abuse.tasks import Binary, Classes
 from tests.evaluation.synthetic import SEVERITY, asked, hatecheck, predictions, scored, write_run
 
@@ -94,7 +94,8 @@ def test_the_card_escapes_names_and_holds_no_texts_raters_or_backgrounds():
     )
     record = {"simulated": True, "frozen": False, "encoder": "scratch", "checks": {}, "int8": None}
     record["training"] = {"n_items": 1200, "n_votes": 6000, "n_raters": 12}
-    card = model_card(result, record, 128, ["post"])
+    bundle = {"max_length": 128, "context": ["post"]}
+    card = render_markdown("card.md", result=result, record=record, bundle=bundle)
     assert r"| \*bold\*\|\<b\>.is\_\[b\](c) | " in card
     assert "threat: Fairness by about" in card
     assert "trained on 1,200 items" in card

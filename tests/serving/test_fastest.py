@@ -8,7 +8,6 @@ import pytest
 from marginal_abuse.evaluation import Target
 from marginal_abuse.serving import Scorer, graphs
 from marginal_abuse.shipping import evaluate, export
-from marginal_abuse.shipping.run_predictions import RunPredictions
 
 exporting = import_module("marginal_abuse.shipping.export")
 
@@ -78,8 +77,8 @@ def test_what_int8s_evaluation_lacks_is_said(cli, run, stored, tmp_path, monkeyp
 
     evaluate(run, gold=stored(run).select("item", "label"))
     assert "cannot be tested on the labels of `evaluate --gold`" in warnings("gold")
-    assess, strict = RunPredictions.assess, Target(precision=0.999)
+    assessment, strict = exporting.Assessment, Target(precision=0.999)
     monkeypatch.setattr(
-        RunPredictions, "assess", lambda self, _, **more: assess(self, strict, **more)
+        exporting, "Assessment", lambda val, test, _, **more: assessment(val, test, strict, **more)
     )
     assert "none of its thresholds meets the target" in warnings("target")
