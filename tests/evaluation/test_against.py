@@ -152,6 +152,12 @@ def test_a_run_whose_training_items_are_unknown_is_compared_on_its_own_test_item
     assert not np.isnan(load_rivals(old, TEST, unseen=True)[""].scores).any()
 
 
+def test_a_run_without_a_checkpoint_needs_some_of_the_same_test_items(tmp_path):
+    other = WORSE.with_columns(text=WORSE.table["text"] + " elsewhere")
+    with pytest.raises(UserError, match=r"no best\.ckpt to score them"):
+        load_rivals(write_run(tmp_path, VAL, other), TEST, unseen=True)
+
+
 def test_a_model_equals_its_own_bundle_and_its_own_checkpoint(cli, tmp_path):
     run, old = shutil.copytree(V1 / "evaluated", tmp_path / "run"), RunFolder(tmp_path / "old")
     old.path.mkdir()

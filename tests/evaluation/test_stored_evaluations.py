@@ -11,7 +11,7 @@ import pytest
 from marginal_abuse.evaluation import EvaluationResult
 from marginal_abuse.evaluation.summary import view_evaluations
 from marginal_abuse.files import read_json
-from marginal_abuse.shipping.card import model_card
+from marginal_abuse.shipping.card import render_markdown
 from marginal_abuse.tasks import dotted
 
 STORED = Path(__file__).parents[1] / "compatibility"
@@ -30,4 +30,6 @@ def test_a_stored_evaluation_keeps_its_thresholds_and_its_verdict(path):
     assert EvaluationResult.from_json(result.to_json()) == result
     record = {"simulated": True, "frozen": False, "encoder": "scratch", "checks": {}, "int8": None}
     record["training"] = {"n_items": 100, "n_votes": 500, "n_raters": 12}
-    assert f"{stored['test']['pr_auc']:.3f}" in model_card(result, record, 128, [])
+    bundle = {"max_length": 128, "context": []}
+    card = render_markdown("card.md", result=result, record=record, bundle=bundle)
+    assert f"{stored['test']['pr_auc']:.3f}" in card

@@ -1,5 +1,8 @@
 """`evaluate MODEL LABELS`: a run or a bundle, judged on labels that it does not hold."""
 
+import shutil
+from pathlib import Path
+
 import polars as pl
 import pytest
 
@@ -52,6 +55,16 @@ def test_a_run_is_not_judged_on_near_copies_of_what_it_used(run, stored, tmp_pat
     with pytest.raises(UserError, match="validated on all"):
         evaluate(run, old.filter(~pl.col("item").is_in(stored(run)["item"].implode())))
     assert snapshot(run) == before
+
+
+def test_a_bundle_is_a_rival_only_with_a_history_or_the_users_word(cli, run, bundle, tmp_path):
+    refused = cli("evaluate", run, "--against", bundle)
+    assert (refused.status, "--unseen" in refused.err) == (2, True)
+    assert not (run / "evaluation").exists()
+    assert cli("evaluate", run, "--against", bundle, "--unseen").status == 0
+    released = Path(__file__).parents[1] / "compatibility/v3-runs"
+    old = shutil.copytree(released / "warm", tmp_path / "old")
+    assert cli("evaluate", old, "--against", released / "warm_bundle").status == 0
 
 
 def test_several_questions_are_read_with_the_models_context(fit, tmp_path):

@@ -78,6 +78,11 @@ def test_questions_of_every_kind_with_context(cli, fit, stored, encoder_folder, 
         else:
             np.testing.assert_allclose(found[label], ours[f"{label}.probability"], atol=1e-5)
     assert len(found.columns) > 3
+    readme = (bundle / "transformers/README.md").read_text()
+    listed = json.loads(readme.split("```json")[1].split("```")[0])
+    thresholds = Scorer.load(bundle).thresholds
+    assert listed == {name: thresholds[name] for name in found.columns if "_over_" not in name}
+    assert all(words in readme for words in ("text_pair", "A_over_B", "raw_scores"))
 
 
 def test_classes_get_a_softmax(cli, fit, tmp_path):
