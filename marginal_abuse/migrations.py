@@ -8,13 +8,15 @@ only today's formats.
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import polars as pl
 
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import sha256
+
+if TYPE_CHECKING:
+    import polars as pl
 
 logger = logging.getLogger(__name__)
 
@@ -149,6 +151,8 @@ def history_from_used_file(run: Path) -> Stored | None:
     The file does not tell validation texts from training texts, so all count as training.
     """
     if (path := run / "used.parquet").is_file():
+        import polars as pl  # a bundle loads this module, and scores without polars
+
         try:
             used = np.frombuffer(b"".join(pl.read_parquet(path, glob=False)["key"]), dtype="<i8")
             return history_from_hash_sets({"texts": {"train": used}})
@@ -157,9 +161,11 @@ def history_from_used_file(run: Path) -> Stored | None:
     return None
 
 
-def shipped_scores(predictions: Path) -> pl.DataFrame | None:
+def shipped_scores(predictions: Path) -> "pl.DataFrame | None":
     """Return the bundle's scores for long texts, which release 0.1 kept beside the predictions."""
     if (path := predictions.with_name("shipped.parquet")).is_file():
+        import polars as pl
+
         try:
             content = path.read_bytes()
             if pl.read_parquet_metadata(content).get("predictions_sha256") == sha256(predictions):
