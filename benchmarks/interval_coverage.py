@@ -75,13 +75,11 @@ def simulate(scenario, repeats, seed=0, n_resamples=200, n_true=1_000_000):
     )
     for _ in range(repeats):
         labels, units, scores = scenario.draw(rng)
-        one, equal, worse = map(
-            Resampler.binary(labels, units, None, n_resamples).estimates, scores
-        )
+        one, equal, worse = map(Resampler.binary(labels, units, n_resamples).estimates, scores)
         plain, plain_equal = one, equal
         if scenario.group > 1:
             plain, plain_equal = map(
-                Resampler.binary(labels, None, None, n_resamples).estimates, scores[:2]
+                Resampler.binary(labels, None, n_resamples).estimates, scores[:2]
             )
         for name in FIGURES:
             truth, gap = true[name].value, (one[name] - worse[name]).interval()

@@ -25,10 +25,10 @@ from marginal_abuse.data import Questions, Source, load
 from marginal_abuse.data.annotations import text_inputs
 from marginal_abuse.data.splits import split_units, with_unique_ids
 from marginal_abuse.encoding import SMALL_ENCODER
-from marginal_abuse.evaluation.metrics import aucs
 from marginal_abuse.labelling.head import frozen_features
 from marginal_abuse.labelling.pool import empty_pool
 from marginal_abuse.labelling.suggestions import choose, quick_model
+from marginal_abuse.stats.metrics import aucs
 
 BUDGETS = {"md_agreement": 5000, "convabuse": 2000}  # the votes that random choice gets
 WAYS = ("suggest", "activelab")

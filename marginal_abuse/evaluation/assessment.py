@@ -12,8 +12,15 @@ import numpy as np
 import polars as pl
 
 from marginal_abuse.data.columns import kept_name
-from marginal_abuse.evaluation import breakdowns, raters, report
+from marginal_abuse.evaluation import raters, report
 from marginal_abuse.evaluation.against import Rival, compare, compare_means
+from marginal_abuse.evaluation.breakdowns import (
+    default_slices,
+    group_metrics,
+    hatecheck_metrics,
+    slice_metrics,
+    worst_mistakes,
+)
 from marginal_abuse.evaluation.metrics import (
     compute_metrics,
     curves,
@@ -33,16 +40,17 @@ from marginal_abuse.evaluation.summary import (
 )
 from marginal_abuse.evaluation.survey_equivalence import survey_equivalence
 from marginal_abuse.stats.bounds import bounded_metrics
-from marginal_abuse.stats.calibration import Calibrator, reliability
+from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.stats.metrics import (
+    Figures,
     Mask,
     Scores,
     can_be_judged,
-    cross_entropy,
     decision_metrics,
+    reliability,
 )
 from marginal_abuse.stats.thresholds import Choice, Target, choose_threshold, rules_out
-from marginal_abuse.tasks import Binary, dotted
+from marginal_abuse.tasks import dotted
 
 
 def assess(
@@ -57,7 +65,7 @@ def assess(
 
 def evaluate(
     validation: Predictions, test: Predictions, target: Target | None = None, **options: Any
-) -> dict[str, Any]:
+) -> Figures:
     """Return the content of evaluation.json, and write nothing. The arguments are `assess`'s."""
     return assess(validation, test, target, **options).to_json()
 
@@ -111,17 +119,11 @@ class Assessment:
     scale_name: str = ""
     notes: Sequence[str] = ()
 
-    def __post_init__(self) -> None:
-        metadata = self.test.metadata
-        self._model: dict[str, Any] = {key: metadata.get(key) for key in MODEL_KEYS} | {
-            "frozen": bool(metadata.get("frozen"))
-        }
-        if self.backgrounds is not None:  # such as a site, which an item and its raters may share
-            private = [*self.test.backgrounds, *map(kept_name, self.backgrounds.columns[1:])]
-            self.test = replace(self.test, metadata=metadata | {"backgrounds": private})
-
     def result(self) -> EvaluationResult:
         """Return the evaluation of every question, with the verdict on them all."""
+        if self.backgrounds is not None:  # such as a site, which an item and its raters may share
+            private = [*self.test.backgrounds, *map(kept_name, self.backgrounds.columns[1:])]
+            self.test = Predictions(self.test.table, self.test.metadata | {"backgrounds": private})
         validation, test, target, notes = self.validation, self.test, self.target, self.notes
         questions = [self._question(name) for name in test.tasks]
         decisions = [decision for question in questions for decision in question.decisions]
@@ -130,24 +132,31 @@ class Assessment:
         else:
             whole = self._means(decisions, validation, test)
         if self.against and "" not in test.decisions:
-            figures = compare_means(test, self.against, decisions, target.confidence)
-            words = report.mean_comparison(figures, self.against, decisions, len(test), target)
-            whole["against"] = figures | words
+            incomplete = [decision.question for decision in decisions if not decision.against]
+            figures = compare_means(test, self.against, incomplete, target.confidence)
+            whole["against"] = report.mean_comparison(
+                figures, self.against, decisions, len(test), target
+            )
         if n_unlike := len(validation.rows_to_rescore()) + len(test.rows_to_rescore()):
             notes = [report.not_as_shipped(n_unlike), *notes]
         whole["verdict"] = replace(whole["verdict"], cautions=[*whole["verdict"].cautions, *notes])
+        whole |= {key: test.metadata.get(key) for key in MODEL_KEYS} | {"frozen": self._frozen}
         return EvaluationResult(
-            questions=questions, target=target, as_shipped=not n_unlike, **whole, **self._model
+            questions=questions, target=target, as_shipped=not n_unlike, **whole
         )
+
+    @property
+    def _frozen(self) -> bool:
+        return bool(self.test.metadata.get("frozen"))
 
     def _question(self, name: str) -> QuestionResult:
         """Return one question's evaluation, with those of its decisions."""
         task, test = self.test.tasks[name], self.test.question(name)
         decisions = [self._decision(name, side.name) for side in task.decisions]
-        if isinstance(task, Binary):
+        if "" in test.decisions:
             [decision] = decisions
-            parts = decision.shared_fields()
-            answers = _flags(decision.calibrator(test.scores), decision.threshold).astype(np.int64)
+            parts: Figures = decision.shared_fields() | {"gold": decision.gold}
+            answers = _flags(decision.calibrator(test.scores), decision.threshold.value).astype(int)
         else:
             parts = self._means(decisions, self.validation.question(name), test)
             answers = task.decide(test.probabilities)
@@ -161,25 +170,21 @@ class Assessment:
             task=task,
             decisions=decisions,
             rater_groups=followed,
-            rater_group_findings=[
-                report.group_finding(column, rows, "agreement", confidence)
-                for column, rows in followed.items()
-            ],
+            rater_group_findings=report.whom_it_follows(followed, confidence),
             **parts,
         )
 
     def _means(
         self, decisions: list[DecisionResult], validation: Predictions, test: Predictions
-    ) -> dict[str, Any]:
+    ) -> Figures:
         """Return the fields of a `Level` of several decisions: their verdict and mean figures."""
-        splits = compute_metrics(validation), metrics_with_intervals(test, self.target.confidence)
-        on_validation, on_test = (
-            {key: value for key, value in figures.items() if key not in ("questions", "views")}
-            for figures in splits
-        )
         named = dict(zip(test.decisions, decisions, strict=True))
-        verdict = report.overall_verdict(named, self.target, self._model["frozen"])
-        return {"verdict": verdict, "validation": on_validation, "test": on_test, "against": None}
+        return {
+            "verdict": report.overall_verdict(named, self.target, self._frozen),
+            "validation": _without_parts(compute_metrics(validation)),
+            "test": _without_parts(metrics_with_intervals(test, self.target.confidence)),
+            "against": None,
+        }
 
     def _decision(self, question: str, side: str) -> DecisionResult:
         """Return one decision's evaluation. A split is empty if no rater answered there."""
@@ -191,19 +196,19 @@ class Assessment:
             return items.with_columns(score=calibrator(items.scores))
 
         scaled, labels, value = calibrated(test), test.labels, choice.value
-        threshold = self._threshold(name, choice, calibrated(validation), scaled)
-        flagged = _flags(scaled.scores, threshold)
-        slices = self.slices
+        flagged, slices = _flags(scaled.scores, value), self.slices
         if slices is None:
-            slices = [c for c in breakdowns.default_slices(test) if c not in self.groups]
+            slices = [c for c in default_slices(test) if c not in self.groups]
         hatecheck = comparison = None
         if self.hatecheck:
             cases = calibrated(self.hatecheck.decision(name))
-            hatecheck = breakdowns.hatecheck_metrics(cases, value, confidence)
-        rival = self.against.get(name) if self.against else None
-        if rival and (rival := rival.select(self.test.answered(question))):
-            comparison = compare(test, flagged, rival, [*slices, *self.groups], confidence)
-            comparison |= report.comparison(comparison, rival, len(test), target)
+            hatecheck = hatecheck_metrics(cases, value, confidence)
+        if self.against and (rival := self.against.get(name)):
+            answered, columns = self.test.answered(question), [*slices, *self.groups]
+            if figures := compare(test, flagged, rival, answered, columns, confidence):
+                comparison = report.comparison(
+                    figures, rival.notes, figures["n_used"], len(test), target
+                )
         worth = survey_equivalence(validation, test, confidence)
         measured = DecisionResult(
             verdict=Verdict("unproven", "", [], []),  # until it has been judged by the rest
@@ -214,23 +219,23 @@ class Assessment:
             side=side,
             judged=can_be_judged(labels),
             calibrator=calibrator,
-            threshold=threshold,
-            slices={c: breakdowns.slice_metrics(scaled, c, value) for c in slices},
-            groups={c: breakdowns.fairness_rows(scaled, c, value, confidence) for c in self.groups},
+            threshold=self._threshold(name, choice, calibrated(validation), scaled),
+            slices={column: slice_metrics(scaled, column, value) for column in slices},
+            groups={c: group_metrics(scaled, c, value, confidence) for c in self.groups},
             private_groups=[column for column in self.groups if column in test.backgrounds],
             hatecheck=hatecheck,
             gold=gold_metrics(test, None if value is None else flagged, target),
             calibration={
-                scale: {"log_loss": cross_entropy(labels, scores), **reliability(labels, scores)}
-                for scale, scores in (("raw", test.scores), ("calibrated", scaled.scores))
+                "raw": reliability(labels, test.scores),
+                "calibrated": reliability(labels, scaled.scores),
             },
             raters=raters.rater_accuracy(test),
             survey_equivalence=worth | report.worth_in_raters(worth, confidence),
             uncertainty=raters.uncertainty(test),
             curves=curves(labels, test.scores, target.prevalence),
-            mistakes=breakdowns.worst_mistakes(scaled, flagged),
+            mistakes=worst_mistakes(scaled, flagged),
         )
-        verdict = report.verdict(measured, target, self._model["frozen"], self.scale_name)
+        verdict = report.verdict(measured, target, self._frozen, self.scale_name)
         return replace(measured, verdict=verdict)
 
     def _threshold(
@@ -239,15 +244,15 @@ class Assessment:
         """Return the threshold with its figures, from both splits' calibrated predictions."""
         target, value = self.target, choice.value
         reason = report.threshold_reason(choice, validation.labels, target)
-        threshold = Threshold(value, reason, choice.positives_needed)
+        chosen = value, reason, choice.positives_needed
         scores = np.r_[validation.scores, test.scores]
         if value is None:  # nothing is chosen, so the test items may add their evidence
             labels = np.r_[validation.labels, test.labels]
             units = np.r_[validation.units, test.units + len(validation)]
-            threshold = replace(threshold, ruled_out=rules_out(labels, scores, target, units))
+            threshold = Threshold(*chosen, ruled_out=rules_out(labels, scores, target, units))
         else:
-            threshold = replace(
-                threshold,
+            threshold = Threshold(
+                *chosen,
                 validation=decision_metrics(validation.labels, validation.scores >= value),
                 test=bounded_metrics(
                     test.labels,
@@ -263,6 +268,11 @@ class Assessment:
         return FileThreshold(**vars(threshold), original=least)
 
 
-def _flags(calibrated: Scores, threshold: Threshold) -> Mask:
+def _flags(calibrated: Scores, threshold: float | None) -> Mask:
     """Return which scores reach the threshold, or 0.5 if there is none."""
-    return calibrated >= (0.5 if threshold.value is None else threshold.value)
+    return calibrated >= (0.5 if threshold is None else threshold)
+
+
+def _without_parts(figures: Figures) -> Figures:
+    """Return figures without those of each question or decision, which has its own result."""
+    return {key: value for key, value in figures.items() if key not in ("questions", "views")}

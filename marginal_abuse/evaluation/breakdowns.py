@@ -13,13 +13,20 @@ from marginal_abuse.data.annotations import joined_context
 from marginal_abuse.data.suggested_rows import BOOKKEEPING
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation.predictions import COLUMNS, Predictions
-from marginal_abuse.evaluation.summary import Figures
 from marginal_abuse.stats.bounds import rate_bounds
-from marginal_abuse.stats.metrics import Labels, Mask, Scores, aucs, decision_metrics, ratio
+from marginal_abuse.stats.metrics import (
+    Figures,
+    Labels,
+    Mask,
+    Ranking,
+    Scores,
+    decision_metrics,
+    ranking_metrics,
+    ratio,
+)
 
 Members = list[tuple[str | None, list[int]]]  # each group's name and row numbers
 
-SEPARATOR = "|"
 _AT_THRESHOLD = (
     "n_flagged",
     "false_positives",
@@ -35,7 +42,9 @@ _GOLD = {"hateful": 1, "non-hateful": 0}
 _MOST_MISTAKES = 20
 
 
-def group_metrics(predictions: Predictions, column: str, threshold: float | None) -> list[Figures]:
+def group_metrics(
+    predictions: Predictions, column: str, threshold: float | None, confidence: float | None = None
+) -> list[Figures]:
     """Return a row for each group in `column`, by name. Items in none make a last, null group.
 
     An item is in several groups if its cell is a list, or names them with `|` in between. A
@@ -43,47 +52,33 @@ def group_metrics(predictions: Predictions, column: str, threshold: float | None
     group's negatives (low: its harmless items get flagged); `bnsp_auc` ranks the group's positives
     against background negatives (low: its abuse gets missed). `threshold` is on the scale of the
     predictions' scores; without one, the figures that need it are null.
+
+    With a `confidence`, each false-positive rate is also held against that of the rest. A group is
+    `overflagged` if its rate is clearly the higher, allowing for the number of groups. The two
+    exact bounds are combined as Newcombe (1998) combines them.
     """
-    labels, scores = predictions.labels, predictions.scores
-    positives, negatives = np.sort(scores[labels == 1]), np.sort(scores[labels == 0])
-    overall, rows = aucs(labels, scores)["roc_auc"], []
-    for group, members in _group_members(predictions.table, column):
-        row = {"group": group, **_part_metrics(labels[members], scores[members], threshold)}
-        yes, no = (np.sort(scores[members][labels[members] == label]) for label in (1, 0))
-        # Pairs against the background are pairs against everyone, less those within the group.
-        within = _wins(yes, no)
-        over_group = len(positives) * len(no) - _wins(no, positives) - within
-        over_background = _wins(yes, negatives) - within
-        row["subgroup_auc"] = row.pop("roc_auc")
-        row["bpsn_auc"] = ratio(over_group, (len(positives) - len(yes)) * len(no))
-        row["bnsp_auc"] = ratio(over_background, len(yes) * (len(negatives) - len(no)))
-        rows.append(row | {"overall_auc": overall})
-    return rows
-
-
-def fairness_rows(
-    predictions: Predictions, column: str, threshold: float | None, confidence: float
-) -> list[Figures]:
-    """Return `group_metrics`, with each false-positive rate held against that of the rest.
-
-    A group is `overflagged` if its rate is clearly the higher, allowing for the number of groups.
-    The two exact bounds are combined as Newcombe (1998) combines them.
-    """
-    groups = _group_members(predictions.table, column)
-    rows = group_metrics(predictions, column, threshold)
-    harmless, units = predictions.labels == 0, predictions.units
-    flagged = predictions.scores >= (np.inf if threshold is None else threshold)
-    level = 1 - (1 - confidence) / max(len(rows), 1)
-    for row, (name, members) in zip(rows, groups, strict=True):
-        inside, rate = np.zeros(len(harmless), dtype=bool), row["false_positive_rate"]
+    labels, scores, units = predictions.labels, predictions.scores, predictions.units
+    groups, ranking = _group_members(predictions.table, column), Ranking(labels, scores)
+    harmless, flagged = labels == 0, scores >= (np.inf if threshold is None else threshold)
+    overall, rows = ranking.among(np.ones_like(harmless))["roc_auc"], []
+    for group, members in groups:
+        inside = np.zeros_like(harmless)
         inside[members] = True
-        ours, rest = harmless & inside, harmless & ~inside
-        others = None if threshold is None else ratio(flagged[rest].sum(), rest.sum())
-        row |= {"rest_false_positive_rate": others, "overflagged": False}
-        if name is not None and rate is not None and others is not None and rate > others:
-            least = rate_bounds(flagged[ours], units[ours], level)[0]
-            most = rate_bounds(flagged[rest], units[rest], level)[1]
-            row["overflagged"] = bool(rate - others > np.hypot(rate - least, most - others))
+        row = {"group": group, **_part_metrics(labels[members], scores[members], threshold)}
+        row["subgroup_auc"] = row.pop("roc_auc")
+        row["bpsn_auc"] = ranking.among(inside == harmless)["roc_auc"]
+        row["bnsp_auc"] = ranking.among(inside != harmless)["roc_auc"]
+        row["overall_auc"] = overall
+        rows.append(row)
+        if confidence:
+            rate, ours, rest = row["false_positive_rate"], harmless & inside, harmless & ~inside
+            others = None if threshold is None else ratio(flagged[rest].sum(), rest.sum())
+            row |= {"rest_false_positive_rate": others, "overflagged": False}
+            if group and rate and others is not None and rate > others:
+                level = 1 - (1 - confidence) / len(groups)
+                least, _ = rate_bounds(flagged[ours], units[ours], level)
+                _, most = rate_bounds(flagged[rest], units[rest], level)
+                row["overflagged"] = bool(rate - others > np.hypot(rate - least, most - others))
     return rows
 
 
@@ -91,9 +86,7 @@ def _part_metrics(labels: Labels, scores: Scores, threshold: float | None) -> Fi
     """Return the figures of one group's or slice's items."""
     flags = {} if threshold is None else decision_metrics(labels, scores >= threshold)
     return {
-        "n_items": len(labels),
-        "n_positive": int(labels.sum()),
-        **aucs(labels, scores),
+        **ranking_metrics(labels, scores),
         "mean_score": float(scores.mean()),
         **{key: flags.get(key) for key in _AT_THRESHOLD},
     }
@@ -101,33 +94,20 @@ def _part_metrics(labels: Labels, scores: Scores, threshold: float | None) -> Fi
 
 def _group_members(table: pl.DataFrame, column: str) -> Members:
     """Return each group with its row numbers."""
-    if column not in table.columns:
+    if column not in table:
         raise UserError(f"The predictions have no column {column!r}: {listed(table.columns, 30)}.")
     cells = table[column]
     try:
         if isinstance(cells.dtype, pl.List | pl.Array):
             names = cells.cast(pl.List(pl.String))
         else:
-            names = cells.cast(pl.String).str.split(SEPARATOR)
+            names = cells.cast(pl.String).str.split("|")
     except pl.exceptions.PolarsError as error:
         raise UserError(f"Column {column!r} holds {cells.dtype}, which names no groups.") from error
     name = pl.element().str.strip_chars()
     names = names.list.eval(name.filter(name != "")).list.unique()
-    return (
-        pl.DataFrame({"group": names})
-        .with_row_index("row")
-        .explode("group", empty_as_null=True, keep_nulls=True)
-        .group_by("group")
-        .agg("row")
-        .sort("group", nulls_last=True)
-        .rows()
-    )
-
-
-def _wins(scores: Scores, sorted_others: Scores) -> float:
-    """Return the number of pairs in which `scores` has the higher one, a tie counting half."""
-    below = np.searchsorted(sorted_others, scores, side="left")
-    return float(np.sum(below + np.searchsorted(sorted_others, scores, side="right")) / 2)
+    rows = names.to_frame("group").with_row_index("row").explode("group", empty_as_null=True)
+    return rows.group_by("group").agg("row").sort("group", nulls_last=True).rows()
 
 
 def default_slices(predictions: Predictions) -> list[str]:
@@ -154,7 +134,7 @@ def slice_metrics(predictions: Predictions, column: str, threshold: float | None
 def slice_members(predictions: Predictions, column: str) -> Members:
     """Return the rows with each value of `column`, or in each range if it holds many numbers."""
     table = predictions.table
-    if column not in table.columns or (values := _ordered(table[column])) is None:
+    if column not in table or (values := _ordered(table[column])) is None:
         return _group_members(table, column)
     names = _ranges(values) if values.n_unique() > _MOST_VALUES else table[column]
     names = names.cast(pl.String).str.strip_chars().set(values.is_null(), None)
@@ -168,7 +148,7 @@ def hatecheck_metrics(
 ) -> Figures:
     """Return the figures on HateCheck (Röttger et al., ACL 2021), against its gold labels."""
     table = predictions.table
-    if missing := [name for name in HATECHECK_COLUMNS if name not in table.columns]:
+    if missing := [name for name in HATECHECK_COLUMNS if name not in table]:
         raise UserError(f"These are not HateCheck's predictions: no column {listed(missing)}.")
     gold = table["label_gold"].cast(pl.String).str.strip_chars().str.to_lowercase()
     if unknown := [value for value in gold.unique().sort() if value not in _GOLD]:
@@ -176,12 +156,10 @@ def hatecheck_metrics(
     cases = predictions.with_columns(label=gold.replace_strict(_GOLD))
     labels, scores = cases.labels, cases.scores
     return {
-        "n_items": len(cases),
-        "n_positive": int(labels.sum()),
-        **aucs(labels, scores),
+        **ranking_metrics(labels, scores),
         "decisions": None if threshold is None else decision_metrics(labels, scores >= threshold),
         "functionalities": group_metrics(cases, "functionality", threshold),
-        "groups": fairness_rows(cases, "target_ident", threshold, confidence),
+        "groups": group_metrics(cases, "target_ident", threshold, confidence),
     }
 
 
@@ -212,7 +190,7 @@ def _ranges(values: pl.Series) -> pl.Series:
     which = (value.rank("min").cast(pl.Int64) - 1) * _N_RANGES // value.count()
     least, most = (end.over(which).cast(pl.String) for end in (value.min(), value.max()))
     name = pl.when(least == most).then(least).otherwise(least + " to " + most)
-    return pl.DataFrame({"value": values}).select(name).to_series()
+    return values.to_frame("value").select(name).to_series()
 
 
 def worst_mistakes(test: Predictions, flagged: Mask) -> Figures:
@@ -231,19 +209,19 @@ def examples(
     test: Predictions, chosen: Mask, priority: Scores, most: int | None = None, **columns: Any
 ) -> list[Figures]:
     """Return the chosen items, highest priority first, with `columns` beside their scores."""
-    votes = pl.col("votes").list
-    context = joined_context(test.inputs(), test.context) if test.context else None
-    table = test.table.select(
+    table, votes = test.table, pl.col("votes").list
+    rows = table.select(
         "item",
         "score",
-        **{name: pl.Series(values) for name, values in columns.items()},
-        label=pl.Series(test.labels),
-        positive_votes=votes.sum() if "votes" in test.table else None,
-        n_votes=votes.len() if "votes" in test.table else None,
-        gold="gold" if "gold" in test.table else None,
-        text="text" if "text" in test.table else None,
-        **({} if context is None else {"context": context}),
-        priority=pl.Series(priority),
+        **columns,
+        label=test.labels,
+        positive_votes=votes.sum() if "votes" in table else None,
+        n_votes=votes.len() if "votes" in table else None,
+        gold=table.get_column("gold", default=None),
+        text=table.get_column("text", default=None),
+        priority=priority,
     )
-    table = table.filter(chosen).sort("priority", "item", descending=[True, False])
-    return table.drop("priority")[:most].to_dicts()
+    if test.context:
+        rows = rows.with_columns(context=joined_context(test.inputs(), test.context))
+    rows = rows.filter(chosen).sort("priority", "item", descending=[True, False])
+    return rows.drop("priority")[:most].to_dicts()

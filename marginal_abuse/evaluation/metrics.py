@@ -1,44 +1,44 @@
 """The main figures of some predictions: by the raters' votes, by experts' labels, and as curves."""
 
-from typing import Any
-
 import numpy as np
 
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.stats.bootstrap import FIGURES
 from marginal_abuse.stats.bounds import at_prevalence, bounded_metrics
 from marginal_abuse.stats.metrics import (
+    Figures,
     Labels,
     Mask,
     Scores,
-    aucs,
     can_be_judged,
+    class_losses,
     cross_entropy,
     decision_metrics,
-    distribution_metrics,
     js_distance,
     mean,
     mean_aucs,
+    ranking_metrics,
     sweep,
 )
 from marginal_abuse.stats.thresholds import Target
-from marginal_abuse.tasks import Binary
 
 _CURVE_POINTS = 200
 
 
-def compute_metrics(predictions: Predictions) -> dict[str, Any]:
+def compute_metrics(predictions: Predictions) -> Figures:
     """Return the figures against the majority vote. A score of 0.5 or more counts as positive.
 
     `cross_entropy` (natural log) is against the shares of the votes. Classes and grades get the
     figures of their whole distribution, and each decision's under `views`. Named questions are
     listed under `questions`, beside the means over those that have enough items to be `judged`.
     """
+    if "" in predictions.decisions:
+        return _of_decision(predictions)
     if "" in predictions.tasks:
-        return _of_question(predictions)
+        return _of_classes(predictions)
     sides = predictions.labelled_scores()
     each = {
-        name: _of_question(predictions.question(name))
+        name: compute_metrics(predictions.question(name))
         | {"judged": any(can_be_judged(labels) for labels, _ in decisions)}
         for name, decisions in zip(predictions.tasks, sides, strict=True)
     }
@@ -51,58 +51,61 @@ def compute_metrics(predictions: Predictions) -> dict[str, Any]:
     }
 
 
-def metrics_with_intervals(predictions: Predictions, confidence: float) -> dict[str, Any]:
+def metrics_with_intervals(predictions: Predictions, confidence: float) -> Figures:
     """Return `compute_metrics`, with `<figure>_interval` for both AUCs and cross-entropy."""
     estimates = predictions.resampler(n_resamples=2000).estimates(
-        predictions.decision_scores, predictions.class_probabilities
+        predictions.decision_scores, predictions.probabilities
     )
     intervals = {f"{name}_interval": estimates[name].interval(confidence) for name in FIGURES}
     return compute_metrics(predictions) | intervals
 
 
-def gold_distribution(test: Predictions) -> dict[str, Any] | None:
+def gold_distribution(test: Predictions) -> Figures | None:
     """Return what `gold_metrics` does, for the distribution over classes or grades."""
-    task, (judged, gold) = test.tasks[""], test.gold
-    if not len(gold):
+    experts, vote = test.by_experts(), test.select(test.has_gold)
+    if not experts:
         return None
-    votes, probabilities = test.positions[judged], test.probabilities[judged]
     return {
-        "n_items": len(gold),
-        "experts": distribution_metrics(task, gold, np.eye(len(task.classes))[gold], probabilities),
-        "vote": distribution_metrics(task, votes, test.shares[judged], probabilities),
-        "raters": {"accuracy": float(np.mean(votes == gold))},
+        "n_items": len(experts),
+        "experts": _of_distribution(experts),
+        "vote": _of_distribution(vote),
+        "raters": {"accuracy": float(np.mean(vote.positions == experts.positions))},
     }
 
 
-def gold_metrics(test: Predictions, flagged: Mask | None, target: Target) -> dict[str, Any] | None:
+def gold_metrics(test: Predictions, flagged: Mask | None, target: Target) -> Figures | None:
     """Return a decision's figures on the items that have an expert's label, or None if none has.
 
     `experts` and `vote` judge the model by each kind of label. `raters` judges the vote itself.
     """
-    judged, gold = test.gold
-    if not len(gold):
+    experts, vote = test.by_experts(), test.select(test.has_gold)
+    if not experts:
         return None
-    by_vote = test.select(judged)
 
-    def figures(items: Predictions) -> dict[str, Any]:
+    def figures(items: Predictions) -> Figures:
         decisions = None
         if flagged is not None:
             decisions = bounded_metrics(
-                items.labels, flagged[judged], target.confidence, target.prevalence, items.units
+                items.labels,
+                flagged[test.has_gold],
+                target.confidence,
+                target.prevalence,
+                items.units,
             )
         return metrics_with_intervals(items, target.confidence) | {"decisions": decisions}
 
+    n_labelled = (test.metadata.get("n_gold") or {}).get("") or len(experts)
     return {
-        "n_items": len(gold),
-        "n_positive": int(np.sum(gold)),
-        "n_left_out": (test.metadata.get("n_gold") or {"": len(gold)})[""] - len(gold),
-        "experts": figures(by_vote.with_columns(label=gold, soft_label=gold)),
-        "vote": figures(by_vote),
-        "raters": decision_metrics(gold, by_vote.labels == 1),
+        "n_items": len(experts),
+        "n_positive": int(experts.labels.sum()),
+        "n_left_out": n_labelled - len(experts),
+        "experts": figures(experts),
+        "vote": figures(vote),
+        "raters": decision_metrics(experts.labels, vote.labels == 1),
     }
 
 
-def curves(labels: Labels, scores: Scores, prevalence: float | None) -> dict[str, Any] | None:
+def curves(labels: Labels, scores: Scores, prevalence: float | None) -> Figures | None:
     """Return points of the PR and ROC curves, evenly spread along both axes, if there are any."""
     if labels.all() or not labels.any():
         return None
@@ -120,18 +123,14 @@ def curves(labels: Labels, scores: Scores, prevalence: float | None) -> dict[str
     }
 
 
-def _of_question(predictions: Predictions) -> dict[str, Any]:
-    task = predictions.tasks[""]
-    if isinstance(task, Binary):
-        return _of_decision(predictions)
-    if not len(predictions):
+def _of_classes(predictions: Predictions) -> Figures:
+    """Return the figures of one question with classes or grades."""
+    if not predictions:
         return {"n_items": 0, **dict.fromkeys(FIGURES)}
     decisions = {name: predictions.decision(name) for name in predictions.decisions}
     return {
         "n_items": len(predictions),
-        **distribution_metrics(
-            task, predictions.positions, predictions.shares, predictions.probabilities
-        ),
+        **_of_distribution(predictions),
         **mean_aucs(predictions.labelled_scores()),
         "views": {
             name: _of_decision(side) | {"js_distance": js_distance(side.shares, side.probabilities)}
@@ -140,13 +139,36 @@ def _of_question(predictions: Predictions) -> dict[str, Any]:
     }
 
 
-def _of_decision(predictions: Predictions) -> dict[str, Any]:
+def _of_distribution(predictions: Predictions) -> Figures:
+    """Return how close the probabilities of classes or grades are to the raters' shares.
+
+    The Wasserstein distance is in grades.
+    """
+    from sklearn.metrics import f1_score  # slow to import, and a yes/no question never needs it
+
+    task, shares, probabilities = (
+        predictions.tasks[""],
+        predictions.shares,
+        predictions.probabilities,
+    )
+    labels, predicted = predictions.positions, task.decide(probabilities)
+    figures = {
+        "cross_entropy": class_losses(shares, probabilities).mean(),
+        "js_distance": js_distance(shares, probabilities),
+        "accuracy": np.mean(predicted == labels),
+        "macro_f1": f1_score(labels, predicted, average="macro"),
+    }
+    if task.ordered:
+        figures["wasserstein"] = abs((shares - probabilities).cumsum(axis=1)).sum(axis=1).mean()
+    return {name: float(value) for name, value in figures.items()}
+
+
+def _of_decision(predictions: Predictions) -> Figures:
+    """Return the figures of one yes/no question."""
     labels, scores = predictions.labels, predictions.scores
     at_half = decision_metrics(labels, scores >= 0.5)
     return {
-        "n_items": len(labels),
-        "n_positive": int(labels.sum()),
-        **aucs(labels, scores),
+        **ranking_metrics(labels, scores),
         **{name: at_half[name] for name in ("f1", "precision", "recall", "accuracy")},
         "cross_entropy": cross_entropy(predictions.soft_labels, scores),
     }

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,7 @@ class Predictions:
 
     def __post_init__(self) -> None:
         scores = [dotted(name, "score") for name in self.tasks]
-        if missing := [name for name in ("item", *scores) if name not in self.table.columns]:
+        if missing := [name for name in ("item", *scores) if name not in self.table]:
             raise UserError(f"The predictions have no column {listed(missing)}.")
         for values in map(self._numbers, scores):
             if bad := int(np.sum(~((values >= 0) & (values <= 1)))):
@@ -80,8 +80,7 @@ class Predictions:
         return len(self.table)
 
     def __repr__(self) -> str:
-        about = [self.metadata[key] for key in ("split", "method") if self.metadata.get(key)]
-        return f"Predictions({', '.join([f'{len(self):,} items', *about])}; the rows are in .table)"
+        return f"Predictions({len(self):,} items; the rows are in .table)"
 
     @property
     def tasks(self) -> dict[str, Task]:
@@ -92,12 +91,12 @@ class Predictions:
     @property
     def context(self) -> list[str]:
         """The columns that the model read beside the text."""
-        return list(self.metadata.get("context") or ())
+        return self.metadata.get("context") or []
 
     @property
     def backgrounds(self) -> list[str]:
         """The columns that describe an item's raters, and must stay out of a bundle."""
-        return list(self.metadata.get("backgrounds") or ())
+        return self.metadata.get("backgrounds") or []
 
     @property
     def decisions(self) -> dict[str, tuple[str, Decision]]:
@@ -114,8 +113,8 @@ class Predictions:
         return np.column_stack([self._yes(*decision) for decision in self.decisions.values()])
 
     @property
-    def class_probabilities(self) -> Scores:
-        """Every question's distribution, side by side, as [items, classes]."""
+    def probabilities(self) -> Scores:
+        """The model's distribution for every question, side by side, as [items, classes]."""
         return np.hstack([self._distribution("p", "score", name) for name in self.tasks])
 
     def labelled_scores(self) -> list[list[tuple[Labels, Scores]]]:
@@ -132,11 +131,8 @@ class Predictions:
         for name, task in self.tasks.items():
             question, rows = self.question(name), np.flatnonzero(self.answered(name))
             if gold:
-                known, positions = question.gold
-                truth = Truth(task, rows[known], positions, np.eye(len(task.classes))[positions])
-            else:
-                truth = Truth(task, rows, question.positions, question.shares)
-            questions.append(truth)
+                question, rows = question.by_experts(), rows[question.has_gold]
+            questions.append(Truth(task, rows, question.positions, question.shares))
         return Resampler(questions, self.units, n_resamples)
 
     def inputs(self, context: Sequence[str] | None = None) -> pl.DataFrame:
@@ -146,7 +142,7 @@ class Predictions:
         stored = {name: f"data.{name}" if f"data.{name}" in self.table else name for name in names}
         return self.table.select("text", **stored)
 
-    def answered(self, name: str) -> NDArray[np.bool_]:
+    def answered(self, name: str) -> Mask:
         """Return the items that have a vote on a question. Without labels, all count."""
         label = dotted(name, "label")
         if name and label in self.table:
@@ -155,24 +151,24 @@ class Predictions:
 
     def question(self, name: str) -> "Predictions":
         """Return one question's predictions, as if it were asked alone, on the `answered` items."""
-        prefix, columns = f"{name}.", self.table.columns
         if not name:
             return self
+        prefix, prefixes = f"{name}.", tuple(f"{other}." for other in self.tasks)
         # A longer name wins, as `type.sexist` does over `type`.
-        longer = tuple(f"{other}." for other in self.tasks if other.startswith(prefix))
+        longer = tuple(other for other in prefixes if other.startswith(prefix) and other != prefix)
         renamed = {
-            c: c.removeprefix(prefix)
-            for c in columns
-            if c.startswith(prefix) and not c.startswith(longer)
+            column.removeprefix(prefix): column
+            for column in self.table.columns
+            if column.startswith(prefix) and not column.startswith(longer)
         }
-        others = tuple(f"{other}." for other in self.tasks)
-        shared = [c for c in columns if not c.startswith(others) and c not in renamed.values()]
-        table = self.table.select(*shared, *renamed).rename(renamed)
-        raters = (self.metadata.get("raters") or {}).get(name)
-        metadata = self.metadata | {"questions": {"": self.tasks[name].state()}, "raters": raters}
-        counts = self.metadata.get("n_gold") or {}
-        metadata["n_gold"] = {"": counts[name]} if name in counts else None
-        return Predictions(table.filter(self.answered(name)), metadata)
+        shared = [c for c in self.table.columns if not c.startswith(prefixes) and c not in renamed]
+        metadata = self.metadata | {
+            "questions": {"": self.tasks[name].state()},
+            "raters": (self.metadata.get("raters") or {}).get(name),
+            "n_gold": {"": (self.metadata.get("n_gold") or {}).get(name)},
+        }
+        table = self.table.select(*shared, **renamed).filter(self.answered(name))
+        return Predictions(table, metadata)
 
     def decision(self, name: str) -> "Predictions":
         """Return one of the `decisions` as the predictions for a yes/no question."""
@@ -180,36 +176,34 @@ class Predictions:
         question = self.question(question_name)
         if not side.name:
             return question
-        table, classes = question.table, question.tasks[""].classes
+        classes = question.tasks[""].classes
         gone = [f"{kind}_{name}" for kind in ("p", "share") for name in classes]
         gone += ["predicted", "vote_scores", "rater_variance", "rater_scores"]
-        changed: list[pl.Series | pl.Expr] = [pl.Series("score", question._yes("", side))]
-        changed += [
-            pl.col(n).is_in(side.classes).cast(pl.Int8) for n in ("label", "gold") if n in table
-        ]
+        table = question.table.drop(gone, strict=False).with_columns(
+            pl.col("^(label|gold)$").is_in(side.classes).cast(pl.Int8),
+            pl.col("^votes$").list.eval(pl.element().is_in(side.classes).cast(pl.Int8)),
+            score=question._yes("", side),
+        )
         if "votes" in table:
-            changed.append(
-                pl.col("votes").list.eval(pl.element().is_in(side.classes).cast(pl.Int8))
-            )
-            changed.append(pl.Series("soft_label", side.scores(question.shares)))
-        table = table.drop(gone, strict=False).with_columns(changed)
+            table = table.with_columns(soft_label=side.scores(question.shares))
         return Predictions(table, question.metadata | {"questions": None, "raters": None})
 
     def select(self, rows: Mask) -> "Predictions":
         """Return the predictions for some of the items."""
-        return replace(self, table=self.table.filter(rows))
+        return Predictions(self.table.filter(rows), self.metadata)
 
-    def rows_to_rescore(self) -> NDArray[np.intp]:
+    def by_experts(self) -> "Predictions":
+        """Return one question's items that have an expert's label, with that as their only vote."""
+        task, gold = self.tasks[""], self._gold[self.has_gold].astype(np.int64)
+        shares = _share_columns(task, np.eye(len(task.classes))[gold])
+        return self.select(self.has_gold).with_columns(label=gold, **shares)
+
+    def rows_to_rescore(self) -> Labels:
         """Return the items that a bundle would score otherwise: it reads them whole, in float32."""
         if self.metadata.get("precision", "32-true") not in ("32-true", "64-true"):
             return np.arange(len(self))
-        cut = self.table.get_column("truncated", default=pl.Series([False]))
-        return np.flatnonzero(cut.to_numpy()) if cut.dtype == pl.Boolean else np.arange(0)
-
-    @property
-    def probabilities(self) -> Scores:
-        """The model's distribution for a question that stands alone, as [items, classes]."""
-        return self._distribution("p", "score")
+        is_known = self.table.schema.get("truncated") == pl.Boolean
+        return np.flatnonzero(self.table["truncated"] if is_known else [])
 
     @property
     def shares(self) -> Scores:
@@ -217,7 +211,7 @@ class Predictions:
         return self._distribution("share", "soft_label" if "soft_label" in self.table else "label")
 
     @property
-    def positions(self) -> NDArray[np.int64]:
+    def positions(self) -> Labels:
         """The position of each item's majority class or median grade."""
         return self._numbers("label").astype(np.int64)
 
@@ -229,10 +223,9 @@ class Predictions:
     @property
     def labels(self) -> Labels:
         """Each item's majority vote on a yes/no question, as 0 or 1."""
-        labels = self._numbers("label")
-        if not np.isin(labels, (0, 1)).all():
+        if not np.isin(self._numbers("label"), (0, 1)).all():
             raise UserError("The predictions' `label` column holds values other than 0 and 1.")
-        return labels.astype(np.int64)
+        return self.positions
 
     @property
     def soft_labels(self) -> Scores:
@@ -240,17 +233,21 @@ class Predictions:
         return self.shares[:, 1]
 
     @property
-    def gold(self) -> tuple[Mask, Labels]:
-        """Which items have an expert's label, and those labels."""
-        gold = self._numbers("gold") if "gold" in self.table else np.full(len(self), np.nan)
-        return ~np.isnan(gold), gold[~np.isnan(gold)].astype(np.int64)
+    def has_gold(self) -> Mask:
+        """Which items have an expert's label."""
+        return ~np.isnan(self._gold)
 
     @property
-    def units(self) -> NDArray[np.int64]:
+    def _gold(self) -> Scores:
+        """Each item's label by an expert, or NaN."""
+        return self._numbers("gold") if "gold" in self.table else np.full(len(self), np.nan)
+
+    @property
+    def units(self) -> Labels:
         """A number for each set of items that belong together. Without `unit`, equal texts do."""
         if "unit" in self.table:
             return _numbered(self.table.select("item", "unit"), Source(group="unit"))
-        return _numbered(self.table, Source(context=self.context or None))
+        return _numbered(self.table, Source(context=[*self.context] or None))
 
     def with_columns(self, **columns: Any) -> "Predictions":
         """Return a copy in which these columns are set, each from an array."""
@@ -269,23 +266,27 @@ class Predictions:
         `group` is the column by which their run was split, for an early file that has no `unit`.
         """
         try:
-            with Path(path).open("rb") as file:
-                metadata = json.loads(pl.read_parquet_metadata(file).get(_METADATA_KEY, "{}"))
-                file.seek(0)
-                table = pl.read_parquet(file)
+            content = Path(path).read_bytes()
+            metadata = json.loads(pl.read_parquet_metadata(content).get(_METADATA_KEY, "{}"))
+            table = pl.read_parquet(content)
         except (OSError, ValueError, pl.exceptions.PolarsError) as error:
             raise UserError(f"Cannot read the predictions in {path}: {error}") from error
         metadata = upgraded("predictions", metadata, path)
         del metadata["format_version"]
-        foreign = metadata.pop("foreign", ())
-        return cls(_with_units(table, foreign, group), metadata)
+        # An early file may hold columns of the data under names that are now the predictions'.
+        renamed = table.rename({n: f"data.{n}" for n in metadata.pop("foreign", ())}, strict=False)
+        if group and "unit" not in renamed and matching_columns(table.columns, group):
+            renamed = renamed.with_columns(unit=_numbered(table, Source(group=group)))
+        return cls(renamed, metadata)
 
     def _yes(self, question: str, side: Decision) -> Scores:
+        """Return each item's probability of yes on one decision."""
         if self.metadata.get("shipped"):
             return self._numbers(dotted(question, side.name, "score"))
         return side.scores(self._distribution("p", "score", question))
 
     def _distribution(self, prefix: str, of_yes: str, question: str = "") -> Scores:
+        """Return the columns `<prefix>_<class>`, or for yes or no both sides of `of_yes`."""
         task = self.tasks.get(question, Binary())
         if isinstance(task, Binary):
             return task.expand(self._numbers(dotted(question, of_yes)))
@@ -293,14 +294,15 @@ class Predictions:
         return np.column_stack([self._numbers(column) for column in columns])
 
     def _numbers(self, name: str) -> Scores:
-        if name not in self.table.columns and "" not in self.tasks:
+        """Return a column as float64, with NaN for what is no number."""
+        if name in self.table:
+            return self.table[name].cast(pl.Float64, strict=False).to_numpy()
+        if "" not in self.tasks:
             raise UserError(
                 f"These predictions answer the questions {listed(self.tasks)}. Take one of them "
                 "with `.question(name)`."
             )
-        if name not in self.table.columns:
-            raise UserError(f"The predictions have no column {name!r}: the texts had no labels.")
-        return self.table[name].cast(pl.Float64, strict=False).to_numpy()
+        raise UserError(f"The predictions have no column {name!r}: the texts had no labels.")
 
 
 def prediction_table(
@@ -331,8 +333,8 @@ def prediction_table(
         if questions is not None:
             labels = _labels(questions, name, task, scored)
             part = part.join(labels, "row", "left", maintain_order="left")
-        order = dict.fromkeys(n for n in (*COLUMNS, *part.columns) if n in part and n != "row")
-        table = table.hstack(part.select(part[n].alias(dotted(name, n)) for n in order))
+        order = [n for n in (*COLUMNS, *part.columns) if n in part and n != "row"]
+        table = table.with_columns(**{dotted(name, n): part[n] for n in order})
     table = table.with_columns(
         **{n: cells[rows] for n, cells in columns.items() if cells is not None}
     )
@@ -350,34 +352,30 @@ def _labels(questions: Questions, name: str, task: Task, outputs: Outputs) -> pl
         {
             "row": places[votes.item_index],
             "raters": pl.Series(votes.raters, dtype=pl.String).gather(votes.rater_index),
-            "votes": pl.Series(votes.label_index).cast(small),
+            "votes": pl.Series(votes.label_index, dtype=small),
         }
     ).filter(np.isin(places[votes.item_index], outputs["row"]))
     if "vote_scores" in outputs:
         cast = cast.with_columns(vote_scores=outputs["vote_scores"])
-    shares = votes.class_shares()
-    named = {f"share_{answer}": shares[:, k] for k, answer in enumerate(task.classes)}
     each = {
         "row": places,
-        "label": pl.Series(votes.majority()).cast(small),
-        **({"soft_label": shares[:, 1]} if isinstance(task, Binary) else named),
+        "label": pl.Series(votes.majority(), dtype=small),
+        **_share_columns(task, votes.class_shares()),
         "n_votes": votes.votes_per_item().astype(np.int32),
-        **({"gold": votes.items["gold"]} if votes.has_gold else {}),
     }
+    if votes.has_gold:
+        each["gold"] = votes.items["gold"]
     return cast.group_by("row").agg(pl.all()).join(pl.DataFrame(each), "row")
 
 
-def _numbered(items: pl.DataFrame, source: Source) -> NDArray[np.int64]:
+def _share_columns(task: Task, shares: Scores) -> dict[str, Scores]:
+    """Return the columns that hold the votes' shares, which are given as [items, classes]."""
+    if isinstance(task, Binary):
+        return {"soft_label": shares[:, 1]}
+    return {f"share_{name}": shares[:, k] for k, name in enumerate(task.classes)}
+
+
+def _numbered(items: pl.DataFrame, source: Source) -> Labels:
     """Return each item's split unit, numbered from 0 whatever the order of the rows."""
-    rows = items["item"].arg_sort().to_numpy()
-    units = np.empty(len(rows), dtype=np.int64)
-    units[rows] = split_units(items[rows], source)
-    return units
-
-
-def _with_units(table: pl.DataFrame, foreign: Sequence[str], group: str | None) -> pl.DataFrame:
-    """Return an early file's table with the data's `foreign` columns set apart, and its units."""
-    renamed = table.rename({name: f"data.{name}" for name in foreign}, strict=False)
-    if "unit" in renamed or not group or not matching_columns(table.columns, group):
-        return renamed
-    return renamed.with_columns(unit=_numbered(table, Source(group=group)))
+    order = items["item"].arg_sort()
+    return split_units(items[order], source)[order.arg_sort()]

@@ -1,21 +1,18 @@
 """The model against the raters: each one's votes, their disagreement, and groups of them."""
 
-from dataclasses import replace
-from typing import Any
-
 import numpy as np
 import polars as pl
 
 from marginal_abuse.data import Annotations
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation.predictions import Predictions
-from marginal_abuse.stats.metrics import Labels, Scores, aucs
+from marginal_abuse.stats.metrics import Figures, Labels, aucs
 from marginal_abuse.stats.rater_groups import RaterGroups, Rows
 
 _N_BINS = 5
 
 
-def rater_accuracy(predictions: Predictions) -> dict[str, Any] | None:
+def rater_accuracy(predictions: Predictions) -> Figures | None:
     """Return how often a score's side of 0.5 is a rater's vote: `overall`, and in `by_rater`.
 
     `accuracy` uses the item's score and `head_accuracy` that rater's own head, if the model has
@@ -26,29 +23,26 @@ def rater_accuracy(predictions: Predictions) -> dict[str, Any] | None:
     table = predictions.table
     if table.is_empty() or not {"raters", "votes"} <= set(table.columns):
         return None
-    heads = ["vote_scores"] if "vote_scores" in table.columns else []
+    vote = pl.col("votes")
     votes = (
-        table.select(
-            "score",
-            "raters",
-            "votes",
-            *heads,
-            n=pl.col("votes").list.len().cast(pl.Int64),
-            positives=pl.col("votes").list.sum().cast(pl.Int64),
-        )
-        .filter(pl.col("n") > 0)
-        .explode("raters", "votes", *heads)
+        table.select("score", "raters", "votes", "^vote_scores$")
+        .with_row_index("row")
+        .explode(pl.selectors.exclude("row", "score"))
+        .drop_nulls("votes")
+        .with_columns(vote.cast(pl.Int64))
+        # The share of the item's other raters who say yes. It is NaN if there are none.
+        .with_columns(others=(vote.sum().over("row") - vote) / (pl.len().over("row") - 1))
     )
-    vote = pl.col("votes").cast(pl.Int64)
-    lead = (2 * (pl.col("positives") - vote) - (pl.col("n") - 1)).sign()  # of the other raters
-    commonest = int(2 * votes["votes"].cast(pl.Int64).sum() > len(votes))
+    commonest = int(2 * votes["votes"].sum() > len(votes))
+    heads = pl.col("vote_scores") if "vote_scores" in table else pl.lit(None)
+    lead = (pl.col("others").fill_nan(None) - 0.5).sign()
     figures = {
         "n_votes": pl.len(),
         "positive_rate": vote.mean(),
         "floor_accuracy": (vote == commonest).mean(),
-        "accuracy": ((pl.col("score") >= 0.5) == (vote == 1)).mean(),
-        "head_accuracy": ((pl.col(heads) >= 0.5) == (vote == 1)).mean() if heads else pl.lit(None),
-        "others_accuracy": pl.when(pl.col("n") > 1).then((1 + lead * (2 * vote - 1)) / 2).mean(),
+        "accuracy": ((pl.col("score") >= 0.5) == vote).mean(),
+        "head_accuracy": ((heads >= 0.5) == vote).mean(),
+        "others_accuracy": (0.5 + lead * (vote - 0.5)).mean(),
     }
     by_rater = votes.group_by(rater=pl.col("raters").cast(pl.String)).agg(**figures)
     return {
@@ -58,7 +52,7 @@ def rater_accuracy(predictions: Predictions) -> dict[str, Any] | None:
     }
 
 
-def uncertainty(predictions: Predictions) -> dict[str, Any] | None:
+def uncertainty(predictions: Predictions) -> Figures | None:
     """Return how well the model's doubt follows the raters' disagreement, where several voted.
 
     Disagreement is the share of an item's pairs of raters who voted differently. Doubt is
@@ -69,43 +63,42 @@ def uncertainty(predictions: Predictions) -> dict[str, Any] | None:
     table = predictions.table.filter(pl.col("n_votes") > 1)
     if table.is_empty():
         return None
-    n, soft, scores = (
-        table[name].cast(pl.Float64).to_numpy() for name in ("n_votes", "soft_label", "score")
+    n, score = pl.col("n_votes").cast(pl.Float64), pl.col("score").cast(pl.Float64)
+    yeses = (n * pl.col("soft_label")).round()  # whole counts, so that 1 of 5 ties with 4 of 5
+    disagreement, *doubts = table.select(
+        (2 * yeses * (n - yeses) / (n * (n - 1))).alias("disagreement"),
+        score * (1 - score),
+        "^rater_variance$",
     )
-    positives = np.rint(n * soft)  # whole counts, so that 1 of 5 ties with 4 of 5
-    disagreement = 2 * positives * (n - positives) / (n * (n - 1))
-    doubts = {"score": scores * (1 - scores)}
-    if "rater_variance" in table.columns:
-        doubts["rater_variance"] = table["rater_variance"].cast(pl.Float64).to_numpy()
     return {
         "n_items": len(table),
-        "n_disputed": int(np.sum(disagreement > 0)),
-        "measures": {name: _tracking(doubt, disagreement) for name, doubt in doubts.items()},
+        "n_disputed": (disagreement > 0).sum(),
+        "measures": {doubt.name: _tracking(doubt, disagreement) for doubt in doubts},
     }
 
 
-def _tracking(doubt: Scores, disagreement: Scores) -> dict[str, Any]:
+def _tracking(doubt: pl.Series, disagreement: pl.Series) -> Figures:
     """Return the correlations of one measure of doubt, and the disagreement in each fifth of it."""
-    ranks = pl.Series(doubt).rank().to_numpy()
-    which = ((ranks - 0.5) * _N_BINS // len(ranks)).astype(np.int64)
+    ranks = doubt.rank()
+    fifth = ((ranks - 0.5) * _N_BINS // len(ranks)).cast(pl.Int64) + 1
+    bins = disagreement.to_frame().group_by(fifth=fifth)
     return {
-        "spearman": _correlation(ranks, pl.Series(disagreement).rank().to_numpy()),
+        "spearman": _correlation(ranks, disagreement.rank()),
         "pearson": _correlation(doubt, disagreement),
-        "disputed_auc": aucs((disagreement > 0).astype(np.int64), doubt)["roc_auc"],
-        "bins": [
-            {
-                "fifth": int(fifth) + 1,
-                "n_items": int(np.sum(which == fifth)),
-                "disagreement": float(disagreement[which == fifth].mean()),
-            }
-            for fifth in np.unique(which)
-        ],
+        "disputed_auc": aucs((disagreement > 0).to_numpy(), doubt.to_numpy())["roc_auc"],
+        "bins": bins.agg(pl.len().alias("n_items"), pl.mean("disagreement"))
+        .sort("fifth")
+        .to_dicts(),
     }
 
 
-def _correlation(a: Scores, b: Scores) -> float | None:
+def _correlation(a: pl.Series, b: pl.Series) -> float | None:
     """Return Pearson's correlation, or None if either side never varies."""
-    return float(np.corrcoef(a, b)[0, 1]) if np.ptp(a) > 1e-100 and np.ptp(b) else None
+    return (
+        float(np.corrcoef(a, b)[0, 1])
+        if np.ptp(a.to_numpy()) > 1e-100 and b.n_unique() > 1
+        else None
+    )
 
 
 def agreement_by_group(
@@ -142,11 +135,15 @@ def _votes(test: Predictions) -> Annotations:
     """Return the votes that predictions hold. Each item has its `row` among them."""
     if "raters" not in test.table or "votes" not in test.table:
         raise UserError("These predictions hold no raters' votes. Run `test` again.")
-    table, task = test.table.select("item", "raters", "votes").with_row_index("row"), test.tasks[""]
+    table, task = test.table["item", "raters", "votes"].with_row_index("row"), test.tasks[""]
     rows, raters, labels = table.drop("item").explode("raters", "votes").drop_nulls()
-    names, index = np.unique(raters.cast(pl.String).to_numpy(), return_inverse=True)
-    items = table.select("item", "row")
-    votes = Annotations.build(
-        items, [*names], task.classes, rows.to_numpy(), index, labels.to_numpy()
+    names, index = np.unique(raters.cast(pl.String), return_inverse=True)
+    return Annotations.build(
+        table["item", "row"],
+        names.tolist(),
+        task.classes,
+        rows.to_numpy(),
+        index,
+        labels.to_numpy(),
+        ordered=task.ordered,
     )
-    return replace(votes, ordered=task.ordered)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from marginal_abuse.evaluation import plots, report
 from marginal_abuse.evaluation.summary import EvaluationResult
-from marginal_abuse.reports import Table, print_text, render_page
+from marginal_abuse.reports import print_parts, print_text, render_page, titled
 from marginal_abuse.stats.thresholds import share
 
 REPORT, CHANGED = "report.html", "changed.csv"
@@ -42,51 +42,42 @@ def write_page(
 
 def print_evaluation(result: EvaluationResult) -> None:
     """Print the verdict and the main tables. A terminal has no room for all of their columns."""
-    verdict, against = result.verdict, result.against
-    _print_points(verdict.headline, [*verdict.grounds, *verdict.cautions])
-    report.figures_table(result).show()
-    if report.is_plural(result):
-        decisions = report.decisions_table(result)
+    verdict, against, plural = result.verdict, result.against, report.is_plural(result)
+    _print_points(verdict.headline, *verdict.grounds, *verdict.cautions)
+    report.figures_table(result).show(intervals=())
+    decisions = report.decisions_table(result)
+    if plural:
         decisions.without(_PAGE_ONLY).show(intervals=())
-        print_text(f"{report.MEAN_NOTE} The report gives the reasons behind each verdict.")
-        print_text()
+        print_parts(f"{report.MEAN_NOTE} The report gives the reasons behind each verdict.", "")
     for question in result.questions:
         if question.confusion and question.test["n_items"]:
-            report.distribution_table(question).show()
+            report.distribution_table(question).show(intervals=())
     for decision in result.decisions:
         if decision.gold:
-            _show(decision.name, report.experts_table(decision.gold))
+            report.experts_table(decision.gold).about(decision.name).show(intervals=())
     if against:
-        _print_points(against["headline"], [*against["notes"], *report.disagreement(against)])
+        _print_points(against["headline"], *against["notes"], *report.disagreement(against))
         if "pr_auc" in against:
             report.comparison_table(against).show()
-        if report.is_plural(result):
+        if plural:
             replace(decisions, title="Gain in PR AUC").only(("Decision", "Gain over theirs")).show()
-    fairness = [
+    if fairness := [
         table
         for decision in result.decisions
         for table in report.fairness_tables(decision, _FAIRNESS, _MOST_PRINTED)
-    ]
-    for table in fairness:
-        replace(table, title=". ".join(filter(None, (table.title, table.note)))).show()
-    if fairness:
-        print_text(report.FAIRNESS_NOTE)
+    ]:
+        print_parts(*fairness, report.FAIRNESS_NOTE)
     for question in result.questions:
         for finding in question.rater_group_findings:
-            print_text(report.titled(question.name, str(finding)))
+            print_text(titled(question.name, f"{finding['headline']}. {finding['detail']}"))
         for column, rows in question.rater_groups.items():
             if rows:
                 print_text()
-                _show(question.name, report.group_table(column, rows).without(_PAGE_ONLY))
+                table = report.group_table(column, rows).without(_PAGE_ONLY)
+                table.about(question.name).show(intervals=["Gap, in points"])
 
 
-def _print_points(headline: str, points: list[str]) -> None:
+def _print_points(headline: str, *points: str) -> None:
+    """Print a bold headline above a list."""
     print_text(headline, style="bold")
-    for point in points:
-        print_text(f"- {point}")
-    print_text()
-
-
-def _show(name: str, table: Table) -> None:
-    """Print a table of the question or decision of this name. Only a gap keeps its interval."""
-    replace(table, title=report.titled(name, table.title)).show(intervals=["Gap, in points"])
+    print_parts(*(f"- {point}" for point in points), "")

@@ -4,17 +4,17 @@ The first half writes the sentences that a result stores: its verdicts, and what
 thresholds, other scorers and raters. The second half lays a finished result out as `Table`s.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, get_args
+from heapq import nlargest
+from typing import get_args
 
 from marginal_abuse.errors import listed
 from marginal_abuse.evaluation.against import Rival, clearly_worse_slices
 from marginal_abuse.evaluation.summary import (
     DecisionResult,
     EvaluationResult,
-    Figures,
     FileThreshold,
     QuestionResult,
     Status,
@@ -23,29 +23,28 @@ from marginal_abuse.evaluation.summary import (
 from marginal_abuse.evaluation.survey_equivalence import LEAST_ITEMS
 from marginal_abuse.evaluation.verdict import achieved, judge
 from marginal_abuse.reports import Cell, Finding, Table, integer, number, percent, signed
-from marginal_abuse.stats.metrics import LEAST_POSITIVES, Labels
+from marginal_abuse.stats.metrics import LEAST_POSITIVES, Figures, Labels
 from marginal_abuse.stats.rater_groups import LEAST_RATERS, Rows
 from marginal_abuse.stats.thresholds import LEAST_RECALL, Choice, Target, share
 
 # Verdicts
 
-_OPENINGS = {"fit": "Fit to ship", "unfit": "Not fit to ship", "unproven": "Not shown fit to ship"}
-_NO_TARGET = "No target was given, so there is no verdict on shipping."
 _HEADLINES = {
-    "near chance": "{opening}: on test, it is at best barely better than chance.",
-    "ruled out": "{opening} for {target}: it clearly falls short at every threshold that catches "
-    f"{share(LEAST_RECALL)} of the positives or more.",
-    "too few positives": "{opening}: too few positives to support {target}.",
-    "clearly short": "{opening} for {target}: it reaches only {measured:.1%} on test.",
-    "maybe chance": "{opening}: on test, it is not clearly better than chance.",
-    "no target": _NO_TARGET,
-    "no threshold": "{opening} for {target}: no threshold is shown to reach it, but it is not "
-    "ruled out.",
-    "unmeasured": "{opening}: the test split cannot measure {target}.",
-    "maybe short": "{opening} for {target}: validation supports it, but test gives {measured:.1%}, "
-    "a shortfall that chance could explain.",
-    "flags all": "{opening} for {target}: the threshold flags every item.",
-    "met": "{opening} for {target}.",
+    "near chance": "Not fit to ship: on test, it is at best barely better than chance.",
+    "ruled out": "Not fit to ship for {target}: it clearly falls short at every threshold that "
+    f"catches {share(LEAST_RECALL)} of the positives or more.",
+    "too few positives": "Not shown fit to ship: too few positives to support {target}.",
+    "clearly short": "Not fit to ship for {target}: it reaches only {measured:.1%} on test.",
+    "maybe chance": "Not shown fit to ship: on test, it is not clearly better than chance.",
+    "no target": "No target was given, so there is no verdict on shipping.",
+    "no threshold": "Not shown fit to ship for {target}: no threshold is shown to reach it, but it "
+    "is not ruled out.",
+    "unmeasured": "Not shown fit to ship: the test split cannot measure {target}.",
+    "maybe short": "Not shown fit to ship for {target}: validation supports it, but test gives "
+    "{measured:.1%}, a shortfall that chance could explain.",
+    "flags all": "Not fit to ship for {target}: the threshold flags every item.",
+    "must flag all": "Not shown fit to ship for {target}: the threshold flags every item.",
+    "met": "Fit to ship for {target}.",
 }
 _OUTCOMES = {
     "fit": "Fit to ship",
@@ -61,16 +60,8 @@ def verdict(decision: DecisionResult, target: Target, frozen: bool, scale_name: 
     """Return the verdict on one decision. `scale_name` names its file of scores, if it has one."""
     status, cause = judge(decision, target)
     measured, _ = achieved(decision.threshold.test, target)
-    headline = _HEADLINES[cause].format(
-        opening=_OPENINGS.get(status), target=target, measured=measured
-    )
-    grounds = [
-        threshold_line(decision),
-        *_at_the_threshold(decision, target, scale_name),
-        *_by_the_experts(decision.gold),
-    ]
-    if (worth := decision.survey_equivalence) and worth["curve"]:
-        grounds.append(worth["sentence"])
+    headline = _HEADLINES[cause].format(target=target, measured=measured)
+    grounds = list(_grounds(decision, target, scale_name))
     cautions, test = list(_faults(decision, target)), decision.test
     if decision.threshold.test and test["n_items"] and target.prevalence is None:
         cautions.append(
@@ -89,7 +80,7 @@ def overall_verdict(
     status, n_fit = min(statuses, key=get_args(Status).index), statuses.count("fit")
     of_them = f"of the {len(decisions)} yes/no decisions."
     if status == "no_target":
-        headline = _NO_TARGET
+        headline = _HEADLINES["no target"]
     elif not target.least:
         n_doubtful = len(statuses) - statuses.count("no_target")
         headline = f"Not clearly better than chance on {n_doubtful} {of_them}"
@@ -97,7 +88,7 @@ def overall_verdict(
         count = "all" if status == "fit" else f"only {n_fit}"
         headline = f"Fit to ship for {target} on {count} {of_them}"
     else:
-        opening = _OPENINGS["unproven" if "unproven" in statuses else "unfit"]
+        opening = "Not shown fit to ship" if "unproven" in statuses else "Not fit to ship"
         headline = f"{opening} for {target} on any {of_them}"
     grounds = [
         f"{words}: {listed(names, 20)}."
@@ -157,6 +148,7 @@ def is_plural(result: EvaluationResult) -> bool:
 def _verdict(
     status: Status, headline: str, grounds: list[str], cautions: list[str], frozen: bool
 ) -> Verdict:
+    """Return the verdict, which for a frozen encoder is marked as a preview."""
     if frozen:
         headline = f"Preview, with a frozen encoder. {headline}"
         cautions = [
@@ -167,24 +159,46 @@ def _verdict(
     return Verdict(status, headline, grounds, cautions)
 
 
-def _by_the_experts(gold: Figures | None) -> Iterator[str]:
-    if gold is None:
-        return
-    line = (
-        f"{gold['n_items']:,} test items have experts' labels, and the raters' vote agrees with "
-        f"{gold['raters']['accuracy']:.1%} of them."
-    )
-    experts, vote = gold["experts"]["pr_auc"], gold["vote"]["pr_auc"]
-    if experts is not None and vote is not None:
-        line += (
-            f" There, PR AUC is {experts:.3f} against the experts and {vote:.3f} against the vote."
+def _grounds(decision: DecisionResult, target: Target, scale_name: str) -> Iterator[str]:
+    """Yield the threshold, its figures on test, and what the experts and the raters add."""
+    threshold = decision.threshold
+    yield threshold_line(decision)
+    if test := threshold.test:
+        if isinstance(threshold, FileThreshold):
+            yield (
+                f"On the scale of {scale_name}, that means scores of {threshold.original!r} or "
+                "more."
+            )
+        cells = {name: _cell(test, name) for name in ("precision", "recall")}
+        if measured := [f"{name} is {cell}" for name, cell in cells.items() if cell]:
+            yield f"On test, {' and '.join(measured)}, with {share(target.confidence)} confidence."
+        if not test["n_flagged"]:
+            yield "No test item reaches the threshold."
+        if target.prevalence and (deployed := test["at_prevalence"]):
+            yield (
+                f"At {share(target.prevalence)} prevalence, precision is "
+                f"{deployed['precision']:.1%} (at least {deployed['precision_lower']:.1%}), and "
+                f"{deployed['flagged_share']:.2%} of items are flagged."
+            )
+    if gold := decision.gold:
+        line = (
+            f"{gold['n_items']:,} test items have experts' labels, and the raters' vote agrees "
+            f"with {gold['raters']['accuracy']:.1%} of them."
         )
-    yield line
-    if gold["n_left_out"]:
-        yield (
-            f"{gold['n_left_out']:,} other gold items were left out, because they are not in the "
-            "test split. An item that trained the model or set its threshold cannot judge it."
-        )
+        if (experts := gold["experts"]["pr_auc"]) and (vote := gold["vote"]["pr_auc"]):
+            line += (
+                f" There, PR AUC is {experts:.3f} against the experts and {vote:.3f} against the "
+                "vote."
+            )
+        yield line
+        if gold["n_left_out"]:
+            yield (
+                f"{gold['n_left_out']:,} other gold items were left out, because they are not in "
+                "the test split. An item that trained the model or set its threshold cannot judge "
+                "it."
+            )
+    if (worth := decision.survey_equivalence) and worth["curve"]:
+        yield worth["sentence"]
 
 
 def _faults(decision: DecisionResult, target: Target) -> Iterator[str]:
@@ -268,29 +282,6 @@ def threshold_line(decision: DecisionResult) -> str:
     return f"Flag calibrated scores of {threshold.value:.4g} or more. {threshold.reason}"
 
 
-def _at_the_threshold(decision: DecisionResult, target: Target, scale_name: str) -> Iterator[str]:
-    threshold = decision.threshold
-    if not (test := threshold.test):
-        return
-    if isinstance(threshold, FileThreshold):
-        yield f"On the scale of {scale_name}, that means scores of {threshold.original!r} or more."
-    measured = [
-        f"{name} is {test[name]:.1%} (at least {test[f'{name}_lower']:.1%})"
-        for name in ("precision", "recall")
-        if test[name] is not None
-    ]
-    if measured:
-        yield f"On test, {' and '.join(measured)}, with {share(target.confidence)} confidence."
-    if not test["n_flagged"]:
-        yield "No test item reaches the threshold."
-    if target.prevalence and (deployed := test["at_prevalence"]):
-        yield (
-            f"At {share(target.prevalence)} prevalence, precision is {deployed['precision']:.1%} "
-            f"(at least {deployed['precision_lower']:.1%}), and "
-            f"{deployed['flagged_share']:.2%} of items are flagged."
-        )
-
-
 # Another scorer
 
 _COMPARED = {
@@ -300,15 +291,33 @@ _COMPARED = {
 }
 
 
-def comparison(figures: Figures, rival: Rival, n_items: int, target: Target) -> dict[str, Any]:
-    """Return the `headline` and `notes` of one decision's comparison, out of `n_items` items."""
-    notes = [*rival.notes, *_left_out(figures, rival, n_items)]
-    for column, row in clearly_worse_slices(figures["slices"], target.confidence):
+def comparison(
+    figures: Figures, notes: Sequence[str], n_used: int, n_items: int, target: Target
+) -> Figures:
+    """Return a comparison's figures with its `headline` and `notes`.
+
+    Of the `n_items` test items, `n_used` were left out because the rival had seen them.
+    """
+    name, area, notes = figures["name"], figures["pr_auc"], list(notes)
+    because = f"of the {n_items:,} test items were left out of the comparison, because {name}"
+    if n_used:
+        notes.append(f"{n_used:,} {because} was trained or validated on them.")
+    if (n_missing := n_items - figures["n_items"] - n_used) > 0:
+        notes.append(f"{n_missing:,} {because} has no score for them.")
+    for column, value, gap in clearly_worse_slices(figures, target.confidence):
         notes.append(
-            f"Where {column!r} is {row['value'] or '(none)'!r}, {rival.name} is clearly better: "
-            f"its PR AUC is {row['pr_auc']['theirs']:.3f} against {row['pr_auc']['ours']:.3f}."
+            f"Where {column!r} is {value or '(none)'!r}, {name} is clearly better: its PR AUC is "
+            f"{gap['theirs']:.3f} against {gap['ours']:.3f}."
         )
-    return {"headline": _compared(figures, "PR AUC", target), "notes": notes}
+    headline = f"Cannot be told apart from {name}: too few items of one class to compare them."
+    if area["interval"]:
+        title = "PR AUC" if "decisions" in figures else "mean PR AUC"
+        headline = (
+            f"{_COMPARED[figures['status']]} {name}: {title} is {area['ours']:.3f} against "
+            f"{area['theirs']:.3f}, a difference of {signed(area['difference'])} "
+            f"({_ends(area['interval'], signed)}, with {share(target.confidence)} confidence)."
+        )
+    return figures | {"headline": headline, "notes": notes}
 
 
 def mean_comparison(
@@ -317,31 +326,30 @@ def mean_comparison(
     decisions: Sequence[DecisionResult],
     n_items: int,
     target: Target,
-) -> dict[str, Any]:
-    """Return the `headline` and `notes` of the comparison of several decisions' mean AUCs."""
-    name = figures["name"]
-    statuses = {d.name: d.against["status"] if d.against else None for d in decisions}
-    compared = [decision for decision, status in statuses.items() if status]
+) -> Figures:
+    """Return the same for several decisions' mean AUCs. Its notes say which of them differ."""
+    name, by_status = figures["name"], defaultdict(list)
+    for decision in decisions:
+        by_status[decision.against and decision.against["status"]].append(decision.name)
     openings = {
         "better": f"Better than {name} on",
         "worse": f"Worse than {name} on",
         None: f"{name} has no scores for",
     }
     notes = [
-        f"{opening} {listed(names, 20)}."
-        for wanted, opening in openings.items()
-        if (names := [decision for decision, status in statuses.items() if status == wanted])
+        f"{opening} {listed(by_status[status], 20)}."
+        for status, opening in openings.items()
+        if by_status[status]
     ]
-    if len(compared) > 1 and {"better", "worse"} & set(statuses.values()):
-        notes.append(
-            f"Each decision is compared alone, so one of {len(compared)} may differ by luck."
-        )
+    n_compared = len(decisions) - len(by_status[None])
+    if n_compared > 1 and (by_status["better"] or by_status["worse"]):
+        notes.append(f"Each decision is compared alone, so one of {n_compared} may differ by luck.")
     notes += dict.fromkeys(note for rival in rivals.values() for note in rival.notes)
-    if "pr_auc" not in figures:
-        count = f"{len(compared)} of the {len(decisions)}"
-        return {"headline": f"Compared with {name} on {count} yes/no decisions.", "notes": notes}
-    notes += _left_out(figures, rivals[compared[0]], n_items)
-    return {"headline": _compared(figures, "mean PR AUC", target), "notes": notes}
+    if "pr_auc" in figures:
+        n_used = max(rival.n_used() for rival in rivals.values())
+        return comparison(figures, notes, n_used, n_items, target)
+    headline = f"Compared with {name} on {n_compared} of the {len(decisions)} yes/no decisions."
+    return figures | {"headline": headline, "notes": notes}
 
 
 def disagreement(against: Figures) -> Iterator[str]:
@@ -349,25 +357,6 @@ def disagreement(against: Figures) -> Iterator[str]:
     if "changed" in against:
         count, right = len(against["changed"]), sum(row["right"] for row in against["changed"])
         yield f"The two disagree on {count:,} items, and this model is right on {right:,}."
-
-
-def _compared(figures: Figures, title: str, target: Target) -> str:
-    name, area = figures["name"], figures["pr_auc"]
-    if area["interval"] is None:
-        return f"Cannot be told apart from {name}: too few items of one class to compare them."
-    return (
-        f"{_COMPARED[figures['status']]} {name}: {title} is {area['ours']:.3f} against "
-        f"{area['theirs']:.3f}, a difference of {signed(area['difference'])} "
-        f"({_ends(area['interval'], signed)}, with {share(target.confidence)} confidence)."
-    )
-
-
-def _left_out(figures: Figures, rival: Rival, n_items: int) -> Iterator[str]:
-    because = f"of the {n_items:,} test items were left out of the comparison, because {rival.name}"
-    if rival.n_used:
-        yield f"{rival.n_used:,} {because} was trained or validated on them."
-    if (n_missing := n_items - figures["n_items"] - rival.n_used) > 0:
-        yield f"{n_missing:,} {because} has no score for them."
 
 
 # Raters
@@ -382,7 +371,7 @@ _GAPS = {
 _MOST_NAMED = 4
 
 
-def worth_in_raters(worth: Figures, confidence: float) -> dict[str, str | None]:
+def worth_in_raters(worth: Figures, confidence: float) -> Figures:
     """Return a survey equivalence in words: as `text`, `interval_text` and `sentence`."""
     if not worth["curve"]:
         sentence = (
@@ -405,47 +394,63 @@ def worth_in_raters(worth: Figures, confidence: float) -> dict[str, str | None]:
     return {"text": text, "interval_text": ends, "sentence": sentence}
 
 
+def whom_it_follows(backgrounds: dict[str, Rows], confidence: float) -> list[Figures]:
+    """Return the `headline` and `detail` of how the model's agreement differs by each one."""
+    findings = (group_finding(*each, "agreement", confidence) for each in backgrounds.items())
+    return [{"headline": finding.headline, "detail": finding.detail} for finding in findings]
+
+
 def group_finding(column: str, rows: Rows, kind: str, confidence: float = 0.95) -> Finding:
     """Return how the groups of raters of one background differ.
 
     `kind` says what their gaps are in: a question's kind, or `agreement` with a model.
     """
-    name, of_model = listed([column]), kind == "agreement"
-    compared = {group: row for group, row in rows.items() if row["gap"] is not None}
-    clear = [group for group, row in compared.items() if row["differs"]]
-    if not compared:
-        headline = f"Raters cannot be compared by {name}"
-        apart = len(rows) > 1 and not any(row["n_shared_items"] for row in rows.values())
-        lines = [
-            "No item has votes from two of the groups. Have them label some of the same items."
-            if apart
-            else "That takes two groups who voted on some of the same items, each with at least "
-            f"{LEAST_RATERS} raters. Smaller groups are pooled, so that nobody can be singled out."
-        ]
-    elif not clear:
-        words = "the model takes no clear side" if of_model else "raters do not clearly differ"
-        headline = f"By {name}, {words}"
-        near = [group for group, row in compared.items() if row["gap_low"] * row["gap_high"] > 0]
-        lines = [
-            "On the same items, no group's gap to the others is larger than chance could make it.",
-            f"The interval leaves out 0 for {listed(near)}, but that can happen by luck when "
-            "several groups are compared. More raters would settle it."
-            if near
-            else "A group with few raters may still differ: its interval shows by how much.",
-        ]
-    else:
-        words = (
-            "the model follows some raters more closely" if of_model else "raters vote differently"
+    name, alike, unlike = (
+        listed([column]),
+        "raters do not clearly differ",
+        "raters vote differently",
+    )
+    if kind == "agreement":
+        alike, unlike = (
+            "the model takes no clear side",
+            "the model follows some raters more closely",
         )
-        headline = f"By {name}, {words}"
-        clear.sort(key=lambda group: -abs(rows[group]["gap"]))
-        lines = [_gap(group, rows[group], kind, confidence) for group in clear[:_MOST_NAMED]]
+    gaps = {group: row for group, row in rows.items() if row["gap"] is not None}
+    if clear := [group for group in gaps if gaps[group]["differs"]]:
+        clear.sort(key=lambda group: -abs(gaps[group]["gap"]))
+        headline = f"By {name}, {unlike}"
+        detail = " ".join(
+            _gap(group, gaps[group], kind, confidence) for group in clear[:_MOST_NAMED]
+        )
         if rest := clear[_MOST_NAMED:]:
-            lines.append(f"The gap is also clear for {listed(rest)}.")
-    return Finding("note", headline, " ".join(lines), "rater_groups")
+            detail += f" The gap is also clear for {listed(rest)}."
+    elif gaps:
+        headline = f"By {name}, {alike}"
+        detail = (
+            "On the same items, no group's gap to the others is larger than chance could make it. "
+        )
+        if near := [group for group, row in gaps.items() if row["gap_low"] * row["gap_high"] > 0]:
+            detail += (
+                f"The interval leaves out 0 for {listed(near)}, but that can happen by luck when "
+                "several groups are compared. More raters would settle it."
+            )
+        else:
+            detail += "A group with few raters may still differ: its interval shows by how much."
+    else:
+        headline = f"Raters cannot be compared by {name}"
+        detail = (
+            "That takes two groups who voted on some of the same items, each with at least "
+            f"{LEAST_RATERS} raters. Smaller groups are pooled, so that nobody can be singled out."
+        )
+        if len(rows) > 1 and not any(row["n_shared_items"] for row in rows.values()):
+            detail = (
+                "No item has votes from two of the groups. Have them label some of the same items."
+            )
+    return Finding("note", headline, detail, "rater_groups")
 
 
 def _gap(group: str, row: Figures, kind: str, confidence: float) -> str:
+    """Return the sentence on one group's clear gap."""
     scale, spec = (1, ".2f") if kind == "grades" else (100, ".1f")
     size, *ends = (abs(row[key]) * scale for key in ("gap", "gap_low", "gap_high"))
     down, up = ("lower", "higher") if kind == "grades" else ("less", "more")
@@ -487,16 +492,28 @@ TITLES = {
     "positive_rate": "Positive votes",
     "head_accuracy": "Predicting this rater",
     "others_accuracy": "Other raters' accuracy",
-    "mean_grade": "Mean grade (lowest is 0)",
 }
-_OF_MODEL = {  # the figures of a group of raters that only an evaluation has
+_OF_GROUPS = {  # of raters. Only an evaluation has the last four.
+    "n_raters": "Raters",
+    "n_votes": "Votes",
+    "positive_rate": "Positive votes",
+    "mean_grade": "Mean grade (lowest is 0)",
     "agreement": "Model agrees",
     "recall": "Their yeses flagged",
     "false_positive_rate": "Their noes flagged",
     "model_mean_grade": "Model's mean grade",
 }
+_RATES = ("precision", "recall", "accuracy", "_rate", "agreement")  # how their keys end
 _MAIN = ("pr_auc", "roc_auc", "cross_entropy")
-TONES = {"fit": "good", "unfit": "bad", "unproven": "warn", "better": "good", "worse": "bad"}
+TONES = {  # of a status, an `outcome` or a comparison
+    "fit": "good",
+    "unfit": "bad",
+    "not fit": "bad",
+    "unproven": "warn",
+    "too few positives": "warn",
+    "better": "good",
+    "worse": "bad",
+}
 MEAN_NOTE = (
     "In the mean, every question counts equally, however many decisions it has. It leaves out "
     f"decisions with under {LEAST_POSITIVES} positive or negative items, as too few to judge. "
@@ -513,28 +530,20 @@ _LONGEST_NAME = 80  # a longer value is a text, which may be abusive
 
 def figures_table(result: EvaluationResult) -> Table:
     """Return the main figures on validation and on test. Of several decisions, they are means."""
-    validation, test = result.validation, result.test
+    validation, test, title = result.validation, result.test, "Means over the decisions"
     rows: list[list[object]] = []
     for key in ("n_items", "n_positive", *_MAIN):
         if key in test:
-            interval = ""
-            if f"{key}_interval" in test:
-                ends = test[f"{key}_interval"]
-                interval = _ends(ends) if ends else "too little data for one"
+            ends = test.get(f"{key}_interval", "")
+            interval = "too little data for one" if ends is None else " to ".join(map(number, ends))
             rows.append([TITLES[key], validation[key], test[key], interval])
     if not is_plural(result):
-        [decision] = result.decisions
-        if (chosen := decision.threshold.validation) and (tested := decision.threshold.test):
-            for key in ("precision", "recall", "f1", "false_positive_rate"):
-                rows.append([f"{TITLES[key]} at the threshold", chosen[key], tested[key], ""])
-        rows.append(["Calibration error", "", decision.calibration["calibrated"]["ece"], ""])
-    header = [
-        "Figure",
-        "#Validation",
-        "#Test",
-        f"{share(result.target.confidence)} interval on test",
-    ]
-    title = "Means over the decisions" if is_plural(result) else "Figures"
+        title, [decision] = "Figures", result.decisions
+        keys, threshold = ("precision", "recall", "f1", "false_positive_rate"), decision.threshold
+        rows += _by_figure(keys, [threshold.validation, threshold.test, None], " at the threshold")
+        rows.append(["Calibration error", None, decision.calibration["calibrated"]["ece"], None])
+    level = share(result.target.confidence)
+    header = ["Figure", "#Validation", "#Test", f"{level} interval on test"]
     return Table(f"{title}, on simulated items" if result.simulated else title, header, rows)
 
 
@@ -543,110 +552,72 @@ def decisions_table(result: EvaluationResult) -> Table:
     prevalence, records = result.target.prevalence, []
     precision = f"#Precision at {share(prevalence)}" if prevalence else "#Precision"
     for position, decision in enumerate(result.decisions, 1):
-        test, status = decision.test, decision.verdict.status
-        flags, worth = decision.threshold.test or {}, decision.survey_equivalence or {}
-        sure = decision.judged or status in ("fit", "unfit")
+        test, flags, worth = decision.test, decision.threshold.test, decision.survey_equivalence
+        word = outcome(decision)
         record = {
             "Decision": Cell(decision.name, link=f"#view-{position}"),
-            "Verdict": Cell(outcome(decision), badge=TONES.get(status if sure else "", "plain")),
+            "Verdict": Cell(word, badge=TONES.get(word, "plain")),
             "#Positive": Cell(integer(test["n_positive"]), f"of {test['n_items']:,}"),
-            "#PR AUC": _estimate(test, "pr_auc"),
-            "#PR AUC by the experts": decision.gold
-            and _estimate(decision.gold["experts"], "pr_auc"),
-            "#Gain over theirs": decision.against and _difference(decision.against["pr_auc"]),
-            "#ROC AUC": _estimate(test, "roc_auc"),
+            "#PR AUC": _cell(test, "pr_auc"),
+            "#PR AUC by the experts": decision.gold and _cell(decision.gold["experts"], "pr_auc"),
+            "#Gain over theirs": _cell(decision.against, "pr_auc"),
+            "#ROC AUC": _cell(test, "roc_auc"),
             "#Threshold": decision.threshold.value,
-            precision: _bounded(flags.get("at_prevalence") if prevalence else flags, "precision"),
-            "#Recall": _bounded(flags, "recall"),
-            "#False-positive rate": percent(flags.get("false_positive_rate")),
-            "#Worth, in raters": worth.get("text"),
+            precision: flags
+            and _cell(flags["at_prevalence"] if prevalence else flags, "precision"),
+            "#Recall": _cell(flags, "recall"),
+            "#False-positive rate": _cell(flags, "false_positive_rate"),
         }
-        if worth.get("low") is not None:
-            record["#Worth, in raters"] = Cell(worth["text"], worth["interval_text"])
+        if worth and worth["curve"]:
+            ends = "" if worth["low"] is None else worth["interval_text"]
+            record["#Worth, in raters"] = Cell(worth["text"], ends)
         records.append(record)
-    mean: dict[str, object] = dict.fromkeys(records[0], "") | {
+    mean = {
         "Decision": "Mean",
-        "#PR AUC": _estimate(result.test, "pr_auc"),
-        "#ROC AUC": _estimate(result.test, "roc_auc"),
+        "Verdict": "",
+        "#PR AUC": _cell(result.test, "pr_auc"),
+        "#ROC AUC": _cell(result.test, "roc_auc"),
+        "#Gain over theirs": _cell(result.against, "pr_auc"),
     }
-    if result.against and "pr_auc" in result.against:
-        mean["#Gain over theirs"] = _difference(result.against["pr_auc"])
-    optional = ("#PR AUC by the experts", "#Gain over theirs")
-    empty = [name[1:] for name in optional if not any(record[name] for record in records)]
-    table = Table.of("Each decision, on test", [*records, mean]).without(empty)
+    table = Table.of("Each decision, on test", [*records, mean]).without_empty()
     return replace(table, highlight=-1)
 
 
 def distribution_table(question: QuestionResult) -> Table:
     """Return how close the model's probabilities of classes or grades are to the raters' shares."""
-    judges = {"Validation": question.validation, "Test": question.test}
+    judges = {"#Validation": question.validation, "#Test": question.test}
     if question.gold:
-        judges["Test, by the experts"] = question.gold["experts"]
+        judges["#Test, by the experts"] = question.gold["experts"]
     keys = ("cross_entropy", "js_distance", "wasserstein", "accuracy", "macro_f1")
-    return Table(
-        titled(question.name, f"The {question.task.kind} {listed(question.task.classes, 20)}"),
-        ["Figure", *(f"#{name}" for name in judges)],
-        [
-            [TITLES[key], *(figures.get(key) for figures in judges.values())]
-            for key in keys
-            if key in question.test
-        ],
-    )
+    title = f"The {question.task.kind} {listed(question.task.classes, 20)}"
+    return Table(title, ["Figure", *judges], _by_figure(keys, judges.values())).about(question.name)
 
 
 def experts_table(gold: Figures) -> Table:
     """Return a decision's figures on the items that have experts' labels."""
     experts, vote = gold["experts"], gold["vote"]
-    rows: list[list[object]] = [
-        [TITLES[key], _estimate(experts, key), _estimate(vote, key), ""] for key in _MAIN
-    ]
-    for key in ("precision", "recall", "accuracy"):
-        judges = experts["decisions"], vote["decisions"], gold["raters"]
-        rows.append([TITLES[key], *(percent(figures and figures[key]) for figures in judges)])
-    header = [
-        "Figure",
-        "#Model, by the experts",
-        "#Model, by the vote",
-        "#The vote, by the experts",
-    ]
+    rows = _by_figure(_MAIN, [experts, vote, None])
+    flags = experts["decisions"], vote["decisions"], gold["raters"]
+    rows += _by_figure(("precision", "recall", "accuracy"), flags)
+    judges = "#Model, by the experts", "#Model, by the vote", "#The vote, by the experts"
     title = f"On the {gold['n_items']:,} test items that have experts' labels"
     if gold["n_left_out"]:
         title += f" ({gold['n_left_out']:,} more are not in the test split)"
-    return Table(title, header, rows)
+    return Table(title, ["Figure", *judges], rows)
 
 
 def comparison_table(against: Figures) -> Table:
     """Return both scorers' figures and their differences, for a decision or for the means."""
     rows: list[list[object]] = [
-        [TITLES[key] + suffix, gap["ours"], gap["theirs"], _difference(gap, key == "cross_entropy")]
+        [TITLES[key] + suffix, gap["ours"], gap["theirs"], _cell(part, key)]
         for part, suffix in ((against, ""), (against.get("gold") or {}, ", by the experts"))
         for key in _MAIN
         if (gap := part.get(key))
     ]
-    if flags := against.get("decisions"):
-        for key in ("precision", "recall"):
-            rates = (percent(flags[scorer][key]) for scorer in ("ours", "theirs"))
-            rows.append([f"{TITLES[key]} at the threshold", *rates, ""])
+    flags = against.get("decisions", {}).values()
+    rows += _by_figure(("precision", "recall"), [*flags, None], " at the threshold")
     header = ["Figure", "#This model", f"#{against['name']}", "#Difference"]
     return Table(f"On the same {against['n_items']:,} test items", header, rows)
-
-
-def compared_slices_table(column: str, rows: list[Figures], most: int) -> Table:
-    """Return both scorers' PR AUC and their differences, for each slice of one column."""
-    shown, note = _largest(rows, most)
-    records = [
-        {
-            _text_column(column): _name(column, row["value"]),
-            "#Items": row["n_items"],
-            "#Positive": row["n_positive"],
-            "#PR AUC": row["pr_auc"]["ours"],
-            "#Their PR AUC": row["pr_auc"]["theirs"],
-            "#Difference": _difference(row["pr_auc"]),
-            "#Difference in ROC AUC": _difference(row["roc_auc"]),
-        }
-        for row in shown
-    ]
-    return Table.of(column, records, note)
 
 
 def breakdown_table(
@@ -665,56 +636,65 @@ def breakdown_table(
         keys: The figures to show.
         most: Of more rows than this, only the largest are shown.
         overall: The figures of all items, for a first row to hold the others against.
-        **titles: The titles of keys that are not in `TITLES`.
+        **titles: The titles of keys that are not in `TITLES`, or that need another.
     """
+    note = ""
+    if most and len(rows) > most:
+        note = f"The largest {most} of {len(rows):,} rows. All are in evaluation.json."
+        rows = nlargest(most, rows, key=lambda row: row.get("n_items") or row["n_votes"])
+    named = [(Cell("All"), overall)] if overall else []
+    for row in rows:
+        name = next(iter(row.values())) or "(none)"
+        named.append((Cell(name, hidden=column == "text" or len(name) > _LONGEST_NAME), row))
+    body = [[name, *(_cell(row, key) for key in keys)] for name, row in named]
+    # A header that starts with `#` would be taken for that of a column of figures.
+    first = f" {column}" if column.startswith("#") else column
+    header = [first, *(f"#{(TITLES | titles)[key]}" for key in keys)]
+    return Table(column, header, body, note, highlight=0 if overall else None)
 
-    def cells(row: Figures) -> list[object]:
-        rates = ("precision", "recall", "accuracy", "_rate")
-        return [percent(row.get(key)) if key.endswith(rates) else row.get(key) for key in keys]
 
-    shown, note = _largest(rows, most)
-    body = [[_name(column, next(iter(row.values()))), *cells(row)] for row in shown]
-    header = [_text_column(column), *(f"#{(TITLES | titles)[key]}" for key in keys)]
-    if overall is None:
-        return Table(column, header, body, note)
-    return Table(column, header, [["All", *cells(overall)], *body], note, highlight=0)
+def compared_slices_table(column: str, rows: list[Figures], most: int) -> Table:
+    """Return both scorers' PR AUC and their differences, for each slice of one column."""
+    titles: Figures = {
+        "ours": "PR AUC",
+        "theirs": "Their PR AUC",
+        "pr_auc": "Difference",
+        "roc_auc": "Difference in ROC AUC",
+    }
+    rows = [row | row["pr_auc"] for row in rows]
+    return breakdown_table(column, rows, ["n_items", "n_positive", *titles], most, **titles)
 
 
 def fairness_tables(
     decision: DecisionResult, keys: Sequence[str], most: int | None = None, public: bool = False
-) -> list[Table]:
-    """Return a decision's table for each column of groups, and for HateCheck's target groups.
+) -> Iterator[Table]:
+    """Yield a decision's table for each column of groups, and for HateCheck's target groups.
 
     With `public`, the columns that are raters' backgrounds are left out.
     """
     groups = decision.public_groups if public else decision.groups
-    tables = {f"Fairness by {column}": (column, rows) for column, rows in groups.items()}
+    tables = [(f"Fairness by {column}", column, rows) for column, rows in groups.items() if rows]
     if decision.hatecheck:
-        tables["HateCheck by target group"] = "Target group", decision.hatecheck["groups"]
-    return [
-        replace(
-            breakdown_table(column, rows, keys, most),
-            title=titled(decision.name, f"{title} (overall AUC {number(rows[0]['overall_auc'])})"),
-        )
-        for title, (column, rows) in tables.items()
-        if rows
-    ]
+        tables.append(("HateCheck by target group", "Target group", decision.hatecheck["groups"]))
+    for title, column, rows in tables:
+        table = breakdown_table(column, rows, keys, most)
+        title += f" (overall AUC {number(rows[0]['overall_auc'])})"
+        if table.note:
+            title += f". {table.note}"
+        yield replace(table, title=title).about(decision.name)
 
 
 def group_table(column: str, rows: Rows, confidence: float = 0.95) -> Table:
     """Return the table of one background's groups of raters, in an audit or an evaluation."""
-    titles = {key: TITLES[key] for key in ("positive_rate", "mean_grade")} | _OF_MODEL
     records = []
     for group, row in rows.items():
-        record = {"Group": group, "#Raters": row["n_raters"], "#Votes": row["n_votes"]}
-        for key, title in titles.items():
-            show = partial(number, digits=2) if key.endswith("grade") else percent
-            record[f"#{title}"] = _ranged(row, key, show)
+        record: Figures = {"Group": group}
+        record |= {f"#{title}": _cell(row, key) for key, title in _OF_GROUPS.items()}
         record["Answer with the clearest gap"] = row["gap_class"]
         if row["mean_grade"] is not None and "agreement" not in row:
-            record["#Gap, in grades"] = _ranged(row, "gap", partial(signed, digits=2))
+            record["#Gap, in grades"] = _cell(row, "gap", signed)
         else:
-            record["#Gap, in points"] = _ranged(row, "gap", lambda gap: signed(100 * gap, 1))
+            record["#Gap, in points"] = _cell(row, "gap", lambda gap: signed(100 * gap, 1))
         if row["gap"] is not None:
             record["Clear gap"] = "yes" if row["differs"] else "no"
         records.append(record)
@@ -727,55 +707,40 @@ def group_table(column: str, rows: Rows, confidence: float = 0.95) -> Table:
     return Table.of(f"Raters by {column}", records, note).without_empty()
 
 
-def titled(name: str, text: str) -> str:
-    """Return the text after the name of its question or decision, if that has one."""
-    return f"{name}: {text}" if name else text
+def _by_figure(
+    keys: Sequence[str], judges: Collection[Figures | None], suffix: str = ""
+) -> list[list[object]]:
+    """Return a row for each figure that some judge has: its title, and each judge's value."""
+    return [
+        [TITLES[key] + suffix, *(_cell(figures, key) for figures in judges)]
+        for key in keys
+        if any(figures and key in figures for figures in judges)
+    ]
 
 
-def _largest(rows: list[Figures], most: int | None) -> tuple[list[Figures], str]:
-    """Return the rows to show, and a note if some are left out."""
-    if most is None or len(rows) <= most:
-        return rows, ""
-    largest = sorted(rows, key=lambda row: -(row.get("n_items") or row["n_votes"]))[:most]
-    return largest, f"The largest {most} of {len(rows):,} rows. All are in evaluation.json."
+def _cell(figures: Figures | None, key: str, show: Callable[[float], str] = number) -> Cell | None:
+    """Return one of the figures as a table's cell, with its interval or bound if it has one.
+
+    Two scorers' difference is coloured if its interval leaves out zero.
+    """
+    if not figures or (value := figures.get(key)) is None:
+        return None
+    if isinstance(value, dict):
+        gap, interval, badge = value["difference"], value["interval"], ""
+        if interval and interval[0] * interval[1] > 0:
+            badge = "good" if (gap < 0) == (key == "cross_entropy") else "bad"
+        return Cell(signed(gap), _ends(interval, signed), badge)
+    if key.endswith(_RATES):
+        show = percent
+    if f"{key}_lower" in figures:
+        return Cell(show(value), f"at least {figures[f'{key}_lower']:.1%}")
+    if f"{key}_low" in figures:
+        return Cell(show(value), _ends([figures[f"{key}_low"], figures[f"{key}_high"]], show))
+    if f"{key}_interval" in figures:
+        return Cell(show(value), _ends(figures[f"{key}_interval"], show))
+    return Cell(integer(value) if isinstance(value, int) else show(value))
 
 
-def _text_column(name: str) -> str:
-    """Return a header that cannot be taken for that of a column of figures."""
-    return f" {name}" if name.startswith("#") else name
-
-
-def _name(column: str, value: str | None) -> Cell:
-    if value is None:
-        return Cell("(none)")
-    return Cell(value, hidden=column == "text" or len(value) > _LONGEST_NAME)
-
-
-def _ends(interval: Sequence[float] | None, show: Callable[[float], str] = number) -> str:
+def _ends(interval: Sequence[float] | None, show: Callable[[float], str]) -> str:
+    """Return an interval in words, or why there is none."""
     return " to ".join(map(show, interval)) if interval else "too few items"
-
-
-def _estimate(figures: Figures, key: str) -> Cell | None:
-    if figures[key] is None:
-        return None
-    return Cell(number(figures[key]), _ends(figures[f"{key}_interval"]))
-
-
-def _bounded(figures: Figures | None, key: str) -> Cell | None:
-    if not figures or figures[key] is None:
-        return None
-    return Cell(percent(figures[key]), f"at least {figures[f'{key}_lower']:.1%}")
-
-
-def _ranged(row: Figures, key: str, show: Callable[[float], str]) -> Cell | None:
-    if row.get(key) is None:
-        return None
-    return Cell(show(row[key]), _ends([row[f"{key}_low"], row[f"{key}_high"]], show))
-
-
-def _difference(gap: Figures, lower_wins: bool = False) -> Cell:
-    """Return a difference with its interval. It is coloured if that leaves out zero."""
-    interval, badge = gap["interval"], ""
-    if interval and interval[0] * interval[1] > 0:
-        badge = "good" if (gap["difference"] < 0) == lower_wins else "bad"
-    return Cell(signed(gap["difference"]), _ends(interval, signed), badge)

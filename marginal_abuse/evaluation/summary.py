@@ -12,13 +12,12 @@ from typing import Any, Literal
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import read_json
 from marginal_abuse.migrations import upgraded, version_of, with_later_keys
-from marginal_abuse.reports import Finding
 from marginal_abuse.stats.calibration import Calibrator
+from marginal_abuse.stats.metrics import Figures
 from marginal_abuse.stats.thresholds import Target
 from marginal_abuse.tasks import Task, dotted
 
 Status = Literal["unfit", "unproven", "no_target", "fit"]  # from the worst to the best
-Figures = dict[str, Any]  # a row of figures by name, or a part of evaluation.json that holds rows
 MODEL_KEYS = ("weights", "method", "encoder", "simulated", "frozen")
 
 
@@ -76,7 +75,7 @@ class Level:
     test: Figures
     against: Figures | None
 
-    def shared_fields(self) -> dict[str, Any]:
+    def shared_fields(self) -> Figures:
         """Return these four fields by name. A level with one unnamed part takes that part's."""
         return {field.name: getattr(self, field.name) for field in fields(Level)}
 
@@ -124,18 +123,18 @@ class QuestionResult(Level):
 
     Attributes:
         confusion: For classes or grades, counts of items as [the raters' answer, the model's].
-        gold: For classes or grades, the distribution's figures by the experts' labels.
+        gold: The figures by the experts' labels. For classes or grades, the distribution's.
         rater_groups: For each background, how often the model agrees with each group of raters.
-        rater_group_findings: What that shows, for each background.
+        rater_group_findings: What that shows for each background, as `headline` and `detail`.
     """
 
     name: str
     task: Task
     decisions: list[DecisionResult]
     confusion: list[list[int]] | None = None
-    gold: Figures | None = None
-    rater_groups: dict[str, dict[str, Figures]]
-    rater_group_findings: list[Finding]
+    gold: Figures | None
+    rater_groups: dict[str, Figures]
+    rater_group_findings: list[Figures]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,33 +176,28 @@ class EvaluationResult(Level):
         """The columns by which fairness was measured, but for raters' backgrounds."""
         return list(self.decisions[0].public_groups)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Figures:
         """Return the content of evaluation.json."""
         heading = {key: getattr(self, key) for key in MODEL_KEYS} | {"target": asdict(self.target)}
         questions = {q.name: _question_json(q, heading) for q in self.questions}
         content = {**version_of("evaluation"), "as_shipped": self.as_shipped, **heading}
         content |= questions.get("") or {"questions": questions}
-        if self.predictions_sha256 is not None:
+        if self.predictions_sha256:
             content["predictions_sha256"] = self.predictions_sha256
         return content | _level_json(self)
 
     @classmethod
-    def from_json(cls, content: Any, name: str = "The evaluation") -> "EvaluationResult":
-        """Return the result in an evaluation.json of any version. An error calls it `name`."""
+    def read(cls, path: Path) -> "EvaluationResult":
+        """Return the result in an evaluation.json of any version."""
         try:
-            content = with_later_keys(upgraded("evaluation", content, name))
+            content = with_later_keys(upgraded("evaluation", read_json(path), path))
             questions = [_read_question(*named) for named in _questions(content).items()]
             return _read(cls, content, questions=questions, target=Target(**content["target"]))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{name} is damaged ({error!r}). Run `evaluate` again.") from error
-
-    @classmethod
-    def read(cls, path: Path) -> "EvaluationResult":
-        """Return the result that is stored in a file."""
-        return cls.from_json(read_json(path), str(path))
+            raise UserError(f"{path} is damaged ({error!r}). Run `evaluate` again.") from error
 
 
-def view_evaluations(summary: dict[str, Any]) -> dict[tuple[str, str], dict[str, Any]]:
+def view_evaluations(summary: Figures) -> dict[tuple[str, str], Figures]:
     """Return each decision's part of evaluation.json, by its question's name and its own."""
     return {
         (name, side): decision
@@ -212,37 +206,35 @@ def view_evaluations(summary: dict[str, Any]) -> dict[tuple[str, str], dict[str,
     }
 
 
-def _questions(content: Figures) -> dict[str, Figures]:
+def _questions(content: Figures) -> Figures:
+    """Return each question's part of the file, by its name."""
     return content.get("questions", {"": content})
 
 
-def _sides(question: Figures) -> dict[str, Figures]:
+def _sides(question: Figures) -> Figures:
+    """Return each decision's part of its question's part, by the decision's own name."""
     return question.get("views", {"": question})
 
 
 def _level_json(level: Level) -> Figures:
+    """Return the four keys that every level of the file has."""
     return level.shared_fields() | {"verdict": asdict(level.verdict)}
 
 
-def _decision_json(decision: DecisionResult) -> Figures:
-    content = vars(decision) | _level_json(decision)
-    del content["question"], content["side"]
-    content.update(calibrator=decision.calibrator.state(), threshold=asdict(decision.threshold))
-    return content
-
-
 def _question_json(question: QuestionResult, heading: Figures) -> Figures:
-    sides = {decision.side: heading | _decision_json(decision) for decision in question.decisions}
+    """Return a question's part of the file. It and its decisions each repeat the `heading`."""
+    sides = {}
+    for decision in question.decisions:
+        content = sides[decision.side] = heading | vars(decision) | _level_json(decision)
+        content.update(calibrator=decision.calibrator.state(), threshold=asdict(decision.threshold))
+        del content["question"], content["side"]
     several = {**heading, "views": sides, "confusion": question.confusion, "gold": question.gold}
     return {
         **sides.get("", several),
         **_level_json(question),
         "task": question.task.state(),
         "rater_groups": question.rater_groups,
-        "rater_group_findings": [
-            {"headline": finding.headline, "detail": finding.detail}
-            for finding in question.rater_group_findings
-        ],
+        "rater_group_findings": question.rater_group_findings,
     }
 
 
@@ -253,25 +245,18 @@ def _read(level: Any, content: Figures, **given: Any) -> Any:
 
 
 def _read_question(name: str, content: Figures) -> QuestionResult:
-    decisions = [
-        _read(
+    """Return the result in a question's part of the file."""
+    decisions = []
+    for side, part in _sides(content).items():
+        kind = FileThreshold if "original" in part["threshold"] else Threshold
+        decision = _read(
             DecisionResult,
             part,
             question=name,
             side=side,
             calibrator=Calibrator.from_state(part["calibrator"]),
-            threshold=(FileThreshold if "original" in part["threshold"] else Threshold)(
-                **part["threshold"]
-            ),
+            threshold=kind(**part["threshold"]),
         )
-        for side, part in _sides(content).items()
-    ]
-    return _read(
-        QuestionResult,
-        content,
-        name=name,
-        task=Task.from_state(content["task"]),
-        decisions=decisions,
-        gold=content["gold"] if "views" in content else None,
-        rater_group_findings=[Finding("note", **said) for said in content["rater_group_findings"]],
-    )
+        decisions.append(decision)
+    task = Task.from_state(content["task"])
+    return _read(QuestionResult, content, name=name, task=task, decisions=decisions)

@@ -5,26 +5,19 @@ predicts it from their votes. The k at which the panel's squared error falls to 
 model's worth. Every choice of hidden vote and panel is counted exactly, so nothing is sampled.
 """
 
-from typing import Any
-
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 from scipy.special import binom, stdtrit
 
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.stats.calibration import Calibrator
-from marginal_abuse.stats.metrics import LEAST_POSITIVES
-
-Floats = NDArray[np.float64]
+from marginal_abuse.stats.metrics import LEAST_POSITIVES, Figures, Labels, Scores
 
 LEAST_ITEMS = 30
 _LARGEST_PANEL = 10
 
 
-def survey_equivalence(
-    validation: Predictions, test: Predictions, confidence: float
-) -> dict[str, Any]:
+def survey_equivalence(validation: Predictions, test: Predictions, confidence: float) -> Figures:
     """Return the model's worth in raters as `value`, `low` and `high`, and the errors as `curve`.
 
     A figure that is above `most`, the largest panel, is None. With too few votes all are None.
@@ -37,7 +30,7 @@ def survey_equivalence(
     used = sizes > most
     rarer = min(len(set(units[used & side])) for side in (yeses > 0, yeses < sizes))
     if len(set(units[used])) < LEAST_ITEMS or rarer < LEAST_POSITIVES or not val_sizes.any():
-        return {"value": None, "low": None, "high": None, "most": None, "curve": []}
+        return dict.fromkeys(("value", "low", "high", "most")) | {"curve": []}
 
     chances = _chance_of_yes(validation, val_sizes, val_yeses)(test.scores)
     model = chances**2 + (1 - 2 * chances) * yeses / sizes.clip(1)
@@ -48,21 +41,20 @@ def survey_equivalence(
         panel = _panel_errors(*known, k)[: len(test)][rows]
         leads.append(_mean(panel - model[rows], units[rows], confidence))
         errors = {"panel_error": float(panel.mean()), "model_error": float(model[rows].mean())}
-        curve.append({"n_raters": k, "n_items": int(rows.sum()), **errors})
+        curve.append({"n_raters": k, "n_items": len(panel), **errors})
     value, low, high = map(_crossing, np.array(leads).T)
     return {"value": value, "low": low, "high": high, "most": most, "curve": curve}
 
 
-def _counts(predictions: Predictions) -> tuple[Floats, Floats]:
-    """Return each item's number of votes, and of yeses."""
+def _counts(predictions: Predictions) -> Scores:
+    """Return each item's number of votes, and of yeses, as two rows."""
     if "votes" not in predictions.table:
-        return np.zeros(len(predictions)), np.zeros(len(predictions))
+        return np.zeros((2, len(predictions)))
     votes = predictions.table["votes"].cast(pl.List(pl.Int64)).list
-    sizes, yeses = (part.fill_null(0).to_numpy() * 1.0 for part in (votes.len(), votes.sum()))
-    return sizes, yeses
+    return np.nan_to_num([votes.len(), votes.sum()]) * 1.0
 
 
-def _chance_of_yes(validation: Predictions, sizes: Floats, yeses: Floats) -> Calibrator:
+def _chance_of_yes(validation: Predictions, sizes: Scores, yeses: Scores) -> Calibrator:
     """Return the map from a score to the chance of one rater's yes, as against a majority's."""
     seats = np.minimum(sizes, 2 * _LARGEST_PANEL)  # an item with thousands of votes is one item
     ayes = np.rint(yeses * seats / sizes.clip(1))
@@ -71,7 +63,7 @@ def _chance_of_yes(validation: Predictions, sizes: Floats, yeses: Floats) -> Cal
     return Calibrator.fit(labels.repeat(times), np.tile(validation.scores, 2).repeat(times))
 
 
-def _panel_errors(sizes: Floats, yeses: Floats, k: int) -> Floats:
+def _panel_errors(sizes: Scores, yeses: Scores, k: int) -> Scores:
     """Return each item's mean squared error when k of its votes predict another; 0 if too few.
 
     A panel with j yeses predicts the share of hidden votes that are yes after such panels.
@@ -87,7 +79,7 @@ def _panel_errors(sizes: Floats, yeses: Floats, k: int) -> Floats:
     return errors
 
 
-def _mean(values: Floats, units: NDArray[np.int64], confidence: float) -> list[float]:
+def _mean(values: Scores, units: Labels, confidence: float) -> list[float]:
     """Return a mean over items, and the ends of its interval. A unit's items go together.
 
     A few confident mistakes make up much of a squared error, and a sample that lacks them looks
@@ -104,7 +96,7 @@ def _mean(values: Floats, units: NDArray[np.int64], confidence: float) -> list[f
     return [mean, ends.min(), ends.max()]
 
 
-def _crossing(leads: Floats) -> float | None:
+def _crossing(leads: Scores) -> float | None:
     """Return where the model's lead over panels of 0, 1, 2, … raters ends; None if never."""
     if leads[-1] > 0:
         return None

@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from marginal_abuse.evaluation.summary import DecisionResult, Figures, Status
+from marginal_abuse.evaluation.summary import DecisionResult, Status
+from marginal_abuse.stats.metrics import Figures
 from marginal_abuse.stats.thresholds import Target
 
 _NEAR_CHANCE = 0.6  # of ROC AUC
@@ -18,6 +19,7 @@ Cause = Literal[
     "unmeasured",
     "maybe short",
     "flags all",
+    "must flag all",
     "met",
 ]
 
@@ -48,7 +50,7 @@ def judge(decision: DecisionResult, target: Target) -> tuple[Status, Cause]:
     if measured < target.least:
         return "unproven", "maybe short"
     if not threshold.value:  # for recall, more positives would let the threshold rise
-        return "unfit" if target.precision else "unproven", "flags all"
+        return ("unfit", "flags all") if target.precision else ("unproven", "must flag all")
     return "fit", "met"
 
 

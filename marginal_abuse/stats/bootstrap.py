@@ -15,12 +15,14 @@ A plain bootstrap is too sure of itself on little data, so three things are adde
 `benchmarks/interval_coverage.py` measures the result.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy.special import gammaincinv, ndtri, stdtr, stdtrit
 
 from marginal_abuse.stats.bounds import Units, clopper_pearson, effective_units
@@ -85,7 +87,8 @@ class Estimate:
         value: The figure on all items. NaN if they lack a class that it needs.
         draws: The figure in each resample.
         n_units: How many independent units of the rarer class the items are worth.
-        influence: How far one more wrong unit would move the figure.
+        influence: How far one more wrong unit would move the figure. Of an array, the root mean
+            square counts.
         n_wrong: How many wrong units the figure amounts to.
     """
 
@@ -101,23 +104,21 @@ class Estimate:
         if error is None:
             return None
         # The error of a normal distribution whose interval is as wide as Student's.
-        return self._ends(stdtrit(self.n_units - 1, level) * error / ndtri(level), level)
+        error *= stdtrit(self.n_units - 1, level) / ndtri(level)
+        unseen = np.sqrt(np.mean(self.influence**2)) / (1 + self.n_wrong)
+        return [float(end) for end in self._ends(error, unseen, level)]
 
     def __sub__(self, other: "Estimate") -> Gap:
         return self._gap(other, self.influence, limit=1.0)
 
-    @staticmethod
-    def _influence_on_sum(influences: list[Any]) -> Any:
-        """Return the influence on a sum of independent figures, given that on each."""
-        return float(np.linalg.norm(influences))
-
-    def _ends(self, error: float, level: float) -> list[float]:
+    def _ends(self, error: float, unseen: float, level: float) -> Iterable[Any]:
         """Return the exact binomial interval of a rate with this error (Korn and Graubard)."""
-        value = min(max(self.value, 0), 1)
-        trials = (value * (1 - value) + self.influence / (1 + self.n_wrong)) / error**2
-        return [float(end) for end in clopper_pearson(value * trials, trials, level)]
+        value = np.clip(self.value, 0, 1)
+        trials = (value * (1 - value) + unseen) / error**2
+        return clopper_pearson(value * trials, trials, level)
 
     def _gap(self, other: "Estimate", influence: Any, limit: float) -> Gap:
+        """Return this figure less another, given one more wrong unit's influence on that."""
         draws = self.draws - other.draws
         error = self._error(draws, influence, min(self.n_wrong, other.n_wrong))
         return Gap(self.value - other.value, error, self.n_units - 1, draws, limit)
@@ -140,17 +141,11 @@ class Loss(Estimate):
     def __sub__(self, other: Estimate) -> Gap:
         return self._gap(other, self.influence - other.influence, limit=np.inf)
 
-    @staticmethod
-    def _influence_on_sum(influences: list[Any]) -> Any:
-        size = sum(map(len, influences))
-        return np.concatenate([part * np.sqrt(size / len(part)) for part in influences])
-
-    def _ends(self, error: float, level: float) -> list[float]:
+    def _ends(self, error: float, unseen: float, level: float) -> Iterable[Any]:
         """Return the exact Poisson interval with this error: a few mistakes may be all the loss."""
-        unseen = np.sqrt(np.mean(self.influence**2)) / (1 + self.n_wrong)
         scale = max(error**2 / (self.value + unseen), 1e-15)
         count = self.value / scale
-        return (scale * gammaincinv([count, count + 1], [1 - level, level])).tolist()
+        return scale * gammaincinv([count, count + 1], [1 - level, level])
 
 
 def satterthwaite(variances: ArrayLike, dfs: ArrayLike) -> float:
@@ -171,11 +166,14 @@ def mean_of(parts: Sequence[Estimate]) -> Estimate:
     units = np.array([part.n_units for part in parts])
     df = satterthwaite(1 / np.maximum(units, 1), np.maximum(units - 1, 1))
     n_units = float(min(max(df + 1, LEAST_UNITS), units.max()))
-    squares = [np.mean(part.influence**2) + np.finfo(np.float64).tiny for part in parts]
-    n_wrong = 1 / np.average([1 / (1 + part.n_wrong) for part in parts], weights=squares) - 1
-    kind, value = type(parts[0]), float(np.mean([part.value for part in parts]))
-    influence = kind._influence_on_sum([part.influence / len(parts) for part in parts])
-    return kind(value, draws, n_units, influence, float(n_wrong))
+    squares = np.array([np.mean(part.influence**2) for part in parts])
+    novelty = [1 / (1 + part.n_wrong) for part in parts]
+    n_wrong = 1 / np.average(novelty, weights=squares + np.finfo(np.float64).tiny) - 1
+    # Scaled so that their mean square is the sum of the parts', as for independent figures.
+    size = sum(np.size(part.influence) for part in parts)
+    influence = np.hstack([p.influence * np.sqrt(size / np.size(p.influence)) for p in parts])
+    value = float(np.mean([part.value for part in parts]))
+    return type(parts[0])(value, draws, n_units, influence / len(parts), n_wrong)
 
 
 def resample_weights(units: Units, n_resamples: int, seed: int = 0) -> Iterator[Scores]:
@@ -204,7 +202,7 @@ class Truth:
     """
 
     task: Task
-    rows: NDArray[np.intp]
+    rows: Labels
     positions: Labels
     shares: Scores
 
@@ -232,19 +230,12 @@ class Resampler:
 
     @classmethod
     def binary(
-        cls,
-        labels: ArrayLike,
-        units: ArrayLike | None = None,
-        shares: ArrayLike | None = None,
-        n_resamples: int = 1000,
+        cls, labels: ArrayLike, units: ArrayLike | None = None, n_resamples: int = 1000
     ) -> "Resampler":
-        """Return the resampler of one yes/no question.
-
-        By default each item is a unit, and its share of positive votes is its label.
-        """
+        """Return the resampler of one yes/no question. By default each item is a unit."""
         labels = np.asarray(labels, dtype=np.int64)
-        yes, rows = np.asarray(labels if shares is None else shares), np.arange(len(labels))
-        truth = Truth(Binary(), rows, labels, np.column_stack([1.0 - yes, yes]))
+        rows = np.arange(len(labels))
+        truth = Truth(Binary(), rows, labels, np.eye(2)[labels])
         numbered = np.unique(rows if units is None else units, return_inverse=True)[1]
         return cls([truth], numbered, n_resamples)
 
@@ -275,34 +266,33 @@ class Resampler:
         if probabilities is None:
             distributions = list(map(_distribution, self.questions, by_question))
         else:
-            distributions = self._split(probabilities, [q.shares.shape[1] for q in self.questions])
-        counted = counted_decisions([question.labels for question in self.questions])
-        judged = any(can_be_judged(y) for question in self.questions for y in question.labels)
+            distributions = self._split(
+                probabilities, [len(q.task.classes) for q in self.questions]
+            )
+        labels = [question.labels for question in self.questions]
+        judged = any(map(can_be_judged, chain(*labels)))
         each = [
-            self._of_question(question, decisions or [0], *arrays)
+            self._of_question(question, decisions, *arrays)
             for question, decisions, *arrays in zip(
-                self.questions, counted, by_question, distributions, strict=True
+                self.questions, counted_decisions(labels), by_question, distributions, strict=True
             )
             if decisions or (len(question.rows) and not judged)  # one class has a loss, if no AUC
         ]
         nothing = Estimate(np.nan, np.full(self.n_resamples, np.nan), 0, 0.0, 0)
         return {
-            name: mean_of([e[name] for e in each if not np.isnan(e[name].value)] or [nothing])
-            for name in FIGURES
+            name: mean_of([e[name] for e in each if name in e] or [nothing]) for name in FIGURES
         }
 
     def _split(self, values: ArrayLike, widths: list[int]) -> list[Scores]:
         """Return each question's columns, as [runs, items, columns]."""
-        runs = np.asarray(values, dtype=np.float64).reshape(
-            -1, max(len(self.units), 1), sum(widths)
-        )
+        runs = np.reshape(values, (-1, max(len(self.units), 1), sum(widths))).astype(np.float64)
         return np.split(runs, np.cumsum(widths)[:-1], axis=2)
 
     def _of_question(
         self, question: Truth, decisions: list[int], scores: Scores, probabilities: Scores
     ) -> dict[str, Estimate]:
-        """Return one question's figures. Its AUCs are means over `decisions`."""
-        rows, labels = question.rows, question.labels
+        """Return one question's loss and, if it has any `decisions`, their mean AUCs."""
+        rows, labels, units = question.rows, question.labels, self.units[question.rows]
         rankings = [[Ranking(labels[k], run[rows, k], rows) for run in scores] for k in decisions]
         probabilities = np.maximum(probabilities[:, rows], EPSILON)
         by_class = -np.log(probabilities).mean(axis=0)
@@ -310,31 +300,30 @@ class Resampler:
         losses[rows], answered[rows] = (question.shares * by_class).sum(axis=1), 1
 
         def figures(weights: Scores) -> Scores:
-            """Return [figures, resamples]: both AUCs of each decision in turn, and the loss."""
+            """Return [figures, resamples]: the loss, and both AUCs of each decision in turn."""
             aucs = [[ranking.aucs(weights) for ranking in runs] for runs in rankings]
             areas = [np.mean([run[name] for run in runs], axis=0) for runs in aucs for name in AUCS]
             with np.errstate(invalid="ignore"):  # a resample may hold no answer
-                return np.array([*areas, weights @ losses / (weights @ answered)])
+                return np.array([weights @ losses / (weights @ answered), *areas])
 
-        values = figures(np.ones((1, len(losses))))[:, 0].tolist()
-        draws = np.hstack(
-            [*map(figures, resample_weights(self.units, self.n_resamples, self.seed))]
-        )
-        drawn, units = zip(values, draws, strict=True), self.units[rows]
-        areas = [
-            [_area(*next(drawn), _rarer(units, labels[k]), _COSTS[name]) for name in AUCS]
-            for k in decisions
-        ]
-        n_all, n_classes = effective_units(np.bincount(units)), by_class.shape[1]
+        values = figures(np.ones((1, len(losses)))).ravel().tolist()
+        resamples = resample_weights(self.units, self.n_resamples, self.seed)
+        drawn = zip(values, np.hstack([*map(figures, resamples)]), strict=True)
+        n_all, n_classes = effective_units(np.bincount(units)), len(question.task.classes)
         # What an item's loss would gain with another label. For yes or no, that is its logit.
         centred = (by_class - by_class.mean(axis=1, keepdims=True)).ravel()
         loss = Loss(
             *next(drawn),
             max(_rarer(units, side.scores(question.shares)) for side in question.task.decisions),
             centred * np.sqrt(2 * n_classes / (n_classes - 1)) / n_all,
-            n_all * float(np.abs(probabilities - question.shares).sum(axis=-1).mean()) / 2,
+            n_all * np.abs(probabilities - question.shares).sum(axis=-1).mean() / 2,
         )
-        return dict(zip(FIGURES, [*map(mean_of, zip(*areas, strict=True)), loss], strict=True))
+        parts = defaultdict(list)
+        for k, name in product(decisions, AUCS):
+            (value, draws), n_units, cost = next(drawn), _rarer(units, labels[k]), _COSTS[name]
+            n_wrong = (1 - value) * n_units / cost
+            parts[name].append(Estimate(value, draws, n_units, cost / max(n_units, 1), n_wrong))
+        return {name: mean_of(areas) for name, areas in parts.items()} | {"cross_entropy": loss}
 
 
 def _distribution(question: Truth, scores: Scores) -> Scores:
@@ -342,10 +331,6 @@ def _distribution(question: Truth, scores: Scores) -> Scores:
     if isinstance(question.task, Classes):
         return scores
     return -np.diff(scores, axis=-1, prepend=1.0, append=0.0)  # from "at least this grade"
-
-
-def _area(value: float, draws: Scores, n_units: float, cost: float) -> Estimate:
-    return Estimate(value, draws, n_units, cost / max(n_units, 1), (1 - value) * n_units / cost)
 
 
 def _rarer(units: Units, positive: Scores | Labels) -> float:

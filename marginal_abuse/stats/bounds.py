@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betainc, betaincinv
 
-from marginal_abuse.stats.metrics import Labels, Mask, Scores, decision_metrics
+from marginal_abuse.stats.metrics import Figures, Labels, Mask, Scores, decision_metrics
 
 Units = NDArray[np.int64]  # the number of each item's split unit
 
@@ -50,12 +50,11 @@ def effective_counts(hits: Any, trials: Any, hh: Any, ht: Any, tt: Any) -> tuple
     return hits / effect, trials / effect
 
 
-def rate_bounds(hit: Mask, units: Units, confidence: float) -> tuple[float, float]:
+def rate_bounds(hit: Mask, units: Units, confidence: float) -> list[float]:
     """Return one-sided lower and upper bounds on the share of these items that are hits."""
     h, t = np.bincount(units, hit), np.bincount(units).astype(np.float64)
     hits, trials = effective_counts(h.sum(), t.sum(), h @ h, h @ t, t @ t)
-    lower, upper = clopper_pearson(hits, trials, confidence)
-    return float(lower), float(upper)
+    return [float(end) for end in clopper_pearson(hits, trials, confidence)]
 
 
 def at_prevalence(precision: Any, measured_at: float, prevalence: float | None) -> Any:
@@ -72,7 +71,7 @@ def bounded_metrics(
     confidence: float,
     prevalence: float | None,
     units: Units | None = None,
-) -> dict[str, Any]:
+) -> Figures:
     """Return `decision_metrics`, with bounds on precision and recall.
 
     The bounds hold if these labels played no part in choosing what to flag. The key
@@ -84,13 +83,11 @@ def bounded_metrics(
     for name, hit, tried in (("precision", positive, flagged), ("recall", flagged, positive)):
         ends = rate_bounds(hit[tried], units[tried], confidence) if tried.any() else (None, None)
         figures[f"{name}_lower"], figures[f"{name}_upper"] = ends
-    figures["at_prevalence"] = None
-    if prevalence is not None and flagged.any() and 0 < positive.mean() < 1:
-        figures["at_prevalence"] = {
-            name: at_prevalence(figures[name], float(positive.mean()), prevalence)
-            for name in ("precision", "precision_lower", "precision_upper")
-        } | {
-            "flagged_share": prevalence * figures["recall"]
-            + (1 - prevalence) * figures["false_positive_rate"]
-        }
-    return figures
+    deployed = None
+    if prevalence and flagged.any() and 0 < (rate := float(positive.mean())) < 1:
+        names = ("precision", "precision_lower", "precision_upper")
+        deployed = {name: at_prevalence(figures[name], rate, prevalence) for name in names}
+        deployed["flagged_share"] = (
+            prevalence * figures["recall"] + (1 - prevalence) * figures["false_positive_rate"]
+        )
+    return figures | {"at_prevalence": deployed}

@@ -1,8 +1,6 @@
 """Turn scores into the probability that the raters' majority calls an item positive."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 from marginal_abuse.errors import UserError
 from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.tasks import sigmoid
+
+Floats = NDArray[np.float64]
 
 _LEAST_MARGIN = 1e-12
 _LEAST_SLOPE = 1e-3  # a model that ranks backwards is flattened, never turned round
@@ -29,11 +29,11 @@ class Calibrator:
     intercept: float = 0.0
     margin: float = _LEAST_MARGIN
 
-    def __call__(self, scores: ArrayLike) -> NDArray[np.float64]:
+    def __call__(self, scores: ArrayLike) -> Floats:
         return sigmoid(self.slope * _logits(scores, self.margin) + self.intercept)
 
     @classmethod
-    def fit(cls, labels: NDArray[np.int64], scores: NDArray[np.float64]) -> "Calibrator":
+    def fit(cls, labels: NDArray[np.int64], scores: Floats) -> "Calibrator":
         """Return the calibrator of the highest likelihood, or the default if there is one class."""
         from scipy.optimize import minimize  # scoring has no need of SciPy
 
@@ -50,14 +50,14 @@ class Calibrator:
         centre, spread = logits.mean(), logits.std() if np.ptp(logits) else 1.0
         x = (logits - centre) / spread
 
-        def loss(line: NDArray[np.float64]) -> tuple[float, list[float]]:
+        def loss(line: Floats) -> tuple[float, list[float]]:
             z = line[0] * x + line[1]
             errors = sigmoid(z) - targets
             return np.mean(np.logaddexp(0, z) - targets * z), [np.mean(errors * x), errors.mean()]
 
         slope, intercept = minimize(
             loss,
-            [1.0, math.log(n_positive / n_negative)],
+            [1.0, np.log(n_positive / n_negative)],
             jac=True,
             method="L-BFGS-B",
             bounds=[(_LEAST_SLOPE, None), (None, None)],
@@ -67,42 +67,23 @@ class Calibrator:
 
     def state(self) -> dict[str, Any]:
         """Return the plain values that `from_state` reads."""
-        return {**version_of("calibrator"), **asdict(self)}
+        return version_of("calibrator") | vars(self)
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "Calibrator":
+    def from_state(cls, state: Any) -> "Calibrator":
         """Return the stored calibrator. Values that `fit` cannot have given are refused."""
         try:
             state = upgraded("calibrator", state)
-            calibrator = cls(*(float(state[name]) for name in ("slope", "intercept", "margin")))
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            line = [float(state[name]) for name in ("slope", "intercept", "margin")]
+        except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"The stored calibrator is damaged: {error!r}.") from error
-        if (
-            not all(map(math.isfinite, astuple(calibrator)))
-            or min(calibrator.slope, calibrator.margin) <= 0
-        ):
-            raise UserError(f"The stored calibrator is damaged: {calibrator} is not increasing.")
-        return calibrator
+        slope, _, margin = line
+        if not np.isfinite(line).all() or min(slope, margin) <= 0:
+            raise UserError(f"The stored calibrator is damaged: {state} is not increasing.")
+        return cls(*line)
 
 
-def reliability(
-    labels: NDArray[np.int64], scores: NDArray[np.float64], n_bins: int = 10
-) -> dict[str, Any]:
-    """Return the reliability diagram's `bins`, the expected calibration error and Brier score."""
-    which = np.minimum((scores * n_bins).astype(np.int64), n_bins - 1)
-    counts, totals, positives = (np.bincount(which, w) for w in (None, scores, labels))
-    return {
-        "ece": float(np.abs(totals - positives).sum() / len(scores)) if len(scores) else None,
-        "brier": float(np.mean((scores - labels) ** 2)) if len(scores) else None,
-        "bins": [
-            {"n_items": int(n), "mean_score": float(total / n), "positive_rate": float(hits / n)}
-            for n, total, hits in zip(counts, totals, positives, strict=True)
-            if n
-        ],
-    }
-
-
-def _margin(scores: NDArray[np.float64]) -> float:
+def _margin(scores: Floats) -> float:
     """Return the margin that puts scores of 0 and 1 half a step beyond the nearest other score.
 
     Pooling by vote gives such scores, and their logits would swamp the rest.
@@ -113,6 +94,7 @@ def _margin(scores: NDArray[np.float64]) -> float:
     return max(float(gaps[gaps > 0].min(initial=0.5)) / 2, _LEAST_MARGIN)
 
 
-def _logits(scores: ArrayLike, margin: float) -> NDArray[np.float64]:
+def _logits(scores: ArrayLike, margin: float) -> Floats:
+    """Return the log odds, which the margin keeps finite."""
     p = np.asarray(scores, dtype=np.float64)
     return np.log(p + margin) - np.log(1 - p + margin)

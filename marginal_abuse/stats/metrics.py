@@ -7,14 +7,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from scipy.special import rel_entr
-
-from marginal_abuse.tasks import Task
 
 Labels = NDArray[np.int64]
 Scores = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+Figures = dict[str, Any]  # figures by name, or a part of a JSON file that holds rows of them
 
 AUCS = ("pr_auc", "roc_auc")
 LEAST_POSITIVES = 5
@@ -30,20 +29,17 @@ class Ranking:
         rows: Each item's column in the weights, if those cover other items too.
     """
 
-    def __init__(
-        self, labels: ArrayLike, scores: ArrayLike, rows: NDArray[np.intp] | None = None
-    ) -> None:
+    def __init__(self, labels: Labels, scores: Scores, rows: Labels | None = None) -> None:
         keys = -np.asarray(scores, dtype=np.float64)
-        order = np.argsort(keys, kind="stable")
-        positive = np.asarray(labels)[order] == 1
-        self._positives, self._negatives = order[positive], order[~positive]
-        of_positives, of_negatives = keys[self._positives], keys[self._negatives]
+        order = keys.argsort(kind="stable")
+        positive, keys = labels[order] == 1, keys[order]
+        columns = order if rows is None else rows[order]
+        self._positives, self._negatives = columns[positive], columns[~positive]
+        of_positives, of_negatives = keys[positive], keys[~positive]
         # For each positive item, how many items score above it, or at least as high.
-        self._positives_at_least = np.searchsorted(of_positives, of_positives, side="right")
-        self._negatives_at_least = np.searchsorted(of_negatives, of_positives, side="right")
-        self._negatives_above = np.searchsorted(of_negatives, of_positives, side="left")
-        if rows is not None:
-            self._positives, self._negatives = rows[self._positives], rows[self._negatives]
+        self._positives_at_least = of_positives.searchsorted(of_positives, "right")
+        self._negatives_at_least = of_negatives.searchsorted(of_positives, "right")
+        self._negatives_above = of_negatives.searchsorted(of_positives)
 
     def aucs(self, weights: Scores) -> dict[str, Scores]:
         """Return `roc_auc` and `pr_auc` for each row of `weights[resamples, items]`.
@@ -64,17 +60,27 @@ class Ranking:
             "pr_auc": np.einsum("ij,ij->i", positives, precision) / n_positive,
         }
 
+    def among(self, items: Mask) -> Figures:
+        """Return both AUCs of some of the items. They are None unless those hold both classes."""
+        areas = self.aucs(items[None].astype(np.float64))
+        return {name: None if np.isnan(area) else float(area) for name, [area] in areas.items()}
+
 
 def _running_total(weights: Scores) -> Scores:
+    """Return each row's cumulative sums, starting with 0."""
     totals = np.zeros((len(weights), weights.shape[1] + 1))
     np.cumsum(weights, axis=1, out=totals[:, 1:])
     return totals
 
 
-def aucs(labels: Labels, scores: Scores) -> dict[str, Any]:
+def aucs(labels: Labels, scores: Scores) -> Figures:
     """Return `roc_auc` and `pr_auc` (average precision). Both need items of both classes."""
-    values = Ranking(labels, scores).aucs(np.ones((1, len(labels))))
-    return {name: None if np.isnan(value) else float(value) for name, (value,) in values.items()}
+    return Ranking(labels, scores).among(np.full(len(labels), True))
+
+
+def ranking_metrics(labels: Labels, scores: Scores) -> Figures:
+    """Return `n_items`, `n_positive` and both `aucs`."""
+    return {"n_items": len(labels), "n_positive": int(labels.sum()), **aucs(labels, scores)}
 
 
 def can_be_judged(labels: Labels) -> bool:
@@ -94,7 +100,7 @@ def counted_decisions(questions: Sequence[Sequence[Labels]]) -> list[list[int]]:
     return [[k for k, y in enumerate(labels) if 0 < y.sum() < len(y)] for labels in questions]
 
 
-def mean_aucs(questions: Sequence[Sequence[tuple[Labels, Scores]]]) -> dict[str, float | None]:
+def mean_aucs(questions: Sequence[Sequence[tuple[Labels, Scores]]]) -> Figures:
     """Return the AUCs' means over each question's counted decisions, and then over the questions.
 
     `questions` holds each decision's labels and scores.
@@ -107,7 +113,7 @@ def mean_aucs(questions: Sequence[Sequence[tuple[Labels, Scores]]]) -> dict[str,
     }
 
 
-def decision_metrics(labels: Labels, flagged: Mask) -> dict[str, Any]:
+def decision_metrics(labels: Labels, flagged: Mask) -> Figures:
     """Return the counts and rates of flagging these items."""
     n_items, n_positive, n_flagged = len(labels), int(labels.sum()), int(flagged.sum())
     true = int(labels[flagged].sum())
@@ -133,8 +139,24 @@ def sweep(labels: Labels, scores: Scores) -> tuple[Scores, Labels, Labels]:
 
 def cross_entropy(targets: Scores | Labels, scores: Scores) -> float | None:
     """Return the mean cross-entropy, in nats, of probabilities of yes against shares of yes."""
-    p = np.clip(scores, EPSILON, 1 - EPSILON)
-    return ratio(-(np.log(p) * targets + np.log1p(-p) * (1 - targets)).sum(), len(scores))
+    losses = class_losses(np.c_[1 - targets, targets], np.c_[1 - scores, scores])
+    return ratio(losses.sum(), len(scores))
+
+
+def reliability(labels: Labels, scores: Scores) -> Figures:
+    """Return the log loss, calibration error, Brier score and a reliability diagram's `bins`."""
+    which = (10 * scores).astype(np.int64).clip(max=9)
+    counts, totals, positives = (np.bincount(which, w).tolist() for w in (None, scores, labels))
+    return {
+        "log_loss": cross_entropy(labels, scores),
+        "ece": ratio(np.abs(np.subtract(totals, positives)).sum(), len(scores)),
+        "brier": ratio(np.sum((scores - labels) ** 2), len(scores)),
+        "bins": [
+            {"n_items": n, "mean_score": total / n, "positive_rate": hits / n}
+            for n, total, hits in zip(counts, totals, positives, strict=True)
+            if n
+        ],
+    }
 
 
 def class_losses(shares: Scores, probabilities: Scores) -> Scores:
@@ -148,27 +170,6 @@ def js_distance(shares: Scores, probabilities: Scores) -> float:
     middle = (shares + probabilities) / 2
     divergence = (rel_entr(shares, middle) + rel_entr(probabilities, middle)).sum(axis=1) / 2
     return float(np.sqrt(np.maximum(divergence, 0) / np.log(2)).mean())
-
-
-def distribution_metrics(
-    task: Task, labels: Labels, shares: Scores, probabilities: Scores
-) -> dict[str, Any]:
-    """Return how close distributions over classes or grades are to the raters' `shares`.
-
-    `labels` are the positions of the raters' classes. The Wasserstein distance is in grades.
-    """
-    from sklearn.metrics import f1_score  # slow to import, and a yes/no question never needs it
-
-    predicted = task.decide(probabilities)
-    figures = {
-        "cross_entropy": class_losses(shares, probabilities).mean(),
-        "js_distance": js_distance(shares, probabilities),
-        "accuracy": np.mean(predicted == labels),
-        "macro_f1": f1_score(labels, predicted, average="macro"),
-    }
-    if task.ordered:
-        figures["wasserstein"] = np.abs((shares - probabilities).cumsum(axis=1)).sum(axis=1).mean()
-    return {name: float(value) for name, value in figures.items()}
 
 
 def ratio(part: float, whole: float) -> float | None:

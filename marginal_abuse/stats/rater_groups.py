@@ -11,9 +11,8 @@ enough to expose anyone.
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -23,17 +22,18 @@ from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import stdtrit
 
 from marginal_abuse.data import Annotations
-from marginal_abuse.stats.metrics import Mask
+from marginal_abuse.stats.metrics import Figures, Labels, Mask
 
 logger = logging.getLogger(__name__)
 
 Floats = NDArray[np.float64]
-Rows = dict[str, dict[str, Any]]  # each group's figures, by its name
+Rows = dict[str, Figures]  # each group's figures, by its name
 
 LEAST_RATERS = 5
 POOLED, NOT_GIVEN = "(pooled)", "(not given)"
 _MOST_GROUPS = 50  # each takes a pass over the votes
-_MOST_NUMBERS, _N_RANGES = 10, 4  # more distinct numbers than that are cut into ranges
+_MOST_NUMBERS = 10  # more distinct numbers than that are cut into ranges
+_QUARTILES = (0.25, 0.5, 0.75)
 _SHUFFLES = 1999
 _HALF_WEIGHT = 10  # a rater with this many compared votes counts half in a gap
 _RIDGE = 0.01
@@ -43,7 +43,8 @@ class RaterEffects:
     """Tells raters' habits from the items that they happened to get, by least squares.
 
     The model is value = item's effect + rater's effect + noise, with one value a vote. `items` and
-    `raters` number each vote's own, and `ridge` is a number of imagined votes at 0 for each rater.
+    `raters` give each vote's item and rater. `ridge` is a number of imagined votes at 0 for each
+    rater.
 
     Attributes:
         information: For each rater, how many votes' worth of comparisons with others they have.
@@ -81,9 +82,11 @@ class RaterEffects:
         return max(float(weights @ self._solve(weights) - alone), 0.0)
 
     def _centred(self, values: Floats) -> Floats:
+        """Return each vote's value less its item's mean."""
         return values - (np.bincount(self._items, values) / self._sizes)[self._items]
 
     def _solve(self, sums: Floats) -> Floats:
+        """Return the solution of the normal equations, by conjugate gradients."""
         return cg(self._system, sums, rtol=1e-9, M=self._scale)[0]
 
 
@@ -110,7 +113,8 @@ class RaterGroups:
         self._effects = np.array([self._design.of(values) for values in compared.values()])
         means = dict(means)
         if votes.is_binary or votes.ordered:
-            means["positive_rate" if votes.is_binary else "mean_grade"] = votes.label_index * 1.0
+            name = "positive_rate" if votes.is_binary else "mean_grade"
+            means[name] = votes.label_index.astype(np.float64)
         self._by_rater = {name: self._rater_means(values) for name, values in means.items()}
 
     def by(self, backgrounds: pl.DataFrame) -> dict[str, Rows]:
@@ -128,25 +132,21 @@ class RaterGroups:
 
     def _rater_means(self, values: Floats) -> tuple[Floats, Floats]:
         """Return each rater's mean of the values that are not NaN, and the number of those."""
-        known = ~np.isnan(values)
         sums, sizes = (
-            np.bincount(self._votes.rater_index[known], part, self._votes.n_raters) * 1.0
-            for part in (values[known], None)
+            np.bincount(self._votes.rater_index, part, self._votes.n_raters).astype(np.float64)
+            for part in (np.nan_to_num(values), ~np.isnan(values))
         )
         return sums / sizes.clip(1), sizes
 
     def _rows(self, groups: list[str], alpha: float) -> Rows:
         """Return each group's figures, given each rater's group."""
-        votes, rows = self._votes, {}
-        numbers = {group: number for number, group in enumerate(in_order(groups))}
-        index = np.array([numbers[group] for group in groups])
+        votes, names, rows = self._votes, in_order(groups), {}
+        index = np.array([names.index(group) for group in groups])
         weights = self._design.information / (self._design.information + _HALF_WEIGHT)
         scores, p_values = _shuffle_test(self._effects, weights, index)
-        for group, number in numbers.items():
+        for number, group in enumerate(names):
             members = index == number
-            counts = np.bincount(
-                votes.label_index[members[votes.rater_index]], minlength=votes.n_classes
-            )
+            counts = np.bincount(votes.label_index, members[votes.rater_index], votes.n_classes)
             row = {
                 "n_raters": int(members.sum()),
                 "n_votes": int(counts.sum()),
@@ -156,14 +156,12 @@ class RaterGroups:
             }
             for name, (values, sizes) in self._by_rater.items():
                 most = votes.n_classes - 1 if name.endswith("grade") else 1
-                row |= self._interval(name, *_group_mean(values, sizes, members), (0, most))
-            clearest = int(scores[number].argmax())
+                row |= self._interval(name, *_group_mean(values, sizes, members), 0, most)
+            clearest = scores[number].argmax()
             rows[group] = row | self._gap(members, weights, clearest, p_values[number], alpha)
         return rows
 
-    def _gap(
-        self, members: Mask, weights: Floats, figure: int, p: float, alpha: float
-    ) -> dict[str, Any]:
+    def _gap(self, members: Mask, weights: Floats, figure: int, p: float, alpha: float) -> Figures:
         """Return a group's gap to all other raters, and whether it is more than chance."""
         votes = self._votes
         inside = np.bincount(votes.item_index, members[votes.rater_index])
@@ -177,16 +175,16 @@ class RaterGroups:
         contrast = weights / np.where(members, weights[members].sum(), -weights[~members].sum())
         shared = self._design.noise(values) * self._design.shared_variance(contrast)
         variance, most = ours_variance + rest_variance + shared, np.ptp(values)
-        gap = self._interval("gap", ours - rest, variance, min(ours_df, rest_df), (-most, most))
+        gap = self._interval("gap", ours - rest, variance, min(ours_df, rest_df), -most, most)
         differs = bool(p <= alpha and gap["gap_low"] * gap["gap_high"] > 0)
         return gap | row | {"gap_class": name, "p": float(p), "differs": differs}
 
     def _interval(
-        self, name: str, mean: float, variance: float, df: float, limits: Sequence[float]
-    ) -> dict[str, Any]:
+        self, name: str, mean: float, variance: float, df: float, least: float, most: float
+    ) -> Figures:
         """Return a figure with Student's interval, as `name`, `name_low` and `name_high`."""
         margin = stdtrit(max(df, 1), (1 + self._confidence) / 2) * np.sqrt(variance)
-        clipped = np.clip([mean, mean - margin, mean + margin], limits[0], limits[1])
+        clipped = np.clip([mean, mean - margin, mean + margin], least, most)
         values = [None if np.isnan(value) else round(float(value), 6) + 0.0 for value in clipped]
         return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
@@ -204,9 +202,7 @@ def _group_mean(values: Floats, weights: Floats, members: Mask) -> tuple[float, 
     return mean, max(jackknife, spread / size), size - 1
 
 
-def _shuffle_test(
-    effects: Floats, weights: Floats, index: NDArray[np.intp]
-) -> tuple[Floats, Floats]:
+def _shuffle_test(effects: Floats, weights: Floats, index: Labels) -> tuple[Floats, Floats]:
     """Return the gaps in standard errors, as [groups, figures], and each group's p-value.
 
     A p-value is the share of shuffles in which any group has a gap as clear on any figure
@@ -242,7 +238,7 @@ def anonymous_groups(values: pl.Series) -> list[str]:
     Small groups share one pool, which does not say what is in it. If the pool is itself too small,
     the smallest other group joins it: left out, its figures would follow from the totals.
     """
-    names = _ranges(values) or _spelt_alike(values)
+    names = _group_names(values)
     sizes = Counter(names)
     pooled = {name for name, size in sizes.items() if size < LEAST_RATERS}
     others = sorted(sizes.keys() - pooled, key=lambda name: (sizes[name], name))
@@ -268,28 +264,20 @@ def in_order(groups: list[str]) -> list[str]:
     return names + last
 
 
-def _spelt_alike(values: pl.Series) -> list[str]:
-    """Return the values, with those that differ only in case in their commonest spelling."""
-    counts = Counter(values.fill_null(NOT_GIVEN))
-    usual = {name.casefold(): name for name in sorted(counts, key=lambda n: (counts[n], n))}
-    return [usual[name.casefold()] for name in values.fill_null(NOT_GIVEN)]
-
-
-def _ranges(values: pl.Series) -> list[str] | None:
-    """Return each value's range if they are many numbers, such as ages, and else None.
+def _group_names(values: pl.Series) -> list[str]:
+    """Return each value in its commonest spelling or, among many numbers such as ages, its range.
 
     The ranges' names give away nobody's extreme value.
     """
-    numbers = values.str.replace(",", ".").cast(pl.Float64, strict=False)
-    known = numbers.filter(numbers.is_finite()).to_numpy()
-    if len(np.unique(known)) <= _MOST_NUMBERS or 2 * len(known) < values.count():
-        return None
-    cuts = np.unique(np.quantile(known, np.arange(1, _N_RANGES) / _N_RANGES, method="higher"))
+    given = values.fill_null(NOT_GIVEN)
+    counts = Counter(given)
+    usual = {name.casefold(): name for name in sorted(counts, key=lambda n: (counts[n], n))}
+    words = [usual[name.casefold()] for name in given]
+    numbers = values.str.replace(",", ".").cast(pl.Float64, strict=False).to_numpy()
+    known = numbers[np.isfinite(numbers)]
+    if len(set(known)) <= _MOST_NUMBERS or 2 * len(known) < values.count():
+        return words
+    cuts = np.unique(np.quantile(known, _QUARTILES, method="higher"))
     between = [f"{low:g} to under {high:g}" for low, high in pairwise(cuts)]
-    names = [f"under {cuts[0]:g}", *between, f"{cuts[-1]:g} or more"]
-    return [
-        names[np.searchsorted(cuts, number, side="right")] if is_number else word
-        for number, is_number, word in zip(
-            numbers, numbers.is_finite(), _spelt_alike(values), strict=True
-        )
-    ]
+    ranges = np.array([f"under {cuts[0]:g}", *between, f"{cuts[-1]:g} or more"])
+    return np.where(np.isfinite(numbers), ranges[np.digitize(numbers, cuts)], words).tolist()

@@ -115,7 +115,6 @@ class _Evidence:
     """
 
     def __init__(self, labels: Labels, scores: Scores, units: Units | None) -> None:
-        self.labels = labels
         self.values, self.flagged, self.hits = sweep(labels, scores)
         order = np.argsort(-scores, kind="stable")
         hit, unit = labels[order], order if units is None else units[order]
@@ -153,33 +152,26 @@ def choose_threshold(
     if labels.all():
         return Choice(obstacle="no negatives")
     if target.precision:
-        return _for_precision(_Evidence(labels, scores, units), target.precision, target)
+        return _for_precision(labels, _Evidence(labels, scores, units), target)
     if target.recall:
-        return _for_recall(_Evidence(labels, scores, units), target.recall, 1 - target.confidence)
+        # Recall only grows as the threshold falls, so one run of tests from the bottom is exact.
+        evidence, alpha = _Evidence(labels, scores, units), 1 - target.confidence
+        passed = p_value(*evidence.recall, target.recall) <= alpha
+        if run := passed[::-1].cumprod().sum():
+            return Choice(_below(evidence.values, len(passed) - run))
+        return _too_few(evidence, target.recall, alpha)
     if not labels.any():
         return Choice(obstacle="no positives", positives_needed=1)
     values, flagged, hits = sweep(labels, scores)
     precision = at_prevalence(hits / flagged, labels.mean(), target.prevalence)
     recall = hits / hits[-1]
-    best_f1 = int(np.argmax(precision * recall / np.where(hits, precision + recall, 1)))
-    return Choice(_below(values, best_f1))
+    half_f1 = precision * recall / np.where(hits, precision + recall, 1)
+    return Choice(_below(values, half_f1.argmax()))
 
 
-def _for_recall(evidence: _Evidence, recall: float, alpha: float) -> Choice:
-    """Return the highest threshold that shows this recall.
-
-    Recall only grows as the threshold falls, so one run of tests from the bottom is exact.
-    """
-    passed = p_value(*evidence.recall, recall) <= alpha
-    if not (run := int(np.logical_and.accumulate(passed[::-1]).sum())):
-        return _too_few(evidence, recall, alpha)
-    return Choice(_below(evidence.values, len(passed) - run))
-
-
-def _for_precision(evidence: _Evidence, precision: float, target: Target) -> Choice:
-    """Return the lowest threshold that shows this precision."""
-    alpha, labels = 1 - target.confidence, evidence.labels
-    rate = _on_these_items(precision, labels, target)
+def _for_precision(labels: Labels, evidence: _Evidence, target: Target) -> Choice:
+    """Return the lowest threshold that shows the target precision."""
+    alpha, rate = 1 - target.confidence, _on_these_items(target.least, labels, target)
     if (lowest := _lowest_passing(evidence, rate, alpha)) is not None:
         return Choice(_below(evidence.values, lowest))
 
@@ -187,7 +179,7 @@ def _for_precision(evidence: _Evidence, precision: float, target: Target) -> Cho
         lower = _on_these_items(percent / 100, labels, target)
         return _lowest_passing(evidence, lower, alpha) is None
 
-    most = bisect_left(range(1, math.ceil(100 * precision)), True, key=fails)
+    most = bisect_left(range(1, math.ceil(100 * target.least)), True, key=fails)
     useful = most / 100 > (target.prevalence or labels.mean())  # better than flagging everything
     choice = Choice(obstacle="mistakes")
     if evidence.n_positive_units < _least_trials(rate, alpha / 2):
@@ -199,7 +191,7 @@ def _on_these_items(precision: float, labels: Labels, target: Target) -> float:
     """Return what a precision in deployment means at these items' share of positives."""
     if target.prevalence is None or not labels.any():
         return precision
-    return min(at_prevalence(precision, target.prevalence, float(labels.mean())), 1 - 1e-12)
+    return min(at_prevalence(precision, target.prevalence, labels.mean()), 1 - 1e-12)
 
 
 def _lowest_passing(evidence: _Evidence, rate: float, alpha: float) -> int | None:
@@ -216,15 +208,15 @@ def _lowest_passing(evidence: _Evidence, rate: float, alpha: float) -> int | Non
     size, start = _least_trials(rate, alpha / 2), 1
     if not (enough := evidence.worth >= size).any():
         return None
-    first = int(np.argmax(enough))
+    first = enough.argmax()
     if first and flagged[first - 1] >= size:  # in groups, it takes more items to be worth so many
         size = int(flagged[first])
     while size <= flagged[-1]:
         level += alpha / (start * (start + 1))
         first, last = np.searchsorted(flagged, [size, 2 * size])
         passed = p_value(hits[first:last], trials[first:last], rate) <= level
-        if run := int(np.logical_and.accumulate(passed).sum()):
-            lowest = int(first) + run - 1
+        if run := passed.cumprod().sum():  # the tests before the first failure
+            lowest = first + run - 1
         if not passed.all():
             level = 0.0
         size, start = 2 * size, start + 1
@@ -237,6 +229,7 @@ def _least_trials(rate: float, alpha: float) -> int:
 
 
 def _too_few(evidence: _Evidence, rate: float, alpha: float) -> Choice:
+    """Return no threshold, with how many positives it would take to show this rate."""
     needed, halfway = _least_trials(rate, alpha), (1 + rate) / 2
     trials = np.geomspace(needed, 100 * needed, 400)
     likely = halfway * trials[np.argmax(p_value(halfway * trials, trials, rate) <= alpha)]
@@ -246,7 +239,7 @@ def _too_few(evidence: _Evidence, rate: float, alpha: float) -> Choice:
 def _running_totals(values: Labels, units: Units) -> Labels:
     """Return, for each item, the sum of its unit's values up to and including its own."""
     table = pl.DataFrame({"value": values, "unit": units})
-    return table.select(pl.col("value").cum_sum().over("unit")).to_series().to_numpy()
+    return table.select(pl.cum_sum("value").over("unit"))["value"].to_numpy()
 
 
 def _below(values: Scores, position: int) -> float:

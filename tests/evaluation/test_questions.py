@@ -14,6 +14,7 @@ from marginal_abuse.evaluation.assessment import choose_thresholds
 from marginal_abuse.evaluation.metrics import metrics_with_intervals
 from marginal_abuse.evaluation.report import outcome
 from marginal_abuse.evaluation.summary import view_evaluations
+from marginal_abuse.files import write_json
 from marginal_abuse.stats.bootstrap import FIGURES
 from marginal_abuse.tasks import Binary, dotted
 from tests.evaluation.synthetic import SEVERITY, TOPIC, asked, predictions, scored
@@ -24,7 +25,7 @@ ODD = {"shifts": {"threat": -7.5}, "skipped": {"topic": 0.25}}
 VAL, TEST = (asked(TASKS, 400, seed, **ODD) for seed in (1, 2))
 
 
-def test_each_view_is_evaluated_as_the_yes_no_question_that_it_is():
+def test_each_view_is_evaluated_as_the_yes_no_question_that_it_is(tmp_path):
     def at_least_low(each):
         table = each.table
         scores = (table["severity.p_low"] + table["severity.p_high"]).clip(0, 1)
@@ -32,7 +33,8 @@ def test_each_view_is_evaluated_as_the_yes_no_question_that_it_is():
 
     result = assess(VAL, TEST, Target(0.7))
     found, outcomes = result.to_json(), {d.name: outcome(d) for d in result.decisions}
-    assert EvaluationResult.from_json(json.loads(json.dumps(found))) == result
+    write_json(tmp_path / "evaluation.json", found)
+    assert EvaluationResult.read(tmp_path / "evaluation.json") == result
     assert choose_thresholds(VAL, Target(0.7)) == (result.calibrators, result.thresholds)
     views, alone = view_evaluations(found), evaluate(*map(at_least_low, (VAL, TEST)), Target(0.7))
     assert [dotted(*key) for key in views] == list(TEST.decisions) == list(outcomes)
@@ -93,9 +95,10 @@ def test_a_released_evaluation_gains_the_keys_that_it_lacks():
         ({"format_version": 1, "test": 3}, "damaged"),
     ],
 )
-def test_a_damaged_evaluation_is_refused(content, words):
+def test_a_damaged_evaluation_is_refused(content, words, tmp_path):
+    write_json(tmp_path / "evaluation.json", content)
     with pytest.raises(UserError, match=words):
-        EvaluationResult.from_json(content)
+        EvaluationResult.read(tmp_path / "evaluation.json")
 
 
 @pytest.mark.parametrize("task", [SEVERITY, TOPIC])

@@ -10,7 +10,7 @@ import pytest
 
 from marginal_abuse.evaluation import EvaluationResult
 from marginal_abuse.evaluation.summary import view_evaluations
-from marginal_abuse.files import read_json
+from marginal_abuse.files import read_json, write_json
 from marginal_abuse.shipping.card import render_markdown
 from marginal_abuse.tasks import dotted
 
@@ -19,7 +19,7 @@ FILES = sorted([*STORED.glob("evaluations/*.json"), *STORED.rglob("evaluation.js
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(STORED)))
-def test_a_stored_evaluation_keeps_its_thresholds_and_its_verdict(path):
+def test_a_stored_evaluation_keeps_its_thresholds_and_its_verdict(path, tmp_path):
     stored, result = read_json(path), EvaluationResult.read(path)
     assert result.thresholds == {
         dotted(*names): view["threshold"]["value"]
@@ -27,7 +27,8 @@ def test_a_stored_evaluation_keeps_its_thresholds_and_its_verdict(path):
     }
     assert result.verdict.status == stored["verdict"]["status"]
     assert result.as_shipped == stored.get("as_shipped", False)
-    assert EvaluationResult.from_json(result.to_json()) == result
+    write_json(tmp_path / "evaluation.json", result.to_json())
+    assert EvaluationResult.read(tmp_path / "evaluation.json") == result
     record = {"simulated": True, "frozen": False, "encoder": "scratch", "checks": {}, "int8": None}
     record["training"] = {"n_items": 100, "n_votes": 500, "n_raters": 12}
     bundle = {"max_length": 128, "context": []}

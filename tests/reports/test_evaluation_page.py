@@ -31,7 +31,7 @@ def test_the_first_screen_gives_the_verdict_and_users_text_stays_text(cli, open_
         box = verdict.bounding_box()
         assert box["y"] + box["height"] < 800
         assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
     assert MARKUP[:28] in page.inner_text("#groups-1")
     for name in ("groups-1", "hatecheck-groups", "hatecheck-functionalities"):
         assert "Overall AUC" in page.inner_text(f"#{name} thead")

@@ -8,7 +8,8 @@ from scipy.special import expit, logit
 from sklearn.calibration import _sigmoid_calibration, calibration_curve
 
 from marginal_abuse.errors import UserError
-from marginal_abuse.stats.calibration import Calibrator, reliability
+from marginal_abuse.stats.calibration import Calibrator
+from marginal_abuse.stats.metrics import reliability
 from tests.evaluation.synthetic import predictions
 
 
