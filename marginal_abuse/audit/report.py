@@ -123,6 +123,7 @@ def question_findings(result: QuestionAudit) -> list[Finding]:
 
 
 def _is_minor(finding: Finding) -> bool:
+    """Return the key that sorts problems first."""
     return finding.level != "problem"
 
 
@@ -162,6 +163,7 @@ def _overall(audit: Measurements) -> Iterator[Finding]:
 
 
 def _points(result: QuestionAudit) -> list[_Point]:
+    """Return every finding on one question, in the order in which they are told."""
     summary, raters = result.summary, result.raters
     return [
         *_candidates(summary),
@@ -178,6 +180,7 @@ def _points(result: QuestionAudit) -> list[_Point]:
 
 
 def _candidates(summary: Summary) -> Iterator[_Point]:
+    """Yield which candidates could stand in for a rater, and how little a pass may mean."""
     tested = {name: result for name, result in summary.candidates.items() if result.n_raters}
     if untested := [name for name in summary.candidates if name not in tested]:
         detail = (
@@ -210,6 +213,7 @@ def _candidates(summary: Summary) -> Iterator[_Point]:
 
 
 def _rare(summary: Summary) -> Iterator[_Point]:
+    """Yield a note if nearly all items have one label."""
     if not summary.judged:
         commonest = max(summary.classes, key=lambda entry: entry["n_items"])
         side = f"other than {listed([commonest['name']])}"
@@ -227,6 +231,7 @@ def _rare(summary: Summary) -> Iterator[_Point]:
 
 
 def _camps(summary: Summary) -> Iterator[_Point]:
+    """Yield a note if the raters fall into camps."""
     if summary.groups:
         views = " ".join(
             f"Group {camp['group']} ({listed(camp['raters'], 3)})"
@@ -243,6 +248,7 @@ def _camps(summary: Summary) -> Iterator[_Point]:
 
 
 def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[_Point]:
+    """Yield who is flagged, and on a scale who is strict or lenient."""
     verdicts, flagged = summary.verdicts, raters.filter("flagged")
     leaning = raters.filter(pl.col("verdict").is_in(["strict", "lenient"]))
     rest = ""
@@ -296,6 +302,7 @@ def _are(count: int) -> str:
 
 
 def _gold(summary: Summary, raters: pl.DataFrame) -> Iterator[_Point]:
+    """Yield how well the vote matches the experts, and whether they side with a flagged rater."""
     if not (gold := summary.gold):
         return
     vote, single = gold["majority"], gold["one_vote"]["accuracy"]
@@ -340,6 +347,7 @@ def _rivals_to_the_vote(summary: Summary) -> dict[str, Row]:
 
 
 def _leaks(leaks: list[Row], context: Sequence[str]) -> Iterator[_Point]:
+    """Yield a finding if training holds texts of another split."""
     if leaks := [leak for leak in leaks if leak["earlier"] == "train" and leak["n_leaked"]]:
         many = any(leak["n_leaked"] / leak["n_items"] >= 0.01 for leak in leaks)
         counts = map("{n_leaked:,} of {n_items:,} {split} texts".format_map, leaks)
@@ -355,6 +363,7 @@ def _leaks(leaks: list[Row], context: Sequence[str]) -> Iterator[_Point]:
 
 
 def _agreement(summary: Summary) -> _Point:
+    """Return what Krippendorff's alpha says of these votes."""
     alpha, usual = summary.krippendorff_alpha, summary.commonest_share
     if alpha is None or usual is None:
         advice = "Every vote on a shared item is for one class. Check how the labels were read."
@@ -391,6 +400,7 @@ def _agreement(summary: Summary) -> _Point:
 
 
 def _data(summary: Summary) -> Iterator[_Point]:
+    """Yield notes on skipped rows, ties and items with one vote."""
     if total := sum(summary.dropped.values()):
         reasons = "; ".join(f"{reason} ({count:,})" for reason, count in summary.dropped.items())
         yield _Point(
@@ -419,6 +429,7 @@ def _data(summary: Summary) -> Iterator[_Point]:
 
 
 def _aggregators(summary: Summary) -> Iterator[_Point]:
+    """Yield which aggregators set off an alarm, and which cannot run."""
     if alarmed := [trial.method for trial in summary.aggregators if trial.alarms]:
         yield _Point(
             "note",
@@ -474,6 +485,7 @@ def question_table(audit: Measurements) -> Table:
 
 
 def _size(audit: Measurements) -> str:
+    """Return `7,500 votes by 12 raters on 1,500 items`."""
     votes = audit.votes
     return f"{votes.n_votes:,} votes by {votes.n_raters:,} raters on {votes.n_items:,} items"
 

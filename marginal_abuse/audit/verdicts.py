@@ -60,6 +60,7 @@ _SCREENING_ROUNDS = 6
 
 
 def _normal(grid: Floats, mean: float, deviation: float) -> Floats:
+    """Return a normal distribution on a grid, as probabilities that sum to 1."""
     return softmax(-0.5 * ((grid - mean) / deviation) ** 2)
 
 
@@ -111,6 +112,7 @@ def _judge(annotations: Annotations, needed: Floats) -> pl.DataFrame:
 
 
 def _verdicts(others: Others, one_class: Mask, needed: Floats) -> pl.DataFrame:
+    """Return each rater's verdict and skill, against one set of trusted raters."""
     skills, evidence = _estimate_skill(others, one_class)
     surprise = one_class * _constant_evidence(others)
     poor = evidence >= needed

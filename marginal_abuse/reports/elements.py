@@ -244,6 +244,7 @@ class Table:
 
 
 def _cell(value: object) -> Cell:
+    """Return a table's value as a `Cell`, with a number in its usual format."""
     if isinstance(value, Cell):
         return value
     if value is None or isinstance(value, float):
@@ -266,6 +267,7 @@ def markdown_text(value: object) -> str:
 
 
 def _latex(value: object) -> str:
+    """Return the value on one line, escaped so that LaTeX runs no command in it."""
     return _one_line(value).translate(str.maketrans(_LATEX))
 
 

@@ -99,6 +99,7 @@ def legend_below(axes: "Axes") -> "Axes":
 
 @cache
 def _environment() -> jinja2.Environment:
+    """Return the templates, with the filters and values that every page may use."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,

@@ -82,3 +82,11 @@ def test_writing_the_page_leaves_the_callers_matplotlib_as_it_was(tmp_path):
         before = matplotlib.rcParams.copy()
         audit("simulated:n_items=50,n_raters=5", methods=(), out=tmp_path)
         assert matplotlib.rcParams.copy() == before
+
+
+def test_the_page_of_several_questions_lists_who_stands_out(tmp_path):
+    data = "simulated:questions=3,n_items=400,n_raters=8,n_spammers=1"
+    [spammer] = audit(data, methods=(), out=tmp_path).summary["flagged_raters"]
+    html = (tmp_path / "report.html").read_text(encoding="utf-8")
+    first_row = html.partition('id="leaning-table"')[2].partition("<tbody>")[2].split("</tr>")[0]
+    assert spammer in first_row
