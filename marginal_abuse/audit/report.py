@@ -5,6 +5,7 @@ from those, so a finding that a question gets alone cannot be lost among several
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import polars as pl
@@ -471,9 +472,8 @@ def question_table(audit: Measurements) -> Table:
         "Question": "{name}",
         "Kind": "{kind}",
         "#Items": "{n_items:,}",
-        "#Tied": "{n_tied:,}",
         "#Positive": "{positive:.1%}",
-        "#Agreement (alpha)": "{krippendorff_alpha:z.2f}",
+        "#Alpha": "{krippendorff_alpha:z.2f}",
         "#Vote right on gold": "{gold[majority][accuracy]:.1%}",
         "#Flagged": "{flags:,}",
         "#Strict or lenient": "{leaning:,}",
@@ -567,7 +567,8 @@ def describe(audit: Measurements) -> str:
 
 def show(audit: Measurements) -> None:
     """Print the findings and the tables that options asked for. A lone question gets more."""
-    question_table(audit).show()
+    table = question_table(audit)
+    replace(table, header=[name.lower() for name in table.header]).show()
     print_text("Findings", style="bold")
     print_findings(findings(audit))
     for result in audit.results:
