@@ -6,7 +6,7 @@ Each simulated crowd has ordinary raters with equal cut-points and unequal noise
 crowd, one more rater is strict, one is lenient and one votes without regard to the item.
 """
 
-import sys
+import argparse
 from dataclasses import replace
 
 import numpy as np
@@ -68,7 +68,11 @@ def measure(seed, *settings):
 
 
 if __name__ == "__main__":
-    n_crowds = int(sys.argv[1]) if len(sys.argv) > 1 else 50
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "n_crowds", nargs="?", type=int, default=50, help="Simulated crowds of each kind."
+    )
+    n_crowds = parser.parse_args().n_crowds
     for number, (name, settings) in enumerate(CROWDS.items()):
         means = pl.DataFrame([measure(seed, *settings) for seed in range(n_crowds)]).mean()
         if number == 0:

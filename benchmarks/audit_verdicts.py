@@ -6,8 +6,8 @@ The first table adds simulated coin-flip raters to real votes, and needs the pub
 other two are simulated throughout.
 """
 
+import argparse
 import logging
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -101,7 +101,9 @@ def print_table(title, measure, cases, n_tries):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    n_tries = int(sys.argv[1]) if len(sys.argv) > 1 else 20
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("n_tries", nargs="?", type=int, default=20, help="Tries of each crowd.")
+    n_tries = parser.parse_args().n_tries
     coins = {name: (load(path, **fields), 1100) for name, (path, fields) in REAL.items()}
     print_table("Real votes", with_coins, coins, n_tries)
     crowds = {f"{share:.0%}": (share,) for share in (0, 0.1, 0.3)}
