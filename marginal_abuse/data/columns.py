@@ -5,7 +5,7 @@ name, such as `ITEM`, by which the later steps of reading know it.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from fnmatch import translate
 from functools import lru_cache
 from itertools import islice, product
@@ -24,6 +24,7 @@ KIND = " kind"  # why `suggest` asked for a row, if it did
 # Where in the data a vote was, which may tell two raters apart.
 FILE, COLUMN, ROW = " file", " column", " row"
 
+_RESERVED = ("item", "split", "text")  # in a table of items
 HEAD_ROWS = 40  # the header is looked for in this many first rows
 ROLES = ("item", "rater", "label", "text")
 # Each role's usual names, as `plain` writes them. A later tier counts only if no earlier one does.
@@ -64,67 +65,82 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+def last_part(name: str) -> str:
+    """Return a name without any prefix such as `Input.` or `OUTPUT:`."""
+    return re.split("[.:]", name)[-1]
+
+
 def user_columns(columns: Iterable[str]) -> list[str]:
     """Return the columns that came with the data, without the internal ones."""
     return [name for name in columns if not name.startswith(" ")]
 
 
+def without(names: Iterable[str], others: Container[str]) -> list[str]:
+    """Return the names that are not among the others, in order."""
+    return [name for name in names if name not in others]
+
+
+def filled(cells: Iterable[str | None]) -> list[str]:
+    """Return the cells of a row that hold more than spaces."""
+    return [cell for cell in cells if cell and cell.strip()]
+
+
 def usual_columns(columns: Iterable[str], role: str) -> list[str]:
     """Return the columns with the role's most usual names, perhaps after a prefix like `Input.`."""
-    columns = list(columns)
-    ranks = [_rank(column, role) for column in columns]
-    best = min(filter(None, ranks), default=0)
-    return [column for column, rank in zip(columns, ranks, strict=True) if best and rank == best]
+    ranks = {column: rank for column in columns if (rank := _rank(column, role))}
+    best = min(ranks.values(), default=0)
+    return [column for column in ranks if ranks[column] == best]
 
 
 @lru_cache(maxsize=4096)
 def _rank(column: str, role: str) -> int:
     """Return how usual a name is for a role: 1 for the most usual, and 0 if it is not usual."""
     name = _base_name(column)
-    options = product((plain(name), plain(re.split("[.:]", name)[-1])), _USUAL[role])
+    options = product((plain(name), plain(last_part(name))), _USUAL[role])
     return next((n for n, (form, tier) in enumerate(options, 1) if re.fullmatch(tier, form)), 0)
 
 
 def find_header(rows: Sequence[Sequence[str]], source: Source) -> tuple[int, set[str]]:
-    """Return the header's position, and the roles that it names. Some row must hold something.
+    """Return the header's position, and the roles that it names. Every row holds something.
 
     The table starts at the first row that is as full as the rows below it. A later row is the
     header only if it names more roles than one text could.
     """
-    filled = {
-        n: count for n, row in enumerate(rows) if (count := sum(map(bool, map(str.strip, row))))
-    }
-    places, counts = list(filled), list(filled.values())
-    start = next(k for k, count in enumerate(counts) if count >= median_low(counts[k + 1 :] or [0]))
-    roles = {n: roles_named(rows[n], source) for n in places[: start + 1]}
-    # A lone word such as `Labels` is a title, unless it heads a column of texts.
-    roles = {n: named for n, named in roles.items() if named and (filled[n] > 1 or "text" in named)}
-    position, best = max(roles.items(), key=lambda row: len(row[1]), default=(places[start], set()))
-    for n in places[start + 1 :][:3]:  # a title may be as full as the table
-        named = roles_named(rows[n], source)
-        is_lone_text = not best and [*map(plain, rows[n])] == [plain(source.text or "text")]
-        if is_lone_text or len(named) > (max(len(best), 2) if best else 1):
-            return n, named
+    counts = [len(filled(row)) for row in rows]
+    start = next(n for n, count in enumerate(counts) if count >= median_low(counts[n + 1 :] or [0]))
+    position, best = start, set[str]()
+    for n, row in enumerate(rows[: start + 4]):
+        named = roles_named(filled(row), source)
+        if n > start:  # a title may be as full as the table
+            is_lone_text = not best and [*map(plain, row)] == [plain(source.text or "text")]
+            if is_lone_text or len(named) > (max(len(best), 2) if best else 1):
+                return n, named
+        # A lone word such as `Labels` is a title, unless it heads a column of texts.
+        elif len(named) > len(best) and (counts[n] > 1 or "text" in named):
+            position, best = n, named
     return position, best
 
 
 def roles_named(cells: Iterable[str], source: Source) -> set[str]:
     """Return the roles that a row's first cells name, by their usual names or by the settings."""
-    names = [cell.strip() for cell in islice(cells, 100) if 0 < len(cell) < 80]
-    given = {role: as_list(getattr(source, role), names) for role in (*ROLES, "raters", "items")}
+    names = [cell.strip() for cell in islice(cells, 100) if len(cell) < 80]
     return {role for role in ROLES if usual_columns(names, role)} | {
-        role
-        for role, settings in given.items()
-        for setting in settings
-        if matching_columns(names, setting) or globbed_columns(names, setting)
+        role for role in (*ROLES, "raters", "items") if any(named_by(names, getattr(source, role)))
     }
+
+
+def named_by(columns: Sequence[str], setting: Any) -> list[list[str]]:
+    """Return the columns that match each of a setting's names or globs."""
+    return [
+        matching_columns(columns, name) or globbed_columns(columns, name)
+        for name in as_list(setting, columns)
+    ]
 
 
 def globbed_columns(columns: Iterable[str], globs: Any) -> list[str]:
     """Return the columns that a glob matches, or any of several globs with commas between them."""
-    patterns = [translate(glob_form(glob)) for glob in (globs, *globs.split(","))]
-    pattern = re.compile("|".join(patterns))
-    return [column for column in columns if pattern.match(glob_form(_base_name(column)))]
+    pattern = "|".join(translate(glob_form(glob)) for glob in (globs, *globs.split(",")))
+    return [column for column in columns if re.match(pattern, glob_form(_base_name(column)))]
 
 
 def glob_form(name: str) -> str:
@@ -154,8 +170,8 @@ def matching_columns(columns: Iterable[str], name: str) -> list[str]:
 
 def named_column(columns: Sequence[str], role: str, name: str) -> str:
     """Return the one column that the user named for a role, or refuse the name."""
-    if found := only_column(matching_columns(columns, name), role):
-        return found
+    if column := only_column(matching_columns(columns, name), role):
+        return column
     raise UserError(
         f"There is no column {name!r} for `{role}`. The columns are {listed(columns, 30)}."
     )
@@ -163,20 +179,23 @@ def named_column(columns: Sequence[str], role: str, name: str) -> str:
 
 def named_context(columns: Iterable[str], source: Source, strict: bool = True) -> list[str]:
     """Return the columns that `context` names. Unless `strict`, absent ones are left out."""
-    columns, found = user_columns(columns), {}
+    columns, context = user_columns(columns), {}
     for name in as_list(source.context, columns):
-        forms = (name, kept_name(name), name.removesuffix("_original"))
-        matches = (matching_columns(columns, form) for form in forms)
-        found[name] = only_column(next(filter(None, matches), []), "context")
-    if strict and (missing := [name for name in found if not found[name]]):
+        context[name] = only_column(
+            matching_columns(columns, name)
+            or matching_columns(columns, kept_name(name))
+            or matching_columns(columns, name.removesuffix("_original")),
+            "context",
+        )
+    if strict and (missing := [name for name in context if not context[name]]):
         raise UserError(
             f"There is no column {listed(missing)} for `context`. "
             f"The other columns are {listed(columns, 30) or 'none'}."
         )
-    return list(dict.fromkeys(filter(None, found.values())))
+    return list(dict.fromkeys(filter(None, context.values())))
 
 
-def borrowing(source: Source, like: Source | None, columns: Iterable[str] | None = None) -> Source:
+def borrowing(source: Source, like: Source | None, columns: Sequence[str] | None = None) -> Source:
     """Return `source`, with the column names that it lacks taken from `like`.
 
     Given the `columns` of a table, only the names that occur among them are taken.
@@ -190,23 +209,14 @@ def borrowing(source: Source, like: Source | None, columns: Iterable[str] | None
         setting: getattr(like, setting)
         for setting in settings
         if not getattr(source, setting)
-        and (columns is None or _all_present(columns, getattr(like, setting)))
+        and (columns is None or all(named_by(columns, getattr(like, setting))))
     }
     return Source.of(source, **borrowed)
 
 
-def _all_present(columns: Iterable[str], setting: Any) -> bool:
-    """Return whether every name or pattern in a setting matches a column."""
-    columns = user_columns(columns)
-    return all(
-        matching_columns(columns, name) or globbed_columns(columns, name)
-        for name in as_list(setting, columns)
-    )
-
-
 def kept_name(column: str) -> str:
     """Return a column's name in a table of items, where `item`, `split` and `text` are taken."""
-    return f"{column}_original" if column in ("item", "split", "text") else column
+    return f"{column}_original" if column in _RESERVED else column
 
 
 def only_column(candidates: Sequence[str], role: str) -> str | None:
@@ -226,17 +236,15 @@ def is_unnamed(column: str) -> bool:
 
 def distinct_names(header: Iterable[object]) -> list[str]:
     """Return a header trimmed, with its blank cells named and repeats numbered as `name (2)`."""
-    names: dict[str, None] = {}
-    seen: dict[str, int] = {}
+    uses: dict[str, int] = {}
     for position, cell in enumerate(header, 1):
-        name = base = ("" if cell is None else str(cell).strip()) or f"unnamed {position}"
-        if name == "*" or (name[0], name[-1]) == ("^", "$"):  # polars would take it for a pattern
-            name = base = f"({name})"
-        while name in names:
-            seen[base] = seen.get(base, 1) + 1
-            name = f"{base} ({seen[base]})"
-        names[name] = None
-    return list(names)
+        name = ("" if cell is None else str(cell).strip()) or f"unnamed {position}"
+        name = base = re.sub(r"(?s)\A(\*|\^.*\$)\Z", r"(\1)", name)  # else a pattern, to polars
+        while name in uses:
+            uses[base] += 1
+            name = f"{base} ({uses[base]})"
+        uses[name] = 1
+    return list(uses)
 
 
 def _base_name(column: str) -> str:
@@ -246,5 +254,4 @@ def _base_name(column: str) -> str:
 
 def context_columns(items: pl.DataFrame, source: Source) -> list[str]:
     """Return the columns of a table of items that `context` names."""
-    further = [name for name in items.columns if kept_name(name) == name]
-    return named_context(further, source)
+    return named_context(without(items.columns, _RESERVED), source)

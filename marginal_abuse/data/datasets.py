@@ -4,7 +4,7 @@ import gzip
 import json
 import logging
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -46,26 +46,24 @@ def fetch(source: Source) -> Source:
     root = os.environ.get("MARGINAL_ABUSE_DATA")
     folder = (Path(root).expanduser() if root else cache_folder() / "data") / name
     for file, checksum in data_set.files.items():
-        if not os.path.exists(folder / file):  # noqa: PTH110 (Path's may raise)
-            logger.info(f"Downloading {file} ({data_set.credit}).")
-        _retrieve(f"{data_set.url}/{file}", checksum, folder / file)
+        _retrieve(data_set, folder / file, checksum)
 
-    settings = dict(data_set.settings)
-    if "texts" in settings:
-        settings["texts"] = str(folder / settings["texts"])
-    path = str(folder / settings.pop("path", ""))
-    declared = settings.pop("questions", {})
-    asked = declared if {*as_list(source.label)} <= {*declared} else {}
+    settings = {
+        key: value for key, value in data_set.settings.items() if getattr(source, key) is None
+    }
+    asked = settings.pop("questions", {})
     mapped = any(getattr(source, key) for key in MAPPING)  # the user's reading replaces the set's
     if mapped or source.label or source.questions:
         settings = {key: settings[key] for key in settings if key not in MAPPING}
-    settings["questions"] = (
-        {name: {"label": asked[name]["label"]} for name in asked} if mapped else asked
-    )
     if source.questions:
         settings.pop("label", None)
-    unset = {key: value for key, value in settings.items() if getattr(source, key) is None}
-    return replace(source, path=path, **unset)
+    elif {*as_list(source.label)} <= asked.keys():
+        settings["questions"] = (
+            {q: {"label": asked[q]["label"]} for q in asked} if mapped else asked
+        )
+    if "texts" in settings:
+        settings["texts"] = folder / settings["texts"]
+    return Source.of(source, path=folder / data_set.settings.get("path", ""), **settings)
 
 
 def germs_records(folder: Path) -> list[dict[str, Any]]:
@@ -76,26 +74,28 @@ def germs_records(folder: Path) -> list[dict[str, Any]]:
 
     def read(name: str) -> list[Any]:
         with gzip.open(next(folder.glob(f"*-{name}.*gz"))) as lines:
-            return [json.loads(line) for line in lines]
+            return list(map(json.loads, lines))
 
     labels = {target["id"]: target["labels"] for target in read("targets")[0]}
     records = [item | {"split": "train"} for item in read("traindev")]
     for item in read("test"):
-        votes = zip(item.pop("annotators"), labels[item["id"]], strict=True)
-        annotations = [{"user": rater, "label": label} for rater, label in votes]
-        records.append(item | {"annotations": annotations, "split": "test"})
+        votes = {"user": item.pop("annotators"), "label": labels[item["id"]]}
+        records.append(item | {"annotations": votes, "split": "test"})
     return records
 
 
-def _retrieve(url: str, checksum: str, path: Path) -> None:
-    """Download a file, unless it is there already and has this SHA-256."""
+def _retrieve(data_set: DataSet, path: Path, checksum: str) -> None:
+    """Download one of a set's files, unless it is there already and has this SHA-256."""
     import pooch
 
+    url, state = f"{data_set.url}/{path.name}", "does not match its checksum"
+    if not os.path.exists(path):  # noqa: PTH110 (Path's may raise)
+        logger.info(f"Downloading {path.name} ({data_set.credit}).")
+        state = "is missing"
     pooch.get_logger().setLevel(logging.WARNING)
     try:
-        pooch.retrieve(url, f"sha256:{checksum}", fname=path.name, path=path.parent)
+        pooch.retrieve(url, f"sha256:{checksum}", path.name, path.parent)
     except (OSError, ValueError) as error:
-        state = "does not match its checksum" if os.path.exists(path) else "is missing"  # noqa: PTH110
         raise UserError(
             f"{path} {state}, and it cannot be downloaded from {url}: {error}\n"
             "Put the file there yourself, or set MARGINAL_ABUSE_DATA to another folder."

@@ -16,7 +16,6 @@ from marginal_abuse.data.backgrounds import with_backgrounds
 from marginal_abuse.data.columns import (
     HEAD_ROWS,
     ITEM,
-    SPLIT,
     TEXT,
     borrowing,
     context_columns,
@@ -28,24 +27,21 @@ from marginal_abuse.data.columns import (
 )
 from marginal_abuse.data.datasets import DATA_SETS, fetch, germs_records, is_simulated
 from marginal_abuse.data.gold import with_gold
-from marginal_abuse.data.readers.cells import trimmed
-from marginal_abuse.data.readers.files import FILE_TYPES, is_missing, naming
+from marginal_abuse.data.readers.files import is_missing, naming, read_batches
 from marginal_abuse.data.readers.roles import examples, find_roles, select_roles
-from marginal_abuse.data.readers.tools import LAYOUTS
+from marginal_abuse.data.readers.tools import LAYOUTS, find_layout
 from marginal_abuse.data.reading import (
     about,
-    first_question,
-    layout_of,
     log_columns,
     picked_questions,
     read_answers,
-    read_tables,
     read_texts,
+    sources_by_question,
 )
 from marginal_abuse.data.simulation import simulate_named
 from marginal_abuse.data.source import SIDE_FILES, Source
 from marginal_abuse.data.splits import with_splits
-from marginal_abuse.data.votes import item_table, rows_to_annotations
+from marginal_abuse.data.votes import rows_to_annotations
 from marginal_abuse.errors import UserError, listed, silenced
 from marginal_abuse.files import write_json
 from marginal_abuse.tables import write_table
@@ -54,6 +50,7 @@ logger = logging.getLogger(__name__)
 
 
 READ_AS = "read_as.json"  # beside the saved votes: the settings that the frame was read with
+_FORMATS = ("csv", "tsv", "xlsx", "parquet", "json", "jsonl", "txt", *LAYOUTS)
 _SPLITTING = ("time", "group", "val_fraction", "test_fraction", "split_seed")
 
 
@@ -77,14 +74,15 @@ def load_questions(source: Any, **fields: Any) -> Questions:
     if is_simulated(source.path):
         logger.info("The data is simulated.")
         made = simulate_named(str(source.path)).votes
-        data = Questions.of({name: replace(own, context=()) for name, own in made.items()})
+        data = Questions.of({name: replace(made[name], context=()) for name in made})
     if isinstance(data, Annotations | Questions):
         questions = _as_asked(Questions.of(data), source)
     else:
         votes = {}
-        for name, (rows, taken, own) in read_answers(source, data).items():
+        for name, answers in read_answers(source, data).items():
             with naming(source.path or "The table"), about(name):
-                votes[name] = rows_to_annotations(with_splits(rows, own), own, taken, name)
+                rows = with_splits(answers.rows, answers.source)
+                votes[name] = rows_to_annotations(rows, answers.source, answers.taken, name)
         questions = Questions.of(votes)
     questions = with_backgrounds(questions, source)
     if source.gold is None:
@@ -108,19 +106,12 @@ def load_texts(source: Any, *, like: Source | None = None, **fields: Any) -> pl.
     source, data = _resolve(source, fields)
     if is_simulated(source.path):
         return load_questions(replace(source, gold=None)).items
-    source = replace(source, split="none", time=None, group=None)
-    rows, taken, source = read_texts(source, data, like)
-    if ITEM not in rows.columns:
-        numbers = pl.int_range(1, pl.len() + 1).cast(pl.String)
-        rows = rows.with_columns((numbers.over(SPLIT) if SPLIT in rows else numbers).alias(ITEM))
-    with naming(source.path or "The table"):
-        if (nameless := rows[ITEM] == "").any() and taken["item"][0] != taken["text"][0]:
-            raise UserError(f"Row {nameless.arg_true()[0] + 1:,} has no item id.")
-        return item_table(with_splits(rows, source), source)[0]
+    source = replace(_first_question(source), split="none", time=None, group=None)
+    return read_texts(source, data, like)
 
 
 def stream_texts(
-    source: Any,
+    given: Any,
     *,
     like: Source | None = None,
     lines: bool = False,
@@ -133,46 +124,43 @@ def stream_texts(
     A file of any size takes the same memory, unless it is a workbook or one JSON document.
 
     Args:
-        source: What `load` takes, or `-` for standard input.
+        given: What `load` takes, or `-` for standard input.
         like: As in `load_texts`. Only its `item` and `text` count.
         lines: Read a .txt file that has no header as one text a line.
         beside: Further columns to yield, where the data has them.
         numbered: Number the rows that have no id, from 1. Otherwise their id is empty.
         **fields: Fields of `Source`.
     """
-    source, data = _resolve(source, fields)
+    source, data = _resolve(given, fields)
     if is_simulated(source.path) or source.texts:
-        items = load_texts(source if isinstance(data, str) else data, like=like, **fields)
-        yield items.select(
-            "item", "text", *context_columns(items, source), *_named_columns(items, beside)
-        )
+        items = load_texts(given, like=like, **fields)
+        columns = ["item", "text", *context_columns(items, source)]
+        yield items[columns].with_columns(**_named_columns(items, beside))
         return
-    source = first_question(source)
+    source = _first_question(source)
     like = like and Source(item=like.item, text=like.text)
     if lines and _is_list_of_texts(source, like):
         logger.info(f"{source.path} has no column named `text`, so each line is read as one text.")
         source = replace(source, format="txt")
     done: Counter[str | None] = Counter()
-    found: dict[str, dict[str, str]] = {}
-    context: dict[str, list[str]] = {}
-    for part in read_tables(borrowing(source, like), data, voting=False):
+    file = None
+    for part in read_batches(data, borrowing(source, like), voting=False):
         settings = borrowing(source, like, part.rows.columns)
-        layout = layout_of(part, settings, voting=False)
-        with naming(file := part.file):
-            if file not in found:  # the first batch decides for the whole file
-                context[file] = named_context(layout.rows.columns, settings)
-                found[file] = find_roles(layout, settings, voting=False)
-                log_columns(examples(layout, found[file]))
-            rows = select_roles(layout, found[file], settings)
-        numbers = pl.int_range(1, len(rows) + 1, eager=True) + done[part.split]
+        with naming(part.file):
+            layout = find_layout(part.rows, part.tool, settings, voting=False)
+            if part.file != file:  # the first batch decides for the whole file
+                file, first = part.file, layout.rows.clear()
+                context = named_context(layout.names, settings)
+                roles = find_roles(layout, settings, voting=False)
+                log_columns(examples(layout, roles))
+        # A later batch of records may lack a field.
+        layout.rows = pl.concat([first, layout.rows], how="diagonal")
+        rows = select_roles(layout, roles, settings)
+        numbers = pl.row_index() + done[part.split] + 1 if numbered else pl.lit("")
         done[part.split] += len(rows)
-        empty = pl.repeat("", len(rows), eager=True)  # a later batch of records may lack a field
-        item = trimmed(
-            rows.get_column(ITEM, default=numbers.cast(pl.String) if numbered else empty)
-        )
-        cells = {kept_name(n): rows.get_column(n, default=empty) for n in context[file]}
-        cells |= {column.name: column for column in _named_columns(rows, beside)}
-        yield pl.DataFrame({"item": item, "text": rows[TEXT], **cells}).fill_null("")
+        item = ITEM if ITEM in rows else numbers.cast(pl.String)
+        cells = {kept_name(name): rows[name] for name in context} | _named_columns(rows, beside)
+        yield rows.select(item=item, text=TEXT).with_columns(**cells).fill_null("")
 
 
 def storable(data: Any, folder: Path, **fields: Any) -> Source:
@@ -190,32 +178,29 @@ def storable(data: Any, folder: Path, **fields: Any) -> Source:
     for place, (name, votes) in enumerate(questions.votes.items()):
         # These names cannot clash with the items' own columns, as `rater` and `label` could.
         label, classes = f"vote_label_{place}" if name else "vote_label", pl.Series(votes.classes)
-        raters = pl.Series("vote_rater", votes.raters).gather(votes.rater_index)
-        labels = classes.gather(votes.label_index).alias(label)
+        raters = votes.voters().alias("vote_rater")
+        labels = classes[votes.label_index].alias(label)
         answers.append(votes.items[keys][votes.item_index].with_columns(raters, labels))
-        asked.append(
-            {"name": name, "label": label, "grades": votes.classes if votes.ordered else []}
-        )
+        grades = votes.classes if votes.ordered else []
+        asked.append({"name": name, "label": label, "grades": grades})
         if votes.has_gold:
             known = votes.items.drop_nulls("gold")
-            golds.append(known.select(*keys, classes.gather(known["gold"]).alias(name or "label")))
+            golds.append(known.select(*keys, classes[known["gold"]].alias(name or "label")))
 
-    tables = {"path": questions.items.join(pl.concat(answers, how="align"), keys)}
+    def saved(name: str, table: pl.DataFrame) -> str:
+        write_table(table, path := folder / f"{name}.parquet")
+        return str(path)
+
+    settings = {name: getattr(source, name) for name in _SPLITTING}
     if golds:
-        tables["gold"] = pl.concat(golds, how="align")
-    if questions.backgrounds is not None:
-        tables["backgrounds"] = questions.backgrounds.rename({"rater": "vote_rater"})
-    settings: dict[str, Any] = {name: getattr(source, name) for name in _SPLITTING}
-    for name, table in tables.items():
-        settings[name] = folder / ("labels.parquet" if name == "path" else f"{name}.parquet")
-        write_table(table, settings[name])
+        settings["gold"] = saved("gold", pl.concat(golds, how="align"))
+    if (facts := questions.backgrounds) is not None:
+        settings["backgrounds"] = saved("backgrounds", facts.rename({"rater": "vote_rater"}))
     # The side files are left out, since they may be frames too.
     write_json(folder / READ_AS, {k: v for k, v in vars(source).items() if k not in SIDE_FILES})
-    if len(asked) > 1:
-        settings["questions"] = asked
-    else:
-        settings |= {"label": asked[0]["label"], "grades": asked[0]["grades"]}
+    settings |= {"questions": asked} if len(asked) > 1 else {"label": label, "grades": grades}
     return Source(
+        saved("labels", questions.items.join(pl.concat(answers, how="align"), keys)),
         item="item",
         rater="vote_rater",
         text="text" if "text" in questions.items else None,
@@ -228,15 +213,12 @@ def storable(data: Any, folder: Path, **fields: Any) -> Source:
 
 def _as_asked(questions: Questions, source: Source) -> Questions:
     """Return votes that are read already, with the questions and context that `source` names."""
-    names = (
-        picked_questions(questions.votes, source)
-        if len(questions.votes) > 1
-        else list(questions.votes)
-    )
+    votes = questions.votes
+    names = picked_questions(votes, source) if len(votes) > 1 else list(votes)
     context = tuple(context_columns(questions.items, source)) or questions.first.context
-    if names == list(questions.votes) and context == questions.first.context:
+    if names == list(votes) and context == questions.first.context:
         return questions
-    votes = {name: replace(questions.votes[name], context=context) for name in names}
+    votes = {name: replace(votes[name], context=context) for name in names}
     return Questions.of(votes if len(votes) > 1 else votes[names[0]])
 
 
@@ -249,25 +231,30 @@ def _is_list_of_texts(source: Source, like: Source | None) -> bool:
     if says_more or Path(source.path or "").suffix.lower() != ".txt":
         return False
     with silenced("marginal_abuse.data"):
-        head = next(read_tables(replace(source, format="txt"), source.path, voting=False)).rows[
-            "text"
-        ]
-    headers = [*head[:1], *(line for line in head[1:HEAD_ROWS] if "\t" in line)]
-    names = [name for line in headers for name in re.split("[\t,;|]", line)]
+        first = next(read_batches(source.path, replace(source, format="txt"), voting=False))
+    headers = [
+        line for n, line in enumerate(first.rows["text"][:HEAD_ROWS]) if n == 0 or "\t" in line
+    ]
+    names = re.split("[\t,;|]", "\t".join(headers))
     return not (usual_columns(names, "text") or borrowing(source, like, names).text)
 
 
-def _named_columns(rows: pl.DataFrame, names: Sequence[str]) -> list[pl.Series]:
+def _named_columns(rows: pl.DataFrame, names: Sequence[str]) -> dict[str, pl.Series]:
     """Return the columns that match these names, each under the name that was asked for."""
-    found = {name: matching_columns(user_columns(rows.columns), name) for name in names}
-    return [rows[matches[0]].alias(name) for name, matches in found.items() if matches]
+    columns = user_columns(rows.columns)
+    return {name: rows[hits[0]] for name in names if (hits := matching_columns(columns, name))}
+
+
+def _first_question(source: Source) -> Source:
+    """Return the source of the first question alone, which is enough to find the texts by."""
+    return next(iter(sources_by_question(source).values()))
 
 
 def _resolve(given: Any, fields: dict[str, Any]) -> tuple[Source, Any]:
     """Return the full `Source`, and the path or the object that holds the data."""
     source = Source.of(given, **fields)
-    if source.format not in (None, *(known := (*FILE_TYPES, *LAYOUTS))):
-        raise UserError(f"There is no format {source.format!r}. There are {listed(known, 30)}.")
+    if source.format not in (None, *_FORMATS):
+        raise UserError(f"There is no format {source.format!r}. There are {listed(_FORMATS, 30)}.")
     if source.format == "wide" and not source.raters:
         raise UserError(
             "The wide format needs `raters`, a pattern that matches the raters' columns, such as "

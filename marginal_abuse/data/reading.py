@@ -6,13 +6,12 @@ settings belong to which question. `votes` then turns each question's rows into 
 
 import logging
 import re
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from itertools import groupby
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import polars as pl
 
@@ -24,36 +23,44 @@ from marginal_abuse.data.columns import (
     SPLIT,
     TEXT,
     borrowing,
-    matching_columns,
     named_context,
     user_columns,
+    without,
 )
 from marginal_abuse.data.labels import is_yes_no, label_key, map_labels, with_label_lists
 from marginal_abuse.data.readers.cells import (
     AND,
     NOTHING_TICKED,
     THEN,
-    SizeGuard,
     cell,
-    check_cells,
     parse_list,
-    trimmed,
 )
-from marginal_abuse.data.readers.files import TablePart, naming, read_batches
-from marginal_abuse.data.readers.layouts import Layout, combine_columns
-from marginal_abuse.data.readers.roles import examples, find_roles, select_roles
-from marginal_abuse.data.readers.tools import find_layout, records_to_table
-from marginal_abuse.data.source import MAPPING, Source, as_list, question_list, refuse_repeated
+from marginal_abuse.data.readers.files import TablePart, naming, read_files
+from marginal_abuse.data.readers.roles import Taken, examples, find_roles, select_roles
+from marginal_abuse.data.readers.tools import find_layout
+from marginal_abuse.data.source import (
+    MAPPING,
+    LabelValues,
+    Source,
+    as_list,
+    question_list,
+    refuse_repeated,
+)
+from marginal_abuse.data.splits import with_splits
 from marginal_abuse.data.suggested_rows import link_suggested, separate_suggested
 from marginal_abuse.data.votes import item_table
 from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
-Taken = dict[str, tuple[str, str]]  # for each role, its column and an example value
+_MARKS = f"[][,;|'\"\n{AND}{THEN}]"  # that may stand between the choices in one answer
+_FOLDER_ADVICE = (
+    " Every file in a folder is read as votes. If this one holds the texts, give it as --texts."
+)
 
 
-class Answers(NamedTuple):
+@dataclass
+class Answers:
     """One question's rows, the columns that they were taken from, and the settings that apply."""
 
     rows: pl.DataFrame
@@ -63,10 +70,12 @@ class Answers(NamedTuple):
 
 def read_answers(source: Source, data: Any) -> dict[str, Answers]:
     """Return each question's answers, by its name. A lone question has the empty name."""
-    files = _read_files(_with_every_label(source), data, voting=True)
+    sources = sources_by_question(source)
+    every_label = Source.of(source, label=[settings.label for settings in sources.values()])
+    files = _read_files(sources.get("", every_label), data, voting=True)
     if not source.questions:  # only the columns can tell whether `a,b` is one label or two
         source = replace(source, label=as_list(source.label, _column_names(files)))
-    sources, texts, read = _sources_by_question(source), _read_second_file(source), {}
+    sources, texts, read = sources_by_question(source), _read_second_file(source), {}
     for name, settings in sources.items():
         with about(name):
             read[name] = _answers(files, texts, settings, voting=True)
@@ -74,50 +83,41 @@ def read_answers(source: Source, data: Any) -> dict[str, Answers]:
     if len(read) > 1:
         labels = listed((settings.label for settings in sources.values()), 20)
         taken = taken | {"label": (labels, taken["label"][1])}
-        read = _share_settings(read, source)
+        _share_settings(read, source)
     log_columns(taken)
 
-    # Another question's labels must not be kept as a column that describes the item.
-    common = set.intersection(*(set(answers.rows.columns) for answers in read.values()))
-    found = []
-    for name, (rows, taken, settings) in read.items():
-        rows = rows.drop(set(user_columns(rows.columns)) - common)
+    questions = []
+    for name, answers in read.items():
+        # Another question's labels must not be kept as a column that describes the item.
+        for other in read.values():
+            names = user_columns(answers.rows.columns)
+            answers.rows = answers.rows.drop(without(names, other.rows.columns))
         with about(name):
-            for option, answers in _by_option(Answers(rows, taken, settings)).items():
-                found.append(("_".join(filter(None, (name, option))), answers))
-    refuse_repeated([name for name, _ in found])
-    return dict(found) if len(found) > 1 else {"": found[0][1]}
+            for option, by_option in _by_option(answers).items():
+                questions.append(("_".join(filter(None, (name, option))), by_option))
+    refuse_repeated([name for name, _ in questions])
+    return dict(questions) if len(questions) > 1 else {"": questions[0][1]}
 
 
-def read_texts(source: Source, data: Any, like: Source | None) -> Answers:
-    """Return the rows with their texts, and no labels. `like` may lend its column names."""
-    files = _read_files(borrowing(_with_every_label(source), like), data, voting=False)
-    source = first_question(borrowing(source, like, _column_names(files)))
+def read_texts(source: Source, data: Any, like: Source | None) -> pl.DataFrame:
+    """Return a row for each item, with its text and no labels. `like` may lend its column names."""
+    files = _read_files(borrowing(source, like), data, voting=False)
+    source = borrowing(source, like, _column_names(files))
     texts = _answers(files, _read_second_file(source), source, voting=False)
-    log_columns(texts.taken)
-    return texts
+    rows, taken = texts.rows, texts.taken
+    log_columns(taken)
+    if ITEM not in rows:
+        numbers = (pl.row_index(ITEM) + 1).cast(pl.String)
+        rows = rows.with_columns(numbers.over(SPLIT) if SPLIT in rows else numbers)
+    with naming(source.path or "The table"):
+        if (nameless := rows[ITEM] == "").any() and taken["item"] != taken["text"]:
+            raise UserError(f"Row {nameless.arg_true()[0] + 1:,} has no item id.")
+        return item_table(with_splits(rows, source), source)[0]
 
 
 def about(question: str) -> AbstractContextManager[None]:
     """Put the question's name, if it has one, before any error in the block."""
     return naming(f"Question {question!r}") if question else nullcontext()
-
-
-def read_tables(source: Source, data: Any, voting: bool) -> Iterator[TablePart]:
-    """Yield the data's batches, each as a table of strings."""
-    done: Counter[str] = Counter()
-    for batch in read_batches(data, source):
-        with naming(batch.file):
-            table, tool = records_to_table(batch.rows, source, voting)
-            check_cells(table, done[batch.file])
-        done[batch.file] += len(table)
-        yield batch._replace(rows=table, tool=tool)
-
-
-def layout_of(part: TablePart, source: Source, voting: bool) -> Layout:
-    """Return a table's layout, with one column for each role."""
-    with naming(part.file):
-        return combine_columns(find_layout(part.rows, part.tool, source), source, voting)
 
 
 def log_columns(taken: Taken) -> None:
@@ -128,144 +128,119 @@ def log_columns(taken: Taken) -> None:
 
 
 def _answers(
-    files: list[TablePart], texts: list[TablePart], source: Source, voting: bool
+    files: list[TablePart], texts: Answers | None, source: Source, voting: bool
 ) -> Answers:
     """Return one question's rows from all the files, joined to the second file's `texts`."""
-    parts, suggested = [], []
+    parts: list[pl.DataFrame] = []
+    suggested = []
     taken: Taken = {}
     for part, settings in separate_suggested(files, source):
-        layout = layout_of(part, settings, voting)
-        advice = ""
-        if source.path not in (None, part.file) and not source.texts:
-            advice = (
-                " Every file in a folder is read as votes. If this one holds the texts, give it "
-                "as --texts."
-            )
-        with naming(part.file, advice):
-            found = find_roles(layout, settings, voting)
-        rows, shown = select_roles(layout, found, settings), examples(layout, found)
-        if ITEM in rows:
-            rows = rows.with_columns(trimmed(rows[ITEM]))
-        taken = (shown | taken) if parts else shown
+        is_one_of_several = voting and source.path not in (None, part.file) and not texts
+        with naming(part.file, _FOLDER_ADVICE if is_one_of_several else ""):
+            layout = find_layout(part.rows, part.tool, settings, voting)
+            roles = find_roles(layout, settings, voting)
+        rows = select_roles(layout, roles, settings)
+        taken = examples(layout, roles) | (taken if parts else {})
         if KIND in rows and TEXT in rows:  # suggested rows bring texts that a second file lacks
             suggested.append(rows)
         else:
             parts.append(rows)
-    if source.texts and parts:
-        rows, taken["text"] = _join_texts(pl.concat(parts, how="diagonal"), texts, source)
-        parts = [rows]
-    rows = link_suggested(pl.concat([*parts, *suggested], how="diagonal", rechunk=True), source)
-    is_own_question = found.get("label") in layout.roles.get("label", [])
+    if texts and parts:
+        parts = [_join_texts(pl.concat(parts, how="diagonal"), texts)]
+        taken["text"] = texts.taken["text"]
+    rows = link_suggested(pl.concat(parts + suggested, how="diagonal", rechunk=True), source)
     is_mapped = source.positive or source.negative or source.grades
-    if layout.classes and is_own_question and not is_mapped:
-        source = Source.of(source, positive=layout.classes[0], negative=layout.classes[1])
+    if layout.classes and roles.get("label") in layout.roles["label"] and not is_mapped:
+        source = Source.of(source, **layout.classes)
     return Answers(rows, taken, source)
 
 
 def _read_files(source: Source, data: Any, voting: bool) -> list[TablePart]:
     """Return one table for all the files that one tool wrote, or that have one header."""
-    size, groups = SizeGuard(), defaultdict(list)
-    parts = read_tables(source, data, voting)
-    for (file, split), batches in groupby(parts, lambda batch: (batch.file, batch.split)):
-        tables, tool = [], None
-        for batch in batches:
-            with naming(file):  # a frame is in memory already, and needs no limit
-                tables.append(size.add(batch.rows) if source.path else batch.rows)
-            tool = tool or batch.tool
-        table = pl.concat(tables, how="diagonal")
-        places = {SPLIT: split}
+    groups: dict[Any, list[Any]] = {}
+    for table, file, split, tool in read_files(data, source, voting):
+        group = groups.setdefault((tool, tool or tuple(table.columns)), [])
+        if split:
+            table = table.with_columns(pl.lit(split).alias(SPLIT))
         if source.by_file or source.path not in (None, file):
-            places[FILE] = file
-        added = [pl.repeat(v, len(table), eager=True).alias(k) for k, v in places.items() if v]
-        groups[tool or tuple(table.columns)].append(
-            TablePart(table.hstack(added), file, None, tool)
-        )
+            table = table.with_columns(pl.lit(file).alias(FILE))
+        group.append((file, table))
     files = []
-    for group in groups.values():
-        is_whole_folder = len(groups) == 1 and len(group) > 1 and source.path
-        name = str(data) if is_whole_folder else group[0].file
-        table = pl.concat([part.rows for part in group], how="diagonal")
+    for (tool, _), group in groups.items():
+        names, tables = zip(*group, strict=True)
+        name = str(data) if source.path and len(groups) == 1 and len(names) > 1 else names[0]
+        table = pl.concat(tables, how="diagonal")
         if voting and (table := _without_repeated_headers(table)).is_empty():
             raise UserError(f"{name}: It has no rows of data.")
-        files.append(group[0]._replace(rows=table, file=name))
+        files.append(TablePart(table, name, None, tool))
     return files
 
 
-def _read_second_file(source: Source) -> list[TablePart]:
-    """Return the tables of the file that `texts` names, if there is one."""
-    return _read_files(_of_texts(source), source.texts, voting=False) if source.texts else []
+def _read_second_file(source: Source) -> Answers | None:
+    """Return the rows of the file that `texts` names, if there is one. Each has an item id."""
+    if not source.texts:
+        return None
+    second = Source(source.texts, text=source.text, encoding=source.encoding, suggestions="none")
+    files = _read_files(second, source.texts, voting=False)
+    names = user_columns(_column_names(files))
+    second = borrowing(second, Source(item=source.item), names)
+    second = Source.of(second, context=named_context(names, source, strict=False))
+    texts = _answers(files, None, second, voting=False)
+    origin, example = texts.taken["text"]
+    if texts.taken.get("item") in (None, (origin, example)) or texts.rows[ITEM].has_nulls():
+        raise UserError(
+            f"{source.texts}: Both files need an item id to join on. This one has the columns "
+            f"{listed(names)}."
+        )
+    texts.taken["text"] = (f"{origin} in {Path(source.texts).name}", example)
+    return texts
 
 
 def _column_names(files: list[TablePart]) -> list[str]:
-    return [name for part in files for name in part.rows.columns]
+    """Return the distinct names of all the files' columns."""
+    return list(dict.fromkeys(name for part in files for name in part.rows.columns))
 
 
 def _without_repeated_headers(table: pl.DataFrame) -> pl.DataFrame:
     """Return the table without the headers that files joined end to end have among their rows."""
     names = [name for name in user_columns(table.columns)[:20] if not name.startswith("unnamed ")]
-    if not names or not (table[names[-1]] == names[-1]).any():
+    if not names or names[-1] not in table[names[-1]]:
         return table
-    same = [table[name].str.strip_chars(" \ufeff").eq_missing(name) for name in names]
-    is_header = pl.select(pl.all_horizontal(same)).to_series()
-    if is_header.any():
-        logger.info(f"Skipped {is_header.sum():,} rows that repeat the header.")
-    return table.filter(~is_header)
+    same = pl.all_horizontal(table[name].str.strip_chars(" \ufeff") == name for name in names)
+    rows = table.remove(same)
+    if len(rows) < len(table):
+        logger.info(f"Skipped {len(table) - len(rows):,} rows that repeat the header.")
+    return rows
 
 
-def _of_texts(source: Source) -> Source:
-    """Return the settings that read the file of texts."""
-    return Source(source.texts, text=source.text, encoding=source.encoding)
-
-
-def _join_texts(
-    rows: pl.DataFrame, files: list[TablePart], source: Source
-) -> tuple[pl.DataFrame, tuple[str, str]]:
-    """Return the rows with the second file's texts and new columns, and where the text is from."""
-    second = _of_texts(source)
-    parts = []
-    for part in files:
-        layout = layout_of(part, _of_texts(source), voting=False)
-        names = user_columns(layout.rows.columns)
-        second = Source.of(second, context=named_context(names, source, strict=False))
-        if all(matching_columns(names, key) for key in as_list(source.item, names)):
-            second = replace(second, item=source.item)
-        with naming(part.file):
-            layout = combine_columns(layout, second, voting=False)
-            found = find_roles(layout, second, voting=False)
-            if found.get("item", found["text"]) == found["text"] or ITEM not in rows.columns:
-                raise UserError(
-                    "Both files need an item id to join on. This one has the columns "
-                    f"{listed(names)}."
-                )
-        parts.append(select_roles(layout, found, second).drop(SPLIT, strict=False))
-    table = pl.concat(parts, how="diagonal").with_columns(pl.col(ITEM).str.strip_chars())
-    with naming(source.texts):
-        table = table.filter(table[ITEM].is_in(rows[ITEM].unique().implode()))
+def _join_texts(rows: pl.DataFrame, texts: Answers) -> pl.DataFrame:
+    """Return the rows with the second file's texts, and with its columns that they lack."""
+    with naming(texts.source.path):
+        if ITEM not in rows:
+            raise UserError("Both files need an item id to join on, and the other one has none.")
+        table = texts.rows.drop(SPLIT, strict=False).join(rows[[ITEM]], ITEM, "semi")
         if table.is_empty():
             raise UserError(
                 f"It has none of the labelled items, such as {listed(rows[ITEM][:1])}. Check that "
                 "both files use the same ids."
             )
-        items = item_table(table, second)[0]
-    origin, example = examples(layout, found)["text"]
+        items = item_table(table, texts.source)[0]
     items = items.rename({"item": ITEM, "text": TEXT, "split_original": "split"}, strict=False)
     rows = rows.drop(TEXT, strict=False)
-    new = pl.DataFrame(
-        [column for column in items if column.name == ITEM or column.name not in rows]
-    )
-    rows = rows.join(new, on=ITEM, how="left", maintain_order="left")
+    items = items[[ITEM, *without(items.columns, rows.columns)]]
+    rows = rows.join(items, ITEM, "left", maintain_order="left")
     if len(lacking := rows[ITEM].filter(rows[TEXT].is_null()).unique(maintain_order=True)):
         logger.warning(
-            f"{source.texts} has no text for {len(lacking):,} items, so their texts are empty: "
-            f"{listed(lacking, 3)}."
+            f"{texts.source.path} has no text for {len(lacking):,} items, so their texts are "
+            f"empty: {listed(lacking, 3)}."
         )
-    return rows, (f"{origin} in {Path(part.file).name}", example)
+    return rows
 
 
 # The questions that the settings ask
 
 
-def _sources_by_question(source: Source) -> dict[str, Source]:
+def sources_by_question(source: Source) -> dict[str, Source]:
     """Return a source for each question alone, by its name. A lone one has the empty name."""
     entries = question_list(source.questions)
     if not entries and isinstance(source.label, list):
@@ -282,24 +257,11 @@ def _sources_by_question(source: Source) -> dict[str, Source]:
     return sources if len(sources) > 1 else {"": next(iter(sources.values()), source)}
 
 
-def first_question(source: Source) -> Source:
-    """Return the source of the first question alone."""
-    return next(iter(_sources_by_question(source).values()))
-
-
-def _with_every_label(source: Source) -> Source:
-    """Return a source whose `label` names every question's column, to find the header by."""
-    sources = _sources_by_question(source)
-    if len(sources) == 1:
-        return sources[""]
-    return Source.of(source, label=[settings.label for settings in sources.values()])
-
-
 def picked_questions(names: Collection[str], source: Source) -> list[str]:
     """Return the questions that `label` names, or else all."""
     wanted = as_list(source.label, names)
     refuse_repeated(wanted)
-    if unknown := [name for name in wanted if name not in names]:
+    if unknown := without(wanted, names):
         raise UserError(
             f"`label` picks among the questions {listed(names, 30)}, and {listed(unknown)} is "
             "not one of them."
@@ -307,34 +269,33 @@ def picked_questions(names: Collection[str], source: Source) -> list[str]:
     return wanted or list(names)
 
 
-def _share_settings(read: dict[str, Answers], shared: Source) -> dict[str, Answers]:
-    """Return the answers with `grades`, `positive` and `negative` kept only where they fit.
+def _share_settings(read: dict[str, Answers], shared: Source) -> None:
+    """Keep `grades`, `positive` and `negative` only in the settings of the questions that they fit.
 
     A shared setting fits the questions that use one of its labels. One that fits no question stays
     with all of them, where it is refused.
     """
-    values = {name: answers.rows[LABEL].drop_nulls().unique() for name, answers in read.items()}
+    values = {name: read[name].rows[LABEL].drop_nulls().unique() for name in read}
     every = pl.concat(values.values()).to_list()
     shared = with_label_lists(shared, every)
-    sources = {name: with_label_lists(answers.source, every) for name, answers in read.items()}
-    # The labels of each question that has no reading of its own.
-    keys = {
-        name: _mentioned(values[name]) - set(map(label_key, as_list(source.skip)))
-        for name, source in sources.items()
-        if all(getattr(source, key) == getattr(shared, key) for key in MAPPING)
-    }
+    keys = {}  # the labels of each question that has no reading of its own, and their choices
+    for name, answers in read.items():
+        answers.source = source = with_label_lists(answers.source, every)
+        if attrgetter(*MAPPING)(source) == attrgetter(*MAPPING)(shared):
+            whole = values[name][:20_000].to_list()
+            mentioned = {*whole, *re.split(_MARKS, "|".join(whole))}
+            keys[name] = set(map(label_key, mentioned)) - set(map(label_key, as_list(source.skip)))
 
-    def occurring(setting: str, *names: str) -> list[str]:
-        given = as_list(getattr(shared, setting))
-        return [value for value in given if any(label_key(value) in keys[name] for name in names)]
+    def used(setting: LabelValues, *names: str) -> set[str]:
+        return {v for v in as_list(setting) for name in names if label_key(v) in keys[name]}
 
-    graded = [name for name in keys if occurring("grades", name) and not is_yes_no(keys[name])]
     side = "positive" if shared.positive else "negative"
+    labels = shared.positive or shared.negative
+    graded = [name for name in keys if used(shared.grades, name) and not is_yes_no(keys[name])]
     binary = [
         name
-        for name in keys
-        if name not in graded
-        and (occurring(side, name) or (occurring("negative", name) and not is_yes_no(keys[name])))
+        for name in without(keys, graded)
+        if used(labels, name) or (used(shared.negative, name) and not is_yes_no(keys[name]))
     ]
     for name in keys:
         changes: dict[str, Any] = {}
@@ -343,15 +304,13 @@ def _share_settings(read: dict[str, Answers], shared: Source) -> dict[str, Answe
         if binary and name not in binary:
             changes["positive"] = changes["negative"] = None
         elif binary and not (shared.positive and shared.negative):
-            elsewhere = set(occurring(side, *binary)) - set(occurring(side, name))
-            changes[side] = [v for v in as_list(getattr(shared, side)) if v not in elsewhere]
-        sources[name] = replace(sources[name], **changes)
-    return {name: answers._replace(source=sources[name]) for name, answers in read.items()}
+            changes[side] = without(as_list(labels), used(labels, *binary) - used(labels, name))
+        read[name].source = replace(read[name].source, **changes)
 
 
 def _by_option(answers: Answers) -> dict[str, Answers]:
     """Return a yes/no question for each of `options`; with none, the answers under no name."""
-    rows, taken, source = answers
+    rows, source = answers.rows, answers.source
     if not source.options:
         return {"": answers}
     if source.positive or source.negative or source.grades:
@@ -361,27 +320,19 @@ def _by_option(answers: Answers) -> dict[str, Answers]:
         )
     values = rows[LABEL].drop_nulls().unique().to_list()
     options = as_list(source.options, values)
-    lists = {value: found for value in values if (found := parse_list(value)) is not None}
+    lists = {value: parsed for value in values if (parsed := parse_list(value)) is not None}
     cells = {value: cell(lists.get(value, value)) or NOTHING_TICKED for value in values}
     # A comma may belong to an option's name, so it separates only where nothing else does.
-    marks = (mark for mark in (AND, "|", "\n", ";", ",") if any(mark in c for c in cells.values()))
+    marks = (mark for mark in f"{AND}|\n;," if mark in "".join(cells.values()))
     mark, named = AND if lists else next(marks, AND), set(map(label_key, options))
     cells = {v: c if label_key(c) in named else c.replace(mark, AND) for v, c in cells.items()}
     if options == ["all"]:
-        ticks = {tick for answer in cells.values() for tick in answer.split(AND)} - {NOTHING_TICKED}
+        ticks = set(AND.join(cells.values()).split(AND)) - {NOTHING_TICKED}
         options = list(map_labels(dict.fromkeys(ticks, 1), Source(skip=source.skip)).summary)
     if not options:
         raise UserError("No answer ticks an option.")
     rows = rows.with_columns(rows[LABEL].replace(cells))
     return {
-        name: Answers(rows, taken, replace(source, options=None, positive=[name]))
+        name: Answers(rows, answers.taken, replace(source, options=None, positive=[name]))
         for name in options
-    }
-
-
-def _mentioned(values: pl.Series) -> set[str]:
-    """Return the keys of some label values, and of the choices within them."""
-    marks = f"[][,;|'\"\n{AND}{THEN}]"
-    return {
-        label_key(part) for value in values[:20_000] for part in (value, *re.split(marks, value))
     }

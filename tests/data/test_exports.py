@@ -323,3 +323,10 @@ def test_argilla_without_statuses_says_how_to_export_them(tmp_path, cli):
     record = {"id": 1, "fields": {"text": "hi"}, "responses": {"q": [{"user_id": 1, "value": 1}]}}
     (path := tmp_path / "export.json").write_text(json.dumps([record]))
     assert "flatten=True" in cli("aggregate", path).err
+
+
+def test_the_wording_row_of_a_qualtrics_survey_is_never_a_vote(read):
+    header = ["StartDate", "ResponseId", "post_id", "Q1"]
+    rows = [("Start Date", "Response ID", "post_id", "Rude?"), ("d", "a", 1, 1), ("d", "b", 1, 0)]
+    rows = [dict(zip(header, row, strict=True)) for row in rows]
+    assert triples(read(rows, "csv", label="Q1")) == SPLIT

@@ -236,3 +236,10 @@ def test_a_folders_table_of_texts_is_no_votes_when_it_is_the_gold_too(tmp_path, 
     (items := tmp_path / "items.csv").write_text("item,text,label\n1,you fool,1\n2,hello,0\n")
     votes = load(tmp_path, texts=items, gold=pl.read_csv(items) if as_frame else items)
     assert (votes.n_votes, votes.items["text"].to_list()) == (4, ["you fool", "hello"])
+
+
+def test_both_files_need_an_item_id_to_join_on(write):
+    with pytest.raises(UserError, match=r"texts\.csv: Both files need an item id.*'text'"):
+        load(write(HEAD + "a,r,1\n"), texts=write("text\nhi\n", "texts.csv"))
+    with pytest.raises(UserError, match="the other one has none"):
+        load_texts(write("topic\nx\n"), texts=write("id,text\na,hi\n", "texts.csv"))

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import zipfile
+from datetime import timedelta
 
 import polars as pl
 import pytest
@@ -180,3 +181,25 @@ def test_a_plain_table_is_read_from_a_file_or_a_frame(tmp_path):
     table = read_table(path)
     assert (table.rows(), item_column(table)) == ([("007", "0,5")], "Comment ID")
     assert read_table(pl.DataFrame({"id": [7], "score": [0.5]})).rows() == [("7", "0.5")]
+
+
+@pytest.mark.usefixtures("blocks")
+def test_a_stray_carriage_return_does_not_unquote_a_lone_column(tmp_path):
+    (path := tmp_path / "texts.csv").write_bytes(b'text\nx\ry\n"a ""b"""\n')
+    assert streamed(path)["text"].to_list() == ["x\ry", 'a "b"']
+
+
+def test_an_encoding_that_shows_only_after_the_first_block_is_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "BLOCK_BYTES", 64)
+    texts = ["plain words"] * 50 + ["naïve"]
+    (path := tmp_path / "texts").write_bytes("\n".join(["text", *texts]).encode("cp1252"))
+    with pytest.raises(UserError, match="--encoding"):
+        streamed(path)
+    assert streamed(path, encoding="cp1252")["text"].to_list() == texts
+
+
+def test_a_frames_durations_bytes_and_gaps_become_strings():
+    frame = pl.DataFrame(
+        {"n": [7.0, None], "took": [timedelta(seconds=5), None], "b": [b"x", b"y"]}
+    )
+    assert read_table(frame).rows() == [("7", "0:00:05", "x"), (None, None, "y")]

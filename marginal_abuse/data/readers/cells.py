@@ -44,23 +44,6 @@ _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\[\]]|[^\s,\[\]()
 _SPELLED = {"[": "[", "]": "],", "None": "None,", "null": "None,", "nan": "None,", "array": ""}
 
 
-class SizeGuard:
-    """Adds up the batches that are kept, so that a refusal comes before the memory is gone."""
-
-    def __init__(self) -> None:
-        self.rows, self.bytes = 0, 0.0
-        self.names: set[str] = set()
-
-    def add(self, table: pl.DataFrame) -> pl.DataFrame:
-        """Return the table, unless it takes the total past a limit."""
-        self.rows += len(table)
-        self.bytes += table.estimated_size()
-        self.names.update(table.columns)
-        check_shape(self.rows, len(self.names))
-        check_size(self.bytes, "bytes")
-        return table
-
-
 def check_size(amount: float, what: str) -> None:
     """Refuse an amount that is past one of the `SIZE_LIMITS`."""
     allowed = os.environ.get("MARGINAL_ABUSE_MEMORY_GB") or "4"
@@ -75,9 +58,9 @@ def check_size(amount: float, what: str) -> None:
 
 def check_cells(table: pl.DataFrame, rows_before: int) -> None:
     """Refuse a table that has too long a cell. `rows_before` numbers the row in the message."""
-    lengths = stacked(table).str.len_bytes() if table.width else pl.Series([0])
-    if len(too_long := (lengths > MOST_CELL_BYTES).arg_true()):
-        column, row = divmod(too_long[0], len(table))
+    # One call on the columns joined end to end is far quicker than a call on each.
+    if table.width and (too_long := pl.concat(table).str.len_bytes() > MOST_CELL_BYTES).any():
+        column, row = divmod(too_long.arg_true()[0], len(table))
         raise UserError(
             f"In row {rows_before + row + 1:,}, the {table.columns[column].strip()!r} cell is past "
             f"the limit of {MOST_CELL_BYTES:,} bytes."
@@ -90,11 +73,6 @@ def check_shape(rows: int, columns: int) -> None:
         raise UserError(f"It has more columns than the limit of {MOST_COLUMNS:,}.")
     check_size(rows, "rows")
     check_size(rows * columns, "cells")
-
-
-def stacked(columns: Iterable[pl.Series]) -> pl.Series:
-    """Return columns joined end to end. One call on that is far quicker than a call on each."""
-    return pl.concat(list(columns), rechunk=False)
 
 
 def nulls(length: int) -> pl.Series:
@@ -119,13 +97,11 @@ def lower(column: pl.Series) -> pl.Series:
 
 def without_empty_rows(table: pl.DataFrame) -> pl.DataFrame:
     """Return the rows that have something in a cell. A lone column keeps its empty texts."""
-    if table.width < 2:
-        return table
     # A row whose first cell starts with a visible character cannot be empty.
-    if (suspects := (table.to_series() < "!").fill_null(True).arg_true()).is_empty():
+    if table.width < 2 or not (suspect := (table.to_series() < "!").fill_null(True)).any():
         return table
-    blank: Any = is_blank(stacked(table[suspects])).to_numpy().reshape(table.width, -1).all(axis=0)
-    return table.filter(pl.repeat(True, len(table), eager=True).scatter(suspects, ~blank))
+    blank: Any = is_blank(pl.concat(table.filter(suspect))).to_numpy().reshape(table.width, -1)
+    return table.filter(~suspect.scatter(suspect.arg_true(), pl.Series(blank.all(axis=0))))
 
 
 def is_objects(value: Any) -> bool:
@@ -183,12 +159,10 @@ def parse_list(text: str) -> list[Any] | None:
 def to_table(rows: Iterable[Row]) -> pl.DataFrame:
     """Return a table with a column for every key that some row has."""
     rows = list(rows)
-    names = list({name: None for row in rows for name in row})
+    names = dict.fromkeys(name for row in rows for name in row)
     check_shape(len(rows), len(names))
-    return pl.DataFrame([_strings(name, [row.get(name) for row in rows]) for name in names])
-
-
-def _strings(name: str, cells: list[str | None]) -> pl.Series:
-    if not all(text is None or text.isascii() for text in (name, *cells)):
-        name, cells = mend_surrogates(name), [text and mend_surrogates(text) for text in cells]
-    return pl.Series(name, cells, dtype=pl.String)
+    columns = []
+    for name in names:
+        cells = [(text := row.get(name)) and mend_surrogates(text) for row in rows]
+        columns.append(pl.Series(mend_surrogates(name), cells, pl.String))
+    return pl.DataFrame(columns)

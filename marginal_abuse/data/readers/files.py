@@ -1,7 +1,7 @@
 """Open whatever the user gave: a file, a folder, an archive, standard input or a frame.
 
 This finds the files, unpacks them, tells their types by their first bytes, and hands each to its
-parser in `formats`.
+parser in `formats`. What comes back is tables of strings, in batches or whole.
 """
 
 import gzip
@@ -11,10 +11,12 @@ import os
 import re
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain
-from pathlib import Path, PurePath
+from contextlib import contextmanager, suppress
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import BadZipFile, ZipExtFile, ZipFile
 
@@ -22,57 +24,68 @@ import polars as pl
 
 from marginal_abuse.data.columns import only_column, split_named, usual_columns
 from marginal_abuse.data.datasets import DATA_SETS, is_simulated
-from marginal_abuse.data.readers.cells import Rows, SizeGuard, check_size, flatten, to_table
+from marginal_abuse.data.readers.cells import Rows, check_cells, check_shape, check_size
 from marginal_abuse.data.readers.formats import (
-    is_json,
-    read_delimited,
+    check_extent,
     read_frame,
     read_parquet,
-    read_records,
+    read_text,
     read_workbook,
-    text_blocks,
 )
+from marginal_abuse.data.readers.tools import records_to_table
 from marginal_abuse.data.source import SIDE_FILES, Source
-from marginal_abuse.errors import UserError, listed
+from marginal_abuse.errors import UserError, listed, silenced
 
 logger = logging.getLogger(__name__)
 
-FILE_TYPES = ("csv", "tsv", "xlsx", "parquet", "json", "jsonl", "txt")
 SUFFIX = r"(?i:\.(csv|tsv|xlsx?|ods|parquet|jsonl?|ndjson)(\.gz|\.zip)?)"
 _DATA_FILE = re.compile(rf"[^.~].*{SUFFIX}|[0-9]+")  # Label Studio's storage may write no suffix
+_Batches = Iterator[tuple[str, str | None, Rows]]  # a file's name, its split, and some of its rows
 _WORKBOOK_PARTS = {"[Content_Types].xml", "mimetype"}  # a workbook is a zip file too
+_FRAME = "The table"  # in messages, for data that has no file name
 _GZIP, _ZIP, _PARQUET, _OLD_EXCEL = b"\x1f\x8b", b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0"
 
 
 class TablePart(NamedTuple):
     """Some rows, the file that they are from, and their split if a name says it."""
 
-    rows: Any  # a table of strings, or records
+    rows: pl.DataFrame
     file: str
     split: str | None
-    tool: str | None = None  # that wrote the records, once they are unfolded
+    tool: str | None  # that wrote them, if they were records
 
 
-def read_batches(given: Any, source: Source) -> Iterator[TablePart]:
-    """Yield every row of a file, a folder, standard input (`-`) or a frame, some at a time."""
-    if not isinstance(given, str | os.PathLike):
-        with naming("The table"):
-            for part, rows in read_frame(given, source).items():
-                if part and not split_named(part):
-                    raise UserError(f"Its part {part!r} is not train, val (or dev) or test.")
-                yield TablePart(rows, "The table", split_named(part or ""))
-    elif given == "-":
-        with naming("Standard input"):
-            stream: Any = sys.stdin.buffer
-            yield from _read(io.BufferedReader(stream), "Standard input", None, source)
-    else:
-        with naming(given):
-            path, sheet = _path_and_sheet(given)
-            found = _data_files(_listing(path, source), source) if path.is_dir() else {path: None}
-        for each, split in found.items():
-            name = os.fspath(given if each == path else each)
-            with naming(name), Path(each).open("rb") as file:
-                yield from _read(file, name, split, source, sheet)
+def read_batches(given: Any, source: Source, voting: bool) -> Iterator[TablePart]:
+    """Yield every row of a file, a folder, standard input (`-`) or a frame, some at a time.
+
+    A record that holds votes gives a row for each if `voting`, and otherwise one for its item.
+    """
+    done: Counter[str] = Counter()
+    for file, split, rows in _open(given, source):
+        with naming(file):
+            table, tool = records_to_table(rows, source, voting)
+            check_cells(table, done[file])
+        done[file] += len(table)
+        yield TablePart(table, file, split, tool)
+
+
+def read_files(given: Any, source: Source, voting: bool) -> Iterator[TablePart]:
+    """Yield one table for each file or split, and refuse data before it fills the memory."""
+    n_rows, n_bytes, names = 0, 0.0, set()
+    batches = read_batches(given, source, voting)
+    for (file, split), parts in groupby(batches, attrgetter("file", "split")):
+        tables, tool = [], None
+        for part in parts:
+            tables.append(part.rows)
+            tool = tool or part.tool
+            n_rows += len(part.rows)
+            n_bytes += part.rows.estimated_size()
+            names.update(part.rows.columns)
+            if file != _FRAME:  # which is in memory already
+                with naming(file):
+                    check_shape(n_rows, len(names))
+                    check_size(n_bytes, "bytes")
+        yield TablePart(pl.concat(tables, how="diagonal"), file, split, tool)
 
 
 def read_table(given: Any, encoding: str | None = None) -> pl.DataFrame:
@@ -80,18 +93,17 @@ def read_table(given: Any, encoding: str | None = None) -> pl.DataFrame:
 
     The rows of split files or sheets get a `split` column.
     """
-    tables, size = [], SizeGuard()
-    for rows, file, split, _ in read_batches(given, Source(encoding=encoding)):
-        with naming(file):
-            table = size.add(to_table(map(flatten, rows)) if isinstance(rows, list) else rows)
-        tables.append(table.with_columns(split=pl.lit(split)) if split else table)
+    parts = read_files(given, Source(format="long", encoding=encoding), voting=False)
+    tables = [
+        rows.with_columns(split=pl.lit(split)) if split else rows for rows, _, split, _ in parts
+    ]
     return pl.concat(tables, how="diagonal")
 
 
 def item_column(table: pl.DataFrame) -> str:
     """Return the column of item ids, found by its usual names."""
-    if found := only_column(usual_columns(table.columns, "item"), "item"):
-        return found
+    if column := only_column(usual_columns(table.columns, "item"), "item"):
+        return column
     raise UserError(f"There is no column of item ids. The columns are {listed(table.columns, 30)}.")
 
 
@@ -103,13 +115,12 @@ def is_missing(given: Any) -> bool:
 def input_files(source: Source, *others: Any) -> list[Path]:
     """Return the user's files that are read for a source, and for any paths among `others`."""
     is_a_name = source.path in DATA_SETS or is_simulated(source.path)
-    beside = [getattr(source, name) for name in SIDE_FILES]
-    files: list[PurePath] = []
-    for given in (None if is_a_name else source.path, *beside, *others):
+    files: list[Path] = []
+    for given in (None if is_a_name else source.path, *attrgetter(*SIDE_FILES)(source), *others):
         if isinstance(given, str | os.PathLike) and not is_missing(given):
-            path, _ = _path_and_sheet(given)
-            files += _chosen(_listing(path, source), source)[0] if path.is_dir() else [path]
-    return [*map(Path, files)]
+            with silenced(__name__), suppress(UserError):  # reading will say what is amiss
+                files += _files_at(_path_and_sheet(given)[0], source)
+    return files
 
 
 @contextmanager
@@ -131,115 +142,112 @@ def _path_and_sheet(given: str | os.PathLike[str]) -> tuple[Path, str | None]:
     return (path.parent / name, sheet) if name and not os.path.exists(path) else (path, None)  # noqa: PTH110
 
 
-def _listing(folder: Path, source: Source) -> dict[PurePath, str]:
-    """Return the files in a folder and its split folders, each with its name from there."""
-    folders = [folder, *(part for part in folder.glob("*/") if split_named(part.name))]
-    files = sorted(file for part in folders for file in part.glob("*") if file.is_file())
+def _open(given: Any, source: Source) -> _Batches:
+    """Yield the rows of a frame, of standard input, or of each file at a path."""
+    if not isinstance(given, str | os.PathLike):
+        with naming(_FRAME):
+            for split, rows in read_frame(given, source):
+                yield _FRAME, split, rows
+    elif given == "-":
+        with naming("Standard input"):
+            stream: Any = sys.stdin.buffer
+            yield from _read(io.BufferedReader(stream), "Standard input", None, source)
+    else:
+        with naming(given):
+            path, sheet = _path_and_sheet(given)
+            files = _files_at(path, source)
+        for each, split in files.items():
+            name = os.fspath(given if each == path else each)
+            with naming(name), each.open("rb") as file:
+                yield from _read(file, name, split, source, sheet)
+
+
+def _files_at(path: Path, source: Source) -> dict[Path, str | None]:
+    """Return a file, or the data files in a folder and its split folders, each with its split."""
+    if not path.is_dir():
+        return {path: None}
     # The gold file is not set apart, because an expert may be one of the raters too.
-    apart = [getattr(source, name) for name in SIDE_FILES if name != "gold"]
+    apart = (source.texts, source.suggestions, source.backgrounds)
     others = [_path_and_sheet(given)[0].resolve() for given in apart if isinstance(given, str)]
-    return {file: str(file.relative_to(folder)) for file in files if file.resolve() not in others}
+    folders = [path, *(part for part in path.glob("*/") if split_named(part.name))]
+    files = [file for part in folders for file in part.glob("*") if file.is_file()]
+    names = {file: file.relative_to(path).parts for file in files if file.resolve() not in others}
+    return _data_files(names, source)
 
 
-def _data_files(names: dict[PurePath, str], source: Source) -> dict[PurePath, str | None]:
-    """Return the files to read, with their splits, and warn of any that are passed over."""
-    files, unread = _chosen(names, source)
-    if not files:
+def _data_files(names: dict[Path, tuple[str, ...]], source: Source) -> dict[Path, str | None]:
+    """Return the data files among these, in order, each with the split that its name says.
+
+    A name's parts are the file's own and its folder's. If no name says a split, all are read.
+    """
+    data_files = [file for file in sorted(names) if _DATA_FILE.fullmatch(file.name)]
+    splits = {file: split_named("/".join(names[file])) for file in data_files}
+    if not splits:
         raise UserError("There is no CSV, TSV, JSON, Parquet or workbook file in it.")
-    if unread:
+    others = [file.name for file in splits if not splits[file]]
+    if len(others) == len(splits) or (others and source.by_file):  # a rater may be called Val
+        return dict.fromkeys(splits)
+    if others:
         logger.warning(
             "These files are not read, because their names do not say train, val or test, as the "
-            f"others' do: {listed(unread)}."
+            f"others' do: {listed(others)}."
         )
-    return files
-
-
-def _chosen(
-    names: dict[PurePath, str], source: Source
-) -> tuple[dict[PurePath, str | None], list[str]]:
-    """Return the data files to read with their splits, and the names of those passed over.
-
-    If no name says a split, all are read.
-    """
-    files = {
-        file: split_named(name) for file, name in names.items() if _DATA_FILE.fullmatch(file.name)
-    }
-    others = [file.name for file in files if not files[file]]
-    if others and source.by_file:  # a rater may be called Val or Dev
-        return dict.fromkeys(files), []
-    if any(files.values()):
-        return {file: split for file, split in files.items() if split}, others
-    return files, []
+    return {file: split for file, split in splits.items() if split}
 
 
 def _read(
     file: Any, name: str, split: str | None, source: Source, sheet: str | None = None
-) -> Iterator[TablePart]:
+) -> _Batches:
     """Yield one file's rows, whatever its type."""
     in_archive = isinstance(file, ZipExtFile)
     if file.peek(4).startswith(_GZIP):
         file = gzip.GzipFile(fileobj=file)
     magic = file.peek(4)[:4]
-    if magic in (_ZIP, _PARQUET, _OLD_EXCEL):
-        packed = not (isinstance(file, io.BufferedReader) and file.seekable())
-        file = _in_memory(file) if packed else file
-    elif source.format in ("parquet", "xlsx"):
-        raise UserError(f"It is not in the {source.format} format.")
+    if magic not in (_ZIP, _PARQUET, _OLD_EXCEL):
+        if source.format in ("parquet", "xlsx"):
+            raise UserError(f"It is not in the {source.format} format.")
+        for part, rows in read_text(file, name, source):
+            yield name, part or split, rows
+        return
 
+    if not (isinstance(file, io.BufferedReader) and file.seekable()):
+        packed, file = file, io.BytesIO()  # these types are read from their end
+        while file.write(packed.read(2**22)):
+            check_size(file.tell(), "bytes")
     if magic == _PARQUET:
-        yield from (TablePart(rows, name, split) for rows in read_parquet(file, source))
-    elif magic == _ZIP and not _WORKBOOK_PARTS & set((archive := ZipFile(file)).namelist()):
-        if in_archive:
-            raise UserError("It is an archive inside an archive. Unpack it first.")
-        yield from _read_archive(archive, name, split, source)
-    elif magic in (_ZIP, _OLD_EXCEL):
-        sheets = read_workbook(file, source, sheet)
-        named = len(sheets) > 1 and all(map(split_named, sheets))
-        for title, table in sheets.items():
-            file_name = f"{name}#{title}" if len(sheets) > 1 else name
-            yield TablePart(table, file_name, split_named(title) if named else split)
-    else:
-        for part, rows in _read_text(text_blocks(file, source.encoding, name), source):
-            yield TablePart(rows, name, part or split)
+        for rows in read_parquet(file, source):
+            yield name, split, rows
+        return
+    if magic == _ZIP:
+        archive = ZipFile(file)
+        if _WORKBOOK_PARTS.isdisjoint(archive.namelist()):
+            if in_archive:
+                raise UserError("It is an archive inside an archive. Unpack it first.")
+            yield from _read_archive(archive, name, split, source)
+            return
+        check_extent(archive)
+    file.seek(0)
+    sheets = read_workbook(file.read(), source, sheet)
+    for title, table in sheets.items():
+        if len(sheets) == 1:
+            yield name, split, table
+        else:
+            are_splits = all(map(split_named, sheets))
+            yield f"{name}#{title}", split_named(title) if are_splits else split, table
 
 
-def _read_text(blocks: Iterator[str], source: Source) -> Iterator[tuple[str | None, Rows]]:
-    """Yield the rows of a list of texts, of JSON or of CSV, each batch after its split."""
-    head = next(blocks, "")
-    blocks = chain([head], blocks)
-    if source.format == "txt":
-        for block in blocks:
-            yield None, pl.DataFrame({"text": block.split("\n")[:-1]}, {"text": pl.String})
-    elif source.format in ("json", "jsonl") or (source.format not in FILE_TYPES and is_json(head)):
-        yield from read_records(blocks, source)
-    else:
-        yield from ((None, table) for table in read_delimited(blocks, source))
-
-
-def _read_archive(
-    archive: ZipFile, name: str, split: str | None, source: Source
-) -> Iterator[TablePart]:
+def _read_archive(archive: ZipFile, name: str, split: str | None, source: Source) -> _Batches:
     """Yield the rows of an archive's only file, or else of its files as those of a folder."""
-    members = {PurePath(n): n for n in archive.namelist() if not re.search("/$|^__MACOSX", n)}
-    found = dict.fromkeys(members, split)
+    members = {Path(n): n for n in archive.namelist() if not re.search("/$|^__MACOSX", n)}
+    splits = dict.fromkeys(members, split)
     if len(members) != 1:
-        found = _data_files({path: "/".join(path.parts[-2:]) for path in sorted(members)}, source)
-    for path, part in found.items():
+        splits = _data_files({path: path.parts[-2:] for path in members}, source)
+    for path, part in splits.items():
         try:
             file = archive.open(members[path])
         except RuntimeError as error:  # a password, or an unknown kind of compression
             raise UserError(f"Cannot read it: {error}.") from error
         with naming(path), file:
             yield from _read(
-                file, f"{name}/{path}" if len(found) > 1 else name, part or split, source
+                file, f"{name}/{path}" if len(splits) > 1 else name, part or split, source
             )
-
-
-def _in_memory(file: Any) -> io.BytesIO:
-    """Return a copy that can seek, since Parquet and zip files are read from their end."""
-    content = io.BytesIO()
-    while block := file.read(2**22):
-        content.write(block)
-        check_size(content.tell(), "bytes")
-    content.seek(0)
-    return content

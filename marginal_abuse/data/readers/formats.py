@@ -10,32 +10,32 @@ import io
 import json
 import logging
 import re
-import zipfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from typing import IO, Any
+from zipfile import ZipFile
 
-import numpy as np
+import chardet
 import polars as pl
-from numpy.typing import NDArray
 
 from marginal_abuse.data.columns import (
     HEAD_ROWS,
     distinct_names,
+    filled,
     find_header,
     roles_named,
     split_named,
     usual_columns,
+    without,
 )
 from marginal_abuse.data.readers.cells import (
     MOST_CELL_BYTES,
     TOO_DEEP,
     Record,
     Rows,
-    cell,
     check_size,
     is_objects,
     without_empty_rows,
@@ -48,86 +48,83 @@ logger = logging.getLogger(__name__)
 BLOCK_BYTES = 2**22  # of text, read at a time
 BATCH_BYTES = 2**22  # of a Parquet file's rows, once unpacked
 _ONE_COLUMN = "\x1c"  # a separator that never occurs
-_QUOTE, _NEWLINE = ord('"'), ord("\n")
 _HEAD_SIZE = 2**20
 
-_FILLED_CELL = re.compile(rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]+)([0-9]+)[^>]*(?<!/)>""")
+# A title such as `[draft] labels` is no JSON. After a comment or a code fence it is still JSON,
+# whose parser then names the line.
+_JSON_START = r'\s*((//|```).*\s*)?(\{\s*["}]|\[\s*[\[\]{"])'
+_VISIBLE = re.compile(r"[^ \t\n\r]")
+_FILLED_CELL = re.compile(
+    rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]{1,4})[A-Z]*+([0-9]{1,10})[^>]*(?<!/)>"""
+)
 
 
 # Text
 
 
-def text_blocks(file: IO[bytes], encoding: str | None, name: str) -> Iterator[str]:
+def read_text(file: IO[bytes], name: str, source: Source) -> Iterator[tuple[str | None, Rows]]:
+    """Yield the rows of a list of texts, of JSON or of CSV, each batch after its split."""
+    blocks = _text_blocks(file, name, source.encoding)
+    head = next(blocks, "").removeprefix("\ufeff")
+    if source.format == "txt":
+        for block in chain([head], blocks):
+            yield None, pl.DataFrame({"text": block.split("\n")[:-1]}, {"text": pl.String})
+    elif source.format in ("json", "jsonl") or (
+        source.format not in ("csv", "tsv") and re.match(_JSON_START, head)
+    ):
+        yield from _read_json(head + next(blocks, ""), blocks, source)
+    else:
+        parser = _sniff(head[:_HEAD_SIZE], source)
+        body = head.split("\n", parser.lines_read)[-1]
+        for block in blocks:
+            yield None, parser.parse(body, last=False)
+            body = block
+        yield None, parser.parse(body, last=True)
+
+
+def _text_blocks(file: IO[bytes], name: str, encoding: str | None) -> Iterator[str]:
     """Yield a file's text in blocks. Each ends in `\\n`, whatever the file's own line end is."""
-    held: list[str] = []
-    ending = ""
-    for text in _decoded(file, encoding, name):
-        # Only the first line end found is the file's own, so that a stray one in a text is kept.
-        ending = ending or ((found := re.search(r"\r*\n|\r(?!\r*\Z)", text)) and found[0]) or ""
-        lines, end, rest = text.rpartition(ending[-1:] or "\n")
-        if end:
-            yield "".join([*held, lines, end]).replace(ending, "\n")
-            held = []
-        held.append(rest)
-        check_size(sum(map(len, held)), "bytes in one line or JSON document")
-    if any(held):
-        yield "".join([*held, "\n"])
-
-
-def _decoded(file: IO[bytes], encoding: str | None, name: str) -> Iterator[str]:
-    """Yield a file's text, piece by piece.
-
-    Plain ASCII fits most encodings, so the first block that holds anything else decides.
-    """
-    taken, decoder = encoding, None
     size = BLOCK_BYTES if file.seekable() else BLOCK_BYTES // 16  # a pipe may fill slowly
+    head = file.read(size)
+    if head[-1:] > b"\x7f":  # it may end inside a character
+        head += file.readline(size)
+    encoding = encoding or _detect(head, name)
+    held = ending = ""
     try:
-        while block := file.read(size):
-            if block[-1] > 0x7F:  # it may end inside a character
-                block += file.readline(size)
-            if decoder:
-                yield decoder.decode(block)
-            elif not taken and block.isascii() and b"\0" not in block:
-                yield block.decode()
-            else:
-                decoder = codecs.getincrementaldecoder(taken := taken or _detect(block, name))()
-                yield decoder.decode(block).removeprefix("\ufeff")
-        yield decoder.decode(b"", final=True) if decoder else ""
+        for text in codecs.iterdecode(chain([head], iter(lambda: file.read(size), b"")), encoding):
+            # Only the first line end is the file's own, so that a stray one in a text is kept.
+            if not ending and (first := re.search(r"\r*\n|\r(?!\r*\Z)", text)):
+                ending = first[0]
+            lines, end, rest = text.rpartition(ending[-1:] or "\n")
+            if end:
+                yield (held + lines + end).replace(ending, "\n")
+                held = ""
+            held += rest
+            check_size(len(held), "bytes in one line or JSON document")
     except UnicodeError as error:
         raise UserError(
-            f"It is not CSV, TSV or JSON in the encoding {taken}, nor Parquet or a workbook "
+            f"It is not CSV, TSV or JSON in the encoding {encoding}, nor Parquet or a workbook "
             f"({error}). If it is text, save it as UTF-8 or name its encoding with --encoding."
         ) from error
+    if held:
+        yield held + "\n"
 
 
-def _detect(block: bytes, name: str) -> str:
-    """Return the encoding of a block, and say so if it is not UTF-8."""
-    import chardet
-
+def _detect(head: bytes, name: str) -> str:
+    """Return the encoding of a file's first block, and say so if it is not UTF-8."""
     era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(block, max_bytes=len(block), encoding_era=era)["encoding"]
-    found = "utf-8" if found in (None, "ascii") else found
-    if not found.lower().startswith("utf-8"):
-        logger.log(
-            logging.INFO if found.lower().startswith("utf") else logging.WARNING,
-            f"{name} is not UTF-8, and is read as {found}. If its accented letters come out "
-            "wrong, name its encoding with --encoding.",
-        )
-    return found
+    encoding = chardet.detect(head, max_bytes=len(head) + 1, encoding_era=era)["encoding"]
+    if not encoding or re.match("(?i)ascii|utf-8", encoding):
+        return "utf-8"
+    logger.log(
+        logging.INFO if re.match("(?i)utf", encoding) else logging.WARNING,
+        f"{name} is not UTF-8, and is read as {encoding}. If its accented letters come out "
+        "wrong, name its encoding with --encoding.",
+    )
+    return encoding
 
 
 # CSV and its relatives
-
-
-def read_delimited(blocks: Iterator[str], source: Source) -> Iterator[pl.DataFrame]:
-    """Yield a table for each block of lines. A row that spans two blocks goes to the second."""
-    head = next(blocks)
-    parser = _sniff(head[:_HEAD_SIZE], source)
-    body = head.split("\n", parser.lines_read)[-1]
-    held = ""
-    for block, following in pairwise(chain([body], blocks, [None])):
-        table, held = parser.parse(held + (block or ""), last=following is None)
-        yield without_empty_rows(table)
 
 
 @dataclass
@@ -139,56 +136,51 @@ class _CsvParser:
     lines_read: int
     padded: bool  # a space follows each separator
     quote: str | None = '"'
+    held: str = ""  # the start of a row that goes on in the next block
 
-    def parse(self, text: str, last: bool) -> tuple[pl.DataFrame, str]:
-        """Return the whole rows in a text, and the text that is left over."""
-        data = text.encode()
-        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == _NEWLINE)
-        check_size(len(ends) * len(self.names), "cells")
-        n_lines = self._well_formed(data, ends)
-        if n_lines == len(ends) or (n_lines and not last):
-            cut = ends[n_lines - 1] + 1 if n_lines else 0
+    def parse(self, block: str, last: bool) -> pl.DataFrame:
+        """Return the rows that end in this block, without the empty ones."""
+        text, width = self.held + block, len(self.names)
+        n_lines = text.count("\n")
+        check_size(n_lines * width, "cells")
+        rest = self._after_regular_rows(text)
+        ends_inside_cell = not last and not self._after_regular_rows(rest + '"\n')
+        if not self.padded and (not rest or ends_inside_cell):
+            header = self.separator.join(map(str, range(width)))
             with suppress(pl.exceptions.PolarsError):
-                table = self._by_polars(data[:cut])
-                self.lines_read += n_lines
-                return table, data[cut:].decode()
+                table = pl.read_csv(
+                    f"{header}\n{text.removesuffix(rest)}".encode(),
+                    separator=self.separator,
+                    quote_char=self.quote,
+                    new_columns=self.names,
+                    infer_schema=False,
+                )
+                self.lines_read += n_lines - rest.count("\n")
+                self.held = rest
+                return without_empty_rows(table)
 
-        lines = io.StringIO(text, newline="\n").readlines()
+        lines = io.StringIO(text).readlines()
         # Many programs write TSV with no quoting, so a quote there may be part of a text.
-        bare = self.separator in ("\t", _ONE_COLUMN) and all(map(self._is_full_row, lines))
-        with suppress(UserError) if bare and self.quote else nullcontext():
+        is_full = (line.count(self.separator) == width - 1 for line in filled(lines))
+        bare = self.quote and self.separator in ("\t", _ONE_COLUMN) and all(is_full)
+        with suppress(UserError) if bare else nullcontext():
             rows, used = self._by_csv(lines, last)
-            if not (bare and used > len(rows) and len(self.names) > 1):
+            if not (bare and used > len(rows) and width > 1):
                 self.lines_read += used
+                self.held = "".join(lines[used:])
                 schema = dict.fromkeys(self.names, pl.String)
-                return pl.DataFrame(rows, schema, orient="row"), "".join(lines[used:])
+                return without_empty_rows(pl.DataFrame(rows, schema, orient="row"))
         self.quote = None
-        return self.parse(text, last)
+        return self.parse(block, last)
 
-    def _is_full_row(self, line: str) -> bool:
-        return line.count(self.separator) == len(self.names) - 1 or not line.strip()
-
-    def _well_formed(self, data: bytes, ends: NDArray[np.intp]) -> int:
-        """Return how many lines form whole rows, or 0 if a cell has a quote in its middle."""
-        if self.padded or not self.quote or b'"' not in data:
-            return 0 if self.padded else len(ends)
-        text = np.frombuffer(data, np.uint8)
-        quotes = np.flatnonzero(text == _QUOTE)
-        beside = text[np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])]
-        closed = np.searchsorted(quotes, ends) % 2 == 0
-        is_regular = np.isin(beside, [ord(self.separator), _QUOTE, _NEWLINE]).all()
-        if not is_regular or (self.separator == "\t" and not closed.all()):
-            return 0
-        return int(np.flatnonzero(closed).max(initial=-1)) + 1
-
-    def _by_polars(self, rows: bytes) -> pl.DataFrame:
-        header = self.separator.join(f"c{n}" for n in range(len(self.names)))
-        data = f"{header}\n".encode() + rows
-        table = pl.read_csv(
-            data, separator=self.separator, quote_char=self.quote, infer_schema=False
-        )
-        table.columns = self.names
-        return table
+    def _after_regular_rows(self, text: str) -> str:
+        """Return the text from the first row on that has a stray quote, or a quote left open."""
+        if not self.quote or '"' not in text:
+            return ""
+        quoted = '"[^"\n]*"' if self.separator == "\t" else '"[^"]*"'
+        field = f'(?:(?:{quoted})+|[^"{self.separator}\n]*)'
+        rows = f"^(?:{field}(?:[{self.separator}]{field})*\n)*"
+        return pl.Series([text]).str.replace(rows, "").item()
 
     def _by_csv(self, lines: list[str], last: bool) -> tuple[list[list[str]], int]:
         """Return the whole rows, and the number of lines that they take."""
@@ -196,13 +188,13 @@ class _CsvParser:
             lines,
             delimiter=self.separator,
             skipinitialspace=self.padded,
-            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            quotechar=self.quote,
             strict=True,
         )
         rows, used, width = [], 0, len(self.names)
         try:
             for row in reader:
-                if len(row) > width and "".join(row[width:]).strip():
+                if filled(row[width:]):
                     raise UserError(
                         f"Line {self.lines_read + used + 1:,} has {len(row)} cells and the header "
                         f"has {width}. A cell that holds {self.separator!r} must be in quotes."
@@ -222,30 +214,30 @@ class _CsvParser:
 def _sniff(head: str, source: Source) -> _CsvParser:
     """Return a parser for the separator that gives the first likely header, above a table."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_BYTES + 1))
-    options, lines = [], io.StringIO(head, newline="\n").readlines()
+    options = []
     for separator in ("\t" if source.format == "tsv" else ",\t;|") + _ONE_COLUMN:
-        reader = csv.reader(lines, delimiter=separator)
+        reader = csv.reader(io.StringIO(head), delimiter=separator)
         rows, ends = [], []
         with suppress(csv.Error):
-            for row in islice(reader, HEAD_ROWS):
+            for row in filter(filled, islice(reader, HEAD_ROWS)):
                 rows.append(row)
                 ends.append(reader.line_num)
-        if not any("".join(row).strip() for row in rows):
+        if not rows:
             continue
         position, roles = find_header(rows, source)
-        header, below = rows[position], [row for row in rows[position + 1 :] if any(row)]
-        if len(header) == 1 and separator != _ONE_COLUMN:
+        header, *below = rows[position:]
+        width, widths = len(header), [*map(len, below)]
+        if width == 1 and separator != _ONE_COLUMN:
             continue
-        is_table = len(header) == 1 or 2 * sum(len(row) > 1 for row in below) >= len(below)
-        is_even = len(header) > 1 and {len(row) for row in below} == {len(header)}
-        if not is_table:
-            roles, is_even = set(), False
-        strength = min(2, len(roles) + ("text" in roles) + 2 * is_even)
-        fits = len(header) > 1 and not any("".join(row[len(header) :]).strip() for row in below)
-        rank = (strength, -ends[position] if strength else 0, len(roles), fits, len(header))
-        padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+        if 2 * widths.count(1) > len(widths) and width > 1:  # no table follows
+            roles = set()
+        is_even = width > 1 and set(widths) == {width}
+        fits = width > 1 and not any(filled(row[width:]) for row in below)
+        strength = 2 if is_even or "text" in roles else min(2, len(roles))
+        rank = (strength, -ends[position] if strength else 0, len(roles), fits, width)
+        padded = width > 1 and all(cell.startswith(" ") for cell in header[1:])
         names = distinct_names(cell.strip().strip('"') if padded else cell for cell in header)
-        titles = [cell for row in rows[:position] for cell in row if cell.strip()]
+        titles = filled(chain(*rows[:position]))
         options.append((rank, _CsvParser(separator, names, ends[position], padded), titles))
     if not options:
         raise UserError("It is empty.")
@@ -264,7 +256,7 @@ def _json_object(pairs: list[tuple[str, Any]]) -> Record:
     """Return a JSON object as a dict, or refuse a repeated key, which would lose a vote."""
     record = dict(pairs)
     if len(record) < len(pairs):
-        twice = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+        twice = Counter(key for key, _ in pairs) - Counter(record.keys())
         raise UserError(f"A JSON object has the key {listed(twice)} more than once.")
     return record
 
@@ -279,16 +271,16 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def json_values(text: str, first_line: int = 1) -> Iterator[Any]:
+def json_values(text: str, lines_before: int = 0) -> Iterator[Any]:
     """Yield each JSON value in a text: one for JSON, many for JSON Lines."""
     check_size(sum(map(text.count, ",[{")), "values in one JSON document")
     end = 0
     try:
-        while (start := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]
-            value, end = _DECODER.raw_decode(text, start)
+        while following := _VISIBLE.search(text, end):
+            value, end = _DECODER.raw_decode(text, following.start())
             yield value
     except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
+        line = lines_before + error.lineno
         raise UserError(
             f"It is not valid JSON at line {line:,}, column {error.colno:,}: {error.msg}."
         ) from error
@@ -301,48 +293,41 @@ def json_value(text: str | None) -> Any:
     return next(json_values(text or ""), None)
 
 
-def is_json(head: str) -> bool:
-    """Return whether a text starts like JSON. A title such as `[draft] labels` does not."""
-    # After a comment or a code fence it is still JSON, whose parser then names the line.
-    return bool(re.match(r'\s*((//|```).*\s*)?(\{\s*["}]|\[\s*[\[\]{"])', head))
+def _read_json(
+    text: str, blocks: Iterator[str], source: Source
+) -> Iterator[tuple[str | None, Rows]]:
+    """Yield lists of records, each after its split's name if the file is an object of splits.
 
-
-def read_records(
-    blocks: Iterator[str], source: Source
-) -> Iterator[tuple[str | None, list[Record]]]:
-    """Yield lists of records, each after its split's name if the file is an object of splits."""
-    head = next(blocks) + next(blocks, "")
-    if re.match(r"\s*\{.*\}[ \t\r]*\n\s*\{", head):  # JSON Lines: a record on each line
-        line = 1
-        for block in chain([head], blocks):
-            yield None, _records(list(json_values(block, line)), source)
-            line += block.count("\n")
+    `text` is the start of the file, and `blocks` are the rest.
+    """
+    if re.match(r"\s*\{.*\}[ \t\r]*\n\s*\{", text):  # JSON Lines: a record on each line
+        lines_before = 0
+        for block in chain([text], blocks):
+            yield None, _records(list(json_values(block, lines_before)), source)
+            lines_before += block.count("\n")
         return
-    pieces = [head]
     for block in blocks:
-        pieces.append(block)
-        check_size(sum(map(len, pieces)), "bytes in one line or JSON document")
-    values = list(json_values("".join(pieces).rstrip()))
-    top = values[0] if len(values) == 1 else values
-    if isinstance(top, dict) and top and all(_is_split(*part) for part in top.items()):
-        yield from ((split_named(name), _records(part, source)) for name, part in top.items())
-    else:
-        yield None, _records(top, source)
-
-
-def _is_split(name: str, part: Any) -> bool:
-    return name.isalpha() and bool(split_named(name)) and isinstance(part, list | dict)
+        text += block
+        check_size(len(text), "bytes in one line or JSON document")
+    values = list(json_values(text.rstrip()))
+    top: Any = values[0] if len(values) == 1 else values
+    is_by_split = isinstance(top, dict) and all(
+        name.isalpha() and split_named(name) and isinstance(top[name], list | dict) for name in top
+    )
+    for name, part in top.items() if top and is_by_split else [("", top)]:
+        yield split_named(name), _records(part, source)
 
 
 def _records(top: Any, source: Source) -> list[Record]:
+    """Return the records in a JSON value, or refuse one that holds anything else."""
     if isinstance(top, dict):
         top = _unwrapped(top, source)
-    if not isinstance(top, list) or not all(isinstance(record, dict) for record in top):
+    if top != [] and not is_objects(top):
         raise UserError("The JSON must hold objects, one for each item or vote.")
     return top
 
 
-def _unwrapped(top: Record, source: Source) -> list[Any]:
+def _unwrapped(top: Record, source: Source) -> list[Record]:
     """Return the records in a file that is one JSON object.
 
     The object may hold columns, records keyed by id, or a field with a list of records. Otherwise
@@ -351,49 +336,47 @@ def _unwrapped(top: Record, source: Source) -> list[Any]:
     values = list(top.values())
     if len(roles_named(top, source)) >= 2 or {"_input_hash", "was_cancelled"} & top.keys():
         if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
-            return [dict(zip(top, row, strict=True)) for row in zip(*values, strict=True)]
+            return [{name: top[name][row] for name in top} for row in range(len(values[0]))]
         if all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
             return [{name: top[name][row] for name in top} for row in values[0]]
         return [top]
-    if all(isinstance(value, dict) for value in values):
+    if not top or is_objects(values):
         return [
             record if usual_columns(record, "item") else {"id": key, **record}
             for key, record in top.items()
         ]
-    lists = [value for value in values if is_objects(value)]
-    has_votes = len(lists) == 1 and (usual_columns(top, "item") or usual_columns(top, "text"))
-    return lists[0] if len(lists) == 1 and not has_votes else [top]
+    lists = list(filter(is_objects, values))
+    is_an_item = usual_columns(top, "item") or usual_columns(top, "text")
+    return lists[0] if len(lists) == 1 and not is_an_item else [top]
 
 
 # Workbooks
 
 
-def read_workbook(file: IO[bytes], source: Source, sheet: str | None) -> dict[str, pl.DataFrame]:
+def read_workbook(content: bytes, source: Source, sheet: str | None) -> dict[str, pl.DataFrame]:
     """Return, by name, the sheet with the labels, or a sheet for each split or each rater."""
     import fastexcel
 
-    _check_extent(file)
-    file.seek(0)
     tables, scores = {}, {}
     try:
-        book = fastexcel.read_excel(file.read())
+        book = fastexcel.read_excel(content)
         if sheet is not None and sheet not in book.sheet_names:
             raise UserError(f"It has no sheet {sheet!r}. It has {listed(book.sheet_names)}.")
         for name in [sheet] if sheet else book.sheet_names:
             grid = book.load_sheet(name, header_row=None, dtypes="string").to_polars()
             grid = without_empty_rows(grid)
-            head = [[cell or "" for cell in row] for row in grid.head(HEAD_ROWS).rows()]
-            if any("".join(row).strip() for row in head):
-                position, roles = find_header(head, source)
-                grid.columns = distinct_names(head[position])
-                tables[name], scores[name] = grid[position + 1 :], len(roles)
+            head = grid.head(HEAD_ROWS).fill_null("").rows()
+            if rows := list(filter(filled, head)):
+                position, roles = find_header(rows, source)
+                grid.columns = distinct_names(rows[position])
+                tables[name], scores[name] = grid[head.index(rows[position]) + 1 :], len(roles)
     except fastexcel.FastExcelError as error:
         reason = str(error).partition("\n")[0]
         raise UserError(f"It is not a workbook that can be read: {reason}.") from error
     if not tables:
         raise UserError("It is empty.")
     best = [name for name in tables if scores[name] == max(scores.values())]
-    if others := [name for name in tables if name not in best]:
+    if others := without(tables, best):
         logger.info(f"Reading the sheet {listed(best)}, and not {listed(others)}.")
     if len(best) > 1 and not source.by_file and not all(map(split_named, best)):
         raise UserError(
@@ -403,41 +386,40 @@ def read_workbook(file: IO[bytes], source: Source, sheet: str | None) -> dict[st
     return {name: tables[name] for name in best}
 
 
-def _check_extent(file: IO[bytes]) -> None:
+def check_extent(workbook: ZipFile) -> None:
     """Refuse too large a workbook. A sheet is read as a dense grid, up to its farthest cell."""
-    if not zipfile.is_zipfile(file):
-        return
-    archive, cells = zipfile.ZipFile(file), 0
-    check_size(sum(member.file_size for member in archive.infolist()), "bytes")
-    for name in archive.namelist():
-        letters, height = set(), 0
-        for match in _FILLED_CELL.finditer(archive.read(name)):
-            letters.add(match[1][:4])
-            height = max(height, int(match[2][:10]))
+    check_size(sum(member.file_size for member in workbook.filelist), "bytes")
+    cells = 0
+    for member in workbook.filelist:
+        letters, height = {b""}, 0
+        for match in _FILLED_CELL.finditer(workbook.read(member)):
+            letters.add(match[1])
+            height = max(height, int(match[2]))
         widths = (sum((c - 64) * 26**k for k, c in enumerate(word[::-1])) for word in letters)
-        cells += max(widths, default=0) * height
+        cells += max(widths) * height
         check_size(cells, "cells in a workbook")
 
 
 # Typed tables: Parquet, pandas, polars and Hugging Face
 
 
-def read_frame(data: Any, source: Source) -> dict[str | None, Rows]:
-    """Return a Python object's rows: by split if it is a mapping of splits, else under None."""
-    if isinstance(data, Mapping):
-        if data and all(hasattr(part, "shape") for part in data.values()):
-            return {name: _frame_rows(part, source) for name, part in data.items()}
-        data = pl.DataFrame(dict(data), strict=False)
-    return {None: _frame_rows(data, source)}
+def read_frame(data: Any, source: Source) -> Iterator[tuple[str | None, Rows]]:
+    """Yield a Python object's rows, each part after its split if it is a mapping of splits."""
+    if isinstance(data, Mapping) and data and all(hasattr(part, "shape") for part in data.values()):
+        for name, part in data.items():
+            if not (split := split_named(name)):
+                raise UserError(f"Its part {name!r} is not train, val (or dev) or test.")
+            yield split, _frame_rows(part, source)
+    else:
+        yield None, _frame_rows(data, source)
 
 
 def read_parquet(file: IO[bytes], source: Source) -> Iterator[Rows]:
     """Yield a Parquet file's rows, in batches that take about the same memory."""
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
+    import pyarrow.parquet
 
     try:
-        table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         classes = _class_names(table.schema_arrow, source)
         # Repeated values are packed so well that only real rows tell a row's size.
         first = next(table.iter_batches(64), None) or table.read()
@@ -445,79 +427,77 @@ def read_parquet(file: IO[bytes], source: Source) -> Iterator[Rows]:
         stored = max((group.total_byte_size // (group.num_rows + 1) for group in groups), default=0)
         size = max(stored, first.nbytes // (len(first) + 1)) + 16 * first.num_columns + 1
         for batch in table.iter_batches(BATCH_BYTES // size + 1) if len(first) else [first]:
-            yield _from_polars(pl.DataFrame(batch), classes)
+            yield _from_polars(batch, classes)
     except (pyarrow.ArrowException, pl.exceptions.PolarsError) as error:
         raise UserError(f"It is a damaged Parquet file: {error}") from error
 
 
 def _frame_rows(data: Any, source: Source) -> Rows:
+    """Return the rows of a frame, a Hugging Face dataset, a list of dicts or a dict of columns."""
     if isinstance(data, pl.LazyFrame):
-        data = data.collect()
+        return _from_polars(data.collect())
+    if isinstance(data, Mapping):
+        return _from_polars(pl.DataFrame(dict(data), strict=False))
     if isinstance(data, list) and all(isinstance(record, dict) for record in data):
         return data
     if hasattr(data, "features") and hasattr(data, "with_format"):
-        classes = _class_names(data.features.arrow_schema, source)
-        return _from_polars(pl.DataFrame(data.with_format("arrow")[:]), classes)
+        return _from_polars(
+            data.with_format("arrow")[:], _class_names(data.features.arrow_schema, source)
+        )
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         return _from_pandas(data)
     if hasattr(data, "__arrow_c_stream__"):  # polars and pyarrow
-        return _from_polars(pl.DataFrame(data), {})
+        return _from_polars(data)
     raise UserError(
         f"Cannot read labels from a {type(data).__name__}. Give a path, a pandas or polars frame, "
         "a Hugging Face dataset or a list of dicts."
     )
 
 
-def _from_polars(frame: pl.DataFrame, classes: dict[str, dict[int, str]]) -> Rows:
-    """Return a table of strings if every column is flat, else records."""
-    frame = frame.with_columns(
-        frame[column].replace_strict(names, default=None) for column, names in classes.items()
-    )
-    if any(dtype.is_nested() or dtype == pl.Object for dtype in frame.dtypes):
-        return frame.to_dicts()
-    return pl.DataFrame(
-        dict(zip(distinct_names(frame.columns), map(_as_strings, frame), strict=True))
-    )
-
-
-def _as_strings(column: pl.Series) -> pl.Series:
-    """Return a flat column as strings. pandas makes floats of whole numbers that have gaps."""
-    if column.dtype.is_float():
-        return column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
-    try:
-        return column.cast(pl.String)
-    except pl.exceptions.PolarsError:  # durations and bytes
-        return pl.Series(column.name, [cell(value) for value in column], dtype=pl.String)
+def _from_polars(data: Any, classes: Sequence[pl.Expr] = ()) -> Rows:
+    """Return a table that polars can take as strings if every column is flat, else as records."""
+    frame = pl.DataFrame(data).with_columns(classes)
+    if not any(dtype.is_nested() or dtype == pl.Object for dtype in frame.dtypes):
+        frame.columns = distinct_names(frame.columns)
+        with suppress(pl.exceptions.PolarsError):  # bytes that are no text
+            return frame.with_columns(
+                # pandas makes floats of whole numbers that have gaps.
+                pl.selectors.float().fill_nan(None).cast(pl.String).str.strip_suffix(".0"),
+                pl.selectors.duration().map_elements(str, pl.String),
+            ).cast(pl.String)
+    return frame.to_dicts()
 
 
 def _from_pandas(frame: Any) -> Rows:
-    if named := [name for name in frame.index.names if name and name not in frame.columns]:
+    """Return a pandas frame's rows, with its index as columns if that has names."""
+    if named := without(filter(None, frame.index.names), frame):
         frame = frame.reset_index(named)
     frame = frame.set_axis(distinct_names(frame.columns), axis=1)
     try:
-        return _from_polars(pl.from_pandas(frame), {})
+        return _from_polars(frame)
     except (TypeError, ValueError, OverflowError):  # a column that mixes numbers and strings
         return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
-def _class_names(schema: Any, source: Source) -> dict[str, dict[int, str]]:
-    """Return the label for each code of each Hugging Face `ClassLabel` column.
+def _class_names(schema: Any, source: Source) -> list[pl.Expr]:
+    """Return an expression for each Hugging Face `ClassLabel` column, which gives its labels.
 
-    That is the class's name, unless the column is binary or the settings give its numbers.
+    A label is the class's name, unless the column is binary or the settings give its numbers.
     """
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        classes = {column: [*map(str, f.get("names", []))] for column, f in features.items()}
+        classes = {
+            f.name: features.get(f.name, {}).get("names") for f in schema if "int" in str(f.type)
+        }
     except (KeyError, ValueError, TypeError, AttributeError):
-        return {}
-    given = [v for part in (source.positive, source.negative, source.grades) for v in as_list(part)]
-    shown = {}
-    for column, names in classes.items():
-        if names and column in schema.names and "int" in str(schema.field(column).type):
-            numbers = all(value.isdigit() for value in given) if given else len(names) == 2
-            if numbers and len(names) == 2:  # the abusive class may well be the first
+        return []
+    given = as_list(source.positive) + as_list(source.negative) + as_list(source.grades)
+    columns = []
+    for column in filter(classes.get, classes):
+        names, codes = classes[column], range(len(classes[column]))
+        if all(map(str.isdigit, given)) if given else len(names) == 2:
+            if len(names) == 2:  # the abusive class may well be the first
                 logger.info(f"In {column!r}, 0 is {listed(names[:1])}, 1 is {listed(names[1:])}.")
-            shown[column] = {
-                code: str(code) if numbers else name for code, name in enumerate(names)
-            }
-    return shown
+            names = codes
+        columns.append(pl.col(column).replace_strict(codes, [*map(str, names)], default=None))
+    return columns

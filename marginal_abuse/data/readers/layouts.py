@@ -6,10 +6,12 @@ and votes nested inside a record. The exports of particular labelling tools are 
 
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from marginal_abuse.data.columns import (
@@ -20,11 +22,13 @@ from marginal_abuse.data.columns import (
     ROW,
     glob_form,
     globbed_columns,
+    last_part,
     matching_columns,
     named_column,
     plain,
     user_columns,
     usual_columns,
+    without,
 )
 from marginal_abuse.data.readers.cells import (
     AND,
@@ -36,7 +40,7 @@ from marginal_abuse.data.readers.cells import (
     is_blank,
     is_objects,
     lower,
-    stacked,
+    nulls,
 )
 from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.errors import UserError, listed
@@ -50,7 +54,7 @@ _UNTICKED = ["", "false", "0", "0.0", "0,0", "no", "off", "unchecked", "na", "na
 _VOTE_FIELDS = "annotations|annotators|raters|workers|votes|labels|ratings|judge?ments|responses"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layout:
     """A table of strings with a row for each answer, and one for each item that has none.
 
@@ -59,67 +63,67 @@ class Layout:
         roles: The columns that could be the `item`, `rater`, `label` or `text`, where the layout
             knows. Other roles are guessed from the usual names, and the user's word beats both.
         internal: Columns that describe an answer or the tool, and never the item.
-        classes: The positive and negative values of the layout's own question, if it has any.
+        classes: `positive` and `negative` for the layout's own question, if it has any.
         built: The roles whose columns are built already, each with where it came from.
         tool: The name of the labelling tool's format, if it is one.
+        wording: Each column's question, if a survey has them below its header.
     """
 
     rows: pl.DataFrame
     roles: dict[str, list[str]] = field(default_factory=dict)
     internal: Sequence[str] = ()
-    classes: tuple[list[str], list[str]] | None = None
+    classes: dict[str, list[str]] | None = None
     built: dict[str, str] = field(default_factory=dict)
     tool: str | None = None
+    wording: Row = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        """The columns that came with the data."""
+        return user_columns(self.rows.columns)
+
+    def build(self, role: str, values: pl.Series, origin: Iterable[str] = ()) -> None:
+        """Add a role's column, which was made from the columns in `origin` or else the header."""
+        self.rows = self.rows.with_columns(values.alias(f" {role}"))
+        self.built[role] = listed(origin, 12) or "the header"
 
 
-def filled_columns(table: pl.DataFrame, questions: Sequence[str]) -> list[str]:
-    """Return those of the columns that have something in a cell."""
-    return [name for name in questions if not is_blank(table[name]).all()]
-
-
-def likely_text(fields: Sequence[str]) -> list[str]:
-    """Return the fields with a text's usual name, or else the only one that is no id."""
-    others = [name for name in fields if not usual_columns([name], "item")]
-    others = [name for name in others if not name.startswith("metadata.")]
-    return usual_columns(fields, "text") or (others if len(others) == 1 else [])
-
-
-def joint_id(parts: Sequence[pl.Series]) -> pl.Series:
+def joint_id(parts: Iterable[pl.Series]) -> pl.Series:
     """Return one id from several columns. It is null if they are all empty."""
     cells = [part.fill_null("") for part in parts]
     empty = pl.all_horizontal(map(is_blank, cells))
     return pl.select(pl.when(~empty).then(pl.concat_str(cells, separator=" | "))).to_series()
 
 
-def mark_dropped(table: pl.DataFrame, which: pl.Series | pl.Expr, reason: str) -> pl.DataFrame:
+def mark_dropped(table: pl.DataFrame, which: pl.Series, reason: str | pl.Series) -> pl.DataFrame:
     """Return the table with these rows marked as skipped, unless they have a reason already."""
-    before = pl.col(DROPPED) if DROPPED in table.columns else pl.lit(None, pl.String)
-    return table.with_columns(before.fill_null(pl.when(which).then(pl.lit(reason))).alias(DROPPED))
+    before = table.get_column(DROPPED, default=None)
+    return table.with_columns(
+        pl.coalesce(before, pl.when(which).then(pl.lit(reason))).alias(DROPPED)
+    )
 
 
 # Roles that take several columns
 
 
-def combine_columns(layout: Layout, source: Source, voting: bool) -> Layout:
-    """Return the layout with one column for each role for which the settings name several."""
-    table, names = layout.rows, user_columns(layout.rows.columns)
+def combine_columns(layout: Layout, source: Source, voting: bool) -> None:
+    """Give the layout one column for each role for which the settings name several."""
+    table, names = layout.rows, layout.names
     keys = [key for key in as_list(source.item, names) if key != "none" and "*" not in key]
     if len(keys) > 1 or (source.items and keys):
-        parts = [table[named_column(names, "item", key)] for key in keys]
-        layout = _with_role_column(layout, "item", joint_id(parts), keys)
-    given = {role: getattr(source, role) for role in ROLES}
-    globs = {r: g for r, g in given.items() if isinstance(g, str) and "*" in g and g not in names}
-    question = source.label if voting and not globs else None
-    if isinstance(question, str) and plain(question) not in map(plain, names):
-        options = _option_columns(names, question)
-        # `OUTPUT:hate` is the question `hate` itself, even beside `OUTPUT:hate_race` and the like.
-        others = [name for name in layout.roles.get("label", names) if name not in options]
-        ends = [plain(re.split("[.:]", name)[-1]) for name in others]
-        is_a_column = plain(question) in ends
-        if not is_a_column and (answers := merge_options(table, options, source)) is not None:
-            layout = _with_role_column(layout, "label", answers, list(options))
-            return replace(layout, internal=[*layout.internal, *options])
-    differs = (table[name].n_unique() > 1 for name in names if name not in layout.internal)
+        layout.build("item", joint_id(table[named_column(names, "item", k)] for k in keys), keys)
+    globs: dict[str, Any] = {
+        role: glob
+        for role in ROLES
+        if isinstance(glob := getattr(source, role), str) and "*" in glob and glob not in names
+    }
+    if voting and not globs and isinstance(source.label, str):
+        options = _option_columns(layout, source.label)
+        if (answers := merge_options(table, options, source)) is not None:
+            layout.build("label", answers, options)
+            layout.internal = [*layout.internal, *options]
+            return
+    differs = (table[name].n_unique() > 1 for name in without(names, layout.internal))
     if layout.tool == "mturk" and source.items and not source.item and any(differs):
         raise UserError(
             "The HITs in this Mechanical Turk file have different inputs, so one column may hold "
@@ -134,136 +138,126 @@ def combine_columns(layout: Layout, source: Source, voting: bool) -> Layout:
             "pattern too. If each of these columns is a rater or an item, give the pattern as "
             "--raters or --items. If each is an option of one question, leave out the *."
         )
-    holds_items = source.items or globs.keys() & {"item", "text"}
-    if table.is_empty() or not (holds_items or (voting and globs)):
-        return layout
-    found = {role: _matches(layout, role, glob, source) for role, glob in globs.items()}
-    return _melt(layout, _paired(found, globs) if len(found) > 1 else found, source)
+    if len(table) and (source.items or globs.keys() & {"item", "text"} or (voting and globs)):
+        groups = {role: _matches(layout, role, globs[role], source) for role in globs}
+        _melt(layout, _paired(groups, globs) if len(groups) > 1 else groups, source)
 
 
-def _melt(layout: Layout, taken: dict[str, list[str]], source: Source) -> Layout:
-    """Return the layout with a row for each filled cell of the columns that `taken` gives."""
-    table, labels, wording = layout.rows, taken.get("label", []), None
-    is_qualtrics = layout.tool == "qualtrics" and labels and len(table) > 1
-    if is_qualtrics and "responseid" in (plain(cell or "") for cell in table.row(0)):
-        wording, table = stacked(table[:1][labels]), table[1:]
-    elif source.items and any(name.count(" ") > 1 for name in labels):  # as in Google Forms
-        wording = pl.Series(labels)
-    cells = {role: stacked(table[group]) for role, group in taken.items()}
-    filled = pl.select(pl.any_horizontal(~is_blank(part) for part in cells.values())).to_series()
-    unrated = pl.Series(filled.to_numpy().reshape(-1, len(table)).sum(axis=0) == 0)
-    kept = pl.concat([filled.arg_true(), unrated.arg_true()])
-    kept = kept.gather((kept % len(table)).to_numpy().argsort(kind="stable"))
-    row, place = kept % len(table), kept // len(table)
-    rest = table.drop(pl.selectors.by_name({name for group in taken.values() for name in group}))
-    check_shape(len(kept), rest.width + len(cells))
+def _melt(layout: Layout, groups: dict[str, list[str]], source: Source) -> None:
+    """Give the layout a row for each filled cell in each role's group of columns."""
+    table, labels = layout.rows, groups.get("label", [])
+    cells = {role: pl.concat(table[group]) for role, group in groups.items()}
+    empty = np.all([*map(is_blank, cells.values())], axis=0).reshape(-1, len(table))
+    unrated = empty.all(axis=0)
+    empty[0, unrated] = False  # such a row stays, so that it is counted
+    row, place = np.nonzero(~empty.T)
+    rest = table.with_row_index(ROW).drop(pl.selectors.by_name({*chain(*groups.values())}))
+    check_shape(len(row), rest.width)
 
-    rows = mark_dropped(
-        rest[row] if rest.width else row.to_frame(ROW), unrated.gather(row), NOT_RATED
-    )
-    if "rater" in taken:
-        rows = rows.with_columns(pl.Series(COLUMN, taken["rater"]).gather(place))
-    if source.raters or source.items:
-        rows = rows.with_columns(row.alias(ROW))
-    # Where texts are numbered, the tool's own id is that of a page of items.
-    roles = dict(layout.roles, item=[]) if "text" in taken else dict(layout.roles)
-    roles |= {"text": []} if source.items else {}  # no one column holds the texts of all items
-    layout = replace(layout, rows=rows, roles=roles)
-    for role, group in taken.items():
-        layout = _with_role_column(layout, role, cells[role].gather(kept), group)
-    if source.raters or source.items:
-        heads = pl.Series(labels).gather(place)
-        # The same columns may hold other items in other rows.
-        if source.items and "item" in layout.built:
-            heads = layout.rows[ITEM] if "item" in taken else joint_id([layout.rows[ITEM], heads])
-        layout = _with_role_column(layout, "item" if source.items else "rater", heads, [])
-    if source.items and wording is not None and not source.text:
-        layout = _with_role_column(layout, "text", wording.gather(place), [])
-    if source.raters and (verdicts := [name for name in labels if _VERDICT.search(name)]):
-        logger.warning(
-            f"The column {listed(verdicts)} is read as a rater, but is named like a summary of "
-            "the others. If it is one, give --raters a pattern that does not match it."
-        )
-    return layout
-
-
-def _with_role_column(layout: Layout, role: str, values: pl.Series, group: list[str]) -> Layout:
-    """Return the layout with a role's column, which was built from the columns in `group`."""
-    rows = layout.rows.with_columns(values.alias(f" {role}"))
-    origin = listed(group, 12) or "the header"
-    return replace(layout, rows=rows, built=layout.built | {role: origin})
+    layout.rows = mark_dropped(rest[row], pl.Series(unrated[row]), NOT_RATED)
+    for role, group in groups.items():
+        layout.build(role, cells[role][place * len(table) + row], group)
+    if "rater" in groups:
+        layout.rows = layout.rows.with_columns(pl.Series(COLUMN, groups["rater"])[place])
+    if "text" in groups:  # where texts are numbered, the tool's own id is that of a page of items
+        layout.roles["item"] = []
+    if not (source.items or source.raters):
+        layout.rows = layout.rows.drop(ROW)
+    elif source.items:
+        items = heads = pl.Series(labels)[place]
+        if "item" in layout.built:  # the same columns may hold other items in other rows
+            items = layout.rows[ITEM] if "item" in groups else joint_id([layout.rows[ITEM], heads])
+        layout.build("item", items)
+        layout.roles["text"] = []  # no one column holds the texts of all items
+        # In Google Forms, a column's name is its question.
+        if not source.text and (layout.wording or any(name.count(" ") > 1 for name in labels)):
+            layout.build("text", heads.replace(layout.wording))
+    elif labels:
+        layout.build("rater", pl.Series(labels)[place])
+        if verdicts := list(filter(_VERDICT.search, labels)):
+            logger.warning(
+                f"The column {listed(verdicts)} is read as a rater, but is named like a summary of "
+                "the others. If it is one, give --raters a pattern that does not match it."
+            )
 
 
 def _matches(layout: Layout, role: str, glob: str, source: Source) -> list[str]:
     """Return the columns that a role's glob matches, apart from those that have another role."""
-    names = user_columns(layout.rows.columns)
+    names = layout.names
     # A tool's questions come first, since the columns for their options may match too.
-    known = layout.roles.get(role, []) if role == "label" else []
-    found = globbed_columns(known, glob) or globbed_columns(names, glob)
-    named = [key for key in (*as_list(source.item, names), source.rater, source.text) if key]
-    spared = [n for key in named if "*" not in key for n in matching_columns(found, key)]
-    if len(found) == len(names):
-        keys = ("rater",) if source.items else ("item", "text")
-        spared += [name for key in keys for name in usual_columns(names, key)]
-    if not (found := [name for name in found if name not in spared]):
+    questions = layout.roles.get(role, []) if role == "label" else []
+    matches, spared = globbed_columns(questions, glob) or globbed_columns(names, glob), []
+    for key in (*as_list(source.item, names), source.rater, source.text):
+        if key and "*" not in key:
+            spared += matching_columns(matches, key)
+    if len(matches) == len(names):
+        for other in ["rater"] if source.items else ["item", "text"]:
+            spared += usual_columns(names, other)
+    if not (matches := without(matches, spared)):
         raise UserError(f"No column matches {glob!r}. The columns are {listed(names, 30)}.")
-    if twice := [n[:-4] for n in found if n.endswith(" (2)") and n[:-4] in found]:
+    if twice := [n[:-4] for n in matches if n.endswith(" (2)") and n[:-4] in matches]:
         raise UserError(
-            f"More than one column is named {listed(twice)}, which may be for one rater or item, "
-            "or for several. Give each column its own name."
+            f"More than one column is named {listed(twice)}, which may be "
+            "for one rater or item, or for several. Give each column its own name."
         )
-    return found
+    return matches
 
 
-def _paired(found: dict[str, list[str]], globs: dict[str, str]) -> dict[str, list[str]]:
+def _paired(groups: dict[str, list[str]], globs: dict[str, str]) -> dict[str, list[str]]:
     """Return each role's columns, ordered so that partners are at the same position."""
-    keyed = {role: {_wild_part(name, globs[role]): name for name in found[role]} for role in found}
+    keyed = {}  # each role's columns, by the part of the name that the glob's wildcards match
+    for role, names in groups.items():
+        fixed = re.split(r"\*|\?|\[[^]]*\]", glob_form(globs[role]))
+        keyed[role] = {
+            glob_form(name).removeprefix(fixed[0]).removesuffix(fixed[-1]).strip("_.-"): name
+            for name in names
+        }
     leader = keyed.get("label") or next(iter(keyed.values()))
-    for role, group in keyed.items():
-        if lonely := [name for key, name in leader.items() if key not in group]:
+    for role in groups:
+        if lonely := without(leader, keyed[role]):
             raise UserError(
-                f"{listed(lonely)} has no partner among the columns for `{role}`: "
-                f"{listed(found[role])}. Columns are paired by what the * matches."
+                f"{listed(map(leader.get, lonely))} has no partner among the columns for `{role}`: "
+                f"{listed(groups[role])}. Columns are paired by what the * matches."
             )
-    return {role: [group[key] for key in leader] for role, group in keyed.items()}
-
-
-def _wild_part(name: str, glob: str) -> str:
-    """Return the part of a name that a glob's wildcards match."""
-    fixed = re.split(r"\*|\?|\[[^]]*\]", glob_form(glob))
-    return glob_form(name).removeprefix(fixed[0]).removesuffix(fixed[-1]).strip("_.-")
+    return {role: [keyed[role][key] for key in leader] for role in groups}
 
 
 # Ticked options
 
 
-def _option_columns(names: Sequence[str], question: str) -> dict[str, str]:
-    """Return the option in each column such as `tone.rude`, `tone:::rude` or `tone [rude]`."""
-    stem = re.escape(question.rstrip("._: "))
-    pattern = re.compile(rf"(?is)(?:\w+[.:])?{stem}(?: ?\[(.+)\]|(?::+|[._/ =-]) ?(.+))")
-    return {name: found[1] or found[2] for name in names if (found := pattern.fullmatch(name))}
+def _option_columns(layout: Layout, question: str) -> dict[str, str]:
+    """Return the option in each column such as `tone.rude`, `tone:::rude` or `tone [rude]`.
+
+    There are none if the question has a column itself, as `OUTPUT:hate` beside `OUTPUT:hate_race`.
+    """
+    names, stem = layout.names, re.escape(question.rstrip("._: "))
+    pattern = rf"(?is)(?:\w+[.:])?{stem}(?: ?\[(.+)\]|(?::+|[._/ =-]) ?(.+))"
+    options = {name: hit[1] or hit[2] for name in names if (hit := re.fullmatch(pattern, name))}
+    others = without(layout.roles.get("label", names), options)
+    return {} if plain(question) in map(plain, [*names, *map(last_part, others)]) else options
 
 
-def merge_options(
-    table: pl.DataFrame, options: Mapping[str, str], source: Source
-) -> pl.Series | None:
+def merge_options(table: pl.DataFrame, options: dict[str, str], source: Source) -> pl.Series | None:
     """Return one answer a row from a 0/1 column for each option; None if they are not 0/1."""
-    cells = {option: lower(table[name]) for name, option in options.items()}
-    # A ticked cell may also repeat its option, or the number in one such as `scale_3`.
-    marks = {o: {*_TICKED, o.lower(), o.rpartition("_")[2]} - {"0", ""} for o in cells}
-    ticks = {option: part.is_in(marks[option]) for option, part in cells.items()}
-    if len(cells) < 2 or not all((ticks[o] | cells[o].is_in(_UNTICKED)).all() for o in cells):
+    if len(options) < 2:
         return None
-    ticked = [pl.when(which).then(pl.lit(option)) for option, which in ticks.items()]
+    ticked, written = [], pl.Series([False])
+    for name, option in options.items():
+        cells = lower(table[name])
+        # A ticked cell may also repeat its option, or the number in one such as `scale_3`.
+        ticks = cells.is_in({*_TICKED, option.lower(), option.rpartition("_")[2]} - {"0", ""})
+        if not (ticks | cells.is_in(_UNTICKED)).all():
+            return None
+        ticked.append(pl.when(ticks).then(pl.lit(option)))
+        written |= (cells != "") & ~ticks
     answers = pl.select(pl.concat_str(ticked, separator=AND, ignore_nulls=True)).to_series()
     # Where unticked options are written out, a row of empty cells was never asked.
-    written = pl.select(pl.any_horizontal((cells[o] != "") & ~ticks[o] for o in cells)).to_series()
-    return _or_nothing(answers, written | ~is_blank(answers) | (not written.any()), source, 0.25)
+    return _or_nothing(answers, written | (answers != "") | (not written.any()), source, 0.25)
 
 
 def with_unticked(table: pl.DataFrame, questions: Sequence[str], source: Source) -> pl.DataFrame:
     """Return the table with `NOTHING_TICKED` where a tool left a row of check boxes empty."""
-    asked = table[DROPPED].is_null() if DROPPED in table.columns else pl.Series([True] * len(table))
+    asked = table.get_column(DROPPED, default=nulls(len(table))).is_null()
     return table.with_columns(_or_nothing(table[name], asked, source, 0.5) for name in questions)
 
 
@@ -276,102 +270,97 @@ def _or_nothing(answers: pl.Series, asked: pl.Series, source: Source, seldom: fl
     """
     unticked = asked & is_blank(answers)
     options = set(lower(answers.filter(asked & ~unticked).unique()))
-    named = {value.lower() for value in as_list(source.negative)}
-    grades = {value.lower() for value in as_list(source.grades)}
+    positive, negative, grades = (
+        set(map(str.lower, as_list(setting, options)))
+        for setting in (source.positive, source.negative, source.grades)
+    )
     if options and options <= grades and NOTHING_TICKED not in grades:
         return answers  # a scale is no set of boxes, however few answer it
     has_negative = any(re.fullmatch(r"no|false|-?[0-9.]+", option) for option in options)
     are_boxes = (
-        any(AND in option for option in options)
-        or NOTHING_TICKED in named
-        or bool(source.options)
+        AND in "".join(options)
+        or NOTHING_TICKED in negative
+        or source.options
         or (not has_negative and unticked.sum() > seldom * int(asked.sum()))
-        or (
-            bool(options)
-            and options <= {value.lower() for value in as_list(source.positive, options)}
-        )
+        or (options and options <= positive)
     )
-    return answers.clone().scatter(unticked.arg_true(), NOTHING_TICKED) if are_boxes else answers
+    return answers.set(unticked, NOTHING_TICKED) if are_boxes else answers
 
 
 # Votes inside a record
 
 
 def nested_record(record: Record, source: Source) -> tuple[Row, list[Row]]:
-    """Return the item's fields and a row for each vote, from a record that holds its votes.
+    """Return the item's fields and a row for each vote, from a record that holds its votes."""
+    held = held_votes(record, source)
+    if len(held) > 1 and source.label:
+        parts = ".".join(as_list(source.label, held)).split(".")
+        held = {name: held[name] for name in held if name in parts} or held
+    if len(held) > 1:
+        raise UserError(
+            f"The votes could be in any of {listed(held)}. "
+            f"Choose one with the `label` setting, as in '{next(iter(held))}.label'."
+        )
+    holders, votes = list(held), [flatten(v, f"{name}.") for name in held for v in held[name]]
+    if not held and (holders := rater_lists(record, source)):
+        holders += [
+            n for n in record if isinstance(record[n], list) and with_role([n], "label", source)
+        ]
+        votes = [*map(flatten, by_vote({name: record[name] for name in holders}, record))]
+    return flatten({n: record[n] for n in without(record, holders) if record[n] != []}), votes
 
-    They may be a list of objects, an object by rater, or parallel lists.
+
+def held_votes(record: Record, source: Source) -> dict[str, list[Record]]:
+    """Return the votes in each field that holds some.
+
+    Such a field is a list of objects, an object of parallel lists, or an object by rater.
     """
-    holders = vote_fields(record, source)
-    item = next((record[key] for key in usual_columns(record, "item")), None)
-    if holders and _is_plain_list(record[holders[0]]):
-        lists = [name for name in record if isinstance(record[name], list)]
-        holders += [name for name in lists if with_role([name], "label", source)]
-        votes = [flatten(vote) for vote in by_vote({name: record[name] for name in holders}, item)]
-    else:
-        if len(holders) > 1 and source.label:
-            parts = ".".join(as_list(source.label, holders)).split(".")
-            holders = [name for name in holders if name in parts] or holders
-        if len(holders) > 1:
-            raise UserError(
-                f"The votes could be in any of {listed(holders)}. "
-                f"Choose one with the `label` setting, as in '{holders[0]}.label'."
-            )
-        votes = [flatten(v, f"{n}.") for n in holders for v in _votes(record[n], item, source)]
-    fields = {name: value for name, value in record.items() if name not in holders and value != []}
-    return flatten(fields), votes
+    held = {}
+    for name, part in record.items():
+        if not (isinstance(part, list | dict) and part):
+            continue
+        usual = re.fullmatch(_VOTE_FIELDS, plain(name)) or name in as_list(source.label, [name])
+        if isinstance(part, list):
+            if is_objects(part) and any(
+                with_role(vote, "rater", source) or (usual and "id" in vote) for vote in part
+            ):
+                held[name] = part
+        elif all(isinstance(v, list) for v in part.values()) and with_role(part, "rater", source):
+            held[name] = by_vote(part, record)
+        elif usual and not source.raters:
+            held[name] = [
+                {"rater": rater, **(vote if isinstance(vote, dict) else {"label": vote})}
+                for rater, vote in part.items()
+                if vote is not None
+            ]
+    return held
 
 
-def vote_fields(record: Record, source: Source) -> list[str]:
-    """Return the fields that hold votes, or else those that list the raters."""
-    filled = {name: part for name, part in record.items() if isinstance(part, list | dict) and part}
-    return [name for name, value in filled.items() if _holds_votes(name, value, source)] or [
+def rater_lists(record: Record, source: Source) -> list[str]:
+    """Return the fields that list the raters, where a record has its labels in a parallel list."""
+    return [
         name
-        for name, value in filled.items()
-        if _is_plain_list(value) and with_role([name], "rater", source)
+        for name, part in record.items()
+        if isinstance(part, list)
+        and part
+        and not is_objects(part)
+        and with_role([name], "rater", source)
     ]
 
 
-def by_vote(lists: dict[str, list[Any]], item: object) -> list[Record]:
-    """Return a record for each vote, from parallel lists of which the first has the raters."""
+def by_vote(lists: dict[str, list[Any]], record: Record) -> list[Record]:
+    """Return a record's votes, from parallel lists of which the first has the raters."""
     raters, *others = map(len, lists.values())
-    if unequal := [length for length in others if length != raters]:
-        raise UserError(f"Item {item!r} has {raters} raters but {unequal[0]} labels.")
-    return [dict(zip(lists, vote, strict=True)) for vote in zip(*lists.values(), strict=True)]
+    if unequal := set(others) - {raters}:
+        item = next(map(record.get, usual_columns(record, "item")), None)
+        raise UserError(f"Item {item!r} has {raters} raters but {min(unequal)} labels.")
+    return [{name: lists[name][place] for name in lists} for place in range(raters)]
 
 
 def with_role(names: Iterable[str], role: str, source: Source) -> list[str]:
     """Return the names that the user gave for a role, or else its usual names or their plurals."""
-    given = [name.rpartition(".")[2] for name in as_list(getattr(source, role), names)]
-    if found := [name for key in given for name in matching_columns(names, key)]:
-        return found
+    given = as_list(getattr(source, role), names)
+    if named := [name for key in given for name in matching_columns(names, key.split(".")[-1])]:
+        return named
     singular = {str(name).removesuffix("s"): name for name in names}
     return usual_columns(names, role) or [singular[name] for name in usual_columns(singular, role)]
-
-
-def _is_plain_list(value: Any) -> bool:
-    return isinstance(value, list) and not is_objects(value)
-
-
-def _holds_votes(name: str, value: Any, source: Source) -> bool:
-    if _is_plain_list(value):
-        return False
-    usual = bool(re.fullmatch(_VOTE_FIELDS, plain(name))) or name in as_list(source.label, [name])
-    if isinstance(value, list):
-        return any(with_role(vote, "rater", source) or (usual and "id" in vote) for vote in value)
-    if all(isinstance(part, list) for part in value.values()) and with_role(value, "rater", source):
-        return True
-    return usual and not source.raters
-
-
-def _votes(held: Any, item: object, source: Source) -> list[Record]:
-    """Return a record for each vote in a field that holds votes."""
-    if isinstance(held, list):
-        return held
-    if all(isinstance(part, list) for part in held.values()) and with_role(held, "rater", source):
-        return by_vote(held, item)
-    return [
-        {"rater": rater, **(vote if isinstance(vote, dict) else {"label": vote})}
-        for rater, vote in held.items()
-        if vote is not None
-    ]
