@@ -25,7 +25,7 @@ from marginal_abuse.encoding.features import TextFeatures
 from marginal_abuse.models.checkpoint import TrainingSpec
 from marginal_abuse.stats.bootstrap import Resampler
 from marginal_abuse.stats.metrics import Ranking, aucs, cross_entropy
-from marginal_abuse.study.statistics import Evidence, GainEstimator, best_of, decide
+from marginal_abuse.study.statistics import GainEstimator, best_of, decide
 from marginal_abuse.training.batches import Batches
 from marginal_abuse.training.frozen import solve
 from marginal_abuse.training.splits import Split
@@ -63,7 +63,7 @@ def verdict(labels, units, scores, folds=None, validation=None, deterministic=Fa
     baseline, n = next(iter(scores)), len(labels)
     picked = validation and best_of(validation, "pr_auc", but=baseline)
     gains = estimator.gains(rivals.pop(baseline), rivals, 1, picked)
-    return decide(Evidence(baseline, "pr_auc", figures, gains, n, validation, n))
+    return decide(baseline, "pr_auc", figures, gains, n, validation, n)
 
 
 def released_choice(labels, scores, validation):

@@ -2,6 +2,7 @@
 # winner is trained on three fresh seeds.
 extends: methods
 trials: 12
+# Any study with `trials` and no `space` searches this one.
 space:
   model.learning_rate: {low: 1.0e-5, high: 3.0e-4, log: true}
   trainer.max_epochs: {low: 1, high: 4}

@@ -1,18 +1,16 @@
 """`Comparison`: every figure of one cell, and its verdict, computed from its runs' predictions."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+import itertools
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from marginal_abuse.stats.bootstrap import LEAST_UNITS
-from marginal_abuse.study.config import spell
-from marginal_abuse.study.plan import Cell, Run, count, finished
+from marginal_abuse.stats.metrics import Scores, mean
+from marginal_abuse.study.config import Settings, spell
+from marginal_abuse.study.plan import FIGURES, Cell, Run, finished
 from marginal_abuse.study.statistics import (
     SIGNS,
-    Evidence,
-    Floats,
     Gain,
     GainEstimator,
     Spread,
@@ -22,24 +20,60 @@ from marginal_abuse.study.statistics import (
 )
 
 
+class Comparison:
+    """A cell's methods against the baseline. Every run of the cell must have ended.
+
+    Attributes:
+        runs: The finished and diverged runs of each method that can be judged. That takes a
+            finished run, and a seed with no other kind of run in any fold.
+        validation: Each such method's mean of the study's metric on the validation items.
+        vote: The methods against the raters' majority vote.
+        gold: The same against gold labels, if the tested items have some of both classes.
+        deciding: The one of those whose verdict counts: `gold`, if it has enough items.
+        results: Each method's figures.
+    """
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell, self.study, self.runs, self.validation = cell, cell.study, {}, {}
+        for method in cell.study.methods:
+            planned = [run for run in cell.runs if run.method == method]
+            runs = [run for run in planned if run.folder.finished or run.folder.diverged]
+            broken_seeds = {run.repeat for run in planned if run not in runs}
+            if finished(runs) and len(broken_seeds) < len(cell.seeds):
+                self.runs[method] = runs
+                self.validation[method] = spread([run.validation for run in runs]).mean
+        n_gold = cell.data.gold_counts.n_rarer
+        self.vote = self.deciding = MethodScores(self, gold=False)
+        self.gold = MethodScores(self, gold=True) if n_gold else None
+        if self.gold and self.vote.gains and n_gold >= LEAST_UNITS:
+            self.deciding = self.gold
+        self.results = [MethodResult(self, method) for method in self.runs]
+
+    @property
+    def chosen(self) -> Run | None:
+        """The run to ship: the recommended method's final run, or else its best one."""
+        cell, method = self.cell, self.deciding.verdict.recommended
+        if cell.data.n_folds:
+            return cell.final if cell.final and cell.final.folder.finished else None
+        return cell.best_run(method) if method else None
+
+
 class MethodScores:
     """A cell's methods against one kind of label: the raters' majority vote, or gold labels.
 
     Attributes:
         judged_on: The items that judge: `gold`, `labelled` (all of them, in folds) or `test`.
-        counts: Their counts.
         test: For each method, each metric's figure and its spread over seeds or folds.
         gains: For each method but the baseline, its gain in each metric.
-        evidence: What `verdict` rests on.
+        figures: Each method's figure in the study's metric.
+        validation: The same on the validation items, if those pick the baseline's rival.
     """
 
-    def __init__(self, comparison: "Comparison", gold: bool) -> None:
-        cell, study = comparison.cell, comparison.cell.study
-        self.judged_on = "gold" if gold else "labelled" if cell.data.folds else "test"
-        self._items = items = cell.data.judging(gold)
-        self.counts = count(items, gold)
-        self._pooled = not items.table["fold"].has_nulls()
-        self._rows = list(dict.fromkeys(map(self._row, cell.runs)))
+    def __init__(self, comparison: Comparison, gold: bool) -> None:
+        self.cell = cell = comparison.cell
+        study, items = cell.study, cell.data.judging(gold)
+        self.judged_on = "gold" if gold else "labelled" if cell.data.n_folds else "test"
+        self.items, self._pooled = items, not items.table["fold"].has_nulls()
         self.estimator = GainEstimator(
             items.resampler(gold=gold),
             items.table["fold"] if self._pooled else None,
@@ -49,50 +83,46 @@ class MethodScores:
             method: self.estimator.estimates(self._scores(runs))
             for method, runs in comparison.runs.items()
         }
-        self.test: dict[str, dict[str, Spread]] = {method: {} for method in self.estimates}
-        self.gains: dict[str, dict[str, Gain]] = {}
-
         # A fold's validation items are other folds' test items, so they cannot pick beforehand.
-        validation = None
-        if self.judged_on == "test":
-            validation = {method: each.mean for method, each in comparison.validation.items()}
+        self.validation = validation = comparison.validation if self.judged_on == "test" else {}
+        self.test: dict[str, dict[str, Spread]] = {}
+        self.gains: dict[str, dict[str, Gain]] = {}
         for metric, sign in SIGNS.items():
             rivals = {method: each[metric] for method, each in self.estimates.items()}
             for method, (estimate, parts) in rivals.items():
-                self.test[method][metric] = spread(parts)
-                self.test[method][metric].mean = estimate.value
+                figure = replace(spread(parts), mean=estimate.value)
+                self.test.setdefault(method, {})[metric] = figure
             if (baseline := rivals.pop(study.baseline, None)) and rivals:
                 picked = best_of(validation, study.metric, study.baseline) if validation else None
                 for method, gain in self.estimator.gains(baseline, rivals, sign, picked).items():
                     self.gains.setdefault(method, {})[metric] = gain
-        self.evidence = Evidence(
+        self.figures = {method: each[study.metric].mean for method, each in self.test.items()}
+        self.verdict = decide(
             study.baseline,
             study.metric,
-            {method: figures[study.metric].mean for method, figures in self.test.items()},
-            {method: gains[study.metric] for method, gains in self.gains.items()},
+            self.figures,
+            {method: each[study.metric] for method, each in self.gains.items()},
             len(items),
             validation,
             cell.data.ordinary.counts["val"].n_items,
         )
-        self.verdict = decide(self.evidence)
 
-    def _row(self, run: Run) -> tuple[int, int | None]:
-        """Return what names a run's row of scores. Pooled folds share one row for each seed."""
-        return run.repeat, None if self._pooled else run.fold
-
-    def _scores(self, runs: list[Run]) -> Floats:
-        """Return one method's scores as [rows, items, decisions], with NaN where it has no run."""
-        scores = np.full((len(self._rows), *self._items.decision_scores.shape), np.nan)
-        places = self._items.table.select("item").with_row_index("place")
+    def _scores(self, runs: list[Run]) -> Scores:
+        """Return one method's scores as [models, items, decisions], with NaN for a missing run."""
+        cell, items = self.cell, self.items
+        shape = len(cell.data.tested), len(cell.seeds), len(items), len(items.decisions)
+        scores = np.full(shape, np.nan)
         for run in runs:
             tested = run.predictions("test")
-            pairs = places.join(tested.table.select("item").with_row_index(), on="item")
-            row = self._rows.index(self._row(run))
-            scores[row, pairs["place"]] = tested.decision_scores[pairs["index"]]
-        return scores
+            _, places, rows = np.intersect1d(
+                items.table["item"], tested.table["item"], return_indices=True
+            )
+            scores[run.fold or 0, run.repeat, places] = tested.decision_scores[rows]
+        # Where each item is tested by one fold, a seed's folds make up one model.
+        return np.fmax.reduce(scores) if self._pooled else np.concatenate(scores)
 
 
-@dataclass(frozen=True)
+@dataclass
 class SearchResult:
     """A method's best trial. Its `val` was selected, so the `gap` to test shows overfitting."""
 
@@ -102,90 +132,55 @@ class SearchResult:
     gap: float
 
 
-class Comparison:
-    """A cell's methods against the baseline, from the runs that have ended so far.
+class MethodResult:
+    """One method's figures in a cell. The attributes are the keys of a method in summary.json.
 
     Attributes:
-        runs: The finished and diverged runs of each method that can be judged. That takes a
-            finished run, and a seed whose folds have all ended.
-        complete: Whether every run of the cell has finished.
-        frozen: Whether some runs leave the encoder frozen, which makes this a preview.
+        val: Each figure's spread over the runs, on the validation items.
+        test: The same on the tested items, against the raters' vote.
+        gap: The study's metric on test, less that on validation.
+        best_run: On one split, the run that did best on validation.
+        versus_baseline: Its gain in each metric. None for the baseline.
+        gold: `test` and `versus_baseline` against gold labels, if there are any.
+        questions: Each named question's mean test figures, and whether any run `judged` it.
+        search: Its best trial, if one finished.
     """
 
-    def __init__(self, cell: Cell) -> None:
-        self.cell = cell
-        self.finished = finished(cell.runs)
-        self.complete = self.finished == cell.runs
-        self.frozen = any(run.frozen for run in cell.runs)
-        self.runs: dict[str, list[Run]] = {}
-        for method in dict.fromkeys(run.method for run in self.finished):
-            planned = [run for run in cell.runs if run.method == method]
-            ended = [run for run in planned if run in self.finished or run.folder.diverged]
-            if len({run.repeat for run in planned if run not in ended}) < len(cell.seeds):
-                self.runs[method] = ended
+    def __init__(self, comparison: Comparison, method: str) -> None:
+        cell, vote, gold = comparison.cell, comparison.vote, comparison.gold
+        runs = comparison.runs[method]
+        self.method, self.n_runs, self.n_diverged = (
+            method,
+            len(runs),
+            len(runs) - len(finished(runs)),
+        )
+        self.val, self.test = _spreads(runs, "val"), _spreads(runs, "test") | vote.test[method]
+        self.gap = vote.figures[method] - comparison.validation[method]
+        self.best_run: Settings | None = None
+        if not cell.data.n_folds:
+            best = cell.best_run(method)
+            figures = {name: best.metrics["test"][name] for name in FIGURES}
+            self.best_run = {"seed": best.seed, "run": best.path, "test": figures}
+        self.versus_baseline = vote.gains.get(method)
+        self.gold = gold and {"test": gold.test[method], "versus_baseline": gold.gains.get(method)}
 
-    @cached_property
-    def validation(self) -> dict[str, Spread]:
-        """Each method's spread of the study's metric on the validation items."""
-        return {
-            method: spread([run.val[self.cell.study.metric] for run in runs])
-            for method, runs in self.runs.items()
-        }
+        self.questions = {}
+        for question in runs[0].metrics["test"].get("questions", ()):
+            each = [run.metrics["test"]["questions"][question] for run in runs]
+            means = {name: mean(run[name] for run in each) for name in SIGNS}
+            self.questions[question] = means | {"judged": any(run["judged"] for run in each)}
+        self.search = None
+        if trials := finished(cell.trials, method):
+            best = max(trials, key=Run.merit)
+            tuned = {k: spell(value) for k, value in best.varied.items() if k in cell.study.space}
+            gap = vote.figures[method] - best.validation
+            self.search = SearchResult(tuned, len(trials), best.validation, gap)
 
-    @cached_property
-    def vote(self) -> MethodScores:
-        return MethodScores(self, gold=False)
 
-    @cached_property
-    def gold(self) -> MethodScores | None:
-        """The methods against gold labels, if the tested items have some of both classes."""
-        return MethodScores(self, gold=True) if self.cell.data.gold_counts.n_rarer else None
-
-    @property
-    def deciding(self) -> MethodScores:
-        """The scores whose verdict counts: those against gold labels, if there are enough."""
-        if self.gold and self.gold.counts.n_rarer >= LEAST_UNITS and self.vote.gains:
-            return self.gold
-        return self.vote
-
-    @property
-    def chosen(self) -> Run | None:
-        """The run to ship: the recommended method's final run, or else its best one."""
-        final, method = self.cell.final, self.deciding.verdict.recommended
-        if self.cell.data.folds:
-            return final if final and final.folder.finished else None
-        return self.best_run(method) if method else None
-
-    def best_run(self, method: str) -> Run:
-        """Return a method's best run on validation; of equals, the first."""
-        return max((run for run in self.finished if run.method == method), key=Run.merit)
-
-    def n_diverged(self, method: str) -> int:
-        return sum(run not in self.finished for run in self.runs[method])
-
-    def gap(self, method: str) -> float:
-        """Return a method's mean of the study's metric on test, less that on validation."""
-        return self.vote.evidence.figures[method] - self.validation[method].mean
-
-    def search(self, method: str) -> SearchResult | None:
-        """Return a method's best trial, or None if no trial of it finished."""
-        study = self.cell.study
-        if not (trials := finished(run for run in self.cell.trials if run.method == method)):
-            return None
-        best = max(trials, key=Run.merit)
-        settings = {name: spell(best.varied[name]) for name in study.space if name in best.varied}
-        val = best.val[study.metric]
-        return SearchResult(settings, len(trials), val, self.vote.evidence.figures[method] - val)
-
-    def questions(self, method: str) -> dict[str, dict[str, Any]]:
-        """Return each named question's mean test figures, and whether any run `judged` it."""
-        runs = [run.test.get("questions", {}) for run in self.runs[method]]
-        questions = {}
-        for question in runs[0]:
-            means = {name: spread([run[question][name] for run in runs]) for name in SIGNS}
-            questions[question] = {name: s.mean if s.n else None for name, s in means.items()}
-            questions[question]["judged"] = any(run[question]["judged"] for run in runs)
-        return questions
+def _spreads(runs: list[Run], split: str) -> dict[str, Spread]:
+    """Return the spread of each figure that the runs have on a split."""
+    spreads = {name: spread([run.metrics[split][name] for run in runs]) for name in FIGURES}
+    return {name: figure for name, figure in spreads.items() if figure.n}
 
 
 def deciding_cells(comparisons: list[Comparison]) -> list[Comparison]:
@@ -195,9 +190,9 @@ def deciding_cells(comparisons: list[Comparison]) -> list[Comparison]:
     """
 
     def merit(comparison: Comparison) -> float:
-        study = comparison.cell.study
+        study = comparison.study
         figure = comparison.validation.get(study.baseline)
-        return SIGNS[study.metric] * figure.mean if figure else -np.inf
+        return -np.inf if figure is None else SIGNS[study.metric] * figure
 
     return [
         max((each for each in comparisons if each.cell.data is data), key=merit)
@@ -215,24 +210,22 @@ class AxisEffect(Gain):
     method: str
 
 
-def axis_effects(comparisons: list[Comparison]) -> list[AxisEffect]:
+def axis_effects(comparisons: list[Comparison], axis: str) -> list[AxisEffect]:
     """Return, for each method, each value of an axis against the first, with all else equal."""
-    study, effects = comparisons[0].cell.study, []
-    by_setting: dict[Any, Comparison] = {(c.cell.data, spell(c.cell.axes)): c for c in comparisons}
-    for axis, values in study.axes.items():
-        chances = len(study.methods) * (len(values) - 1)
-        for here in comparisons:
-            # Cells that differ in their data have different test items, and cannot be paired.
-            first = by_setting.get((here.cell.data, spell(here.cell.axes | {axis: values[0]})))
-            for method, runs in here.runs.items():
-                if not first or method not in first.runs:
-                    continue
-                if {run.key for run in runs} == {run.key for run in first.runs[method]}:
-                    continue  # the method ignores this axis, or this is the first value
+    study, effects = comparisons[0].study, []
+    against = spell(study.axes[axis][0])
+    chances = len(study.methods) * (len(study.axes[axis]) - 1)
+    for here, first in itertools.product(comparisons, comparisons):
+        cell = here.cell
+        # Cells that differ in their data have different test items, and cannot be paired.
+        if first.cell.data is not cell.data or first.cell.axes != cell.axes | {axis: against}:
+            continue
+        for method, runs in here.runs.items():
+            # The same runs mean that the method ignores this axis, or that this is the first value.
+            if [run.key for run in runs] != [run.key for run in first.runs.get(method, runs)]:
                 a, b = (side.vote.estimates[method][study.metric] for side in (here, first))
-                gain = here.vote.estimator.gain(a, b, SIGNS[study.metric], chances)
-                label, against = here.cell.label, spell(values[0])
+                gain = vars(here.vote.estimator.gain(a, b, SIGNS[study.metric], chances))
                 effects.append(
-                    AxisEffect(**vars(gain), cell=label, axis=axis, against=against, method=method)
+                    AxisEffect(**gain, cell=cell.label, axis=axis, against=against, method=method)
                 )
     return effects

@@ -2,9 +2,8 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -15,8 +14,20 @@ from marginal_abuse.training.config import SOURCE
 
 Settings = dict[str, Any]  # `fit` flags without their dashes, such as {"model.encoder": "scratch"}
 METRICS = {"pr_auc": "PR AUC", "roc_auc": "ROC AUC", "cross_entropy": "cross-entropy"}
-AUTO = "auto"
-_MOST_FOLDS = 20
+_KEYS = (
+    "extends",
+    "data",
+    "methods",
+    "baseline",
+    "seeds",
+    "folds",
+    "metric",
+    "fit_configs",
+    "settings",
+    "axes",
+    "trials",
+    "space",
+)
 _SET_BY_THE_STUDY = (
     "seed_everything",
     "trainer.default_root_dir",
@@ -25,16 +36,9 @@ _SET_BY_THE_STUDY = (
     "data.source",
     "data.fold",
 )
-_DEFAULT_SPACE = {
-    "model.learning_rate": {"low": 1e-5, "high": 3e-4, "log": True},
-    "trainer.max_epochs": {"low": 1, "high": 4},
-    "data.batch_size": [16, 32, 64],
-    "data.soft": [False, True],
-}
 
 
-@dataclass(frozen=True)
-class Range:
+class Range(NamedTuple):
     """The numbers that a search may try: whole ones if both ends are whole."""
 
     low: float
@@ -42,110 +46,73 @@ class Range:
     log: bool = False
 
 
-@dataclass(frozen=True)
-class Method:
-    """One way to train: a config of `fit`, settings on top of it, or both."""
+class Method(NamedTuple):
+    """One way to train: configs of `fit`, and settings on top of them."""
 
-    name: str
-    config: Path | None
+    configs: list[Path]
     settings: Settings
 
 
-@dataclass(frozen=True)
 class Study:
-    """Every method is trained in every cell: a data set with one value from each axis.
-
-    After `name`, the fields are the keys of a study config, which docs/comparing.md describes.
-    The baseline is first among `methods`. `seeds` is None if the user gave none, and `folds` is a
-    count, 0 for one split, or `auto`.
-    """
-
-    name: str
-    data: dict[str, Source]
-    methods: list[Method]
-    baseline: str
-    seeds: list[int] | None
-    folds: int | str
-    metric: str
-    fit_configs: list[Path]
-    settings: Settings
-    axes: dict[str, list[Any]]
-    trials: int
-    space: dict[str, Range | list[Any]]
-
-    def __post_init__(self) -> None:
-        names = [method.name for method in self.methods]
-        if len(set(names)) < len(names) or len(names) < 2:
-            raise UserError(
-                f"A study needs two or more methods with different names: {listed(names)}."
-            )
-        if self.baseline not in names:
-            raise UserError(
-                f"The baseline {self.baseline!r} is not among the methods, {listed(names, 30)}."
-            )
-        if type(self.trials) is not int or self.trials < 0:
-            raise UserError(f"`trials` must be a whole number, 0 or more, and is {self.trials!r}.")
-        is_count = type(self.folds) is int and 2 <= self.folds <= _MOST_FOLDS
-        if not is_count and self.folds not in (0, AUTO):
-            raise UserError(
-                f"`folds` is {self.folds!r}. It must be from 2 to {_MOST_FOLDS}, 0 for one split, "
-                "or auto."
-            )
-        if self.metric not in list(METRICS):
-            raise UserError(f"`metric` is {self.metric!r}, and must be one of {listed(METRICS)}.")
-        if self.trials and not self.space:
-            raise UserError(
-                "The search has nothing to try: every setting in its `space` is already fixed, or "
-                "is one of the `axes`."
-            )
-
-
-def read_study(
-    config: str | Path, overrides: dict[str, Any], source: dict[str, Any], settings: Settings
-) -> Study:
-    """Return the study that a config describes, with the caller's changes.
+    """What a study config says, with the caller's changes. docs/comparing.md describes its keys.
 
     Args:
         config: The config's path, or the name of a shipped one.
         overrides: Values that replace the config's keys.
         source: Fields of `Source`, for every data set. A `path` replaces the config's data.
-        settings: Settings of `fit`. They are fixed, so they are no longer axes or searched.
+        fixed: Settings of `fit`, for every run. They are no longer axes or searched.
+
+    Attributes:
+        data: Each data set's source, by its name.
+        methods: Each method by its name, with the baseline first.
+        seeds: None if the user gave none.
+        folds: A count, 0 for one split, or `auto`.
+        shown_metrics: The two metrics whose gains a report shows, with `metric` first.
+        space: What a search may try for each setting. It is empty if there are no `trials`.
     """
-    path = _find(config, "study", Path())
-    keys = _read_keys(path) | overrides
-    name, data = path.stem, _data_sets(source.get("path") or keys.get("data"), path)
-    if source.get("path"):
-        name += f"-{next(iter(data))}"
 
-    baseline = str(keys.get("baseline", "majority"))
-    methods = [_method(entry, path) for entry in _as_list(keys.get("methods"))]
-    if "methods" in overrides and all(method.name != baseline for method in methods):
-        methods.append(_method(baseline, path))
+    def __init__(
+        self, config: str | Path, overrides: Settings, source: Settings, fixed: Settings
+    ) -> None:
+        path = _find(config, "study", Path())
+        keys, folder = _read_keys(path) | overrides, path.parent
+        self.data = _data_sets(source.get("path") or keys.get("data"), source, folder)
+        self.name = f"{path.stem}-{next(iter(self.data))}" if source.get("path") else path.stem
 
-    settings = _settings(settings, "the command")
-    axes = _settings(keys.get("axes"), "axes")
-    space = _settings(keys.get("space"), "space", may_change_data=False)
-    if space and "trials" not in keys:
-        raise UserError("The study has a search `space`. Say how many `trials` each method gets.")
-    trials = keys.get("trials", 0)
-    return Study(
-        name,
-        {label: Source.of(found, **source) for label, found in data.items()},
-        sorted(methods, key=lambda method: method.name != baseline),
-        baseline,
-        _seeds(keys["seeds"]) if "seeds" in keys else None,
-        keys.get("folds", AUTO) or 0,
-        keys.get("metric", "pr_auc"),
-        [_find(entry, "trainer", path.parent) for entry in _as_list(keys.get("fit_configs"))],
-        keys["settings"] | settings,
-        {axis: _choices(axis, values) for axis, values in axes.items() if axis not in settings},
-        trials,
-        {
-            setting: _dimension(setting, values)
-            for setting, values in (space or _DEFAULT_SPACE).items()
-            if trials and setting not in settings | axes
-        },
-    )
+        self.baseline = baseline = str(keys.get("baseline", "majority"))
+        shared = [_find(entry, "trainer", folder) for entry in _as_list(keys.get("fit_configs"))]
+        named = [_method(entry, shared, folder) for entry in _as_list(keys.get("methods"))]
+        if "methods" in overrides and baseline not in dict(named):
+            named.append(_method(baseline, shared, folder))
+        methods = dict(named)
+        if len(methods) < max(len(named), 2):
+            names = listed(name for name, _ in named)
+            raise UserError(f"A study needs two or more methods with different names: {names}.")
+        if baseline not in methods:
+            raise UserError(
+                f"The baseline {baseline!r} is not among the methods, {listed(methods, 30)}."
+            )
+        self.methods = {baseline: methods[baseline]} | methods
+
+        self.seeds = _seeds(keys["seeds"]) if "seeds" in keys else None
+        self.folds = keys.get("folds", "auto") or 0
+        if self.folds not in (*range(2, 21), 0, "auto"):
+            raise UserError(
+                f"`folds` is {self.folds!r}. It must be from 2 to 20, 0 for one split, or auto."
+            )
+        self.metric = str(keys.get("metric", "pr_auc"))
+        if self.metric not in METRICS:
+            raise UserError(f"`metric` is {self.metric!r}, and must be one of {listed(METRICS)}.")
+        # Cross-entropy needs the fewest items to tell methods apart, so its gain is always shown.
+        other = "pr_auc" if self.metric == "cross_entropy" else "cross_entropy"
+        self.shown_metrics = self.metric, other
+
+        fixed = _settings(fixed, "the command")
+        self.settings: Settings = keys["settings"] | fixed
+        axes = _settings(keys.get("axes"), "axes")
+        self.axes = {name: _choices(name, axes[name]) for name in axes if name not in fixed}
+        self.trials: int = keys.get("trials", 0)
+        self.space = _search_space(keys, fixed | axes)
 
 
 def spell(value: Any) -> str:
@@ -153,9 +120,9 @@ def spell(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-def _read_keys(path: Path, *extended_by: Path) -> dict[str, Any]:
+def _read_keys(path: Path, *extended_by: Path) -> Settings:
     """Return a config's keys, over those of the config that it extends. `settings` are merged."""
-    if path.resolve() in extended_by:
+    if any(map(path.samefile, extended_by)):
         raise UserError(f"{path} extends itself.")
     try:
         text = path.read_bytes()
@@ -164,67 +131,70 @@ def _read_keys(path: Path, *extended_by: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {path}: {error}") from error
     if not isinstance(keys, dict):
         raise UserError(f"{path} is not a config: it should hold `key: value` lines.")
-    known = ["extends", *(field.name for field in fields(Study)[1:])]
-    if unknown := [key for key in keys if key not in known]:
-        raise UserError(f"{path}: a study has no key {listed(unknown)}, only {listed(known, 20)}.")
+    if unknown := keys.keys() - _KEYS:
+        raise UserError(f"{path}: a study has no key {listed(unknown)}, only {listed(_KEYS, 20)}.")
     if "data" in keys:
         keys["data"] = yaml.load(text, AsTyped)["data"]  # there, the label `no` is a word
     base = {}
     if "extends" in keys:
-        parent = _find(keys["extends"], "study", path.parent)
-        base = _read_keys(parent, path.resolve(), *extended_by)
+        base = _read_keys(_find(keys["extends"], "study", path.parent), path, *extended_by)
     keys["settings"] = base.get("settings", {}) | _settings(keys.get("settings"), "settings")
     return base | keys
 
 
-def _find(name: object, kind: str, beside: Path) -> Path:
+def _find(name: object, kind: str, folder: Path) -> Path:
     """Return a config by its shipped name, or by its path from here or from the study's folder."""
     path = Path(str(name))
     if not path.suffix and len(path.parts) == 1:
         return preset(kind, path.name)
-    for found in (locate(path), beside / path):
-        if found.is_file():
-            return found
+    for file in (locate(path), folder / path):
+        if file.is_file():
+            return file
     raise UserError(f"There is no config file {name}.")
 
 
 def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
+    """Return the entries of a key that may hold a list, one entry, or nothing."""
+    if isinstance(value, list | tuple | range):
         return list(value)
     return [value] if value else []
 
 
-def _data_sets(data: object, study: Path) -> dict[str, Source]:
-    """Return the source of each data set in `data`, by its name."""
+def _data_sets(data: object, changes: Settings, folder: Path) -> dict[str, Source]:
+    """Return the source of each data set in `data`, with `changes` to its fields, by its name."""
     if not data:
         raise UserError("Name the labels to compare on: `compare PATH`, or `data:` in the config.")
     sources = {}
     for entry in _as_list(data):
-        given = dict(entry) if isinstance(entry, dict) else {"path": entry}
-        name, path = given.pop("name", None), given.pop("path", None)
+        fields = entry if isinstance(entry, dict) else {"path": entry}
+        fields = {name: value for name, value in fields.items() if value not in (None, "")}
+        name, path = fields.pop("name", None), fields.pop("path", None)
         if isinstance(path, str) and Source.is_config(path):
-            path = _find(path, "data", study.parent)
-        source = Source.of(path, **{k: v for k, v in given.items() if v not in (None, "")})
+            path = _find(path, "data", folder)
+        source = Source.of(path, **fields | changes)
         if not source.path:
-            raise UserError(f"{study}: each data set needs a `path`.")
+            raise UserError(f"The study's data set {entry!r} needs a `path`.")
         name = str(name or Path(source.path.partition(":")[0]).resolve().stem)
         if name in sources:
-            raise UserError(f"{study}: two data sets are called {name!r}. Give each a `name`.")
+            raise UserError(
+                f"Two of the study's data sets are called {name!r}. Give each a `name`."
+            )
         sources[name] = source
     return sources
 
 
-def _method(entry: object, study: Path) -> Method:
-    given = entry if isinstance(entry, dict) else {"config": entry}
-    config = _find(given["config"], "method", study.parent) if "config" in given else None
-    name = given.get("name") or (config and config.stem)
-    if not name or set(given) - {"name", "config", "settings"}:
+def _method(entry: object, shared: list[Path], folder: Path) -> tuple[str, Method]:
+    """Return the name and the method in one entry of `methods`. `shared` are the `fit_configs`."""
+    keys = entry if isinstance(entry, dict) else {"config": entry}
+    configs = [_find(keys["config"], "method", folder)] if "config" in keys else []
+    name = keys.get("name") or (configs and configs[0].stem)
+    if not name or keys.keys() - {"name", "config", "settings"}:
         raise UserError(
             f"The method {entry!r} should be a shipped method's name, the path of a `fit` config, "
             "or a mapping with `name`, and `config` or `settings` or both."
         )
-    settings = _settings(given.get("settings"), f"method {name!r}", may_change_data=False)
-    return Method(str(name), config, settings)
+    settings = _settings(keys.get("settings"), f"method {name!r}", may_change_data=False)
+    return str(name), Method(configs + shared, settings)
 
 
 def _settings(given: object, where: str, may_change_data: bool = True) -> Settings:
@@ -244,34 +214,53 @@ def _settings(given: object, where: str, may_change_data: bool = True) -> Settin
 
 
 def _seeds(given: object) -> list[int]:
-    seeds = range(1, given + 1) if type(given) is int else given
-    if (
-        not isinstance(seeds, list | tuple | range)
-        or not all(type(seed) is int and 0 <= seed < 2**32 for seed in seeds)
-        or not 0 < len(seeds) == len(set(seeds))
-    ):
+    """Return the seeds that a count or a list stands for."""
+    seeds = _as_list(range(1, given + 1) if type(given) is int else given)
+    valid = {seed for seed in seeds if type(seed) is int and 0 <= seed < 2**32}
+    if not 0 < len(valid) == len(seeds):
         raise UserError(f"`seeds` must be a count or a list of different seeds, not {given!r}.")
-    return list(seeds)
+    return seeds
 
 
 def _choices(name: str, values: object) -> list[Any]:
+    """Return the values of an axis or of a searched setting, if they are a list of them."""
     if not isinstance(values, list) or not 0 < len(values) == len(set(map(spell, values))):
         raise UserError(f"{name!r} needs a list of different values, and has {values!r}.")
     return values
+
+
+def _search_space(keys: Settings, taken: Settings) -> dict[str, Range | list[Any]]:
+    """Return what a search may try for each setting that is not `taken`, or nothing with no search.
+
+    The default space is that of the shipped study `search`.
+    """
+    if keys.get("space") and "trials" not in keys:
+        raise UserError("The study has a search `space`. Say how many `trials` each method gets.")
+    trials = keys.get("trials", 0)
+    if type(trials) is not int or trials < 0:
+        raise UserError(f"`trials` must be a whole number, 0 or more, and is {trials!r}.")
+    if not trials:
+        return {}
+    space = keys.get("space") or _read_keys(preset("study", "search"))["space"]
+    space = _settings(space, "space", may_change_data=False)
+    if space.keys() <= taken.keys():
+        raise UserError(
+            "The search has nothing to try: every setting in its `space` is already fixed, or "
+            "is one of the `axes`."
+        )
+    return {name: _dimension(name, space[name]) for name in space if name not in taken}
 
 
 def _dimension(name: str, values: object) -> Range | list[Any]:
     """Return what a search may try for one setting."""
     if not isinstance(values, dict):
         return _choices(name, values)
-    with suppress(KeyError, TypeError, ValueError):
-        bounds = dict(values)
-        for end in ("low", "high"):
-            if type(bounds[end]) is not int:  # YAML reads 1e-5, which has no dot, as a string
-                bounds[end] = float(bounds[end])
-        found = Range(**bounds)
-        if found.low < found.high and (found.low > 0 or not found.log):
-            return found
+    with suppress(TypeError, ValueError):
+        low, high, log = Range(**values)
+        if not type(low) is type(high) is int:  # YAML reads 1e-5, which has no dot, as a string
+            low, high = float(low), float(high)
+        if low < high and (low > 0 or not log):
+            return Range(low, high, log)
     raise UserError(
         f"{name!r} needs a list of values, or a range with `low` < `high` (both over 0 with "
         f"`log`). It has {values!r}."

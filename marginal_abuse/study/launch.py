@@ -32,16 +32,16 @@ import submitit
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import read_json, write_json
 from marginal_abuse.plugins import import_class
-from marginal_abuse.study.plan import Snapshot
+from marginal_abuse.study.plan import Resolved, Snapshot
 from marginal_abuse.study.store import StoredRun
-from marginal_abuse.training.config import RunConfig
 
 _SECONDS_TO_SAVE = 30
-_SBATCH_DEFAULTS: dict[str, Any] = {"time": 240, "cpus_per_task": 2}
 _LARGEST_ARRAY = 1000  # Slurm's default MaxArraySize is 1001
 _LONGEST_PAUSE = 30
 # A network file system can show a job's files some time after the job has left the queue.
 _SECONDS_TO_APPEAR = 60
+# This process has used thread pools, so it is unsafe to fork. A fork server has only imported.
+_CONTEXT: Any = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
 logger = logging.getLogger(__name__)
 
 
@@ -55,7 +55,7 @@ class Fitter:
         "torch._dynamo",
     )
 
-    def resolve(self, layers: list[Any]) -> tuple[RunConfig, tuple[str, ...]]:
+    def resolve(self, layers: list[Any]) -> Resolved:
         """Return every setting of `fit`, and the names of those that the method ignores."""
         from marginal_abuse.models import MultiRater
         from marginal_abuse.training.parsing import resolve
@@ -64,11 +64,11 @@ class Fitter:
         config = resolve([{"model": "Baseline"}, *layers])
         if config.get("model.rater_scores", False) is None:
             config |= {"model.rater_scores": False}  # items × raters, for every run, is too much
-        if issubclass(import_class(config["model"], object), MultiRater):
-            return config, ("data.soft", "data.aggregator")  # it learns from the votes themselves
-        return config, ()
+        learns_from_votes = issubclass(import_class(config["model"], object), MultiRater)
+        return config, ("data.soft", "data.aggregator") if learns_from_votes else ()
 
     def count_gpus(self) -> int:
+        """Return how many GPUs torch sees."""
         import torch
 
         return torch.cuda.device_count()
@@ -79,7 +79,7 @@ class Fitter:
 
         from marginal_abuse.training import fit
 
-        if threads := os.environ.get("OMP_NUM_THREADS"):
+        if threads := os.getenv("OMP_NUM_THREADS"):
             torch.set_num_threads(int(threads))  # torch read it before the fork
         fit(
             configs=[run.settings],
@@ -91,7 +91,7 @@ class Fitter:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Job(submitit.helpers.Checkpointable):
     """One run's work. On Slurm, it is queued again at its time limit or when it is preempted."""
 
@@ -102,26 +102,26 @@ class Job(submitit.helpers.Checkpointable):
     keep_best: bool
 
     def __call__(self) -> None:
-        with self.folder.lock():
-            if self.folder.finished:  # by the worker of an earlier call, while this one waited
+        folder = self.folder
+        with folder.lock():
+            if folder.finished:  # by the worker of an earlier call, while this one waited
                 return
-            _send_output_to(self.folder.log)
+            _send_output_to(folder.log)
+            started = time.monotonic()
             try:
                 self._train()
+                folder.finish(self.splits, time.monotonic() - started)
+                folder.prune(self.keep_best)
             except UserError as error:
-                print(f"error: {error}", file=sys.stderr)
-                self.folder.fail(error)
+                print(f"error: {error}")
+                folder.fail(error)
             except Exception as error:
                 traceback.print_exc()
-                self.folder.fail(f"{type(error).__name__}: {error}")
+                folder.fail(f"{type(error).__name__}: {error}")
             sys.stdout.flush()
 
-    @property
-    def has_outcome(self) -> bool:
-        return self.folder.finished or self.folder.error is not None
-
     def _train(self) -> None:
-        started = time.monotonic()
+        """Train or resume the run, on the data that the study read and on no other."""
         self.data.check_unchanged()
         if not self.folder.last.is_file():
             self.folder.reset()  # a best.ckpt alone cannot be resumed
@@ -133,11 +133,10 @@ class Job(submitit.helpers.Checkpointable):
             except UserError:
                 self.folder.reset()  # its checkpoints may have learnt from other data
                 raise
-        self.folder.finish(self.splits, time.monotonic() - started)
-        self.folder.prune(self.keep_best)
 
 
-Launcher = Callable[[list[Job]], Generator[Job, None, None]]
+Ended = Generator[Job, None, None]
+Launcher = Callable[[list[Job]], Ended]
 
 
 def _send_output_to(log: Path) -> None:
@@ -151,89 +150,77 @@ def _send_output_to(log: Path) -> None:
             os.dup2(file.fileno(), stream.fileno())
 
 
-class LocalLauncher:
-    """Runs jobs on this machine, a few at a time.
+def worker_slots(
+    workers: int | None, gpus: Sequence[int] | None, n_gpus: int
+) -> list[dict[str, str]]:
+    """Return each local worker's environment: its GPU, and its share of the threads.
 
     By default there is one worker for each GPU. Without GPUs there are two, or one for every four
-    cores. `slots` holds each worker's environment: its GPU and its share of the threads.
+    cores.
     """
+    from joblib import cpu_count  # unlike the standard library's, it knows a container's quota
 
-    def __init__(self, workers: int | None, gpus: Sequence[int] | None, n_gpus: int) -> None:
-        from joblib import cpu_count  # unlike the standard library's, it knows a container's quota
+    if unknown := set(gpus or ()) - set(range(n_gpus)):
+        raise UserError(f"There is no GPU {min(unknown)}: PyTorch sees {n_gpus} here.")
+    visible = os.getenv("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else range(n_gpus)
+    devices = [str(names[gpu]) for gpu in (range(n_gpus) if gpus is None else gpus)]
+    cores, limit = cpu_count(), os.getenv("OMP_NUM_THREADS", "")
+    workers = workers or len(devices) or max(min(cores, 2), cores // 4)
+    threads = max(1, min(cores // workers, int(limit) if limit.isdecimal() else cores))
+    pools = dict.fromkeys(
+        ("OMP_NUM_THREADS", "POLARS_MAX_THREADS", "RAYON_NUM_THREADS"), str(threads)
+    )
+    return [pools | {"CUDA_VISIBLE_DEVICES": gpu} for gpu in (devices or [""]) * workers][:workers]
 
-        if unknown := [gpu for gpu in gpus or [] if not 0 <= gpu < n_gpus]:
-            raise UserError(f"There is no GPU {unknown[0]}: PyTorch sees {n_gpus} here.")
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        names = visible.split(",") if visible else range(n_gpus)
-        devices = [str(names[gpu]) for gpu in (range(n_gpus) if gpus is None else gpus)]
-        cores = cpu_count()
-        workers = workers or len(devices) or max(min(cores, 2), cores // 4)
-        limit = os.environ.get("OMP_NUM_THREADS", "")
-        threads = max(1, min(cores // workers, int(limit) if limit.isdecimal() else cores))
-        pools = ("OMP_NUM_THREADS", "POLARS_MAX_THREADS", "RAYON_NUM_THREADS")
-        self.slots = [
-            dict.fromkeys(pools, str(threads))
-            | {"CUDA_VISIBLE_DEVICES": devices[slot % len(devices)] if devices else ""}
-            for slot in range(workers)
-        ]
 
-    def __call__(self, jobs: list[Job]) -> Generator[Job, None, None]:
-        waiting, free = jobs[::-1], self.slots[::-1]
-        running: dict[Any, Any] = {}
-        try:
-            while waiting or running:
-                while waiting and free:
-                    job, slot = waiting.pop(), free.pop()
-                    # A process for each run: no state, memory or crash passes to the next.
-                    process = _context(job.fitter).Process(
-                        target=_be_worker, args=(os.environ | slot, job)
+def run_locally(slots: list[dict[str, str]], jobs: list[Job]) -> Ended:
+    """Run jobs on this machine, one at a time in each of the `worker_slots`."""
+    waiting, free = jobs[::-1], slots[::-1]
+    running: dict[Any, Any] = {}
+    try:
+        while waiting or running:
+            while waiting and free:
+                job, slot = waiting.pop(), free.pop()
+                # A process for each run: no state, memory or crash passes to the next.
+                process = _CONTEXT.Process(target=_be_worker, args=(os.environ | slot, job))
+                _without_main(process.start)
+                running[process.sentinel] = process, job, slot
+            for sentinel in wait(running):
+                process, job, slot = running.pop(sentinel)
+                process.join()
+                if not job.folder.has_outcome:
+                    job.folder.fail(
+                        "The process was killed, perhaps for want of memory. Try fewer --workers."
+                        if process.exitcode == -9
+                        else f"The process ended with status {process.exitcode} and left no result."
                     )
-                    _without_main(process.start)
-                    running[process.sentinel] = process, job, slot
-                for sentinel in wait(list(running)):
-                    process, job, slot = running.pop(sentinel)
-                    process.join()
-                    if not job.has_outcome:
-                        job.folder.fail(_ending(process.exitcode))
-                    free.append(slot)
-                    yield job
-        finally:
-            for process, _, _ in running.values():
-                process.terminate()  # `fit` saves where it is
-            for process, _, _ in running.values():
-                process.join(_SECONDS_TO_SAVE)
-                process.kill()
-
-
-def _ending(status: int) -> str:
-    """Return the error of a process that ended with no outcome."""
-    if status == -9:
-        return "The process was killed, perhaps for want of memory. Try fewer --workers."
-    return f"The process ended with status {status} and left no result."
+                free.append(slot)
+                yield job
+    finally:
+        for process, *_ in running.values():
+            process.terminate()  # `fit` saves where it is
+        for process, *_ in running.values():
+            process.join(_SECONDS_TO_SAVE)
+            process.kill()
 
 
 @contextmanager
 def worker_process(fitter: Fitter) -> Iterator[Callable[..., Any]]:
-    """Yield `call(function, *args)`, which returns a worker's answer, and remembers it."""
-    answers = {}
+    """Yield `call(function, *args)`, which returns a worker's answer, and remembers it.
+
+    This worker and all later ones start with the fitter's modules loaded.
+    """
+    answers: dict[str, Any] = {}
 
     def call(function: Callable[..., Any], *args: Any) -> Any:
         if (question := repr((function, args))) not in answers:
             answers[question] = _without_main(pool.submit, function, *args).result()
         return answers[question]
 
-    with ProcessPoolExecutor(1, _context(fitter), _be_worker, (dict(os.environ),)) as pool:
+    _CONTEXT.set_forkserver_preload([__name__, *fitter.preload])
+    with ProcessPoolExecutor(1, _CONTEXT, _be_worker, (dict(os.environ),)) as pool:
         yield call
-
-
-def _context(fitter: Fitter) -> Any:
-    """Return the multiprocessing context that starts workers."""
-    if "forkserver" not in multiprocessing.get_all_start_methods():
-        return multiprocessing.get_context("spawn")
-    # This process has used thread pools, so it is unsafe to fork. The server has only imported.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, *fitter.preload])
-    return context
 
 
 def _without_main(start: Callable[..., Any], *args: Any) -> Any:
@@ -256,99 +243,105 @@ def _be_worker(environment: dict[str, str], job: Job | None = None) -> None:
 
 
 def _die_with_parent() -> None:
+    """Wait for the parent process to end, and then end this one."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
 
 
-class SlurmLauncher:
-    """Runs jobs as Slurm job arrays, which outlive this process.
+def sbatch_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the parameters of submitit's `SlurmExecutor`: the user's, over the defaults."""
+    signalled = {"signal": f"B:USR2@{given.get('signal_delay_s', 90)}"}
+    return {
+        "cpus_per_task": 2,
+        **given,
+        "time": minutes(given.get("time", 240)),  # submitit calculates with it
+        # A run is one process, so it takes the batch shell's place, and its signals, with no srun.
+        "use_srun": False,
+        "additional_parameters": signalled | given.get("additional_parameters", {}),
+    }
+
+
+def minutes(limit: object) -> int:
+    """Return a time limit in any of Slurm's forms as minutes, rounded up. 0 is no limit."""
+    text = re.sub("(?i)^(unlimited|infinite)$", "0", str(limit).strip())
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", text)):
+        raise UserError(f"--sbatch.time is {limit!r}. Give minutes, HH:MM:SS or DAYS-HH:MM:SS.")
+    days, hours, whole_minutes, seconds = map(int, match.groups("0"))
+    if not (match[1] or match[4]):  # with no days, one or two numbers are minutes and seconds
+        hours, whole_minutes, seconds = 0, hours, whole_minutes
+    return days * 1440 + hours * 60 + whole_minutes + (seconds + 59) // 60
+
+
+def run_on_slurm(folder: Path, sbatch: dict[str, Any], jobs: list[Job]) -> Ended:
+    """Run jobs as Slurm job arrays, which outlive this process.
 
     Outcomes are read from the run folders and the queue. submitit's own `result()` would unpickle a
     file in the study folder, and its `state` needs an accounting database.
 
     Args:
         folder: Where submitit keeps its scripts and logs.
-        sbatch: Parameters of submitit's `SlurmExecutor`, such as `partition` and `time`.
+        sbatch: What `sbatch_settings` returned.
+        jobs: The jobs. Those that an earlier call submitted are only waited for.
     """
-
-    def __init__(self, folder: Path, sbatch: Mapping[str, Any]) -> None:
-        self.folder, self.sbatch = folder, {**_SBATCH_DEFAULTS, **sbatch}
-        self.sbatch["time"] = minutes(self.sbatch["time"])  # submitit calculates with it
-
-    def __call__(self, jobs: list[Job]) -> Generator[Job, None, None]:
-        if not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
-            raise UserError("--slurm needs Slurm's commands, and `sbatch` is not on PATH.")
-        queue = _queue()
-        if queue is None:
-            raise UserError("Slurm does not answer `squeue`. Is the cluster up?")
-        if "gpu" not in str(self.sbatch):
-            logger.info("The jobs ask for no GPU. --sbatch.gpus_per_node 1 asks for one.")
-        new = [job for job in jobs if _ticket(job) not in queue]
-        if n_queued := len(jobs) - len(new):
-            logger.info("%d runs are still in the queue from an earlier call.", n_queued)
-        for start in range(0, len(new), _LARGEST_ARRAY):
-            self._submit(new[start : start + _LARGEST_ARRAY])
-        try:
-            yield from self._watch(jobs)
-        except KeyboardInterrupt:
-            names = sorted({name for job in jobs for name in _ticket(job)[1:]})
-            logger.info(
-                "The jobs keep running, and the same command collects their results. To end them "
-                "instead:\n  scancel --name %s",
-                shlex.quote(",".join(names)),
-            )
-            raise
-
-    def _submit(self, jobs: list[Job]) -> None:
-        # A new folder for each array, so that a job can only load the pickle written for it here.
-        name = f"compare-{uuid.uuid4().hex[:12]}"
-        # A run is one process, so it takes the batch shell's place, and its signals, with no srun.
-        python = f"exec {shlex.quote(sys.executable)}"
-        executor = submitit.SlurmExecutor(self.folder / name, python=python)
-        flags = {"signal": f"B:USR2@{self.sbatch.get('signal_delay_s', 90)}"}
-        flags |= self.sbatch.get("additional_parameters", {})
-        fixed = {"job_name": name, "use_srun": False, "additional_parameters": flags}
-        try:
-            executor.update_parameters(**self.sbatch | fixed)
-            submitted = executor.submit_array(jobs)
-        except (ValueError, submitit.core.utils.FailedJobError) as error:
-            raise UserError(f"Slurm did not take the jobs: {error}") from error
-        for job, handle in zip(jobs, submitted, strict=True):
-            write_json(job.folder.path / "slurm.json", [handle.job_id, name])
-        logger.info("Submitted %d runs to Slurm as %s.", len(jobs), name)
-
-    def _watch(self, jobs: list[Job]) -> Generator[Job, None, None]:
-        last_seen = {job.folder: time.monotonic() for job in jobs}
-        pause = 0.5
-        while jobs := [job for job in jobs if job.folder in last_seen]:
-            time.sleep(pause)
-            pause = min(pause * 1.2, _LONGEST_PAUSE)
-            queue, now = _queue(), time.monotonic()
-            for job in jobs:
-                ticket = _ticket(job)
-                if queue is None or ticket in queue:
-                    last_seen[job.folder] = now
-                if not job.has_outcome:
-                    if now - last_seen[job.folder] <= _SECONDS_TO_APPEAR:
-                        continue
-                    job.folder.fail(
-                        f"Slurm job {ticket[0]} ended with no result: it was cancelled, or ran out "
-                        f"of time or memory. See {self.folder / ticket[1]}."
-                    )
-                del last_seen[job.folder]
-                yield job
+    if not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
+        raise UserError("--slurm needs Slurm's commands, and `sbatch` is not on PATH.")
+    if (queue := _queue()) is None:
+        raise UserError("Slurm does not answer `squeue`. Is the cluster up?")
+    if "gpu" not in str(sbatch):
+        logger.info("The jobs ask for no GPU. --sbatch.gpus_per_node 1 asks for one.")
+    new = [job for job in jobs if _ticket(job) not in queue]
+    if n_queued := len(jobs) - len(new):
+        logger.info("%d runs are still in the queue from an earlier call.", n_queued)
+    for start in range(0, len(new), _LARGEST_ARRAY):
+        _submit(folder, sbatch, new[start : start + _LARGEST_ARRAY])
+    try:
+        yield from _watch(folder, jobs)
+    except KeyboardInterrupt:
+        names = {name for job in jobs for name in _ticket(job)[1:]}
+        logger.info(
+            "The jobs keep running, and the same command collects their results. To end them "
+            "instead:\n  scancel --name %s",
+            shlex.quote(",".join(names)),
+        )
+        raise
 
 
-def minutes(limit: object) -> int:
-    """Return a time limit in any of Slurm's forms as minutes, rounded up. 0 is no limit."""
-    text = re.sub("(?i)^(unlimited|infinite)$", "0", str(limit).strip())
-    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
-        raise UserError(f"--sbatch.time is {limit!r}. Give minutes, HH:MM:SS or DAYS-HH:MM:SS.")
-    days, parts = found[1], found[2].split(":")
-    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
-    seconds = sum(int(part) * unit for part, unit in zip(parts, units, strict=False))
-    return int(days or 0) * 1440 + (seconds + 59) // 60
+def _submit(folder: Path, sbatch: dict[str, Any], jobs: list[Job]) -> None:
+    """Submit one array, and leave each job's ticket in its run's folder."""
+    # A new folder for each array, so that a job can only load the pickle written for it here.
+    name = f"compare-{uuid.uuid4().hex[:12]}"
+    executor = submitit.SlurmExecutor(folder / name, python=f"exec {shlex.quote(sys.executable)}")
+    try:
+        executor.update_parameters(**sbatch | {"job_name": name})
+        submitted = executor.submit_array(jobs)
+    except (ValueError, submitit.core.utils.FailedJobError) as error:
+        raise UserError(f"Slurm did not take the jobs: {error}") from error
+    for job, handle in zip(jobs, submitted, strict=True):
+        write_json(job.folder.path / "slurm.json", [handle.job_id, name])
+    logger.info("Submitted %d runs to Slurm as %s.", len(jobs), name)
+
+
+def _watch(folder: Path, jobs: list[Job]) -> Ended:
+    """Yield each job once it has an outcome. One that leaves the queue without any has failed."""
+    last_seen, pause = dict.fromkeys(jobs, time.monotonic()), 0.5
+    while last_seen:
+        time.sleep(pause)
+        pause = min(pause * 1.2, _LONGEST_PAUSE)
+        queue, now = _queue(), time.monotonic()
+        for job in list(last_seen):
+            ticket = _ticket(job)
+            if queue is None or ticket in queue:
+                last_seen[job] = now
+            if not job.folder.has_outcome:
+                if now - last_seen[job] <= _SECONDS_TO_APPEAR:
+                    continue
+                job.folder.fail(
+                    f"Slurm job {ticket[0]} ended with no result: it was cancelled, or ran out of "
+                    f"time or memory. See {folder / ticket[1]}."
+                )
+            del last_seen[job]
+            yield job
 
 
 def _ticket(job: Job) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,19 +17,20 @@ from marginal_abuse.data import Questions, Source, assign_splits, load_questions
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.data.splits import holds_gold_out, keeps_own_splits, unit_names
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation.metrics import compute_metrics
-from marginal_abuse.evaluation.predictions import Predictions, prediction_table
+from marginal_abuse.evaluation import Predictions, compute_metrics
+from marginal_abuse.evaluation.predictions import prediction_table
 from marginal_abuse.files import sha256
-from marginal_abuse.runs import RunFolder
+from marginal_abuse.runs import BEST
 from marginal_abuse.serving.bundle import MANIFEST
-from marginal_abuse.study.config import AUTO, Method, Settings, Study, spell
+from marginal_abuse.study.config import Settings, Study, spell
 from marginal_abuse.study.statistics import SIGNS
-from marginal_abuse.study.store import Store, StoredRun
+from marginal_abuse.study.store import Store
 from marginal_abuse.tasks import Binary, Task, dotted
 from marginal_abuse.training.config import SOURCE, RunConfig
 
 AUTO_FOLDS = 3  # about as much training as three seeds on one split
 MOST_ITEMS_FOR_FOLDS = 20_000
+FIGURES = (*SIGNS, "f1", "accuracy")  # those that are reported for each run
 _SEED_STEP = 1000  # each fold has a seed of its own, so that one lucky seed cannot carry them all
 # These change no result, or the seed and the data's fingerprint stand for them.
 _NOT_IN_KEY = (
@@ -44,31 +45,25 @@ _NOT_IN_KEY = (
     "trainer.logger",
     "trainer.profiler",
 )
-_MAY_NAME_FILES = ("encoder", "first_step", "gold", "warm_start", "teacher", "unlabelled")
-# From layers of settings to all the settings of `fit`, and the names that the method ignores.
-Resolve = Callable[[list[Any]], tuple[RunConfig, tuple[str, ...]]]
+_MAY_NAME_FILES = (".encoder", ".first_step", ".gold", ".warm_start", ".teacher", ".unlabelled")
+Resolved = tuple[RunConfig, tuple[str, ...]]  # every setting of `fit`, and those a method ignores
+Resolve = Callable[[list[Any]], Resolved]  # from layers of settings, as `Fitter.resolve` does
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class Counts:
-    """How many items there are, and how their labels fall.
+    """How many items there are, and how their labels fall by majority vote, or by gold labels.
 
     `n_positive` is None unless there is just one yes/no question. `n_rarer` is the size of a
     decision's smaller class, for the decision in which that is largest.
     """
 
-    n_items: int
-    n_positive: int | None
-    n_rarer: int
-
-
-def count(items: Predictions, gold: bool = False) -> Counts:
-    """Return the items' counts by majority vote, or by their gold labels."""
-    labels = [each for question in items.resampler(gold=gold).questions for each in question.labels]
-    n_positive = int(labels[0].sum()) if items.tasks == {"": Binary()} else None
-    n_rarer = max(np.bincount(each, minlength=2).min() for each in labels)
-    return Counts(len(items), n_positive, int(n_rarer))
+    def __init__(self, items: Predictions, gold: bool = False) -> None:
+        questions = items.resampler(gold=gold).questions
+        sizes = [np.bincount(y, minlength=2).tolist() for each in questions for y in each.labels]
+        self.n_items = len(items)
+        self.n_positive = sizes[0][1] if items.tasks == {"": Binary()} else None
+        self.n_rarer: int = max(map(min, sizes))
 
 
 class Snapshot(NamedTuple):
@@ -89,7 +84,8 @@ class Snapshot(NamedTuple):
 
 
 def _file_stamps(source: Source) -> list[tuple[int, int]]:
-    return [(found.st_size, found.st_mtime_ns) for found in map(Path.stat, input_files(source))]
+    """Return the size and the time of change of each of a source's files."""
+    return [(file.st_size, file.st_mtime_ns) for file in map(Path.stat, input_files(source))]
 
 
 class FoldSplit:
@@ -105,34 +101,31 @@ class FoldSplit:
     def __init__(
         self, questions: Questions, source: Source, fold: tuple[int, int] | None = None
     ) -> None:
-        split = assign_splits(questions, source, fold)
-        tasks, outputs = {name: Task.of(votes) for name, votes in split.votes.items()}, {}
+        split, tasks, outputs = assign_splits(questions, source, fold), {}, {}
         for name, votes in split.select_split("train").votes.items():
+            tasks[name] = Task.of(votes)
             rates = np.bincount(votes.majority(), minlength=votes.n_classes) / max(votes.n_items, 1)
             scores = tasks[name].compact(np.tile(rates, (split.n_items, 1)))
             outputs[name] = {"row": np.arange(split.n_items), "score": scores}
         units = unit_names(split.items, source)
         table = prediction_table(split.items.select("item"), split, tasks, outputs, unit=units)
-        metadata = {"questions": {name: task.state() for name, task in tasks.items()}}
+        items = Predictions(table, {"questions": {name: tasks[name].state() for name in tasks}})
 
-        self.fingerprint = split.fingerprint
-        self.untrained = {
-            name: Predictions(table.filter(split.items["split"] == name), metadata)
-            for name in ("train", "val", "test")
-        }
-        self.counts = {name: count(items) for name, items in self.untrained.items()}
-        del self.untrained["train"]
-        for name, size in self.counts.items():
+        self.fingerprint, self.counts, self.untrained = split.fingerprint, {}, {}
+        for name in ("train", "val", "test"):
+            self.untrained[name] = items.select(split.items["split"].to_numpy() == name)
+            self.counts[name] = counts = Counts(self.untrained[name])
             # The folds' test items are judged together, so one fold's may lack a class.
-            if size.n_rarer or (fold and name == "test"):
+            if counts.n_rarer or (fold and name == "test"):
                 continue
             where = f"fold {fold[0] + 1} of {source.path}" if fold else source.path
-            found = f"all {size.n_items:,} {name} items have the same label"
-            if size.n_positive is not None:
-                found = f"{size.n_positive:,} of the {size.n_items:,} {name} items are positive"
+            fault = f"all {counts.n_items:,} {name} items have the same label"
+            if counts.n_positive is not None:
+                fault = f"{counts.n_positive:,} of the {counts.n_items:,} {name} items are positive"
             raise UserError(
-                f"In {where}, {found} by majority vote. A study needs both classes in every split."
+                f"In {where}, {fault} by majority vote. A study needs both classes in every split."
             )
+        del self.untrained["train"]
 
 
 class Data:
@@ -142,141 +135,146 @@ class Data:
         name: Its name in the study.
         label: That name, with the values of any axes that change the data itself.
         ordinary: The split that `fit` would make.
-        folds: Each fold's split. It is empty if the methods are compared on the ordinary one.
+        n_folds: The number of folds, or 0 if the methods are compared on the ordinary split.
+        tested: The splits on which they are compared: each fold's by its number, or else the
+            ordinary one under None.
         facts: Its size and its questions, for the summary.
-        gold_counts: The counts of the tested items that have gold labels.
+        counts: The counts of the items that judge the methods.
+        gold_counts: The same for those that have gold labels.
     """
 
     def __init__(self, name: str, label: str, source: Source, study: Study) -> None:
         stamps, questions = _file_stamps(source), load_questions(source)
-        if "text" not in questions.items.columns:
+        if "text" not in questions.items:
             raise UserError(
                 f"{source.path} has no texts to train on. Name them with --text or --texts."
             )
-        self.name, self.label = name, label
-        self.ordinary = FoldSplit(questions, source)
+        self.name, self.label, self.ordinary = name, label, FoldSplit(questions, source)
         self.snapshot = Snapshot(source, self.ordinary.fingerprint, stamps)
         self.facts = {
             "simulated": questions.first.report.simulated,
             "n_items": questions.n_items,
             "n_raters": questions.n_raters,
             "n_votes": questions.n_votes,
-            "questions": self.ordinary.untrained["test"].metadata["questions"],
+            **self.ordinary.untrained["test"].metadata,
         }
-        n_folds = _auto_folds(questions, source, study) if study.folds == AUTO else int(study.folds)
+        suits_one_split = (
+            keeps_own_splits(questions, source)
+            or source.time
+            or source.test_fraction is not None
+            or questions.n_items > MOST_ITEMS_FOR_FOLDS
+            or study.trials
+            or holds_gold_out(questions, source)  # gold items judge, and are all tested as it is
+        )
+        n_folds = 0 if suits_one_split else AUTO_FOLDS
+        if study.folds != "auto":
+            n_folds = int(study.folds)
+        folds: dict[int | None, FoldSplit] = {}
         try:
-            self.folds = [FoldSplit(questions, source, (k, n_folds)) for k in range(n_folds)]
+            folds = {k: FoldSplit(questions, source, (k, n_folds)) for k in range(n_folds)}
         except UserError as error:
-            if study.folds != AUTO:
+            if study.folds != "auto":
                 raise
             logger.warning("%s So the methods are tested on one split instead of on folds.", error)
-            self.folds = []
-        self.gold_counts = count(self.judging(gold=True), gold=True)
+        self.n_folds, self.tested = len(folds), folds or {None: self.ordinary}
+        self.counts, self.gold_counts = (
+            Counts(self.judging(False)),
+            Counts(self.judging(True), True),
+        )
 
-    def split(self, fold: int | None) -> FoldSplit:
-        """Return a fold's split, or the ordinary one for None."""
-        return self.ordinary if fold is None else self.folds[fold]
-
-    def judging(self, gold: bool = False) -> Predictions:
+    def judging(self, gold: bool) -> Predictions:
         """Return the tested items that judge the methods: by their votes, or by gold labels.
 
         The column `fold` says which fold tests an item. It is null if every run tests them all.
         """
-        tests = [split.untrained["test"] for split in self.folds or [self.ordinary]]
-        table = pl.concat(test.table.with_columns(fold=k) for k, test in enumerate(tests))
+        table = pl.concat(
+            split.untrained["test"].table.with_columns(fold=fold)
+            for fold, split in self.tested.items()
+        )
         if gold:
-            has_gold = pl.col(r"^(.*\.)?gold$").is_not_null()
-            table = table.filter(pl.any_horizontal(False, has_gold))
+            table = table.filter(pl.any_horizontal(False, pl.col(r"^(.*\.)?gold$").is_not_null()))
         # Items that are held out for their gold labels are in every fold's test split.
-        in_one_fold = table.filter(pl.col("item").is_unique())
-        if not self.folds or in_one_fold.is_empty():
-            table = table.unique("item", maintain_order=True).with_columns(fold=None)
-            return Predictions(table, tests[0].metadata)
-        return Predictions(in_one_fold, tests[0].metadata)
+        judges = table.filter(pl.col("item").is_unique())
+        if judges.is_empty():
+            judges = table.unique("item", maintain_order=True).with_columns(fold=None)
+        return Predictions(judges, self.ordinary.untrained["test"].metadata)
 
 
-def _auto_folds(questions: Questions, source: Source, study: Study) -> int:
-    """Return the number of folds for `folds: auto`, which is 0 where one split suits better."""
-    if (
-        keeps_own_splits(questions, source)
-        or source.time
-        or source.test_fraction is not None
-        or questions.n_items > MOST_ITEMS_FOR_FOLDS
-        or study.trials
-        or holds_gold_out(questions, source)  # gold items judge, and are all tested as it is
-    ):
-        return 0
-    return AUTO_FOLDS
-
-
-@dataclass(frozen=True, eq=False)
 class Run:
     """One training, and what came of it. Runs with one key share a folder, and are trained once.
+
+    Args:
+        cell: The cell that it belongs to.
+        method: The name of its method.
+        tuned: A search's settings, which lie on top of all others.
+        seed: Its random seed.
+        fold: The fold that it is tested on, or None for the ordinary split.
+        repeat: The place of its seed among the cell's.
+        trial: Its number in a search, from 1. A trial never sees the test split.
 
     Attributes:
         config: Every setting of `fit`.
         varied: The settings that an axis or the search gave it, and that its method reads.
-        fold: The fold that it is tested on, or None for the ordinary split.
-        repeat: The place of its seed among the cell's.
-        trial: Its number in a search, from 1. A trial never sees the test split.
+        path: Its `folder`, relative to the study's.
+        splits: The splits that it scores.
+        deterministic: Whether another seed would give the same model.
     """
 
-    cell: "Cell"
-    method: str
-    seed: int
-    folder: StoredRun
-    config: RunConfig
-    varied: Settings
-    fold: int | None
-    repeat: int
-    trial: int | None
+    def __init__(
+        self,
+        cell: "Cell",
+        method: str,
+        tuned: Settings,
+        seed: int,
+        fold: int | None = None,
+        repeat: int = 0,
+        trial: int | None = None,
+    ) -> None:
+        self.cell, self.method, self.seed = cell, method, seed
+        self.fold, self.repeat, self.trial = fold, repeat, trial
+        self.splits = ("val",) if trial else ("val", "test")
+        study, data = cell.study, cell.data
+        self._division = data.tested.get(fold, data.ordinary)
 
-    @property
-    def key(self) -> str:
-        return self.folder.path.name
+        shared = cell.applicable(method, study.settings)
+        varied = cell.applicable(method, cell.axis_values | tuned)
+        config, unused = cell.resolve(method, shared | study.methods[method].settings | varied)
+        self.varied = {name: varied[name] for name in varied if name not in unused}
+        # The fingerprint covers the splits, so it tells the folds apart.
+        self.key = _key(config, unused, self._division.fingerprint, seed, bool(trial))
+        self.folder, self.path = cell.store.run(self.key), f"runs/{self.key}"
+        self.config = config | {
+            "seed_everything": seed,
+            "data.source": asdict(data.snapshot.source),
+        }
+        which = f"trial {trial}" if trial else f"seed {seed}"
+        if fold is not None:
+            self.config |= {"data.fold": [fold, data.n_folds]}
+            which = f"fold {fold + 1}, {which}"
+        self.label = f"{method}, {which} ({cell.label})"
 
-    @property
-    def path(self) -> str:
-        """Its folder, relative to the study's."""
-        return f"runs/{self.key}"
-
-    @property
-    def splits(self) -> tuple[str, ...]:
-        """The splits that it scores."""
-        return ("val",) if self.trial else ("val", "test")
-
-    @property
-    def label(self) -> str:
-        which = f"trial {self.trial}" if self.trial else f"seed {self.seed}"
-        if self.fold is not None:
-            which = f"fold {self.fold + 1}, {which}"
-        return f"{self.method}, {which} ({self.cell.label})"
-
-    @property
-    def frozen(self) -> bool:
-        return bool(self.config.get("model.frozen"))
-
-    @property
-    def deterministic(self) -> bool:
-        """Whether another seed would give the same model."""
-        config = self.config
+        self.frozen = bool(config.get("model.frozen"))
         sampled = config.get("data.votes_per_item") or config["data.train_fraction"] < 1
-        return self.frozen and not sampled and config["model.encoder"] != "scratch"
+        self.deterministic = self.frozen and not sampled and config["model.encoder"] != "scratch"
 
     @cached_property
-    def val(self) -> dict[str, Any]:
-        """Its metrics on the validation items. It must have finished or diverged."""
-        return self._metrics("val")
+    def metrics(self) -> dict[str, Settings]:
+        """Its metrics on each split, with all of `FIGURES`. It must have finished or diverged."""
+        metrics = {}
+        for split in self.splits:
+            figures = compute_metrics(self.predictions(split))
+            # Classes and grades have a macro F1. Several questions have no F1 or accuracy.
+            metrics[split] = {"f1": figures.get("macro_f1"), "accuracy": None} | figures
+        return metrics
 
-    @cached_property
-    def test(self) -> dict[str, Any]:
-        """Its metrics on the test items."""
-        return self._metrics("test")
+    @property
+    def validation(self) -> float:
+        """The study's metric on the validation items."""
+        return float(self.metrics["val"][self.cell.study.metric])
 
     def merit(self) -> float:
-        """Return the study's metric on validation, with its sign chosen so that more is better."""
-        metric = self.cell.study.metric
-        return float(SIGNS[metric] * self.val[metric])
+        """Return `validation`, with its sign chosen so that more is better."""
+        return SIGNS[self.cell.study.metric] * self.validation
 
     def predictions(self, split: str) -> Predictions:
         """Return the split's items, with the data's labels as they are now and the run's scores.
@@ -284,7 +282,7 @@ class Run:
         A run that diverged counts as a model that has learnt nothing. Leaving it out would flatter
         an unstable method.
         """
-        items = self.cell.data.split(self.fold).untrained[split]
+        items = self._division.untrained[split]
         if self.folder.diverged:
             return items
         scores = [
@@ -300,17 +298,10 @@ class Run:
             )
         return Predictions(table, items.metadata)
 
-    def _metrics(self, split: str) -> dict[str, Any]:
-        metrics = compute_metrics(self.predictions(split))
-        return {
-            "f1": metrics.get("macro_f1"),
-            "accuracy": None,
-        } | metrics  # several questions have none
 
-
-def finished(runs: Iterable[Run]) -> list[Run]:
-    """Return those of the runs that have finished."""
-    return [run for run in runs if run.folder.finished]
+def finished(runs: Iterable[Run], method: str | None = None) -> list[Run]:
+    """Return those of the runs that have finished: all of them, or only one method's."""
+    return [run for run in runs if method in (None, run.method) and run.folder.finished]
 
 
 class Cell:
@@ -319,80 +310,68 @@ class Cell:
     Making one checks every method's settings, so that a mistake costs no training.
 
     Attributes:
-        folds: The folds' numbers, or just None for the ordinary split.
+        axis_values: Its value on each axis.
+        axes: The same, as the values are typed.
         seeds: The study's. If it gives none: three, or one where more would add little.
-        trials: The search's runs so far.
-        runs: The runs that are compared, once they are planned.
+        trials: The runs of the search, once it has ended.
+        runs: The runs that are compared. A search replaces them.
+        frozen: Whether some of them leave the encoder frozen, which makes this a preview.
         final: With folds, the run that trains the recommended method on the ordinary split.
     """
 
     def __init__(
-        self, study: Study, data: Data, axes: Settings, store: Store, resolve: Resolve
-    ) -> None:
-        self.study, self.data, self.axes = study, data, axes
-        self._store, self._resolve = store, resolve
-        self.label = cell_label(data.name, axes)
-        self.folds: list[int | None] = [*range(len(data.folds))] or [None]
-        self.trials: list[Run] = []
-        self.runs: list[Run] = []
-        self.final: Run | None = None
-        for name in study.settings | study.axes | study.space:
-            if not any(self._accepts(method, name) for method in study.methods):
-                raise UserError(f"None of the study's methods has the setting {name!r}.")
-        sample = {k: v[0] if isinstance(v, list) else v.low for k, v in study.space.items()}
-        deterministic = [self.make_run(method, sample, 0).deterministic for method in study.methods]
-        self.seeds = study.seeds or ([1] if data.folds or all(deterministic) else [1, 2, 3])
-
-    def make_runs(self) -> list[Run]:
-        """Return a run for each method, fold and seed, with the settings of the best trial."""
-        runs, seeds = [], enumerate(self.seeds)
-        for method, fold, (repeat, seed) in itertools.product(
-            self.study.methods, self.folds, seeds
-        ):
-            trials = [run for run in self.trials if (run.method, run.fold) == (method.name, fold)]
-            # A method whose every trial failed is run with its own settings.
-            best = max(finished(trials), key=Run.merit, default=None)
-            seed = (seed + _SEED_STEP * (fold or 0)) % 2**32
-            runs.append(self.make_run(method, best.varied if best else {}, seed, fold, repeat))
-        return runs
-
-    def make_run(
         self,
-        method: Method,
-        tuned: Settings,
-        seed: int,
-        fold: int | None = None,
-        repeat: int = 0,
-        trial: int | None = None,
-    ) -> Run:
-        """Return one run of a method, with a search's `tuned` settings on top of all others."""
-        shared, varied = (
-            {name: value for name, value in layer.items() if self._accepts(method, name)}
-            for layer in (self.study.settings, self.axes | tuned)
-        )
-        config, unused = self._config(method, shared | method.settings | varied)
-        # The fingerprint covers the splits, so it tells the folds apart.
-        key = _key(config, unused, self.data.split(fold).fingerprint, seed, bool(trial))
-        config |= {"seed_everything": seed, "data.source": asdict(self.data.snapshot.source)}
-        if fold is not None:
-            config |= {"data.fold": [fold, len(self.folds)]}
-        varied = {name: value for name, value in varied.items() if name not in unused}
-        folder = self._store.run(key)
-        return Run(self, method.name, seed, folder, config, varied, fold, repeat, trial)
+        study: Study,
+        data: Data,
+        axis_values: Settings,
+        store: Store,
+        resolve: Resolve,
+    ) -> None:
+        self.study, self.data, self.store, self._resolve = study, data, store, resolve
+        self.axis_values, self.label = axis_values, cell_label(data.name, axis_values)
+        self.axes = {axis: spell(value) for axis, value in axis_values.items()}
+        self.trials: list[Run] = []
+        self.final: Run | None = None
+        sample = {name: values[0] for name, values in study.space.items()}  # or a range's low end
+        given = study.settings | axis_values | sample
+        if unknown := set(given).difference(*(self.applicable(m, given) for m in study.methods)):
+            raise UserError(f"None of the study's methods has the setting {min(unknown)!r}.")
+        deterministic = [Run(self, method, sample, 0).deterministic for method in study.methods]
+        self.seeds = study.seeds or ([1] if data.n_folds or all(deterministic) else [1, 2, 3])
+        self.plan_runs()
 
-    def _accepts(self, method: Method, name: str) -> bool:
-        """Return whether a study-wide setting applies: a `model.*` one skips classes without it."""
-        argument = ".".join(name.split(".")[:2])
-        return not name.startswith("model.") or argument in self._config(method, method.settings)[0]
+    def plan_runs(self) -> None:
+        """Plan a run for each method, fold and seed, with the settings of the best trial."""
+        self.runs = []
+        for method, fold in itertools.product(self.study.methods, self.data.tested):
+            # A method whose every trial failed is run with its own settings.
+            trials = [run for run in finished(self.trials, method) if run.fold == fold]
+            tuned = max(trials, key=Run.merit).varied if trials else {}
+            for repeat, seed in enumerate(self.seeds):
+                seed = (seed + _SEED_STEP * (fold or 0)) % 2**32
+                self.runs.append(Run(self, method, tuned, seed, fold, repeat))
+        self.frozen = any(run.frozen for run in self.runs)
 
-    def _config(self, method: Method, settings: Settings) -> tuple[RunConfig, tuple[str, ...]]:
+    def best_run(self, method: str) -> Run:
+        """Return a method's best finished run on validation; of equals, the first."""
+        return max(finished(self.runs, method), key=Run.merit)
+
+    def applicable(self, method: str, settings: Settings) -> Settings:
+        """Return the settings that apply to a method: a `model.*` one skips classes without it."""
+        known, _ = self.resolve(method, self.study.methods[method].settings)
+        return {
+            name: value
+            for name, value in settings.items()
+            if not name.startswith("model.") or ".".join(name.split(".")[:2]) in known
+        }
+
+    def resolve(self, method: str, settings: Settings) -> Resolved:
         """Return every setting of `fit` for a method, and the names of those that it ignores."""
-        files = filter(None, [method.config, *self.study.fit_configs])
-        flags = {name: value for name, value in settings.items() if not name.startswith(SOURCE)}
+        flags = {name: settings[name] for name in settings if not name.startswith(SOURCE)}
         try:
-            config, unused = self._resolve([*files, flags])
+            config, unused = self._resolve([*self.study.methods[method].configs, flags])
         except UserError as error:
-            raise UserError(f"Method {method.name!r}: {error}") from error
+            raise UserError(f"Method {method!r}: {error}") from error
         if config["trainer.num_nodes"] != 1 or str(config["trainer.devices"]) not in ("1", "auto"):
             raise UserError(
                 "A study trains each run on one device, so leave `trainer.devices` and "
@@ -406,13 +385,9 @@ def make_cells(study: Study, store: Store, resolve: Resolve) -> list[Cell]:
     cells, data_sets = [], {}
     for name, *values in itertools.product(study.data, *study.axes.values()):
         axes = dict(zip(study.axes, values, strict=True))
-        label = cell_label(name, {k: v for k, v in axes.items() if k.startswith(SOURCE)})
+        label = cell_label(name, {axis: axes[axis] for axis in axes if axis.startswith(SOURCE)})
         if label not in data_sets:
-            changes = {
-                setting.removeprefix(SOURCE): value
-                for setting, value in (study.settings | axes).items()
-                if setting.startswith(SOURCE)
-            }
+            changes = RunConfig(study.settings | axes).under(SOURCE)
             data_sets[label] = Data(name, label, Source.of(study.data[name], **changes), study)
         cells.append(Cell(study, data_sets[label], axes, store, resolve))
     return cells
@@ -423,6 +398,12 @@ def cell_label(name: str, axes: Settings) -> str:
     return ", ".join([name, *(f"{axis}={spell(value)}" for axis, value in axes.items())])
 
 
+def count_trainings(runs: list[Run]) -> int:
+    """Return the number of these runs, with the trials before them and the final runs after."""
+    n_trials = sum(run.cell.study.trials for run in runs if not run.repeat)
+    return len(runs) + n_trials + len({run.cell.data for run in runs if run.fold is not None})
+
+
 def _key(config: RunConfig, unused: tuple[str, ...], *identity: object) -> str:
     """Return a hash of the settings that decide a run's result, and of `identity`.
 
@@ -430,7 +411,7 @@ def _key(config: RunConfig, unused: tuple[str, ...], *identity: object) -> str:
     """
     skipped = tuple(f"{name}." for name in _NOT_IN_KEY + unused)
     deciding = {
-        name: _content(value) if name.rpartition(".")[2] in _MAY_NAME_FILES else value
+        name: _content(value) if name.endswith(_MAY_NAME_FILES) else value
         for name, value in config.items()
         if not f"{name}.".startswith(skipped)
     }
@@ -441,7 +422,7 @@ def _key(config: RunConfig, unused: tuple[str, ...], *identity: object) -> str:
 def _content(value: Any) -> Any:
     """Return the checksums of the local encoder, run, bundle or file that a value names, if any."""
     path = Path(str(value))
-    files = [path, RunFolder(path).best, path / MANIFEST]  # a manifest holds checksums
+    files = [path, path / BEST, path / MANIFEST]  # a manifest holds checksums
     if (path / "config.json").is_file():
         files = sorted(path.glob("[!.]*"))
     digests = [_digest(file.resolve(), file.stat().st_mtime_ns) for file in files if file.is_file()]
@@ -450,4 +431,5 @@ def _content(value: Any) -> Any:
 
 @lru_cache
 def _digest(path: Path, modified: int) -> str:
+    """Return a file's checksum, which is computed again only once it has been `modified`."""
     return sha256(path)

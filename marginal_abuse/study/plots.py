@@ -1,11 +1,12 @@
 """A study's plots: each method's gain, and its figures along an axis."""
 
-import textwrap
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from marginal_abuse.reports import COLOURS, GREY, new_figure, plot
-from marginal_abuse.study.comparison import Comparison
-from marginal_abuse.study.config import METRICS, spell
+from marginal_abuse.reports import COLOURS, GREY, new_figure, plot, shortened
+from marginal_abuse.study.comparison import Comparison, MethodScores
+from marginal_abuse.study.config import METRICS
+from marginal_abuse.study.plan import cell_label
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -14,53 +15,55 @@ _MARKERS = "os^Dv<>PX"
 
 
 @plot
-def forest(comparison: Comparison, metrics: list[str]) -> "Figure":
+def forest(scores: MethodScores) -> "Figure":
     """Return a plot of each method's gain over the baseline, with its interval, in two metrics."""
-    scores = comparison.deciding
-    notes = " on gold items" if scores is comparison.gold else ""
-    if comparison.frozen:
-        notes += " (frozen preview)"
-    figure = new_figure(11, 1.1 + 0.25 * len(scores.gains))
+    study, figure = scores.cell.study, new_figure(11, 1.1 + 0.25 * len(scores.gains))
+    labels = {method: shortened(method, 40) for method in scores.gains}
+    if scores.verdict.recommended in labels:
+        labels[scores.verdict.recommended] += " (recommended)"
     panels = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
-    for axes, metric in zip(panels, metrics, strict=True):
-        for position, gain in enumerate(gains[metric] for gains in scores.gains.values()):
-            colour = GREY
+    for axes, metric in zip(panels, study.shown_metrics, strict=True):
+        for position, gains in enumerate(scores.gains.values()):
+            gain, colour = gains[metric], GREY
             if gain.low is not None and gain.high is not None:
                 colour = COLOURS[2] if gain.low > 0 else COLOURS[1] if gain.high < 0 else GREY
-                axes.hlines(position, gain.low, gain.high, color=colour, linewidth=2.5)
+                axes.hlines(position, gain.low, gain.high, colour, linewidth=2.5)
             axes.plot(gain.value, position, "o", color=colour, markeredgecolor="black")
         axes.axvline(0, color="black", linewidth=1)
-        axes.locator_params(axis="x", nbins=7)
+        axes.locator_params("x", nbins=7)
         reach = max(map(abs, axes.get_xlim()))
+        axes.set_yticks(range(len(labels)), labels.values())
         axes.set(
             xlim=(-reach, reach),
-            ylim=(len(scores.gains) - 0.4, -0.6),
-            xlabel=f"←  worse than {_short(scores.evidence.baseline)}        better  →",
-            title=f"Gain in {METRICS[metric]}{notes}",
+            ylim=(len(labels) - 0.4, -0.6),
+            xlabel=f"←  worse than {shortened(study.baseline, 40)}        better  →",
+            title=f"Gain in {METRICS[metric]}",
         )
-    labels = [
-        f"{_short(method)} (recommended)"
-        if method == scores.verdict.recommended
-        else _short(method)
-        for method in scores.gains
-    ]
-    panels[0].set_yticks(range(len(labels)), labels)
     return figure
 
 
+def along_longest_axis(comparisons: list[Comparison]) -> dict[str, str]:
+    """Return a plot along the axis with most values, for each setting of the rest, by its label."""
+    axes, lines = comparisons[0].study.axes, defaultdict(list)
+    longest = max(axes, key=lambda axis: len(axes[axis]))
+    for each in comparisons:
+        others = {axis: each.cell.axes[axis] for axis in axes if axis != longest}
+        lines[cell_label(each.cell.data.name, others)].append(each.vote)
+    return {label: _curves(cells, longest) for label, cells in lines.items()}
+
+
 @plot
-def curves(comparisons: list[Comparison], axis: str) -> "Figure":
+def _curves(cells: list[MethodScores], axis: str) -> "Figure":
     """Return a plot of each method's test figures in some cells that differ in one axis."""
-    methods = [method.name for method in comparisons[0].cell.study.methods]
-    ticks = [_short(spell(each.cell.axes[axis])) for each in comparisons]
-    figure = new_figure(11, 3.6)
-    for axes, (metric, name) in zip(figure.subplots(1, 3), METRICS.items(), strict=True):
+    methods, figure = cells[0].cell.study.methods, new_figure(11, 3.6)
+    ticks = [shortened(scores.cell.axes[axis], 40) for scores in cells]
+    for axes, metric in zip(figure.subplots(1, 3), METRICS, strict=True):
         for number, method in enumerate(methods):
             shift = 0.2 * ((number + 0.5) / len(methods) - 0.5)  # keeps the error bars apart
             points = {
-                position + shift: each.vote.test[method][metric]
-                for position, each in enumerate(comparisons)
-                if method in each.runs
+                position + shift: scores.test[method][metric]
+                for position, scores in enumerate(cells)
+                if method in scores.test
             }
             axes.errorbar(
                 list(points),
@@ -70,12 +73,9 @@ def curves(comparisons: list[Comparison], axis: str) -> "Figure":
                 marker=_MARKERS[number % len(_MARKERS)],
                 markersize=4,
                 elinewidth=0.8,
+                label=shortened(method, 40),
             )
         axes.set_xticks(range(len(ticks)), ticks)
-        axes.set(xlabel=axis, title=f"Test {name}")
-    figure.legend(axes.containers, map(_short, methods), loc="outside right center")
+        axes.set(xlabel=axis, title=f"Test {METRICS[metric]}")
+    figure.legend(handles=axes.containers, loc="outside right center")
     return figure
-
-
-def _short(label: str) -> str:
-    return label if len(label) <= 40 else textwrap.wrap(label, 39)[0] + "…"

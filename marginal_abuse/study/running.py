@@ -5,28 +5,20 @@ import logging
 import math
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from marginal_abuse.data import storable
 from marginal_abuse.errors import UserError
 from marginal_abuse.reports import counted
-from marginal_abuse.study import report
+from marginal_abuse.study import launch, report
 from marginal_abuse.study.comparison import Comparison, deciding_cells
-from marginal_abuse.study.config import METRICS, Range, read_study
-from marginal_abuse.study.launch import (
-    Fitter,
-    Job,
-    Launcher,
-    LocalLauncher,
-    SlurmLauncher,
-    worker_process,
-)
-from marginal_abuse.study.plan import Cell, Run, finished, make_cells
+from marginal_abuse.study.config import METRICS, Range, Study
+from marginal_abuse.study.plan import Cell, Run, count_trainings, finished, make_cells
 from marginal_abuse.study.statistics import CONFIRMED
 from marginal_abuse.study.store import Store
 from marginal_abuse.training.config import given
@@ -104,7 +96,7 @@ def compare(
         raise UserError("--workers and --gpus are for this machine. With --slurm, use --sbatch.")
     if workers is not None and workers < 1:
         raise UserError(f"--workers is {workers}; it must be 1 or more.")
-    store, fitter = Store(Path(out)), Fitter()
+    store, fitter = Store(Path(out)), launch.Fitter()
     if status:
         return report.status(store)
 
@@ -118,24 +110,24 @@ def compare(
     }
     settings = dict(settings or {}) | given(named)
     fields = source if data is None else asdict(storable(data, store.root, **source))
-    study = read_study(config, keys, fields, settings)
-    with worker_process(fitter) as call:
-        launcher: Launcher = (
-            SlurmLauncher(store.root / "slurm", sbatch or {})
-            if slurm
-            else LocalLauncher(workers, gpus, call(fitter.count_gpus))
-        )
+    study = Study(config, keys, fields, settings)
+    with launch.worker_process(fitter) as call:
+        if slurm:
+            sbatch = launch.sbatch_settings(sbatch or {})
+            launcher = partial(launch.run_on_slurm, store.root / "slurm", sbatch)
+        else:
+            slots = launch.worker_slots(workers, gpus, call(fitter.count_gpus))
+            launcher = partial(launch.run_locally, slots)
         logger.info("Reading the data and checking each method's settings.")
         cells = make_cells(study, store, partial(call, fitter.resolve))
         if dry_run:
-            return report.plan(cells, store)
+            return report.plan(cells)
         logger.info("%s", "\n".join(report.outlook(cells)))
-        with store.writing():
-            comparisons = _Runner(cells, store, fitter, launcher, keep_checkpoints).run()
-            call_text = (
-                f"compare({fields.get('path')!r}, {config=}, **{source | keys}, {settings=})"
-            )
-            return report.publish(comparisons, store, command or call_text)
+        with store.locked():
+            comparisons = _Runner(cells, fitter, launcher).run(keep_checkpoints)
+            path = fields.get("path")
+            command = command or f"compare({path!r}, {config=}, **{source | keys}, {settings=})"
+            return report.Report(comparisons).publish(command)
 
 
 class _Runner:
@@ -144,178 +136,147 @@ class _Runner:
     The caller holds the store's lock.
     """
 
-    def __init__(
-        self,
-        cells: list[Cell],
-        store: Store,
-        fitter: Fitter,
-        launcher: Launcher,
-        keep_checkpoints: bool,
-    ) -> None:
-        self._cells, self._store, self._fitter, self._launcher = cells, store, fitter, launcher
-        self._study = study = cells[0].study
-        self._keep_checkpoints = keep_checkpoints
-        self._comparisons: dict[Cell, Comparison] = {}
+    def __init__(self, cells: list[Cell], fitter: launch.Fitter, launcher: launch.Launcher) -> None:
+        self._cells, self._fitter, self._launcher = cells, fitter, launcher
+        self._study, self._store = cells[0].study, cells[0].store
+        self._compare = cache(Comparison)
         self._planned: list[Run] = []
-        self._total = len({cell.data for cell in cells if cell.data.folds})  # the final runs
-        for cell in cells:
-            self._total += len(study.methods) * len(cell.folds) * (study.trials + len(cell.seeds))
-        self._n_done, self._texts_encoded = 0, False
-        self._n_timed, self._started = 0, time.monotonic()
+        self._total = count_trainings([run for cell in cells for run in cell.runs])
+        self._times = [time.monotonic()]  # of the start, and of each run's end
 
-    def run(self) -> list[Comparison]:
+    def run(self, keep_checkpoints: bool) -> list[Comparison]:
         """Train what the store lacks, and return each cell's comparison."""
         if self._study.trials:
-            self._search()
+            searches = [
+                _search(cell, method, fold)
+                for cell in self._cells
+                for method, fold in itertools.product(self._study.methods, cell.data.tested)
+            ]
+            for batches in zip(*searches, strict=True):  # which takes every search to its end
+                self._train([*itertools.chain(*batches)])
         runs = []
         for cell in self._cells:
-            cell.runs = cell.make_runs()
+            cell.plan_runs()
             # Seed by seed and fold by fold, so that a broken method shows itself early.
             runs += sorted(cell.runs, key=lambda run: (run.repeat, run.fold))
-        self._train(runs)
+        if keep_checkpoints:
+            for run in runs:
+                run.folder.keep()
+        self._train(runs, prune=True)
         if not finished(runs):
             first = runs[0].folder
             raise UserError(f"Every run failed. The first said: {first.error} (see {first.log})")
-        self._train_winners()
         self._prune()
-        return self._compare()
 
-    def _search(self) -> None:
-        """Search each method's settings in each cell and fold, on that fold's validation items.
-
-        Nothing of a search is stored. Its sampler is seeded and hears results in a fixed order, so
-        a restarted study asks for the same trials again and finds them finished.
-        """
-        import optuna
-
-        study = self._study
-        n_random = min(10, max(2, study.trials // 2), study.trials)
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        searches = []
-        for cell in self._cells:
-            for method, fold in itertools.product(study.methods, cell.folds):
-                sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=n_random)
-                search = optuna.create_study(direction="maximize", sampler=sampler)
-                searches.append((cell, method, fold, search))
-        # Every method starts from the same random points, which can all be trained at once.
-        for at_once in [n_random] + [1] * (study.trials - n_random):
-            asked = {}
-            for (cell, method, fold, search), _ in itertools.product(searches, range(at_once)):
-                trial = search.ask()
-                tuned = {
-                    name: _suggest(trial, name, values) for name, values in study.space.items()
-                }
-                # The study's own seeds stay fresh for the runs that are compared.
-                seed = next(seed for seed in itertools.count() if seed not in cell.seeds)
-                run = cell.make_run(method, tuned, seed, fold, trial=trial.number + 1)
-                cell.trials.append(run)
-                asked[run] = search, trial
-            self._train(list(asked))
-            for run, (search, trial) in asked.items():
-                search.tell(trial, run.merit() if run.folder.finished else _MERIT_OF_A_FAILURE)
-        names = [method.name for method in study.methods]
-        for cell in self._cells:
-            cell.trials.sort(key=lambda run: (names.index(run.method), run.fold))
-
-    def _train_winners(self) -> None:
-        """Train each winner on the ordinary split, since a fold's model is only for comparing."""
-        finals = []
-        for comparison in deciding_cells(self._compare()):
+        # A fold's model is only for comparing, so each winner is trained on the ordinary split.
+        comparisons, finals = [*map(self._compare, self._cells)], []
+        for comparison in deciding_cells(comparisons):
             cell, winner = comparison.cell, comparison.deciding.verdict.recommended
-            if cell.data.folds and winner:
-                [method] = (method for method in self._study.methods if method.name == winner)
-                cell.final = cell.make_run(
-                    method, comparison.best_run(winner).varied, cell.seeds[0]
-                )
-                finals.append(cell.final)
-                folder = cell.final.folder
-                if folder.finished and not folder.best.is_file():  # an earlier study removed it
-                    folder.reset()
+            if cell.data.n_folds and winner:
+                cell.final = final = Run(cell, winner, cell.best_run(winner).varied, cell.seeds[0])
+                if final.folder.finished and not final.folder.best.is_file():
+                    final.folder.reset()  # an earlier study removed its checkpoint
+                finals.append(final)
         self._train(finals, "the recommended method once more")
+        return comparisons
 
-    def _train(self, runs: list[Run], what: str = "") -> None:
-        """Train those of the runs that have not finished. One that failed gets one try a call."""
-        seen = {run.key for run in self._planned}
-        new = {run.key: run for run in runs if run.key not in seen}
+    def _train(self, runs: list[Run], what: str = "", prune: bool = False) -> None:
+        """Train those of the runs that have not finished."""
+        by_folder = {run.folder: run for run in runs}
         self._planned += runs
         entries = [
             {"key": run.key, "cell": run.cell.label, "method": run.method, "label": run.label}
             for run in self._planned
         ]
         self._store.save_plan(self._study.name, self._total, entries)
-        for run in new.values():
-            run.folder.reset_if_damaged()
-        lacking = {run.folder: run for run in new.values() if not run.folder.finished}
-        self._n_done += len(runs) - len(lacking)
-        if not lacking:
+        jobs = []
+        for folder, run in by_folder.items():
+            folder.reset_if_damaged()
+            if not folder.finished:
+                folder.prepare(run.config)
+                may_ship = not run.trial and run.fold is None
+                data = run.cell.data.snapshot
+                jobs.append(launch.Job(self._fitter, folder, data, run.splits, may_ship))
+        if not jobs:
             return
-        what = what or counted(len(lacking), "run")
+        what = what or counted(len(jobs), "run")
         logger.info("Training %s, in the folder %s.", what, self._store.root)
-        with closing(self._launcher([*map(self._job, lacking.values())])) as ended:
-            for job in ended:
-                self._log_progress(lacking[job.folder])
-                self._prune()
+        with closing(self._launcher(jobs)) as ended:
+            for n_done, job in enumerate(ended, len(self._planned) - len(jobs) + 1):
+                self._log_progress(by_folder[job.folder], n_done)
+                if prune:
+                    self._prune()
 
-    def _job(self, run: Run) -> Job:
-        run.folder.prepare(run.config)
-        if self._keep_checkpoints and not run.trial:
-            run.folder.keep()
-        may_ship = not run.trial and run.fold is None
-        return Job(self._fitter, run.folder, run.cell.data.snapshot, run.splits, may_ship)
-
-    def _log_progress(self, run: Run) -> None:
+    def _log_progress(self, run: Run, n_done: int) -> None:
         """Log a run that has ended, with the time left at the pace of this call's runs."""
-        self._n_done += 1
-        self._n_timed += 1
-        now, progress = time.monotonic(), f"{self._n_done}/{self._total}"
-        if run.frozen and not self._texts_encoded:
-            # This run also encoded the texts for the later ones, so they will be much faster.
-            self._texts_encoded, self._n_timed, self._started = True, 0, now
-        elif n_left := self._total - self._n_done:
-            minutes = math.ceil((now - self._started) / self._n_timed * n_left / 60)
+        self._times.append(time.monotonic())
+        # A preview's first run also encodes the texts for the later ones, which are much faster.
+        start, *ends = self._times[1:] if run.frozen else self._times
+        progress, folder = f"{n_done}/{self._total}", run.folder
+        if ends and n_done < self._total:
+            minutes = math.ceil((ends[-1] - start) / len(ends) * (self._total - n_done) / 60)
             left = f"{minutes / 60:.1f} hours" if minutes > 90 else counted(minutes, "minute")
             progress += f", about {left} left"
-        line, folder, metric = f"[{progress}] {run.label}", run.folder, self._study.metric
+        line = f"[{progress}] {run.label}"
         if folder.finished:
-            logger.info("%s: validation %s %.3f", line, METRICS[metric], run.val[metric])
+            logger.info("%s: validation %s %.3f", line, METRICS[self._study.metric], run.validation)
         else:
             logger.warning("%s: failed: %s (see %s)", line, folder.error, folder.log)
 
-    def _compare(self) -> list[Comparison]:
-        """Return each cell's comparison as it stands. A complete cell's is computed only once."""
-        for cell in self._cells:
-            if not (cell in self._comparisons and self._comparisons[cell].complete):
-                self._comparisons[cell] = Comparison(cell)
-        return list(self._comparisons.values())
-
     def _prune(self) -> None:
         """Remove every checkpoint that can no longer turn out to be one to ship."""
-        if self._keep_checkpoints or not self._cells[0].runs:
-            return
         # The job of a trial or a fold has removed its own checkpoints.
-        on_one_split = [each for each in self._compare() if not each.cell.data.folds]
-        wanted = [cell.final for cell in self._cells if cell.final]
-        for comparison in on_one_split:
-            if not comparison.complete:
-                wanted += map(comparison.best_run, comparison.runs)
-        for comparison in deciding_cells([each for each in on_one_split if each.complete]):
-            verdict = comparison.deciding.verdict
-            wanted.append(comparison.best_run(str(verdict.recommended)))
+        cells = [cell for cell in self._cells if not cell.data.n_folds]
+        done = [run for cell in cells for run in finished(cell.runs)]
+        complete = [cell for cell in cells if finished(cell.runs) == cell.runs]
+        wanted = {run.cell.best_run(run.method).folder for run in done if run.cell not in complete}
+        for comparison in deciding_cells([*map(self._compare, complete)]):
+            verdict, best_run = comparison.deciding.verdict, comparison.cell.best_run
+            wanted.add(best_run(str(verdict.recommended)).folder)
             if verdict.sureness != CONFIRMED:  # the rival may yet prove better
-                wanted.append(comparison.best_run(str(verdict.rival)))
-        folders = {run.folder for run in wanted}
-        for comparison in on_one_split:
-            for run in comparison.finished:
-                run.folder.prune(keep_best=run.folder in folders)
+                wanted.add(best_run(str(verdict.rival)).folder)
+        for run in done:
+            run.folder.prune(keep_best=run.folder in wanted)
+
+
+def _search(cell: Cell, method: str, fold: int | None) -> Iterator[list[Run]]:
+    """Yield the batches of trials that search one method's settings on a fold's validation items.
+
+    The caller trains each batch before it asks for the next. Nothing of a search is stored: its
+    sampler is seeded, so a restarted study asks for the same trials again and finds them finished.
+    At the end, the trials are added to the cell's.
+    """
+    import optuna
+
+    study = cell.study
+    # Every method starts from the same random points, which can all be trained at once.
+    n_random = min(10, max(2, study.trials // 2), study.trials)
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=n_random)
+    search = optuna.create_study(direction="maximize", sampler=sampler)
+    # The study's own seeds stay fresh for the runs that are compared.
+    seed = next(seed for seed in itertools.count() if seed not in cell.seeds)
+    runs: list[Run] = []
+    for size in [n_random] + [1] * (study.trials - n_random):
+        asked = {}
+        for _ in range(size):
+            trial = search.ask()
+            tuned = {name: _suggest(trial, name, study.space[name]) for name in study.space}
+            asked[Run(cell, method, tuned, seed, fold, trial=trial.number + 1)] = trial
+        yield list(asked)
+        for run, trial in asked.items():
+            search.tell(trial, run.merit() if run.folder.finished else _MERIT_OF_A_FAILURE)
+        runs += asked
+    cell.trials += runs
 
 
 def _suggest(trial: Any, name: str, values: Range | list[Any]) -> Any:
     """Return the value that an Optuna trial proposes for one setting."""
-    if not isinstance(values, Range):
+    if isinstance(values, list):
         return values[trial.suggest_categorical(name, range(len(values)))]
-    low, high = values.low, values.high
-    if isinstance(low, int) and isinstance(high, int):
-        return trial.suggest_int(name, low, high, log=values.log)
-    value = trial.suggest_float(name, low, high, log=values.log)
+    low, high, log = values
+    if isinstance(low, int):
+        return trial.suggest_int(name, low, high, log=log)
+    value = trial.suggest_float(name, low, high, log=log)
     # Few digits are easy to copy, and make the same key on every machine.
     return min(max(float(f"{value:.3g}"), low), high)

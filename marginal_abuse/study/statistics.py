@@ -14,15 +14,16 @@ The items' share of the luck comes from the shared bootstrap. This adds what is 
 `benchmarks/verdicts.py` measures the result.
 """
 
-from dataclasses import dataclass
+import statistics
+from dataclasses import astuple, dataclass, replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
-from numpy.typing import NDArray
+from scipy import stats
 
 from marginal_abuse.stats.bootstrap import Estimate, Resampler, satterthwaite
+from marginal_abuse.stats.metrics import Scores
 
 ALPHA = 0.05
 SIGNS = {"pr_auc": 1, "roc_auc": 1, "cross_entropy": -1}  # which way is better
@@ -31,7 +32,6 @@ CONFIRMED, LIKELY = "confirmed", "likely"
 NO_DIFFERENCE, TOO_LITTLE = "no difference that matters", "too little data to tell"
 _LIKELY_P = 0.4  # two-sided: luck alone gives such a lead in one study of five
 _OVERLAP = 4 / 3  # in simulations, the variance was 1.1 to 1.5 times the resamples'
-Floats = NDArray[np.float64]
 
 
 @dataclass
@@ -45,10 +45,9 @@ class Spread:
 
 def spread(values: Any) -> Spread:
     """Return the spread of those values that are neither None nor NaN."""
-    known = np.asarray(values, dtype=np.float64)
-    known = known[np.isfinite(known)]
-    sd = float(known.std(ddof=1)) if len(known) > 1 else None
-    return Spread(float(known.mean()) if len(known) else np.nan, sd, len(known))
+    known = [value for value in values if value is not None and np.isfinite(value)]
+    sd = statistics.stdev(known) if len(known) > 1 else None
+    return Spread(statistics.fmean(known or [np.nan]), sd, len(known))
 
 
 def t_test(a: Spread, b: Spread) -> float | None:
@@ -58,14 +57,14 @@ def t_test(a: Spread, b: Spread) -> float | None:
     """
     if a.sd is None or b.sd is None or a.sd + b.sd < 1e-10:
         return None
-    return float(scipy.stats.ttest_ind_from_stats(a.mean, a.sd, a.n, b.mean, b.sd, b.n).pvalue)
+    return float(stats.ttest_ind_from_stats(*astuple(a), *astuple(b)).pvalue)
 
 
 class MethodEstimate(NamedTuple):
     """One method's figure on all the items, and in each seed or fold (NaN where it has none)."""
 
     estimate: Estimate
-    parts: Floats
+    parts: Scores
 
 
 @dataclass
@@ -99,22 +98,26 @@ class GainEstimator:
         self._resampler, self._deterministic = resampler, deterministic
         self._folds = [] if folds is None else [np.asarray(folds) == k for k in np.unique(folds)]
 
-    def estimates(self, scores: Floats) -> dict[str, MethodEstimate]:
+    def estimates(self, scores: Scores) -> dict[str, MethodEstimate]:
         """Return each metric from `scores[seeds, items, decisions]`, skipping seeds with NaN."""
         scores = np.atleast_3d(scores)
-        whole = ~np.isnan(scores).any(axis=(1, 2))
-        estimates = self._resampler.estimates(scores := scores[whole])
+        resampler, known = self._resampler, scores[~np.isnan(scores).any(axis=(1, 2))]
+        estimates = resampler.estimates(known)
         if self._folds:
-            ranks = np.empty_like(scores)
+            ranks = np.empty_like(known)
             for fold in self._folds:
-                ranks[:, fold] = (scipy.stats.rankdata(scores[:, fold], axis=1) - 0.5) / fold.sum()
-            loss = estimates["cross_entropy"]
-            estimates = self._resampler.estimates(ranks) | {"cross_entropy": loss}
-            parts = np.array([self._figures(scores, fold) for fold in self._folds])
+                ranks[:, fold] = (stats.rankdata(known[:, fold], axis=1) - 0.5) / fold.sum()
+            estimates = resampler.estimates(ranks) | {"cross_entropy": estimates["cross_entropy"]}
+            parts = [resampler.within(fold).estimates(known) for fold in self._folds]
         else:
-            parts = np.full((len(whole), len(SIGNS)), np.nan)
-            parts[whole] = [self._figures(run, np.ones(len(run), dtype=bool)) for run in scores]
-        return {name: MethodEstimate(estimates[name], parts[:, i]) for i, name in enumerate(SIGNS)}
+            quick = replace(resampler, n_resamples=1)
+            parts = [{} if np.isnan(run).any() else quick.estimates(run) for run in scores]
+        return {
+            name: MethodEstimate(
+                estimates[name], np.array([part[name].value if part else np.nan for part in parts])
+            )
+            for name in SIGNS
+        }
 
     def gains(
         self,
@@ -131,8 +134,8 @@ class GainEstimator:
         chances = _effective_comparisons(np.array(draws), floor)
         gains = {}
         for name, rival in rivals.items():
-            own_chances = 1 if name == picked else chances
-            gains[name] = self.gain(rival, baseline, sign, own_chances, floor, len(rivals))
+            n_chances = 1 if name == picked else chances
+            gains[name] = self.gain(rival, baseline, sign, n_chances, floor, len(rivals))
             if not self._folds:
                 gains[name].t_test_p = t_test(spread(rival.parts), spread(baseline.parts))
         return gains
@@ -162,11 +165,9 @@ class GainEstimator:
         df = satterthwaite([items, training], [gap.df, df_training])
         if self._folds and not self._deterministic:
             df = min(df, 3 * df_training)  # a few folds cannot show that training adds no noise
-        error = variance**0.5
-        margin = float(scipy.stats.t.isf(ALPHA / 2 / chances, df)) * error
-        p = min(1.0, float(2 * chances * scipy.stats.t.sf(abs(value) / error, df)))
-        low, high = max(value - margin, -gap.limit), min(value + margin, gap.limit)
-        return Gain(value, low, high, p, training / variance)
+        gap = replace(gap, value=value, error=variance**0.5, df=df)
+        low, high = gap.interval(1 - ALPHA / chances) or (None, None)
+        return Gain(value, low, high, gap.p and min(1.0, chances * gap.p), training / variance)
 
     def _training_variance(self, a: MethodEstimate, b: MethodEstimate) -> float | None:
         """Return the variance that training adds to a mean difference. It may come out negative."""
@@ -178,12 +179,8 @@ class GainEstimator:
             variance -= float(np.nanvar(a.estimate.draws - b.estimate.draws, ddof=1))
         return variance
 
-    def _figures(self, scores: Floats, rows: Any) -> list[float]:
-        estimates = self._resampler.within(rows).estimates(scores)
-        return [estimates[name].value for name in SIGNS]
 
-
-def _effective_comparisons(gaps: Floats, training_variance: float) -> float:
+def _effective_comparisons(gaps: Scores, training_variance: float) -> float:
     """Return how many independent comparisons `gaps[rivals, resamples]` are worth (Dunnett)."""
     gaps, n_rivals = gaps[:, np.isfinite(gaps).all(axis=0)], len(gaps)
     if min(gaps.shape) < 2:
@@ -195,7 +192,7 @@ def _effective_comparisons(gaps: Floats, training_variance: float) -> float:
         np.zeros(n_rivals), covariance / np.outer(scale, scale), 20_000, check_valid="ignore"
     )
     largest = np.quantile(np.abs(errors).max(axis=1), 1 - ALPHA)
-    return float(np.clip(ALPHA / (2 * scipy.stats.norm.sf(largest)), 1, n_rivals))
+    return float(np.clip(ALPHA / (2 * stats.norm.sf(largest)), 1, n_rivals))
 
 
 def best_of(figures: dict[str, float], metric: str, but: str | None = None) -> str:
@@ -203,29 +200,7 @@ def best_of(figures: dict[str, float], metric: str, but: str | None = None) -> s
     return max((m for m in figures if m != but), key=lambda m: SIGNS[metric] * figures[m])
 
 
-class Evidence(NamedTuple):
-    """What a verdict rests on.
-
-    Attributes:
-        baseline: The method that the others must beat.
-        metric: The figure that decides.
-        figures: Each method's figure on the items that judge.
-        gains: Each other method's gain over the baseline on those items.
-        n_items: How many they are.
-        validation: Each method's figure on validation items, if those choose the leader.
-        n_validation: How many they are.
-    """
-
-    baseline: str
-    metric: str
-    figures: dict[str, float]
-    gains: dict[str, Gain]
-    n_items: int
-    validation: dict[str, float] | None = None
-    n_validation: int = 0
-
-
-@dataclass(frozen=True)
+@dataclass
 class Verdict:
     """Which method is expected to be best, and separately, how sure that is.
 
@@ -244,54 +219,72 @@ class Verdict:
     more_items: int | None = None
 
 
-def decide(evidence: Evidence) -> Verdict:
-    """Return the verdict that the evidence supports."""
-    if not evidence.gains:
+def decide(
+    baseline: str,
+    metric: str,
+    figures: dict[str, float],
+    gains: dict[str, Gain],
+    n_items: int,
+    validation: dict[str, float] | None = None,
+    n_validation: int = 0,
+) -> Verdict:
+    """Return the verdict that some methods' figures support.
+
+    Args:
+        baseline: The method that the others must beat.
+        metric: The figure that decides.
+        figures: Each method's figure on the items that judge.
+        gains: Each other method's gain over the baseline on those items.
+        n_items: How many they are.
+        validation: Each method's figure on validation items, if those choose the leader.
+        n_validation: How many they are.
+    """
+    if not gains:
         return Verdict()
-    rival, recommended, sureness = _weigh(evidence)
-    gain = evidence.gains.get(recommended, Gain(0.0, 0.0, 0.0))
+    rival = best_of(validation or figures, metric, but=baseline)
+    confirmed = [method for method in gains if (gains[method].low or 0) > 0]
+    # Any other method has had to clear a wider interval, which allows for picking it.
+    if confirmed and rival not in confirmed:
+        rival = max(confirmed, key=lambda method: gains[method].value)
+    highest = max(np.inf if gain.high is None else gain.high for gain in gains.values())
+    lead = gains[rival].value * n_items
+    if validation:  # every item that the models did not train on has a say
+        lead += SIGNS[metric] * (validation[rival] - validation[baseline]) * n_validation
+
+    recommended, more_items = rival, None
+    if confirmed:
+        sureness = CONFIRMED
+    elif highest < SMALLEST_USEFUL_GAIN[metric]:
+        recommended, sureness = baseline, CONFIRMED if highest < 0 else NO_DIFFERENCE
+    else:
+        likely = _leans(gains[rival], +1)
+        if lead <= 0:
+            recommended, likely = baseline, all(_leans(gain, -1) for gain in gains.values())
+        sureness = LIKELY if likely else TOO_LITTLE
+        more_items = _more_items(gains[rival], metric, n_items)
+    gain = gains.get(recommended, Gain(0.0, 0.0, 0.0))
     return Verdict(
-        "switch" if sureness == CONFIRMED and recommended == rival else "keep",
+        "switch" if confirmed else "keep",
         recommended,
         sureness,
-        best_of(evidence.validation or evidence.figures, evidence.metric),
+        best_of(validation or figures, metric),
         rival,
         gain.value,
         gain.low,
         gain.high,
-        _more_items(evidence, rival) if sureness in (LIKELY, TOO_LITTLE) else None,
+        more_items,
     )
 
 
-def _weigh(evidence: Evidence) -> tuple[str, str, str]:
-    """Return the baseline's strongest rival, the method to use, and how sure that is."""
-    baseline, metric, figures, gains, n_items, validation, n_validation = evidence
-    rival = best_of(validation or figures, metric, but=baseline)
-    if confirmed := [method for method, gain in gains.items() if (gain.low or 0) > 0]:
-        # Any method but the rival has had to clear a wider interval, which allows for picking it.
-        if rival not in confirmed:
-            rival = max(confirmed, key=lambda method: gains[method].value)
-        return rival, rival, CONFIRMED
-    highest = max(np.inf if gain.high is None else gain.high for gain in gains.values())
-    if highest < SMALLEST_USEFUL_GAIN[metric]:
-        return rival, baseline, CONFIRMED if highest < 0 else NO_DIFFERENCE
-    lead = gains[rival].value * n_items
-    if validation:  # every item that the models did not train on has a say
-        lead += SIGNS[metric] * (validation[rival] - validation[baseline]) * n_validation
-    if lead > 0:
-        return rival, rival, LIKELY if _leans(gains[rival], +1) else TOO_LITTLE
-    return rival, baseline, LIKELY if all(_leans(g, -1) for g in gains.values()) else TOO_LITTLE
-
-
 def _leans(gain: Gain, side: int) -> bool:
+    """Return whether a gain likely lies on this side of zero."""
     return gain.p is not None and gain.p <= _LIKELY_P and gain.value * side > 0
 
 
-def _more_items(evidence: Evidence, rival: str) -> int | None:
+def _more_items(gain: Gain, metric: str, n_items: int) -> int | None:
     """Return how many more items would confirm the gain, or show that it is too small to matter."""
-    gain = evidence.gains[rival]
     if gain.high is None:
         return None
-    room = max(gain.value, SMALLEST_USEFUL_GAIN[evidence.metric] - gain.value)
-    more = evidence.n_items * (((gain.high - gain.value) / room) ** 2 - 1)
+    room = max(gain.value, SMALLEST_USEFUL_GAIN[metric] - gain.value)
+    more = n_items * (((gain.high - gain.value) / room) ** 2 - 1)
     return max(10, int(float(f"{more:.1g}"))) if more > 0 else None

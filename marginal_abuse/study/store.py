@@ -7,8 +7,7 @@ studies/NAME/         each study's plan and results; the latest results are also
 
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
@@ -16,7 +15,7 @@ from zipfile import BadZipFile, ZipFile
 from filelock import FileLock, Timeout
 
 from marginal_abuse.errors import Diverged, UserError
-from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.evaluation import Predictions
 from marginal_abuse.files import read_json, write_json, write_text
 from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.runs import RunFolder
@@ -31,44 +30,48 @@ class StoredRun(RunFolder):
 
     @property
     def settings(self) -> Path:
+        """The config of `fit` that trains it."""
         return self.path / "settings.json"
 
     @property
     def log(self) -> Path:
+        """All that its worker printed."""
         return self.path / "log.txt"
 
     @property
     def finished(self) -> bool:
-        splits = self._record("done", "splits")
+        """Whether the run has ended well, and its predictions are there."""
+        splits = self._record("done.json", "splits")
         return splits is not None and all(self.predictions(split).is_file() for split in splits)
 
     @property
     def error(self) -> str | None:
         """Why the run failed, or None if it has not."""
-        return None if self.finished else self._record("failed", "error")
+        return None if self.finished else self._record("failed.json", "error")
 
     @property
     def diverged(self) -> bool:
         """Whether the method itself failed, rather than the machine or the data."""
-        return not self.finished and bool(self._record("failed", "diverged"))
+        return not self.finished and bool(self._record("failed.json", "diverged"))
+
+    @property
+    def has_outcome(self) -> bool:
+        """Whether the run has finished or failed."""
+        return self.finished or self.error is not None
 
     def state(self) -> str:
         """Return one of `STATES`. A damaged run counts as interrupted."""
         if self._damaged():
             return "interrupted"
-        if self.finished:
-            return "finished"
-        if self.error is not None:
-            return "failed"
+        if self.has_outcome:
+            return "finished" if self.finished else "failed"
         if not self.log.is_file():
             return "waiting"
         try:
             with self.lock().acquire(timeout=0):
                 return "interrupted"
-        except Timeout:
-            return "running"
-        except OSError:  # someone else's folder, which we may only read
-            return "interrupted"
+        except OSError as error:  # it is locked, or this is a folder that we may only read
+            return "running" if isinstance(error, Timeout) else "interrupted"
 
     def lock(self) -> FileLock:
         """Return the lock that this run's worker holds. The system releases it if that dies."""
@@ -98,49 +101,44 @@ class StoredRun(RunFolder):
     def prune(self, keep_best: bool) -> None:
         """Remove checkpoints. The predictions stay, and hold every figure."""
         keep_best = keep_best or (self.path / "keep").exists()
-        for pattern in ("*.ckpt", ".*.partial"):
-            for file in self.path.rglob(pattern):
-                if not (keep_best and file == self.best):
-                    file.unlink(missing_ok=True)
+        for file in [*self.path.rglob("*.ckpt"), *self.path.rglob(".*.partial")]:
+            if not (keep_best and file == self.best):
+                file.unlink(missing_ok=True)
 
-    def reset(self) -> None:
+    def reset(self, *damaged: Path) -> None:
         """Make this a run that has yet to be trained, with no checkpoint to resume from."""
-        (self.path / "done.json").unlink(missing_ok=True)
+        for file in (self.path / "done.json", self.best, *damaged):
+            file.unlink(missing_ok=True)
         self.prune(keep_best=False)
-        self.best.unlink(missing_ok=True)
 
     def reset_if_damaged(self) -> None:
+        """Reset the run, with a warning, if one of its files cannot be read."""
         if damaged := self._damaged():
             logger.warning("%s is damaged, so its run is trained again.", damaged[0])
-            for file in damaged:
-                file.unlink(missing_ok=True)
-            self.reset()
+            self.reset(*damaged)
 
     def _damaged(self) -> list[Path]:
         """Return the files that cannot be read whole, as after a full disk or a broken copy."""
-        records = {"done": "splits", "failed": "error", "settings": "model"}
-        unreadable = [
-            self.path / f"{name}.json" for name in records if not self._record(name, records[name])
-        ]
-        files = self.predictions("val"), self.predictions("test"), self.best, self.last
-        unreadable += [path for path in files if not _loads(path)]
-        return list(filter(Path.exists, unreadable))
+        records = {"done.json": "splits", "failed.json": "error", "settings.json": "model"}
+        files = [self.path / name for name, key in records.items() if not self._record(name, key)]
+        large = self.predictions("val"), self.predictions("test"), self.best, self.last
+        return list(filter(Path.exists, [*files, *filter(_is_broken, large)]))
 
     def _record(self, name: str, key: str) -> Any:
         """Return a value from one of the JSON records, or None if it cannot be read."""
         with suppress(UserError, KeyError, TypeError):
-            return read_json(self.path / f"{name}.json")[key]
+            return read_json(self.path / name)[key]
         return None
 
 
-def _loads(path: Path) -> bool:
-    """Return whether a checkpoint or a file of predictions is whole."""
+def _is_broken(path: Path) -> bool:
+    """Return whether a checkpoint or a file of predictions cannot be read whole."""
     with suppress(UserError, OSError, BadZipFile):
         if path.suffix != ".ckpt":
-            return bool(Predictions.load(path))
+            return not Predictions.load(path)
         with ZipFile(path) as checkpoint:  # its checksums tell, with no need for torch
-            return checkpoint.testzip() is None
-    return False
+            return bool(checkpoint.testzip())
+    return True
 
 
 class Store:
@@ -163,29 +161,23 @@ class Store:
         """Return the folder of a study's plan and results, relative to the root."""
         return Path("studies", re.sub(r"[^\w.-]", "_", name))
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Lock the folder. A second `compare` waits here, then finds the runs finished."""
+    def locked(self) -> AbstractContextManager[object]:
+        """Return the folder's lock, held. A second `compare` waits here for the first to end."""
         lock = FileLock(self.root / ".lock")
         try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
+            return lock.acquire(timeout=0)
         except Timeout:
             logger.info("Another `compare` is working in %s. Waiting for it to end.", self.root)
-            lock.acquire()
+            return lock.acquire()
         except OSError as error:
             raise UserError(f"Cannot write to {self.root}: {error.strerror or error}.") from error
-        try:
-            write_json(self.root / "study.json", version_of("study"))
-            yield
-        finally:
-            lock.release()
 
     def save_plan(self, name: str, total: int, runs: list[dict[str, str]]) -> None:
         """Record a study's runs so far (`key`, `cell`, `method`, `label`), for `--status`."""
+        write_json(self.root / "study.json", version_of("study"))
         plan = {"name": name, "total": total, "runs": runs}
         write_json(self.root / self.study_folder(name) / "plan.json", plan)
 
     def plans(self) -> list[dict[str, Any]]:
         """Return what `save_plan` recorded for each study."""
-        return [read_json(path) for path in sorted(self.root.glob("studies/*/plan.json"))]
+        return [*map(read_json, sorted(self.root.glob("studies/*/plan.json")))]

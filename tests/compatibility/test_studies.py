@@ -15,9 +15,9 @@ from polars.testing import assert_frame_equal
 
 from marginal_abuse.evaluation import EvaluationResult
 from marginal_abuse.files import read_json
-from marginal_abuse.study.config import read_study
+from marginal_abuse.study.config import Study
 from marginal_abuse.study.launch import Fitter
-from marginal_abuse.study.plan import make_cells
+from marginal_abuse.study.plan import Run, make_cells
 from marginal_abuse.study.store import Store
 
 V1 = Path(__file__).parent / "v1"
@@ -47,11 +47,10 @@ def test_a_stored_studys_predictions_give_its_results_again(cli, tmp_path):
     out, then = shutil.copytree(FOLDED, tmp_path / "study"), read_json(FOLDED / "summary.json")
     [data] = then["data_sets"]
     path = data["source"]["path"]
-    study = read_study("default", {"methods": ["shared_rater"]}, {"path": path}, {})
+    study = Study("default", {"methods": ["shared_rater"]}, {"path": path}, {})
     [cell] = make_cells(study, Store(out), Fitter().resolve)
-    [winner] = (method for method in study.methods if method.name == data["best_run"]["method"])
     results = pl.read_csv(FOLDED / "results.csv")
-    runs = [*cell.make_runs(), cell.make_run(winner, {}, seed=1)]
+    runs = [*cell.runs, Run(cell, data["best_run"]["method"], {}, seed=1)]
     for run, folder in zip(runs, [*results["run"], data["best_run"]["run"]], strict=True):
         shutil.copytree(FOLDED / folder, run.folder)
 
@@ -66,9 +65,9 @@ def test_a_stored_studys_predictions_give_its_results_again(cli, tmp_path):
 
 def test_a_stored_config_of_plug_ins_gives_each_method_its_own_key(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(V1 / "keys")
-    study = read_study(V1 / "keys/study.yaml", {"folds": 0}, {"path": "simulated:n_items=300"}, {})
+    study = Study(V1 / "keys/study.yaml", {"folds": 0}, {"path": "simulated:n_items=300"}, {})
     [cell] = make_cells(study, Store(tmp_path), Fitter().resolve)
-    assert len({run.key for run in cell.make_runs()}) == 5 * 3
+    assert len({run.key for run in cell.runs}) == 5 * 3
 
 
 def test_a_stored_evaluation_sets_the_bundles_threshold(cli, tmp_path):

@@ -76,7 +76,7 @@ def lab(tmp_path, cli, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(HERE), prepend=os.pathsep)
     monkeypatch.setenv("FAKE_TRAINER", str(tmp_path))
     trainer = importlib.import_module("fake_trainer").FakeTrainer
-    monkeypatch.setattr("marginal_abuse.study.running.Fitter", trainer)
+    monkeypatch.setattr("marginal_abuse.study.launch.Fitter", trainer)
     # A process has one fork server. Without torch in it, each later real run would import torch.
     monkeypatch.setattr(trainer, "preload", (*trainer.preload, *Fitter.preload))
     lab = Lab(tmp_path, cli)

@@ -97,9 +97,9 @@ if __name__ == "__main__":
     import fake_trainer  # under the name by which workers can import it
 
     from marginal_abuse.cli import main
-    from marginal_abuse.study import running
+    from marginal_abuse.study import launch
 
     # A shell's background job inherits an ignored SIGINT, and the tests may run as one.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    running.Fitter = fake_trainer.FakeTrainer
+    launch.Fitter = fake_trainer.FakeTrainer
     sys.exit(main(sys.argv[1:]))

@@ -8,10 +8,10 @@ from marginal_abuse.study import compare
 SCRIPT = """
 import sys
 import fake_trainer
-from marginal_abuse.study import compare, running
+from marginal_abuse.study import compare, launch
 
 print("the script ran")
-running.Fitter = fake_trainer.FakeTrainer
+launch.Fitter = fake_trainer.FakeTrainer
 print(compare(config="study.yaml", seeds=1).run.is_dir(), "torch" in sys.modules)
 """
 

@@ -131,6 +131,15 @@ def test_the_encoder_and_the_smallest_gain_come_before_training(lab):
     before = lab.compare("--seeds", 1).err.partition("Training 2 runs")[0]
     for words in ("Encoder: fake.", "cannot be told from luck"):
         assert words in before
+    assert "time" not in before.lower().replace(str(lab.out).lower(), "")  # nothing is timed first
+
+
+def test_a_report_holds_only_this_studys_figures_and_leaves_fairness_to_evaluate(lab):
+    lab.compare("--seeds", 1)
+    page = re.sub(r"data:image[^\"]*", "", (lab.out / "report.html").read_text())
+    for text in (page, (lab.out / "tables.md").read_text(), str(lab.summary()["cells"])):
+        assert not re.search("(?i)paper|fairness", text)
+    assert lab.compare("--groups", "topic").status == 2
 
 
 @pytest.mark.parametrize(
@@ -290,6 +299,12 @@ def test_the_search_is_fair_blind_to_the_test_split_and_ends_on_fresh_seeds(lab)
     assert len(lab.checkpoints()) == 1
 
 
+def test_a_search_with_no_space_tries_the_default_settings_that_are_not_fixed(lab):
+    assert lab.compare("--trials", 1, "--seeds", 1, "--epochs", 1).status == 0
+    chosen = lab.summary()["cells"][0]["methods"][0]["search"]["settings"]
+    assert list(chosen) == ["model.learning_rate", "data.batch_size", "data.soft"]
+
+
 @pytest.mark.parametrize(
     ("keys", "args", "message"),
     [
@@ -364,7 +379,7 @@ def test_results_are_replaced_whole_or_not_at_all(lab, monkeypatch):
 
     lab.compare("--seeds", 1)
     before = published()
-    monkeypatch.setattr("marginal_abuse.study.report.render_page", interrupt)
+    monkeypatch.setattr("marginal_abuse.reports.render_page", interrupt)
     assert lab.compare().status == 130
     assert published() == before
 

@@ -6,7 +6,7 @@ import threading
 import psutil
 import pytest
 
-from marginal_abuse.study.launch import LocalLauncher
+from marginal_abuse.study.launch import worker_slots
 
 SPACE = {"model.learning_rate": {"low": 1e-6, "high": 1e-2, "log": True}, "data.soft": [0, 1]}
 
@@ -107,5 +107,5 @@ def test_threads_are_divided_among_the_workers(monkeypatch, cores, workers, n_gp
     monkeypatch.setattr("joblib.cpu_count", lambda: cores)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    slots = LocalLauncher(workers, None, n_gpus).slots
+    slots = worker_slots(workers, None, n_gpus)
     assert (len(slots), int(slots[0]["OMP_NUM_THREADS"])) == expected

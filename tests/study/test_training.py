@@ -9,9 +9,9 @@ import pytest
 import yaml
 
 from marginal_abuse.presets import CONFIGS
-from marginal_abuse.study.config import read_study
+from marginal_abuse.study.config import Study
 from marginal_abuse.study.launch import Fitter
-from marginal_abuse.study.plan import make_cells
+from marginal_abuse.study.plan import Run, make_cells
 from marginal_abuse.study.store import Store
 
 PLUGIN = """
@@ -41,9 +41,9 @@ settings: {model.pooling: vote}
 
 @pytest.mark.parametrize("config", sorted((CONFIGS / "study").glob("*.yaml")), ids=lambda p: p.stem)
 def test_each_shipped_study_reads_with_the_users_file(config):
-    study = read_study(str(config), {}, {"path": "mine.csv", "positive": ["no"]}, {})
+    study = Study(str(config), {}, {"path": "mine.csv", "positive": ["no"]}, {})
     assert [(s.path, s.positive) for s in study.data.values()] == [("mine.csv", ["no"])]
-    assert study.methods[0].name == "majority"
+    assert next(iter(study.methods)) == "majority"
     if config.stem.startswith("public"):  # their results are published
         assert (study.folds, study.seeds) == (0, [1, 2, 3])
         assert "trainer.max_epochs" in study.settings | study.space
@@ -57,7 +57,7 @@ def resolve(layers, known={}):  # noqa: B006 (these tests share most of their me
 
 def first_cell(folder, config, keys, data, settings):
     """The plan of a study, made in this process."""
-    study = read_study(config, keys, {"path": str(data)}, settings)
+    study = Study(config, keys, {"path": str(data)}, settings)
     return make_cells(study, Store(folder), resolve)[0]
 
 
@@ -68,9 +68,7 @@ def test_every_study_gets_folds_and_leaves_the_epochs_to_fit_however_it_is_spelt
     keys = set()
     for config in ("default", "configs/study/default.yaml", mine, "methods"):
         overrides, settings = {"methods": ["majority_soft"]}, {"model.encoder": "scratch"}
-        runs = first_cell(
-            tmp_path, config, overrides, "simulated:n_items=300", settings
-        ).make_runs()
+        runs = first_cell(tmp_path, config, overrides, "simulated:n_items=300", settings).runs
         assert [(run.fold, run.config["trainer.max_epochs"]) for run in runs[:3]] == [
             (0, None),
             (1, None),
@@ -81,12 +79,12 @@ def test_every_study_gets_folds_and_leaves_the_epochs_to_fit_however_it_is_spelt
 
 
 def test_fit_takes_the_shipped_axes_and_rater_heads_ignore_soft_targets(tmp_path):
-    studies = [read_study(p.stem, {}, {"path": "simulated"}, {}) for p in CONFIGS.glob("study/*")]
+    studies = [Study(p.stem, {}, {"path": "simulated"}, {}) for p in CONFIGS.glob("study/*")]
     axes = {name: values[-1] for study in studies for name, values in study.axes.items()}
     keys = {"trials": 1, "methods": ["multi_label"]}
     cell = first_cell(tmp_path, "pooling", keys, "simulated:n_items=200", axes)
     for method, n_keys in zip(cell.study.methods, (2, 1), strict=True):  # majority, multi_label
-        runs = [cell.make_run(method, {"data.soft": soft}, 0) for soft in (False, True)]
+        runs = [Run(cell, method, {"data.soft": soft}, 0) for soft in (False, True)]
         assert len({run.key for run in runs}) == n_keys
 
 
@@ -114,7 +112,7 @@ def test_a_folds_test_labels_change_none_of_its_predictions(lab):
         overrides = {"folds": 3, "methods": ["dawid_skene"]}
         settings = {"model.encoder": "scratch", "trainer.max_epochs": 1}
         cell = first_cell(lab.out, "default", overrides, lab.labels, settings)
-        run = cell.make_run(cell.study.methods[1], {}, seed=1, fold=0)
+        run = Run(cell, "dawid_skene", {}, seed=1, fold=0)
         run.folder.prepare(run.config)
         Fitter().train(run.folder, ("test",))
         return pl.read_parquet(run.folder.predictions("test"))

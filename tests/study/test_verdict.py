@@ -1,7 +1,7 @@
 import pytest
 from scipy import stats
 
-from marginal_abuse.study.statistics import Evidence, Gain, decide
+from marginal_abuse.study.statistics import Gain, decide
 
 
 def verdict(gains, margin=0.02, validation=None, metric="pr_auc"):
@@ -16,7 +16,7 @@ def verdict(gains, margin=0.02, validation=None, metric="pr_auc"):
     figures = {"majority": 0.7} | {name: 0.7 + sign * value for name, value in gains.items()}
     validation = validation and {"majority": 0.7} | validation
     found = {name: gain(value) for name, value in gains.items()}
-    return decide(Evidence("majority", metric, figures, found, 1000, validation, 1000))
+    return decide("majority", metric, figures, found, 1000, validation, 1000)
 
 
 @pytest.mark.parametrize("metric", ["pr_auc", "cross_entropy"])
