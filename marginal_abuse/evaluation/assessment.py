@@ -121,9 +121,6 @@ class Assessment:
 
     def result(self) -> EvaluationResult:
         """Return the evaluation of every question, with the verdict on them all."""
-        if self.backgrounds is not None:  # such as a site, which an item and its raters may share
-            private = [*self.test.backgrounds, *map(kept_name, self.backgrounds.columns[1:])]
-            self.test = Predictions(self.test.table, self.test.metadata | {"backgrounds": private})
         validation, test, target, notes = self.validation, self.test, self.target, self.notes
         questions = [self._question(name) for name in test.tasks]
         decisions = [decision for question in questions for decision in question.decisions]
@@ -148,6 +145,12 @@ class Assessment:
     @property
     def _frozen(self) -> bool:
         return bool(self.test.metadata.get("frozen"))
+
+    @property
+    def _private_columns(self) -> list[str]:
+        """The items' columns that describe their raters, such as a site, and so are private."""
+        named = [] if self.backgrounds is None else self.backgrounds.columns[1:]
+        return [*(self.test.metadata.get("backgrounds") or ()), *map(kept_name, named)]
 
     def _question(self, name: str) -> QuestionResult:
         """Return one question's evaluation, with those of its decisions."""
@@ -196,9 +199,9 @@ class Assessment:
             return items.with_columns(score=calibrator(items.scores))
 
         scaled, labels, value = calibrated(test), test.labels, choice.value
-        flagged, slices = _flags(scaled.scores, value), self.slices
+        flagged, slices, private = _flags(scaled.scores, value), self.slices, self._private_columns
         if slices is None:
-            slices = [c for c in default_slices(test) if c not in self.groups]
+            slices = [c for c in default_slices(test) if c not in (*self.groups, *private)]
         hatecheck = comparison = None
         if self.hatecheck:
             cases = calibrated(self.hatecheck.decision(name))
@@ -222,7 +225,7 @@ class Assessment:
             threshold=self._threshold(name, choice, calibrated(validation), scaled),
             slices={column: slice_metrics(scaled, column, value) for column in slices},
             groups={c: group_metrics(scaled, c, value, confidence) for c in self.groups},
-            private_groups=[column for column in self.groups if column in test.backgrounds],
+            private_groups=[column for column in self.groups if column in private],
             hatecheck=hatecheck,
             gold=gold_metrics(test, None if value is None else flagged, target),
             calibration={

@@ -112,7 +112,7 @@ def _group_members(table: pl.DataFrame, column: str) -> Members:
 
 def default_slices(predictions: Predictions) -> list[str]:
     """Return the data's columns that look like categories, and `truncated` if any text was."""
-    hidden = {*COLUMNS, "text", *BOOKKEEPING, *predictions.backgrounds} - {"truncated"}
+    hidden = {*COLUMNS, "text", *BOOKKEEPING} - {"truncated"}
     return [
         column.name
         for column in predictions.table

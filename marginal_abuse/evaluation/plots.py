@@ -39,7 +39,7 @@ _DOUBTS = {"score": "Score near 0.5", "rater_variance": "Variance across rater h
 
 @plot
 def single(decision: DecisionResult, target: Target, draw: Draw, **labels: str) -> "Axes":
-    """Return one decision's plot, with its legend. The `labels` are such as `title`."""
+    """Return one decision's plot, with its legend. `labels` are its title and axis labels."""
     axes = new_axes(5.4, 4.2, **_UNIT, **labels)
     draw(axes, decision, target)
     return legend_below(axes)
@@ -80,7 +80,7 @@ def draw_precision(axes: "Axes", decision: DecisionResult, target: Target) -> No
     for key, label in (("precision", "Test"), ("precision_at_prevalence", deployed)):
         if values := points[key]:
             axes.step([0, *points["recall"]], [values[0], *values], label=label)
-    axes.axhline(test["n_positive"] / test["n_items"], label="Chance", **_CHANCE)
+    axes.axhline(test["n_positive"] / test["n_items"], label="Chance on test", **_CHANCE)
     if target.least:
         line = axes.axhline if target.precision else axes.axvline
         line(target.least, color=COLOURS[2], linestyle="--", label="Target")

@@ -60,7 +60,8 @@ class Predictions:
             `p_<class>`. With named questions, each one's columns start with `<name>.`.
         metadata: Plain values: `split`, `method`, `encoder`, `weights` (a hash that tells two
             checkpoints apart), `data_fingerprint`, `simulated`, `frozen`, `raters`, `context` (the
-            columns the model read beside the text) and `questions` (each one's `Task`, by name).
+            columns the model read beside the text), `backgrounds` (the columns that describe an
+            item's raters) and `questions` (each one's `Task`, by name).
             `shipped` says that long texts were scored in windows, as a bundle scores them. Each
             named decision then has `<decision>.score`, from its own highest window.
     """
@@ -92,11 +93,6 @@ class Predictions:
     def context(self) -> list[str]:
         """The columns that the model read beside the text."""
         return self.metadata.get("context") or []
-
-    @property
-    def backgrounds(self) -> list[str]:
-        """The columns that describe an item's raters, and must stay out of a bundle."""
-        return self.metadata.get("backgrounds") or []
 
     @property
     def decisions(self) -> dict[str, tuple[str, Decision]]:
@@ -351,7 +347,7 @@ def _labels(questions: Questions, name: str, task: Task, outputs: Outputs) -> pl
     cast = pl.DataFrame(
         {
             "row": places[votes.item_index],
-            "raters": pl.Series(votes.raters, dtype=pl.String).gather(votes.rater_index),
+            "raters": votes.voters(),
             "votes": pl.Series(votes.label_index, dtype=small),
         }
     ).filter(np.isin(places[votes.item_index], outputs["row"]))

@@ -395,7 +395,7 @@ def worth_in_raters(worth: Figures, confidence: float) -> Figures:
 
 
 def whom_it_follows(backgrounds: dict[str, Rows], confidence: float) -> list[Figures]:
-    """Return the `headline` and `detail` of how the model's agreement differs by each one."""
+    """Return, for each background, the `headline` and `detail` on whom the model agrees with."""
     findings = (group_finding(*each, "agreement", confidence) for each in backgrounds.items())
     return [{"headline": finding.headline, "detail": finding.detail} for finding in findings]
 

@@ -53,15 +53,12 @@ class Gap:
         value: The difference. NaN if the items lack a class that the figure needs.
         error: Its standard error, or None if the items are too few to give an honest one.
         df: The degrees of freedom of `error`.
-        draws: The difference in each resample, for correlations between several gaps. Their own
-            spread is smaller than `error`, and a resample that lacks a class is NaN.
         limit: The most by which the figure can differ.
     """
 
     value: float
     error: float | None
     df: float
-    draws: Scores
     limit: float
 
     def interval(self, confidence: float = 0.95) -> list[float] | None:
@@ -119,9 +116,8 @@ class Estimate:
 
     def _gap(self, other: "Estimate", influence: Any, limit: float) -> Gap:
         """Return this figure less another, given one more wrong unit's influence on that."""
-        draws = self.draws - other.draws
-        error = self._error(draws, influence, min(self.n_wrong, other.n_wrong))
-        return Gap(self.value - other.value, error, self.n_units - 1, draws, limit)
+        error = self._error(self.draws - other.draws, influence, min(self.n_wrong, other.n_wrong))
+        return Gap(self.value - other.value, error, self.n_units - 1, limit)
 
     def _error(self, draws: Scores, influence: Any, n_wrong: float) -> float | None:
         """Return the standard error of some draws, widened for a mistake that was not seen."""
@@ -220,13 +216,11 @@ class Resampler:
         questions: Each question's answers.
         units: Each item's split unit, numbered from 0 with no number left out.
         n_resamples: How many resamples to draw.
-        seed: The seed of the resamples.
     """
 
     questions: Sequence[Truth]
     units: Units
     n_resamples: int = 1000
-    seed: int = 0
 
     @classmethod
     def binary(
@@ -307,7 +301,7 @@ class Resampler:
                 return np.array([weights @ losses / (weights @ answered), *areas])
 
         values = figures(np.ones((1, len(losses)))).ravel().tolist()
-        resamples = resample_weights(self.units, self.n_resamples, self.seed)
+        resamples = resample_weights(self.units, self.n_resamples)
         drawn = zip(values, np.hstack([*map(figures, resamples)]), strict=True)
         n_all, n_classes = effective_units(np.bincount(units)), len(question.task.classes)
         # What an item's loss would gain with another label. For yes or no, that is its logit.
