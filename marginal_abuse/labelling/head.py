@@ -105,7 +105,7 @@ class CrossFit(NamedTuple):
 
     heads: list[RidgeHead]
     out_of_fold: Floats
-    losses: Floats
+    losses: NDArray[np.number]
 
     @property
     def head(self) -> RidgeHead:

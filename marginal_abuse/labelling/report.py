@@ -91,7 +91,8 @@ class Budget:
     """
 
     def __init__(self, tradeoffs: Tradeoffs, encoder: str) -> None:
-        self.tradeoffs, self.findings = tradeoffs, []
+        self.tradeoffs = tradeoffs
+        self.findings: list[Finding] = []
         self.summary = summary = {**version_of("budget"), "encoder": encoder, **asdict(tradeoffs)}
         summary["doubling"] = {"extrapolated": True} | (summary["doubling"] or {"ways": {}})
         points = pl.DataFrame(tradeoffs.points)

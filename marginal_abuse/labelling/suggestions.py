@@ -380,7 +380,7 @@ class Priorities:
         for name, weights in self._weights.items():
             p = self._yes(name, probabilities[name])
             moves.append((p**2 * (1 - p)).clip(0) @ weights)
-        return self._scale * sum(moves)
+        return self._scale * np.sum(moves, axis=0)
 
     def of_labelled(self, probabilities: Answers) -> Floats:
         """Return the priority of another vote on each training item. Rows follow its votes."""

@@ -84,7 +84,7 @@ class MatchedModel:
     def predict(self, items: pl.DataFrame) -> pl.DataFrame:
         """Return each item's scores from 0 to 1, under our names."""
         logger.info(f"Scoring {len(items):,} items with {self.name}.")
-        table, columns = self.scorer.predict(items), {}
+        table, columns = self.scorer.predict(items), dict[str, pl.Series]()
         for decision, match in self.matches.items():
             columns |= match.renamed(decision, table).to_dict()
         return pl.DataFrame(columns).select(pl.all().clip(0, 1))
