@@ -171,12 +171,12 @@ class TextAndVotes(LabelModel):
             f"of these items, such as {listed(annotations.items['item'].filter(telling)[:5])}."
         ]
 
-    def review_alarms(self, found: dict[str, str]) -> dict[str, str]:
+    def review_alarms(self, raised: dict[str, str]) -> dict[str, str]:
         if self.trust:
             blame = " If the method bayesian raises no such alarm, the text model is the cause."
             return {
                 kind: message if kind == "convergence" else message + blame
-                for kind, message in found.items()
+                for kind, message in raised.items()
                 if kind != "overlap"  # the text gives every rater something to be compared with
             }
         cause = (
@@ -187,7 +187,7 @@ class TextAndVotes(LabelModel):
             else f"There are fewer than {FEWEST_TEXTS} distinct texts to learn from. Label more."
         )
         alarm = f"The labels come from the votes alone, as with the method bayesian. {cause}"
-        return {"text": alarm} | self.crowd.review_alarms(found)
+        return {"text": alarm} | self.crowd.review_alarms(raised)
 
 
 def fit_text_prior(
