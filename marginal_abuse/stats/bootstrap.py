@@ -53,12 +53,15 @@ class Gap:
         value: The difference. NaN if the items lack a class that the figure needs.
         error: Its standard error, or None if the items are too few to give an honest one.
         df: The degrees of freedom of `error`.
+        draws: The difference in each resample. Their own spread is smaller than `error`, and a
+            resample that lacks a class is NaN.
         limit: The most by which the figure can differ.
     """
 
     value: float
     error: float | None
     df: float
+    draws: Scores
     limit: float
 
     def interval(self, confidence: float = 0.95) -> list[float] | None:
@@ -116,8 +119,9 @@ class Estimate:
 
     def _gap(self, other: "Estimate", influence: Any, limit: float) -> Gap:
         """Return this figure less another, given one more wrong unit's influence on that."""
-        error = self._error(self.draws - other.draws, influence, min(self.n_wrong, other.n_wrong))
-        return Gap(self.value - other.value, error, self.n_units - 1, limit)
+        draws = self.draws - other.draws
+        error = self._error(draws, influence, min(self.n_wrong, other.n_wrong))
+        return Gap(self.value - other.value, error, self.n_units - 1, draws, limit)
 
     def _error(self, draws: Scores, influence: Any, n_wrong: float) -> float | None:
         """Return the standard error of some draws, widened for a mistake that was not seen."""
