@@ -22,7 +22,7 @@ from marginal_abuse import aggregation, models
 from marginal_abuse.data import Source, assign_splits, load
 from marginal_abuse.data.splits import split_units
 from marginal_abuse.encoding.features import TextFeatures
-from marginal_abuse.models.checkpoint import TrainingSpec
+from marginal_abuse.models.checkpoint import Crowd, TrainingSpec
 from marginal_abuse.stats.bootstrap import Resampler
 from marginal_abuse.stats.metrics import Ranking, aucs, cross_entropy
 from marginal_abuse.study.statistics import GainEstimator, best_of, decide
@@ -183,7 +183,7 @@ def trained(split, features, encoder, method):
     if aggregator:
         targets = aggregation.aggregate(aggregator(), train).probabilities[:, 1]
     parts = Split.of(train, targets={"": targets}), Split.of(val)
-    spec, model = TrainingSpec(parts[0].crowds, None, 256, 0, {}, {}), kind(frozen=True)
+    spec, model = TrainingSpec({"": Crowd.of(train)}, None, 256, {}, {}), kind(frozen=True)
     torch.manual_seed(0)
     model.build(spec, encoder)
     solve(model, *(Batches(p, None, spec, 32, 1, features[p.items["row"]]) for p in parts))

@@ -135,6 +135,16 @@ def with_moved_classes(settings: Any) -> Any:
     }
 
 
+def source_to_hand_on(source: Stored) -> Stored:
+    """Return a run's stored `Source`, less what only describes release 0.1's copy of a frame.
+
+    That release did not record how the frame itself was read.
+    """
+    if "vote_label" not in str(source["label"] or source.get("questions")):
+        return source
+    return source | dict.fromkeys(("label", "split", "grades", "questions"))
+
+
 def history_from_hash_sets(record: Mapping[str, Any]) -> Stored:
     """Return the state of a `History` from release 0.1's `items`, `kin` and `texts`, by split."""
     state: Stored = {"format_version": [1], "exact_only": ["items" in record or "texts" in record]}

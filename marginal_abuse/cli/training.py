@@ -9,8 +9,15 @@ from marginal_abuse import training
 from marginal_abuse.cli.options import CommandParser
 
 # The options that LightningCLI reads, by what stands before their first dot.
-_LIGHTNING = ("config", "model", "data", "trainer")
-_LIGHTNING += ("seed_everything", "ckpt_path", "checkpoint_minutes")
+_LIGHTNING = (
+    "config",
+    "model",
+    "data",
+    "trainer",
+    "seed_everything",
+    "ckpt_path",
+    "checkpoint_minutes",
+)
 _SWITCHES = {"--print_config": "print_config", "--help_all": "help"}
 _EPILOG = (
     "Every other setting has a dotted name, such as --model.learning_rate, --model.max_length, "

@@ -14,7 +14,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from lightning import LightningModule
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from marginal_abuse import __version__
@@ -22,8 +21,8 @@ from marginal_abuse.encoding import Readout
 from marginal_abuse.encoding.encoder import Encoder, length_limit
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.migrations import upgraded, version_of
-from marginal_abuse.models.batch import Batch, Collector, Outputs, check_scores, ranking_metrics
+from marginal_abuse.migrations import Stored, upgraded, version_of
+from marginal_abuse.models.batch import Batch, Outputs, check_scores, gathered, ranking_metrics
 from marginal_abuse.models.checkpoint import (
     KEY,
     Crowd,
@@ -34,10 +33,10 @@ from marginal_abuse.models.checkpoint import (
 )
 from marginal_abuse.models.links import CutPoints
 from marginal_abuse.plugins import class_path, import_stored_class
-from marginal_abuse.tasks import Binary, Task, dotted
+from marginal_abuse.tasks.kinds import Binary, Floats, Logits, Task, dotted
 from marginal_abuse.tasks.pooling import Pooling
 
-Line = tuple[NDArray[np.float64], NDArray[np.float64]]
+Line = tuple[Floats, Floats]
 """A linear head: its weights [logits, width], and its biases."""
 Groups = list[tuple[list[nn.Parameter], float]]
 """Parameters, with their peak learning rate."""
@@ -51,13 +50,22 @@ class Classifier(LightningModule, ABC):
 
     A method sees one question. For each further question the model holds another instance of the
     method, which shares the encoder. Set `any_question` if the method takes classes and grades.
+
+    Attributes:
+        spec: What the model and its data agree on. Only the first instance has it.
+        encoder: From tokens to features. Only the first instance has it.
+        question: The name of the question that this instance answers.
+        crowd: That question's training raters.
+        task: That question's kind.
+        head: From features to logits.
+        outputs: What `describe` gave for the whole of the split that was scored last.
+        is_warm: Whether the head was carried over from an earlier model.
+        stage: What a Trainer is doing with the model, if anything: `fit`, `validate` and so on.
     """
 
     any_question: ClassVar[bool] = False
-    spec: TrainingSpec
-    encoder: Encoder
-    head: nn.Module
-    is_warm = False  # whether the head was carried over from an earlier model
+    is_warm = False
+    stage: str | None = None
 
     def __init__(
         self,
@@ -117,8 +125,7 @@ class Classifier(LightningModule, ABC):
             )
         self.outputs: Outputs = {}
         self.others = nn.ModuleList()
-        self._collector = Collector()
-        self.trainer_is_fitting = False
+        self._scored: list[Outputs] = []  # each batch's, while a split is being scored
 
     # What a method supplies
 
@@ -146,35 +153,23 @@ class Classifier(LightningModule, ABC):
         """Return the rule that makes one score from the heads' logits."""
         return Pooling(task=self.task)
 
-    def describe(self, logits: NDArray[np.float32], batch: Batch) -> Outputs:
+    def describe(self, logits: Logits, batch: Batch) -> Outputs:
         """Return a batch's columns in the predictions."""
         return {"score": self.pool()(logits)}
 
     def head_groups(self) -> Groups:
         """Return this question's own parameters, with their learning rates."""
         elsewhere = ("encoder.", "others.", "cuts.")
-        own = [p for name, p in self.named_parameters() if not name.startswith(elsewhere)]
-        return [(own, self.hparams["head_learning_rate"])]
+        parameters = [p for name, p in self.named_parameters() if not name.startswith(elsewhere)]
+        return [(parameters, self.hparams["head_learning_rate"])]
 
     # The layers
-
-    @property
-    def is_built(self) -> bool:
-        return hasattr(self, "spec")
 
     @property
     def readout(self) -> Readout:
         """The readout in use. A frozen model also reads the middle layer, in place of the mean."""
         both = self.hparams["frozen"] and self.hparams["readout"] == "mean"
         return "middle_and_last" if both else self.hparams["readout"]
-
-    @property
-    def crowd(self) -> Crowd:
-        return self.spec.crowds[self.question]
-
-    @property
-    def task(self) -> Task:
-        return self.crowd.task
 
     @property
     def members(self) -> list[Self]:
@@ -189,63 +184,53 @@ class Classifier(LightningModule, ABC):
     def max_length(self) -> int:
         return self.spec.max_length
 
-    def build(
-        self, spec: TrainingSpec, encoder: Encoder, starts: Mapping[str, Line] | None = None
-    ) -> None:
+    def build(self, spec: TrainingSpec, encoder: Encoder, starts: Mapping[str, Line] = {}) -> None:
         """Put a new head for each question on an encoder. It starts as in `starts`, if there."""
-        self.encoder = encoder
+        self.spec, self.encoder = spec, encoder
         members = [self, *(type(self)(**self.hparams) for _ in range(len(spec.crowds) - 1))]
-        for member, question in zip(members, spec.crowds, strict=True):
-            member.build_head(spec, question, encoder.width, (starts or {}).get(question))
+        for member, (question, crowd) in zip(members, spec.crowds.items(), strict=True):
+            member.build_head(question, crowd, encoder.width, starts.get(question))
         self.others = nn.ModuleList(members[1:])
 
     def build_head(
-        self, spec: TrainingSpec, question: str, width: int, start: Line | None = None
+        self, question: str, crowd: Crowd, width: int, start: Line | None = None
     ) -> None:
-        """Make this instance the one that answers a question."""
-        self.spec, self.question, self.width, self._start = spec, question, width, start
+        """Make this instance the one that answers a question.
+
+        With no `start`, its head gives an average text the classes' shares of the votes.
+        """
+        self.question, self.crowd, self.task, self.width = question, crowd, crowd.task, width
+        shares = np.maximum(crowd.shares, 1e-3)
+        logits = start[1] if start else self.task.logits(shares / shares.sum())
+        self._start, self._start_logits = start, torch.from_numpy(logits).float()
         self.scaler: Any = Scaler(width) if self.hparams["frozen"] else nn.Identity()
         self.head = self.make_head(width)
         with torch.random.fork_rng([]):
             self.n_heads = self.head(torch.zeros(2, width)).shape[1] // self.task.n_scores
         cut = self.task.n_logits > self.task.n_scores
-        self.cuts: Any = CutPoints(self._usual_logits(), self.n_heads) if cut else nn.Identity()
-
-    def follow(self, spec: TrainingSpec) -> None:
-        """Keep the network, under a spec with the same questions and as many raters."""
-        for member in self.members:
-            member.spec = spec
+        self.cuts: Any = CutPoints(self._start_logits, self.n_heads) if cut else nn.Identity()
 
     def alike_heads(self, width: int, n_heads: int) -> nn.Linear:
         """Return heads that start equal, so that raters' names and order change nothing."""
         size = self.task.n_scores
-        start = torch.randn(size, width) * 0.02
-        if self._start is not None:
-            start = torch.from_numpy(self._start[0][:size]).float()
-        with torch.random.fork_rng([]):
-            heads = nn.Linear(width, n_heads * size)
-        with torch.no_grad():
-            heads.weight.copy_(start.repeat(n_heads, 1))
-            heads.bias.copy_(self._usual_logits()[:size].repeat(n_heads))
+        weights = torch.randn(size, width) * 0.02
+        if self._start:
+            weights = torch.from_numpy(self._start[0][:size]).float()
+        heads = nn.Linear(width, n_heads * size, device="meta")  # which draws no random numbers
+        heads.weight = nn.Parameter(weights.repeat(n_heads, 1))
+        heads.bias = nn.Parameter(self._start_logits[:size].repeat(n_heads))
         return heads
-
-    def _usual_logits(self) -> Tensor:
-        """Return the logits of an average text, with which a new head starts."""
-        if self._start is not None:
-            return torch.from_numpy(self._start[1]).float()
-        shares = np.maximum(self.crowd.shares, 1e-3)
-        return torch.from_numpy(self.task.logits(shares / shares.sum())).float()
 
     def whole_head(self) -> nn.Module:
         """Return the module from the encoder's features to this question's logits."""
         return nn.Sequential(self.scaler, self.head, self.cuts)
 
     @torch.no_grad()
-    def linear_head(self, width: int) -> Line:
+    def linear_head(self) -> Line:
         """Return `whole_head` as one layer, found from unit vectors. Exact if that is linear."""
-        head = deepcopy(self.whole_head()).double().eval()
-        bias = head(torch.zeros(1, width, dtype=torch.float64))[0]
-        return (head(torch.eye(width, dtype=torch.float64)) - bias).T.numpy(), bias.numpy()
+        head, units = deepcopy(self.whole_head()).double().eval(), torch.eye(self.width).double()
+        bias = head(0 * units[:1])[0]
+        return (head(units) - bias).T.numpy(), bias.numpy()
 
     def length_for(self, encoder: Encoder) -> int:
         """Return the setting `max_length`, or the encoder's own limit if that is lower."""
@@ -279,8 +264,9 @@ class Classifier(LightningModule, ABC):
     # Training
 
     def setup(self, stage: str) -> None:
-        self._note_stage(stage)
-        if not self.trainer_is_fitting:
+        """Before training, freeze or compile the encoder as the settings say."""
+        self.stage = stage
+        if stage != "fit":
             return
         if self.hparams["frozen"]:
             raise UserError(
@@ -293,11 +279,7 @@ class Classifier(LightningModule, ABC):
             self.encoder.compile(dynamic=True)
 
     def teardown(self, stage: str) -> None:
-        self._note_stage(None)
-
-    def _note_stage(self, stage: str | None) -> None:
-        for member in self.members:
-            member.trainer_is_fitting = stage == "fit"
+        self.stage = None
 
     def configure_optimizers(self) -> Any:
         """Return AdamW, with rates that rise and then fall to zero. Only matrices decay."""
@@ -312,8 +294,7 @@ class Classifier(LightningModule, ABC):
             if (chosen := [p for p in parameters if p.requires_grad and (p.ndim > 1) == matrix])
         ]
         # With float16 the fused optimiser unscales gradients itself, too late for clipping.
-        device = groups[0]["params"][0].device.type
-        fused = device in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
+        fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
         optimizer = torch.optim.AdamW(groups, fused=fused or None)  # False turns `foreach` off too
         total = self.trainer.estimated_stepping_batches
         if not 0 <= total < math.inf:
@@ -331,7 +312,7 @@ class Classifier(LightningModule, ABC):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        # Lightning refuses to clip for a fused optimiser, even when nothing scales the gradients.
+        """Clip as Lightning would. It refuses a fused optimiser, even if nothing is scaled."""
         plugin = self.trainer.precision_plugin
         by_value = gradient_clip_algorithm == "value"
         if gradient_clip_val:
@@ -339,47 +320,46 @@ class Classifier(LightningModule, ABC):
             clip(optimizer, gradient_clip_val)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """Return the mean of the questions' losses."""
         each = zip(self.members, self.all_logits(batch), batch.questions, strict=True)
-        return torch.stack([member.loss(logits, own) for member, logits, own in each]).mean()
+        return torch.stack([member.loss(logits, votes) for member, logits, votes in each]).mean()
 
     # Scoring a split
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> Outputs:
+        """Return a batch's columns. At the end, `outputs` holds the whole split, in its order."""
+        columns: Outputs = {"row": batch.row.cpu().numpy()}
+        each = zip(self.members, self.all_logits(batch), batch.questions, strict=True)
+        for member, logits, votes in each:
+            described = member.describe(logits.float().cpu().numpy(), votes)
+            if self.stage == "fit":  # items × raters is large, and nothing would write it
+                described.pop("rater_scores", None)
+            member._scored.append(described | votes.labels())
+            columns |= {dotted(member.question, name): value for name, value in described.items()}
+        return columns
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self.predict_step(batch, batch_idx)
 
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self.predict_step(batch, batch_idx)
-
-    def predict_step(self, batch: Batch, batch_idx: int) -> Outputs:
-        """Return a batch's columns. At the end, `outputs` holds the whole split, in its order."""
-        found: Outputs = {"row": batch.row.cpu().numpy()}
-        each = zip(self.members, self.all_logits(batch), batch.questions, strict=True)
-        for member, logits, own in each:
-            described = member.describe(logits.float().cpu().numpy(), own)
-            member._collector.add(own, described)
-            found |= {dotted(member.question, name): value for name, value in described.items()}
-        return found
+    def on_predict_epoch_end(self) -> None:
+        """Gather every rank's batches in `outputs`."""
+        for member in self.members:
+            member.outputs, member._scored = gathered(member._scored), []
+            check_scores(member.outputs)
 
     def on_validation_epoch_end(self) -> None:
-        self._finish_split("val")
+        """Gather the batches, and log the ROC AUC and the PR AUC."""
+        self.on_predict_epoch_end()
+        split = "test" if self.stage == "test" else "val"
+        for name, value in ranking_metrics([(m.task, m.outputs) for m in self.members]).items():
+            self.log(f"{split}_{name}", value, prog_bar=name == "pr_auc")
 
-    def on_test_epoch_end(self) -> None:
-        self._finish_split("test")
-
-    def on_predict_epoch_end(self) -> None:
-        self._finish_split(None)
-
-    def _finish_split(self, split: str | None) -> None:
-        for member in self.members:
-            member.outputs = member._collector.gather()
-            check_scores(member.outputs)
-        if split:
-            for name, value in ranking_metrics([(m.task, m.outputs) for m in self.members]).items():
-                self.log(f"{split}_{name}", value, prog_bar=name == "pr_auc")
+    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
 
     # Checkpoints
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: Stored) -> None:
+        """Add all that rebuilds the model with no other file, as plain values."""
         checkpoint["hyper_parameters"] = plain_values(self.hparams)
         score = self.trainer.callback_metrics.get("val_pr_auc")
         checkpoint[KEY] = {
@@ -393,17 +373,19 @@ class Classifier(LightningModule, ABC):
         }
         self.spec.write(checkpoint)
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # A user's Trainer reads the file by itself.
-        checkpoint[KEY] = upgraded("checkpoint", checkpoint[KEY])
-        if self.trainer_is_fitting:  # it is set up already, and only its weights are replaced
+    def on_load_checkpoint(self, checkpoint: Stored) -> None:
+        """Build the network that a checkpoint's weights fit."""
+        checkpoint[KEY] = upgraded("checkpoint", checkpoint[KEY])  # a user's Trainer has not
+        if self.stage == "fit":  # it is set up already, and only its weights are replaced
             stored = TrainingSpec.read(checkpoint, self.max_length)
-            self.follow(replace(self.spec, crowds=stored.crowds, tokenizer=stored.tokenizer))
+            self.spec = replace(self.spec, crowds=stored.crowds, tokenizer=stored.tokenizer)
+            for member in self.members:
+                member.crowd = stored.crowds[member.question]
             return
         encoder = Encoder.from_config(checkpoint[KEY]["encoder_config"], self.readout)
         self.build(TrainingSpec.read(checkpoint, self.length_for(encoder)), encoder)
 
-    def restore(self, checkpoint: dict[str, Any]) -> Self:
+    def restore(self, checkpoint: Stored) -> Self:
         """Take the architecture, raters and weights of a checkpoint. Keep the present settings."""
         self.on_load_checkpoint(checkpoint)
         try:
@@ -421,11 +403,10 @@ class Classifier(LightningModule, ABC):
         return cls.from_checkpoint(read_checkpoint(checkpoint_path), **settings).to(device)
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: dict[str, Any], **settings: Any) -> Self:
+    def from_checkpoint(cls, checkpoint: Stored, **settings: Any) -> Self:
         """Return the model in what `read_checkpoint` gave. `settings` override the stored ones."""
         method = import_stored_class(checkpoint[KEY]["class_path"], cls)
-        model = method(**{**revive(checkpoint["hyper_parameters"]), **settings})
-        return model.restore(checkpoint)
+        return method(**revive(checkpoint["hyper_parameters"]) | settings).restore(checkpoint)
 
 
 class Scaler(nn.Module):
@@ -440,61 +421,10 @@ class Scaler(nn.Module):
         self.register_buffer("scale", torch.ones(width))
 
     def fit(self, features: Tensor) -> None:
+        """Take the mean and the scale from the training features."""
         deviation, self.mean = torch.std_mean(features, dim=0, correction=0)
         # Some encoders have features that never vary. Scaled up, they would be rounding noise.
         self.scale = torch.where(deviation > 1e-2 * deviation.median(), 1 / deviation, 0)
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) * self.scale
-
-
-def mean_head(heads: Line, pooling: Pooling) -> Line:
-    """Return the one head whose logits are the average of all the heads' logits."""
-    shares = pooling.weights if pooling.kind in ("mean", "vote") else None
-    weight, bias = (
-        np.average(part.reshape(-1, pooling.task.n_logits, *part.shape[1:]), 0, shares)
-        for part in heads
-    )
-    return weight, bias
-
-
-def transfer_head(old: Classifier, new: Classifier) -> bool:
-    """Give `new` the head of `old`, if they are of one method and shape. Return whether they are.
-
-    A known rater keeps their terms, and a new one gets the mean of the earlier raters' terms.
-    """
-    if type(old) is not type(new):
-        return False
-    given, wanted, wider = _head_state(old), _head_state(new), _with_one_more_rater(new)
-    place = {rater: row for row, rater in enumerate(old.crowd.raters)}
-    rows = torch.tensor([place.get(rater, len(place)) for rater in new.crowd.raters])
-    shares = torch.tensor(old.crowd.n_votes) / sum(old.crowd.n_votes)
-    carried = {}
-    for name in wanted.keys() & given.keys():
-        value = given[name]
-        for axis in np.flatnonzero(np.not_equal(wanted[name].shape, wider[name].shape)).tolist():
-            by_rater = value.movedim(axis, 0).unflatten(0, (len(place), -1))
-            mean = torch.tensordot(shares, by_rater, dims=1)
-            value = torch.cat([by_rater, mean[None]])[rows].flatten(0, 1).movedim(0, axis)
-        carried[name] = value
-    if given.keys() != wanted.keys() or any(carried[n].shape != v.shape for n, v in wanted.items()):
-        return False
-    new.load_state_dict(carried, strict=False)
-    new.is_warm = True
-    return True
-
-
-def _head_state(member: Classifier) -> dict[str, Tensor]:
-    state = member.state_dict().items()
-    return {name: value for name, value in state if not name.startswith(("encoder.", "others."))}
-
-
-def _with_one_more_rater(member: Classifier) -> dict[str, Tensor]:
-    """Return the state of a head for one more rater. Its longer axes run over the raters."""
-    crowd = member.crowd
-    crowd = replace(crowd, raters=[*crowd.raters, ""], n_votes=[*crowd.n_votes, 1])
-    with torch.random.fork_rng([]):
-        wider = type(member)(**member.hparams)
-        spec = replace(member.spec, crowds={member.question: crowd})
-        wider.build_head(spec, member.question, member.width)
-    return _head_state(wider)

@@ -33,9 +33,9 @@ class Batch(NamedTuple):
         vote_rater: For each vote, its rater's head; -1 for a rater who has none.
         vote_label: For each vote, 0.0 or 1.0.
         vote_weight: One over the number of votes in an average batch.
-        features: [items, width], if a frozen encoder's were cached. The ids are then left out.
         token_type_ids: [items, tokens], if the texts follow a context.
-        others: The same items' votes on each further question. These hold no tokens.
+        features: [items, width], if a frozen encoder's were cached. The ids are then left out.
+        others: The same items' votes on each further question.
     """
 
     input_ids: Tensor
@@ -49,8 +49,8 @@ class Batch(NamedTuple):
     vote_rater: Tensor
     vote_label: Tensor
     vote_weight: float
-    features: Tensor | None = None
     token_type_ids: Tensor | None = None
+    features: Tensor | None = None
     others: tuple[Any, ...] = ()
 
     @classmethod
@@ -65,11 +65,6 @@ class Batch(NamedTuple):
         """A batch for each question. The first is this one."""
         return [self, *self.others]
 
-    def on(self, device: torch.device) -> "Batch":
-        """Return a copy on a device."""
-        moved = Batch._make(v.to(device) if isinstance(v, Tensor) else v for v in self)
-        return moved._replace(others=tuple(other.on(device) for other in self.others))
-
     def mean_over_items(self, losses: Tensor) -> Tensor:
         """Return the average of one loss an item.
 
@@ -82,44 +77,40 @@ class Batch(NamedTuple):
         """Return the average of one loss a vote."""
         return losses.sum() * self.vote_weight
 
-
-class Collector:
-    """Gathers the batches' outputs from every rank, in the split's own order."""
-
-    def __init__(self) -> None:
-        self._parts: list[Outputs] = []
-
-    def add(self, batch: Batch, outputs: Outputs) -> None:
-        rows = batch.row.cpu().numpy()
-        labels = {
-            "majority": batch.majority.long().cpu().numpy(),
-            "answered": (batch.item_weight > 0).cpu().numpy(),
+    def labels(self) -> Outputs:
+        """Return what a model's outputs need beside them: the rows, to be sorted, and the truth."""
+        columns = {
+            "row": self.row,
+            "vote_row": self.row[self.vote_item],
+            "majority": self.majority.long(),
+            "answered": self.item_weight > 0,
         }
-        vote_rows = rows[batch.vote_item.cpu().numpy()]
-        self._parts.append({**outputs, **labels, "row": rows, "vote_row": vote_rows})
+        return {name: column.cpu().numpy() for name, column in columns.items()}
 
-    def gather(self) -> Outputs:
-        """Return all that was added since the last call, less fillers. Every rank must call it."""
-        parts, self._parts = self._parts, []
-        if distributed.is_available() and distributed.is_initialized():
-            ranks: list[list[Outputs]] = [[] for _ in range(distributed.get_world_size())]
-            distributed.all_gather_object(ranks, parts)
-            parts = [part for rank in ranks for part in rank]
-        joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        items = np.argsort(joined["row"], kind="stable")[np.sum(joined["row"] == -1) :]
-        votes = np.argsort(joined["vote_row"], kind="stable")
-        return {
-            name: array[votes if name.startswith("vote_") else items]
-            for name, array in joined.items()
-        }
+
+def gathered(parts: list[Outputs]) -> Outputs:
+    """Return the outputs of every rank's batches in the split's own order, less the fillers.
+
+    Each part must hold its `Batch.labels`, and every rank must call this.
+    """
+    if distributed.is_available() and distributed.is_initialized():
+        ranks: list[Any] = [None] * distributed.get_world_size()
+        distributed.all_gather_object(ranks, parts)
+        parts = [part for rank in ranks for part in rank]
+    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    items = np.argsort(joined["row"])[np.sum(joined["row"] == -1) :]
+    votes = np.argsort(joined["vote_row"], kind="stable")
+    return {
+        name: array[votes if name.startswith("vote_") else items] for name, array in joined.items()
+    }
 
 
 def check_scores(outputs: Outputs) -> None:
     """Refuse scores that would give plausible but meaningless metrics."""
-    scores = outputs["score"].astype(np.float64)
-    if bad := int(np.sum(~((scores >= 0) & (scores <= 1)).reshape(len(scores), -1).all(1))):
+    scores = outputs["score"]
+    if bad := np.sum(~((scores >= 0) & (scores <= 1))):
         raise Diverged(
-            f"Training diverged: {bad:,} of {len(scores):,} scores are non-finite or outside 0 to "
+            f"Training diverged: {bad:,} of {scores.size:,} scores are non-finite or outside 0 to "
             "1. Lower --model.learning_rate, or use --trainer.precision 32-true."
         )
 

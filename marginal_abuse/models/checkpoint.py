@@ -4,10 +4,10 @@ It holds tensors and plain values only, so that loading one runs no code from it
 """
 
 import inspect
+import json
 import os
 import pickle
 import zipfile
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from enum import Enum
 from pathlib import Path
@@ -20,13 +20,13 @@ from marginal_abuse.aggregation import Aggregator
 from marginal_abuse.data import Annotations
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.migrations import upgraded, with_moved_classes
+from marginal_abuse.migrations import Stored, upgraded, with_moved_classes
 from marginal_abuse.plugins import class_path, import_stored_class
 from marginal_abuse.runs import BEST
 from marginal_abuse.tasks import Task
 
 KEY, DATA_SETTINGS = "marginal_abuse", "datamodule_hyper_parameters"
-_OURS = ("class_path", "encoder_config", "tokenizer", "crowds", "context", "precision", "data")
+_OURS = {"class_path", "encoder_config", "tokenizer", "crowds", "context", "precision", "data"}
 _SETTINGS = ("hyper_parameters", DATA_SETTINGS)
 
 
@@ -48,7 +48,8 @@ class Crowd:
 
     @classmethod
     def of(cls, votes: Annotations) -> "Crowd":
-        shares = np.bincount(votes.label_index, minlength=votes.n_classes) / votes.n_votes
+        """Return the crowd that cast these votes."""
+        shares = votes.class_counts().sum(0) / votes.n_votes
         sizes = votes.votes_per_rater().tolist()
         return cls(list(votes.raters), sizes, shares.tolist(), Task.of(votes))
 
@@ -61,7 +62,6 @@ class TrainingSpec:
         crowds: Each question's task and raters, by its name.
         tokenizer: Texts to token ids.
         max_length: The most tokens of a text that the encoder is given.
-        seed: Decides the subsample, the order of the batches and dropout.
         data_settings: The data module's arguments, as plain values.
         data_record: The data's fingerprint and sizes, how its labels were read, and its `History`.
         context: The columns that the encoder reads before the text.
@@ -70,17 +70,17 @@ class TrainingSpec:
     crowds: dict[str, Crowd]
     tokenizer: Tokenizer
     max_length: int
-    seed: int
-    data_settings: dict[str, Any]
-    data_record: dict[str, Any]
+    data_settings: Stored
+    data_record: Stored
     context: tuple[str, ...] = ()
 
     @property
     def tasks(self) -> dict[str, Task]:
+        """Each question's kind, by its name."""
         return {name: crowd.task for name, crowd in self.crowds.items()}
 
     @classmethod
-    def read(cls, checkpoint: dict[str, Any], max_length: int) -> "TrainingSpec":
+    def read(cls, checkpoint: Stored, max_length: int) -> "TrainingSpec":
         """Return the spec in a checkpoint, for a model that reads `max_length` tokens."""
         stored = checkpoint[KEY]
         return cls(
@@ -90,13 +90,12 @@ class TrainingSpec:
             },
             Tokenizer(**stored["tokenizer"]),
             max_length,
-            stored.get("plan", {}).get("seed_everything", 0),
             checkpoint[DATA_SETTINGS],
             stored["data"],
             tuple(stored["context"]),
         )
 
-    def write(self, checkpoint: dict[str, Any]) -> None:
+    def write(self, checkpoint: Stored) -> None:
         """Add the spec to a checkpoint that is being saved."""
         checkpoint[DATA_SETTINGS] = self.data_settings
         checkpoint[KEY] |= {
@@ -107,10 +106,12 @@ class TrainingSpec:
         }
 
 
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """Return a checkpoint's content in today's format, without running any code from it."""
-    path = Path(path)
-    if not path.is_file():
+def read_checkpoint(path: str | Path) -> Stored:
+    """Return a checkpoint's content in today's format, without running any code from it.
+
+    It may name only a method and aggregators, of this package or a plug-in.
+    """
+    if not Path(path).is_file():
         raise UserError(f"There is no checkpoint file {path}. `fit` writes RUN/{BEST}.")
     try:
         with zipfile.ZipFile(path) as archive:  # torch itself skips the checksums
@@ -127,10 +128,11 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         ) from error
     ours = checkpoint.get(KEY, {}) if isinstance(checkpoint, dict) else {}
     ours = upgraded("checkpoint", ours, f"The checkpoint {path}")
-    checkpoint[KEY] = ours
-    missing = [key for key in _OURS if key not in ours]
-    if missing := missing + [key for key in ("state_dict", *_SETTINGS) if key not in checkpoint]:
-        raise UserError(f"The checkpoint {path} is incomplete: it has no {listed(missing)}.")
+    missing = (_OURS - ours.keys()) | ({"state_dict", *_SETTINGS} - checkpoint.keys())
+    if missing:
+        raise UserError(f"The checkpoint {path} is incomplete: it lacks {listed(sorted(missing))}.")
+    ours = checkpoint[KEY] = with_moved_classes(ours)
+    ours["class_path"] = class_path(import_stored_class(str(ours["class_path"]), torch.nn.Module))
     for key in _SETTINGS:
         checkpoint[key] = with_moved_classes(checkpoint[key])
         _check_classes(checkpoint[key])
@@ -139,18 +141,17 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
 
 def plain_values(value: Any) -> Any:
     """Return a setting as plain values. An aggregator becomes its class path and arguments."""
+    return json.loads(json.dumps(value, default=_plain_form))
+
+
+def _plain_form(value: Any) -> Any:
+    """Return what stands in for a value that JSON cannot hold."""
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
-    if value is None or type(value) in (bool, int, float):
-        return value
-    if isinstance(value, str | os.PathLike):
+    if isinstance(value, os.PathLike):
         return str(value)
-    if isinstance(value, Mapping):
-        return {str(key): plain_values(entry) for key, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain_values(entry) for entry in value]
     if not isinstance(value, Aggregator):
         raise UserError(f"A setting must be a plain value or an aggregator, not {value!r}.")
     parameters = inspect.signature(type(value)).parameters.values()
@@ -160,24 +161,25 @@ def plain_values(value: Any) -> Any:
             f"Cannot store the settings of {class_path(type(value))}: it must keep the argument "
             f"{lost[0]!r} as an attribute of that name."
         )
-    arguments = {name: plain_values(getattr(value, name)) for name in names}
+    arguments = {name: getattr(value, name) for name in names}
     return {"class_path": class_path(type(value)), "init_args": arguments}
 
 
 def revive(value: Any) -> Any:
     """Return the settings that `plain_values` was given. Only aggregators are created."""
-    if isinstance(value, dict):
-        entries = {key: revive(entry) for key, entry in value.items()}
-        if "class_path" in value:
-            return import_stored_class(value["class_path"], Aggregator)(**entries["init_args"])
-        return entries
-    return value
+    if not isinstance(value, dict):
+        return value
+    if "class_path" in value:
+        return import_stored_class(value["class_path"], Aggregator)(**revive(value["init_args"]))
+    return {key: revive(entry) for key, entry in value.items()}
 
 
 def _check_classes(value: Any) -> None:
     """Refuse stored settings that name any class but an aggregator."""
-    if isinstance(value, dict) and "class_path" in value:
-        import_stored_class(str(value["class_path"]), Aggregator)
-    if isinstance(value, dict | list):
-        for entry in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        if "class_path" in value:
+            import_stored_class(str(value["class_path"]), Aggregator)
+        value = list(value.values())
+    if isinstance(value, list):
+        for entry in value:
             _check_classes(entry)

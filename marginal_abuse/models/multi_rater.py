@@ -4,8 +4,6 @@ from abc import abstractmethod
 from typing import Any, Literal
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from marginal_abuse.errors import UserError, listed
@@ -13,7 +11,7 @@ from marginal_abuse.models.base import Classifier
 from marginal_abuse.models.batch import Batch, Outputs
 from marginal_abuse.models.checkpoint import Crowd
 from marginal_abuse.models.links import CutPoints, log_probabilities
-from marginal_abuse.tasks import Task
+from marginal_abuse.tasks.kinds import Logits, Task
 from marginal_abuse.tasks.pooling import Pooling
 
 
@@ -40,7 +38,8 @@ class MultiRater(Classifier):
         return self.alike_heads(width, len(self.crowd.raters))
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        heads = logits.reshape(len(logits) * self.n_heads, self.task.n_logits)
+        """Return the mean cross-entropy of the votes that were cast, with the prior's penalty."""
+        heads = logits.reshape(-1, self.task.n_logits)
         cast = heads.index_select(0, batch.vote_item * self.n_heads + batch.vote_rater)
         chosen = log_probabilities(self.task, cast).gather(1, batch.vote_label.long()[:, None])
         return batch.mean_over_votes(-chosen) + self._penalty() / sum(self.crowd.n_votes)
@@ -52,12 +51,11 @@ class MultiRater(Classifier):
     def pool(self) -> Pooling:
         return Pooling(self.hparams["pooling"], task=self.task)
 
-    def describe(self, logits: NDArray[np.float32], batch: Batch) -> Outputs:
+    def describe(self, logits: Logits, batch: Batch) -> Outputs:
+        """Return the pooled score, the heads' variance, and the score of each vote's own head."""
         task, pooled = self.task, self.pool()(logits)
-        scores, heads = (
-            task.score(task.expand(pooled)),
-            task.score(Pooling(task=task).opinions(logits)),
-        )
+        scores = task.score(task.expand(pooled))
+        heads = task.score(task.link(logits.reshape(len(logits), self.n_heads, -1)))
         items, raters = batch.vote_item.cpu().numpy(), batch.vote_rater.cpu().numpy()
         outputs: Outputs = {
             "score": pooled,
@@ -65,7 +63,7 @@ class MultiRater(Classifier):
             "vote_scores": np.where(raters >= 0, heads[items, raters], scores[items]),
         }
         wanted = self.hparams["rater_scores"]
-        if not self.trainer_is_fitting and (heads.shape[1] <= 1000 if wanted is None else wanted):
+        if wanted or (wanted is None and self.n_heads <= 1000):
             outputs["rater_scores"] = heads.astype(np.float32)
         return outputs
 
@@ -87,8 +85,8 @@ class SoftmaxHeads(nn.Module):
     def __init__(self, positive: Any, size: int = 1) -> None:
         super().__init__()
         self.positive, self._size = positive, size
-        with torch.random.fork_rng([]):
-            self.negative = nn.Linear(positive.in_features, positive.out_features // size)
+        n_heads = positive.out_features // size
+        self.negative = nn.utils.skip_init(nn.Linear, positive.in_features, n_heads)
         for parameter in self.negative.parameters():
             nn.init.zeros_(parameter)
 

@@ -2,20 +2,20 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from marginal_abuse.aggregation import Aggregator, DawidSkene, aggregate
 from marginal_abuse.aggregation.alarms import log_alarms
 from marginal_abuse.errors import Diverged, UserError
-from marginal_abuse.models.batch import Batch, Collector
+from marginal_abuse.migrations import Stored
+from marginal_abuse.models.batch import gathered
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.models.multi_rater import LearnedPooling, MultiLabel, MultiTask
 from marginal_abuse.plugins import class_path
 from marginal_abuse.runs import BEST
+from marginal_abuse.tasks.kinds import Logits, Positions
 from marginal_abuse.tasks.pooling import Pooling, head_votes
 
 logger = logging.getLogger(__name__)
@@ -38,10 +38,10 @@ class SecondStep(LearnedPooling):
         if pooling_items < 2:
             raise UserError(f"pooling_items must be at least 2, not {pooling_items}.")
         self._pooling: Pooling | None = None
-        self.wants_pooling = False  # at the next validation, even outside training
+        self._is_due = True  # whether the next validation fits it, even outside training
 
     @abstractmethod
-    def fit_pooling(self, logits: NDArray[Any], majority: NDArray[Any]) -> Pooling:
+    def fit_pooling(self, logits: Logits, majority: Positions) -> Pooling:
         """Return the pooling fitted on logits [items, heads] and the items' majority votes."""
 
     def load_first_step(self, fingerprint: str) -> None:
@@ -50,14 +50,14 @@ class SecondStep(LearnedPooling):
         checkpoint = read_checkpoint(path)
         stored = checkpoint["hyper_parameters"]
         wanted = class_path(MultiTask if self.hparams["heads"] == "multi_task" else MultiLabel)
-        if (found := checkpoint[KEY]["class_path"]) != wanted:
-            raise UserError(f"first_step must hold a {wanted}, and {path} holds a {found}.")
+        if (held := checkpoint[KEY]["class_path"]) != wanted:
+            raise UserError(f"first_step must hold a {wanted}, and {path} holds a {held}.")
         if checkpoint[KEY]["data"]["fingerprint"] != fingerprint:
             raise UserError(f"{path} was trained on other data or splits than these.")
         self.hparams.update({name: stored[name] for name in ("encoder", "readout", "max_length")})
         self.hparams["frozen"] = stored.get("frozen", False)
         self.restore(checkpoint).requires_grad_(False)
-        self.wants_pooling = True
+        self._is_due = True
 
     def learned_pooling(self) -> Pooling:
         if self._pooling is None:
@@ -67,27 +67,30 @@ class SecondStep(LearnedPooling):
             )
         return self._pooling
 
-    def learn_pooling(self, batches: Iterable[Batch]) -> None:
-        """Fit the pooling on some training batches. Every rank gives its share of them."""
-        self.wants_pooling, collector = False, Collector()
-        for batch in batches:
-            with self.trainer.precision_plugin.forward_context():
-                (logits,) = self.all_logits(batch.on(self.device))
-            collector.add(batch, {"logits": logits.float().cpu().numpy()})
-        outputs = collector.gather()
+    def on_validation_epoch_start(self) -> None:
+        """Fit the pooling on a sample of the training items. Every rank scores its share."""
+        if not (self._is_due or self.stage == "fit"):
+            return
+        trainer: Any = self.trainer  # whose `datamodule` Lightning does not declare
+        self._is_due, parts = False, []
+        for batch in trainer.datamodule.scoring_loader("train", self.hparams["pooling_items"]):
+            with trainer.precision_plugin.forward_context():
+                (logits,) = self.all_logits(trainer.strategy.batch_to_device(batch))
+            parts.append({"logits": logits.float().cpu().numpy()} | batch.labels())
+        outputs = gathered(parts)
         if not np.isfinite(outputs["logits"]).all():
             raise Diverged("Training diverged: the heads give non-finite outputs.")
-        logger.info("Fitting the pooling on %s training items.", f"{len(outputs['row']):,}")
+        logger.info(f"Fitting the pooling on {len(outputs['row']):,} training items.")
         self._pooling = self.fit_pooling(outputs["logits"], outputs["majority"])
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: Stored) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[KEY]["pooling"] = self._pooling and self._pooling.state()
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, checkpoint: Stored) -> None:
         super().on_load_checkpoint(checkpoint)
         state = checkpoint[KEY].get("pooling")
-        self._pooling = state and Pooling.from_state(state)
+        self._pooling, self._is_due = state and Pooling.from_state(state), False
 
 
 class TwoStep(SecondStep):
@@ -96,7 +99,7 @@ class TwoStep(SecondStep):
     Its inputs never change, so they are computed once and the layer is solved to convergence.
     """
 
-    def fit_pooling(self, logits: NDArray[Any], majority: NDArray[Any]) -> Pooling:
+    def fit_pooling(self, logits: Logits, majority: Positions) -> Pooling:
         from sklearn.linear_model import LogisticRegression
 
         if majority.min() == majority.max():
@@ -119,7 +122,7 @@ class LabelModelPooling(SecondStep):
         self._aggregator = aggregator or DawidSkene()
         self._alarmed: set[str] = set()  # the pooling is fitted again before each validation
 
-    def fit_pooling(self, logits: NDArray[Any], majority: NDArray[Any]) -> Pooling:
+    def fit_pooling(self, logits: Logits, majority: Positions) -> Pooling:
         fitted = aggregate(self._aggregator, head_votes(logits), quiet=True)
         new = [alarm for alarm in fitted.alarms if alarm.kind not in self._alarmed]
         log_alarms({type(self._aggregator).__name__: new})

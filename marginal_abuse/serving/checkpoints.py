@@ -70,7 +70,7 @@ def as_bundle(runner: MethodRunner) -> Bundle:
     model, plugin = runner.model, runner if why_not_plain(runner) else None
     heads = {}
     for member in model.members:
-        weight, bias = member.linear_head(model.width)
+        weight, bias = member.linear_head()
         if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
             raise UserError("The checkpoint's head has non-finite weights. Train it again.")
         pooling = Pooling(task=member.task) if plugin else member.pool()
@@ -109,7 +109,7 @@ def why_not_plain(runner: MethodRunner) -> str | None:
     batch = Batch.unlabelled(*(torch.from_numpy(array).repeat(n_rows, 1) for array in inputs[:2]))
     encoded = model.encoder.features(inputs)
     for member, text_logits in zip(model.members, runner.logits(inputs), strict=True):
-        head = Head(*member.linear_head(model.width), member.pool())
+        head = Head(*member.linear_head(), member.pool())
         logits = deepcopy(member.whole_head()).double()(torch.from_numpy(features)).numpy()
         if not np.allclose(logits, head.logits(features), atol=1e-8, rtol=1e-8):
             return "its head is not linear in the encoder's features"

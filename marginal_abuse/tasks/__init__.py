@@ -1,4 +1,4 @@
-"""The kinds of question, and how a model's logits become answers. It loads only NumPy."""
+"""The kinds of question, and how a model's logits become answers."""
 
 from marginal_abuse.tasks.kinds import Binary, Classes, Decision, Grades, Task, dotted, sigmoid
 

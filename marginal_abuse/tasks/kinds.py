@@ -8,15 +8,15 @@ or two grades, are the yes/no case.
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from marginal_abuse.data import Annotations
+from marginal_abuse.data import Annotations
 
 Floats = NDArray[np.float64]
+Logits = NDArray[np.floating]  # float32 from a network, or float64 from a bundle's head
 Positions = NDArray[np.int64]
 
 
@@ -52,7 +52,7 @@ class Task(ABC):
     ordered: ClassVar[bool] = False
 
     @staticmethod
-    def of(votes: "Annotations") -> "Task":
+    def of(votes: Annotations) -> "Task":
         """Return the task of the question that these votes answer."""
         if votes.is_binary:
             return Binary()
@@ -83,7 +83,7 @@ class Task(ABC):
         """The yes/no decisions that a threshold can be set for."""
 
     @abstractmethod
-    def link(self, logits: NDArray[np.floating]) -> Floats:
+    def link(self, logits: Logits) -> Floats:
         """Return probabilities [..., classes] from logits [..., classes − 1]."""
 
     @abstractmethod
@@ -102,7 +102,7 @@ class Task(ABC):
         """Return probabilities as models and poolings pass them on: for yes/no, only P(yes)."""
         return probabilities
 
-    def compact_link(self, logits: NDArray[np.floating]) -> Floats:
+    def compact_link(self, logits: Logits) -> Floats:
         """Return `compact(link(logits))`, which for yes/no needs only a sigmoid."""
         return self.link(logits)
 
@@ -128,7 +128,7 @@ class Classes(Task):
     def decisions(self) -> list[Decision]:
         return [Decision(f"is_{name}", name, (k,)) for k, name in enumerate(self.classes)]
 
-    def link(self, logits: NDArray[np.floating]) -> Floats:
+    def link(self, logits: Logits) -> Floats:
         odds = _per_class(logits)
         odds[..., 1:] = logits
         odds -= odds.max(axis=-1, keepdims=True)
@@ -140,6 +140,7 @@ class Classes(Task):
         return np.log(probabilities[1:] / probabilities[0])
 
     def decide(self, probabilities: Floats) -> Positions:
+        """Return the likeliest class."""
         return self.n_logits - probabilities[..., ::-1].argmax(axis=-1)
 
     def score(self, probabilities: Floats) -> Floats:
@@ -168,7 +169,7 @@ class Grades(Task):
             if k
         ]
 
-    def link(self, logits: NDArray[np.floating]) -> Floats:
+    def link(self, logits: Logits) -> Floats:
         return grade_probabilities(sigmoid(logits))
 
     def logits(self, probabilities: Floats) -> Floats:
@@ -199,7 +200,7 @@ class Binary(Grades):
     def compact(self, probabilities: Floats) -> Floats:
         return probabilities[..., 1]
 
-    def compact_link(self, logits: NDArray[np.floating]) -> Floats:
+    def compact_link(self, logits: Logits) -> Floats:
         return sigmoid(logits[..., 0])
 
     def expand(self, compact: Floats) -> Floats:
@@ -209,7 +210,7 @@ class Binary(Grades):
         return {"score": probabilities[:, 1]}
 
 
-def sigmoid(logits: NDArray[np.floating]) -> Floats:
+def sigmoid(logits: Logits) -> Floats:
     """Return the logistic function in float64. A bundle is scored without importing SciPy's."""
     with np.errstate(over="ignore"):  # infinity gives 0, which is right
         return 1 / (1 + np.exp(np.negative(logits, dtype=np.float64)))
@@ -226,7 +227,7 @@ def grade_probabilities(at_least: Floats) -> Floats:
     return np.maximum(shares, 0, out=shares)
 
 
-def _per_class(logits: NDArray[np.floating]) -> Floats:
+def _per_class(logits: Logits) -> Floats:
     """Return zeros [..., classes], laid out by class: NumPy is slow on many short rows."""
     return np.moveaxis(np.zeros((logits.shape[-1] + 1, *logits.shape[:-1])), 0, -1)
 

@@ -18,9 +18,8 @@ from marginal_abuse.presets import preset
 from marginal_abuse.reports import Table
 from marginal_abuse.runs import PREDICTIONS, RunFolder
 from marginal_abuse.tables import write_table
-from marginal_abuse.training.config import SOURCE, Layer, given
+from marginal_abuse.training.config import SOURCE, Layer, Place, given
 
-Place = str | os.PathLike[str]
 Configs = Annotated[Iterable[Layer], "python only"]
 Settings = Annotated[Mapping[str, Any] | None, "python only"]
 LongTexts = Literal["windows", "truncate"]
@@ -97,7 +96,7 @@ def fit(
         "seed_everything": seed,
         "resume": resume,
     }
-    chosen_method = preset("method", method) if method else {}
+    chosen_method: Layer = preset("method", method) if method else {}
 
     from marginal_abuse.training.fitting import train
     from marginal_abuse.training.parsing import resolve

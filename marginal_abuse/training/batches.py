@@ -1,193 +1,164 @@
-"""Cut a split into batches of texts of like length, and deal them out to the ranks.
+"""Cut a split into batches of texts of like length, and deal them out to the ranks."""
 
-Both samplers subclass `DistributedSampler`, so that Lightning does not shard them again.
-"""
-
-import math
 from collections.abc import Callable, Iterator
-from copy import copy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DistributedSampler
+from torch.utils.data import Dataset, DistributedSampler
 
+from marginal_abuse.data.annotations import Ints
 from marginal_abuse.encoding.tokenizer import Tokens
 from marginal_abuse.models.batch import Batch
 from marginal_abuse.models.checkpoint import Crowd, TrainingSpec
 from marginal_abuse.training.splits import Split
 
-Rows = NDArray[np.int64]
+Features = NDArray[np.float32]
 
 # This many steps' items are sorted by length together, which leaves little padding and still mixes
 # the batches each epoch.
 _POOL = 50
 
 
-class Batches(torch.utils.data.Dataset[Batch]):
-    """A tokenised split. `batches[rows]` is a `Batch`; no rows give one filler of no weight."""
+@dataclass
+class Batches(Dataset[Batch]):
+    """A tokenised split. `batches[rows]` is a `Batch`; no rows give one filler of no weight.
 
-    def __init__(
-        self,
-        split: Split,
-        tokens: Tokens,
-        spec: TrainingSpec,
-        batch_size: int,
-        multiple: int = 1,
-        features: NDArray[np.float32] | None = None,
-    ) -> None:
-        """Lengths are padded to a `multiple`. With `features`, no encoder needs the tokens."""
-        self.tokens, self.spec, self.multiple, self.features = tokens, spec, multiple, features
-        self.batch_size: float = batch_size
-        self._n_items = len(split.items)
-        self._answers = [_Answers(split, name, crowd) for name, crowd in spec.crowds.items()]
+    Attributes:
+        split: The items, with their votes and targets.
+        tokens: A row for each item.
+        spec: That of the model to feed.
+        batch_size: What a batch's loss is divided by.
+        multiple: A batch's length is padded to a multiple of this.
+        features: A frozen encoder's, if they were cached. They take the place of the tokens.
+    """
 
-    def __len__(self) -> int:
-        return self._n_items
+    split: Split
+    tokens: Tokens
+    spec: TrainingSpec
+    batch_size: float
+    multiple: int = 1
+    features: Features | None = None
 
-    def whole(self, n_parts: int, device: torch.device) -> list[Batch]:
-        """Return all the items, in a few batches whose losses average to the whole split's."""
-        large = copy(self)
-        large.batch_size = len(self) / n_parts
-        return [large[rows].on(device) for rows in np.array_split(np.arange(len(self)), n_parts)]
+    def __post_init__(self) -> None:
+        self._answers = [_Answers(self.split, *named) for named in self.spec.crowds.items()]
 
-    def __getitem__(self, rows: Rows) -> Batch:
-        shown = rows if len(rows) else np.zeros(1, dtype=np.int64)
-        ids = mask = np.zeros((len(shown), 0), dtype=np.int64)
-        segments = features = None
-        if self.features is None:
-            pad_id, most = self.spec.tokenizer.pad_id, self.spec.max_length
-            ids, mask, *types = self.tokens.inputs(shown, pad_id, self.multiple, most)
-            segments = types[0] if types else None
+    def __getitem__(self, rows: Ints) -> Batch:
+        rows, spec = rows if len(rows) else np.array([-1]), self.spec
+        inputs, features = [np.zeros((len(rows), 0), dtype=np.int64)] * 2, None
+        if self.features is None:  # a filler has the first item's text
+            pad_id = spec.tokenizer.pad_id
+            inputs = self.tokens.inputs(rows.clip(0), pad_id, self.multiple, spec.max_length)
         else:
-            features = torch.from_numpy(self.features[shown])
-        row = torch.from_numpy(rows if len(rows) else shown - 1)
-        unread = torch.zeros((len(shown), 0), dtype=torch.long)
+            features = torch.from_numpy(self.features[rows])
+        ids, mask, *types = map(torch.from_numpy, inputs)
         first, *others = (
-            Batch(unread, unread, row, **answers.of(rows, shown, self.batch_size))
-            for answers in self._answers
+            Batch(ids, mask, **answers.of(rows, self.batch_size)) for answers in self._answers
         )
         return first._replace(
-            input_ids=torch.from_numpy(ids),
-            attention_mask=torch.from_numpy(mask),
-            token_type_ids=None if segments is None else torch.from_numpy(segments),
-            features=features,
-            others=tuple(others),
+            token_type_ids=types[0] if types else None, features=features, others=tuple(others)
         )
 
 
 class _Answers:
-    """One question's votes and targets, laid out over all the split's items."""
+    """One question's votes and targets for all of a split's items, and for a filler after them."""
 
     def __init__(self, split: Split, name: str, crowd: Crowd) -> None:
-        task, n_items = crowd.task, len(split.items)
-        self.counts, self.majority = np.zeros((2, n_items), dtype=np.int64)
-        self.heads = self.labels = np.zeros(0, dtype=np.int64)
-        shares = np.zeros((n_items, len(task.classes)))
-        if split.questions is not None:
-            votes, places = split.questions.votes[name], split.questions.rows[name]
-            self.counts[places], self.majority[places] = votes.votes_per_item(), votes.majority()
-            shares[places] = votes.class_shares()
-            self.heads = votes.rater_positions(crowd.raters)[votes.rater_index]
-            self.labels = votes.label_index.astype(np.int64)
-        self.share = task.compact(shares)
-        self.targets = task.compact(np.eye(len(task.classes))[self.majority])
-        self.answered = (self.counts > 0) | split.distilled
-        if split.targets is not None:
-            self.targets[slice(None) if split.distilled else places] = split.targets[name]
-        self.starts = np.cumsum(self.counts) - self.counts
-        self.mean_votes = max(self.counts.sum() / max(np.count_nonzero(self.counts), 1), 1)
+        task, n_rows = crowd.task, len(split.items) + 1
+        counts, majority, self._answered = np.zeros((3, n_rows), dtype=np.int64)
+        shares, targets = np.zeros((2, n_rows, len(task.classes)))
+        self._heads, self._labels = np.zeros((2, 0), dtype=np.int64)
+        if split.questions:
+            votes, rows = split.questions.votes[name], split.questions.rows[name]
+            counts[rows], majority[rows] = votes.votes_per_item(), votes.majority()
+            shares[rows], targets[rows, majority[rows]] = votes.class_shares(), 1
+            self._heads = votes.rater_positions(crowd.raters)[votes.rater_index]
+            self._labels = votes.label_index.astype(np.int64)
+            if split.distilled:  # a teacher answers for every item
+                rows = np.arange(n_rows - 1)
+            self._answered[rows] = 1
+        self._columns = {
+            "target": task.compact(targets),
+            "majority": majority,
+            "share": task.compact(shares),
+        }
+        if split.targets:
+            self._columns["target"][rows] = split.targets[name]
+        self._counts, self._ends = counts, counts.cumsum()
+        self._mean_votes = max(counts.sum() / max(np.count_nonzero(counts), 1), 1)
 
-    def of(self, rows: Rows, shown: Rows, batch_size: float) -> dict[str, Any]:
-        """Return a `Batch`'s labels for some rows. `shown` is those rows, or else the filler."""
-        counts = self.counts[rows]
-        vote_item = np.repeat(np.arange(len(rows)), counts)
-        shifts = self.starts[rows] - (np.cumsum(counts) - counts)
-        votes = np.arange(len(vote_item)) + shifts[vote_item]
-        answered = self.answered[shown] & (len(rows) > 0)
+    def of(self, rows: Ints, batch_size: float) -> dict[str, Any]:
+        """Return the fields of a `Batch` that do not come from the texts."""
+        counts = self._counts[rows]
+        vote_item = np.arange(len(rows)).repeat(counts)
+        votes = np.arange(len(vote_item)) + (self._ends[rows] - counts.cumsum())[vote_item]
+        floats = {name: column[rows] for name, column in self._columns.items()}
+        floats["item_weight"] = self._answered[rows] / batch_size
+        floats["vote_label"] = self._labels[votes]
         return {
-            "target": _floats(self.targets[shown]),
-            "majority": _floats(self.majority[shown]),
-            "share": _floats(self.share[shown]),
-            "item_weight": _floats(answered / batch_size),
+            **{name: torch.from_numpy(values).float() for name, values in floats.items()},
+            "row": torch.from_numpy(rows),
             "vote_item": torch.from_numpy(vote_item),
-            "vote_rater": torch.from_numpy(self.heads[votes]),
-            "vote_label": _floats(self.labels[votes]),
-            "vote_weight": float(1 / (batch_size * self.mean_votes)),
+            "vote_rater": torch.from_numpy(self._heads[votes]),
+            "vote_weight": float(1 / (batch_size * self._mean_votes)),
         }
 
 
-class TrainingSampler(DistributedSampler[Any]):
-    """Each item once an epoch, and the same number of batches for every rank.
+def training_batches(
+    lengths: Ints,
+    batch_size: int,
+    seed: int,
+    rank: int,
+    world_size: int,
+    accumulation: int,
+    epoch: int,
+) -> list[Ints]:
+    """Return the rows of one rank's batches in an epoch. Every rank has as many batches.
 
     The items of an optimiser step depend only on the seed, the epoch and the global batch size,
     not on how ranks and accumulation divide them. A rank's part of the last step may be empty.
+    """
+    random, step_size = np.random.default_rng([seed, epoch]), batch_size * world_size * accumulation
+    steps = [
+        step
+        for pool in _cut(random.permutation(len(lengths)), step_size * _POOL)
+        for step in _cut(pool[lengths[pool].argsort(kind="stable")], step_size)
+    ]
+    random.shuffle(steps)
+    return [part for step in steps for part in np.array_split(step[rank::world_size], accumulation)]
 
-    Args:
-        position: Gives the epoch, and how many of its batches this rank has already trained on.
+
+def scoring_batches(
+    lengths: Ints, rows: Ints, batch_size: int, rank: int, world_size: int
+) -> list[Ints]:
+    """Return one rank's batches of these rows. The batches are the same for any number of ranks."""
+    batches = _cut(rows[np.argsort(-lengths[rows], kind="stable")], batch_size)
+    # So that a limit on batches takes a fair sample, and not the longest texts.
+    np.random.default_rng(0).shuffle(batches)
+    batches += [rows[:0]] * (-len(batches) % world_size)
+    return batches[rank::world_size]
+
+
+@dataclass
+class RankSampler(DistributedSampler[Any]):
+    """One rank's batches. It is a `DistributedSampler`, so that Lightning does not shard it again.
+
+    Attributes:
+        length: The batches in a whole epoch, even of one that is resumed in the middle.
+        remaining: Returns those that are still to come.
     """
 
-    def __init__(
-        self,
-        lengths: NDArray[np.int64],
-        batch_size: int,
-        position: Callable[[], tuple[int, int]],
-        seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
-        accumulation: int = 1,
-    ) -> None:
-        self.lengths, self.position, self.seed = lengths, position, seed
-        self.rank, self.num_replicas, self.accumulation = rank, world_size, accumulation
-        self.step_size = batch_size * world_size * accumulation
+    length: int
+    remaining: Callable[[], list[Ints]]
 
     def __len__(self) -> int:
-        return math.ceil(len(self.lengths) / self.step_size) * self.accumulation
+        return self.length
 
-    def __iter__(self) -> Iterator[Rows]:
-        epoch, done = self.position()
-        batches = [
-            batch
-            for step in self._steps(epoch)
-            for batch in np.array_split(step[self.rank :: self.num_replicas], self.accumulation)
-        ]
-        yield from batches[done:]
-
-    def _steps(self, epoch: int) -> list[Rows]:
-        """Return the items of each optimiser step of an epoch, over all ranks."""
-        random = np.random.default_rng([self.seed, epoch])
-        steps = [
-            step
-            for pool in _cut(random.permutation(len(self.lengths)), self.step_size * _POOL)
-            for step in _cut(pool[np.argsort(self.lengths[pool], kind="stable")], self.step_size)
-        ]
-        return [steps[position] for position in random.permutation(len(steps))]
+    def __iter__(self) -> Iterator[Ints]:
+        yield from self.remaining()
 
 
-class EvaluationSampler(DistributedSampler[Any]):
-    """Each item once, in the same batches whatever the number of ranks."""
-
-    def __init__(
-        self, lengths: NDArray[np.int64], rows: Rows, batch_size: int, rank: int, world_size: int
-    ) -> None:
-        batches = _cut(rows[np.argsort(-lengths[rows], kind="stable")], batch_size)
-        # So that a limit on batches takes a fair sample, and not the longest texts.
-        order = np.random.default_rng(0).permutation(len(batches))
-        batches = [batches[position] for position in order]
-        batches += [rows[:0]] * (-len(batches) % world_size)
-        self.batches = batches[rank::world_size]
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __iter__(self) -> Iterator[Rows]:
-        return iter(self.batches)
-
-
-def _cut(rows: Rows, size: int) -> list[Rows]:
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
-
-
-def _floats(array: NDArray[Any]) -> torch.Tensor:
-    return torch.from_numpy(array.astype(np.float32))
+def _cut(rows: Ints, size: int) -> list[Ints]:
+    return np.split(rows, range(size, len(rows), size))

@@ -4,7 +4,6 @@ With several processes, the ranks must stay in agreement, so that one rank's sto
 leaves the others waiting. The helpers for that come first.
 """
 
-import atexit
 import logging
 import math
 import signal
@@ -12,6 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,15 +24,14 @@ from torch import distributed
 
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import remove_partials, replacing, write_text
+from marginal_abuse.migrations import Stored
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.runs import BEST, RunFolder
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-SIGNALS = [
-    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
-]
+SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGUSR1")]
 # A checkpoint stores these, so that `fit --ckpt_path` needs no other option.
 _SCHEDULE = (
     *("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val"),
@@ -58,109 +57,79 @@ def on_first_rank(trainer: Trainer, action: Callable[[], T]) -> T:
     return outcome
 
 
-def leave_groups_at_exit() -> None:
-    """End gloo's threads before Python shuts down. Lightning sees to that only with NCCL.
+def leave_groups() -> None:
+    """End gloo's threads, before Python shuts down. Lightning sees to that only with NCCL.
 
     A thread that is still letting go of its last message by then aborts the process, and a
     finished job is reported as failed. A group's threads end when nothing refers to it any more,
     so never keep a reference to one.
     """
-    atexit.unregister(_leave_groups)  # once is enough, however many trainers there are
-    atexit.register(_leave_groups)
-
-
-def _leave_groups() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()
 
 
-class Agreement:
-    """Shares small numbers between ranks on the CPU, so that no GPU has to be waited for."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._group = None
-        if trainer.world_size > 1:  # torch keeps the group until `leave_groups_at_exit`
-            self._group = weakref.ref(distributed.new_group(backend="gloo"))
-
-    def highest(self, *numbers: int) -> list[int]:
-        """Return each number's maximum over the ranks."""
-        if self._group is None:
-            return list(numbers)
-        shared = torch.tensor(numbers)
-        distributed.all_reduce(shared, distributed.ReduceOp.MAX, self._group())
-        return shared.tolist()
+def batch_plan(trainer: Trainer) -> Stored:
+    """Return the trainer's settings that decide the batches, which a resumed run must keep."""
+    return {
+        "processes": count_ranks(trainer),
+        "trainer.accumulate_grad_batches": trainer.accumulate_grad_batches,
+        "trainer.limit_train_batches": trainer.limit_train_batches,
+    }
 
 
+@dataclass(eq=False)
 class RunLock(Callback):
     """Holds a run's folder, refuses to overwrite another run, and writes config.yaml.
 
-    Args:
+    Attributes:
         run: The folder.
-        seed: The run's seed, which its checkpoints store.
         may_continue: Whether the folder's checkpoints belong to this very run.
-        resumed: Whether the run goes on from a checkpoint.
+        resumed: The checkpoint that the run goes on from, if any.
+        config: The resolved settings as YAML, which are known once the data is prepared.
     """
 
-    config: str  # the resolved settings as YAML, which are known once the data is prepared
+    run: RunFolder
+    may_continue: bool
+    resumed: Path | None
+    config = ""
 
-    def __init__(self, run: RunFolder, seed: int, may_continue: bool, resumed: bool) -> None:
-        self._run, self._seed = run, seed
-        self._may_continue, self._resumed = may_continue, resumed
-        self._lock: FileLock | None = None
-
-    @staticmethod
-    def plan(trainer: Trainer) -> dict[str, Any]:
-        """Return the trainer's settings that decide the batches, which a resumed run must keep."""
-        return {
-            "processes": count_ranks(trainer),
-            "trainer.accumulate_grad_batches": trainer.accumulate_grad_batches,
-            "trainer.limit_train_batches": trainer.limit_train_batches,
-        }
+    def __post_init__(self) -> None:
+        self._lock = FileLock(self.run.path / ".lock", timeout=0)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         on_first_rank(trainer, self._claim)
 
     def close(self) -> None:
-        if self._lock:
-            self._lock.release()
-
-    def on_save_checkpoint(self, trainer: Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint[KEY] = {  # the module's own hook runs later, and adds to this
-            "plan": self.plan(trainer) | {"seed_everything": self._seed},
-            "schedule": {name: getattr(trainer, name) for name in _SCHEDULE},
-        }
+        self._lock.release()
 
     def _claim(self) -> None:
-        folder, config = self._run.path, self._run.config
+        run = self.run
         try:
-            self._lock = FileLock(folder / ".lock", timeout=0)
             self._lock.acquire()
         except Timeout as error:
-            raise UserError(f"Another process is training in {folder}.") from error
-        found = sorted(path.name for path in folder.glob("*.ckpt"))
+            raise UserError(f"Another process is training in {run}.") from error
+        held = sorted(path.name for path in run.path.glob("*.ckpt"))
+        if held and not self.may_continue:
+            raise UserError(
+                f"{run} already holds {listed(held)}. Pass --resume to go on with that run, or "
+                "choose another --out."
+            )
         # A kill between the first best.ckpt and the first last.ckpt leaves only the former.
-        same_start = found == [BEST] and config.is_file() and config.read_text() == self.config
-        if found and self._may_continue and not (self._resumed or same_start):
+        restart = held == [BEST] and run.config.is_file() and run.config.read_text() == self.config
+        if held and not (self.resumed or restart):
             raise UserError(
-                f"Cannot resume: {folder} already holds {listed(found)} of a run with other "
-                "settings. Choose another --out."
+                f"Cannot resume: {run} already holds {listed(held)} of a run with other settings. "
+                "Choose another --out."
             )
-        if found and not self._may_continue:
-            raise UserError(
-                f"{folder} already holds {listed(found)}. Pass --resume to go on with that run, "
-                "or choose another --out."
-            )
-        for path in (self._run.best, self._run.last):
-            remove_partials(path)
-        write_text(config, self.config)
+        remove_partials(run.best)
+        remove_partials(run.last)
+        write_text(run.config, self.config)
 
 
 class AtomicIO(TorchCheckpointIO):
     """Writes beside the target and renames. Lightning's own copies over it from a temp folder."""
 
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
-    ) -> None:
+    def save_checkpoint(self, checkpoint: Stored, path: Any, storage_options: Any = None) -> None:
         with replacing(Path(path)) as scratch, scratch.open("wb") as file:
             try:
                 torch.save(checkpoint, file)
@@ -182,25 +151,33 @@ def save(trainer: Trainer, path: Path, weights_only: bool = False) -> None:
         raise failure
 
 
+@dataclass(eq=False)
 class Checkpoints(Checkpoint):
     """best.ckpt has the weights with the highest validation PR AUC; last.ckpt resumes the run.
 
     last.ckpt is written after each epoch, on a timer, and on SIGTERM, SIGINT or SIGUSR1. A signal
     only sets a flag. The ranks agree on it between optimiser steps, save, and exit with 128 plus
     its number. A step that a validation follows counts as finished when the validation is.
+
+    Attributes:
+        run: Where to save.
+        every_minutes: The timer's period.
+        seed: The run's seed, which its checkpoints store.
     """
 
-    def __init__(self, run: RunFolder, every_minutes: float) -> None:
-        self._run, self._every_seconds = run, every_minutes * 60
-        self._best = -math.inf
-        self._signal = 0
-        self._stopping = False
-        self._epoch_whole = True
-        self._saved_at = time.monotonic()
-        self._saved_step = -1
+    run: RunFolder
+    every_minutes: float
+    seed: int
+    _best = -math.inf  # the PR AUC in best.ckpt
+    _signal = 0
+    _stopping = False
+    _epoch_whole = True
+    _saved_step = -1
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._agreement = Agreement(trainer)
+        self._saved_at = time.monotonic()
+        if trainer.world_size > 1:  # the ranks agree on the CPU, so that no GPU is waited for
+            self._group = weakref.ref(distributed.new_group(backend="gloo"))  # see `leave_groups`
         self._best = on_first_rank(trainer, self._stored_best)
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:  # Lightning's handlers communicate, and can deadlock
@@ -233,7 +210,7 @@ class Checkpoints(Checkpoint):
         score = trainer.callback_metrics.get("val_pr_auc")
         if not trainer.sanity_checking and score is not None and float(score) > self._best:
             self._best = float(score)
-            save(trainer, self._run.best, weights_only=True)
+            save(trainer, self.run.best, weights_only=True)
         if trainer.state.fn == "fit" and trainer.should_stop and not self._epoch_whole:
             self._save_last(trainer)  # early stopping in mid-epoch
 
@@ -245,15 +222,23 @@ class Checkpoints(Checkpoint):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.global_step:
             raise UserError("Training stopped before its first step. Check the trainer's limits.")
-        if not trainer.strategy.broadcast(self._run.best.exists()):
+        if not trainer.strategy.broadcast(self.run.best.exists()):
             logger.warning(
                 "No validation PR AUC was measured, so best.ckpt holds the last weights."
             )
-            save(trainer, self._run.best, weights_only=True)
+            save(trainer, self.run.best, weights_only=True)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Stored
+    ) -> None:
+        checkpoint[KEY] = {  # the module's own hook runs later, and adds to this
+            "plan": batch_plan(trainer) | {"seed_everything": self.seed},
+            "schedule": {name: getattr(trainer, name) for name in _SCHEDULE},
+        }
 
     def _stored_best(self) -> float:
         """Return the score in best.ckpt, which may be newer than the last.ckpt that is resumed."""
-        path = self._run.best
+        path = self.run.best
         score = read_checkpoint(path)[KEY]["val_pr_auc"] if path.exists() else None
         return -math.inf if score is None else score
 
@@ -263,21 +248,22 @@ class Checkpoints(Checkpoint):
         self._signal = number
 
     def _save_if_due(self, trainer: Trainer) -> None:
-        due = time.monotonic() - self._saved_at >= self._every_seconds
-        number, anywhere_due = self._agreement.highest(self._signal, int(due))
-        if number or anywhere_due:
+        """Save if any rank's timer has run out, or save and exit if any has had a signal."""
+        waited = time.monotonic() - self._saved_at
+        state = torch.tensor([self._signal, waited >= self.every_minutes * 60])
+        if trainer.world_size > 1:
+            distributed.all_reduce(state, distributed.ReduceOp.MAX, self._group())
+        number, is_due = state.tolist()
+        if number or is_due:
             self._save_last(trainer)
         if number:
             logger.warning(
-                "Stopped by %s after step %s. To go on, run the same command with --resume and "
-                "--out %s.",
-                signal.Signals(number).name,
-                trainer.global_step,
-                trainer.default_root_dir,
+                f"Stopped by {signal.Signals(number).name} after step {trainer.global_step}. To go "
+                f"on, run the same command with --resume and --out {self.run}."
             )
             raise SystemExit(128 + number)
 
     def _save_last(self, trainer: Trainer) -> None:
         if trainer.global_step != self._saved_step:
-            save(trainer, self._run.last)
+            save(trainer, self.run.last)
             self._saved_at, self._saved_step = time.monotonic(), trainer.global_step

@@ -16,7 +16,9 @@ from marginal_abuse.data import Source
 from marginal_abuse.errors import UserError
 from marginal_abuse.presets import locate
 
-Layer = str | os.PathLike[str] | Mapping[str, Any]
+Place = str | os.PathLike[str]
+
+Layer = Place | Mapping[str, Any]
 """A config file, or settings under nested or dotted names. A later layer overrides an earlier."""
 
 Option = tuple[str, Any]
@@ -78,6 +80,7 @@ class RunConfig(Mapping[str, Any]):
         return nested
 
     def to_yaml(self) -> str:
+        """Return the text of config.yaml."""
         return yaml.safe_dump(self.to_dict(), sort_keys=False)
 
 

@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from marginal_abuse.caching import Arrays, cached_arrays
 from marginal_abuse.data import Questions, stream_texts
-from marginal_abuse.data.history import History, require_history
+from marginal_abuse.data.annotations import has_text
+from marginal_abuse.data.history import History
 from marginal_abuse.data.same_text import text_hashes
 from marginal_abuse.errors import UserError, silenced
 from marginal_abuse.serving import Scorer
@@ -19,82 +20,69 @@ from marginal_abuse.training.splits import Split
 logger = logging.getLogger(__name__)
 
 
-class Teacher:
-    """A run or a bundle to learn from. It reads only the start of a long text, as a student does.
+def teach(teacher: Scorer, training: Questions, history: History, unlabelled: str | None) -> Split:
+    """Return the training texts and the unlabelled ones, with the teacher's scores as targets.
 
-    Attributes:
-        history: The items that it has seen.
+    A near copy of any validation or test text in the `history` is left out.
     """
+    context = training.first.context
+    tasks = {name: Task.of(votes) for name, votes in training.votes.items()}
+    if (teacher.tasks, len(teacher.context)) != (tasks, len(context)):
+        raise UserError(
+            f"The teacher {teacher.bundle.path} was trained for other questions, classes or "
+            f"context than these labels have. It reads {len(teacher.context)} context columns."
+        )
+    if (copies := history.held_out(training.items, context)).any():
+        logger.info(
+            f"{copies.sum():,} training items are left out, because a validation or test item has "
+            "the same text, or nearly."
+        )
+    training = training.select_items(~copies)
+    items = training.items
+    if unlabelled:
+        more = _new_texts(unlabelled, items, context, history)
+        items = pl.concat([items, more], how="diagonal_relaxed")
+    inputs = _named(items["text", *context], teacher.context)
 
-    def __init__(self, path: str, unseen: bool, device: str) -> None:
-        self._path = path
-        self._scorer = Scorer.load(path, backend="torch", device=device, long_texts="truncate")
-        self.history = require_history(self._scorer.history, path, unseen)
+    def compute() -> Arrays:
+        logger.info(f"The teacher scores {len(items):,} texts, once.")
+        scores = teacher.distributions(inputs)
+        return {f"of {name}": task.compact(scores[name]) for name, task in tasks.items()}
 
-    def teach(self, training: Questions, history: History, unlabelled: str | None) -> Split:
-        """Return the training texts and the unlabelled ones, with the teacher's scores as targets.
-
-        A near copy of any validation or test text in the `history` is left out.
-        """
-        scorer, context = self._scorer, training.first.context
-        tasks = {name: Task.of(votes) for name, votes in training.votes.items()}
-        if (scorer.tasks, bool(scorer.context)) != (tasks, bool(context)):
-            raise UserError(
-                f"The teacher {self._path} was trained for other questions, classes or context "
-                "than these labels have."
-            )
-        if (copies := history.held_out(training.items, context)).any():
-            logger.info(
-                f"{copies.sum():,} training items are left out, because a validation or test item "
-                "has the same text, or nearly."
-            )
-        split = Split.of(training.select_items(~copies))
-        if unlabelled:
-            more = _new_texts(unlabelled, split, history)
-            split = replace(split, items=pl.concat([split.items, more], how="diagonal_relaxed"))
-
-        def compute() -> Arrays:
-            logger.info(f"The teacher scores {len(split.items):,} texts, once.")
-            scores = scorer.distributions(_as_inputs(split.items["text", *context], scorer.context))
-            return {f"of {name}": task.compact(scores[name]) for name, task in tasks.items()}
-
-        key = [scorer.fingerprint, split.inputs()]
-        arrays, _ = cached_arrays("scores", [f"of {name}" for name in tasks], key, compute)
-        return replace(split, targets={n: arrays[f"of {n}"] for n in tasks}, distilled=True)
+    key = [teacher.fingerprint, inputs.write_json()]
+    arrays, _ = cached_arrays("scores", [f"of {name}" for name in tasks], key, compute)
+    targets = {name: arrays[f"of {name}"] for name in tasks}
+    return Split(items, context, training, targets, distilled=True)
 
 
 def read_unlabelled(texts: object, context: Sequence[str], **reading: Any) -> pl.DataFrame:
     """Return the `text` and the context columns of a file or a frame."""
     batches = stream_texts(texts, lines=True, context=list(context), **reading)
     parts = [batch.drop("item") for batch in batches]
-    if not any(part["text"].str.contains(r"\S").any() for part in parts):
+    if not any(has_text(part).any() for part in parts):
         raise UserError("There are no unlabelled texts in the file that was given.")
-    return _as_inputs(pl.concat(parts), context)
+    return _named(pl.concat(parts), context)
 
 
-def _as_inputs(table: pl.DataFrame, context: Sequence[str]) -> pl.DataFrame:
+def _named(table: pl.DataFrame, context: Sequence[str]) -> pl.DataFrame:
     """Return a table of a text and its context, with these names for the context's columns."""
-    if table.width != 1 + len(context):
-        raise UserError(f"The teacher reads {len(context)} context columns, not {table.width - 1}.")
     return table.rename(dict(zip(table.columns, ["text", *context], strict=True)))
 
 
-def _new_texts(path: str, labelled: Split, history: History) -> pl.DataFrame:
-    """Return a file's texts, less those that are held out, labelled, repeated or empty."""
-    context = labelled.context
+def _new_texts(
+    path: str, labelled: pl.DataFrame, context: Sequence[str], history: History
+) -> pl.DataFrame:
+    """Return a file's texts, less those that are empty, held out, labelled or repeated."""
     with silenced("marginal_abuse.data"):  # `distil` named the columns as it made this copy
         table = read_unlabelled(path, context)
-    keys, known = text_hashes(table, context), text_hashes(labelled.items, context).implode()
-    empty = table["text"].str.strip_chars() == ""
-    held = pl.Series(history.held_out(table, context)) & ~empty
-    repeated = (keys.is_in(known) | ~keys.is_first_distinct()) & ~held & ~empty
-    reasons = {
-        "validation or test texts": held,
-        "training texts or repeats": repeated,
-        "empty texts": empty,
-    }
-    kept = table.filter(~(held | repeated | empty))
-    logger.info(f"Adding {len(kept):,} unlabelled texts.")
-    if left := [f"{why} ({rows.sum():,})" for why, rows in reasons.items() if rows.any()]:
-        logger.info(f"Leaving out {', '.join(left)}.")
-    return kept[text_hashes(kept, context).arg_sort()]  # so that the file's order changes nothing
+    keys, known = text_hashes(table, context), text_hashes(labelled, context).implode()
+    empty = ~has_text(table)
+    held = history.held_out(table, context) & ~empty
+    kept = (keys.is_first_distinct() & ~keys.is_in(known)).to_numpy() & ~(held | empty)
+    logger.info(f"Adding {kept.sum():,} unlabelled texts.")
+    if not kept.all():
+        logger.info(
+            f"Leaving out validation or test texts ({held.sum():,}), training texts or repeats "
+            f"({np.sum(~(kept | held | empty)):,}) and empty texts ({empty.sum():,})."
+        )
+    return table.filter(kept)[keys.filter(kept).arg_sort()]  # the file's order changes nothing

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
 from pathlib import Path
-from typing import Any
 
+import torch
 from lightning import Trainer
 
 from marginal_abuse.data.history import History
@@ -15,7 +15,13 @@ from marginal_abuse.errors import UserError
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.models.second_step import SecondStep
 from marginal_abuse.runs import LAST, RunFolder
-from marginal_abuse.training.checkpoints import RunLock, count_ranks, on_first_rank
+from marginal_abuse.training.checkpoints import (
+    Checkpoints,
+    RunLock,
+    batch_plan,
+    count_ranks,
+    on_first_rank,
+)
 from marginal_abuse.training.config import USUAL_EPOCHS, RunConfig, diff, enough_epochs
 from marginal_abuse.training.frozen import solve
 from marginal_abuse.training.parsing import RunCLI
@@ -45,12 +51,10 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
             )
         arguments |= {"devices": 1, "num_nodes": 1, "strategy": "auto", "precision": "32-true"}
 
-    run, path, may_continue = _locate(config, has_steps)
-    lock = RunLock(run, data.seed, may_continue, resumed=path is not None)
-    trainer = fitting_trainer(arguments, run, lock, data.seed, config["checkpoint_minutes"])
-    device, epochs_before = trainer.strategy.root_device, 0
-    if path:
-        epochs_before = _restore(cli, trainer, path)
+    lock = _locate(config, has_steps)
+    run, checkpoints = lock.run, Checkpoints(lock.run, config["checkpoint_minutes"], data.seed)
+    trainer = fitting_trainer(arguments, lock, checkpoints)
+    epochs_before = _restore(cli, trainer, lock.resumed) if lock.resumed else 0
     if first_step and isinstance(model, SecondStep):
         model.load_first_step(data.questions.fingerprint)
     if model.hparams["frozen"]:
@@ -58,30 +62,36 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
             "This is a preview: the encoder is frozen, so only the last layer learns. Without "
             "--frozen, the model is usually better."
         )
-    data.attach(model, training=True, device=device)
+    data.attach(model, training=True, device=trainer.strategy.root_device)
 
-    step_size = data.settings.batch_size * count_ranks(trainer) * trainer.accumulate_grad_batches
     if config["trainer.max_epochs"] is None and config["trainer.max_steps"] == -1:
         # A student gets one pass more, since a teacher's scores hold less noise to overfit.
         least = USUAL_EPOCHS + 1 if data.settings.teacher else USUAL_EPOCHS
-        usual = enough_epochs(len(data.split("train").items), step_size, least)
+        size = data.settings.batch_size * count_ranks(trainer) * trainer.accumulate_grad_batches
+        usual = enough_epochs(len(data.prepared.train.items), size, least)
         trainer.fit_loop.max_epochs = epochs_before if epochs_before > 0 else usual
         config |= {"trainer.max_epochs": trainer.max_epochs}
     lock.config = config.to_yaml()
 
     with closing(lock), redirect_stdout(sys.stderr):  # where Lightning draws its progress
         if has_steps:
-            trainer.fit(model, datamodule=data, ckpt_path=path, weights_only=True)
+            precision = torch.get_float32_matmul_precision()
+            if trainer.strategy.root_device.type == "cuda":  # use its tensor cores, in TF32
+                torch.set_float32_matmul_precision("high")
+            try:
+                trainer.fit(model, datamodule=data, ckpt_path=lock.resumed, weights_only=True)
+            finally:
+                torch.set_float32_matmul_precision(precision)
         else:
             _fit_without_steps(cli, trainer)
-        if trainer.fast_dev_run:  # which writes no checkpoint
+        if arguments["fast_dev_run"]:  # which writes no checkpoint
             return run
         history = History.of_record(model.spec.data_record)
         on_first_rank(trainer, lambda: history.save(run.history))
         if not trainer.limit_val_batches:  # the user has turned validation off
             score = [split for split in score if split != "val"]
         if score and has_steps:  # only the first rank need see the run's folder
-            best = read_checkpoint(run.best) if trainer.is_global_zero else None
+            best = read_checkpoint(run.best) if trainer.is_global_zero else {}
             model.restore(trainer.strategy.broadcast(best))
         # As `validate` would score, with none of what was meant for training.
         kept = ("accelerator", "devices", "num_nodes", "enable_progress_bar")
@@ -93,18 +103,17 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
     return run
 
 
-def _locate(config: RunConfig, has_steps: bool) -> tuple[RunFolder, Path | None, bool]:
-    """Return the run's folder, the checkpoint to resume, and whether the folder is this run's."""
-    folder = config["trainer.default_root_dir"]
+def _locate(config: RunConfig, has_steps: bool) -> RunLock:
+    """Return the lock on the run's folder, which also names any checkpoint to resume."""
+    folder, resume = config["trainer.default_root_dir"], config["resume"]
     if config["ckpt_path"]:
         path = Path(config["ckpt_path"])
         run = RunFolder(Path(folder or path.parent))
-        return run, path, path.parent.resolve() == run.path.resolve()
-    if config["resume"] and not folder:
+        return RunLock(run, path.parent.resolve() == run.path.resolve(), path)
+    if resume and not folder:
         raise UserError("--resume needs the run's folder: --out RUN.")
     run = RunFolder(Path(folder)) if folder else RunFolder.new()
-    resumes = config["resume"] and has_steps and run.last.exists()
-    return run, run.last if resumes else None, config["resume"]
+    return RunLock(run, resume, run.last if resume and has_steps and run.last.exists() else None)
 
 
 def _restore(cli: RunCLI, trainer: Trainer, path: Path) -> int:
@@ -113,10 +122,10 @@ def _restore(cli: RunCLI, trainer: Trainer, path: Path) -> int:
     Refuse if the batches or the optimiser's state would no longer be the same.
     """
     checkpoint = read_checkpoint(path)
-    stored: dict[str, Any] = checkpoint[KEY]
+    stored = checkpoint[KEY]
     if "plan" not in stored:
         raise UserError(f"{path} holds weights only. Resume from {LAST}.")
-    changes = diff(stored["plan"], RunLock.plan(trainer)) | cli.changes_since(checkpoint)
+    changes = diff(stored["plan"], batch_plan(trainer)) | cli.changes_since(checkpoint)
     for name, (before, now) in changes.items():
         if not name.startswith(_FREE):
             raise UserError(
@@ -125,7 +134,7 @@ def _restore(cli: RunCLI, trainer: Trainer, path: Path) -> int:
             )
     spec = cli.model.restore(checkpoint).spec
     cli.datamodule.attach(cli.model, training=False, device=trainer.strategy.root_device)
-    data = cli.datamodule.prepared()
+    data = cli.datamodule.prepared
     if [c.raters for c in spec.crowds.values()] != [c.raters for c in data.crowds.values()]:
         raise UserError("Cannot resume: the training raters are not those of the checkpoint.")
     if spec.data_record["fingerprint"] != data.questions.fingerprint:
@@ -141,9 +150,8 @@ def _fit_without_steps(cli: RunCLI, trainer: Trainer) -> None:
         data.cache_features()
     if not model.hparams.get("first_step"):
         solve(model, data.batches("train"), data.batches("val"))
-    if isinstance(model, SecondStep):
-        model.wants_pooling = True
-    if not trainer.validate(model, data, verbose=False):  # whose end writes the checkpoint
+    # A second step fits its pooling as this starts, and the checkpoint is written as it ends.
+    if not trainer.validate(model, data, verbose=False):
         raise UserError(
             "This model needs the validation split to be fitted, but validation is turned off. "
             "Check --trainer.limit_val_batches."

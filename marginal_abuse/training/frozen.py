@@ -7,7 +7,7 @@ earlier head, not towards zero. No random number is drawn.
 
 import logging
 import math
-from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -24,10 +24,9 @@ logger = logging.getLogger(__name__)
 _STRENGTHS = 30 / 10 ** (np.arange(16) / 2)  # for each item, on standardised features
 _ITERATIONS = 25  # at each strength, starting from the solution at the one before
 _CURVATURE = 0.15  # a typical p(1 − p), which is the loss's curvature in a logit
-_OWN_PENALTY = 4.0  # a head's departure from the mean head costs this much more than the mean
+_ROW_PENALTY = 4.0  # a head's departure from the mean head costs this much more than the mean
 _CELLS = 2_000_000  # items × heads at a time
 Spectrum = tuple[Tensor, Tensor]  # the variances and axes of the standardised features
-_Scaled = list[tuple[Tensor, Batch]]  # each batch with its standardised features
 
 
 def solve(model: Classifier, training: Batches, validation: Batches) -> None:
@@ -40,38 +39,49 @@ def solve(model: Classifier, training: Batches, validation: Batches) -> None:
     features = model.scaler(features)
     spectrum = torch.linalg.eigh(features.T @ features / len(features))
     widest = max(member.n_heads * member.task.n_logits for member in model.members)
-    splits = [
-        [
-            (model.scaler(batch.features), batch)
-            for batch in split.whole(math.ceil(len(split) * widest / _CELLS), model.device)
-        ]
-        for split in (training, validation)
-    ]
+    splits = [_in_parts(model, split, widest) for split in (training, validation)]
     for place, member in enumerate(model.members):
-        own = ([(scaled, batch.questions[place]) for scaled, batch in split] for split in splits)
-        _solve_head(member, spectrum, *own)
+        _solve_head(member, spectrum, *([part[place] for part in parts] for parts in splits))
 
 
-def _solve_head(model: Classifier, spectrum: Spectrum, batches: _Scaled, held_out: _Scaled) -> None:
+def _in_parts(model: Classifier, batches: Batches, n_logits: int) -> list[list[Batch]]:
+    """Return a split in a few large parts, whose losses average to the whole split's.
+
+    A part has a batch for each question, which holds the standardised features.
+    """
+    n_items, parts = len(batches.split.items), []
+    n_parts = math.ceil(n_items * n_logits / _CELLS)
+    large = replace(batches, batch_size=n_items / n_parts)
+    for rows in np.array_split(np.arange(n_items), n_parts):
+        batch = model.transfer_batch_to_device(large[rows], model.device, 0)
+        features = model.scaler(batch.features)
+        parts.append([question._replace(features=features) for question in batch.questions])
+    return parts
+
+
+def _solve_head(
+    model: Classifier, spectrum: Spectrum, batches: list[Batch], held_out: list[Batch]
+) -> None:
     """Follow the ridge path for one question, and keep the head that does best on `held_out`."""
     parameters = [p for group, _ in model.head_groups() for p in group]
     parameters += model.cuts.parameters()
-    best = (math.inf, 0.0, [p.detach().clone() for p in parameters])
     pairs = [(p, p.detach() * model.is_warm) for p in parameters]  # and what each is shrunk to
+    lowest = math.inf
     for strength in _STRENGTHS.tolist():
-        moves = [_Move(*pair, model.n_heads, strength, spectrum) for pair in pairs]
-        _minimise(model, moves, batches)
-        if not (loss := _cross_entropy(model, held_out)) < best[0]:
+        _minimise(
+            model, [_Move(*pair, model.n_heads, strength, spectrum) for pair in pairs], batches
+        )
+        if not (loss := _cross_entropy(model, held_out)) < lowest:
             break
-        best = (loss, strength, deepcopy([p.detach() for p in parameters]))
-    if best[0] == math.inf:
+        lowest, best_strength, best = loss, strength, [p.detach().clone() for p in parameters]
+    if lowest == math.inf:
         raise Diverged("Training diverged: the head's outputs are non-finite.")
-    for parameter, value in zip(parameters, best[2], strict=True):
+    for parameter, value in zip(parameters, best, strict=True):
         parameter.data, parameter.grad = value, None
     head = f"the head for {model.question!r}" if model.question else "the head"
     logger.info(
-        f"Solved {head}. A ridge penalty of {best[1]:.3g}, which limits overfitting, did best on "
-        "validation."
+        f"Solved {head}. A ridge penalty of {best_strength:.3g}, which limits overfitting, did "
+        "best on validation."
     )
 
 
@@ -99,32 +109,32 @@ class _Move:
         self._n_rows = n_heads if of_raters[:1] == [True] else 1
         curvature = _CURVATURE * (variances.clamp(min=0) if self._reads else variances.new_ones(()))
         share = 1 / n_heads if any(of_raters) else 1  # of the votes that bear on one number
-        own_ridge = self._ridge * (_OWN_PENALTY if self._n_rows > 1 else 1)
-        self._scale = (curvature * share + own_ridge) ** -0.5
+        row_ridge = self._ridge * (_ROW_PENALTY if self._n_rows > 1 else 1)
+        self._scale = (curvature * share + row_ridge) ** -0.5
         self._shared_scale = (curvature + self._ridge) ** -0.5 * (self._n_rows > 1)
-        self.own = torch.zeros_like(self._by_head(parameter), requires_grad=True)
-        self.shared = torch.zeros_like(self.own[0], requires_grad=True)
+        self.separate = torch.zeros_like(self._by_head(parameter), requires_grad=True)
+        self.shared = torch.zeros_like(self.separate[0], requires_grad=True)
 
     def value(self) -> Tensor:
         """Return the parameter after the move."""
-        change = self.own * self._scale + self.shared * self._shared_scale
+        change = self.separate * self._scale + self.shared * self._shared_scale
         return self._start + (change @ self._axes.T if self._reads else change).view_as(self._start)
 
     def penalty(self, value: Tensor, n_items: int) -> Tensor:
         """Return the ridge penalty on a value's distance from the anchor."""
         mean = (rows := self._by_head(value - self._anchor)).mean(0)
         # Biases are shrunk a little too, or a rater who always said no would have no finite one.
-        weight = self._ridge * _OWN_PENALTY or 1 / (4 * n_items)
+        weight = self._ridge * _ROW_PENALTY or 1 / (4 * n_items)
         return (self._ridge * mean.square().sum() + weight * (rows - mean).square().sum()) / 2
 
     def _by_head(self, value: Tensor) -> Tensor:
         return value.reshape(self._n_rows, -1, len(self._axes) if self._reads else 1)
 
 
-def _minimise(model: Classifier, moves: list[_Move], batches: _Scaled) -> None:
+def _minimise(model: Classifier, moves: list[_Move], batches: list[Batch]) -> None:
     """Run L-BFGS on the moves, and leave its result in the model's parameters."""
-    n_items = sum(len(batch.row) for _, batch in batches)
-    free = [tensor for move in moves for tensor in (move.own, move.shared)]
+    n_items = sum(len(batch.row) for batch in batches)
+    free = [tensor for move in moves for tensor in (move.separate, move.shared)]
     optimizer = torch.optim.LBFGS(
         free,
         max_iter=_ITERATIONS,
@@ -134,6 +144,7 @@ def _minimise(model: Classifier, moves: list[_Move], batches: _Scaled) -> None:
     )
 
     def assign() -> list[Tensor]:
+        """Return the parameters' values after the moves, and put them in the model."""
         values = [move.value() for move in moves]
         for move, value in zip(moves, values, strict=True):
             move.parameter.data, move.parameter.grad = value.detach(), torch.zeros_like(value)
@@ -142,10 +153,11 @@ def _minimise(model: Classifier, moves: list[_Move], batches: _Scaled) -> None:
     def objective() -> Tensor:
         optimizer.zero_grad()
         values, total = assign(), torch.zeros((), device=model.device)
-        for features, batch in batches:
-            (loss := model.loss(model.cuts(model.head(features)), batch) / len(batches)).backward()
+        for batch in batches:
+            loss = model.loss(model.cuts(model.head(batch.features)), batch) / len(batches)
+            loss.backward()
             total += loss.detach()
-        pairs = list(zip(moves, values, strict=True))
+        pairs = zip(moves, values, strict=True)
         penalty = torch.stack([move.penalty(value, n_items) for move, value in pairs]).sum()
         torch.autograd.backward([penalty, *values], [None, *(m.parameter.grad for m in moves)])
         return total + penalty.detach()
@@ -155,11 +167,11 @@ def _minimise(model: Classifier, moves: list[_Move], batches: _Scaled) -> None:
 
 
 @torch.no_grad()
-def _cross_entropy(model: Classifier, batches: _Scaled) -> float:
+def _cross_entropy(model: Classifier, batches: list[Batch]) -> float:
     """Return the loss of the heads' mean probability on the raters' shares, for any method."""
     task, total = model.task, 0.0
-    for features, batch in batches:
-        scores = Pooling(task=task)(model.cuts(model.head(features)).cpu().numpy())
+    for batch in batches:
+        scores = Pooling(task=task)(model.cuts(model.head(batch.features)).cpu().numpy())
         losses = class_losses(task.expand(batch.share.cpu().numpy()), task.expand(scores))
         total += float(losses @ batch.item_weight.cpu().numpy())
     return total

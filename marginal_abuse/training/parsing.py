@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,6 +14,7 @@ from marginal_abuse.aggregation import MajorityVote, get_aggregator
 from marginal_abuse.data import Source
 from marginal_abuse.data.source import SIDE_FILES, as_list
 from marginal_abuse.errors import UserError
+from marginal_abuse.migrations import Stored
 from marginal_abuse.models import Baseline, Classifier
 from marginal_abuse.models.checkpoint import (
     DATA_SETTINGS,
@@ -22,12 +23,12 @@ from marginal_abuse.models.checkpoint import (
     read_checkpoint,
     revive,
 )
-from marginal_abuse.plugins import class_path, import_stored_class
+from marginal_abuse.plugins import class_path
 from marginal_abuse.presets import preset
 from marginal_abuse.runs import BEST
 from marginal_abuse.training.config import SOURCE, Layer, Option, RunConfig, diff, options_in
 from marginal_abuse.training.datamodule import RaterDataModule
-from marginal_abuse.training.trainer import DEFAULTS, TypedTrainer, plain_messages
+from marginal_abuse.training.trainer import TypedTrainer, plain_messages
 from marginal_abuse.training.warm_start import kept_settings
 
 DEFAULT_METHOD = "shared_rater"  # chosen on validation: see docs/results.md
@@ -43,6 +44,7 @@ def resolve(layers: Iterable[Layer], command: str = "fit") -> RunConfig:
     """
     options = list(_options(layers))
     chosen = RunConfig(dict(options))
+    below: list[Layer]
     if path := chosen.get("ckpt_path"):
         below = [_stored_layer(read_checkpoint(path), command, chosen.get(f"{SOURCE}path"))]
     elif command == "fit" or "help" in chosen:
@@ -83,7 +85,7 @@ def _starting_layers(chosen: RunConfig) -> list[Layer]:
     return [method or preset("method", ONE_HEAD_METHOD if one_head else DEFAULT_METHOD), kept]
 
 
-def _stored_layer(checkpoint: dict[str, Any], command: str, labels: str | None) -> dict[str, Any]:
+def _stored_layer(checkpoint: Stored, command: str, labels: str | None) -> Stored:
     """Return a checkpoint's settings, less those that belong to another file than `labels`."""
     stored, data = checkpoint[KEY], checkpoint[DATA_SETTINGS]
     source = data["source"]
@@ -93,9 +95,8 @@ def _stored_layer(checkpoint: dict[str, Any], command: str, labels: str | None) 
         else:
             source = source | dict.fromkeys(("encoding", *SIDE_FILES))
         data = data | {"source": source, "fold": None}
-    method = import_stored_class(stored["class_path"], Classifier)
     layer = {
-        "model": {"class_path": class_path(method), **revive(checkpoint["hyper_parameters"])},
+        "model": {"class_path": stored["class_path"], **revive(checkpoint["hyper_parameters"])},
         "data": revive(data),
         "seed_everything": stored.get("plan", {}).get("seed_everything", 0),
     }
@@ -123,7 +124,12 @@ class RunCLI(LightningCLI):
             subclass_mode_model=True,
             save_config_callback=None,
             trainer_class=TypedTrainer,
-            trainer_defaults=dict(DEFAULTS),
+            trainer_defaults={
+                "gradient_clip_val": 1.0,
+                "num_sanity_val_steps": 0,
+                "log_every_n_steps": 20,
+                "enable_model_summary": False,
+            },
             seed_everything_default=0,
             parser_class=_Parser,
             # A later option could make an abbreviation ambiguous.
@@ -144,10 +150,10 @@ class RunCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         self.trainer_arguments = dict(self.config_init.trainer.items())
 
-    def changes_since(self, checkpoint: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    def changes_since(self, checkpoint: Stored) -> dict[str, tuple[Any, Any]]:
         """Return the stored and the present value of each setting that has changed."""
 
-        def comparable(layer: Mapping[str, Any]) -> dict[str, Any]:
+        def comparable(layer: Stored) -> Stored:
             aggregator = layer["data"]["aggregator"] or MajorityVote()  # which None stands for
             return dict(_options([layer, {"data.aggregator": aggregator}]))
 

@@ -6,29 +6,28 @@ Aggregators and filters see the training split only. Evaluation uses every rater
 import inspect
 import logging
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 import torch
-from numpy.typing import NDArray
 
 from marginal_abuse.aggregation import Aggregator, MajorityVote, aggregate, hard_labels
 from marginal_abuse.caching import Arrays, cached_arrays
 from marginal_abuse.data import Annotations, Questions, Source, filter_raters, subsample
-from marginal_abuse.data.history import History
+from marginal_abuse.data.history import History, require_history
 from marginal_abuse.data.labels import label_key
 from marginal_abuse.data.reading import about
 from marginal_abuse.data.source import SIDE_FILES, as_list
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import sha256
 from marginal_abuse.models.checkpoint import Crowd, plain_values
-from marginal_abuse.tasks import Task
-from marginal_abuse.training.distillation import Teacher
+from marginal_abuse.serving import Scorer
+from marginal_abuse.tasks.kinds import Floats, Task
+from marginal_abuse.training.distillation import teach
 from marginal_abuse.training.splits import Split, require_two_classes, split_labels
 
 logger = logging.getLogger(__name__)
@@ -90,17 +89,18 @@ class DataSettings:
 
     def plain(self) -> dict[str, Any]:
         """Return the settings as a checkpoint stores them, with paths that work from any folder."""
-        settings = vars(self) | {"source": asdict(self.source.with_defaults())}
+        settings = vars(self) | {"source": _resolved(asdict(self.source.with_defaults()))}
         del settings["num_workers"]  # which suits one machine
-        for part in (settings, settings["source"]):
-            for name in _PATHS & part.keys():
-                if part[name] and Path(part[name]).exists():
-                    part[name] = Path(part[name]).resolve()
-        return plain_values(settings)
+        return plain_values(_resolved(settings))
 
 
-@dataclass(frozen=True, eq=False)
-class TrainingData:
+def _resolved(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings with absolute paths. The name of a data set is no path, and stays."""
+    paths = {name: Path(settings[name]) for name in _PATHS if settings.get(name)}
+    return settings | {name: path.resolve() for name, path in paths.items() if path.exists()}
+
+
+class TrainingData(NamedTuple):
     """What one run learns from.
 
     Attributes:
@@ -118,11 +118,7 @@ class TrainingData:
 
 
 def prepare(
-    settings: DataSettings,
-    labels: Questions,
-    seed: int = 0,
-    earlier: History | None = None,
-    device: str = "cpu",
+    settings: DataSettings, labels: Questions, seed: int, earlier: History | None, device: str
 ) -> TrainingData:
     """Return what a run with these settings and this seed learns from.
 
@@ -133,16 +129,17 @@ def prepare(
         earlier: The history of a model that this one goes on from.
         device: Where a teacher runs.
     """
-    teacher = Teacher(settings.teacher, settings.unseen, device) if settings.teacher else None
-    if teacher:
-        earlier = teacher.history | (earlier or History())
+    teacher, path = None, settings.teacher
+    if path:  # it reads only the start of a long text, as its student does
+        teacher = Scorer.load(path, backend="torch", device=device, long_texts="truncate")
+        earlier = require_history(teacher.history, path, settings.unseen) | (earlier or History())
     questions = split_labels(labels, settings.source, settings.fold, earlier)
     context = questions.first.context
     history = History.of(questions.items, context, settings.source.group) | (earlier or History())
 
     training = _training_votes(settings, questions, seed, goes_on=earlier is not None)
     if teacher:
-        train = teacher.teach(training, history, settings.unlabelled)
+        train = teach(teacher, training, history, settings.unlabelled)
         history |= History.of(train.items.drop("item").with_columns(split=pl.lit("train")), context)
     else:
         train = Split.of(training, {n: _targets(settings, training, n) for n in training.votes})
@@ -154,20 +151,15 @@ def prepare(
         "simulated": questions.first.report.simulated,
         "history": {name: torch.tensor(hashes) for name, hashes in history.state().items()},
         "inherited": earlier is not None,
-        "sides": label_sides(questions),
+        "sides": {  # the answer that each label of a yes/no question was read as
+            name: {label_key(label): side for label, side in votes.report.mapping.items()}
+            for name, votes in questions.votes.items()
+            if votes.is_binary
+        },
         "training": sizes,
     }
     crowds = {name: Crowd.of(votes) for name, votes in train.questions.votes.items()}
     return TrainingData(questions, train, crowds, record)
-
-
-def label_sides(questions: Questions) -> dict[str, dict[str, str]]:
-    """Return, for each yes/no question, the answer that each label was read as."""
-    return {
-        name: {label_key(label): side for label, side in votes.report.mapping.items()}
-        for name, votes in questions.votes.items()
-        if votes.is_binary
-    }
 
 
 def _training_votes(
@@ -180,7 +172,7 @@ def _training_votes(
         with about(name):
             kept[name] = subsample(votes, settings.train_fraction, settings.votes_per_item, seed)
 
-    known = {rater for votes in questions.votes.values() for rater in votes.raters}
+    known = set(questions.raters)
     excluded = set(as_list(settings.exclude_raters, known))
     if FLAGGED in excluded - known:
         from marginal_abuse.audit import flagged_raters
@@ -192,7 +184,7 @@ def _training_votes(
     if unknown := sorted(excluded - known):
         problem = (
             f"Cannot exclude {listed(unknown)}: no rater has that id. The ids are "
-            f"{listed(sorted(known))}. The word {FLAGGED} stands for those whom the audit flags."
+            f"{listed(questions.raters)}. The word {FLAGGED} stands for those whom the audit flags."
         )
         if not goes_on:  # a rater whom an earlier run excluded may have left since
             raise UserError(problem)
@@ -215,19 +207,18 @@ def _training_votes(
     return training
 
 
-def _targets(settings: DataSettings, training: Questions, name: str) -> NDArray[np.float64]:
+def _targets(settings: DataSettings, training: Questions, name: str) -> Floats:
     """Return one question's targets. Among several, one with little to learn only warns."""
     votes = training.votes[name]
     if name:  # so that the aggregator's messages can be told apart
-        logger.info("Question %r:", name)
+        logger.info(f"Question {name!r}:")
     with about(name):
         probabilities = cached_probabilities(settings.aggregator or MajorityVote(), votes)
     labels = hard_labels(probabilities, votes.ordered)
-    unused = np.flatnonzero(np.bincount(votes.label_index, minlength=votes.n_classes) == 0)
     problem = None
-    if len(unused):
+    if unused := np.delete(votes.classes, votes.label_index).tolist():
         problem = (
-            f"No training vote is {listed(votes.classes[k] for k in unused)}, so a model cannot "
+            f"No training vote is {listed(unused)}, so a model cannot "
             "learn it. Label more items, or leave it out with `skip` and from `grades`."
         )
     elif not settings.soft and labels.min() == labels.max():
@@ -235,12 +226,12 @@ def _targets(settings: DataSettings, training: Questions, name: str) -> NDArray[
     if problem and len(training.votes) == 1:
         raise UserError(problem)
     if problem:
-        logger.warning("Question %r: %s", name, problem)
+        logger.warning(f"Question {name!r}: {problem}")
     targets = probabilities if settings.soft else np.eye(votes.n_classes)[labels]
     return Task.of(votes).compact(targets)
 
 
-def cached_probabilities(aggregator: Aggregator, annotations: Annotations) -> NDArray[np.float64]:
+def cached_probabilities(aggregator: Aggregator, annotations: Annotations) -> Floats:
     """Return the aggregator's class probabilities, computed once for all ranks and later runs.
 
     What it said is repeated when the cache answers. The key covers its code, and the files and
@@ -249,28 +240,28 @@ def cached_probabilities(aggregator: Aggregator, annotations: Annotations) -> ND
 
     def compute() -> Arrays:
         result = aggregate(aggregator, annotations)
-        alarms = np.array([alarm.message for alarm in result.alarms], dtype=str)
-        remarks = np.array(result.remarks, dtype=str)
-        return {"probabilities": result.probabilities, "alarms": alarms, "remarks": remarks}
+        alarms = [alarm.message for alarm in result.alarms]
+        return {"probabilities": result.probabilities, "alarms": alarms, "remarks": result.remarks}
 
     settings = plain_values(aggregator)
-    files = [*_files_named([settings, str(Path(inspect.getfile(Aggregator)).parent)])]
-    with suppress(TypeError, OSError):  # a class defined in a notebook has no file
-        files += _files_named(inspect.getfile(type(aggregator)))
-    key = [annotations.fingerprint, settings, [sha256(path) for path in files]]
+    code = getattr(inspect.getmodule(aggregator), "__file__", None)  # a notebook has no file
+    key = [annotations.fingerprint, settings, list(map(sha256, _files_named([settings, code])))]
     arrays, reused = cached_arrays("labels", ["probabilities", "alarms", "remarks"], key, compute)
     if reused:
         logger.info("Reusing cached labels.")
-        for name, level in (("remarks", logging.INFO), ("alarms", logging.WARNING)):
-            for message in arrays[name]:
-                logger.log(level, "%s", message)
+        for remark in arrays["remarks"]:
+            logger.info(remark)
+        for alarm in arrays["alarms"]:
+            logger.warning(alarm)
     return arrays["probabilities"]
 
 
 def _files_named(value: Any) -> Iterator[Path]:
     """Yield the files that a setting names at any depth, and those in the folders that it names."""
-    if isinstance(value, Mapping | list):
-        for entry in value.values() if isinstance(value, Mapping) else value:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for entry in value:
             yield from _files_named(entry)
     elif isinstance(value, str) and os.path.exists(value):  # noqa: PTH110 (Path raises on prose)
         yield from filter(Path.is_file, [Path(value), *sorted(Path(value).glob("*"))])

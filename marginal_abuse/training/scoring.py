@@ -5,13 +5,10 @@ long texts whole, so that what is written is what a bundle would give.
 """
 
 import logging
-import os
+import re
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
-
-import polars as pl
 
 from marginal_abuse.data.backgrounds import backgrounds_among_items
 from marginal_abuse.data.datasets import is_simulated
@@ -25,23 +22,23 @@ from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.runs import METRICS, PREDICTIONS, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.checkpoints import as_bundle, load_method
+from marginal_abuse.stats.metrics import Figures
 from marginal_abuse.training.checkpoints import on_first_rank
-from marginal_abuse.training.config import RunConfig
+from marginal_abuse.training.config import Place, RunConfig
 from marginal_abuse.training.datamodule import RaterDataModule
 from marginal_abuse.training.parsing import RunCLI
-from marginal_abuse.training.trainer import evaluation_trainer, plain_messages
+from marginal_abuse.training.trainer import plain_messages, scoring_trainer
 
 logger = logging.getLogger(__name__)
 
 # Overriding one of these would misread the weights, or misname the method.
-_FIXED = ("model.encoder", "model.readout", "model.frozen", "model.aggregator")
-_FIXED += ("data.aggregator", "data.soft")
+_FIXED = r"model$|(model|data)\.(encoder|readout|frozen|aggregator|soft)\b"
 
 
 @plain_messages()
 def score_checkpoint(
-    config: RunConfig, command: str, out: str | os.PathLike[str] | None, long_texts: str
-) -> tuple[Path, dict[str, Any]]:
+    config: RunConfig, command: str, out: Place | None, long_texts: str
+) -> tuple[Path, Figures]:
     """Run `validate`, `test` or `predict`, and return the folder and the metrics that it wrote.
 
     Every rank calls this.
@@ -49,26 +46,24 @@ def score_checkpoint(
     cli, path = RunCLI(config.items(), command), Path(config["ckpt_path"])
     checkpoint = read_checkpoint(path)
     for name, (before, now) in cli.changes_since(checkpoint).items():
-        if name == "model" or ".".join(name.split(".")[:2]) in _FIXED:
+        if re.match(_FIXED, name):
             raise UserError(f"The checkpoint's {name} is {before}, and cannot become {now}.")
     if bool(context := checkpoint[KEY]["context"]) != bool(config["data.source.context"]):
         needs = f"the context columns {listed(context)}" if context else "no context"
         raise UserError(f"The model was trained to read {needs}. Set --context to match.")
-    cli.datamodule.attach(cli.model.restore(checkpoint), training=False)
+    cli.model.restore(checkpoint)
     name = "val" if command == "validate" else command
     run = RunFolder(Path(config["trainer.default_root_dir"] or path.parent))
     folder = Path(out or run.predictions(name).parent)
     return folder, score_split(cli, path, name, folder, long_texts)
 
 
-def score_split(
-    cli: RunCLI, checkpoint: Path, name: str, out: Path, long_texts: str
-) -> dict[str, Any]:
+def score_split(cli: RunCLI, checkpoint: Path, name: str, out: Path, long_texts: str) -> Figures:
     """Score a split with `cli.model`, which has the checkpoint's weights. Return the metrics."""
     model, data = cli.model, cli.datamodule
-    trainer = evaluation_trainer(cli.trainer_arguments, out.parent)
-    if data.split(name).items.is_empty():  # bad input should fail before other ranks start
-        raise UserError(f"{data.settings.source.path} has no texts to score.")
+    trainer = scoring_trainer(cli.trainer_arguments, out.parent)
+    data.attach(model, training=False, device=trainer.strategy.root_device)
+    data.batches(name)  # bad input should fail before other ranks start
     model.outputs = {}
     with redirect_stdout(sys.stderr):  # Lightning draws its progress on standard output
         if name == "predict":
@@ -76,7 +71,7 @@ def score_split(
         else:
             (trainer.test if name == "test" else trainer.validate)(model, data, verbose=False)
 
-    def write() -> dict[str, Any]:
+    def write() -> Figures:
         predictions = _predictions(data, name)
         n_long = predictions.table["truncated"].sum()
         # A Scorer would compute every score again if they are in the half precision asked for.
@@ -89,12 +84,13 @@ def score_split(
             predictions.save(scratch / PREDICTIONS)
             if name == "predict":
                 return {"n_items": len(predictions)}
-            metrics = {**compute_metrics(predictions), "n_truncated": n_long}
+            metrics: Figures = compute_metrics(predictions) | {"n_truncated": n_long}
             for question in predictions.tasks:
                 figures = metrics["questions"][question] if question else metrics
                 figures |= _against_gold(predictions.question(question))
-            simulated = predictions.metadata["simulated"]
-            write_json(scratch / METRICS, {**metrics, "simulated": simulated})
+            write_json(
+                scratch / METRICS, metrics | {"simulated": predictions.metadata["simulated"]}
+            )
         return metrics
 
     return on_first_rank(trainer, write)
@@ -102,7 +98,8 @@ def score_split(
 
 def _predictions(data: RaterDataModule, name: str) -> Predictions:
     """Return the model's latest outputs, beside a split's items and votes."""
-    model, split, settings = data.model, data.split(name), data.settings
+    model, batches, settings = data.model, data.batches(name), data.settings
+    split = batches.split
     if not model.outputs:
         raise UserError(f"Nothing was scored: the trainer's limit on {name} batches is 0.")
     if (n_scored := len(model.outputs["row"])) < len(split.items):
@@ -115,7 +112,7 @@ def _predictions(data: RaterDataModule, name: str) -> Predictions:
         split.questions,
         model.spec.tasks,
         {member.question: member.outputs for member in model.members},
-        truncated=data.truncated[name],
+        truncated=batches.tokens.truncated,
         unit=split.questions and unit_names(split.items, settings.source),
     )
     method = type(model).__name__
@@ -145,17 +142,12 @@ def _predictions(data: RaterDataModule, name: str) -> Predictions:
     return Predictions(table, metadata)
 
 
-def _against_gold(predictions: Predictions) -> dict[str, Any]:
+def _against_gold(predictions: Predictions) -> Figures:
     """Return the figures on the experts' items, and how often the raters' vote is right there."""
-    if (
-        "gold" not in predictions.table
-        or (known := predictions.table.drop_nulls("gold")).is_empty()
-    ):
+    if not predictions.has_gold.any():
         return {}
-    task, gold = predictions.tasks[""], pl.col("gold")
-    sure = {f"share_{name}": gold == k for k, name in enumerate(task.classes)}
-    table = known.with_columns(**sure, label=gold, soft_label=gold)
-    figures = compute_metrics(Predictions(table, predictions.metadata))
+    by_experts, by_votes = predictions.by_experts(), predictions.select(predictions.has_gold)
+    figures = compute_metrics(by_experts)
     figures.pop("views", None)
-    figures["vote_accuracy"] = (known["label"] == known["gold"]).mean()
+    figures["vote_accuracy"] = (by_votes.positions == by_experts.positions).mean().item()
     return {f"gold_{name}": value for name, value in figures.items()}

@@ -10,15 +10,14 @@ from typing import Any, Self
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from marginal_abuse.data import Annotations, Questions, Source, assign_splits
-from marginal_abuse.data.annotations import SPLITS, Input, text_inputs
+from marginal_abuse.data.annotations import SPLITS, Input, text_inputs, with_unique_ids
 from marginal_abuse.data.history import TRAIN, UNKNOWN, History
-from marginal_abuse.data.splits import keeps_own_splits, split_units, with_unique_ids
+from marginal_abuse.data.splits import keeps_own_splits, split_units
 from marginal_abuse.data.suggested_rows import NEW, apply_holdout_rules, was_suggested
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.tasks import Task
+from marginal_abuse.tasks.kinds import Floats, Task
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +40,12 @@ class Split:
     items: pl.DataFrame
     context: tuple[str, ...] = ()
     questions: Questions | None = None
-    targets: dict[str, NDArray[np.float64]] | None = None
+    targets: dict[str, Floats] | None = None
     distilled: bool = False
 
     @classmethod
     def of(cls, votes: Questions | Annotations, targets: dict[str, Any] | None = None) -> Self:
+        """Return the split of labelled items."""
         questions = Questions.of(votes)
         return cls(questions.items, questions.first.context, questions, targets)
 
@@ -106,7 +106,7 @@ def split_labels(
 
 
 def held_out(
-    name: str, questions: Questions, own_splits: bool, record: dict[str, Any]
+    name: str, questions: Questions, has_splits: bool, record: dict[str, Any]
 ) -> Questions:
     """Return the `val` or `test` items for the model whose data record this is.
 
@@ -118,10 +118,10 @@ def held_out(
     if questions.fingerprint == record["fingerprint"]:
         return questions.select_split(name)
     has_gold = questions.gold_items().any()  # which moves items, and perhaps training items
-    if own_splits:
+    if has_splits:
         questions = questions.select_split(name)
     was = History.of_record(record).split_of(questions.items, questions.first.context)
-    if own_splits and not has_gold:
+    if has_splits and not has_gold:
         logger.warning(
             f"{_CHANGED} It trained on {np.sum(was == TRAIN):,} of the {questions.n_items:,} items "
             "to evaluate."
@@ -129,9 +129,8 @@ def held_out(
         return questions
     keep = was == SPLITS.index(name)
     if name == "test" or not keep.any():  # new items go to one split, so the two never overlap
-        keep = (keep | (was == UNKNOWN)) & ~was_suggested(
-            questions.items, NEW
-        )  # those are no fair sample
+        keep |= was == UNKNOWN
+        keep &= ~was_suggested(questions.items, NEW)  # those are no fair sample
     logger.warning(
         f"{_CHANGED} Evaluating {keep.sum():,} items, and leaving out {np.sum(~keep):,} that were "
         f"not in the {name} split when it was trained."
@@ -160,10 +159,10 @@ def require_two_classes(questions: Questions, what: str) -> None:
 def as_trained(questions: Questions, tasks: dict[str, Task]) -> Questions:
     """Return the labels with their classes numbered as those of a model's `tasks` are."""
     if set(questions.votes) != set(tasks):
-        trained, given = (
-            listed(filter(None, names)) or "one question" for names in (tasks, questions.votes)
+        raise UserError(
+            f"The model answers {listed(filter(None, tasks)) or 'one question'}, and these labels "
+            f"answer {listed(filter(None, questions.votes)) or 'one question'}."
         )
-        raise UserError(f"The model answers {trained}, and these labels answer {given}.")
     renumbered = {}
     for name, task in tasks.items():
         votes = questions.votes[name]
@@ -172,15 +171,15 @@ def as_trained(questions: Questions, tasks: dict[str, Task]) -> Questions:
                 f"The model's classes are {listed(task.classes)}, and these labels have "
                 f"{listed(votes.classes)}. Read them with the `positive` or `grades` of training."
             )
-        places = np.array([task.classes.index(label) for label in votes.classes], dtype=np.int32)
+        places = [task.classes.index(label) for label in votes.classes]
         items = votes.items
         if votes.has_gold:
-            items = items.with_columns(pl.col("gold").replace(dict(enumerate(places.tolist()))))
+            items = items.with_columns(pl.col("gold").replace(dict(enumerate(places))))
         renumbered[name] = replace(
             votes,
             items=items,
             classes=task.classes,
             ordered=task.ordered,
-            label_index=places[votes.label_index],
+            label_index=np.take(places, votes.label_index),
         )
     return Questions.of(renumbered)

@@ -1,49 +1,46 @@
 """Make Lightning's Trainer from the user's settings, with our callbacks, loggers and messages."""
 
+import atexit
 import logging
 import os
+import re
 import signal
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.fabric.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torchmetrics import MeanMetric
 
 from marginal_abuse.errors import Diverged, UserError
-from marginal_abuse.runs import RunFolder
 from marginal_abuse.training.checkpoints import (
     SIGNALS,
     AtomicIO,
     Checkpoints,
-    RunLock,
     count_ranks,
-    leave_groups_at_exit,
+    leave_groups,
 )
 
 logger = logging.getLogger(__name__)
 
-DEFAULTS = {
-    "gradient_clip_val": 1.0,
-    "num_sanity_val_steps": 0,
-    "log_every_n_steps": 20,
-    "enable_model_summary": False,
-}
+Arguments = dict[str, Any]  # of a Trainer
+
+# Lightning's errors that are about the user's settings, but have no class of their own.
+_MISTAKES = "`val_check_interval`|in SLURM|^Early stopping conditioned on"
 _EXPECTED_WARNINGS = (
     "LightningCLI's args parameter",
     ".*does not have many workers",
@@ -71,17 +68,11 @@ def plain_messages() -> Iterator[None]:
             warnings.filterwarnings("ignore", message)
         try:
             yield
-        except MisconfigurationException as error:
-            raise UserError(f"Bad trainer settings: {error}") from error
-        except ValueError as error:
+        except (MisconfigurationException, ValueError, RuntimeError) as error:
             if isinstance(error.__cause__, UserError):  # jsonargparse wraps a constructor's error
                 raise error.__cause__ from None
-            if "`val_check_interval`" in str(error) or "in SLURM" in str(error):
+            if isinstance(error, MisconfigurationException) or re.search(_MISTAKES, str(error)):
                 raise UserError(f"Bad trainer settings: {error}") from error
-            raise
-        except RuntimeError as error:
-            if str(error).startswith("Early stopping conditioned on"):
-                raise UserError(str(error)) from error
             raise
 
 
@@ -108,10 +99,9 @@ class TypedTrainer(Trainer):
         )
 
 
-def fitting_trainer(
-    settings: dict[str, Any], run: RunFolder, lock: RunLock, seed: int, checkpoint_minutes: float
-) -> Trainer:
+def fitting_trainer(settings: Arguments, lock: Callback, checkpoints: Checkpoints) -> Trainer:
     """Return a Trainer that logs and saves in a run's folder."""
+    run = checkpoints.run
     if 0 in (settings["max_epochs"], settings["max_steps"], settings["limit_train_batches"]):
         raise UserError("With max_epochs, max_steps or limit_train_batches 0, nothing is trained.")
     if settings["enable_checkpointing"] is False:
@@ -120,39 +110,38 @@ def fitting_trainer(
     nearest = next(path for path in (run.path, *run.path.resolve().parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(f"Cannot use the run folder {run}: {nearest} is no writable folder.")
-    loggers = _listed(settings["logger"])
+    callbacks = [WatchLoss(), SeedEachBatch(checkpoints.seed), Pace(), lock]
+    if settings["fast_dev_run"]:  # a trial must not take the folder from the real run
+        return _trainer(settings | {"enable_checkpointing": False}, run.path, *callbacks)
     if settings["logger"] is not False:
         tensorboard = TensorBoardLogger(run.logs, "tensorboard", default_hp_metric=False)
-        loggers = [CSVLogger(run.logs, "csv"), tensorboard, *loggers]
-    extra = [WatchLoss(), AllowTF32(), SeedEachBatch(seed), Pace(), lock]
-    if settings["fast_dev_run"]:  # a trial must not take the folder from the real run
-        return _trainer({**settings, "enable_checkpointing": False}, run.path, extra)
-    extra.append(Checkpoints(run, checkpoint_minutes))
-    return _trainer({**settings, "logger": loggers or False}, run.path, extra)
+        loggers = [CSVLogger(run.logs, "csv"), tensorboard, *_listed(settings["logger"])]
+        settings = settings | {"logger": loggers}
+    return _trainer(settings, run.path, *callbacks, checkpoints)
 
 
-def evaluation_trainer(settings: dict[str, Any], folder: Path) -> Trainer:
+def scoring_trainer(settings: Arguments, folder: Path) -> Trainer:
     """Return a Trainer that writes nothing, but to the loggers that the settings name."""
     ours = {"logger": _listed(settings.get("logger")) or False, "enable_checkpointing": False}
-    return _trainer({**settings, **ours}, folder, [])
+    return _trainer(settings | ours, folder)
 
 
-def _trainer(settings: dict[str, Any], folder: Path, extra: list[Callback]) -> Trainer:
+def _trainer(settings: Arguments, folder: Path, *extra: Callback) -> Trainer:
+    """Return a Trainer with some more callbacks, or refuse settings that would not work."""
     if settings.get("overfit_batches"):
         raise UserError("trainer.overfit_batches is not supported. Use --data.train_fraction.")
     if str(settings.get("precision")) in ("16-true", "bf16-true"):
         raise UserError("That precision would round the labels too. Use bf16-mixed or 16-mixed.")
-    if any(word in str(settings.get("strategy")) for word in ("spawn", "fork", "notebook")):
+    if re.search("spawn|fork|notebook", str(settings.get("strategy"))):
         raise UserError(f"The strategy {settings['strategy']} is not supported. Use ddp.")
-    chosen = [*_listed(settings.get("callbacks")), DieOnSignal(), *extra]
-    has_bar = any(isinstance(callback, ProgressBar) for callback in chosen)
+    callbacks = [*_listed(settings.get("callbacks")), DieOnSignal(), *extra]
+    plugins = [*_listed(settings.get("plugins")), AtomicIO()]
+    ours: Arguments = {"default_root_dir": folder, "callbacks": callbacks, "plugins": plugins}
+    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if settings["enable_progress_bar"] is not False and not has_bar:
         # A bar redraws itself, which only a terminal can show. In a log it leaves a mess.
-        on_terminal = sys.stderr.isatty()
-        chosen.append(ResumableBar() if on_terminal else ProgressLines())
-        settings = settings | {"enable_progress_bar": on_terminal}  # or Lightning adds its own
-    plugins = [*_listed(settings.get("plugins")), AtomicIO()]
-    ours: dict[str, Any] = {"default_root_dir": folder, "callbacks": chosen, "plugins": plugins}
+        ours["enable_progress_bar"] = on_terminal = sys.stderr.isatty()
+        callbacks.append(ResumableBar() if on_terminal else ProgressLines())
     if hasattr(sys, "ps1") and not isinstance(settings["devices"], list):
         if str(settings["devices"]) not in ("1", "auto"):
             logger.warning("Using one device, because a notebook cannot start more processes.")
@@ -164,11 +153,11 @@ def _trainer(settings: dict[str, Any], folder: Path, extra: list[Callback]) -> T
     except (ValueError, TypeError) as error:
         raise UserError(f"Bad trainer settings: {error}") from error
     if count_ranks(trainer) > 1:
-        leave_groups_at_exit()
+        atexit.register(leave_groups)
     return trainer
 
 
-def _slurm_environment(settings: dict[str, Any]) -> list[ClusterEnvironment]:
+def _slurm_environment(settings: Arguments) -> list[ClusterEnvironment]:
     """Return the plugins that make Slurm's tasks the ranks only if `srun` started several."""
     if not SLURMEnvironment.detect() or TorchElasticEnvironment.detect():
         return []
@@ -193,23 +182,20 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+@dataclass(eq=False)
 class SeedEachBatch(Callback):
     """Dropout depends on the seed, rank and batch alone, so a resumed run draws the same masks."""
 
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
+    seed: int
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        place = [self._seed, trainer.global_rank, trainer.global_step, batch_idx]
-        seed = int(np.random.SeedSequence(place).generate_state(1)[0])
-        if pl_module.device.type == "cpu":
-            torch.default_generator.manual_seed(seed)
-        elif pl_module.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-        else:
-            torch.manual_seed(seed)
+        place = [self.seed, trainer.global_rank, trainer.global_step, batch_idx]
+        # `torch.manual_seed` is slow, since it seeds every kind of device.
+        on_cpu = pl_module.device.type == "cpu"
+        generator = torch.default_generator if on_cpu else torch.get_device_module(pl_module.device)
+        generator.manual_seed(int(np.random.SeedSequence(place).generate_state(1)[0]))
 
 
 class WatchLoss(Callback):
@@ -229,35 +215,29 @@ class WatchLoss(Callback):
         every = trainer.log_every_n_steps or 50  # type: ignore[attr-defined]
         last = batch_idx + 1 >= trainer.num_training_batches
         if last or (stepped and trainer.global_step % every == 0):
-            loss = self._mean(trainer)
+            loss = float(_finite(self._loss.compute(), trainer))
             self._loss.reset()
             trainer.progress_bar_metrics["loss"] = loss
             rate = trainer.optimizers[0].param_groups[0]["lr"]
             for log in trainer.loggers:
-                metrics = {"train_loss": loss, "learning_rate": rate}
-                log.log_metrics(metrics, trainer.global_step)
+                log.log_metrics({"train_loss": loss, "learning_rate": rate}, trainer.global_step)
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, _: Any) -> None:
         if self._loss.update_count:
-            self._mean(trainer)
-        if not all(weights.isfinite().all() for weights in pl_module.parameters()):
-            raise _diverged(trainer)
-
-    def _mean(self, trainer: Trainer) -> float:
-        loss = float(self._loss.compute())
-        if not np.isfinite(loss):
-            raise _diverged(trainer)
-        return loss
+            _finite(self._loss.compute(), trainer)
+        for weights in pl_module.parameters():
+            _finite(weights, trainer)
 
 
-def _diverged(trainer: Trainer) -> Diverged:
-    return Diverged(
-        f"Training diverged: the loss or the weights are non-finite by step {trainer.global_step}. "
-        "Earlier checkpoints are unchanged. Lower --model.learning_rate, or use "
-        "--trainer.precision 32-true or bf16-mixed."
-    )
+def _finite(values: torch.Tensor, trainer: Trainer) -> torch.Tensor:
+    """Return the values, or stop the run if one is NaN or infinite."""
+    if not values.isfinite().all():
+        raise Diverged(
+            "Training diverged: the loss or the weights are non-finite by step "
+            f"{trainer.global_step}. Earlier checkpoints are unchanged. Lower "
+            "--model.learning_rate, or use --trainer.precision 32-true or bf16-mixed."
+        )
+    return values
 
 
 class Pace(Callback):
@@ -279,25 +259,15 @@ class Pace(Callback):
             )
 
 
-class AllowTF32(Callback):
-    """Lets CUDA's float32 products use tensor cores while training."""
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._before = torch.get_float32_matmul_precision()
-        if pl_module.device.type == "cuda":
-            torch.set_float32_matmul_precision("high")
-
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if torch.get_float32_matmul_precision() != self._before:
-            torch.set_float32_matmul_precision(self._before)
+def _is_training(trainer: Trainer) -> bool:
+    return trainer.state.fn == "fit" and not trainer.sanity_checking
 
 
 class DieOnSignal(Callback):
     """Outside training there is nothing to save, and Lightning's handlers ignore or deadlock."""
 
     def _restore(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        training = trainer.state.fn == "fit" and not trainer.sanity_checking
-        if not training and threading.current_thread() is threading.main_thread():
+        if not _is_training(trainer) and threading.current_thread() is threading.main_thread():
             for number in set(SIGNALS) - {signal.SIGINT}:
                 signal.signal(number, signal.SIG_DFL)
 
@@ -324,12 +294,11 @@ class ProgressLines(Callback):
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         step = trainer.global_step
         due = step - self._logged >= max(self._total / _LINES, _LEAST_STEPS)
-        if due and trainer.is_global_zero:
+        if due:
             self._logged = step
             logger.info(f"Step {step:,} of {self._total:,}.")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         score = trainer.callback_metrics.get("val_pr_auc")
-        training = trainer.state.fn == "fit" and not trainer.sanity_checking
-        if training and score is not None and trainer.is_global_zero:
+        if _is_training(trainer) and score is not None:
             logger.info(f"After {trainer.global_step:,} steps, validation PR AUC is {score:.3f}.")

@@ -1,10 +1,13 @@
 """Go on from the model in a run or a bundle, with new items and new raters."""
 
 import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from marginal_abuse.data.history import History, require_history
 from marginal_abuse.data.loading import READ_AS
@@ -12,12 +15,13 @@ from marginal_abuse.data.source import DEFAULTS, MAPPING
 from marginal_abuse.encoding.encoder import Encoder
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import read_json
-from marginal_abuse.models import Classifier
-from marginal_abuse.models.base import mean_head, transfer_head
+from marginal_abuse.migrations import Stored, source_to_hand_on
+from marginal_abuse.models.base import Classifier, Line
 from marginal_abuse.models.checkpoint import DATA_SETTINGS, KEY, TrainingSpec, read_checkpoint
+from marginal_abuse.reports import titled
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving.backends import load_encoder
-from marginal_abuse.serving.bundle import MANIFEST, Bundle
+from marginal_abuse.serving.bundle import MANIFEST, Bundle, Head
 from marginal_abuse.training.config import SOURCE, RunConfig, given
 
 logger = logging.getLogger(__name__)
@@ -31,14 +35,13 @@ _SPLIT_BY = ("split", "time")
 _READING = ("label", "skip", "rater_scope", "context", "group", *_MEANING, *_SPLIT_BY, *DEFAULTS)
 
 
-def kept_settings(start: str, chosen: RunConfig) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]:
     """Return two layers for a warm start: the earlier method, and the other settings that it keeps.
 
     `chosen` has the user's settings. A bundle does not say how it was trained, so it has no method.
     """
     if _is_bundle(start):
-        record = Bundle.read(Path(start)).record
-        settings = given({name: record.get(name) for name in _OF_THE_ENCODER})
+        settings = _picked(Bundle.read(Path(start)).record, _OF_THE_ENCODER)
         if settings.get("frozen") and settings["readout"] == "middle_and_last":
             settings["readout"] = "mean"  # which a frozen model reads as both
         return None, {"model": settings}
@@ -50,31 +53,34 @@ def kept_settings(start: str, chosen: RunConfig) -> tuple[dict[str, Any] | None,
         "model": {"class_path": checkpoint[KEY]["class_path"], **model},
         "data": {"aggregator": data["aggregator"], "soft": data["soft"]},
     }
-    filters = given({name: data.get(name) for name in _RATER_FILTERS})
+    filters = _picked(data, _RATER_FILTERS)
     source = kept_source(data["source"], chosen.under(SOURCE))
     kept = (source | filters).items()
     if shown := [f"{k} {v}" for k, v in kept if v != DEFAULTS.get(k) and f"data.{k}" not in chosen]:
         logger.info(f"Kept from {start}: {', '.join(shown)}.")
-    encoder = {name: model[name] for name in _OF_THE_ENCODER if name in model}
-    return method, {"model": encoder, "data": filters | {"source": source}}
+    return method, {"model": _picked(model, _OF_THE_ENCODER), "data": filters | {"source": source}}
 
 
-def kept_source(stored: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+def kept_source(stored: Stored, chosen: Stored) -> Stored:
     """Return the fields of a stored `Source` that say what labels mean and how items split."""
-    path, names = stored["path"], set(_READING) - chosen.keys()
+    path, names = stored["path"], set(_READING)
+    stored = source_to_hand_on(stored)
     if path and (read_as := Path(path).parent / READ_AS).is_file():
         stored = read_json(read_as)  # the votes of a frame were saved with their labels mapped
-    elif str(stored["label"] or stored.get("questions")).count("vote_label"):  # MIGRATION
-        names -= {"label", "split", *_MEANING}  # those of release 0.1's copy of a frame
-    elif path and chosen.get("path") and Path(chosen["path"]).resolve() == Path(path):
-        names |= {"gold"} - chosen.keys()  # whose ids are that file's
+    elif chosen.get("path") and str(Path(chosen["path"]).resolve()) == path:
+        names.add("gold")  # whose ids are that file's
     # Part of an earlier answer could contradict a new one, as `negative` could `positive`.
     for together in (_MEANING, _SPLIT_BY):
         if given(chosen).keys() & together:
             names -= set(together)
     if chosen.get("questions"):
         names -= {"label"}
-    return given({name: value for name, value in stored.items() if name in names})
+    return _picked(stored, sorted(names - chosen.keys()))
+
+
+def _picked(settings: Mapping[str, Any], names: Iterable[str]) -> Stored:
+    """Return those of the named settings that have a value."""
+    return given({name: settings.get(name) for name in names})
 
 
 class WarmStart:
@@ -91,20 +97,13 @@ class WarmStart:
         self._path, self._old = path, None
         if _is_bundle(path):
             bundle = Bundle.read(Path(path))
-            history = bundle.history()
-            name, self.tokenizer = bundle.record["encoder"], bundle.tokenizer
-            self.encoder = load_encoder(bundle)
-            self._tasks = {question: head.task for question, head in bundle.heads.items()}
-            self._mean_heads = {
-                question: mean_head((head.weight, head.bias), head.pooling)
-                for question, head in bundle.heads.items()
-            }
+            name, history, self._heads = bundle.record["encoder"], bundle.history(), bundle.heads
+            self.encoder, self.tokenizer = load_encoder(bundle), bundle.tokenizer
         else:
             old = self._old = Classifier.load_from_checkpoint(checkpoint := _checkpoint_in(path))
             history = History.of_run(RunFolder(checkpoint.parent), old.spec.data_record)
-            name, self.tokenizer = old.hparams["encoder"], old.tokenizer
-            self.encoder, self._tasks = old.encoder, old.spec.tasks
-            self._mean_heads = {}
+            name, self.encoder, self.tokenizer = old.hparams["encoder"], old.encoder, old.tokenizer
+            self._heads = {m.question: Head(*m.linear_head(), m.pool()) for m in old.members}
         if new.encoder_was_given and new.hparams["encoder"] != name:
             raise UserError(
                 f"A warm start keeps the encoder of {path}, which is {name}. Leave --encoder out, "
@@ -120,67 +119,101 @@ class WarmStart:
 
     def build(self, model: Classifier, spec: TrainingSpec) -> None:
         """Build `model` on this encoder, with as much of the heads as fits it."""
-        old, frozen = self._old, model.hparams["frozen"]
+        old, heads, frozen = self._old, self._heads, model.hparams["frozen"]
         alike = model.readout == self.encoder.readout  # then the heads read the same features
-        shared = [name for name, task in spec.tasks.items() if self._tasks.get(name) == task]
-        members, starts = {}, {}
-        if old and alike and old.hparams["frozen"] == frozen:
-            members = {member.question: member for member in old.members}
-            for name, member in members.items():
-                self._mean_heads[name] = mean_head(member.linear_head(old.width), member.pool())
-        if alike and not frozen:
-            starts = {name: head for name, head in self._mean_heads.items() if name in shared}
         encoder = self.encoder if alike else Encoder(self.encoder.model, model.readout)
+        if old and old.hparams["frozen"] != frozen:  # only one of the two standardises them
+            alike = False
+        shared = [name for name, head in heads.items() if spec.tasks.get(name) == head.task]
+        starts = {name: _mean_head(heads[name]) for name in shared if alike and not frozen}
+        members = {member.question: member for member in old.members} if old and alike else {}
         model.build(spec, encoder.train(), starts)
 
         logger.info(f"Going on from {self._path}, with its encoder ({model.hparams['encoder']}).")
         for new in model.members:
             name = new.question
             head = f"The head for {name!r}" if name else "The head"
-            if name not in self._tasks:
+            if name not in heads:
                 logger.warning(f"{head} starts afresh: the earlier model has no such question.")
             elif name not in shared:
-                was, now = (
-                    f"{listed(t.classes)} ({t.kind})" for t in (self._tasks[name], new.task)
-                )
+                was, now = heads[name].task, new.task
                 logger.warning(
-                    f"{head} starts afresh: the earlier model's answers are {was}, and these "
-                    f"labels' are {now}. If the question is the same, say which labels are "
-                    "--positive, or which are the --grades."
+                    f"{head} starts afresh: the earlier model's answers are {listed(was.classes)} "
+                    f"({was.kind}), and these labels' are {listed(now.classes)} ({now.kind}). If "
+                    "the question is the same, say which labels are --positive, or which are the "
+                    "--grades."
                 )
-            elif name in members and transfer_head(members[name], new):
-                _report_raters(head, members[name], new)
+            elif name in members and _transfer_head(members[name], new):
+                if new.n_heads > 1:
+                    known = np.isin(new.crowd.raters, members[name].crowd.raters).sum()
+                    logger.info(
+                        f"{head} keeps what it learnt about {known:,} known raters. Each new rater "
+                        f"({new.n_heads - known:,} in all) starts as the average rater."
+                    )
             elif name not in starts:
                 logger.info(f"{head} starts afresh, since it is frozen or reads other features.")
             elif new.n_heads > 1:
                 why = "It was trained by another method" if old else "A bundle names no raters"
                 logger.info(f"{head} starts as the earlier average. {why}, so raters start alike.")
-        if old and any(member.is_warm for member in model.members):
+        if not old:
+            return
+        if any(member.is_warm for member in model.members):
             for member in model.members:  # frozen heads read the features as they were standardised
                 member.scaler.load_state_dict(old.scaler.state_dict())
-        if old:
-            self._warn_of_changed_sides(old.spec.data_record.get("sides", {}), spec.data_record)
-
-    def _warn_of_changed_sides(self, before: dict[str, Any], record: dict[str, Any]) -> None:
-        """Warn of labels that the earlier run read as yes and this one as no, or the reverse."""
-        for name, now in record["sides"].items():
-            was = before.get(name, {})
-            if changed := [label for label, side in now.items() if was.get(label, side) != side]:
-                about = f"{name}: " if name else ""
-                logger.warning(
-                    f"{about}These labels have changed sides between positive and negative since "
+        for name, sides in spec.data_record["sides"].items():
+            before = old.spec.data_record.get("sides", {}).get(name, {})
+            if changed := [
+                label for label in sides if before.get(label) not in (None, sides[label])
+            ]:
+                problem = (
+                    "These labels have changed sides between positive and negative since "
                     f"{self._path} was trained: {listed(changed)}. Unless you have changed what to "
                     "flag, leave out the settings that say so: a warm start keeps the earlier ones."
                 )
+                logger.warning(titled(name, problem))
 
 
-def _report_raters(head: str, old: Classifier, new: Classifier) -> None:
-    if new.n_heads > 1:
-        known = np.isin(new.crowd.raters, old.crowd.raters).sum()
-        message = f"{head} keeps what it learnt about {known:,} known raters."
-        if added := new.n_heads - known:
-            message += f" Each new rater ({added:,} in all) starts as the average rater."
-        logger.info(message)
+def _mean_head(head: Head) -> Line:
+    """Return the one head whose logits are the average of all the raters' heads' logits."""
+    shares = None if head.pooling.kind == "dense" else head.pooling.weights
+    weight, bias = (
+        np.average(part.reshape(-1, head.task.n_logits, *part.shape[1:]), 0, shares)
+        for part in (head.weight, head.bias)
+    )
+    return weight, bias
+
+
+def _transfer_head(old: Classifier, new: Classifier) -> bool:
+    """Give `new` the head of `old`, if they are of one method and shape. Return whether they are.
+
+    A known rater keeps their terms, and a new one gets the mean of the earlier raters' terms.
+    """
+    carried, wanted, crowd = _head_state(old), _head_state(new), new.crowd
+    if type(old) is not type(new) or carried.keys() != wanted.keys():
+        return False
+    with torch.random.fork_rng([]):  # the axes that grow with one more rater are the raters'
+        wider = type(new)(**new.hparams)
+        larger_crowd = replace(crowd, raters=[*crowd.raters, ""], n_votes=[*crowd.n_votes, 1])
+        wider.build_head(new.question, larger_crowd, new.width)
+    place = {rater: row for row, rater in enumerate(old.crowd.raters)}
+    rows = [place.get(rater, -1) for rater in crowd.raters]
+    shares = torch.tensor(old.crowd.n_votes) / sum(old.crowd.n_votes)
+    for name, widened in _head_state(wider).items():
+        for axis in np.flatnonzero(np.not_equal(wanted[name].shape, widened.shape)).tolist():
+            by_rater = carried[name].movedim(axis, 0).unflatten(0, (len(place), -1))
+            mean = torch.tensordot(shares, by_rater, dims=1)
+            carried[name] = torch.cat([by_rater, mean[None]])[rows].flatten(0, 1).movedim(0, axis)
+        if carried[name].shape != wanted[name].shape:
+            return False
+    new.load_state_dict(carried, strict=False)
+    new.is_warm = True
+    return True
+
+
+def _head_state(member: Classifier) -> dict[str, torch.Tensor]:
+    """Return the tensors that belong to one question."""
+    state = member.state_dict().items()
+    return {name: value for name, value in state if not name.startswith(("encoder.", "others."))}
 
 
 def _is_bundle(path: str) -> bool:
@@ -189,7 +222,7 @@ def _is_bundle(path: str) -> bool:
 
 def _checkpoint_in(path: str) -> Path:
     """Return the checkpoint that a run folder or a file stands for."""
-    found = RunFolder(Path(path)).best if Path(path).is_dir() else Path(path)
-    if not found.is_file():
-        raise UserError(f"A warm start needs a run or a bundle, and there is no {found}.")
-    return found
+    file = RunFolder(Path(path)).best if Path(path).is_dir() else Path(path)
+    if not file.is_file():
+        raise UserError(f"A warm start needs a run or a bundle, and there is no {file}.")
+    return file

@@ -11,7 +11,7 @@ from torch.nn import functional
 from marginal_abuse.data import Annotations, Questions, simulate
 from marginal_abuse.encoding.encoder import make_scratch
 from marginal_abuse.models import Baseline, MultiLabel, MultiTask, SharedRater
-from marginal_abuse.models.checkpoint import TrainingSpec
+from marginal_abuse.models.checkpoint import Crowd, TrainingSpec
 from marginal_abuse.models.links import log_probabilities
 from marginal_abuse.tasks import Classes, Grades
 from marginal_abuse.training import frozen
@@ -31,7 +31,8 @@ def build(method, votes, features=None, **settings):
     split, model = Split.of(Questions.of(votes)), method(**settings)
     encoder, tokenizer = make_scratch(split.items["text"].to_list(), "mean")
     encoder.width = encoder.width if features is None else features.shape[1]
-    model.build(TrainingSpec(split.crowds, tokenizer, 32, 0, {}, {}), encoder)
+    crowds = {name: Crowd.of(each) for name, each in split.questions.votes.items()}
+    model.build(TrainingSpec(crowds, tokenizer, 32, {}, {}), encoder)
     tokens = tokenizer.encode(split.items["text"].to_list(), 32)
     return model.eval(), Batches(split, tokens, model.spec, len(split.items), features=features)
 

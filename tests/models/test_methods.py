@@ -9,7 +9,7 @@ from marginal_abuse.encoding.encoder import make_scratch
 from marginal_abuse.errors import UserError
 from marginal_abuse.models import Baseline, DoubleLoss, MultiLabel, MultiTask, SharedRater
 from marginal_abuse.models.batch import check_scores, ranking_metrics
-from marginal_abuse.models.checkpoint import TrainingSpec
+from marginal_abuse.models.checkpoint import Crowd, TrainingSpec
 from marginal_abuse.tasks import Binary
 from marginal_abuse.tasks.pooling import Pooling
 from marginal_abuse.training.batches import Batches
@@ -26,7 +26,8 @@ def build(method, votes=VOTES, targets=None, **settings):
         method(**settings),
     )
     encoder, tokenizer = make_scratch(split.items["text"].to_list(), "mean")
-    model.build(TrainingSpec(split.crowds, tokenizer, 32, 0, {}, {}), encoder)
+    crowds = {name: Crowd.of(each) for name, each in split.questions.votes.items()}
+    model.build(TrainingSpec(crowds, tokenizer, 32, {}, {}), encoder)
     batches = Batches(
         split, tokenizer.encode(split.items["text"].to_list(), 32), model.spec, votes.n_items
     )

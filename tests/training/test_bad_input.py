@@ -96,6 +96,7 @@ def test_a_checkpoint_cannot_import_what_is_no_plugin(cli, trained, tmp_path, mo
         checkpoint[key]["class_path"] = "bystander.Thing"
         torch.save(checkpoint, tmp_path / "odd.ckpt")
         refused(cli("test", "--ckpt_path", tmp_path / "odd.ckpt"), "bystander.Thing")
+        refused(cli("fit", "simulated", "--warm_start", tmp_path / "odd.ckpt"), "bystander.Thing")
     assert "bystander" not in sys.modules
 
 

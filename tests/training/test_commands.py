@@ -12,6 +12,7 @@ import yaml
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.migrations import MOVED_CLASSES
 from marginal_abuse.models.checkpoint import read_checkpoint
 from marginal_abuse.presets import CONFIGS
 from marginal_abuse.serving import Scorer
@@ -340,6 +341,16 @@ def test_plugins_work_by_class_path(cli, fit_args, tmp_path, monkeypatch):
     assert cli("test", "--ckpt_path", tmp_path / "best.ckpt").status == 0
     assert predictions(tmp_path).metadata["method"] == "Brier on hard AnyVote targets"
     assert read_checkpoint(tmp_path / "best.ckpt")["hyper_parameters"]["power"] == 3
+
+
+def test_a_method_that_has_moved_is_found_by_its_row(cli, trained, monkeypatch):
+    monkeypatch.setitem(MOVED_CLASSES, "former.MultiLabel", "marginal_abuse.models.MultiLabel")
+    checkpoint = read_checkpoint(trained / "best.ckpt")
+    checkpoint["marginal_abuse"]["class_path"] = "former.MultiLabel"
+    torch.save(checkpoint, trained / "best.ckpt")
+    before = predictions(trained, "val").table
+    assert cli("validate", trained).status == 0
+    assert predictions(trained, "val").table.equals(before)
 
 
 def test_gold_items_leave_training_and_are_reported_beside_the_vote(cli, fit_args, votes, tmp_path):

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import polars as pl
 import pytest
@@ -14,7 +16,7 @@ from marginal_abuse.models import Baseline, Classifier, LabelModelPooling, TwoSt
 from marginal_abuse.models.checkpoint import Crowd, TrainingSpec
 from marginal_abuse.tasks import Binary
 from marginal_abuse.training import RaterDataModule
-from marginal_abuse.training.batches import Batches, EvaluationSampler, TrainingSampler
+from marginal_abuse.training.batches import Batches, scoring_batches, training_batches
 from marginal_abuse.training.preparation import cached_probabilities
 from marginal_abuse.training.splits import Split
 
@@ -24,14 +26,14 @@ small = st.integers(1, 4)
 @given(st.integers(1, 300), small, small, small, st.integers(0, 9))
 def test_ranks_share_each_global_batch_exactly(n_items, batch_size, world, accumulation, epoch):
     lengths = np.random.default_rng(n_items).integers(1, 50, n_items)
-    ranks = [
-        TrainingSampler(lengths, batch_size, lambda: (epoch, 0), 7, rank, world, accumulation)
+    batches = [
+        training_batches(lengths, batch_size, 7, rank, world, accumulation, epoch)
         for rank in range(world)
     ]
-    batches = [list(sampler) for sampler in ranks]
-    assert {len(own) for own in batches} == {len(ranks[0])}
+    n_steps = math.ceil(n_items / (batch_size * world * accumulation))
+    assert {len(own) for own in batches} == {n_steps * accumulation}
     assert max(len(batch) for own in batches for batch in own) <= batch_size
-    alone = list(TrainingSampler(lengths, batch_size * world * accumulation, lambda: (epoch, 0), 7))
+    alone = training_batches(lengths, batch_size * world * accumulation, 7, 0, 1, 1, epoch)
     assert sorted(np.concatenate(alone)) == list(range(n_items))
     for step, rows in enumerate(alone):
         parts = [own[step * accumulation + i] for own in batches for i in range(accumulation)]
@@ -40,7 +42,7 @@ def test_ranks_share_each_global_batch_exactly(n_items, batch_size, world, accum
 
 def test_batches_need_little_padding_and_change_each_epoch():
     lengths = np.random.default_rng(0).integers(5, 100, 5000)
-    first, second = (list(TrainingSampler(lengths, 32, lambda e=e: (e, 0))) for e in (0, 1))
+    first, second = (training_batches(lengths, 32, 0, 0, 1, 1, epoch) for epoch in (0, 1))
     assert sum(lengths[rows].max() * len(rows) for rows in first) < 1.05 * lengths.sum()
     assert not {frozenset(rows) for rows in first} & {frozenset(rows) for rows in second}
 
@@ -48,7 +50,7 @@ def test_batches_need_little_padding_and_change_each_epoch():
 @given(st.integers(1, 50), small, small)
 def test_evaluation_has_each_item_once_and_equal_batch_counts(n_items, batch_size, world):
     rows = np.arange(n_items)
-    ranks = [list(EvaluationSampler(rows % 7, rows, batch_size, r, world)) for r in range(world)]
+    ranks = [scoring_batches(rows % 7, rows, batch_size, r, world) for r in range(world)]
     assert len({len(own) for own in ranks}) == 1
     assert sorted(np.concatenate([batch for own in ranks for batch in own])) == list(rows)
 
@@ -61,7 +63,7 @@ def test_an_item_with_5000_votes_does_not_inflate_other_batches():
     votes = load(frame)
     tokens = Tokens.of([Window(0, [2, 3], 1, False, False)] * 3)
     spec = TrainingSpec(
-        {"": Crowd(["9"], [2], [0.5, 0.5], Binary())}, Tokenizer({}, [], [], 0), 8, 0, {}, {}
+        {"": Crowd(["9"], [2], [0.5, 0.5], Binary())}, Tokenizer({}, [], [], 0), 8, {}, {}
     )
     batches = Batches(Split.of(votes), tokens, spec, 2)
     batch = batches[np.array([1, 0])]  # b, a
@@ -149,7 +151,7 @@ def test_an_own_trainer_follows_seed_everything_and_restores_a_checkpoint(labels
     fitting, model = trainer(), Baseline(encoder="scratch")
     fitting.fit(model, data)
     fitting.save_checkpoint(path := tmp_path / "own.ckpt")
-    assert model.spec.seed == 1
+    assert (data.seed, data.split("train").items["item"].to_list()) == (1, first)
     expected = fitting.test(model, data)
     assert trainer().test(Baseline(encoder="scratch"), items(1)[0], ckpt_path=path) == expected
     (longer := trainer(2)).fit(Baseline(encoder="scratch"), items(1)[0], ckpt_path=path)

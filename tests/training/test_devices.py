@@ -21,7 +21,7 @@ from marginal_abuse.models import Baseline
 from marginal_abuse.presets import CONFIGS
 from marginal_abuse.training import RaterDataModule
 from marginal_abuse.training.parsing import RunCLI, resolve
-from marginal_abuse.training.trainer import evaluation_trainer
+from marginal_abuse.training.trainer import scoring_trainer
 
 
 class OneDevice(TorchDispatchMode):
@@ -98,7 +98,7 @@ def in_job(monkeypatch, tmp_path):
         for name, value in variables.items():
             monkeypatch.setenv(f"SLURM_{name}", str(value))
         settings = {"accelerator": "cpu", "num_nodes": 1, "enable_progress_bar": False}
-        return evaluation_trainer(settings | {"devices": devices}, tmp_path)
+        return scoring_trainer(settings | {"devices": devices}, tmp_path)
 
     return make
 

@@ -44,7 +44,7 @@ def test_a_student_learns_its_teacher_and_no_held_out_text(cli, tmp_path):
     copies = [copy for text in held for copy in (f" {text.upper()}", f"@ann {text}!!")]
     texts = [*new, *copies, new[0], " "]
     pl.DataFrame({"id": range(len(texts)), "comment": texts}).write_csv(tmp_path / "more.csv")
-    options = ["--encoder=scratch", "--texts", tmp_path / "more.csv", "--epochs=12"]
+    options = ["--encoder=scratch", "--texts", tmp_path / "more.csv", "--epochs=30"]
     options += ["--config", "configs/trainer/cpu.yaml"]
     result = cli("distil", teacher, *options, "--out", student := tmp_path / "student")
     assert (result.status, result.out) == (0, f"{student / 'best.ckpt'}\n"), result.err

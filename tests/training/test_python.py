@@ -4,6 +4,7 @@ import pickle
 import re
 import subprocess
 import sys
+from dataclasses import asdict, fields
 
 import numpy as np
 import polars as pl
@@ -13,6 +14,7 @@ import yaml
 
 from marginal_abuse import UserError, training
 from marginal_abuse.aggregation import Snorkel
+from marginal_abuse.data import Source
 from marginal_abuse.evaluation import Predictions
 from marginal_abuse.models.checkpoint import read_checkpoint
 from marginal_abuse.presets import preset
@@ -120,9 +122,23 @@ def test_the_short_help_needs_no_torch_and_tells_the_truth(cli, command):
     assert "--data.top_raters" in cli(command, "--help_all").out
 
 
-def test_a_wrong_flag_is_refused_before_torch_is_imported():
-    done = without_torch("fit", "labels.csv", "--positiv", "toxic", "--model.warmup=0")
+@pytest.mark.parametrize("command", ["fit", "test"])
+def test_a_wrong_flag_is_refused_before_torch_is_imported(command):
+    done = without_torch(command, "labels.csv", "--positiv", "toxic", "--model.warmup=0")
     assert (done.stdout, "--positiv" in done.stderr) == ("2\n", True)
+
+
+@pytest.mark.parametrize("layout", ["rater", "raters", "items"])  # which exclude each other
+def test_fit_takes_every_flag_of_a_source(cli, layout):
+    flags = {field.name: f"my_{field.name}" for field in fields(Source)}
+    flags |= {"encoding": "cp1250", "rater_scope": "file", "repeats": "last", "split_seed": "3"}
+    flags |= {"val_fraction": "0.2", "test_fraction": "0.3", "questions": "{rude: {label: a}}"}
+    for name in {"path", "rater", "raters", "items"} - {layout}:
+        del flags[name]
+    words = [word for name, value in flags.items() for word in (f"--{name}", value)]
+    result = cli("fit", "labels.csv", *words, "--print_config")
+    assert result.status == 0, result.err
+    assert yaml.safe_load(result.out)["data"]["source"] == asdict(Source("labels.csv", **flags))
 
 
 def test_plain_flags_train_the_same_model_as_dotted_ones(cli, trained, votes, tmp_path):

@@ -14,6 +14,7 @@ from marginal_abuse.models import Baseline, Classifier
 from marginal_abuse.serving import Scorer
 from marginal_abuse.shipping import export
 from marginal_abuse.training import RaterDataModule
+from marginal_abuse.training.config import RunConfig
 from marginal_abuse.training.parsing import resolve
 
 BOTH = ["val", "test"]
@@ -55,7 +56,7 @@ def texts(run, split):
 
 def rater_logits(run):
     model = Classifier.load_from_checkpoint(run.best)
-    weight, bias = model.linear_head(model.encoder.width)
+    weight, bias = model.linear_head()
     rows = np.column_stack([weight, bias]).reshape(model.n_heads, -1)
     return dict(zip(model.crowd.raters, rows, strict=True))
 
@@ -93,6 +94,7 @@ def test_a_bundle_gives_its_encoder_and_its_average_rater_but_no_history(labels,
     bundle = export(earlier, tmp_path / "bundle", onnx=False).path
     with pytest.raises(UserError, match=r"Give the run folder .* --unseen"):
         go_on(labels[1], bundle, tmp_path / "blind")
+    assert not (tmp_path / "blind/best.ckpt").exists()
     run = go_on(labels[1], bundle, tmp_path / "next", "majority_soft", **{"data.unseen": True})
     table = pl.read_parquet(run.predictions("test"))
     before = Scorer.load(bundle).predict(table)["score"].to_numpy()
@@ -131,6 +133,26 @@ def test_a_warm_start_keeps_what_labels_mean_and_how_they_split(cli, labels, tmp
     config = resolve([anew]).under("data.")
     assert (config["source.positive"], config["exclude_raters"]) == (None, None)
     assert config["source.group"] == "thread"
+
+
+def test_a_warm_start_keeps_every_rater_filter(labels, tmp_path):
+    filters = {"data.min_rater_votes": 2, "data.top_raters": 3}
+    first = training.fit(labels[0], out=tmp_path / "a", encoder="scratch", settings=STILL | filters)
+    run = go_on(labels[1], first, tmp_path / "b")
+    assert filters.items() <= RunConfig.of(run.config).items()
+    assert len(Classifier.load_from_checkpoint(run.best).crowd.raters) == 3
+    assert resolve([{"model.warm_start": first, "data.top_raters": 4}])["data.top_raters"] == 4
+
+
+def test_the_columns_of_an_old_runs_copy_of_a_frame_are_not_handed_on(earlier, tmp_path):
+    """Release 0.1 saved a frame's votes under names of its own, and no read_as.json."""
+    checkpoint = torch.load(earlier.best, weights_only=True)
+    source = checkpoint["datamodule_hyper_parameters"]["source"]
+    assert source["label"] == "vote_label"
+    source |= {"path": str(tmp_path / "labels.parquet"), "split": "split", "group": "thread"}
+    torch.save(checkpoint, tmp_path / "best.ckpt")
+    kept = resolve([{"model.warm_start": tmp_path}]).under("data.source.")
+    assert (kept["label"], kept["split"], kept["group"]) == (None, None, "thread")
 
 
 def test_a_users_own_test_split_loses_only_what_was_used(labels, earlier, tmp_path):
