@@ -8,6 +8,7 @@ their rows in the file. `SimilarityFilter` passes over those that add nothing ne
 import hashlib
 import json
 import logging
+import math
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -138,7 +139,9 @@ class Pool:
         if n_texts := self._count(chosen):
             logger.info(f"Ranking {n_texts:,} texts. --sample N ranks only N, drawn at random.")
         pages = self._pages(f"SELECT key, NULL, cells FROM {chosen} ORDER BY lot, key")
-        for page in track(pages, "", n_texts / _PAGE, console=Console(stderr=True), transient=True):
+        stderr, n_pages = Console(stderr=True), math.ceil(n_texts / _PAGE)
+        hidden = n_pages < 2 or not stderr.is_terminal
+        for page in track(pages, "Ranking", n_pages, console=stderr, disable=hidden):
             scores = zip(page[KEY], priority(page), strict=True)
             self._database.executemany("INSERT INTO ranked VALUES (?, ?)", scores)
         return self._pages(
