@@ -83,7 +83,7 @@ def test_it_trains_exports_and_scores(cli, fit, stored, encoder_folder, tmp_path
     assert result.status == 0, result.err
     assert str(folder) not in (bundle / "encoder.json").read_text()
 
-    scorer, table = Scorer.load(bundle, long_texts="truncate", batch_size=5), stored(run)
+    scorer, table = Scorer.load(bundle, batch_size=5), stored(run)
     np.testing.assert_allclose(scorer.predict(table)["score"], table["score"], atol=1e-5)
     assert np.ptp(scorer.probabilities(["a <image_soft_token>", "other words"])) > 1e-5
 

@@ -234,7 +234,7 @@ def test_every_question_is_checked_against_the_checkpoint(mixed, tmp_path, monke
 )
 def test_other_methods_and_lone_questions_export(fit, stored, tmp_path, method, options):
     bundle = export(fit(tmp_path / "run", *options, method=method), tmp_path / "bundle")
-    scorer, table = Scorer.load(bundle, long_texts="truncate"), stored(tmp_path / "run")
+    scorer, table = Scorer.load(bundle), stored(tmp_path / "run")
     found = scorer.table(table["text"], table if scorer.context else None)
     same = [name for name in found.columns if name in table and "predicted" not in name]
     assert_close(found[same], table[same])
