@@ -28,6 +28,7 @@ _EPILOG = (
 
 
 def main(name: str, args: Sequence[str]) -> None:
+    """Run one of the four commands. LightningCLI's options become layers, in their order."""
     function = getattr(training, name)
     parser = CommandParser(name, function, positional=1 if name == "fit" else 2)
     parser.epilog = _EPILOG

@@ -201,4 +201,5 @@ def _source_to_score(
 
 
 def _is_frame(data: Any) -> bool:
+    """Return whether this holds the data, and does not just say where they are."""
     return not isinstance(data, Source | str | os.PathLike | None)

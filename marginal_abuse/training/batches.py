@@ -161,4 +161,5 @@ class RankSampler(DistributedSampler[Any]):
 
 
 def _cut(rows: Ints, size: int) -> list[Ints]:
+    """Return the rows in runs of this size. The last may be shorter."""
     return np.split(rows, range(size, len(rows), size))

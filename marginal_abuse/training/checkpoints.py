@@ -103,6 +103,7 @@ class RunLock(Callback):
         self._lock.release()
 
     def _claim(self) -> None:
+        """Take the lock, and refuse a folder whose checkpoints belong to another run."""
         run = self.run
         try:
             self._lock.acquire()
@@ -190,6 +191,7 @@ class Checkpoints(Checkpoint):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        """Between optimiser steps, save if the run is ending or a save is due."""
         done = batch_idx + 1
         self._epoch_whole = done >= trainer.num_training_batches
         if self._epoch_whole:
@@ -207,6 +209,7 @@ class Checkpoints(Checkpoint):
             self._save_if_due(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Write best.ckpt if these weights are the best so far."""
         score = trainer.callback_metrics.get("val_pr_auc")
         if not trainer.sanity_checking and score is not None and float(score) > self._best:
             self._best = float(score)
@@ -220,6 +223,7 @@ class Checkpoints(Checkpoint):
             self._save_if_due(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Make sure that there is a best.ckpt, even with validation off."""
         if not trainer.global_step:
             raise UserError("Training stopped before its first step. Check the trainer's limits.")
         if not trainer.strategy.broadcast(self.run.best.exists()):

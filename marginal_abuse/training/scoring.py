@@ -72,6 +72,7 @@ def score_split(cli: RunCLI, checkpoint: Path, name: str, out: Path, long_texts:
             (trainer.test if name == "test" else trainer.validate)(model, data, verbose=False)
 
     def write() -> Figures:
+        """Write the predictions and, for labelled items, the metrics. Return the metrics."""
         predictions = _predictions(data, name)
         n_long = predictions.table["truncated"].sum()
         # A Scorer would compute every score again if they are in the half precision asked for.

@@ -79,8 +79,8 @@ def plain_messages() -> Iterator[None]:
 class TypedTrainer(Trainer):
     """Lightning's Trainer."""
 
-    # In Lightning's own annotations `int` and `float` swap places with the order of imports, and
-    # then a limit of 1 batch is parsed as 1.0: all of them.
+    # Only its signature is used, by the parser. In Lightning's own annotations `int` and `float`
+    # swap places with the order of imports, and then a limit of 1 batch is parsed as 1.0: all.
     def __init__(
         self,
         *,
@@ -260,6 +260,7 @@ class Pace(Callback):
 
 
 def _is_training(trainer: Trainer) -> bool:
+    """Return whether a validation is one of those between training steps."""
     return trainer.state.fn == "fit" and not trainer.sanity_checking
 
 

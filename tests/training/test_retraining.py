@@ -1,6 +1,7 @@
 """Leaving raters out, and going on from an earlier model."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from marginal_abuse import UserError, training
-from marginal_abuse.data import Source, simulate
+from marginal_abuse.data import Source, load, simulate
 from marginal_abuse.files import read_json
 from marginal_abuse.models import Baseline, Classifier
 from marginal_abuse.serving import Scorer
@@ -106,6 +107,16 @@ def test_a_full_stop_on_each_text_brings_no_training_item_into_the_test(labels, 
     run = go_on(edited, earlier, tmp_path / "next")
     tested = {text.removesuffix(".") for text in texts(run, "test")}
     assert tested & set(labels[0]["text"]) == texts(earlier, "test")
+
+
+def test_an_old_bundle_knows_its_training_items_after_a_full_stop_was_added(tmp_path):
+    """Release 0.1 put a history of exact texts in its bundles."""
+    stored = Path(__file__).parents[1] / "compatibility/v3-runs"
+    votes = votes_of(load("simulated:n_items=240,n_raters=5,prevalence=0.45"))
+    edited = votes.with_columns(pl.col("text") + ".", item="n" + pl.col("item"))
+    run = go_on(edited, stored / "warm_bundle", tmp_path / "next")
+    before = pl.read_parquet(stored / "warm/test/predictions.parquet")["text"]
+    assert texts(run, "test") == {f"{text}." for text in before}
 
 
 @pytest.mark.parametrize("as_frame", [False, True])
