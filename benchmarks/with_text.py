@@ -18,7 +18,8 @@ import numpy as np
 import polars as pl
 from sklearn.metrics import average_precision_score
 
-from marginal_abuse.aggregation import hard_labels, overturned
+from marginal_abuse.aggregation import hard_labels
+from marginal_abuse.aggregation.base import overturned
 from marginal_abuse.data import load
 from marginal_abuse.labelling import WithText
 from marginal_abuse.tasks import Task

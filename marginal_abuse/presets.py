@@ -1,7 +1,10 @@
-"""Find the shipped configs, in a checkout or in an installed package."""
+"""Find the shipped configs and fixed data, in a checkout or in an installed package."""
 
 from os import PathLike
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from marginal_abuse.errors import UserError, listed
 
@@ -10,7 +13,7 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 def preset(kind: str, name: str) -> Path:
-    """The shipped config `configs/<kind>/<name>.yaml`."""
+    """Return the path of the shipped config `configs/<kind>/<name>.yaml`."""
     known = {path.stem: path for path in sorted((CONFIGS / kind).glob("*.yaml"))}
     if name not in known:
         raise UserError(f"There is no {kind} config {name!r}. There are {listed(known, 40)}.")
@@ -18,10 +21,12 @@ def preset(kind: str, name: str) -> Path:
 
 
 def locate(config: str | PathLike[str]) -> Path:
-    """A config's path. `configs/...` means the shipped file if there is no such file here."""
-    path = Path(config)
-    if not path.exists() and path.parts[:1] == ("configs",):
-        shipped = CONFIGS.joinpath(*path.parts[1:])
-        if shipped.is_file():
-            return shipped
-    return path
+    """Return a config's path. `configs/...` means the shipped file if there is none here."""
+    path, shipped = Path(config), CONFIGS.parent / config
+    is_absent = path.parts[:1] == ("configs",) and not path.exists()
+    return shipped if is_absent and shipped.is_file() else path
+
+
+def fixed_data(module_file: str) -> Any:
+    """Return the content of the YAML file that is named as a module is. Every value is a string."""
+    return yaml.load(Path(module_file).with_suffix(".yaml").read_bytes(), yaml.BaseLoader)

@@ -9,12 +9,7 @@ from marginal_abuse.aggregation.api import (
     get_aggregator,
     side_by_side,
 )
-from marginal_abuse.aggregation.base import (
-    Aggregator,
-    LabelModel,
-    hard_labels,
-    overturned,
-)
+from marginal_abuse.aggregation.base import Aggregator, LabelModel
 from marginal_abuse.aggregation.bayesian import Bayesian
 from marginal_abuse.aggregation.confusion import ConfusionModel
 from marginal_abuse.aggregation.crowdkit import CrowdKit
@@ -22,6 +17,7 @@ from marginal_abuse.aggregation.dawid_skene import DawidSkene
 from marginal_abuse.aggregation.flyingsquid import FlyingSquid
 from marginal_abuse.aggregation.majority import MajorityVote
 from marginal_abuse.aggregation.snorkel import Snorkel
+from marginal_abuse.data.annotations import hard_labels
 
 __all__ = [
     "Aggregation",
@@ -41,6 +37,5 @@ __all__ = [
     "get_aggregator",
     "hard_labels",
     "log_alarms",
-    "overturned",
     "side_by_side",
 ]

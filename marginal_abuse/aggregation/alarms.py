@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from marginal_abuse.aggregation.base import Floats, LabelModel, hard_labels, winners
+from marginal_abuse.aggregation.base import LabelModel, winners
 from marginal_abuse.aggregation.majority import VoteShare
-from marginal_abuse.data.annotations import Annotations, Ints
+from marginal_abuse.data.annotations import Annotations, Floats, Ints, hard_labels
 from marginal_abuse.errors import listed
 
 logger = logging.getLogger(__name__)

@@ -14,10 +14,10 @@ import polars as pl
 from polars.selectors import by_name, matches
 
 from marginal_abuse.aggregation.alarms import Alarm, find_alarms, log_alarms
-from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel, hard_labels, rates_table
+from marginal_abuse.aggregation.base import Aggregator, LabelModel, rates_table
 from marginal_abuse.aggregation.crowdkit import MODELS
 from marginal_abuse.data import Annotations, Questions, Source, load_questions
-from marginal_abuse.data.annotations import ReadReport
+from marginal_abuse.data.annotations import Floats, ReadReport, hard_labels
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting

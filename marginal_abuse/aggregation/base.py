@@ -1,6 +1,6 @@
 """The plug-in interface: an `Aggregator` holds settings, and its `fit` returns a `LabelModel`.
 
-Also here: how class probabilities become labels, and how a label model is stored.
+Also here: which labels the vote allows, the table of raters, and how a label model is stored.
 """
 
 import inspect
@@ -10,14 +10,19 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from marginal_abuse.data.annotations import Annotations, Ints, Mask, median
+from marginal_abuse.data.annotations import (
+    Annotations,
+    Floats,
+    Ints,
+    Mask,
+    hard_labels,
+    leading,
+    median,
+)
 from marginal_abuse.errors import UserError
 from marginal_abuse.migrations import upgraded, version_of, with_moved_classes
 from marginal_abuse.plugins import class_path, import_stored_class
-
-Floats = NDArray[np.float64]
 
 
 class LabelModel(ABC):
@@ -93,13 +98,6 @@ def check_steps(n_iter: int) -> None:
         raise UserError(f"`n_iter` must be a whole number of at least 1. It is {n_iter!r}.")
 
 
-def hard_labels(probabilities: Floats, ordered: bool = False) -> Ints:
-    """Return the position of each item's likeliest class or median grade. Ties go to the later."""
-    if ordered:
-        return median(probabilities)
-    return probabilities.shape[1] - 1 - leading(probabilities)[::-1].argmax(axis=0)
-
-
 def overturned(annotations: Annotations, probabilities: Floats) -> Mask:
     """Return which items get a label that the vote could not give them, however its ties went."""
     labels = hard_labels(probabilities, annotations.ordered)
@@ -118,13 +116,6 @@ def winners(annotations: Annotations) -> Mask:
 def median_range(counts: Floats | Ints) -> tuple[Ints, Ints]:
     """Return each item's lower and upper middle vote. They differ where the median is tied."""
     return counts.shape[1] - 1 - median(counts[:, ::-1]), median(counts)
-
-
-def leading(scores: Floats | Ints) -> Mask:
-    """Return which classes have or share an item's top score, as [classes, items]."""
-    by_class = np.ascontiguousarray(scores.T)  # NumPy is slow to reduce many short rows
-    # The margin keeps the order of a floating-point sum from deciding a tie.
-    return by_class >= by_class.max(axis=0) - 1e-12
 
 
 def agreement_table(annotations: Annotations, probabilities: Floats) -> pl.DataFrame:

@@ -17,10 +17,8 @@ import polars as pl
 
 from marginal_abuse.aggregation.base import (
     Aggregator,
-    Floats,
     LabelModel,
     check_steps,
-    leading,
     median_range,
     overturned,
 )
@@ -34,7 +32,7 @@ from marginal_abuse.aggregation.confusion import (
     sum_evidence,
     vote_matrix,
 )
-from marginal_abuse.data.annotations import Annotations, Ints
+from marginal_abuse.data.annotations import Annotations, Floats, Ints, leading
 from marginal_abuse.data.gold import gold_classes, item_keys
 from marginal_abuse.errors import UserError
 

@@ -12,8 +12,8 @@ import polars as pl
 import scipy  # it loads `scipy.sparse` on first use, which majority vote never makes
 from numpy.typing import ArrayLike
 
-from marginal_abuse.aggregation.base import Floats, LabelModel, leading, rates_table
-from marginal_abuse.data import Annotations
+from marginal_abuse.aggregation.base import LabelModel, rates_table
+from marginal_abuse.data.annotations import Annotations, Floats, leading
 from marginal_abuse.errors import UserError, listed
 
 TINY = 1e-10  # the floor of a probability whose logarithm is taken

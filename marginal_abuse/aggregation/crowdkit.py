@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel, check_steps
+from marginal_abuse.aggregation.base import Aggregator, LabelModel, check_steps
 from marginal_abuse.aggregation.confusion import ConfusionModel, normalise, require_room
 from marginal_abuse.aggregation.majority import VoteShare
-from marginal_abuse.data import Annotations
+from marginal_abuse.data.annotations import Annotations, Floats
 from marginal_abuse.errors import UserError, listed, silenced
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel
+from marginal_abuse.aggregation.base import Aggregator, LabelModel
 from marginal_abuse.aggregation.confusion import (
     NARROW,
     TINY,
@@ -17,7 +17,7 @@ from marginal_abuse.aggregation.confusion import (
     require_room,
     shrunk_model,
 )
-from marginal_abuse.data import Annotations
+from marginal_abuse.data.annotations import Annotations, Floats
 from marginal_abuse.errors import UserError
 
 CROWD_ITEMS = 10.0  # the crowd's estimate weighs as much as this many of a rater's items

@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 
-from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel, agreement_table
-from marginal_abuse.data import Annotations
+from marginal_abuse.aggregation.base import Aggregator, LabelModel, agreement_table
+from marginal_abuse.data.annotations import Annotations, Floats
 
 
 class MajorityVote(Aggregator):

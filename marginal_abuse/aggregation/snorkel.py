@@ -3,7 +3,7 @@
 import numpy as np
 import scipy
 
-from marginal_abuse.aggregation.base import Aggregator, Floats, LabelModel, check_steps
+from marginal_abuse.aggregation.base import Aggregator, LabelModel, check_steps
 from marginal_abuse.aggregation.confusion import (
     NARROW,
     PairSums,
@@ -16,7 +16,7 @@ from marginal_abuse.aggregation.confusion import (
     shrunk_model,
     vote_matrix,
 )
-from marginal_abuse.data import Annotations
+from marginal_abuse.data.annotations import Annotations, Floats
 
 RIDGE = 5.0  # the crowd's matrix weighs as much as this many shared items
 TOLERANCE = 1e-5  # mean change of a confusion-matrix cell in one step

@@ -15,10 +15,11 @@ import polars as pl
 from marginal_abuse.aggregation import (
     Aggregator,
     aggregate,
+    hard_labels,
     log_alarms,
     side_by_side,
 )
-from marginal_abuse.aggregation.base import hard_labels, winners
+from marginal_abuse.aggregation.base import winners
 from marginal_abuse.audit.agreement import (
     Floats,
     Gold,

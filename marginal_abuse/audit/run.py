@@ -118,7 +118,7 @@ def audit(
         **source: Fields of `Source`, such as `label="toxic"`.
     """
     reading = Source.of(data, **source)
-    aggregators = {method: get_aggregator(method) for method in as_list(methods) if method}
+    aggregators = {method: get_aggregator(method) for method in as_list(methods)}
     if not 0 <= epsilon < 1:
         raise UserError(
             f"`epsilon` is {epsilon:g}. It must be at least 0 and below 1, such as 0.1."

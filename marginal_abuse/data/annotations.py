@@ -179,10 +179,7 @@ class Annotations:
 
     def majority(self) -> Ints:
         """Return each item's most frequent class or median grade. A tie goes to the later one."""
-        counts = self.class_counts()
-        if self.ordered:
-            return median(counts)
-        return self.n_classes - 1 - counts[:, ::-1].argmax(axis=1)
+        return hard_labels(self.class_counts(), self.ordered)
 
     def voters(self) -> pl.Series:
         """Return the id of each vote's rater."""
@@ -387,7 +384,24 @@ def with_unique_ids(items: pl.DataFrame) -> pl.DataFrame:
     return items
 
 
-def median(weights: NDArray[np.number]) -> Ints:
+def hard_labels(probabilities: Floats | Ints, ordered: bool = False) -> Ints:
+    """Return the position of each item's likeliest class or median grade. Ties go to the later.
+
+    Counts of votes will do as well as probabilities.
+    """
+    if ordered:
+        return median(probabilities)
+    return probabilities.shape[1] - 1 - leading(probabilities)[::-1].argmax(axis=0)
+
+
+def leading(scores: Floats | Ints) -> Mask:
+    """Return which classes have or share an item's top score, as [classes, items]."""
+    by_class = np.ascontiguousarray(scores.T)  # NumPy is slow to reduce many short rows
+    # The margin keeps the order of a floating-point sum from deciding a tie.
+    return by_class >= by_class.max(axis=0) - 1e-12
+
+
+def median(weights: Floats | Ints) -> Ints:
     """Return the median grade of each row of counts or probabilities. A tie goes to the higher."""
     below = weights.cumsum(axis=1)
     return (below[:, :-1] <= below[:, -1:] * (0.5 + 1e-9)).sum(axis=1)

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from marginal_abuse.data.source import MAPPING, Source, as_list
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import cache_folder
+from marginal_abuse.presets import fixed_data
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +26,7 @@ class DataSet:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-_CATALOGUE = yaml.load(Path(__file__).with_suffix(".yaml").read_bytes(), yaml.BaseLoader)
-DATA_SETS = {name: DataSet(**entry) for name, entry in _CATALOGUE.items()}
+DATA_SETS = {name: DataSet(**entry) for name, entry in fixed_data(__file__).items()}
 
 
 def is_simulated(path: str | None) -> bool:

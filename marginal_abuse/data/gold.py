@@ -4,14 +4,13 @@ import logging
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from os import PathLike
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from marginal_abuse.data.annotations import Annotations, Ints, Labels, Questions
-from marginal_abuse.data.columns import SPLIT, matching_columns, plain, usual_columns
+from marginal_abuse.data.annotations import Annotations, Ints, Questions
+from marginal_abuse.data.columns import SPLIT, matching_columns, plain, usual_columns, without
 from marginal_abuse.data.labels import EMPTY, map_labels
 from marginal_abuse.data.readers.files import naming, read_table
 from marginal_abuse.data.reading import about
@@ -26,14 +25,13 @@ _NO_LABELS = "The gold table holds no labels: it has only a header, or empty cel
 _TRUTH = "(gold|true|expert)(label)?|(ground)?truth"
 
 
-def with_gold(votes: Labels, gold: Any, label: str = "") -> Labels:
+def with_gold(questions: Questions, source: Source) -> Questions:
     """Return the same votes, whose items have a `gold` column: a class's position, or null.
 
-    `gold` and `label` are as in `read_gold`. A question with no gold labels gets no column.
+    A question that `source.gold` has no labels for gets no column.
     """
-    questions, marked = Questions.of(votes).votes, {}
-    tables = read_gold(gold, questions, label)
-    for name, question in questions.items():
+    tables, marked = read_gold(source, questions.votes), {}
+    for name, question in questions.votes.items():
         items = question.items
         if not question.has_gold:  # the data may have a column of that name
             items = items.rename({"gold": "gold_original"}, strict=False)
@@ -41,28 +39,32 @@ def with_gold(votes: Labels, gold: Any, label: str = "") -> Labels:
             with about(name):
                 items = items.with_columns(gold=_gold_positions(question, tables[name]))
         marked[name] = replace(question, items=items)
-    if lacking := [name for name in questions if name not in tables]:
+    if lacking := without(marked, tables):
         logger.warning(f"There are no gold labels for {listed(lacking, 30)}.")
-    return marked[""] if isinstance(votes, Annotations) else Questions.of(marked)
+    return Questions.of(marked)
 
 
 def gold_classes(annotations: Annotations, gold: Any) -> Ints:
-    """Return each item's gold class as a position, or -1. `gold` is as in `read_gold`, or None."""
+    """Return each item's gold class as a position, or -1. `gold` is as in `Source`."""
     if gold is None:
         return np.full(annotations.n_items, -1)
-    return with_gold(annotations, gold).items["gold"].fill_null(-1).to_numpy()
+    marked = with_gold(Questions.of(annotations), Source(gold=gold)).first
+    return marked.items["gold"].fill_null(-1).to_numpy()
 
 
-def read_gold(gold: Any, questions: Collection[str], label: str = "") -> dict[str, pl.DataFrame]:
-    """Return the filled rows of a file, a frame or a mapping, for each question that has some.
+def read_gold(source: Source, questions: Collection[str]) -> dict[str, pl.DataFrame]:
+    """Return the filled rows of `source.gold`, for each question that has some.
 
-    Their columns are `item`, `label` and perhaps `split`. Each of several questions takes the
-    column of its name. A lone question takes the column of labels, or else the one named `label`.
+    It is a file, a frame or a mapping. The rows have `item`, `label` and perhaps `split`. Each of
+    several questions takes the column of its name. A lone question takes the column of true
+    labels, or else the one that `source.label` names.
     """
+    gold: Any = source.gold
+    label = source.label if isinstance(source.label, str) else None
     if isinstance(gold, Mapping):
         gold = pl.DataFrame({"item": [*map(str, gold)], "label": [*map(str, gold.values())]})
     rows, tables = read_table(gold), {}
-    with naming(gold if isinstance(gold, str | PathLike) else "The gold labels"):
+    with naming(gold if isinstance(gold, str) else "The gold labels"):
         names, items = rows.columns, usual_columns(rows.columns, "item")
         rows = with_splits(rows, Source()).select(pl.all().fill_null("").str.strip_chars())
         splits = {"split": SPLIT} if SPLIT in rows else {}

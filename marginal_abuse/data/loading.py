@@ -87,7 +87,7 @@ def load_questions(source: Any, **fields: Any) -> Questions:
     questions = with_backgrounds(questions, source)
     if source.gold is None:
         return questions
-    return with_gold(questions, source.gold, source.label if isinstance(source.label, str) else "")
+    return with_gold(questions, source)
 
 
 def load_texts(source: Any, *, like: Source | None = None, **fields: Any) -> pl.DataFrame:

@@ -7,7 +7,7 @@ import csv
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -32,6 +32,7 @@ _WORD = r"(?:[^\W_]|,)"  # a letter, a digit or a comma
 
 # YAML turns `[yes]` into a boolean and `[-1]` into a number before a Source sees them.
 LabelValues = list[str | bool | int | float] | str | bool | int | float | None
+Columns = str | list[str] | None
 
 
 @dataclass(frozen=True)
@@ -97,13 +98,13 @@ class Source:
     backgrounds: str | None = None
     suggestions: str | None = None
     # The columns, and who gave each vote
-    item: str | list[str] | None = None
+    item: Columns = None
     rater: str | None = None
-    label: str | list[str] | None = None
+    label: Columns = None
     text: str | None = None
     context: LabelValues = None
-    raters: str | list[str] | None = None
-    items: str | list[str] | None = None
+    raters: Columns = None
+    items: Columns = None
     rater_scope: str | None = None
     repeats: str | None = None
     # The questions
@@ -122,9 +123,8 @@ class Source:
     split_seed: int | None = None
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None:
-                object.__setattr__(self, name, _normalised(name, value))
+        given = {k: _normalised(k, v) for k, v in vars(self).items() if v is not None}
+        vars(self).update(given)  # the class is frozen
         if self.raters and (self.items or self.rater not in (None, "none")):
             raise UserError(
                 "Give only one of `raters` (a column for each rater), `items` (a row for each "
@@ -137,29 +137,15 @@ class Source:
             raise UserError(
                 f"There is no encoding {self.encoding!r}. An example is cp1252."
             ) from None
-        val, test = self.val_share, self.test_share
+        settings = DEFAULTS | given
+        val, test = settings["val_fraction"], settings["test_fraction"]
         if not (val >= 0 and test >= 0 and val + test < 1):
             raise UserError(
                 f"`val_fraction` ({val}) and `test_fraction` ({test}) must not be negative, "
                 "and must add up to less than 1."
             )
-        if self.seed < 0:
-            raise UserError(f"`split_seed` is {self.seed}; it must not be negative.")
-
-    @property
-    def val_share(self) -> float:
-        """`val_fraction`, or its default."""
-        return DEFAULTS["val_fraction"] if self.val_fraction is None else self.val_fraction
-
-    @property
-    def test_share(self) -> float:
-        """`test_fraction`, or its default."""
-        return DEFAULTS["test_fraction"] if self.test_fraction is None else self.test_fraction
-
-    @property
-    def seed(self) -> int:
-        """`split_seed`, or its default."""
-        return self.split_seed or 0
+        if settings["split_seed"] < 0:
+            raise UserError(f"`split_seed` is {self.split_seed}; it must not be negative.")
 
     @property
     def by_file(self) -> bool:
@@ -179,9 +165,10 @@ class Source:
         if isinstance(given, str | os.PathLike):
             named = cls._configured(locate(given)) if cls.is_config(given) else {"path": given}
             changes = named | changes
-        if unknown := changes.keys() - {field.name for field in fields(cls)}:
+        base = given if isinstance(given, Source) else cls()
+        if unknown := changes.keys() - vars(base):
             raise UserError(f"A data source has no setting {listed(sorted(unknown, key=str))}.")
-        return replace(given if isinstance(given, Source) else cls(), **changes)
+        return replace(base, **changes)
 
     @staticmethod
     def is_config(path: str | os.PathLike[str]) -> bool:
@@ -230,12 +217,12 @@ class AsTyped(yaml.SafeLoader):
 
 
 def as_list(given: Any, known: Iterable[str] = ()) -> list[str]:
-    """Return a list, one value, `[a,b]` or `a,b` as a list of strings. None is the empty list.
+    """Return a list, one value, `[a,b]` or `a,b` as a list of strings. None and "" are empty.
 
     Quotes keep a value with a comma whole, as in `a,"b, c"`. So does `known`, which holds the
     columns or labels that the values are meant to name: `b, c` is one value if it occurs there.
     """
-    if given is None:
+    if given in (None, ""):
         return []
     if isinstance(given, str) and given.startswith("[") and given.endswith("]"):
         given = given[1:-1]
@@ -259,10 +246,10 @@ def question_list(given: Any) -> list[dict[str, Any]]:
             {"name": name, **(settings or {})} if isinstance(settings or {}, dict) else name
             for name, settings in given.items()
         ]
-    if given and not isinstance(given, list | tuple):
-        given = [given]
+    if not given:
+        return []
     questions = []
-    for entry in given or []:
+    for entry in given if isinstance(given, list | tuple) else [given]:
         if not (isinstance(entry, dict) and str(entry.get("name") or "").strip()):
             raise UserError(
                 f"In `questions`, {entry!r} is not a name with settings. "
@@ -311,12 +298,14 @@ def _normalised(name: str, value: Any) -> Any:
         # These are patterns with commas between them, in which `[0-9]` is no list.
         if not isinstance(value, str) or re.fullmatch(r"\[[^]]*,[^]]*\]", value):
             return ",".join(column.replace(",", "?") for column in as_list(value)) or None
-    elif name == "grades" or not _is_bare_list(value):
-        values = as_list(value)
-        if name in (*MAPPING, "skip", "context"):
-            return values or None
-        if name in ("item", "label") and (len(values) > 1 or not isinstance(value, str)):
-            return values if len(values) > 1 else next(iter(values), None)
+    elif name in (*MAPPING, "skip", "context"):
+        if name == "grades" or not _is_bare_list(value):
+            return as_list(value) or None
+    elif name in ("item", "label") and not _is_bare_list(value):
+        if len(columns := as_list(value)) > 1:
+            return columns
+        if not isinstance(value, str):  # a string stays whole, as `[0-9]` may be a pattern
+            return next(iter(columns), None)
     return value
 
 

@@ -70,7 +70,7 @@ def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | Non
     if isinstance(annotations, Annotations):
         return assign_splits(Questions.of(annotations), source, fold).first
     questions = annotations
-    source = replace(source, context=list(questions.first.context))
+    source = replace(source.with_defaults(), context=list(questions.first.context))
     if "split" in questions.items and (fold or not keeps_own_splits(questions, source)):
         logger.info(
             "The data's own splits are ignored, because the settings ask for another split."
@@ -106,13 +106,13 @@ def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | Non
                 "those in the usual test split are judged against gold. No model sees a gold label."
             )
 
-    wanted = {"test": source.test_share, "val": source.val_share}
+    wanted = {"test": source.test_fraction, "val": source.val_fraction}
     if shares := {name: share for name, share in wanted.items() if share and name not in present}:
         pool = splits.eq_missing("train").to_numpy()  # the splits that are lacking come out of it
         drawn = _draw(first_votes(questions).select_items(pool), shares, source)
         splits = splits.clone().scatter(np.flatnonzero(pool), pl.Series(SPLITS)[drawn])
         sizes = ", ".join(f"{(splits == name).sum():,} {name}" for name in SPLITS)
-        how = f"by {source.time!r}" if source.time else f"with seed {source.seed}"
+        how = f"by {source.time!r}" if source.time else f"with seed {source.split_seed}"
         if fold:
             logger.info(f"Fold {fold[0] + 1} of {fold[1]}: {sizes}.")
         elif present.isdisjoint(wanted):
@@ -185,7 +185,7 @@ def _folds(items: pl.DataFrame, source: Source, n_folds: int) -> Ints:
             f"Cannot make {n_folds} folds of {len(items):,} items: with equal texts and groups "
             f"kept together, there are only {len(sizes)} to share out."
         )
-    order = np.random.default_rng(source.seed).permutation(len(sizes))
+    order = np.random.default_rng(source.split_seed).permutation(len(sizes))
     folds, filled = np.empty_like(sizes), np.zeros(n_folds, dtype=int)
     for unit in order[np.argsort(-sizes[order], kind="stable")]:
         folds[unit] = emptiest = filled.argmin()
@@ -238,7 +238,7 @@ def _draw(pool: Questions, shares: dict[str, float], source: Source) -> Ints:
             "items. They all go to one split, which skews the splits' sizes and figures. Remove "
             "the copies, or group by something finer."
         )
-    order = np.random.default_rng(source.seed).permutation(len(sizes))
+    order = np.random.default_rng(source.split_seed).permutation(len(sizes))
     tallies = []  # for each question, how many of a unit's items have each label
     for name, votes in pool.votes.items():
         tallies.append(np.zeros((len(sizes), votes.n_classes), np.int32))

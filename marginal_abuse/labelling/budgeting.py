@@ -11,6 +11,7 @@ from typing import Any
 from marginal_abuse.data import Questions, Source, load_questions
 from marginal_abuse.data.annotations import has_text
 from marginal_abuse.data.readers.files import input_files
+from marginal_abuse.data.source import DEFAULTS
 from marginal_abuse.data.splits import item_units
 from marginal_abuse.data.suggested_rows import NEW, first_votes, was_suggested
 from marginal_abuse.encoding import SMALL_ENCODER
@@ -77,7 +78,7 @@ def budget(
     if unjudged := [name for name in questions.votes if name not in judge.decisions]:
         logger.warning(f"Left out, as nearly all items have the same answer: {listed(unjudged)}.")
     features, _ = frozen_features(questions, encoder)
-    test_share = settings.test_share or Source().test_share
+    test_share = settings.test_fraction or DEFAULTS["test_fraction"]
     result = Budget(weigh(questions, features, judge, prices, draws, test_share), encoder)
     if out is not None:
         with replacing_files(Path(out)) as folder:

@@ -14,18 +14,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from marginal_abuse.aggregation.base import (
-    Aggregator,
-    Floats,
-    LabelModel,
-    agreement_table,
-    hard_labels,
-    overturned,
-)
+from marginal_abuse.aggregation.base import Aggregator, LabelModel, agreement_table, overturned
 from marginal_abuse.aggregation.bayesian import Bayesian, StackedModel
 from marginal_abuse.aggregation.confusion import log, normalise
 from marginal_abuse.data import Annotations, Source
-from marginal_abuse.data.annotations import BINARY, Input, Ints, Mask, has_text, text_inputs
+from marginal_abuse.data.annotations import (
+    BINARY,
+    Floats,
+    Input,
+    Ints,
+    Mask,
+    hard_labels,
+    has_text,
+    text_inputs,
+)
 from marginal_abuse.data.splits import split_units
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed

@@ -143,10 +143,10 @@ def with_gold_tested(run: RunFolder, splits: Assessment, gold: Any) -> Predictio
     items = labels.items.with_columns(pl.when(split="test").then("item").alias(_TESTED))
     # Ids that restart in each split became `split/id` if the run moved items between splits.
     parts = items["item"].str.extract_groups(_SPLIT_AND_ID).struct.unnest()
-    given = pl.concat(read_gold(gold, labels.votes, _label_column(source)).values())
+    given = pl.concat(read_gold(source, labels.votes).values())
     if not parts["item"].has_nulls() and set(given["item"]).isdisjoint(items["item"]):
         items = items.with_columns(parts)
-    labels = with_gold(labels.with_items(items), gold, _label_column(source))
+    labels = with_gold(labels.with_items(items), source)
     counts, columns = gold_counts(labels, source), {}
     for name in counts:
         known = dict(labels.votes[name].items[_TESTED, "gold"].rows())
@@ -163,12 +163,8 @@ def with_gold_tested(run: RunFolder, splits: Assessment, gold: Any) -> Predictio
 
 def gold_counts(labels: Questions, source: Source) -> dict[str, int]:
     """Return how many items the source's gold labels cover, for each question that has any."""
-    tables = read_gold(source.gold, labels.votes, _label_column(source))
+    tables = read_gold(source, labels.votes)
     return {name: table.drop("label").n_unique() for name, table in tables.items()}
-
-
-def _label_column(source: Source) -> str:
-    return source.label if isinstance(source.label, str) else ""
 
 
 def _known_items(splits: Assessment) -> Questions:

@@ -19,7 +19,6 @@ from marginal_abuse.data import (
     storable,
     stream_texts,
 )
-from marginal_abuse.data.gold import with_gold
 from marginal_abuse.errors import UserError
 
 POLICY = """item,rater,post,reply,hate,threat,severity,kinds
@@ -257,7 +256,7 @@ def test_gold_has_a_column_for_each_question(policy, tmp_path):
     assert not asked.votes["threat"].has_gold
     assert load(policy, label="severity", **fields).items["gold"].to_list() == [2, None, None]
     with pytest.raises(UserError, match="named after one of them"):
-        with_gold(asked, {"1": "yes"})
+        load_questions(asked, gold={"1": "yes"})
     gold.write_text("item,label\n")
     with pytest.raises(UserError, match="holds no labels"):
         load(policy, label="severity", **fields)
@@ -269,7 +268,7 @@ def test_votes_in_memory_are_stored_whole(kinds, tmp_path):
     gold = pl.DataFrame(
         {"item": ["3", "7"], "severity" if len(made.votes) > 1 else "label": [2, 0]}
     )
-    made = assign_splits(with_gold(made, gold), Source())
+    made = assign_splits(load_questions(made, gold=gold), Source())
     again = load_questions(storable(made, tmp_path))
     assert again.fingerprint == made.fingerprint
     assert again.first.context == made.first.context

@@ -41,6 +41,13 @@ def test_a_bad_config_is_explained(tmp_path, text, cause):
         Source.of(config)
 
 
+@pytest.mark.parametrize(
+    "setting", ["positive", "negative", "skip", "grades", "options", "context"]
+)
+def test_an_empty_value_is_the_empty_list(setting):
+    assert Source(**{setting: ""}) == Source(**{setting: []}) == Source()
+
+
 def test_a_saved_frame_has_the_same_votes_and_splits(tmp_path):
     votes = simulate(n_items=90, n_raters=5).annotations
     frame = votes.items.select("item", "text", thread=pl.int_range(90) // 3)[votes.item_index]
