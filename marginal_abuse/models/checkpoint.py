@@ -7,7 +7,9 @@ import inspect
 import json
 import os
 import pickle
+import re
 import zipfile
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from enum import Enum
 from pathlib import Path
@@ -28,6 +30,9 @@ from marginal_abuse.tasks import Task
 KEY, DATA_SETTINGS = "marginal_abuse", "datamodule_hyper_parameters"
 _OURS = {"class_path", "encoder_config", "tokenizer", "crowds", "context", "precision", "data"}
 _SETTINGS = ("hyper_parameters", DATA_SETTINGS)
+# Stored settings reach LightningCLI as `name=value`. It imports a `class_path`, even one in a
+# string of YAML, and takes a bare string for one if it is the value of `aggregator` or `help`.
+_NAMES_A_CLASS = r"class_path\W*[:=]|\b(aggregator|help)=(?!None$)"
 
 
 @dataclass(frozen=True)
@@ -135,7 +140,9 @@ def read_checkpoint(path: str | Path) -> Stored:
     ours["class_path"] = class_path(import_stored_class(str(ours["class_path"]), torch.nn.Module))
     for key in _SETTINGS:
         checkpoint[key] = with_moved_classes(checkpoint[key])
-        _check_classes(checkpoint[key])
+        for name, value in leaves(checkpoint[key]):
+            if re.search(_NAMES_A_CLASS, option := f"{name}={value}"):
+                import_stored_class(option.partition("=")[2], Aggregator)
     return checkpoint
 
 
@@ -174,12 +181,10 @@ def revive(value: Any) -> Any:
     return {key: revive(entry) for key, entry in value.items()}
 
 
-def _check_classes(value: Any) -> None:
-    """Refuse stored settings that name any class but an aggregator."""
-    if isinstance(value, dict):
-        if "class_path" in value:
-            import_stored_class(str(value["class_path"]), Aggregator)
-        value = list(value.values())
-    if isinstance(value, list):
-        for entry in value:
-            _check_classes(entry)
+def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the single values in nested settings, each with its dotted name."""
+    if value and isinstance(value, dict | list):
+        for key, entry in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(entry, f"{name}.{key}")
+    else:
+        yield name, value

@@ -33,9 +33,14 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGUSR1")]
 # A checkpoint stores these, so that `fit --ckpt_path` needs no other option.
-_SCHEDULE = (
-    *("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val"),
-    *("limit_train_batches", "val_check_interval", "check_val_every_n_epoch"),
+SCHEDULE = (
+    "max_epochs",
+    "max_steps",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "limit_train_batches",
+    "val_check_interval",
+    "check_val_every_n_epoch",
 )
 
 
@@ -237,7 +242,7 @@ class Checkpoints(Checkpoint):
     ) -> None:
         checkpoint[KEY] = {  # the module's own hook runs later, and adds to this
             "plan": batch_plan(trainer) | {"seed_everything": self.seed},
-            "schedule": {name: getattr(trainer, name) for name in _SCHEDULE},
+            "schedule": {name: getattr(trainer, name) for name in SCHEDULE},
         }
 
     def _stored_best(self) -> float:

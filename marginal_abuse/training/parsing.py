@@ -26,6 +26,7 @@ from marginal_abuse.models.checkpoint import (
 from marginal_abuse.plugins import class_path
 from marginal_abuse.presets import preset
 from marginal_abuse.runs import BEST
+from marginal_abuse.training.checkpoints import SCHEDULE
 from marginal_abuse.training.config import SOURCE, Layer, Option, RunConfig, diff, options_in
 from marginal_abuse.training.datamodule import RaterDataModule
 from marginal_abuse.training.trainer import TypedTrainer, plain_messages
@@ -101,7 +102,9 @@ def _stored_layer(checkpoint: Stored, command: str, labels: str | None) -> Store
         "seed_everything": stored.get("plan", {}).get("seed_everything", 0),
     }
     if command == "fit":  # scoring leaves the precision behind, since bundles use float32
-        layer["trainer"] = {"precision": stored["precision"], **stored.get("schedule", {})}
+        # No other option of the trainer's may come from a file: some of them name classes.
+        schedule = {k: v for k, v in stored.get("schedule", {}).items() if k in SCHEDULE}
+        layer["trainer"] = {"precision": stored["precision"], **schedule}
     return layer
 
 

@@ -6,7 +6,6 @@ Aggregators and filters see the training split only. Evaluation uses every rater
 import inspect
 import logging
 import os
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +23,7 @@ from marginal_abuse.data.reading import about
 from marginal_abuse.data.source import SIDE_FILES, as_list
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import sha256
-from marginal_abuse.models.checkpoint import Crowd, plain_values
+from marginal_abuse.models.checkpoint import Crowd, leaves, plain_values
 from marginal_abuse.serving import Scorer
 from marginal_abuse.tasks.kinds import Floats, Task
 from marginal_abuse.training.distillation import teach
@@ -245,7 +244,11 @@ def cached_probabilities(aggregator: Aggregator, annotations: Annotations) -> Fl
 
     settings = plain_values(aggregator)
     code = getattr(inspect.getmodule(aggregator), "__file__", None)  # a notebook has no file
-    key = [annotations.fingerprint, settings, list(map(sha256, _files_named([settings, code])))]
+    files: list[Path] = []
+    for _, value in leaves([settings, code]):
+        if isinstance(value, str) and os.path.exists(value):  # noqa: PTH110 (Path raises on prose)
+            files += filter(Path.is_file, [Path(value), *sorted(Path(value).glob("*"))])
+    key = [annotations.fingerprint, settings, list(map(sha256, files))]
     arrays, reused = cached_arrays("labels", ["probabilities", "alarms", "remarks"], key, compute)
     if reused:
         logger.info("Reusing cached labels.")
@@ -254,14 +257,3 @@ def cached_probabilities(aggregator: Aggregator, annotations: Annotations) -> Fl
         for alarm in arrays["alarms"]:
             logger.warning(alarm)
     return arrays["probabilities"]
-
-
-def _files_named(value: Any) -> Iterator[Path]:
-    """Yield the files that a setting names at any depth, and those in the folders that it names."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        for entry in value:
-            yield from _files_named(entry)
-    elif isinstance(value, str) and os.path.exists(value):  # noqa: PTH110 (Path raises on prose)
-        yield from filter(Path.is_file, [Path(value), *sorted(Path(value).glob("*"))])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from marginal_abuse.models.checkpoint import read_checkpoint
+from marginal_abuse.models.checkpoint import DATA_SETTINGS, read_checkpoint
 
 
 def refused(result, *words):
@@ -88,16 +88,43 @@ def test_foreign_and_newer_checkpoints(cli, trained):
         refused(cli("test", "--ckpt_path", path), cause)
 
 
-def test_a_checkpoint_cannot_import_what_is_no_plugin(cli, trained, tmp_path, monkeypatch):
+@pytest.fixture
+def bystander(tmp_path, monkeypatch):
+    """An empty class, in a module that is no plug-in. The module must stay unimported."""
     (tmp_path / "bystander.py").write_text("class Thing: pass")
     monkeypatch.syspath_prepend(tmp_path)
-    for key in ("marginal_abuse", "datamodule_hyper_parameters"):
-        checkpoint = read_checkpoint(trained / "best.ckpt")
-        checkpoint[key]["class_path"] = "bystander.Thing"
-        torch.save(checkpoint, tmp_path / "odd.ckpt")
-        refused(cli("test", "--ckpt_path", tmp_path / "odd.ckpt"), "bystander.Thing")
-        refused(cli("fit", "simulated", "--warm_start", tmp_path / "odd.ckpt"), "bystander.Thing")
-    assert "bystander" not in sys.modules
+    yield
+    assert sys.modules.pop("bystander", None) is None
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "value"),
+    [
+        ("marginal_abuse", "class_path", "bystander.Thing"),
+        (DATA_SETTINGS, "class_path", "bystander.Thing"),
+        (DATA_SETTINGS, "aggregator", "bystander.Thing"),
+        (DATA_SETTINGS, "aggregator", "{class_path: bystander.Thing}"),
+        (DATA_SETTINGS, "aggregator.class_path", "bystander.Thing"),
+        (DATA_SETTINGS, "aggregator={class_path: bystander.Thing} #", None),
+        ("hyper_parameters", "aggregator", "bystander.Thing"),
+        ("hyper_parameters", "help", "bystander.Thing"),
+    ],
+)
+def test_a_checkpoint_cannot_import_what_is_no_plugin(cli, trained, bystander, key, name, value):
+    checkpoint = read_checkpoint(path := trained / "last.ckpt")
+    checkpoint["marginal_abuse"]["class_path"] = "marginal_abuse.models.LabelModelPooling"
+    checkpoint[key][name] = value
+    torch.save(checkpoint, path)
+    refused(cli("test", "--ckpt_path", path), "bystander.Thing")
+    refused(cli("fit", "--ckpt_path", path), "bystander.Thing")
+    refused(cli("fit", "simulated", "--warm_start", path), "bystander.Thing")
+
+
+def test_a_checkpoint_gives_the_trainer_only_its_schedule(cli, trained, bystander):
+    checkpoint = read_checkpoint(path := trained / "last.ckpt")
+    checkpoint["marginal_abuse"]["schedule"]["callbacks"] = "bystander.Thing"
+    torch.save(checkpoint, path)
+    assert cli("fit", "--ckpt_path", path).status == 0
 
 
 @pytest.mark.parametrize(
