@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 
 from marginal_abuse.audit.camps import find_camps
-from marginal_abuse.audit.verdicts import is_flagged, judge_raters
+from marginal_abuse.audit.verdicts import judge_raters
 from marginal_abuse.data import Annotations, load, subsample
 
 REAL = {
@@ -57,7 +57,7 @@ def with_coins(seed, real, n_votes):
             real.n_classes, size=n_votes
         )
     votes = build(labels, real.n_classes)
-    flagged = is_flagged(judge_raters(votes, find_camps(votes)))
+    flagged = judge_raters(votes, find_camps(votes))["flagged"].to_numpy()
     return {
         "Coins flagged": flagged[-4:].mean(),
         "Tries with a real rater flagged": flagged[:-4].any(),
@@ -76,7 +76,7 @@ def crowd(seed, share_random):
     return {
         "Honest raters cleared": cleared[~blind].mean(),
         "Cleared raters who ignore the item": blind[cleared].mean(),
-        "Tries with an honest rater flagged": is_flagged(judged)[~blind].any(),
+        "Tries with an honest rater flagged": judged["flagged"].to_numpy()[~blind].any(),
     }
 
 

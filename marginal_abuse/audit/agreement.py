@@ -1,22 +1,15 @@
 """How far votes agree: over the whole crowd, with the others on their item, and with experts."""
 
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from scipy.special import bdtr
 
-from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.data.annotations import Annotations, Floats, Ints, Mask
 from marginal_abuse.stats.bounds import clopper_pearson, effective_counts
-
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
-Row = dict[str, Any]  # a row of a table, or an object in audit.json
+from marginal_abuse.stats.metrics import Figures
 
 _MOST_CLASSES = 5  # that stand for a vote in a correlation
 
@@ -50,54 +43,42 @@ class Others:
 
     Attributes:
         trusted: For each vote, whether other votes are compared with it.
-        counts: The trusted votes for each class, as [items, classes].
         size: For each vote, the number of other trusted votes on its item.
+        shared: For each vote, whether there are any.
+        n_shared: For each rater, the number of such votes.
     """
 
     def __init__(self, annotations: Annotations, trusted_raters: Mask | bool = True) -> None:
         self.annotations = annotations
         self.trusted = np.full(annotations.n_raters, trusted_raters)[annotations.rater_index]
-        self.counts = per_item_and_class(annotations, self.trusted).astype(np.int64)
-        self.size = self.counts.sum(axis=1)[annotations.item_index] - self.trusted
+        self.size = self.total(1)
+        self.shared = self.size > 0
+        self.n_shared = per_rater(annotations, self.shared)
 
-    def votes_for(self, label: int) -> Ints:
-        """Return, for each vote, how many of the others chose this class."""
-        itself = self.trusted & (self.annotations.label_index == label)
-        return self.counts[self.annotations.item_index, label] - itself
-
-    def total(self, power: int = 1) -> Ints:
-        """Return, for each vote, the sum of the others' grades (from 0) to this power."""
-        votes = self.annotations
-        values = np.arange(votes.n_classes) ** power
-        return (self.counts @ values)[votes.item_index] - self.trusted * values[votes.label_index]
+    def total(self, values: np.ndarray | int) -> Floats:
+        """Return, for each vote, the others' sum of these values, of which there is one a vote."""
+        items = self.annotations.item_index
+        counted = np.where(self.trusted, values, 0.0)
+        return np.bincount(items, counted).astype(float)[items] - counted
 
     def majority(self) -> Ints:
         """Return, for each vote, the others' majority or median: -1 for a tie or no others."""
-        counts = map(self.votes_for, range(self.annotations.n_classes))
-        if self.annotations.ordered:
-            lower, upper = np.zeros((2, len(self.size)), dtype=np.int64)
-            for at_most in accumulate(counts):
-                lower += 2 * at_most < self.size
-                upper += 2 * at_most <= self.size
-            return np.where(lower == upper, upper, -1)
-        winner, most = np.full_like(self.size, -1), np.zeros_like(self.size)
-        for label, count in enumerate(counts):
-            winner[count == most] = -1
-            winner[count > most] = label
-            most = np.maximum(most, count)
+        votes = self.annotations
+        winner = np.full(votes.n_votes, -1)
+        most = np.zeros(votes.n_votes)
+        for label in range(votes.n_classes):
+            # The median is the grade with the least total distance to the votes.
+            distance = abs(votes.label_index - label)
+            support = self.total(votes.n_classes - distance if votes.ordered else distance == 0)
+            winner[support == most] = -1
+            winner[support > most] = label
+            most = np.maximum(most, support)
         return winner
 
 
 def per_rater(annotations: Annotations, values: np.ndarray) -> Floats:
     """Return each rater's sum of these values, of which there is one a vote."""
     return np.bincount(annotations.rater_index, values).astype(float)
-
-
-def per_item_and_class(annotations: Annotations, weights: np.ndarray) -> Floats:
-    """Return the sums of the votes' weights, as [items, classes]."""
-    n_items, n_classes = annotations.n_items, annotations.n_classes
-    cells = annotations.item_index.astype(int) * n_classes + annotations.label_index
-    return np.bincount(cells, weights, n_items * n_classes).reshape(n_items, -1).astype(float)
 
 
 def uses_one_class(annotations: Annotations) -> Mask:
@@ -138,7 +119,7 @@ def z_scores(annotations: Annotations, among: Mask, prior_votes: float) -> Float
 
 def divide_or_nan(part: Floats, whole: Floats) -> Floats:
     """Return the quotients, with NaN and no warning where `whole` is 0."""
-    return np.divide(part, whole, out=np.full(len(part), np.nan), where=whole != 0)
+    return part / np.where(whole, whole, np.nan)
 
 
 def share_with_interval(name: str, hits: np.ndarray, total: np.ndarray) -> dict[str, np.ndarray]:
@@ -163,9 +144,10 @@ class Gold:
     classes: Ints
     units: Ints
 
-    def describe(self) -> Row:
+    def describe(self) -> Figures:
         """Return the `gold` part of audit.json."""
-        votes, known = self.votes, self.classes >= 0
+        votes = self.votes
+        known = self.classes >= 0
         counts = np.bincount(self.classes[known], minlength=votes.n_classes)
         return {
             "n_items": int(known.sum()),
@@ -182,11 +164,12 @@ class Gold:
         rates = self._rates(votes.label_index, votes.item_index, votes.rater_index)
         return rates.select(pl.all().name.prefix("gold_"))
 
-    def judge_labels(self, labels: Ints) -> Row:
+    def judge_labels(self, labels: Ints) -> Figures:
         """Return the rates of one label an item, and their sign test against majority vote."""
         gain = (labels == self.classes).astype(int) - (self.votes.majority() == self.classes)
         by_unit = np.bincount(self.units, gain)
-        wins, losses = (by_unit > 0).sum(), (by_unit < 0).sum()
+        wins = (by_unit > 0).sum()
+        losses = (by_unit < 0).sum()
         return self._rates(labels).row(0, named=True) | {
             "n_mended": int((gain > 0).sum()),
             "n_spoilt": int((gain < 0).sum()),
@@ -203,14 +186,17 @@ class Gold:
 
         By default there is one answer an item, and all count as one rater's.
         """
-        truth, units, rows = self.classes[items], self.units[items], np.full(len(labels), raters)
+        truth = self.classes[items]
+        units = self.units[items]
+        rows = np.full(len(labels), raters)
 
         def tally(chosen: Mask) -> csr_array:
             """Return how many of the chosen answers each rater gave, as [raters, units]."""
             cells = rows[chosen], units[chosen]
             return csr_array((chosen[chosen], cells), (rows.max() + 1, units.max() + 1), int)
 
-        right, known = labels == truth, truth >= 0
+        right = labels == truth
+        known = truth >= 0
         shares = {"accuracy": (right, known)}
         if self.votes.ordered:
             shares["within_one"] = abs(labels - truth) <= 1, known
@@ -218,7 +204,8 @@ class Gold:
             shares |= {"sensitivity": (right, truth == 1), "specificity": (right, truth == 0)}
         columns = {"n": tally(known).sum(axis=1), "n_right": tally(right).sum(axis=1)}
         for name, (hit, among) in shares.items():
-            h, t = tally(hit & among), tally(among)
+            h = tally(hit & among)
+            t = tally(among)
             sums = (counts.sum(axis=1) for counts in (h, t, h * h, h * t, t * t))
             with np.errstate(invalid="ignore"):  # a rater may have seen no such item
                 columns |= share_with_interval(name, *effective_counts(*sums))

@@ -17,22 +17,15 @@ from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 from scipy.special import eval_hermitenorm, factorial, ndtri
 
 from marginal_abuse.aggregation.confusion import PairSums, rater_matrix
-from marginal_abuse.audit.agreement import (
-    Floats,
-    Ints,
-    Mask,
-    divide_or_nan,
-    per_rater,
-    vote_features,
-    z_scores,
-)
-from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.audit.agreement import Others, divide_or_nan, per_rater, vote_features, z_scores
+from marginal_abuse.data.annotations import Annotations, Floats, Ints, Mask
 
 MIN_VOTES = 30  # on shared items; fewer cannot place a rater
 MAX_LIKENESS = 0.8
 MIN_LIKENESS = -0.5  # below this, one side has swapped the labels
 _SURE = 3.0  # standard errors
-_MAX_LATENT_LIKENESS, _LATENT_SURE = 0.9, 2.5
+_MAX_LATENT_LIKENESS = 0.9
+_LATENT_SURE = 2.5
 _MOST_CAMPS = 8
 _BLOCKS = 40  # of items, for the jackknife
 
@@ -53,7 +46,8 @@ def find_camps(annotations: Annotations) -> Ints:
             settled.append(members)
     if len(settled) == 1:
         return np.zeros(annotations.n_raters, dtype=int)
-    volume, labels = annotations.votes_per_rater(), per_rater(annotations, annotations.label_index)
+    volume = annotations.votes_per_rater()
+    labels = per_rater(annotations, annotations.label_index)
     settled.sort(key=lambda members: (-volume @ members, labels @ members))
     return np.arange(1, len(settled) + 1) @ settled
 
@@ -98,15 +92,15 @@ def _split(annotations: Annotations, members: Mask) -> tuple[Mask, Mask] | None:
 
 def _standardise(annotations: Annotations, members: Mask) -> _Votes | None:
     """Return the votes of the members who can be placed in a camp, or None if they are too few."""
-    items, raters = annotations.item_index, annotations.rater_index
-    keep = members[raters] & (np.bincount(items, members[raters])[items] > 1)
+    others = Others(annotations, members)
+    keep = others.trusted & others.shared
     scores = z_scores(annotations, keep, prior_votes=0)
     # A rater's squared scores add up to their number of votes, or to 0 if those never vary.
     placeable = per_rater(annotations, keep * (scores**2).sum(axis=0)).round() >= MIN_VOTES
     if placeable.sum() < 4:
         return None
-    keep &= placeable[raters]
-    weight = keep / np.sqrt(np.maximum(np.bincount(items, keep)[items] - 1, 1))
+    keep &= placeable[annotations.rater_index]
+    weight = keep / np.sqrt(Others(annotations, placeable).size.clip(1))
     return _Votes(
         PairSums(*(rater_matrix(annotations, weight * values) for values in scores)),
         PairSums(rater_matrix(annotations, weight)),
@@ -143,9 +137,11 @@ def _settle(
     A rater must fit one side better than the other by `margin` standard errors, or is on neither.
     """
     for needed in (0.0, 0.0, 0.0, margin):
-        fits, errors = [], []
+        fits = []
+        errors = []
         for side in sides:
-            total, weight = votes.products @ side, (votes.overlap @ side).clip(1e-9)
+            total = votes.products @ side
+            weight = (votes.overlap @ side).clip(1e-9)
             within = total[side].sum() / max(weight[side].sum(), 1e-9)
             if within <= 0:
                 return None
@@ -163,7 +159,8 @@ def _settle(
 
 def _chance_variance(votes: _Votes, side: Mask) -> Floats:
     """Return the variance of each rater's sum of products with a side, if they voted at random."""
-    [weights], variances = votes.overlap.matrices, []
+    [weights] = votes.overlap.matrices
+    variances = []
     for scores in votes.products.matrices:
         entries = scores.tocoo()
         others = (scores @ side)[entries.row] - entries.data * side[entries.col]

@@ -15,12 +15,12 @@ import numpy as np
 import polars as pl
 import scipy  # it loads `scipy.stats`, which is slow, on first use
 
-from marginal_abuse.audit.agreement import Ints, Mask, Others, Row, per_rater
-from marginal_abuse.data import Annotations, Questions, Source
-from marginal_abuse.data.annotations import median
+from marginal_abuse.audit.agreement import Others, per_rater
+from marginal_abuse.data.annotations import Annotations, Floats, Ints, Mask, Questions, median
 from marginal_abuse.data.labels import map_labels
-from marginal_abuse.data.source import as_list
+from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.stats.metrics import Figures
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Candidate:
     specificity: float | None
     gold_n: int
     gold_accuracy: float | None
-    raters: list[Row]
+    raters: list[Figures]
 
 
 @dataclass(frozen=True)
@@ -78,17 +78,18 @@ class OverallCandidate:
 def set_candidates_apart(
     questions: Questions, candidates: str | Sequence[str], epsilon: float
 ) -> tuple[Questions, dict[str, dict[str, Candidate]]]:
-    """Return the votes of everyone else, and for each question every candidate's result."""
+    """Return the votes of everyone else, and each question's candidates with their results."""
     if not candidates:
-        return questions, {question: {} for question in questions.votes}
-    raters = sorted({rater for votes in questions.votes.values() for rater in votes.raters})
+        return questions, {}
+    raters = questions.raters
     names = [name.strip() for name in as_list(candidates, known=raters)]
     if unknown := [name for name in names if name not in raters]:
         raise UserError(
             f"The candidate {listed(unknown)} has no votes. A candidate's labels go in the label "
             f"file, under its name as the rater. The raters are {listed(raters, 20)}."
         )
-    kept, results = {}, {}
+    kept = {}
+    results = {}
     for question, votes in questions.votes.items():
         is_human = ~np.isin(votes.raters, names)
         if not is_human.any():
@@ -104,7 +105,8 @@ def set_candidates_apart(
         }
         kept[question] = _as_if_alone(humans, names)
     others = Questions.of(kept)
-    n_votes, n_items = questions.n_votes - others.n_votes, questions.n_items - others.n_items
+    n_votes = questions.n_votes - others.n_votes
+    n_items = questions.n_items - others.n_items
     alone = f" So are {n_items:,} items that only they labelled." if n_items else ""
     logger.info(f"The candidates' {n_votes:,} votes are left out of the other figures.{alone}")
     return others, results
@@ -120,18 +122,19 @@ def _answers(votes: Annotations, rater: str) -> Ints:
 
 def _judge(jury: Others, answers: Ints, epsilon: float) -> Candidate:
     """Return a candidate's result, from its class for each of the jury's items."""
-    humans, answered = jury.annotations, answers != _NO_ANSWER
+    humans = jury.annotations
+    answered = answers != _NO_ANSWER
     raters = _contest(jury, answers, epsilon)
     # Where one answer is nearly always right, a candidate that reads nothing can pass.
-    totals = jury.counts.sum(axis=0)
+    totals = np.bincount(humans.label_index)
     usual = median(totals[None])[0] if humans.ordered else totals.argmax()
     constant = _contest(jury, np.where(answered, usual, _NO_ANSWER), epsilon)
     majority = humans.majority()
-    agrees, yes_or_no = answers == majority, answered & humans.is_binary
-    gold = np.full(humans.n_items, _NO_ANSWER)
+    agrees = answers == majority
+    yes_or_no = answered & humans.is_binary
+    on_gold = pl.Series()  # whether each answer on a gold item is right
     if humans.has_gold:
-        gold = humans.items["gold"].fill_null(_NO_ANSWER).to_numpy()
-    has_gold = answered & (gold != _NO_ANSWER)
+        on_gold = (humans.items["gold"] == answers).filter(answered).drop_nulls()
     return Candidate(
         winning_rate=_mean(raters["beaten"]),
         advantage_probability=_mean(raters["candidate_wins"]),
@@ -143,8 +146,8 @@ def _judge(jury: Others, answers: Ints, epsilon: float) -> Candidate:
         agreement=_mean(agrees[answered]),
         sensitivity=_mean(agrees[yes_or_no & (majority == 1)]),
         specificity=_mean(agrees[yes_or_no & (majority == 0)]),
-        gold_n=int(has_gold.sum()),
-        gold_accuracy=_mean((answers == gold)[has_gold]),
+        gold_n=len(on_gold),
+        gold_accuracy=_mean(on_gold),
         raters=raters.to_dicts(),
     )
 
@@ -153,17 +156,19 @@ def _contest(jury: Others, answers: Ints, epsilon: float) -> pl.DataFrame:
     """Return a row for each rater with enough items: who wins how often, and the test's result."""
     humans = jury.annotations
     theirs = answers[humans.item_index]
-    shared = (theirs != _NO_ANSWER) & (jury.size > 0)
+    shared = (theirs != _NO_ANSWER) & jury.shared
     lead = _closeness(jury, humans.label_index) - _closeness(jury, theirs)
     enough = per_rater(humans, shared) >= LEAST_ITEMS
     n, ahead, behind = (
         per_rater(humans, shared & kind)[enough] for kind in (shared, lead > 0, lead < 0)
     )
     # One-sided t-tests that each rater's mean lead, which is 1, 0 or -1 an item, is below epsilon.
-    mean = (ahead - behind) / n
-    error = np.sqrt(((ahead + behind) / n - mean**2).clip(0) / (n - 1))
-    p = scipy.special.stdtr(n - 1, (mean - epsilon) / error.clip(1e-12))
-    p = scipy.stats.false_discovery_control(np.where(error > 0, p, mean >= epsilon), method="by")
+    mean_lead = (ahead - behind) / n
+    error = np.sqrt(((ahead + behind) / n - mean_lead**2).clip(0) / (n - 1))
+    p = scipy.special.stdtr(n - 1, (mean_lead - epsilon) / error.clip(1e-12))
+    p = scipy.stats.false_discovery_control(
+        np.where(error > 0, p, mean_lead >= epsilon), method="by"
+    )
     return pl.DataFrame(
         {
             "rater": pl.Series(humans.raters).filter(enough),
@@ -176,12 +181,12 @@ def _contest(jury: Others, answers: Ints, epsilon: float) -> pl.DataFrame:
     )
 
 
-def _closeness(jury: Others, answers: np.ndarray) -> Ints:
+def _closeness(jury: Others, answers: np.ndarray) -> Floats:
     """Return, for each vote, how close an answer in its place is to the other votes on the item."""
     humans = jury.annotations
     if humans.ordered:  # minus the sum of squared distances, but for a term that all share
-        return answers * (2 * jury.total() - jury.size * answers)
-    return jury.counts[humans.item_index, answers] - (answers == humans.label_index)
+        return answers * (2 * jury.total(humans.label_index) - jury.size * answers)
+    return humans.class_counts()[humans.item_index, answers] - (answers == humans.label_index)
 
 
 def _passes(raters: pl.DataFrame) -> bool:
@@ -196,7 +201,8 @@ def _mean(values: Mask | pl.Series) -> float | None:
 
 def _as_if_alone(humans: Annotations, names: Sequence[str]) -> Annotations:
     """Return the votes without the candidates' repeats, or a class that only candidates used."""
-    report, used = humans.report, np.isin(range(humans.n_classes), humans.label_index)
+    report = humans.report
+    used = np.isin(range(humans.n_classes), humans.label_index)
     if report.repeats is not None:
         report = replace(report, repeats=report.repeats.filter(~pl.col("rater").is_in(names)))
     if humans.ordered or humans.is_binary or used.all():

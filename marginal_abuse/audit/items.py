@@ -5,12 +5,11 @@ from itertools import combinations
 
 import numpy as np
 import polars as pl
-from polars.selectors import by_name
 from scipy.special import betainc
 
-from marginal_abuse.audit.agreement import Floats, Ints, Row, per_item_and_class
 from marginal_abuse.data.annotations import SPLITS, Annotations, has_text, joined_context
 from marginal_abuse.data.same_text import exact_keys, near_keys, near_text
+from marginal_abuse.stats.metrics import Figures
 
 _PRIOR_VOTES = 2.0  # the weight of the crowd's overall class shares on each item
 
@@ -27,22 +26,37 @@ def item_doubts(annotations: Annotations, raters: pl.DataFrame) -> pl.DataFrame:
     On a scale, each step between two grades is such a contest, and `priority` adds them up. So a
     tie between the ends of the scale comes before a tie between neighbours.
     """
-    items, labels = annotations.item_index, annotations.majority()
+    items = annotations.item_index
+    labels = annotations.majority()
+    chosen = np.arange(annotations.n_classes) == labels[:, None]
     flagged = raters["flagged"].to_numpy()[annotations.rater_index]
     worth = raters["skill"].to_numpy().clip(0, 1)[annotations.rater_index] * ~flagged
-    weights = per_item_and_class(annotations, worth)
+    weights = np.zeros((annotations.n_items, annotations.n_classes))
+    np.add.at(weights, (items, annotations.label_index), worth)
     shares = weights.sum(axis=0) + 1
     weights += _PRIOR_VOTES * shares / shares.sum()
-    doubt, priority = (_of_median if annotations.ordered else _of_majority)(weights, labels)
+    if annotations.ordered:
+        total = weights.sum(axis=1, keepdims=True)
+        below = weights.cumsum(axis=1)[:, :-1]
+        steps = np.arange(below.shape[1]) + 0.5 - labels[:, None]  # negative: under the label
+        a = np.where(steps < 0, total - below, below)
+        crossed = betainc(a, total - a, 0.5)
+        doubt = (crossed * (abs(steps) < 1)).sum(axis=1).clip(0, 1)
+        priority = crossed.sum(axis=1) / np.sqrt(total[:, 0])
+    else:
+        a = weights[chosen]
+        b = np.where(chosen, 0, weights).max(axis=1).clip(1e-12)  # one class has no rival
+        doubt = betainc(a, b, 0.5)
+        priority = doubt / np.sqrt(a + b)
     return pl.DataFrame(
         {
             "label": pl.Series(annotations.classes).gather(labels),
             "n_votes": annotations.votes_per_item(),
-            "n_agreeing": np.bincount(items, annotations.label_index == labels[items]).astype(int),
+            "n_agreeing": annotations.class_counts()[chosen],
             "n_flagged": np.bincount(items, flagged).astype(int),
             # Rounded, so that the order of a floating-point sum cannot decide a rank.
-            "doubt": pl.Series(doubt).round(6),
-            "priority": pl.Series(priority).round(6),
+            "doubt": doubt.round(6),
+            "priority": priority.round(6),
         }
     )
 
@@ -50,49 +64,30 @@ def item_doubts(annotations: Annotations, raters: pl.DataFrame) -> pl.DataFrame:
 def item_queue(
     items: pl.DataFrame,
     doubts: pl.DataFrame,
-    also_in: pl.Series,
+    also_in: pl.Series | None,
     context: Sequence[str],
     after: Iterable[pl.Series] = (),
 ) -> pl.DataFrame:
     """Return the items beside their `doubts`, the most urgent first. `after` follows the texts."""
-    table = items.select("item", by_name("split", require_all=False), *doubts)
-    if {"split", "text"} <= set(items.columns):
-        table = table.with_columns(also_in)
-    if context:
-        table = table.with_columns(context=joined_context(items, context))
-    table = table.with_columns(*items.select(by_name("text", require_all=False)), *after)
+    table = items.select(
+        "item", "^split$", *doubts, also_in=also_in, context=joined_context(items, context)
+    )
+    # A column that was given as None does not apply to these items.
+    table = table.select(pl.exclude(pl.Null), *items.select("^text$"), *after)
     table = table.sort("priority", "doubt", descending=True, maintain_order=True)
     return table.with_row_index("rank", offset=1)
 
 
-def _of_majority(weights: Floats, labels: Ints) -> tuple[Floats, Floats]:
-    """Return `doubt` and `priority` for each label against its strongest rival."""
-    chosen = np.arange(weights.shape[1]) == labels[:, None]
-    a = weights[chosen]
-    b = np.where(chosen, 0, weights).max(axis=1).clip(1e-12)  # with one class there is no rival
-    doubt = betainc(a, b, 0.5)
-    return doubt, doubt / np.sqrt(a + b)
-
-
-def _of_median(weights: Floats, labels: Ints) -> tuple[Floats, Floats]:
-    """Return `doubt` and `priority` for each median, from the steps between grades."""
-    total = weights.sum(axis=1, keepdims=True)
-    below = weights.cumsum(axis=1)[:, :-1]
-    steps = np.arange(below.shape[1]) + 0.5 - labels[:, None]  # negative: under the label
-    a = np.where(steps < 0, total - below, below)
-    crossed = betainc(a, total - a, 0.5)
-    doubt = (crossed * (np.abs(steps) < 1)).sum(axis=1).clip(0, 1)
-    return doubt, crossed.sum(axis=1) / np.sqrt(total[:, 0])
-
-
-def find_leaks(items: pl.DataFrame, context: Sequence[str] = ()) -> tuple[list[Row], pl.Series]:
+def find_leaks(
+    items: pl.DataFrame, context: Sequence[str] = ()
+) -> tuple[list[Figures], pl.Series | None]:
     """Return each pair of splits' leaks, and each item's first earlier split that has its text.
 
     With `context` columns, a copy has the same context too. Copies of either part are counted.
+    Items without splits or texts give no leaks and None.
     """
-    also_in = pl.Series("also_in", [None] * len(items), pl.String)
-    if not {"split", "text"} <= set(items.columns):
-        return [], also_in
+    if "split" not in items or "text" not in items:
+        return [], None
     keys = {"n_exact": exact_keys(items, context), "n_leaked": near_keys(items, context)}
     empty = pl.Series(~has_text(items))
     keys = {name: key.set(empty, None) for name, key in keys.items()}
@@ -100,6 +95,7 @@ def find_leaks(items: pl.DataFrame, context: Sequence[str] = ()) -> tuple[list[R
         keys |= {"n_same_text": near_text(items["text"]), "n_same_context": near_text(before)}
 
     leaks = []
+    also_in = pl.Series([None] * len(items), dtype=pl.String)
     in_split = {split: items["split"] == split for split in SPLITS if split in items["split"]}
     for (earlier, seen), (split, inside) in combinations(in_split.items(), 2):
         copies = {

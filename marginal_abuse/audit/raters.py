@@ -4,25 +4,14 @@ A strict rater votes higher than the others do on the very same items, and a len
 vote is a number there: 0 or 1 for a yes/no question, and the grade's position on a scale.
 """
 
-from itertools import compress
-
 import numpy as np
 import polars as pl
 from scipy.special import ndtri, stdtrit
 
-from marginal_abuse.audit.agreement import (
-    Floats,
-    Ints,
-    Mask,
-    Others,
-    divide_or_nan,
-    per_rater,
-    share_with_interval,
-    uses_one_class,
-)
+from marginal_abuse.audit.agreement import Others, divide_or_nan, per_rater, share_with_interval
 from marginal_abuse.audit.camps import find_camps
-from marginal_abuse.audit.verdicts import FALSE_ALARM, is_flagged, judge_raters
-from marginal_abuse.data.annotations import Annotations, Questions
+from marginal_abuse.audit.verdicts import FALSE_ALARM, judge_raters
+from marginal_abuse.data.annotations import Annotations, Floats, Ints, Mask, Questions
 from marginal_abuse.stats.rater_groups import RaterEffects
 
 LEAN_ODDS = 1.5  # a smaller gap in the odds of a positive vote is not worth a name
@@ -37,24 +26,26 @@ def flagged_raters(annotations: Annotations | Questions) -> list[str]:
     flagged: set[str] = set()
     for votes in Questions.of(annotations).votes.values():
         if votes.n_votes:
-            judged = judge_raters(votes, find_camps(votes))
-            flagged.update(compress(votes.raters, is_flagged(judged)))
+            flagged.update(judge_raters(votes, find_camps(votes)).filter("flagged")["rater"])
     return sorted(flagged)
 
 
 def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
     """Return the rows of raters.csv in the order of `annotations.raters`. Rank 1 is the best."""
     judged = judge_raters(annotations, camps)
-    flagged, labels = is_flagged(judged), annotations.label_index
-    others = Others(annotations, ~flagged)
+    others = Others(annotations, ~judged["flagged"].to_numpy())
     majority = others.majority()
-    compared, agrees = majority >= 0, majority == labels
+    labels = annotations.label_index
+    compared = majority >= 0
+    agrees = majority == labels
 
     def rate(name: str, hit: Mask, among: Mask) -> Columns:
-        hits, total = per_rater(annotations, hit & among), per_rater(annotations, among)
+        hits = per_rater(annotations, hit & among)
+        total = per_rater(annotations, among)
         return share_with_interval(name, hits, total)
 
-    columns, verdicts = rate("agreement", agrees, compared), judged["verdict"]
+    columns = rate("agreement", agrees, compared)
+    verdicts = judged["verdict"]
     if annotations.is_binary or annotations.ordered:
         lean, figures = _strictness(others)
         verdicts = verdicts.zip_with(verdicts != "consistent", pl.Series(lean))
@@ -76,15 +67,14 @@ def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
     columns |= {"n_repeated": repeated} | share_with_interval("repeat_consistency", alike, repeated)
 
     # Rounded, so that the order of a floating-point sum cannot decide a rank.
-    merit = judged["skill"].round(6) - pl.Series(100 * flagged)
+    merit = judged["skill"].round(6) - 100 * judged["flagged"].cast(int)
     table = {
         "rank": merit.rank("min", descending=True),
         "rater": annotations.raters,
         "verdict": verdicts,
-        "flagged": flagged,
+        "flagged": judged["flagged"],
         "group": pl.Series(camps).replace(0, None),
         "n_votes": annotations.votes_per_rater(),
-        "one_class": uses_one_class(annotations),
         **judged.drop("verdict").to_dict(),
         "n_compared": per_rater(annotations, compared).astype(int),
     }
@@ -93,19 +83,24 @@ def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
 
 def _strictness(others: Others) -> tuple[np.ndarray, Columns]:
     """Return `strict`, `lenient` or `consistent` for each rater, and the figures behind that."""
-    votes, size = others.annotations, others.size
-    shared, divisor = size > 0, np.maximum(size, 1)
-    grade, total, squares = votes.label_index * shared, others.total(), others.total(power=2)
-    n_shared = per_rater(votes, shared)
-    mine, theirs = per_rater(votes, grade), per_rater(votes, total / divisor)
+    votes = others.annotations
+    size = others.size
+    n_shared = others.n_shared
+    grade = votes.label_index * others.shared
+    divisor = size.clip(1)
+    total = others.total(votes.label_index)
+    squares = others.total(votes.label_index**2)
+    mine = per_rater(votes, grade)
+    theirs = per_rater(votes, total / divisor)
 
     # The variance of `mine − theirs` if each item's votes were dealt to its raters at random.
     spread = (size + 1) * (squares + grade**2) - (total + grade) ** 2
     variance = per_rater(votes, spread / divisor**2)
     tail = FALSE_ALARM / 2 / votes.n_raters
-    sure = np.abs(mine - theirs) > -ndtri(tail) * np.sqrt(variance)
+    sure = abs(mine - theirs) > -ndtri(tail) * np.sqrt(variance)
     if votes.is_binary:
-        more, fewer = mine * (n_shared - theirs), theirs * (n_shared - mine)
+        more = mine * (n_shared - theirs)
+        fewer = theirs * (n_shared - mine)
         large = (more > LEAN_ODDS * fewer) | (fewer > LEAN_ODDS * more)
         columns = {"others_positive_rate": divide_or_nan(theirs, n_shared)}
     else:
@@ -121,25 +116,26 @@ def _strictness(others: Others) -> tuple[np.ndarray, Columns]:
 
 def _shifts(others: Others, gaps: Floats, tail: float) -> tuple[Mask, Columns]:
     """Return whose mean gap to the others is worth a name, and that gap with its 95% interval."""
-    votes, shared = others.annotations, others.size > 0
-    n_shared = per_rater(votes, shared)
+    votes = others.annotations
+    n_shared = others.n_shared
     shift = divide_or_nan(per_rater(votes, gaps), n_shared)
-    squares = per_rater(votes, np.where(shared, gaps - shift[votes.rater_index], 0) ** 2)
+    squares = per_rater(votes, np.where(others.shared, gaps - shift[votes.rater_index], 0) ** 2)
     # A few votes that all match the others' do not show that the rater's gap never varies.
-    usual = (gaps**2).sum() / max(shared.sum(), 1)
+    usual = gaps @ gaps / max(n_shared.sum(), 1)
     freedom = n_shared - 1 + _PRIOR_VOTES
     error = np.sqrt(divide_or_nan((squares + _PRIOR_VOTES * usual) / freedom, n_shared))
 
     least = np.maximum(LEAN_DEVIATIONS * votes.label_index.std(), -stdtrit(freedom, tail) * error)
     # Beside one very strict colleague everybody looks lenient, so the typical rater must agree.
-    large = (np.abs(shift) > least) & (np.sign(shift) * _levels(others) > least)
+    large = (abs(shift) > least) & (np.sign(shift) * _levels(others) > least)
     margin = stdtrit(freedom, 0.975) * error
     return large, {"shift": shift, "shift_low": shift - margin, "shift_high": shift + margin}
 
 
 def _levels(others: Others) -> Floats:
     """Return each rater's level above the median rater's, from vote = item + rater + noise."""
-    votes, used = others.annotations, others.trusted & (others.size > 0)
+    votes = others.annotations
+    used = others.trusted & others.shared
     if not used.any():
         return np.zeros(votes.n_raters)
     design = RaterEffects(votes.item_index[used], votes.rater_index[used], votes.n_raters, ridge=1)

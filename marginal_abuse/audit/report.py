@@ -2,23 +2,23 @@
 
 Each question's findings are worded once. With several questions, the overall findings are gathered
 from those, so a finding that a question gets alone cannot be lost among several.
+`report.yaml` has the tables' columns, and the words that depend on the kind of question.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import polars as pl
 
-from marginal_abuse.audit.agreement import Row
 from marginal_abuse.audit.candidates import LEAST_ITEMS
 from marginal_abuse.audit.results import Measurements, QuestionAudit, Summary
 from marginal_abuse.audit.verdicts import FALSE_ALARM
 from marginal_abuse.errors import listed
 from marginal_abuse.evaluation.report import group_finding, group_table
-from marginal_abuse.reports import Cell, Finding, Table, counted, print_findings, print_text
+from marginal_abuse.presets import fixed_data
+from marginal_abuse.reports import Finding, Table, counted, print_findings, print_text
 from marginal_abuse.reports.elements import Level
-from marginal_abuse.stats.metrics import LEAST_POSITIVES
+from marginal_abuse.stats.metrics import LEAST_POSITIVES, Figures
 
 # Past these sizes a browser grows slow. The CSV files hold every row, and the page says so.
 PAGE_RATERS = 2000
@@ -34,44 +34,9 @@ _EXCLUDING = (
     'choose: --data.exclude_raters "[a,b]".'
 )
 
-
-class _Words(NamedTuple):
-    """The wording that depends on the kind of question.
-
-    Attributes:
-        tie: What becomes of a tie.
-        camp: A format for how a camp of raters votes.
-        rates: The formats of the terminal's columns on raters.
-        vote: What the plain vote is called.
-        alpha: What the measure of agreement is called.
-    """
-
-    tie: str
-    camp: str
-    rates: dict[str, str]
-    vote: str = "majority vote"
-    alpha: str = "Krippendorff's alpha"
-
-
-WORDS = {
-    "binary": _Words(
-        "counts as positive",
-        " votes positive on {positive_rate:.0%} of items",
-        {
-            "#says yes": "{positive_rate:.0%}",
-            "#agrees on yes": "{sensitivity:.0%}",
-            "#agrees on no": "{specificity:.0%}",
-        },
-    ),
-    "classes": _Words("goes to the last class", "", {"#agreement": "{agreement:.0%}"}),
-    "grades": _Words(
-        "between the two middle votes goes to the higher grade",
-        " gives a mean grade of {mean_grade:.2f}, where the lowest is 0",
-        {"#within one grade": "{within_one:.0%}", "#grades above others": "{shift:+z.2f}"},
-        "the median vote",
-        "Krippendorff's ordinal alpha",
-    ),
-}
+_FIXED = fixed_data(__file__)
+WORDS = _FIXED["words"]
+_COLUMNS = _FIXED["columns"]
 
 
 class _Point(NamedTuple):
@@ -90,15 +55,11 @@ class _Point(NamedTuple):
     gist: str | None = ""
     advice: str = ""
 
-    @property
-    def finding(self) -> Finding:
-        return Finding(*self[:4])
-
 
 def findings(audit: Measurements) -> list[Finding]:
     """Return what the terminal and the page say first, problems first."""
     if audit.lone:
-        return question_findings(audit.lone)
+        return _problems_first(_points(audit.lone))
     questions: dict[Finding, list[str]] = {}
     for result in audit.results:
         for level, headline, _, topic, gist, advice in _points(result):
@@ -106,7 +67,7 @@ def findings(audit: Measurements) -> list[Finding]:
                 shared = Finding(level, gist or headline, advice, topic)
                 questions.setdefault(shared, []).append(result.name)
     gathered = [
-        Finding(
+        _Point(
             level,
             f"{gist} on {counted(len(names), 'question')}",
             f"See {listed(names, 20)}. {advice}".strip(),
@@ -114,21 +75,17 @@ def findings(audit: Measurements) -> list[Finding]:
         )
         for (level, gist, advice, topic), names in questions.items()
     ]
-    gathered.sort(key=lambda finding: finding.level == "good")
-    return sorted([*_overall(audit), *gathered], key=_is_minor)
+    gathered.sort(key=lambda point: point.level == "good")
+    return _problems_first([*_overall(audit), *gathered])
 
 
-def question_findings(result: QuestionAudit) -> list[Finding]:
-    """Return one question's findings, problems first."""
-    return sorted((point.finding for point in _points(result)), key=_is_minor)
+def _problems_first(points: list[_Point]) -> list[Finding]:
+    """Return the points as findings, in their order but for the problems, which lead."""
+    points.sort(key=lambda point: point.level != "problem")
+    return [Finding(*point[:4]) for point in points]
 
 
-def _is_minor(finding: Finding) -> bool:
-    """Return the key that sorts problems first."""
-    return finding.level != "problem"
-
-
-def _overall(audit: Measurements) -> Iterator[Finding]:
+def _overall(audit: Measurements) -> Iterator[_Point]:
     """Yield the findings on candidates, raters and leaks that span several questions."""
     for name, result in audit.candidates.items():
         outcome = "could" if result.passed else "is not shown fit to"
@@ -138,15 +95,16 @@ def _overall(audit: Measurements) -> Iterator[Finding]:
         if result.untested_on:
             detail += f"It shares too few items with raters on {listed(result.untested_on, 20)}."
         headline = f"{listed([name])} {outcome} stand in for a rater"
-        yield Finding("note", headline, detail.strip(), "candidates")
+        yield _Point("note", headline, detail.strip(), "candidates")
 
-    raters, unclear = audit.raters, audit.raters["verdict"] == "unclear"
+    raters = audit.raters
+    unclear = raters["verdict"] == "unclear"
     if flagged := audit.flagged_raters:
         cases = "; ".join(
             f"{listed([rater])} on {listed(raters.filter('flagged', rater=rater)['question'], 3)}"
             for rater in flagged[:3]
         )
-        yield Finding(
+        yield _Point(
             "problem",
             f"{len(flagged):,} of {audit.votes.n_raters:,} raters {_are(len(flagged))} flagged on "
             "at least one question",
@@ -157,15 +115,15 @@ def _overall(audit: Measurements) -> Iterator[Finding]:
         detail = "Each follows the others' votes closely enough."
         if unclear.any():
             detail = "It would take more votes to judge those whom the table counts as unclear."
-        yield Finding("good", "No rater is flagged on any question", detail, "raters")
+        yield _Point("good", "No rater is flagged on any question", detail, "raters")
 
-    for point in _leaks(audit.leaks, audit.votes.first.context):
-        yield point.finding
+    yield from _leaks(audit.leaks, audit.votes.first.context)
 
 
 def _points(result: QuestionAudit) -> list[_Point]:
     """Return every finding on one question, in the order in which they are told."""
-    summary, raters = result.summary, result.raters
+    summary = result.summary
+    raters = result.raters
     return [
         *_candidates(summary),
         *(_Point(*group_finding(*entry, summary.kind)) for entry in summary.rater_groups.items()),
@@ -236,7 +194,7 @@ def _camps(summary: Summary) -> Iterator[_Point]:
     if summary.groups:
         views = " ".join(
             f"Group {camp['group']} ({listed(camp['raters'], 3)})"
-            f"{WORDS[summary.kind].camp.format_map(camp)}."
+            f"{WORDS[summary.kind]['camp'].format_map(camp)}."
             for camp in summary.groups
         )
         yield _Point(
@@ -250,7 +208,8 @@ def _camps(summary: Summary) -> Iterator[_Point]:
 
 def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[_Point]:
     """Yield who is flagged, and on a scale who is strict or lenient."""
-    verdicts, flagged = summary.verdicts, raters.filter("flagged")
+    verdicts = summary.verdicts
+    flagged = raters.filter("flagged")
     leaning = raters.filter(pl.col("verdict").is_in(["strict", "lenient"]))
     rest = ""
     if suspects := verdicts["suspect"]:
@@ -299,6 +258,7 @@ def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[_Point]:
 
 
 def _are(count: int) -> str:
+    """Return the verb for this many things."""
     return "is" if count == 1 else "are"
 
 
@@ -306,7 +266,8 @@ def _gold(summary: Summary, raters: pl.DataFrame) -> Iterator[_Point]:
     """Yield how well the vote matches the experts, and whether they side with a flagged rater."""
     if not (gold := summary.gold):
         return
-    vote, single = gold["majority"], gold["one_vote"]["accuracy"]
+    vote = gold["majority"]
+    single = gold["one_vote"]["accuracy"]
     floor = gold["commonest_class_accuracy"]
     detail = (
         f"The 95% interval is {vote['accuracy_low']:.1%} to {vote['accuracy_high']:.1%}. A single "
@@ -326,7 +287,7 @@ def _gold(summary: Summary, raters: pl.DataFrame) -> Iterator[_Point]:
     elif rivals:
         detail += " These items do not show any aggregator to be more accurate than the vote."
     headline = (
-        f"{WORDS[summary.kind].vote.capitalize()} matches the experts on {vote['accuracy']:.1%} "
+        f"{WORDS[summary.kind]['vote'].capitalize()} matches the experts on {vote['accuracy']:.1%} "
         f"of {counted(gold['n_items'], 'gold item')}"
     )
     yield _Point("note", headline, detail, "gold", gist)
@@ -342,12 +303,12 @@ def _gold(summary: Summary, raters: pl.DataFrame) -> Iterator[_Point]:
         )
 
 
-def _rivals_to_the_vote(summary: Summary) -> dict[str, Row]:
+def _rivals_to_the_vote(summary: Summary) -> dict[str, Figures]:
     """Return the rates on the gold items of each aggregator that ran, but for the vote itself."""
     return {t.method: t.gold for t in summary.aggregators if t.gold and t.method != "majority"}
 
 
-def _leaks(leaks: list[Row], context: Sequence[str]) -> Iterator[_Point]:
+def _leaks(leaks: list[Figures], context: Sequence[str]) -> Iterator[_Point]:
     """Yield a finding if training holds texts of another split."""
     if leaks := [leak for leak in leaks if leak["earlier"] == "train" and leak["n_leaked"]]:
         many = any(leak["n_leaked"] / leak["n_items"] >= 0.01 for leak in leaks)
@@ -365,7 +326,8 @@ def _leaks(leaks: list[Row], context: Sequence[str]) -> Iterator[_Point]:
 
 def _agreement(summary: Summary) -> _Point:
     """Return what Krippendorff's alpha says of these votes."""
-    alpha, usual = summary.krippendorff_alpha, summary.commonest_share
+    alpha = summary.krippendorff_alpha
+    usual = summary.commonest_share
     if alpha is None or usual is None:
         advice = "Every vote on a shared item is for one class. Check how the labels were read."
         if usual is None:
@@ -376,7 +338,8 @@ def _agreement(summary: Summary) -> _Point:
     level: Level = "note"
     figures = advice = ""
     if alpha >= 0.667:  # this bound and 0.8 are Krippendorff's own
-        level, headline = "good", f"Raters agree {'well' if alpha >= 0.8 else 'fairly well'}"
+        level = "good"
+        headline = f"Raters agree {'well' if alpha >= 0.8 else 'fairly well'}"
     elif summary.n_with_other_answer < _LEAST_FOR_ALPHA:
         # Alpha rests on the votes for the rarer answers, however many the others are.
         headline = "Too few votes differ to measure agreement"
@@ -388,13 +351,14 @@ def _agreement(summary: Summary) -> _Point:
         headline = "Raters often disagree"
         advice = "A single vote is unreliable here, so collect several."
     else:
-        level, headline = "problem", "Raters barely agree"
+        level = "problem"
+        headline = "Raters barely agree"
         advice = "Check the guidelines, and the columns read."
         if usual >= _MOSTLY:
             headline = "Raters agree on the usual answer, but rarely on the exceptions"
             figures = f" {usual:.0%} of the votes give the same answer."
     detail = (
-        f"{WORDS[summary.kind].alpha} is {alpha:z.2f}, where 0 is chance and 1 is perfect."
+        f"{WORDS[summary.kind]['alpha']} is {alpha:z.2f}, where 0 is chance and 1 is perfect."
         f"{figures} {advice}"
     )
     return _Point(level, headline, detail.strip(), "agreement", advice=advice)
@@ -415,7 +379,7 @@ def _data(summary: Summary) -> Iterator[_Point]:
         yield _Point(
             "note",
             f"{tied:.0%} of the items are tied",
-            f"A tie {WORDS[summary.kind].tie}, and one more vote would settle it.",
+            f"A tie {WORDS[summary.kind]['tie']}, and one more vote would settle it.",
             "data",
             "Many items are tied",
         )
@@ -468,23 +432,11 @@ def question_table(audit: Measurements) -> Table:
         if not summary.judged:
             row["note"] = "too few positives"
         rows.append(row)
-    columns = {
-        "Question": "{name}",
-        "Kind": "{kind}",
-        "#Items": "{n_items:,}",
-        "#Positive": "{positive:.1%}",
-        "#Alpha": "{krippendorff_alpha:z.2f}",
-        "#Vote right on gold": "{gold[majority][accuracy]:.1%}",
-        "#Flagged": "{flags:,}",
-        "#Strict or lenient": "{leaning:,}",
-        "#Unclear": "{verdicts[unclear]:,}",
-        "Notes": "{note}",
-    }
     labels = "Simulated labels" if audit.votes.first.report.simulated else "Labels"
-    return Table.formatted(f"{labels}: {_size(audit)}", rows, columns)
+    return Table.formatted(f"{labels}: {size(audit)}", rows, _COLUMNS["questions"])
 
 
-def _size(audit: Measurements) -> str:
+def size(audit: Measurements) -> str:
     """Return `7,500 votes by 12 raters on 1,500 items`."""
     votes = audit.votes
     return f"{votes.n_votes:,} votes by {votes.n_raters:,} raters on {votes.n_items:,} items"
@@ -495,26 +447,10 @@ def candidate_table(summary: Summary) -> Table:
     rows = []
     for name, result in summary.candidates.items():
         outcome = "passed" if result.passed else "not passed"
-        rows.append(
-            dict(
-                vars(result),
-                name=name,
-                outcome=outcome if result.n_raters else "too few items",
-                beaten=sum(rater["beaten"] for rater in result.raters),
-            )
-        )
-    columns = {
-        "Candidate": "{name}",
-        "Result": "{outcome}",
-        "#Items": "{n_items:,}",
-        "#Raters beaten": "{beaten:,} of {n_raters:,}",
-        "#Winning rate": "{winning_rate:.2f}",
-        "#Advantage probability": "{advantage_probability:.2f}",
-        "#Matches the vote": "{agreement:.1%}",
-        "#Positives found": "{sensitivity:.1%}",
-        "#Right on gold": "{gold_accuracy:.1%}",
-    }
-    return Table.formatted("Candidates", rows, columns)
+        outcome = outcome if result.n_raters else "too few items"
+        beaten = sum(rater["beaten"] for rater in result.raters)
+        rows.append(dict(vars(result), name=name, outcome=outcome, beaten=beaten))
+    return Table.formatted("Candidates", rows, _COLUMNS["candidates"])
 
 
 def background_tables(summary: Summary) -> list[Table]:
@@ -522,29 +458,14 @@ def background_tables(summary: Summary) -> list[Table]:
     return [group_table(column, rows) for column, rows in summary.rater_groups.items() if rows]
 
 
-def gold_table(summary: Summary, gold: Row) -> Table:
+def gold_table(summary: Summary, gold: Figures) -> Table:
     """Return how well a single vote, the vote and each aggregator match the experts."""
-    labels = {"a single vote": gold["one_vote"], WORDS[summary.kind].vote: gold["majority"]}
+    labels = {"a single vote": gold["one_vote"], WORDS[summary.kind]["vote"]: gold["majority"]}
     rows = (dict(row, name=name) for name, row in (labels | _rivals_to_the_vote(summary)).items())
-    columns: dict[str, str | Cell] = {
-        "Labels from": "{name}",
-        "#Right": "{n_right:,} of {n:,}",
-        "#Accuracy": _rate("accuracy"),
-        "#Sensitivity": _rate("sensitivity"),
-        "#Specificity": _rate("specificity"),
-        "#Within one grade": _rate("within_one"),
-        "#Vote's mistakes mended": "{n_mended:,}",
-        "#New mistakes": "{n_spoilt:,}",
-    }
-    return Table.formatted("Against the experts, with 95% intervals", rows, columns)
+    return Table.formatted("Against the experts, with 95% intervals", rows, _COLUMNS["gold"])
 
 
-def _rate(name: str) -> Cell:
-    """Return the format of a share with its interval."""
-    return Cell(f"{{{name}:.1%}}", f"{{{name}_low:.1%}}–{{{name}_high:.1%}}")
-
-
-def worst_first(raters: pl.DataFrame, most: int) -> list[Row]:
+def worst_first(raters: pl.DataFrame, most: int) -> list[Figures]:
     """Return the flagged, the suspect, then the rest by the most skill that they may well have."""
     order = [~pl.col("flagged"), pl.col("verdict") != "suspect", "skill_high"]
     return raters.reverse().sort(order, maintain_order=True).head(most).to_dicts()
@@ -560,15 +481,9 @@ def ids_are_texts(items: pl.DataFrame) -> bool:
 # The terminal
 
 
-def describe(audit: Measurements) -> str:
-    """Return the audit's size and findings, as a notebook shows them."""
-    return "\n- ".join([f"Audit of {_size(audit)}", *map(str, findings(audit))])
-
-
 def show(audit: Measurements) -> None:
     """Print the findings and the tables that options asked for. A lone question gets more."""
-    table = question_table(audit)
-    replace(table, header=[name.lower() for name in table.header]).show()
+    question_table(audit).show()
     print_text("Findings", style="bold")
     print_findings(findings(audit))
     for result in audit.results:
@@ -584,19 +499,12 @@ def show(audit: Measurements) -> None:
 
 def _show_details(summary: Summary, raters: pl.DataFrame) -> None:
     """Print the raters who most need a look, the aggregators, and how they match the experts."""
-    words, rows = WORDS[summary.kind], worst_first(raters, _TERMINAL_RATERS)
-    columns: dict[str, str | Cell] = {
-        "rater": "{rater}",
-        "verdict": "{verdict}",
-        "#votes": "{n_votes:,}",
-        "#skill (95% interval)": "{skill:z.2f} ({skill_low:z.1f}, {skill_high:z.1f})",
-        "#gold items": "{gold_n:,}",
-        "#right on gold": _rate("gold_accuracy"),
-    }
-    if not summary.gold:  # a terminal has no room for both
-        columns |= words.rates
+    words = WORDS[summary.kind]
+    rows = worst_first(raters, _TERMINAL_RATERS)
+    # A terminal has no room for both.
+    rates = _COLUMNS["gold rates"] if summary.gold else words["rates"]
     title = "Raters" if len(rows) == len(raters) else f"{len(rows)} raters to look at first"
-    Table.formatted(title, rows, columns).show()
+    Table.formatted(title, rows, _COLUMNS["raters"] | rates).show()
     print_text("Skill is about 1 for a typical rater, and 0 for one who ignores the item.")
     print_text()
     trials = []
@@ -604,14 +512,8 @@ def _show_details(summary: Summary, raters: pl.DataFrame) -> None:
         alarms = ", ".join(alarm["kind"] for alarm in trial.alarms) or "none"
         trials.append(dict(vars(trial), alarms="cannot run" if trial.error else alarms))
     if trials:
-        columns = {
-            "aggregator": "{method}",
-            "#positive items": "{prevalence:.1%}",
-            "#labels changed": "{labels_changed:,}",
-            "#by over one grade": "{labels_moved_far:,}",
-            "alarms": "{alarms}",
-        }
-        Table.formatted(f"Aggregators, against {words.vote}", trials, columns).show()
+        title = f"Aggregators, against {words['vote']}"
+        Table.formatted(title, trials, _COLUMNS["aggregators"]).show()
     if summary.gold:
         table = gold_table(summary, summary.gold)
         table.without(["Sensitivity", "Specificity", "Within one grade"]).show()

@@ -7,37 +7,23 @@ the list of them, and derives what concerns them all. `report.py` puts it in wor
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import polars as pl
 
-from marginal_abuse.aggregation import (
-    Aggregator,
-    aggregate,
-    hard_labels,
-    log_alarms,
-    side_by_side,
-)
+from marginal_abuse.aggregation import Aggregator, aggregate, hard_labels, log_alarms, side_by_side
 from marginal_abuse.aggregation.base import winners
-from marginal_abuse.audit.agreement import (
-    Floats,
-    Gold,
-    Ints,
-    Row,
-    krippendorff_alpha,
-    uses_one_class,
-)
+from marginal_abuse.audit.agreement import Gold, krippendorff_alpha, uses_one_class
 from marginal_abuse.audit.camps import find_camps
 from marginal_abuse.audit.candidates import Candidate, OverallCandidate
 from marginal_abuse.audit.items import find_leaks, item_doubts, item_queue
 from marginal_abuse.audit.raters import rater_table
 from marginal_abuse.audit.verdicts import VERDICTS
 from marginal_abuse.data import Annotations, Questions, Source, filter_raters
-from marginal_abuse.data.annotations import SPLITS
+from marginal_abuse.data.annotations import SPLITS, Floats, Ints
 from marginal_abuse.data.splits import split_units
 from marginal_abuse.errors import UserError, silenced
-from marginal_abuse.stats.metrics import LEAST_POSITIVES
+from marginal_abuse.stats.metrics import LEAST_POSITIVES, Figures
 from marginal_abuse.stats.rater_groups import RaterGroups, Rows
 from marginal_abuse.tasks import Task
 
@@ -53,12 +39,12 @@ class Trial:
     """How far an aggregator departs from the vote, or the `error` that kept it from running."""
 
     method: str
-    alarms: list[Row]
+    alarms: list[Figures]
     error: str | None = None
     prevalence: float | None = None
     labels_changed: int | None = None
     labels_moved_far: int | None = None
-    gold: Row | None = None
+    gold: Figures | None = None
 
 
 @dataclass(frozen=True)
@@ -78,25 +64,25 @@ class Summary:
     dropped: dict[str, int]
     columns: dict[str, list[str]]
     mapping: dict[str, str]
-    classes: list[Row]
+    classes: list[Figures]
     n_single_vote: int
     n_unanimous: int
     n_tied: int
     commonest_share: float | None
     n_with_other_answer: int
-    votes_per_item: Row
-    votes_per_rater: Row
-    items_by_votes: list[Row]
+    votes_per_item: Figures
+    votes_per_rater: Figures
+    items_by_votes: list[Figures]
     n_repeated: int
     n_repeated_alike: int
-    splits: list[Row]
-    leaks: list[Row]
+    splits: list[Figures]
+    leaks: list[Figures]
     verdicts: dict[str, int]
     flagged_raters: list[str]
-    groups: list[Row]
-    filters: Row
+    groups: list[Figures]
+    filters: Figures
     aggregators: list[Trial]
-    gold: Row | None
+    gold: Figures | None
     candidates: Mapping[str, Candidate]
     rater_groups: dict[str, Rows]
 
@@ -120,71 +106,55 @@ class QuestionAudit:
     doubts: pl.DataFrame
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Measurements:
     """The results of all questions, of which there may be just one.
 
     Attributes:
         votes: The votes that were audited, without the candidates'.
         results: Each question's results.
+        lone: The question, if it is asked alone. Outputs then leave out the level of questions.
+        raters: One row a rater, the best first. Several questions give one for each `question`.
+        items: One row an item, the one most worth another label first, on any `question`.
+        leaks: The texts that occur in two splits, among the items of any question.
+        flagged_raters: The raters who are flagged on any question, those with most flags first.
+        candidates: Each candidate's result over all questions.
     """
 
-    votes: Questions
-    results: list[QuestionAudit]
-
-    @property
-    def lone(self) -> QuestionAudit | None:
-        """The question, if it is asked alone. Outputs then leave out the level of questions."""
-        return None if self.results[0].name else self.results[0]
-
-    @cached_property
-    def raters(self) -> pl.DataFrame:
-        """One row a rater, the best first. With several questions, one for each `question` too."""
+    def __init__(self, votes: Questions, results: list[QuestionAudit]) -> None:
+        self.votes = votes
+        self.results = results
+        first = results[0]
+        self.lone = None if first.name else first
         if self.lone:
-            return self.lone.raters
-        tables = (r.raters.select(pl.lit(r.name).alias("question"), pl.all()) for r in self.results)
-        return pl.concat(tables, how="diagonal_relaxed")
-
-    @cached_property
-    def items(self) -> pl.DataFrame:
-        """One row an item, the one most worth another label first, on any `question`."""
-        if self.lone:
-            return self.lone.items
-        tables = {r.name: r.doubts.with_columns(row=self.votes.rows[r.name]) for r in self.results}
-        urgent = (
-            pl.concat(
-                table.select("row", pl.lit(name).alias("question"), "doubt", "priority")
-                for name, table in tables.items()
+            self.raters = first.raters
+            self.items = first.items
+            self.leaks = first.summary.leaks
+        else:
+            raters = (r.raters.select(pl.lit(r.name).alias("question"), pl.all()) for r in results)
+            self.raters = pl.concat(raters, how="diagonal_relaxed")
+            self.leaks, also_in = find_leaks(votes.items, votes.first.context)
+            doubts = {r.name: r.doubts.with_columns(row=votes.rows[r.name]) for r in results}
+            urgent = (
+                pl.concat(
+                    table.select("row", pl.lit(name).alias("question"), "doubt", "priority")
+                    for name, table in doubts.items()
+                )
+                .sort("priority", "doubt", descending=True, maintain_order=True)
+                .unique("row", keep="first")
+                .sort("row")
+                .drop("row")
             )
-            .sort("priority", "doubt", descending=True, maintain_order=True)
-            .unique("row", keep="first")
-            .sort("row")
-            .drop("row")
+            after = side_by_side(doubts, "row").drop("row")
+            self.items = item_queue(votes.items, urgent, also_in, votes.first.context, after)
+        flags = (
+            self.raters.filter("flagged")
+            .group_by("rater")
+            .agg(-pl.len().cast(int), pl.min("skill"))
         )
-        after = side_by_side(tables, "row").drop("row")
-        return item_queue(self.votes.items, urgent, self._leaks[1], self.votes.first.context, after)
-
-    @property
-    def leaks(self) -> list[Row]:
-        """The texts that occur in two splits, among the items of any question."""
-        return self._leaks[0]
-
-    @cached_property
-    def _leaks(self) -> tuple[list[Row], pl.Series]:
-        return find_leaks(self.votes.items, self.votes.first.context)
-
-    @cached_property
-    def flagged_raters(self) -> list[str]:
-        """The raters who are flagged on any question: those with the most flags first."""
-        flags = self.raters.filter("flagged").group_by("rater").agg(pl.len(), pl.min("skill"))
-        return flags.sort(-pl.col("len").cast(int), "skill", "rater")["rater"].to_list()
-
-    @cached_property
-    def candidates(self) -> dict[str, OverallCandidate]:
-        """Each candidate's result over all questions."""
-        return {
-            name: OverallCandidate.of({r.name: r.summary.candidates[name] for r in self.results})
-            for name in self.results[0].summary.candidates
+        self.flagged_raters = flags.sort("len", "skill", "rater")["rater"].to_list()
+        self.candidates = {
+            name: OverallCandidate.of({r.name: r.summary.candidates[name] for r in results})
+            for name in first.summary.candidates
         }
 
 
@@ -199,7 +169,8 @@ def audit_question(
     """Return everything that an audit measures on one question. `candidates` are tested already."""
     if name:
         logger.info("Auditing the question %r.", name)
-    gold, blind = None, votes
+    gold = None
+    blind = votes
     if votes.has_gold and votes.items["gold"].count():
         blind = replace(votes, items=votes.items.drop("gold"))  # so that no aggregator can peek
         units = split_units(blind.items, replace(source, time=None))
@@ -220,7 +191,8 @@ def audit_question(
     leaks, also_in = find_leaks(votes.items, votes.context)
     items = item_queue(votes.items, doubts, also_in, votes.context)
 
-    counts, read = votes.class_counts(), votes.report
+    counts = votes.class_counts()
+    read = votes.report
     per_item = counts.sum(axis=1)
     labelled = np.bincount(votes.majority(), minlength=votes.n_classes)
     shared = counts[per_item > 1]
@@ -236,7 +208,7 @@ def audit_question(
         simulated=read.simulated,
         judged=bool(votes.n_items - labelled.max() >= LEAST_POSITIVES),
         **_counts(votes),
-        dropped={reason: int(count) for reason, count in read.dropped.items() if count},
+        dropped=dict(read.dropped),
         columns={role: list(taken) for role, taken in read.columns.items()},
         mapping=dict(read.mapping),
         classes=pl.DataFrame(classes).to_dicts(),
@@ -287,7 +259,8 @@ def _try_aggregators(
     raters: pl.DataFrame,
 ) -> tuple[list[Trial], pl.DataFrame]:
     """Return each aggregator's trial, and the table of `raters` with each `accuracy_<method>`."""
-    trials, alarms = [], {}
+    trials = []
+    alarms = {}
     for method, aggregator in aggregators.items():
         try:
             result = aggregate(aggregator, votes, quiet=True)
@@ -317,9 +290,10 @@ def _try_aggregators(
     return trials, raters
 
 
-def _filter_costs(training: Annotations, flagged: list[str]) -> Row:
+def _filter_costs(training: Annotations, flagged: list[str]) -> Figures:
     """Return the cost of each usual rater filter that would remove anyone from these votes."""
-    volume, labels = training.votes_per_rater(), training.majority()
+    volume = training.votes_per_rater()
+    labels = training.majority()
     filters = [
         ("unflagged", None, training.rater_positions(flagged) < 0),
         *(("min_rater_votes", least, volume >= least) for least in _MIN_VOTES),
@@ -348,12 +322,12 @@ def _filter_costs(training: Annotations, flagged: list[str]) -> Row:
     return {**sizes(training), "costs": costs}
 
 
-def sizes(votes: Annotations | Questions) -> Row:
+def sizes(votes: Annotations | Questions) -> Figures:
     """Return the numbers of items, raters and votes."""
     return {"n_items": votes.n_items, "n_raters": votes.n_raters, "n_votes": votes.n_votes}
 
 
-def _counts(votes: Annotations) -> Row:
+def _counts(votes: Annotations) -> Figures:
     """Return the figures that are given both for all the votes and for each split."""
     return {
         **sizes(votes),
@@ -363,7 +337,7 @@ def _counts(votes: Annotations) -> Row:
     }
 
 
-def _split_counts(splits: dict[str, Annotations]) -> list[Row]:
+def _split_counts(splits: dict[str, Annotations]) -> list[Figures]:
     """Return each split's counts, and how many of its raters have no vote in training."""
     trained = set(splits["train"].raters) if "train" in splits else None
     return [
@@ -376,7 +350,7 @@ def _split_counts(splits: dict[str, Annotations]) -> list[Row]:
     ]
 
 
-def _camp(members: Annotations, number: int) -> Row:
+def _camp(members: Annotations, number: int) -> Figures:
     """Return a camp's raters, their agreement among themselves, and their mean vote."""
     mean = float(members.label_index.mean())
     return {
@@ -389,6 +363,6 @@ def _camp(members: Annotations, number: int) -> Row:
     }
 
 
-def _spread(counts: Ints) -> Row:
+def _spread(counts: Ints) -> Figures:
     """Return the least, the median and the most of some counts."""
     return {"min": int(counts.min()), "median": float(np.median(counts)), "max": int(counts.max())}

@@ -36,12 +36,8 @@ class Audit(Measurements):
     """
 
     def __repr__(self) -> str:
-        return report.describe(self)
-
-    @cached_property
-    def summary(self) -> dict[str, Any]:
-        """The content of `audit.json`, as plain values."""
-        return self.to_json()
+        lines = [f"Audit of {report.size(self)}", *map(str, report.findings(self))]
+        return "\n- ".join(lines)
 
     @cached_property
     def questions(self) -> dict[str, "Audit"]:
@@ -54,8 +50,9 @@ class Audit(Measurements):
             if result.name
         }
 
-    def to_json(self) -> dict[str, Any]:
-        """Return the content of `audit.json`. A lone question's keys are at the top level."""
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The content of `audit.json`. A lone question's keys are at the top level."""
         if self.lone:
             content = asdict(self.lone.summary)
         else:
@@ -66,7 +63,7 @@ class Audit(Measurements):
                 "leaks": self.leaks,
                 "flagged_raters": self.flagged_raters,
                 "candidates": {name: asdict(result) for name, result in self.candidates.items()},
-                "questions": {name: alone.to_json() for name, alone in self.questions.items()},
+                "questions": {name: alone.summary for name, alone in self.questions.items()},
             }
         findings = [finding._asdict() for finding in report.findings(self)]
         return {**version_of("audit"), "findings": findings, **content}
@@ -124,7 +121,7 @@ def audit(
             f"`epsilon` is {epsilon:g}. It must be at least 0 and below 1, such as 0.1."
         )
     if out:
-        if Path(out).exists() and not Path(out).is_dir():
+        if Path(out).is_file():
             raise UserError(f"--out names a folder, and {out} is a file.")
         refuse_overwriting(input_files(reading), [Path(out, name) for name in FILES])
     questions = load_questions(data, **source)
@@ -136,7 +133,7 @@ def audit(
     if reading.time or reading.group or fixed_group(reading):
         questions = assign_splits(questions, reading)
     results = [
-        audit_question(name, votes, reading, aggregators, backgrounds, tested[name])
+        audit_question(name, votes, reading, aggregators, backgrounds, tested.get(name, {}))
         for name, votes in questions.votes.items()
     ]
     result = Audit(questions, results)

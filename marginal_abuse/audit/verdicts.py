@@ -24,15 +24,13 @@ from scipy.optimize import isotonic_regression
 from scipy.special import expit, log_expit, logit, logsumexp, softmax
 
 from marginal_abuse.audit.agreement import (
-    Floats,
-    Ints,
-    Mask,
     Others,
     per_rater,
     uses_one_class,
+    vote_features,
     z_scores,
 )
-from marginal_abuse.data.annotations import Annotations
+from marginal_abuse.data.annotations import Annotations, Floats, Ints, Mask
 
 FLAGGED = ("noisy", "random", "contrary", "constant")
 VERDICTS = ("consistent", "strict", "lenient", "unclear", "suspect", *FLAGGED)
@@ -40,7 +38,9 @@ FALSE_ALARM = 0.05  # the chance of flagging any sound rater, however many rater
 
 _NO_SKILL = 0.2  # a flagged rater this near to 0 is random
 _MISPLACED_TRUST = 0.05  # the most chance that a rater who is called consistent is poor
-_LEAST_SUPPORT, _LEAST_VOTES = np.log(3), 10  # a good crowd alone clears nobody
+# A good crowd alone clears nobody: it takes this much evidence, and this many shared items.
+_LEAST_SUPPORT = np.log(3)
+_LEAST_VOTES = 10
 _PRIOR_RATERS = 10  # the weight of the usual share of poor raters, beside this crowd's
 _SUSPECT = np.log(200)  # strong for one rater, but a large crowd reaches it by chance
 _ROUNDS = 3
@@ -76,10 +76,11 @@ _LEAN_PRIORS = np.stack(
 
 
 def judge_raters(annotations: Annotations, camps: Ints) -> pl.DataFrame:
-    """Return `verdict`, `skill`, `skill_low` and `skill_high` for each of `annotations.raters`.
+    """Return a row for each of `annotations.raters`, in their order.
 
-    A member of a camp (numbered from 1) is judged against that camp, so that a minority's view
-    is not taken for noise.
+    The columns are `rater`, `verdict`, `flagged`, `one_class`, `skill`, `skill_low` and
+    `skill_high`. A member of a camp (numbered from 1) is judged against that camp, so that a
+    minority's view is not taken for noise.
     """
     # A sound rater reaches a Bayes factor of B with a chance of at most 1/B (Markov's inequality).
     # Half of the allowed chance is shared equally, and half by votes, since the busy do most harm.
@@ -88,12 +89,7 @@ def judge_raters(annotations: Annotations, camps: Ints) -> pl.DataFrame:
     parts = [_judge(annotations, needed).filter(camps == 0)]
     for camp in range(1, camps.max() + 1):
         parts.append(_judge(annotations.select_raters(camps == camp), needed[camps == camp]))
-    return pl.concat(parts)[np.argsort(np.argsort(camps, kind="stable"))]
-
-
-def is_flagged(raters: pl.DataFrame) -> Mask:
-    """Return which rows have a `verdict` that is a flag."""
-    return raters["verdict"].is_in(FLAGGED).to_numpy()
+    return pl.concat(parts).sort("rater")
 
 
 def _judge(annotations: Annotations, needed: Floats) -> pl.DataFrame:
@@ -101,18 +97,22 @@ def _judge(annotations: Annotations, needed: Floats) -> pl.DataFrame:
 
     `needed` is the log Bayes factor that it takes to flag each rater.
     """
-    one_class, aside = uses_one_class(annotations), _doubtful_raters(annotations)
+    aside = _doubtful_raters(annotations)
     for _ in range(_ROUNDS):
-        judged = _verdicts(Others(annotations, ~aside), one_class, needed)
+        judged = _verdicts(Others(annotations, ~aside), needed)
         # Ten coins with too few votes for a flag would blur the yardstick as much as one with many.
-        before, aside = aside, is_flagged(judged) | (aside & (judged["skill"] < POOR).to_numpy())
+        flagged = judged["flagged"].to_numpy()
+        poor = judged["skill"].to_numpy() < POOR
+        before = aside
+        aside = flagged | (aside & poor)
         if (before == aside).all():
             break
     return judged
 
 
-def _verdicts(others: Others, one_class: Mask, needed: Floats) -> pl.DataFrame:
+def _verdicts(others: Others, needed: Floats) -> pl.DataFrame:
     """Return each rater's verdict and skill, against one set of trusted raters."""
+    one_class = uses_one_class(others.annotations)
     skills, evidence = _estimate_skill(others, one_class)
     surprise = one_class * _constant_evidence(others)
     poor = evidence >= needed
@@ -126,7 +126,13 @@ def _verdicts(others: Others, one_class: Mask, needed: Floats) -> pl.DataFrame:
     }
     verdict = np.select(list(cases.values()), list(cases), "unclear")
     figures = {name: np.where(cases["constant"], 0, values) for name, values in skills.items()}
-    return pl.DataFrame({"verdict": verdict, **figures})
+    columns = {
+        "rater": others.annotations.raters,
+        "verdict": verdict,
+        "flagged": np.isin(verdict, FLAGGED),
+        "one_class": one_class,
+    }
+    return pl.DataFrame(columns | figures)
 
 
 def _cleared(others: Others, evidence: Floats) -> Mask:
@@ -135,7 +141,7 @@ def _cleared(others: Others, evidence: Floats) -> Mask:
     for _ in range(100):  # expectation-maximisation
         chances = expit(evidence + logit(share))
         share = (chances.sum() + _PRIOR_RATERS * _SHARE_POOR) / (len(chances) + _PRIOR_RATERS)
-    enough = per_rater(others.annotations, others.size > 0) >= _LEAST_VOTES
+    enough = others.n_shared >= _LEAST_VOTES
     return enough & (evidence <= -_LEAST_SUPPORT) & (chances <= _MISPLACED_TRUST)
 
 
@@ -145,8 +151,10 @@ def _constant_evidence(others: Others) -> Floats:
     It is minus the log chance that a sound rater would have missed the others' majority on all of
     the same items. That rater is taken to match it only half as often as the crowd does.
     """
-    annotations, majority = others.annotations, others.majority()
-    compared, agrees = majority >= 0, majority == annotations.label_index
+    annotations = others.annotations
+    majority = others.majority()
+    compared = majority >= 0
+    agrees = majority == annotations.label_index
     seen, agreed = (
         np.bincount(majority[votes & others.trusted], minlength=annotations.n_classes)
         for votes in (compared, agrees)
@@ -161,9 +169,7 @@ def _estimate_skill(others: Others, one_class: Mask) -> tuple[dict[str, Floats],
     Skill comes as three columns: the posterior mean and the ends of its 95% credible interval.
     `one_class` marks the raters who always gave the same label.
     """
-    annotations = others.annotations
-    likelihood = (_grade_likelihood if annotations.ordered else _class_likelihood)(others)
-
+    likelihood = _likelihood_of_skills(others)
     poor = _SKILLS < POOR
     below, above = (
         logsumexp(likelihood[:, side], b=_SKILL_PRIOR[side] / _SKILL_PRIOR[side].sum(), axis=1)
@@ -171,7 +177,8 @@ def _estimate_skill(others: Others, one_class: Mask) -> tuple[dict[str, Floats],
     )
     joint = likelihood + np.log(_SKILL_PRIOR)
     constant = np.outer(one_class, _SKILLS == 0)
-    joint[constant] = np.logaddexp(joint[constant], np.log(_CONSTANT_PRIOR / annotations.n_classes))
+    chance = _CONSTANT_PRIOR / others.annotations.n_classes
+    joint[constant] = np.logaddexp(joint[constant], np.log(chance))
     posterior = softmax(joint, axis=1)
     cumulative = posterior.cumsum(axis=1)
     low, high = (_SKILLS[(cumulative < share).sum(axis=1)] for share in (0.025, 0.975))
@@ -179,44 +186,44 @@ def _estimate_skill(others: Others, one_class: Mask) -> tuple[dict[str, Floats],
     return {"skill": posterior @ _SKILLS, **ends}, below - above
 
 
-def _class_likelihood(others: Others) -> Floats:
-    """Return the log-likelihood [raters, skills], from each class against the rest."""
+def _likelihood_of_skills(others: Others) -> Floats:
+    """Return the log-likelihood of each rater's votes, as [raters, skills].
+
+    It sums yes/no choices: "at least this grade" on a scale, or else each class against the rest.
+    """
+    annotations = others.annotations
     votes = others.annotations.label_index
-    volume = np.bincount(votes)
-    labels = np.argsort(-volume, kind="stable")[: min(np.count_nonzero(volume), _MOST_CLASSES)]
-    # One class against the rest counts each vote up to twice, and with two classes exactly twice.
-    labels, weight = (labels[:1], 1.0) if len(labels) <= 2 else (labels, 0.5)
-    parts = [_log_likelihood(others, votes == k, votes == k, others.votes_for(k)) for k in labels]
+    if annotations.ordered:
+        cuts = np.unique(votes)[1:] if np.ptp(votes) else np.array([1])
+        choices = votes >= cuts[:: math.ceil(len(cuts) / _MOST_CLASSES), None]
+        # One vote's choices go together. This is the usual weight for such a composite likelihood.
+        apart = choices.var(axis=1).sum()
+        together = choices.sum(axis=0).var()
+        weight = apart / together if together else 1
+        [height] = vote_features(annotations)
+        parts = [_log_likelihood(others, chosen, height) for chosen in choices]
+    else:
+        volume = np.bincount(votes)
+        labels = np.argsort(-volume, kind="stable")[: min(np.count_nonzero(volume), _MOST_CLASSES)]
+        # One class against the rest counts a vote up to twice, and with two classes exactly twice.
+        labels, weight = (labels[:1], 1) if len(labels) <= 2 else (labels, 0.5)
+        parts = [_log_likelihood(others, votes == label, votes == label) for label in labels]
     return weight * np.sum(parts, axis=0)
 
 
-def _grade_likelihood(others: Others) -> Floats:
-    """Return the log-likelihood [raters, skills], from each choice of "at least this grade"."""
-    votes, top = others.annotations.label_index, max(others.annotations.n_classes - 1, 1)
-    cuts = np.unique(votes)[1:] if np.ptp(votes) else np.array([1])
-    choices = votes >= cuts[:: math.ceil(len(cuts) / _MOST_CLASSES), None]
-    # One vote's choices go together. This is the usual weight for such a composite likelihood.
-    apart, together = choices.var(axis=1).sum(), choices.sum(axis=0).var()
-    backing = others.total() / top
-    parts = [_log_likelihood(others, chosen, votes / top, backing) for chosen in choices]
-    return (apart / together if together else 1.0) * np.sum(parts, axis=0)
-
-
-def _log_likelihood(
-    others: Others, chosen: Mask, height: np.ndarray, backing: np.ndarray
-) -> Floats:
+def _log_likelihood(others: Others, chosen: Mask, height: np.ndarray) -> Floats:
     """Return the log-likelihood of each rater's votes on one yes/no choice, as [raters, skills].
 
-    `height` is how far each vote backs that choice, from 0 to 1, and `backing` the others' sum.
+    `height` is how far each vote backs that choice, from 0 to 1.
     """
-    annotations, shared = others.annotations, others.size > 0
-    crowd = shared & others.trusted
+    annotations = others.annotations
+    crowd = others.shared & others.trusted
     rate, usual = ((values[crowd].sum() + 0.5) / (crowd.sum() + 1) for values in (chosen, height))
 
     # Votes are binned by the others' support for the class, so a rater is two short rows of counts.
-    support = logit((backing + usual) / (others.size + 1))
+    support = logit((others.total(height) + usual) / (others.size + 1))
     bins = (np.rint(2 * support) + _BINS // 2).clip(0, _BINS - 1).astype(int)
-    cells = ((annotations.rater_index * 2 + chosen) * _BINS + bins)[shared]
+    cells = ((annotations.rater_index * 2 + chosen) * _BINS + bins)[others.shared]
     tallies = np.bincount(cells, minlength=annotations.n_raters * 2 * _BINS)
 
     curve = _crowd_curve(bins[crowd], chosen[crowd], rate)
@@ -257,7 +264,8 @@ def _doubtful_raters(annotations: Annotations) -> Mask:
     scores = z_scores(annotations, np.full(annotations.n_votes, True), _PRIOR_VOTES)
     doubtful = contradicting
     for _ in range(_SCREENING_ROUNDS):  # each one who leaves makes the next easier to see
-        before, doubtful = doubtful, contradicting | _unrelated(annotations, scores, ~doubtful)
+        before = doubtful
+        doubtful = contradicting | _unrelated(annotations, scores, ~doubtful)
         if (before == doubtful).all():
             break
     return doubtful
@@ -276,23 +284,22 @@ def _contradicting(annotations: Annotations) -> Mask:
 
 def _unrelated(annotations: Annotations, scores: Floats, trusted_raters: Mask) -> Mask:
     """Return whose correlation with the trusted is under half the usual, and clearly below it."""
-    items, trusted = annotations.item_index, trusted_raters[annotations.rater_index]
-
-    def of_others(values: np.ndarray) -> Floats:
-        return np.bincount(items, values * trusted)[items] - values * trusted
-
-    n_others, totals = of_others(np.ones(len(items))), np.array([*map(of_others, scores)])
-    scale = np.sqrt(n_others.clip(1))
+    others = Others(annotations, trusted_raters)
+    totals = np.array([*map(others.total, scores)])
+    shared = others.n_shared
+    scale = np.sqrt(others.size.clip(1))
     products = (scores * totals).sum(axis=0) / scale
-    sums, squares = (per_rater(annotations, products**power) for power in (1, 2))
-    shared = per_rater(annotations, n_others > 0)
+    sums = per_rater(annotations, products)
+    squares = per_rater(annotations, products**2)
     usual = sums[trusted_raters].sum() / max(shared[trusted_raters].sum(), 1)
     if usual <= 0:
         return np.zeros_like(trusted_raters)
     # A few votes may all have small products by luck, so the crowd's spread is the least.
     spread = np.maximum(squares, shared * squares.sum() / shared.sum())
     # On hard items nobody agrees, so the rater must also fall short of the others on the same ones.
-    pairs = (totals**2).sum(axis=0) - of_others((scores**2).sum(axis=0))
-    theirs = np.where(n_others > 1, pairs / (n_others - 1).clip(1) / scale, usual * (n_others > 0))
+    pairs = (totals**2).sum(axis=0) - others.total((scores**2).sum(axis=0))
+    theirs = np.where(
+        others.size > 1, pairs / (others.size - 1).clip(1) / scale, usual * others.shared
+    )
     below_half = 2 * sums < np.minimum(usual * shared, per_rater(annotations, theirs))
     return below_half & (sums + 2 * np.sqrt(spread) < usual * shared)

@@ -4,7 +4,6 @@ This room knows no result. Each room that reports words its own, in its `report.
 """
 
 from marginal_abuse.reports.elements import (
-    DASH,
     Cell,
     Finding,
     Table,
@@ -32,7 +31,6 @@ from marginal_abuse.reports.page import (
 
 __all__ = [
     "COLOURS",
-    "DASH",
     "GREY",
     "Cell",
     "Finding",

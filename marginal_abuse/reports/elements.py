@@ -76,6 +76,7 @@ def titled(name: str, text: str) -> str:
 
 
 def _format(value: float | None, spec: str) -> str:
+    """Return the value in this format, or a dash if it is None or NaN."""
     return DASH if value is None or math.isnan(value) else format(value, spec)
 
 
@@ -107,7 +108,6 @@ class Cell(NamedTuple):
         badge: On a page, shows the text as a badge in this tone: good, warn, bad, plain or info.
         hidden: On a page, the text stays closed until it is opened, since it may be abusive.
         link: On a page, what the text links to, such as `#decision-2`. Never a user's text.
-        order: On a page, the number that the cell sorts by, if not the one that starts its text.
     """
 
     text: str
@@ -115,7 +115,6 @@ class Cell(NamedTuple):
     badge: str = ""
     hidden: bool = False
     link: str = ""
-    order: float | None = None
 
     def __str__(self) -> str:
         return f"{self.text} ({self.interval})" if self.interval else self.text
@@ -151,18 +150,16 @@ class Table:
         cls,
         title: str,
         rows: Iterable[Mapping[str, object]],
-        columns: Mapping[str, str | Cell],
-        note: str = "",
+        columns: Mapping[str, str | Sequence[str]],
     ) -> Self:
         """Return a table whose `columns` map each name to a format, which each row fills in.
 
-        A format is a string such as `{n_right:,} of {n:,}`, or a `Cell` whose text and interval
-        are such strings. A cell is a dash if its row lacks a value or has None for it, and a
+        A format is a string such as `{n_right:,} of {n:,}`, or a pair of them, for a cell's text
+        and its interval. A cell is a dash if its row lacks a value or has None for it, and a
         column of nothing but dashes is left out.
         """
-        forms = [*map(_cell, columns.values())]
-        cells = [[_filled(form, row) for form in forms] for row in rows]
-        return cls(title, list(columns), cells, note).without_empty()
+        cells = [[_filled(form, row) for form in columns.values()] for row in rows]
+        return cls(title, list(columns), cells).without_empty()
 
     def about(self, name: str) -> Self:
         """Return the table with the name of its question or decision, if any, before its title."""
@@ -180,20 +177,18 @@ class Table:
 
     def only(self, names: Container[str]) -> Self:
         """Return the table with only the columns of these names, which have no `#`."""
-        return self._select([name in names for name in self.names])
+        keep = [name in names for name in self.names]
+        rows = [list(compress(row, keep)) for row in self.rows]
+        return replace(self, header=list(compress(self.header, keep)), rows=rows)
 
-    def without(self, names: Container[str]) -> Self:
+    def without(self, names: Iterable[str]) -> Self:
         """Return the table without the columns of these names, which have no `#`."""
-        return self._select([name not in names for name in self.names])
+        return self.only(set(self.names).difference(names))
 
     def without_empty(self) -> Self:
         """Return the table without the columns that hold only dashes."""
-        columns = zip(*self.cells, strict=True)
-        return self._select([any(cell.text != DASH for cell in cells) for cells in columns])
-
-    def _select(self, keep: list[bool]) -> Self:
-        rows = [list(compress(row, keep)) for row in self.rows]
-        return replace(self, header=list(compress(self.header, keep)), rows=rows)
+        columns = zip(self.names, *self.cells, strict=True)
+        return self.without(name for name, *cells in columns if set(map(str, cells)) <= {DASH})
 
     def show(self, intervals: Container[str] | None = None) -> None:
         """Print the table. `intervals` names the columns that keep theirs; by default all do."""
@@ -227,20 +222,19 @@ class Table:
         """Return a `table` float, which needs the booktabs package."""
         align = "".join("r" if name.startswith("#") else "l" for name in self.header)
         head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in self._with_names())
-        lines = [
-            r"\begin{table}",
-            rf"\caption{{{_latex(self.title)}. {_latex(self.note)}}}",
-            r"\centering",
-            rf"\begin{{tabular}}{{{align}}}",
-            r"\toprule",
-            head,
-            r"\midrule",
-            *body,
-            r"\bottomrule",
-            r"\end{tabular}",
-            r"\end{table}",
-        ]
-        return "\n".join(lines) + "\n"
+        rows = "\n".join(body)
+        return rf"""\begin{{table}}
+\caption{{{_latex(self.title)}. {_latex(self.note)}}}
+\centering
+\begin{{tabular}}{{{align}}}
+\toprule
+{head}
+\midrule
+{rows}
+\bottomrule
+\end{{tabular}}
+\end{{table}}
+"""
 
 
 def _cell(value: object) -> Cell:
@@ -252,12 +246,14 @@ def _cell(value: object) -> Cell:
     return Cell(integer(value) if type(value) is int else str(value))
 
 
-def _filled(form: Cell, row: Mapping[str, object]) -> Cell:
+def _filled(form: str | Sequence[str], row: Mapping[str, object]) -> Cell:
     """Return a cell of formats filled in, as far as the row has the values."""
-    known, cell = {key: value for key, value in row.items() if value is not None}, Cell(DASH)
+    known = {key: value for key, value in row.items() if value is not None}
+    cell = Cell(DASH)
+    text, interval = (form, "") if isinstance(form, str) else form
     with suppress(KeyError):
-        cell = form._replace(text=form.text.format_map(known), interval="")
-        cell = cell._replace(interval=form.interval.format_map(known))
+        cell = Cell(text.format_map(known))
+        cell = Cell(cell.text, interval.format_map(known))
     return cell
 
 
@@ -272,6 +268,7 @@ def _latex(value: object) -> str:
 
 
 def _one_line(value: object) -> str:
+    """Return the value as text, with each run of spaces or control characters as one space."""
     return " ".join(CONTROL.sub(" ", str(value)).split())
 
 
@@ -319,5 +316,5 @@ class _Console(rich.console.Console):
 
 
 def _console() -> rich.console.Console:
-    # A file or a pipe has no width to fit, so its rows stay on one line each.
+    """Return standard output. A file or a pipe has no width, so its rows stay on one line."""
     return _Console(width=None if sys.stdout.isatty() else 240)

@@ -10,7 +10,6 @@ import io
 import warnings
 from collections.abc import Callable
 from functools import cache, wraps
-from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
 
@@ -29,32 +28,12 @@ _P = ParamSpec("_P")
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 GREY = "#8a94a0"
-_INK = "#39424e"
-_STYLE: dict[Any, Any] = {
-    "axes.axisbelow": True,
-    "axes.edgecolor": GREY,
-    "axes.grid": True,
-    "axes.labelcolor": _INK,
-    "axes.prop_cycle": f"cycler(color={list(COLOURS)})",
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "axes.titlelocation": "left",
-    "axes.titlesize": 10,
-    "axes.titleweight": "bold",
-    "font.size": 9,
-    "grid.color": "#e8ebef",
-    "legend.frameon": False,
-    "legend.handletextpad": 0.3,
-    "text.color": _INK,
-    "text.parse_math": False,  # users' labels may hold dollar signs
-    "xtick.color": _INK,
-    "ytick.color": _INK,
-}
+_TEMPLATES = Path(__file__).with_name("templates")
 
 
 def render_page(template_name: str, out: Path, **context: Any) -> None:
     """Fill a template, escaping every value, and write the page atomically."""
-    write_text(out, _environment().get_template(template_name).render(**context))
+    write_text(out, page_environment().get_template(template_name).render(**context))
 
 
 def plot(draw: Callable[_P, "Axes | Figure"]) -> Callable[_P, str]:
@@ -69,7 +48,10 @@ def plot(draw: Callable[_P, "Axes | Figure"]) -> Callable[_P, str]:
         import matplotlib.style
 
         png = io.BytesIO()
-        with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        with (
+            matplotlib.style.context(["default", _TEMPLATES / "plots.mplstyle"]),
+            warnings.catch_warnings(),
+        ):
             # A label in a script that the font lacks is drawn as boxes; the tables spell it out.
             warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
             figure: Any = draw(*args, **kwargs).figure
@@ -98,10 +80,10 @@ def legend_below(axes: "Axes") -> "Axes":
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def page_environment() -> jinja2.Environment:
     """Return the templates, with the filters and values that every page may use."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: DASH if value is None else value,
@@ -110,7 +92,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters.update(number=number, signed=signed, integer=integer, percent=percent)
     # The page's policy names this script by its hash, so that no other script can run.
-    script = (resources.files(__package__) / "templates/base.js").read_text(encoding="utf-8")
+    script = (_TEMPLATES / "base.js").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     environment.globals.update(version=__version__, script=script, script_hash=digest)
     return environment

@@ -100,7 +100,8 @@ class Estimate:
 
     def interval(self, confidence: float = 0.95) -> list[float] | None:
         """Return the two-sided interval, or None if the items are too few."""
-        error, level = self._error(self.draws, self.influence, self.n_wrong), (1 + confidence) / 2
+        error = self._error(self.draws, self.influence, self.n_wrong)
+        level = (1 + confidence) / 2
         if error is None:
             return None
         # The error of a normal distribution whose interval is as wide as Student's.
@@ -168,7 +169,7 @@ def mean_of(parts: Sequence[Estimate]) -> Estimate:
     n_units = float(min(max(df + 1, LEAST_UNITS), units.max()))
     squares = np.array([np.mean(part.influence**2) for part in parts])
     novelty = [1 / (1 + part.n_wrong) for part in parts]
-    n_wrong = 1 / np.average(novelty, weights=squares + np.finfo(np.float64).tiny) - 1
+    n_wrong = 1 / np.average(novelty, weights=squares + np.finfo(float).tiny) - 1
     # Scaled so that their mean square is the sum of the parts', as for independent figures.
     size = sum(np.size(part.influence) for part in parts)
     influence = np.hstack([p.influence * np.sqrt(size / np.size(p.influence)) for p in parts])
@@ -181,13 +182,14 @@ def resample_weights(units: Units, n_resamples: int, seed: int = 0) -> Iterator[
 
     `units` numbers each item's unit from 0, with no number left out.
     """
-    rng, n_units = np.random.default_rng(seed), int(units.max()) + 1
+    rng = np.random.default_rng(seed)
+    n_units = int(units.max()) + 1
     block = max(1, _BLOCK_CELLS // len(units))
     for done in range(0, n_resamples, block):
         rows = min(block, n_resamples - done)
         draws = rng.integers(n_units, size=(rows, n_units)) + n_units * np.arange(rows)[:, None]
         counts = np.bincount(draws.ravel(), minlength=rows * n_units)
-        yield counts.reshape(rows, n_units).astype(np.float64).take(units, axis=1)
+        yield counts.reshape(rows, n_units).astype(float).take(units, axis=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,7 +233,7 @@ class Resampler:
         cls, labels: ArrayLike, units: ArrayLike | None = None, n_resamples: int = 1000
     ) -> "Resampler":
         """Return the resampler of one yes/no question. By default each item is a unit."""
-        labels = np.asarray(labels, dtype=np.int64)
+        labels = np.asarray(labels, dtype=int)
         rows = np.arange(len(labels))
         truth = Truth(Binary(), rows, labels, np.eye(2)[labels])
         numbered = np.unique(rows if units is None else units, return_inverse=True)[1]
@@ -283,19 +285,22 @@ class Resampler:
 
     def _split(self, values: ArrayLike, widths: list[int]) -> list[Scores]:
         """Return each question's columns, as [runs, items, columns]."""
-        runs = np.reshape(values, (-1, max(len(self.units), 1), sum(widths))).astype(np.float64)
+        runs = np.reshape(values, (-1, max(len(self.units), 1), sum(widths))).astype(float)
         return np.split(runs, np.cumsum(widths)[:-1], axis=2)
 
     def _of_question(
         self, question: Truth, decisions: list[int], scores: Scores, probabilities: Scores
     ) -> dict[str, Estimate]:
         """Return one question's loss and, if it has any `decisions`, their mean AUCs."""
-        rows, labels, units = question.rows, question.labels, self.units[question.rows]
+        rows = question.rows
+        labels = question.labels
+        units = self.units[question.rows]
         rankings = [[Ranking(labels[k], run[rows, k], rows) for run in scores] for k in decisions]
         probabilities = np.maximum(probabilities[:, rows], EPSILON)
         by_class = -np.log(probabilities).mean(axis=0)
         losses, answered = np.zeros((2, len(self.units)))
-        losses[rows], answered[rows] = (question.shares * by_class).sum(axis=1), 1
+        losses[rows] = (question.shares * by_class).sum(axis=1)
+        answered[rows] = 1
 
         def figures(weights: Scores) -> Scores:
             """Return [figures, resamples]: the loss, and both AUCs of each decision in turn."""
@@ -306,19 +311,25 @@ class Resampler:
 
         values = figures(np.ones((1, len(losses)))).ravel().tolist()
         resamples = resample_weights(self.units, self.n_resamples)
+        # Each figure's value and draws, in the order of `figures`.
         drawn = zip(values, np.hstack([*map(figures, resamples)]), strict=True)
-        n_all, n_classes = effective_units(np.bincount(units)), len(question.task.classes)
+        n_all = effective_units(np.bincount(units))
+        n_classes = len(question.task.classes)
         # What an item's loss would gain with another label. For yes or no, that is its logit.
         centred = (by_class - by_class.mean(axis=1, keepdims=True)).ravel()
         loss = Loss(
             *next(drawn),
-            max(_rarer(units, side.scores(question.shares)) for side in question.task.decisions),
-            centred * np.sqrt(2 * n_classes / (n_classes - 1)) / n_all,
-            n_all * np.abs(probabilities - question.shares).sum(axis=-1).mean() / 2,
+            n_units=max(
+                _rarer(units, side.scores(question.shares)) for side in question.task.decisions
+            ),
+            influence=centred * np.sqrt(2 * n_classes / (n_classes - 1)) / n_all,
+            n_wrong=n_all * abs(probabilities - question.shares).sum(axis=-1).mean() / 2,
         )
         parts = defaultdict(list)
         for k, name in product(decisions, AUCS):
-            (value, draws), n_units, cost = next(drawn), _rarer(units, labels[k]), _COSTS[name]
+            (value, draws) = next(drawn)
+            n_units = _rarer(units, labels[k])
+            cost = _COSTS[name]
             n_wrong = (1 - value) * n_units / cost
             parts[name].append(Estimate(value, draws, n_units, cost / max(n_units, 1), n_wrong))
         return {name: mean_of(areas) for name, areas in parts.items()} | {"cross_entropy": loss}

@@ -7,12 +7,11 @@ effect before an exact bound is taken (Korn and Graubard, 1998). Single items ar
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import betainc, betaincinv
 
 from marginal_abuse.stats.metrics import Figures, Labels, Mask, Scores, decision_metrics
 
-Units = NDArray[np.int64]  # the number of each item's split unit
+Units = Labels  # the number of each item's split unit
 
 
 def clopper_pearson(hits: Any, trials: Any, confidence: float) -> tuple[Scores, Scores]:
@@ -32,7 +31,7 @@ def p_value(hits: Any, trials: Any, rate: float) -> Scores:
     return np.where(hits > 0, betainc(hits, trials - hits + 1, rate), 1.0)
 
 
-def effective_units(sizes: NDArray[Any]) -> float:
+def effective_units(sizes: np.ndarray) -> float:
     """Return how many units of equal size are worth as much as these sizes (Kish, 1965)."""
     return float(sizes.sum() ** 2 / np.sum(sizes**2)) if sizes.any() else 0.0
 
@@ -44,7 +43,8 @@ def effective_counts(hits: Any, trials: Any, hh: Any, ht: Any, tt: Any) -> tuple
     effect is estimated as if one more unit had been wholly wrong, since a sample with few mistakes
     cannot show whether they come in groups.
     """
-    rate, size = hits / trials, tt / trials
+    rate = hits / trials
+    size = tt / trials
     between_units = hh - 2 * rate * ht + rate**2 * tt
     effect = np.clip((between_units + size**2) / (hits * (1 - rate) + size), 1, size)
     return hits / effect, trials / effect
@@ -52,7 +52,8 @@ def effective_counts(hits: Any, trials: Any, hh: Any, ht: Any, tt: Any) -> tuple
 
 def rate_bounds(hit: Mask, units: Units, confidence: float) -> list[float]:
     """Return one-sided lower and upper bounds on the share of these items that are hits."""
-    h, t = np.bincount(units, hit), np.bincount(units).astype(np.float64)
+    h = np.bincount(units, hit)
+    t = np.bincount(units)
     hits, trials = effective_counts(h.sum(), t.sum(), h @ h, h @ t, t @ t)
     return [float(end) for end in clopper_pearson(hits, trials, confidence)]
 

@@ -4,13 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from marginal_abuse.errors import UserError
 from marginal_abuse.migrations import upgraded, version_of
-from marginal_abuse.tasks import sigmoid
-
-Floats = NDArray[np.float64]
+from marginal_abuse.tasks.kinds import Floats, sigmoid
 
 _LEAST_MARGIN = 1e-12
 _LEAST_SLOPE = 1e-3  # a model that ranks backwards is flattened, never turned round
@@ -33,7 +31,7 @@ class Calibrator:
         return sigmoid(self.slope * _logits(scores, self.margin) + self.intercept)
 
     @classmethod
-    def fit(cls, labels: NDArray[np.int64], scores: Floats) -> "Calibrator":
+    def fit(cls, labels: np.ndarray, scores: Floats) -> "Calibrator":
         """Return the calibrator of the highest likelihood, or the default if there is one class."""
         from scipy.optimize import minimize  # scoring has no need of SciPy
 
@@ -42,12 +40,14 @@ class Calibrator:
         if not n_positive or not n_negative:
             return cls()
         order = np.lexsort((labels, scores))  # so that row order cannot reach the last digit
-        labels, scores = labels[order], scores[order]
+        labels = labels[order]
+        scores = scores[order]
         # Platt's smoothed targets keep the fit finite when the classes are separable.
         targets = np.where(labels == 1, (n_positive + 1) / (n_positive + 2), 1 / (n_negative + 2))
         margin = _margin(scores)
         logits = _logits(scores, margin)
-        centre, spread = logits.mean(), logits.std() if np.ptp(logits) else 1.0
+        centre = logits.mean()
+        spread = logits.std() if np.ptp(logits) else 1.0
         x = (logits - centre) / spread
 
         def loss(line: Floats) -> tuple[float, list[float]]:
@@ -96,5 +96,5 @@ def _margin(scores: Floats) -> float:
 
 def _logits(scores: ArrayLike, margin: float) -> Floats:
     """Return the log odds, which the margin keeps finite."""
-    p = np.asarray(scores, dtype=np.float64)
+    p = np.asarray(scores, dtype=float)
     return np.log(p + margin) - np.log(1 - p + margin)

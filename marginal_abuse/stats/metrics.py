@@ -4,6 +4,7 @@ A decision is a yes/no side of a question, so its labels are 0 or 1.
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ Figures = dict[str, Any]  # figures by name, or a part of a JSON file that holds
 
 AUCS = ("pr_auc", "roc_auc")
 LEAST_POSITIVES = 5
-EPSILON = np.finfo(np.float64).eps  # probabilities are clipped here, as scikit-learn clips them
+EPSILON = np.finfo(float).eps  # probabilities are clipped here, as scikit-learn clips them
 
 
 class Ranking:
@@ -30,12 +31,15 @@ class Ranking:
     """
 
     def __init__(self, labels: Labels, scores: Scores, rows: Labels | None = None) -> None:
-        keys = -np.asarray(scores, dtype=np.float64)
+        keys = -np.asarray(scores, dtype=float)
         order = keys.argsort(kind="stable")
-        positive, keys = labels[order] == 1, keys[order]
+        positive = labels[order] == 1
+        keys = keys[order]
         columns = order if rows is None else rows[order]
-        self._positives, self._negatives = columns[positive], columns[~positive]
-        of_positives, of_negatives = keys[positive], keys[~positive]
+        self._positives = columns[positive]
+        self._negatives = columns[~positive]
+        of_positives = keys[positive]
+        of_negatives = keys[~positive]
         # For each positive item, how many items score above it, or at least as high.
         self._positives_at_least = of_positives.searchsorted(of_positives, "right")
         self._negatives_at_least = of_negatives.searchsorted(of_positives, "right")
@@ -49,11 +53,12 @@ class Ranking:
         positives = weights.take(self._positives, axis=1)
         hits = _running_total(positives)
         misses = _running_total(weights.take(self._negatives, axis=1))
-        n_positive, n_negative = hits[:, -1], misses[:, -1]
+        n_positive = hits[:, -1]
+        n_negative = misses[:, -1]
         n_positive = np.where((n_positive > 0) & (n_negative > 0), n_positive, np.nan)
         true = hits.take(self._positives_at_least, axis=1)
         false = misses.take(self._negatives_at_least, axis=1)
-        precision = true / np.maximum(true + false, np.finfo(np.float64).tiny)
+        precision = true / np.maximum(true + false, np.finfo(float).tiny)
         false += misses.take(self._negatives_above, axis=1)  # a tie counts once, a loss twice
         return {
             "roc_auc": 1 - np.einsum("ij,ij->i", positives, false) / (2 * n_positive * n_negative),
@@ -62,7 +67,7 @@ class Ranking:
 
     def among(self, items: Mask) -> Figures:
         """Return both AUCs of some of the items. They are None unless those hold both classes."""
-        areas = self.aucs(items[None].astype(np.float64))
+        areas = self.aucs(items[None].astype(float))
         return {name: None if np.isnan(area) else float(area) for name, [area] in areas.items()}
 
 
@@ -83,9 +88,9 @@ def ranking_metrics(labels: Labels, scores: Scores) -> Figures:
     return {"n_items": len(labels), "n_positive": int(labels.sum()), **aucs(labels, scores)}
 
 
-def can_be_judged(labels: Labels) -> bool:
+def can_be_judged(labels: Labels, least: int = LEAST_POSITIVES) -> bool:
     """Return whether a decision has enough items on each side for its figures to mean anything."""
-    return int(min(labels.sum(), len(labels) - labels.sum())) >= LEAST_POSITIVES
+    return least <= int(labels.sum()) <= len(labels) - least
 
 
 def counted_decisions(questions: Sequence[Sequence[Labels]]) -> list[list[int]]:
@@ -94,10 +99,8 @@ def counted_decisions(questions: Sequence[Sequence[Labels]]) -> list[list[int]]:
     They are those that can be judged or, if no question has one, those with both classes.
     `questions` holds each decision's labels.
     """
-    judged = [[k for k, y in enumerate(labels) if can_be_judged(y)] for labels in questions]
-    if any(judged):
-        return judged
-    return [[k for k, y in enumerate(labels) if 0 < y.sum() < len(y)] for labels in questions]
+    least = LEAST_POSITIVES if any(map(can_be_judged, chain(*questions))) else 1
+    return [[k for k, y in enumerate(labels) if can_be_judged(y, least)] for labels in questions]
 
 
 def mean_aucs(questions: Sequence[Sequence[tuple[Labels, Scores]]]) -> Figures:
@@ -115,7 +118,9 @@ def mean_aucs(questions: Sequence[Sequence[tuple[Labels, Scores]]]) -> Figures:
 
 def decision_metrics(labels: Labels, flagged: Mask) -> Figures:
     """Return the counts and rates of flagging these items."""
-    n_items, n_positive, n_flagged = len(labels), int(labels.sum()), int(flagged.sum())
+    n_items = len(labels)
+    n_positive = int(labels.sum())
+    n_flagged = int(flagged.sum())
     true = int(labels[flagged].sum())
     false = n_flagged - true
     return {
@@ -145,11 +150,11 @@ def cross_entropy(targets: Scores | Labels, scores: Scores) -> float | None:
 
 def reliability(labels: Labels, scores: Scores) -> Figures:
     """Return the log loss, calibration error, Brier score and a reliability diagram's `bins`."""
-    which = (10 * scores).astype(np.int64).clip(max=9)
+    which = (10 * scores).astype(int).clip(max=9)
     counts, totals, positives = (np.bincount(which, w).tolist() for w in (None, scores, labels))
     return {
         "log_loss": cross_entropy(labels, scores),
-        "ece": ratio(np.abs(np.subtract(totals, positives)).sum(), len(scores)),
+        "ece": ratio(abs(np.subtract(totals, positives)).sum(), len(scores)),
         "brier": ratio(np.sum((scores - labels) ** 2), len(scores)),
         "bins": [
             {"n_items": n, "mean_score": total / n, "positive_rate": hits / n}

@@ -16,21 +16,20 @@ from itertools import pairwise
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 from scipy.sparse import csr_array, diags_array
 from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import stdtrit
 
-from marginal_abuse.data import Annotations
+from marginal_abuse.data.annotations import Annotations, Floats, Index
 from marginal_abuse.stats.metrics import Figures, Labels, Mask
 
 logger = logging.getLogger(__name__)
 
-Floats = NDArray[np.float64]
 Rows = dict[str, Figures]  # each group's figures, by its name
 
 LEAST_RATERS = 5
-POOLED, NOT_GIVEN = "(pooled)", "(not given)"
+POOLED = "(pooled)"
+NOT_GIVEN = "(not given)"
 _MOST_GROUPS = 50  # each takes a pass over the votes
 _MOST_NUMBERS = 10  # more distinct numbers than that are cut into ranges
 _QUARTILES = (0.25, 0.5, 0.75)
@@ -50,44 +49,40 @@ class RaterEffects:
         information: For each rater, how many votes' worth of comparisons with others they have.
     """
 
-    def __init__(
-        self, items: NDArray[np.integer], raters: NDArray[np.integer], n_raters: int, ridge: float
-    ) -> None:
-        self._items, self._raters, self._sizes = items, raters, np.bincount(items).clip(1)
-        voted = csr_array((np.ones(len(items)), (items, raters)), (len(self._sizes), n_raters))
+    def __init__(self, items: Index, raters: Index, n_raters: int, ridge: float) -> None:
+        self._items = items
+        self._raters = raters
+        self._sizes = np.bincount(items).clip(1)
         self.information = np.bincount(raters, 1 - 1 / self._sizes[items], n_raters)
-        diagonal = voted.sum(axis=0) + ridge
+        self._diagonal = self.information + ridge
+        voted = csr_array((np.ones(len(items)), (items, raters)), (len(self._sizes), n_raters))
+        volume = voted.sum(axis=0) + ridge
 
         def normal_equations(effects: Floats) -> Floats:
-            return diagonal * effects - voted.T @ (voted @ effects / self._sizes)
+            return volume * effects - voted.T @ (voted @ effects / self._sizes)
 
-        self._system = LinearOperator((n_raters, n_raters), normal_equations, dtype=np.float64)
-        self._scale, self._ridge = diags_array(1 / (self.information + ridge)), ridge
+        self._system = LinearOperator((n_raters, n_raters), normal_equations, dtype=float)
 
     def of(self, values: Floats) -> Floats:
         """Return each rater's effect on these values."""
-        sums = np.bincount(self._raters, self._centred(values), len(self.information))
-        return self._solve(sums.astype(np.float64))
+        return self._solve(np.bincount(self._raters, self._centred(values), len(self.information)))
 
-    def noise(self, values: Floats) -> float:
-        """Return the variance of the values within an item."""
-        return float((self._centred(values) ** 2).sum() / max((self._sizes - 1).sum(), 1))
-
-    def shared_variance(self, weights: Floats) -> float:
-        """Return the variance of `weights @ effects` beyond independent raters', if noise is 1.
+    def shared_variance(self, values: Floats, weights: Floats) -> float:
+        """Return the variance of `weights @ self.of(values)` beyond that of independent raters.
 
         It is large where two sets of raters meet on few items, whose luck then moves a whole set.
         """
-        alone = (weights**2 / (self.information + self._ridge)).sum()
-        return max(float(weights @ self._solve(weights) - alone), 0.0)
+        alone = (weights**2 / self._diagonal).sum()
+        noise = (self._centred(values) ** 2).sum() / max((self._sizes - 1).sum(), 1)
+        return noise * max(weights @ self._solve(weights) - alone, 0)
 
     def _centred(self, values: Floats) -> Floats:
         """Return each vote's value less its item's mean."""
         return values - (np.bincount(self._items, values) / self._sizes)[self._items]
 
-    def _solve(self, sums: Floats) -> Floats:
+    def _solve(self, sums: np.ndarray) -> Floats:
         """Return the solution of the normal equations, by conjugate gradients."""
-        return cg(self._system, sums, rtol=1e-9, M=self._scale)[0]
+        return cg(self._system, sums, rtol=1e-9, M=diags_array(1 / self._diagonal))[0]
 
 
 class RaterGroups:
@@ -108,18 +103,24 @@ class RaterGroups:
         means: Mapping[str, Floats],
         confidence: float = 0.95,
     ) -> None:
-        self._votes, self._compared, self._confidence = votes, compared, confidence
+        self._votes = votes
+        self._compared = compared
+        self._confidence = confidence
         self._design = RaterEffects(votes.item_index, votes.rater_index, votes.n_raters, _RIDGE)
         self._effects = np.array([self._design.of(values) for values in compared.values()])
-        means = dict(means)
+        self._weights = self._design.information / (self._design.information + _HALF_WEIGHT)
         if votes.is_binary or votes.ordered:
             name = "positive_rate" if votes.is_binary else "mean_grade"
-            means[name] = votes.label_index.astype(np.float64)
-        self._by_rater = {name: self._rater_means(values) for name, values in means.items()}
+            means = {**means, name: votes.label_index.astype(float)}
+        self._by_rater = {}  # of each figure: the raters' means, and how many votes those rest on
+        for name, values in means.items():
+            sizes = np.bincount(votes.rater_index, ~np.isnan(values))
+            sums = np.bincount(votes.rater_index, np.nan_to_num(values))
+            self._by_rater[name] = sums / sizes.clip(1), sizes
 
     def by(self, backgrounds: pl.DataFrame) -> dict[str, Rows]:
         """Return the groups of each column beside `rater`, as `rater_groups` in the JSON files."""
-        raters = pl.DataFrame({"rater": self._votes.raters}, {"rater": pl.String})
+        raters = pl.DataFrame({"rater": self._votes.raters})
         table = raters.join(backgrounds, "rater", "left", maintain_order="left").drop("rater")
         enough = len(raters) >= LEAST_RATERS
         # Half of the allowed error is kept back, because raters who share items are not
@@ -130,20 +131,13 @@ class RaterGroups:
             for column in table
         }
 
-    def _rater_means(self, values: Floats) -> tuple[Floats, Floats]:
-        """Return each rater's mean of the values that are not NaN, and the number of those."""
-        sums, sizes = (
-            np.bincount(self._votes.rater_index, part, self._votes.n_raters).astype(np.float64)
-            for part in (np.nan_to_num(values), ~np.isnan(values))
-        )
-        return sums / sizes.clip(1), sizes
-
     def _rows(self, groups: list[str], alpha: float) -> Rows:
         """Return each group's figures, given each rater's group."""
-        votes, names, rows = self._votes, in_order(groups), {}
+        votes = self._votes
+        names = in_order(groups)
+        rows = {}
         index = np.array([names.index(group) for group in groups])
-        weights = self._design.information / (self._design.information + _HALF_WEIGHT)
-        scores, p_values = _shuffle_test(self._effects, weights, index)
+        scores, p_values = _shuffle_test(self._effects, self._weights, index)
         for number, group in enumerate(names):
             members = index == number
             counts = np.bincount(votes.label_index, members[votes.rater_index], votes.n_classes)
@@ -157,24 +151,26 @@ class RaterGroups:
             for name, (values, sizes) in self._by_rater.items():
                 most = votes.n_classes - 1 if name.endswith("grade") else 1
                 row |= self._interval(name, *_group_mean(values, sizes, members), 0, most)
-            clearest = scores[number].argmax()
-            rows[group] = row | self._gap(members, weights, clearest, p_values[number], alpha)
+            rows[group] = row | self._gap(members, scores[number].argmax(), p_values[number], alpha)
         return rows
 
-    def _gap(self, members: Mask, weights: Floats, figure: int, p: float, alpha: float) -> Figures:
+    def _gap(self, members: Mask, figure: int, p: float, alpha: float) -> Figures:
         """Return a group's gap to all other raters, and whether it is more than chance."""
         votes = self._votes
+        weights = self._weights
+        effects = self._effects[figure]
         inside = np.bincount(votes.item_index, members[votes.rater_index])
         n_shared = int(((inside > 0) & (inside < votes.votes_per_item())).sum())
         row = {"n_shared_items": n_shared, "gap_class": None, "p": None, "differs": False}
-        ours, ours_variance, ours_df = _group_mean(self._effects[figure], weights, members)
-        rest, rest_variance, rest_df = _group_mean(self._effects[figure], weights, ~members)
+        ours, ours_variance, ours_df = _group_mean(effects, weights, members)
+        rest, rest_variance, rest_df = _group_mean(effects, weights, ~members)
         if not n_shared or np.isnan(ours - rest):
             return dict.fromkeys(("gap", "gap_low", "gap_high")) | row
         name, values = list(self._compared.items())[figure]
         contrast = weights / np.where(members, weights[members].sum(), -weights[~members].sum())
-        shared = self._design.noise(values) * self._design.shared_variance(contrast)
-        variance, most = ours_variance + rest_variance + shared, np.ptp(values)
+        shared = self._design.shared_variance(values, contrast)
+        variance = ours_variance + rest_variance + shared
+        most = np.ptp(values)
         gap = self._interval("gap", ours - rest, variance, min(ours_df, rest_df), -most, most)
         differs = bool(p <= alpha and gap["gap_low"] * gap["gap_high"] > 0)
         return gap | row | {"gap_class": name, "p": float(p), "differs": differs}
@@ -189,13 +185,15 @@ class RaterGroups:
         return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
 
-def _group_mean(values: Floats, weights: Floats, members: Mask) -> tuple[float, float, float]:
+def _group_mean(values: Floats, weights: np.ndarray, members: Mask) -> tuple[float, float, float]:
     """Return the members' weighted mean, its variance and degrees of freedom. NaN if too few."""
     chosen = members & (weights > 0)
     if chosen.sum() < LEAST_RATERS:  # such as the yeses of a group in which one person says yes
         return np.nan, np.nan, 0
-    theirs, shares = values[chosen], weights[chosen] / weights[chosen].sum()
-    mean, size = shares @ theirs, 1 / (shares @ shares)
+    theirs = values[chosen]
+    shares = weights[chosen] / weights[chosen].sum()
+    mean = shares @ theirs
+    size = 1 / (shares @ shares)
     jackknife = (len(theirs) - 1) * ((mean - shares * theirs) / (1 - shares)).var()
     # Five raters may be alike by luck, so they count as at least as varied as all raters are.
     spread = np.average((values - np.average(values, weights=weights)) ** 2, weights=weights)
@@ -216,13 +214,16 @@ def _shuffle_test(effects: Floats, weights: Floats, index: Labels) -> tuple[Floa
     columns = np.vstack([weights, weights**2, scaled])[:, order].T
 
     def scores(sums: Floats) -> Floats:
-        weight, squares, gaps = sums[..., :1], sums[..., 1:2], sums[..., 2:]
+        weight = sums[..., :1]
+        squares = sums[..., 1:2]
+        gaps = sums[..., 2:]
         share = weight / total
         variance = squares * (1 - share) ** 2 + (weights @ weights - squares) * share**2
-        return np.abs(gaps) / np.sqrt(variance.clip(0) + 1e-12)
+        return abs(gaps) / np.sqrt(variance.clip(0) + 1e-12)
 
     observed = scores(np.column_stack([np.bincount(index[order], part) for part in columns.T]))
-    sizes, random = np.sort(np.bincount(index)), np.random.default_rng(0)
+    sizes = np.sort(np.bincount(index))
+    random = np.random.default_rng(0)
     starts = np.cumsum(sizes) - sizes
     shuffled = [
         np.add.reduceat(columns[random.permutation(len(index))], starts) for _ in range(_SHUFFLES)

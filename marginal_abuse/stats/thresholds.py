@@ -110,23 +110,34 @@ class Choice:
 class _Evidence:
     """What the items show at each threshold, from the top score down.
 
-    `precision` and `recall` are hits and trials, counted in independent items. `worth` is the
-    number of independent items that the flagged ones are worth at least, whatever their labels.
+    Attributes:
+        values: The thresholds, which are the distinct scores.
+        flagged: The number of items that each flags.
+        hits: The number of positives among those.
+        precision: Its hits and trials at each threshold, counted in independent items.
+        recall: The same for recall.
+        worth: How many independent items the flagged ones are worth, whatever their labels.
+        n_positive_units: How many independent items all the positives are worth.
     """
 
     def __init__(self, labels: Labels, scores: Scores, units: Units | None) -> None:
         self.values, self.flagged, self.hits = sweep(labels, scores)
         order = np.argsort(-scores, kind="stable")
-        hit, unit = labels[order], order if units is None else units[order]
+        hit = labels[order]
+        unit = order if units is None else units[order]
         positives = np.bincount(unit, hit)
         self.n_positive_units = effective_units(positives)
-        h, t = _running_totals(hit, unit), _running_totals(np.ones_like(hit), unit)
-        # What each item adds to the sums over units, as the threshold falls past it.
+        # For each item, its unit's positives and items so far, with itself.
+        so_far = pl.cum_sum("hit").over("unit"), pl.cum_count("unit").over("unit")
+        h, t = pl.DataFrame({"hit": hit, "unit": unit}).select(so_far).to_numpy().T
+        # What each item adds to the sums over units that `effective_counts` takes, as the threshold
+        # falls past it: h is a unit's hits, t its flagged items, and p all of its positives.
         steps = hit * (2 * h - 1), h + hit * (t - 1), 2 * t - 1, hit * positives[unit]
-        hh, ht, tt, hp = (np.cumsum(step, dtype=np.float64)[self.flagged - 1] for step in steps)
+        hh, ht, tt, hp = (np.cumsum(step, dtype=float)[self.flagged - 1] for step in steps)
         self.worth = self.flagged**2 / tt
         self.precision = effective_counts(self.hits, self.flagged, hh, ht, tt)
-        n_positive, pp = max(self.hits[-1], 1), max(positives @ positives, 1)
+        n_positive = max(self.hits[-1], 1)
+        pp = max(positives @ positives, 1)
         self.recall = effective_counts(self.hits, n_positive, hh, hp, pp)
 
 
@@ -138,7 +149,8 @@ def rules_out(labels: Labels, scores: Scores, target: Target, units: Units | Non
     if not target.precision or labels.all() or not labels.any():
         return False
     evidence = _Evidence(labels, scores, units)
-    (hits, trials), rate = evidence.precision, _on_these_items(target.precision, labels, target)
+    (hits, trials) = evidence.precision
+    rate = _on_these_items(target.precision, labels, target)
     below = p_value(trials - hits, trials, 1 - rate) <= 1 - target.confidence
     return bool(below[evidence.hits >= LEAST_RECALL * evidence.hits[-1]].all())
 
@@ -151,27 +163,29 @@ def choose_threshold(
         return Choice(obstacle="no items", positives_needed=1)
     if labels.all():
         return Choice(obstacle="no negatives")
+    evidence = _Evidence(labels, scores, units)
+    alpha = 1 - target.confidence
     if target.precision:
-        return _for_precision(labels, _Evidence(labels, scores, units), target)
+        return _for_precision(labels, evidence, target)
     if target.recall:
         # Recall only grows as the threshold falls, so one run of tests from the bottom is exact.
-        evidence, alpha = _Evidence(labels, scores, units), 1 - target.confidence
         passed = p_value(*evidence.recall, target.recall) <= alpha
         if run := passed[::-1].cumprod().sum():
             return Choice(_below(evidence.values, len(passed) - run))
         return _too_few(evidence, target.recall, alpha)
     if not labels.any():
         return Choice(obstacle="no positives", positives_needed=1)
-    values, flagged, hits = sweep(labels, scores)
-    precision = at_prevalence(hits / flagged, labels.mean(), target.prevalence)
+    hits = evidence.hits
+    precision = at_prevalence(hits / evidence.flagged, labels.mean(), target.prevalence)
     recall = hits / hits[-1]
     half_f1 = precision * recall / np.where(hits, precision + recall, 1)
-    return Choice(_below(values, half_f1.argmax()))
+    return Choice(_below(evidence.values, half_f1.argmax()))
 
 
 def _for_precision(labels: Labels, evidence: _Evidence, target: Target) -> Choice:
     """Return the lowest threshold that shows the target precision."""
-    alpha, rate = 1 - target.confidence, _on_these_items(target.least, labels, target)
+    alpha = 1 - target.confidence
+    rate = _on_these_items(target.least, labels, target)
     if (lowest := _lowest_passing(evidence, rate, alpha)) is not None:
         return Choice(_below(evidence.values, lowest))
 
@@ -203,9 +217,12 @@ def _lowest_passing(evidence: _Evidence, rate: float, alpha: float) -> int | Non
     forfeits only the level gathered so far. The shares sum to alpha. The starts do not depend on
     which items are positive.
     """
-    lowest, level = None, 0.0
-    flagged, (hits, trials) = evidence.flagged, evidence.precision
-    size, start = _least_trials(rate, alpha / 2), 1
+    lowest = None
+    level = 0.0
+    flagged = evidence.flagged
+    (hits, trials) = evidence.precision
+    size = _least_trials(rate, alpha / 2)
+    start = 1
     if not (enough := evidence.worth >= size).any():
         return None
     first = enough.argmax()
@@ -219,7 +236,8 @@ def _lowest_passing(evidence: _Evidence, rate: float, alpha: float) -> int | Non
             lowest = first + run - 1
         if not passed.all():
             level = 0.0
-        size, start = 2 * size, start + 1
+        size = 2 * size
+        start = start + 1
     return lowest
 
 
@@ -230,16 +248,11 @@ def _least_trials(rate: float, alpha: float) -> int:
 
 def _too_few(evidence: _Evidence, rate: float, alpha: float) -> Choice:
     """Return no threshold, with how many positives it would take to show this rate."""
-    needed, halfway = _least_trials(rate, alpha), (1 + rate) / 2
+    needed = _least_trials(rate, alpha)
+    halfway = (1 + rate) / 2
     trials = np.geomspace(needed, 100 * needed, 400)
     likely = halfway * trials[np.argmax(p_value(halfway * trials, trials, rate) <= alpha)]
     return Choice(None, "too few", needed, likely, evidence.n_positive_units)
-
-
-def _running_totals(values: Labels, units: Units) -> Labels:
-    """Return, for each item, the sum of its unit's values up to and including its own."""
-    table = pl.DataFrame({"value": values, "unit": units})
-    return table.select(pl.cum_sum("value").over("unit"))["value"].to_numpy()
 
 
 def _below(values: Scores, position: int) -> float:

@@ -28,7 +28,7 @@ def test_columns_are_chosen_by_name_and_a_terminal_may_leave_out_intervals(capsy
 
 def test_formats_are_filled_as_far_as_each_row_has_the_values():
     rows = [{"name": "{a}", "gap": 0.5, "low": 0.4}, {"name": "b", "gap": 0.1}, {"name": None}]
-    columns = {"Name": "{name}", "#Gap": Cell("{gap:.0%}", "from {low}"), "#Absent": "{absent}"}
+    columns = {"Name": "{name}", "#Gap": ("{gap:.0%}", "from {low}"), "#Absent": "{absent}"}
     table = Table.formatted("Title", rows, columns).about("hate")
     assert (table.title, table.names) == ("hate: Title", ["Name", "Gap"])
     shown = [[*map(str, row)] for row in table.rows]

@@ -12,7 +12,7 @@ def render(body, out, **context):
         '{% extends "base.html" %}{% import "macros.html" as ui %}'
         "{% block title %}A page{% endblock %}{% block content %}" + body + "{% endblock %}"
     )
-    page.render_page(page._environment().from_string(source), out, **context)
+    page.render_page(page.page_environment().from_string(source), out, **context)
     return out
 
 
