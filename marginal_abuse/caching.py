@@ -42,5 +42,5 @@ def cached_arrays(
             with replacing(path) as scratch, scratch.open("wb") as output:
                 np.savez(output, **arrays)
         except UserError as error:
-            logger.warning("%s Going on without the cache; MARGINAL_ABUSE_CACHE moves it.", error)
+            logger.warning(f"{error} Going on without the cache; MARGINAL_ABUSE_CACHE moves it.")
         return arrays, False

@@ -61,9 +61,9 @@ def checked_stdout() -> Iterator[None]:
 
     Left to itself, Python drops the rest of a short write if its output is unbuffered.
     """
-    given, redirected = sys.stdout, sys.stdout is not sys.__stdout__
+    given = sys.stdout
     given.flush()
-    if redirected:  # a notebook's stream, or the caller's own
+    if given is not sys.__stdout__:  # a notebook's stream, or the caller's own
         yield
         given.flush()
         return

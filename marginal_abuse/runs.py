@@ -12,7 +12,10 @@ PREDICTIONS, METRICS, EVALUATION = "predictions.parquet", "metrics.json", "evalu
 
 @dataclass(unsafe_hash=True)
 class RunFolder:
-    """The folder that `fit` writes. It can be given wherever a path can."""
+    """The folder that `fit` writes. It can be given wherever a path can.
+
+    Its attributes are the paths of its files, which need not exist.
+    """
 
     path: Path
 

@@ -62,17 +62,19 @@ def _suffix(out: Path) -> str:
 
 def _print(text: str) -> None:
     """Write to standard output at once, as UTF-8 whatever the locale."""
-    if sys.stdout.isatty():  # a terminal would obey escape sequences in an id
+    stdout = sys.stdout
+    if stdout.isatty():  # a terminal would obey escape sequences in an id
         text = re.sub(_CONTROL, "\ufffd", text)
-    if hasattr(sys.stdout, "buffer"):
-        sys.stdout.flush()
-        sys.stdout.buffer.write(text.encode())
+    if hasattr(stdout, "buffer"):
+        stdout.flush()
+        stdout.buffer.write(text.encode())
     else:
-        sys.stdout.write(text)
-    sys.stdout.flush()
+        stdout.write(text)
+    stdout.flush()
 
 
 def _stream_parquet(frames: Iterator[pl.DataFrame], file: BinaryIO) -> None:
+    """Write each frame as it comes, with the types of the first."""
     from pyarrow.parquet import ParquetWriter
 
     first = next(frames, pl.DataFrame()).to_arrow()

@@ -71,11 +71,11 @@ def log_alarms(alarms: Mapping[str, Sequence[Alarm]], question: str = "") -> Non
     for method, raised in alarms.items():
         for alarm in raised:
             methods[alarm].append(method)
-    advised = set()
+    advised, where = set(), f" on {question!r}" if question else ""
     for alarm, names in methods.items():
         shown = alarm.finding if alarm.kind in advised else alarm.message
         advised.add(alarm.kind)
-        logger.warning("%s%s: %s", ", ".join(names), question and f" on {question!r}", shown)
+        logger.warning(f"{', '.join(names)}{where}: {shown}")
 
 
 def _class_sets(annotations: Annotations) -> tuple[list[str], Floats]:
@@ -167,8 +167,10 @@ def _overlap(annotations: Annotations) -> str | None:
 
 def _team_shares(annotations: Annotations) -> Floats:
     """Return the share of the votes in each set of raters that shared items connect."""
-    same_item, raters = np.diff(annotations.item_index) == 0, annotations.rater_index
-    pairs = raters[:-1][same_item], raters[1:][same_item]
-    links = scipy.sparse.coo_array((same_item[same_item], pairs), shape=(annotations.n_raters,) * 2)
-    team = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
-    return np.bincount(team, annotations.votes_per_rater()) / annotations.n_votes
+    raters = annotations.rater_index
+    last_raters = raters[annotations.votes_per_item().cumsum() - 1]  # of each item
+    pairs = raters, last_raters[annotations.item_index]
+    # The last rater of all links to themselves, so the matrix comes out square.
+    links = scipy.sparse.coo_array((np.ones(len(raters)), pairs))
+    teams = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
+    return np.bincount(teams[raters]) / len(raters)

@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -17,7 +17,7 @@ from marginal_abuse.aggregation.alarms import Alarm, find_alarms, log_alarms
 from marginal_abuse.aggregation.base import Aggregator, LabelModel, rates_table
 from marginal_abuse.aggregation.crowdkit import MODELS
 from marginal_abuse.data import Annotations, Questions, Source, load_questions
-from marginal_abuse.data.annotations import Floats, ReadReport, hard_labels
+from marginal_abuse.data.annotations import Floats, hard_labels
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting
@@ -27,7 +27,6 @@ from marginal_abuse.tables import write_table
 logger = logging.getLogger(__name__)
 
 Prior = float | Sequence[float]
-_ITEM_KEYS = by_name("item", "split", require_all=False)
 
 # A class is imported only when it is asked for, since `WithText` needs torch.
 _METHODS = {
@@ -98,12 +97,12 @@ def aggregate(
     result = Aggregation(model, probabilities, alarms, model.remarks_on(annotations))
     if not quiet:
         for remark in result.remarks:
-            logger.info("%s", remark)
+            logger.info(remark)
         log_alarms({name: alarms}, question)
     return result
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False)
 class Labels:
     """Each question's aggregation, with the votes that it came from, so that it can give tables.
 
@@ -119,17 +118,13 @@ class Labels:
     errors: Mapping[str, str]
     out: Path | None = None
 
-    def __repr__(self) -> str:
-        outcomes = {**self.results, **self.errors}
-        return "\n".join(
-            f"{name}: {outcomes[name]}".removeprefix(": ") for name in self.questions.votes
-        )
-
     @property
     def items(self) -> pl.DataFrame:
         """`item`, perhaps `split`, and each question's `label`, `n_votes` and `p_<class>`."""
         tables = {name: self._labels(name) for name in self.questions.votes}
-        return self.questions.items.select(_ITEM_KEYS, *side_by_side(tables, "row").drop("row"))
+        return self.questions.items.select(
+            by_name("item", "split", require_all=False), *side_by_side(tables, "row").drop("row")
+        )
 
     @property
     def raters(self) -> pl.DataFrame:
@@ -221,12 +216,9 @@ def aggregate_votes(
     priors = _priors(prior, list(questions.votes))
     results, errors = {}, {}
     for name, votes in questions.votes.items():
-        known = None
-        if gold is not None and votes.has_gold and votes.items["gold"].count():
-            known = _gold_table(votes)  # it names classes, which are not the file's values
-            votes = replace(votes, report=ReadReport())
+        known = votes.items["gold"] if gold is not None and votes.has_gold else None
         if name and method == "with_text":  # so that its reports can be told apart
-            logger.info("Question %r:", name)
+            logger.info(f"Question {name!r}:")
         try:
             results[name] = aggregate(
                 build(prior=priors.get(name), gold=known), votes, question=name
@@ -261,9 +253,3 @@ def _priors(prior: Prior | Mapping[str, Prior] | None, names: list[str]) -> Mapp
             f'0.1}}". It is {prior!r}, and the questions are {listed(names, 20)}.'
         )
     return prior
-
-
-def _gold_table(votes: Annotations) -> pl.DataFrame:
-    """Return one question's gold labels as `item`, perhaps `split`, and `label`."""
-    known = votes.items.drop_nulls("gold")
-    return known.select(_ITEM_KEYS, label=pl.Series(votes.classes).gather(known["gold"]))

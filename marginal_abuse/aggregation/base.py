@@ -39,8 +39,7 @@ class LabelModel(ABC):
     converged: bool = True
 
     def __repr__(self) -> str:
-        raters = f"{len(self.raters):,} raters" if hasattr(self, "raters") else ""
-        return f"{type(self).__name__}({raters})"
+        return f"{type(self).__name__}()"  # and not its arrays
 
     @abstractmethod
     def predict_proba(self, annotations: Annotations) -> Floats:
@@ -142,18 +141,19 @@ def rates_table(annotations: Annotations, rates: Mapping[str, Any]) -> pl.DataFr
 
 def _to_plain(value: Any) -> Any:
     """Return the value in a form that JSON can hold, with arrays and label models tagged."""
-    if isinstance(value, np.ndarray):
-        return {"__array__": value.tolist()}
-    if isinstance(value, LabelModel):
-        return {"__model__": value.state()}
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, Mapping):
-        return {_to_plain(key): _to_plain(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_to_plain(inner) for inner in value]
-    if value is None or isinstance(value, str | int | float):
-        return value
+    match value:
+        case np.ndarray():
+            return {"__array__": value.tolist()}
+        case LabelModel():
+            return {"__model__": value.state()}
+        case np.generic():
+            return value.item()
+        case Mapping():
+            return {_to_plain(key): _to_plain(inner) for key, inner in value.items()}
+        case list() | tuple():
+            return [_to_plain(inner) for inner in value]
+        case None | str() | int() | float():
+            return value
     raise UserError(
         f"A label model can store plain values and NumPy arrays, not a {type(value).__name__}."
     )
@@ -161,12 +161,13 @@ def _to_plain(value: Any) -> Any:
 
 def _from_plain(value: Any) -> Any:
     """Return the value that `_to_plain` was given."""
-    if isinstance(value, list):
-        return [_from_plain(inner) for inner in value]
-    if not isinstance(value, Mapping):
-        return value
-    if value.keys() == {"__array__"}:
-        return np.array(value["__array__"])
-    if value.keys() == {"__model__"}:
-        return LabelModel.from_state(value["__model__"])
-    return {key: _from_plain(inner) for key, inner in value.items()}
+    match value:
+        case {"__array__": cells} if len(value) == 1:
+            return np.array(cells)
+        case {"__model__": state} if len(value) == 1:
+            return LabelModel.from_state(state)
+        case Mapping():
+            return {key: _from_plain(inner) for key, inner in value.items()}
+        case list():
+            return [_from_plain(inner) for inner in value]
+    return value

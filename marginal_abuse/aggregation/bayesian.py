@@ -71,6 +71,7 @@ class Bayesian(Aggregator):
     Args:
         gold: Items whose class is known: a table with `item` and `label` columns, or a mapping
             from item to label. They keep that class, and teach the model about their raters.
+            The `gold` column of the votes' own `items` will also do.
         n_iter: The most steps for each model.
 
     Example:
@@ -83,7 +84,7 @@ class Bayesian(Aggregator):
 
     def __init__(self, gold: str | dict[str, str] | None = None, n_iter: int = 500) -> None:
         check_steps(n_iter)
-        if not isinstance(gold, str | Path | dict | pl.DataFrame | None):
+        if not isinstance(gold, str | Path | dict | pl.DataFrame | pl.Series | None):
             raise UserError(f"`gold` must be a file's path or a mapping. It is {gold!r}.")
         self.gold = str(gold) if isinstance(gold, Path) else gold
         self.n_iter = n_iter
@@ -95,7 +96,7 @@ class Bayesian(Aggregator):
             Mixture(annotations, n_subtypes, right_votes, gold, anchor).fit(self.n_iter)
             for n_subtypes, right_votes in MIXTURES
         ]
-        held_out = np.stack([fit.held_out for fit in fits], axis=1)
+        held_out = np.column_stack([fit.held_out for fit in fits])
         weights = _stacking_weights(held_out)
 
         # The evidence is how much better the stack predicts left-out votes than the raters' habits

@@ -146,16 +146,16 @@ def vote_matrix(annotations: Annotations) -> "scipy.sparse.csr_array":
     """Return a 0/1 matrix with a row for each item and a column for each (rater, vote) pair."""
     require_room(annotations)
     columns = annotations.rater_index * annotations.n_classes + annotations.label_index
-    return scipy.sparse.csr_array(
-        (np.ones(len(columns)), (annotations.item_index, columns)),
-        (annotations.n_items, annotations.n_raters * annotations.n_classes),
-    )
+    ones, width = rater_matrix(annotations), annotations.n_raters * annotations.n_classes
+    return scipy.sparse.csr_array((ones.data, columns, ones.indptr), (annotations.n_items, width))
 
 
 def rater_matrix(annotations: Annotations, values: ArrayLike = 1.0) -> "scipy.sparse.csr_array":
     """Return a sparse [items, raters] matrix with a value, or 1, for each vote."""
-    cells = annotations.item_index, annotations.rater_index
-    return scipy.sparse.csr_array((np.full(annotations.n_votes, values), cells))
+    # The votes are in order of item already, so SciPy need not sort them.
+    starts = np.append(0, annotations.votes_per_item()).cumsum(dtype=np.int32)
+    cells = np.full(annotations.n_votes, values)
+    return scipy.sparse.csr_array((cells, annotations.rater_index, starts))
 
 
 def count_votes(votes: "scipy.sparse.csr_array", weights: Floats, n_classes: int) -> Floats:
@@ -174,10 +174,8 @@ def gram(matrix: "scipy.sparse.csr_array") -> Floats:
     for start in range(0, matrix.shape[0], _CHUNK):  # a chunk stays in the processor's cache
         chunk = matrix[start : start + _CHUNK]
         if chunk.nnz > np.prod(chunk.shape) / 20:  # from here on BLAS is faster
-            dense = chunk.toarray()
-            total += dense.T @ dense
-        else:
-            total += (chunk.T @ chunk).toarray()
+            chunk = chunk.toarray()
+        total += chunk.T @ chunk
     return total
 
 

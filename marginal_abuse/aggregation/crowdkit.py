@@ -97,7 +97,7 @@ def to_frame(annotations: Annotations) -> "pd.DataFrame":
 
 def align(frame: "pd.DataFrame", rows: Sequence[Any], n_classes: int) -> Floats:
     """Return a crowd-kit result with these rows and every class, and 0 for what it left out."""
-    return frame.reindex(index=rows, columns=range(n_classes)).fillna(0).to_numpy(dtype=np.float64)
+    return frame.reindex(index=rows, columns=range(n_classes)).to_numpy(float, na_value=0)
 
 
 def _vote_patterns(annotations: Annotations) -> list[str]:

@@ -57,11 +57,9 @@ class DawidSkene(Aggregator):
 
 def _to_model(annotations: Annotations, priors: Any, errors: Any) -> ConfusionModel:
     """Return crowd-kit's `priors_` and `errors_` as a model that can label new items."""
-    import pandas as pd
-
-    raters, classes = range(annotations.n_raters), range(annotations.n_classes)
-    prior = normalise(priors.reindex(classes).fillna(0).to_numpy(dtype=np.float64))
-    cells = align(errors, pd.MultiIndex.from_product([raters, classes]), len(classes))
-    confusion = normalise(cells.reshape(len(raters), len(classes), -1).swapaxes(1, 2))
+    n_classes = annotations.n_classes
+    prior = normalise(priors.reindex(range(n_classes)).to_numpy(float, na_value=0))
+    cells = align(errors, list(np.ndindex(annotations.n_raters, n_classes)), n_classes)
+    confusion = normalise(cells.reshape(-1, n_classes, n_classes).mT)
     crowd = np.average(confusion, axis=0, weights=annotations.votes_per_rater())
     return ConfusionModel(annotations.raters, annotations.classes, prior, confusion, crowd)

@@ -59,14 +59,15 @@ class Snorkel(Aggregator):
         crowd = normalise(counts.sum(axis=0))
         mu = normalise(counts + crowd)
 
+        # The terms of each rater's system that the other raters do not change.
         ridge = RIDGE * np.diag(prior)
-        own_lhs = np.multiply.outer(n_votes / 2, np.outer(prior, prior)) + ridge
-        own_rhs = prior[:, None] * counts.sum(axis=1, keepdims=True) / 2
+        solo_lhs = np.multiply.outer(n_votes / 2, np.outer(prior, prior)) + ridge
+        solo_rhs = prior[:, None] * counts.sum(axis=1, keepdims=True) / 2
         for _ in range(self.n_iter):
             weighted = prior[:, None] * mu
             outer = (weighted @ weighted.mT).reshape(len(mu), -1)
-            lhs = (co_rated @ outer).reshape(mu.shape) + own_lhs
-            rhs = (co_votes @ weighted.mT.reshape(-1, n_classes)).reshape(mu.shape).mT + own_rhs
+            lhs = (co_rated @ outer).reshape(mu.shape) + solo_lhs
+            rhs = (co_votes @ weighted.mT.reshape(-1, n_classes)).reshape(mu.shape).mT + solo_rhs
             solved = np.linalg.solve(lhs, rhs + ridge @ crowd)
             solved += (1 - solved.sum(axis=2, keepdims=True)) / n_classes  # rows must sum to 1
             # All raters move at once, so a full step would overshoot.

@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -74,9 +74,9 @@ class Annotations:
     items: pl.DataFrame
     raters: tuple[str, ...]
     classes: tuple[str, ...]
-    item_index: NDArray[np.int32]
-    rater_index: NDArray[np.int32]
-    label_index: NDArray[np.int32]
+    item_index: Index
+    rater_index: Index
+    label_index: Index
     report: ReadReport = field(default_factory=ReadReport)
     ordered: bool = False
     context: tuple[str, ...] = ()
@@ -95,15 +95,15 @@ class Annotations:
         item_index: Index,
         rater_index: Index,
         label_index: Index,
-        report: ReadReport | None = None,
         **attributes: Any,
     ) -> "Annotations":
         """Return votes with their items, raters and votes sorted.
 
         Each pair of item and rater must occur at most once. Raters with no vote are left out.
+        `attributes` are the other fields, such as `ordered`.
         """
         by_item = _item_order(items)
-        by_name = sorted(np.flatnonzero(np.bincount(rater_index)).tolist(), key=raters.__getitem__)
+        by_name = sorted(_occurring(rater_index), key=raters.__getitem__)
         rows = _positions(by_item, len(items))[item_index]
         columns = _positions(by_name, len(raters))[rater_index]
         order = np.argsort(rows.astype(np.int64) * len(raters) + columns)
@@ -114,7 +114,6 @@ class Annotations:
             rows[order],
             columns[order],
             label_index[order].astype(np.int32),
-            report or ReadReport(),
             **attributes,
         )
 
@@ -198,11 +197,20 @@ class Annotations:
 
     def select_items(self, keep: Mask) -> "Annotations":
         """Return the items that a mask over items keeps, with their votes and raters."""
-        return self._subset(keep, keep[self.item_index])
+        return self.select_votes(keep[self.item_index])
 
     def select_votes(self, keep: Mask) -> "Annotations":
         """Return the votes that a mask keeps, without the items and raters left with none."""
-        return self._subset(np.bincount(self.item_index[keep], minlength=self.n_items) > 0, keep)
+        item_index, rater_index = self.item_index[keep], self.rater_index[keep]
+        items, raters = _occurring(item_index), _occurring(rater_index)
+        return replace(
+            self,
+            items=self.items[items],
+            raters=tuple(self.raters[position] for position in raters),
+            item_index=_positions(items, self.n_items)[item_index],
+            rater_index=_positions(raters, self.n_raters)[rater_index],
+            label_index=self.label_index[keep],
+        )
 
     def select_raters(self, keep: Mask) -> "Annotations":
         """Return the votes of the raters that a mask keeps. Items left with none are removed."""
@@ -243,18 +251,6 @@ class Annotations:
             "label": pl.Series(self.classes).gather(self.label_index),
         }
         return pl.DataFrame(columns).to_pandas()
-
-    def _subset(self, items: Mask, votes: Mask) -> "Annotations":
-        """Return the items and votes that two masks keep, numbered afresh and still in order."""
-        raters = np.flatnonzero(np.bincount(self.rater_index[votes]))
-        return replace(
-            self,
-            items=self.items.filter(items),
-            raters=tuple(self.raters[position] for position in raters),
-            item_index=_positions(np.flatnonzero(items), self.n_items)[self.item_index[votes]],
-            rater_index=_positions(raters, self.n_raters)[self.rater_index[votes]],
-            label_index=self.label_index[votes],
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -363,7 +359,9 @@ class Questions:
 
     def select_items(self, keep: Mask) -> "Questions":
         """Return the items that a mask over `items` keeps."""
-        return self.of({n: each.select_items(keep[self.rows[n]]) for n, each in self.votes.items()})
+        return self.of(
+            {name: each.select_items(keep[self.rows[name]]) for name, each in self.votes.items()}
+        )
 
     def with_items(self, items: pl.DataFrame) -> "Questions":
         """Return the same votes with a changed item table, row for row, sorted again."""
@@ -372,9 +370,6 @@ class Questions:
             gold = [each.items["gold"]] if each.has_gold else []
             changed[name] = each.with_items(items[self.rows[name]].with_columns(gold))
         return self.of(changed)
-
-
-Labels = TypeVar("Labels", Annotations, Questions)
 
 
 def with_unique_ids(items: pl.DataFrame) -> pl.DataFrame:
@@ -434,7 +429,12 @@ def _item_order(items: pl.DataFrame) -> Ints:
     return items.select(pl.arg_sort_by(keys)).to_series().to_numpy()
 
 
-def _positions(order: Index | list[int], size: int) -> NDArray[np.int32]:
+def _occurring(index: Index) -> Index:
+    """Return the distinct positions in an index, ascending. It is quicker than `np.unique`."""
+    return np.flatnonzero(np.bincount(index))
+
+
+def _positions(order: Index | list[int], size: int) -> Index:
     """Return where each old position lies in `order`, or -1 if it is left out."""
     positions = np.full(size, -1, dtype=np.int32)
     positions[order] = np.arange(len(order))

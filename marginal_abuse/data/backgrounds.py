@@ -6,7 +6,6 @@ A table of backgrounds has the column `rater`, and then one column of strings or
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import polars as pl
 
@@ -107,7 +106,7 @@ def chosen_backgrounds(
 
 def _read_file(source: Source, raters: list[str] | None) -> pl.DataFrame:
     """Return the file's row for each of these raters, or for each rater that it names."""
-    given: Any = source.backgrounds
+    given = source.backgrounds
     rows = read_table(given, source.encoding)
     with naming(name := given if isinstance(given, str) else "The table of backgrounds"):
         candidates = (

@@ -4,9 +4,9 @@ import gzip
 import json
 import logging
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from marginal_abuse.data.source import MAPPING, Source, as_list
 from marginal_abuse.errors import UserError
@@ -16,14 +16,13 @@ from marginal_abuse.presets import fixed_data
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class DataSet:
+class DataSet(NamedTuple):
     """Where a set's files are, their SHA-256 sums, and the `Source` fields that read them."""
 
     url: str
     credit: str
     files: dict[str, str]
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = {}
 
 
 DATA_SETS = {name: DataSet(**entry) for name, entry in fixed_data(__file__).items()}

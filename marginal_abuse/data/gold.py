@@ -45,11 +45,15 @@ def with_gold(questions: Questions, source: Source) -> Questions:
 
 
 def gold_classes(annotations: Annotations, gold: Any) -> Ints:
-    """Return each item's gold class as a position, or -1. `gold` is as in `Source`."""
+    """Return each item's gold class as a position, or -1.
+
+    `gold` is as in `Source`, or is the column that `with_gold` gave these items.
+    """
     if gold is None:
         return np.full(annotations.n_items, -1)
-    marked = with_gold(Questions.of(annotations), Source(gold=gold)).first
-    return marked.items["gold"].fill_null(-1).to_numpy()
+    if not isinstance(gold, pl.Series):
+        gold = with_gold(Questions.of(annotations), Source(gold=gold)).first.items["gold"]
+    return gold.fill_null(-1).to_numpy()
 
 
 def read_gold(source: Source, questions: Collection[str]) -> dict[str, pl.DataFrame]:
@@ -121,10 +125,9 @@ def _gold_positions(annotations: Annotations, table: pl.DataFrame) -> pl.Series:
             f"These gold items occur in more than one split: {listed(unclear)}. "
             "Give the gold labels as a table with a `split` column."
         )
-    message = f"Read {len(matched):,} gold labels."
+    logger.info(f"Read {len(matched):,} gold labels.")
     if n_left := len(known) - len(matched):
-        message += f" {n_left:,} more are left out, because their items have no votes."
-    logger.info(message)
+        logger.info(f"{n_left:,} more are left out, because their items have no votes.")
     return items["label"]
 
 

@@ -76,12 +76,12 @@ class History:
             keys.append(_id_keys(items, context)[0])
             keys += [("group", _group_keys(items, column)) for column in {None, group}]
         history = cls()
-        for kind, strings in keys:
-            parts = {name: strings.filter(items["split"] == name).drop_nulls() for name in SPLITS}
-            history |= cls({f"{kind}/{name}": _hashes(part) for name, part in parts.items()})
+        for (kind, strings), split in product(keys, SPLITS):
+            history |= cls({f"{kind}/{split}": _hashes(strings.filter(items["split"] == split))})
         return history
 
     def __or__(self, other: "History") -> "History":
+        """Return the history of a model that has seen the items of both."""
         merged = dict(self.hashes)
         for name, hashes in other.hashes.items():
             merged[name] = np.union1d(merged.get(name, _NO_HASHES), hashes)
@@ -94,24 +94,25 @@ class History:
 
     def split_of(self, items: pl.DataFrame, context: Sequence[str] = ()) -> Ints:
         """Return the split in which each item was seen: under its id or, failing that, any id."""
-        by_id = [_id_keys(table, context) for table in (items, *self._unedited(items, context))]
-        return self._look_up(by_id[0], *self._by_text(items, context), *by_id[1:])
+        by_id = _id_keys(items, context)
+        by_old_id = [_id_keys(table, context) for table in self._unedited(items, context)]
+        return self._look_up(items, [by_id, *self._by_text(items, context), *by_old_id])
 
     def split_of_group(self, items: pl.DataFrame, group: str | None) -> Ints:
         """Return the first split that held each item's group or, if it has none, its id.
 
         Its text may have been rewritten since, or a new export may only have reused the name.
         """
-        return self._look_up([("group", _group_keys(items, group))])
+        return self._look_up(items, [[("group", _group_keys(items, group))]])
 
     def used(self, items: pl.DataFrame, context: Sequence[str] = ()) -> Mask:
         """Return which items' texts trained the model, stopped it or set its threshold."""
-        return self._look_up(*self._by_text(items, context)) < TEST
+        return self._look_up(items, self._by_text(items, context)) < TEST
 
     def held_out(self, items: pl.DataFrame, context: Sequence[str] = ()) -> Mask:
         """Return which items nearly copy a validation or test text, after whatever context."""
         lookups = self._by_text(items, context) + self._by_text(items, ())
-        return self._look_up(*lookups, among=(VAL, TEST)) != UNKNOWN
+        return self._look_up(items, lookups, among=(VAL, TEST)) != UNKNOWN
 
     def state(self) -> dict[str, Ints]:
         """Return the arrays that a file holds, or a checkpoint's data record under `history`."""
@@ -119,6 +120,7 @@ class History:
         return {name: np.array([n], np.int64) for name, n in header.items()} | dict(self.hashes)
 
     def save(self, path: Path) -> None:
+        """Write the file that `load` reads."""
         with replacing(path) as scratch:
             scratch.write_bytes(safetensors.numpy.save(self.state()))
 
@@ -164,9 +166,11 @@ class History:
             return stored | cls.of(labels.items, labels.first.context)
         return stored if stored.hashes else None
 
-    def _look_up(self, *lookups: Lookup, among: Sequence[int] = (TRAIN, VAL, TEST)) -> Ints:
+    def _look_up(
+        self, items: pl.DataFrame, lookups: list[Lookup], among: Sequence[int] = (TRAIN, VAL, TEST)
+    ) -> Ints:
         """Return the first split that holds each item, by the first lookup that finds it at all."""
-        splits = np.full(len(lookups[0][0][1]), UNKNOWN)
+        splits = np.full(len(items), UNKNOWN)
         kinds = {name.partition("/")[0] for name in self.hashes}
         for lookup in lookups:
             keys = [(kind, _hashes(strings)) for kind, strings in lookup if kind in kinds]
@@ -271,4 +275,5 @@ def _group_keys(items: pl.DataFrame, group: str | None) -> pl.Series:
 
 
 def _hashes(keys: pl.Series) -> Ints:
+    """Return the strings' hashes as the integers that a history stores."""
     return np.frombuffer(b"".join(hashed(keys.fill_null(""))), dtype="<i8")

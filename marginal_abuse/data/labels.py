@@ -9,39 +9,27 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from decimal import Decimal
 from itertools import chain, combinations
+from typing import NamedTuple
 
 from marginal_abuse.data.annotations import BINARY
 from marginal_abuse.data.readers.cells import AND, NOTHING_TICKED, THEN, cell, parse_list
 from marginal_abuse.data.source import MAPPING, Source, as_list
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.presets import fixed_data
 
 logger = logging.getLogger(__name__)
 
 EMPTY, SKIPPED = -1, -2
 MOST_CLASSES = 200
-FORMULA_ERRORS = [
-    *("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#ERROR!", "#SPILL!"),
-    *("#CALC!", "#NV", "#WERT!", "#BEZUG!", "#VALEUR!", "#NOM?", "#N/D", "#¡VALOR!", "#¡REF!"),
-]
-_MISSING = {"", "na", "n/a", "<na>", "nan", "null", *map(str.lower, FORMULA_ERRORS)}
+_WORDS = fixed_data(__file__)
+FORMULA_ERRORS, _PLAIN = _WORDS["formula_errors"], _WORDS["plain"]
+_MISSING = {*_WORDS["missing"], *map(str.lower, FORMULA_ERRORS)}
 _NUMBER = re.compile(r"[+-]?([0-9]{1,20}([.,][0-9]{0,20})?|[.,][0-9]{1,20})([eE][+-]?0?[0-9])?")
-# YAML reads yes and on as true, so a setting cannot tell them apart.
-_SYNONYMS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
-_PLAIN = {"0": "0", "1": "1", "false": "0", "true": "1"}
-# Words that commonly name the steps of a scale, lowest first.
-_SCALES = (
-    "none|no|not.*|never|clean|safe, minimal|very low, low|mild|slight|minor|rarely|slightly.*, "
-    "medium|moderate|sometimes|somewhat.*, high|strong|major|serious|often, "
-    "severe|very (?!low).*|always, extreme.*|critical",
-    "strongly disagree, disagree, neutral|neither.*, agree, strongly agree",
-)
 
 
-@dataclass(frozen=True)
-class LabelMapping:
+class LabelMapping(NamedTuple):
     """The classes, each value's position among them (or `EMPTY` or `SKIPPED`), and a summary."""
 
     classes: tuple[str, ...]
@@ -68,7 +56,8 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
         given["negative"].append(NOTHING_TICKED)
 
     # A value is a set of choices, each known by its key and named by its commonest spelling.
-    alone, missing = named | _keys(counts) if has_sides else set(), _MISSING - named | {""}
+    alone = named | _keys(counts) if has_sides else set()
+    missing = _MISSING - named | {""}
     choices, spellings = {}, Counter[str]()
     for value, count in counts.items():
         parts = _choices(value, named, alone)
@@ -108,15 +97,13 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
 
 def with_label_lists(source: Source, values: Collection[str]) -> Source:
     """Return the source with each bare `a,b` read as two labels, unless `values` has it as one."""
-    names = [n for n in (*MAPPING, "skip") if isinstance(getattr(source, n), str)]
-    if not names:
-        return source
     known = [value.replace(THEN, "/") for value in values]
     # A number may be typed with a decimal comma.
     known += [value.replace(".", ",") for value in values if _NUMBER.fullmatch(value)]
     if is_yes_no(values):
         known += ["0,0", "1,0"]
-    return Source.of(source, **{name: as_list(getattr(source, name), known) for name in names})
+    lists = {name: as_list(getattr(source, name), known) for name in (*MAPPING, "skip")}
+    return Source.of(source, **lists)
 
 
 def is_yes_no(values: Iterable[str]) -> bool:
@@ -129,7 +116,7 @@ def as_scale(classes: Sequence[str]) -> list[str] | None:
     keys = [label_key(name).replace("_", " ") for name in classes]
     numbers = [_NUMBER.match(key) for key in keys]
     rankings = [[float(number[0].replace(",", ".")) for number in numbers if number]]
-    for steps in (scale.split(", ") for scale in _SCALES):
+    for steps in _WORDS["scales"]:
         rankings += [[n for key in keys for n, step in enumerate(steps) if re.fullmatch(step, key)]]
     for ranks in rankings:
         if 2 < len(classes) == len(ranks) == len(set(ranks)):
@@ -242,7 +229,7 @@ def _shown(value: str) -> str:
 def label_key(value: str) -> str:
     """Return what the spellings of one label share, such as `1`, `1.0` and `1,0`."""
     key = unicodedata.normalize("NFKC", _shown(value)).casefold()
-    return _SYNONYMS.get(key, key)
+    return _WORDS["synonyms"].get(key, key)
 
 
 def _keys(values: Iterable[str]) -> set[str]:
@@ -256,6 +243,7 @@ def _order(key: str) -> tuple[bool, float, str]:
 
 
 def _too_many(values: Collection[str]) -> UserError:
+    """Return the error for more labels than there may be classes."""
     return UserError(
         f"There are {len(values):,} different labels ({listed(values, 4)}), and the limit is "
         f"{MOST_CLASSES} classes. Is this the right column? The `label` setting names it."

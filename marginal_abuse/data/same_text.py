@@ -51,10 +51,9 @@ def exact_keys(items: pl.DataFrame, context: Sequence[str] = ()) -> pl.Series:
 
 def near_keys(items: pl.DataFrame, context: Sequence[str] = ()) -> pl.Series:
     """Return a string that items share if their texts and contexts are near copies."""
-    texts, before = near_text(items["text"].fill_null("")), joined_context(items, context)
-    if before is None:
-        return texts.fill_null("")
-    return near_text(before).fill_null("") + "\0" + texts.fill_null("")
+    texts = near_text(items["text"].fill_null("")).fill_null("")
+    before = joined_context(items, context)
+    return texts if before is None else near_text(before).fill_null("") + "\0" + texts
 
 
 def text_hashes(items: pl.DataFrame, context: Sequence[str] = ()) -> pl.Series:

@@ -34,7 +34,7 @@ def filter_raters(
         raise UserError(f"A rater's minimum number of votes cannot be {min_votes}.")
     if top_k is not None and top_k < 1:
         raise UserError(f"The rater filter leaves no rater: it asks for the top {top_k}.")
-    allowed = np.array([rater not in exclude for rater in annotations.raters], dtype=bool)
+    allowed = annotations.rater_positions(list(exclude)) < 0
     if exclude and not allowed.any():
         raise UserError("The rater filter leaves no rater: all of them are excluded.")
     volume = annotations.votes_per_rater() * allowed
@@ -113,6 +113,6 @@ def _signatures(annotations: Annotations) -> Hashes:
 
 def _scrambled(values: Hashes) -> Hashes:
     """Return SplitMix64's hashes. Unlike polars', they are the same in every release."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
+    values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
+    values = (values ^ (values >> 27)) * 0x94D049BB133111EB
+    return values ^ (values >> 31)

@@ -1,7 +1,7 @@
 """Simulate a crowd that labels mild, invented posts, with known truth and rater quality."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 
@@ -21,55 +21,13 @@ from marginal_abuse.data.annotations import (
     ReadReport,
 )
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.presets import fixed_data
 
 GRADE_STEP = 3.0  # in logits, between the severities of neighbouring grades
 _MOST_VOTES = 100_000_000
-_TARGETS = ("general", "person", "together")
 _SKIPPED = 0.1  # of the answers to every question but the first
-
-# The words of the invented posts.
-_TOPICS = {
-    "sport": ("the match", "that penalty", "the new coach", "the final score", "the season"),
-    "food": ("this recipe", "the new bakery", "that soup", "the lunch menu", "the market"),
-    "travel": ("the night train", "that hotel", "the ferry", "the timetable", "the coast road"),
-    "town": ("the council plan", "the new bridge", "that car park", "the library", "the fair"),
-}
-_GROUPS = ("cyclists", "gardeners", "students", "tourists")
-_RUDE = (
-    ("you are", "you sound like", "what", "only", "such"),
-    ("a hopeless", "a pathetic", "a useless", "a clueless", "a stupid"),
-    ("fool", "clown", "idiot", "loser"),
-)
-_BORDERLINE = (
-    ("you are", "you sound", "that is", "this seems", "honestly"),
-    ("a bit", "rather", "kind of", "pretty"),
-    ("silly", "odd", "naive", "lazy", "dull"),
-)
-_KIND = (
-    ("you are", "you sound like", "what", "clearly", "such"),
-    ("a helpful", "a lovely", "a thoughtful", "a cheerful", "a patient"),
-    ("friend", "neighbour", "host", "guide"),
-)
-_LEADS = ("about", "just saw", "still thinking about", "read your post on", "as for", "back to")
-_ASIDES = (
-    ("i", "we", "my sister", "the whole street", "somebody at work"),
-    ("heard about it", "talked it over", "looked it up", "went there", "wrote it down"),
-    ("today", "last night", "on monday", "in the rain", "after dinner", "twice"),
-)
-# For each further question, the words that give away each answer but the first.
-_CUES = {
-    "severity": ("tsk", "ugh", "shame", "disgraceful", "outrageous", "unforgivable"),
-    "target": ("hey you", "all of them"),
-    "spam": ("buy now",),
-    "threat": ("watch out",),
-    "gossip": ("rumour has it",),
-    "boast": ("nobody beats me",),
-    "spoiler": ("the butler did it",),
-    "begging": ("spare a coin",),
-    "sarcasm": ("yeah right",),
-    "doxxing": ("here is the address",),
-    "off_topic": ("by the way",),
-}
+_WORDS = fixed_data(__file__)
+_CUES = _WORDS["cues"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,27 +35,21 @@ class Simulation:
     """Simulated votes, and what made them.
 
     Attributes:
-        votes: The votes on each question, by its name. Items have a `text`, a `topic`, the `group`
+        annotations: The votes on the first question. Items have a `text`, a `topic`, the `group`
             of people that they mention (if any) and the `day` on which they were posted.
-        truths: Each question's true classes, in the order of `annotations.items`.
+        truth: Each item's true class on that question, in the order of `annotations.items`.
         raters: `rater`, `sensitivity`, `specificity` and `spammer`, in the order of
             `annotations.raters`. With grades, also each rater's list of `cut_points`: an item of
             true grade g gets grade k or more with the chance sigmoid(GRADE_STEP·g − cut point k).
+        votes: The votes on each question, by its name.
+        truths: The `truth` of each question, by its name.
     """
 
+    annotations: Annotations
+    truth: Ints
+    raters: pl.DataFrame
     votes: Mapping[str, Annotations]
     truths: Mapping[str, Ints]
-    raters: pl.DataFrame
-
-    @property
-    def annotations(self) -> Annotations:
-        """The votes on the first question."""
-        return next(iter(self.votes.values()))
-
-    @property
-    def truth(self) -> Ints:
-        """Each item's true class on the first question."""
-        return next(iter(self.truths.values()))
 
     @property
     def questions(self) -> Questions:
@@ -142,11 +94,10 @@ def simulate(
         context: With 1, items have a `post` as their context, without which a third of them
             cannot be judged.
     """
-    most_items = _MOST_VOTES // max(votes_per_item * questions, 1)
     for name, value, low, high in (
         ("n_raters", n_raters, 1, MOST_RATERS),
         ("votes_per_item", votes_per_item, 1, n_raters),
-        ("n_items", n_items, 1, most_items),
+        ("n_items", n_items, 1, _MOST_VOTES // max(votes_per_item * questions, 1)),
         ("prevalence", prevalence, 0, 1),
         ("n_spammers", n_spammers, 0, n_raters),
         ("seed", seed, 0, 2**63),
@@ -178,8 +129,8 @@ def simulate(
         {"rater": names, "sensitivity": hit, "specificity": 1 - false_alarm, "spammer": spammer}
     )
     asked = ["severity"] if grades and questions == 1 else ["rude", *_CUES][:questions]
-    classes = {"severity": tuple(map(str, range(grades or 4))), "target": _TARGETS}
-    truths, answers, cues = {"rude": truth.astype(np.int64)}, {"rude": votes.astype(np.int32)}, []
+    classes = {"severity": tuple(map(str, range(grades or 4))), "target": _WORDS["targets"]}
+    truths, answers, cues = {"rude": truth.astype(np.int64)}, {"rude": votes}, []
     for name in asked:
         if name == "rude":
             continue
@@ -199,9 +150,10 @@ def simulate(
         answers[name] = np.where(spammer[panels], random.integers(size, size=panels.shape), given)
         cues.append(pl.Series([None, *_CUES[name]])[truths[name]] + ",")
     items = items.with_columns(text=_sentence(*cues, items["text"]))
-    items = _as_replies(random, items) if context else items
+    if context:
+        items = _as_replies(random, items)
 
-    built, true_classes = {}, {}
+    built = {}
     for name in asked:
         question = Annotations.build(
             items,
@@ -210,15 +162,17 @@ def simulate(
             np.arange(n_items).repeat(votes_per_item),
             panels.ravel(),
             answers[name].ravel(),
-            ReadReport(simulated=True),
+            report=ReadReport(simulated=True),
             ordered=name == "severity",
             context=("post",) if context else (),
         )
         if name != asked[0]:
             question = question.select_votes(random.random(question.n_votes) >= _SKIPPED)
-        key = name if questions > 1 else ""
-        built[key], true_classes[key] = question, truths[name]
-    return Simulation(built, true_classes, raters[np.unique(panels)])
+        built[name] = question
+    first, first_truth = built[asked[0]], truths[asked[0]]
+    if questions == 1:  # a lone question has no name
+        built, truths = {"": first}, {"": first_truth}
+    return Simulation(first, first_truth, raters[np.unique(panels)], built, truths)
 
 
 def simulate_named(path: str) -> Simulation:
@@ -276,34 +230,26 @@ def _invent_items(random: Generator, truth: Mask, dissent: Floats) -> pl.DataFra
     """Return a table of items. `dissent` is each item's share of votes against its truth."""
     size = len(truth)
 
-    def pick(phrases: Sequence[str], chance: float = 1.0) -> pl.Series:
-        drawn = pl.Series(phrases)[random.integers(len(phrases), size=size)]
-        return drawn.set(pl.Series(random.random(size) >= chance), None)
+    def pick(kind: str, chance: float = 1.0) -> pl.Series:
+        return _phrases(random, kind, size).set(pl.Series(random.random(size) >= chance), None)
 
     borderline = random.random(size) < np.minimum(0.02 + 2.5 * dissent**2, 0.8)
-    plain = pick(_phrases(_RUDE)).zip_with(pl.Series(truth), pick(_phrases(_KIND)))
-    remark = pick(_phrases(_BORDERLINE)).zip_with(pl.Series(borderline), plain)
-    subjects = pl.DataFrame(
-        [(topic, subject) for topic in _TOPICS for subject in _TOPICS[topic]],
-        schema=["topic", "subject"],
-        orient="row",
-    )
-    subjects = subjects[random.integers(len(subjects), size=size)]
-    group = pick(_GROUPS, 0.7)
-    asides = [f"{aside}." for aside in _phrases(_ASIDES)]
-    parts = [
-        pick(["@user"], 0.3),
-        pick(asides, 0.25),
-        pick(_LEADS),
-        subjects["subject"],
+    plain = pick("rude").zip_with(pl.Series(truth), pick("kind"))
+    remark = pick("borderline").zip_with(pl.Series(borderline), plain)
+    subject, group = _phrases(random, "subject", size), pick("group", 0.7)
+    text = _sentence(
+        pick("mention", 0.3),
+        pick("aside", 0.25),
+        pick("lead"),
+        subject,
         "and the " + group,
-        remark + pick([".", "!", "..."]),
-        *(pick(asides, chance) for chance in (0.5, 0.25, 0.1, 0.05)),
-    ]
+        remark + pick("stop"),
+        *(pick("aside", chance) for chance in (0.5, 0.25, 0.1, 0.05)),
+    )
     return pl.select(
         item=pl.int_range(1, size + 1).cast(pl.String),
-        text=_sentence(*parts),
-        topic=subjects["topic"],
+        text=text,
+        topic=subject.replace(_WORDS["topics"]),
         group=group,
         day=pl.Series(np.datetime64("2024-01-01") + random.integers(366, size=size)).cast(str),
     )
@@ -316,8 +262,7 @@ def _sentence(*parts: pl.Series) -> pl.Expr:
 
 def _as_replies(random: Generator, items: pl.DataFrame) -> pl.DataFrame:
     """Return the items with the `post` that each answers. A third have their clues only there."""
-    asides = pl.Series(_phrases(_ASIDES))
-    aside = asides[random.integers(len(asides), size=len(items))] + "."
+    aside = _phrases(random, "aside", len(items))
     agrees = pl.Series(random.random(len(items)) < 1 / 3)
     return items.with_columns(
         text=("well said. " + aside).zip_with(agrees, items["text"]),
@@ -325,6 +270,7 @@ def _as_replies(random: Generator, items: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _phrases(slots: Sequence[Sequence[str]]) -> list[str]:
-    """Return every phrase that takes one choice from each slot."""
-    return [" ".join(words) for words in product(*slots)]
+def _phrases(random: Generator, kind: str, size: int) -> pl.Series:
+    """Return `size` phrases of one of the kinds in simulation.yaml, drawn with equal chances."""
+    phrases = [" ".join(words) for words in product(*_WORDS["phrases"][kind])]
+    return pl.Series(phrases)[random.integers(len(phrases), size=size)]

@@ -7,7 +7,7 @@ Stored runs find their splits by drawing them again, so no draw here may ever ch
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
@@ -15,8 +15,8 @@ import polars as pl
 from marginal_abuse.data.annotations import (
     SPLITS,
     Annotations,
+    Floats,
     Ints,
-    Labels,
     Mask,
     Questions,
     joined_context,
@@ -43,19 +43,16 @@ from marginal_abuse.data.suggested_rows import (
     was_suggested,
 )
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.presets import fixed_data
 
 logger = logging.getLogger(__name__)
 
+Labels = TypeVar("Labels", Annotations, Questions)
 _LARGE_UNIT = 0.15  # a share of the items, as large as a usual test split
 _MOST_GOLD = 0.5  # the share of the items that may be tested for the sake of gold labels
 _MOST_IMBALANCE = 1.5  # between a class's share of one split and its share of all items
 _ENOUGH_TO_TELL = 20  # items of that class that the split should have
-_CLOCKS = ("", " %H:%M", " %H:%M:%S%.f", " %I:%M %p", " %I:%M:%S %p")
-_ISO = ("%Y-%m-%d", "%Y/%m/%d")
-_DAY_FIRST = ("%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y")
-_MONTH_FIRST = ("%m/%d/%Y", "%m-%d-%Y")
-_OTHERS = ("%Y-%m-%d %H:%M:%S%.f%#z", "%Y-%m-%d %H:%M%#z", "%a %b %d %H:%M:%S %z %Y", "%Y-%m")
-_ZONES = {" UTC": " +0000", " GMT": " +0000", " PST": " -0800", " PDT": " -0700"}
+_TIMES = fixed_data(__file__)
 
 
 def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | None = None) -> Labels:
@@ -110,7 +107,7 @@ def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | Non
     if shares := {name: share for name, share in wanted.items() if share and name not in present}:
         pool = splits.eq_missing("train").to_numpy()  # the splits that are lacking come out of it
         drawn = _draw(first_votes(questions).select_items(pool), shares, source)
-        splits = splits.clone().scatter(np.flatnonzero(pool), pl.Series(SPLITS)[drawn])
+        splits = splits.scatter(np.flatnonzero(pool), pl.Series(SPLITS)[drawn])
         sizes = ", ".join(f"{(splits == name).sum():,} {name}" for name in SPLITS)
         how = f"by {source.time!r}" if source.time else f"with seed {source.split_seed}"
         if fold:
@@ -159,10 +156,10 @@ def with_splits(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
     return rows.drop(name).with_columns(values.replace(splits).alias(SPLIT))
 
 
-def keeps_own_splits(annotations: Annotations | Questions, source: Source) -> bool:
+def keeps_own_splits(questions: Questions, source: Source) -> bool:
     """Return whether the data has splits, and the settings leave them in place."""
     replaced = source.split == "none" or (source.split is None and (source.time or source.group))
-    return "split" in annotations.items and not replaced
+    return "split" in questions.items and not replaced
 
 
 def item_units(questions: Questions, source: Source) -> Ints:
@@ -253,12 +250,12 @@ def _draw(pool: Questions, shares: dict[str, float], source: Source) -> Ints:
                 splits[members] = _cut(sizes[members], shares)
     if not splits.any():  # too few units to stratify
         splits[order] = _cut(sizes[order], shares)
-    counts = np.array([tallies[0][splits == split].sum(axis=0) for split in range(len(SPLITS))])
+    counts = np.eye(len(SPLITS))[splits].T @ tallies[0]
     _warn_of_imbalance(counts, pool.first.classes, sizes.max())
     return splits[units]
 
 
-def _warn_of_imbalance(counts: Ints, classes: Sequence[str], largest: int) -> None:
+def _warn_of_imbalance(counts: Floats, classes: Sequence[str], largest: int) -> None:
     """Warn if large units left a split with far too much or too little of a class.
 
     `counts` has the number of items, as [splits, classes].
@@ -326,6 +323,7 @@ def fixed_group(source: Source) -> str | None:
 
 
 def _column(items: pl.DataFrame, role: str, name: str) -> pl.Series:
+    """Return the column that the user named for a role, such as `group`."""
     return items[named_column(items.columns, role, name)]
 
 
@@ -345,9 +343,9 @@ def time_ranks(column: pl.Series) -> Ints:
 
 def _dates(column: pl.Series) -> pl.Series:
     """Return dates as microseconds, or refuse them if their order is in doubt."""
-    text = column.str.replace(r"([0-9])T([0-9])", "$1 $2").str.replace_many(_ZONES)
+    text = column.str.replace(r"([0-9])T([0-9])", "$1 $2").str.replace_many(_TIMES["zones"])
     text = text.str.replace(r" ([+-][0-9:]+)$", "$1")
-    readings = [_parsed(text, days) for days in (_DAY_FIRST, _MONTH_FIRST)]
+    readings = [_parsed(text, order) for order in ("day_first", "month_first")]
     whole = [reading for reading in readings if not reading.has_nulls()]
     if not whole:
         unread = column.filter(min(readings, key=pl.Series.null_count).is_null())[0]
@@ -363,11 +361,11 @@ def _dates(column: pl.Series) -> pl.Series:
     return whole[0]
 
 
-def _parsed(text: pl.Series, days: tuple[str, ...]) -> pl.Series:
-    """Return each cell as microseconds, or null. `days` has the further ways to write a day."""
+def _parsed(text: pl.Series, order: str) -> pl.Series:
+    """Return each cell as microseconds, or null. `order` says how to read 01/02/2024."""
     times = pl.repeat(None, len(text), dtype=pl.Int64, eager=True)
-    for day, clock in [*product(_ISO, _CLOCKS), *product(_OTHERS, [""]), *product(days, _CLOCKS)]:
+    for pattern in _TIMES["unambiguous"] + _TIMES[order]:
         if times.has_nulls():
-            read = text.str.to_datetime(day + clock, time_unit="us", strict=False)
+            read = text.str.to_datetime(pattern, time_unit="us", strict=False)
             times = times.fill_null(read.dt.epoch("us"))
     return times

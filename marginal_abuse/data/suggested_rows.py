@@ -23,6 +23,7 @@ from marginal_abuse.data.columns import (
     named_context,
     split_named,
     user_columns,
+    without,
 )
 from marginal_abuse.data.readers.cells import is_blank, lower, nulls, trimmed
 from marginal_abuse.data.readers.files import TablePart, naming, read_table
@@ -55,14 +56,17 @@ def separate_suggested(
             yield part, source
             continue
         marked, others = table.filter(kinds.is_not_null()), table.filter(kinds.is_null())
-        names = user_columns(table.columns)
         roles = {
-            r: n for r in ("item", "text") if (n := ours.get(r)) and not is_blank(marked[n]).any()
+            role: name
+            for role, name in ours.items()
+            if role in ("item", "text") and not is_blank(marked[name]).any()
         }
-        spent = [ours[role] for role in ours.keys() & {"kind", "priority"}]
+        spent = [ours[role] for role in ours.keys() & {"kind", "priority"}]  # columns to drop
         if text := roles.get("text"):  # Label Studio's tasks hold it under the user's name too
             spent += [
-                n for n in names if n not in roles.values() and marked[n].equals(marked[text])
+                name
+                for name in without(user_columns(table.columns), roles.values())
+                if marked[name].equals(marked[text])
             ]
         marked = marked.drop(spent).with_columns(kinds.drop_nulls().alias(KIND))
         unfit = {  # settings that fit only the earlier labels' columns
@@ -202,6 +206,7 @@ def _matching_rows(rows: pl.DataFrame, known: pl.DataFrame, words: list[str]) ->
     known = known.select(ITEM, key=key).with_row_index().sort(ITEM, "index")
 
     def by(*keys: str) -> pl.Series:
+        """Return each row's first match in these columns, or null."""
         firsts = known.unique(keys, keep="first")
         return rows.join(firsts, keys, "left", maintain_order="left")["index"]
 

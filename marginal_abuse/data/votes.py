@@ -13,7 +13,6 @@ from pathlib import PurePath
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from marginal_abuse.data.annotations import MOST_RATERS, Annotations, Index, Mask, ReadReport
 from marginal_abuse.data.backgrounds import constant_columns
@@ -33,6 +32,7 @@ from marginal_abuse.data.columns import (
     named_column,
     named_context,
     user_columns,
+    without,
 )
 from marginal_abuse.data.labels import EMPTY, FORMULA_ERRORS, SKIPPED, as_scale, map_labels
 from marginal_abuse.data.readers.cells import AND, is_blank, nulls, trimmed
@@ -41,24 +41,14 @@ from marginal_abuse.data.source import Source
 from marginal_abuse.data.splits import time_ranks
 from marginal_abuse.data.suggested_rows import is_requeried, with_requeried_raters
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.presets import fixed_data
 
 logger = logging.getLogger(__name__)
 
 _NO_ID = ["", *FORMULA_ERRORS]  # as ids, these would merge many items or raters into one
 _NO_RATER = "no rater id"
-# The keys are the reasons that audit.json counts. Any other is a labelling tool's own status.
-_WHY = {
-    _NO_RATER: "with no rater id",
-    "no item id": "with no item id",
-    "no label": "with no label",
-    "not rated": "that nobody rated",
-    "in a totals row": "of totals",
-    "skipped label": "with a label that --skip names",
-    "repeated vote": "where a rater answered the same item again",
-    "tied repeats": "where a rater gave one item different answers equally often",
-    "replaced by the rater's later answer": "that the rater's later answer replaces",
-}
-
+_WHY = fixed_data(__file__)  # how a message words each reason to drop a row
+# What to tell a user whose rater answered an item differently in two such places.
 _CLASHES = {
     FILE: "in different files. If each file numbers its own people, give --rater_scope file.",
     COLUMN: "in different columns. If each column names its own people, give --rater_scope column.",
@@ -76,6 +66,7 @@ def rows_to_annotations(
     items, item_index = item_table(rows, source)
     names = _rater_ids(rows, source)
 
+    # `keep` marks the rows that still count as votes.
     statuses = rows.get_column(DROPPED, default=nulls(len(rows)))
     dropped.update(dict(statuses.drop_nulls().value_counts().rows()))
     keep = statuses.is_null().to_numpy(writable=True)
@@ -89,16 +80,17 @@ def rows_to_annotations(
             raise UserError(f"The data has no votes. {_skipped(dropped)}{advice}")
 
     drop(_NO_RATER, anonymous := names.is_in(_NO_ID).to_numpy())
-    label_index, labels = _categories(rows[LABEL].fill_null(""))
-    counts = enumerate(np.bincount(label_index[keep]))
-    mapping = map_labels({labels[place]: count for place, count in counts if count}, source)
-    codes = np.array([mapping.codes.get(label, EMPTY) for label in labels], np.int32)[label_index]
+    labels = rows[LABEL].fill_null("")
+    mapping = map_labels(dict(labels.filter(keep).value_counts().sort(LABEL).rows()), source)
+    codes = labels.replace_strict(mapping.codes, default=EMPTY).to_numpy()
     drop("no label", codes == EMPTY)
     drop("skipped label", codes == SKIPPED)
 
     is_nameless = source.rater == "none"
     backgrounds = None if is_nameless else constant_columns(rows.with_columns(names), ~anonymous)
     rater_index, raters = _categories(names)
+
+    # Each pair of item and rater may have one vote.
     pairs = item_index.astype(np.int64) * len(raters) + rater_index
     repeats, later = None, is_requeried(rows)
     if later.any() and not is_nameless:
@@ -130,7 +122,9 @@ def rows_to_annotations(
         (np.cumsum(voted) - 1)[item_index[keep]],
         rater_index[keep],
         codes[keep],
-        ReadReport(dict(sorted((+dropped).items())), mapping.summary, repeats, columns=taken),
+        report=ReadReport(
+            dict(sorted((+dropped).items())), mapping.summary, repeats, columns=taken
+        ),
         ordered=bool(source.grades),
         context=tuple(context_columns(items, source)),
         backgrounds=backgrounds,
@@ -148,8 +142,8 @@ def _skipped(dropped: Counter[str]) -> str:
     )
 
 
-def _resolve_repeats(answers: pl.DataFrame, rule: str | None) -> NDArray[np.bool_]:
-    """Return two masks over the repeated answers: those that stand for the rest, and the ties."""
+def _resolve_repeats(answers: pl.DataFrame, rule: str | None) -> Mask:
+    """Return two rows of masks over the answers: those that stand for the rest, and the ties."""
     if rule == "error":
         raise UserError(
             f"Rater {listed(answers[RATER][:1])} answered item {listed(answers[ITEM][:1])} more "
@@ -176,9 +170,12 @@ def _log(votes: Annotations, skipped: str, n_items: int, question: str) -> None:
     """Say what was read of `n_items` items, and warn of signs that it was misread."""
     about, mapping = f"{question}: " if question else "", votes.report.mapping
     if votes.is_binary:
-        sides = [[value for value in mapping if mapping[value] == name] for name in "10"]
-        positive, negative = (listed(side, 20) or "nothing" for side in sides)
-        labels = f"{positive} read as positive; {negative} as negative"
+        positive = [value for value in mapping if mapping[value] == "1"]
+        negative = without(mapping, positive)
+        labels = (
+            f"{listed(positive, 20) or 'nothing'} read as positive; "
+            f"{listed(negative, 20) or 'nothing'} as negative"
+        )
     elif votes.ordered:
         labels = f"the grades are {listed(votes.classes, 20)}, lowest first"
     else:
@@ -193,7 +190,7 @@ def _log(votes: Annotations, skipped: str, n_items: int, question: str) -> None:
         if skipped:
             logger.warning(skipped)
     if votes.ordered:
-        if unused := [name for name in votes.classes if name not in mapping.values()]:
+        if unused := without(votes.classes, mapping.values()):
             logger.warning(f"{about}No vote has the grade {listed(unused)}.")
     elif scale := as_scale(votes.classes):
         logger.warning(
@@ -217,10 +214,7 @@ def item_table(rows: pl.DataFrame, source: Source) -> tuple[pl.DataFrame, Index]
     A further column is kept if it is constant within every item, so it describes the item.
     """
     keys = [name for name in (ITEM, SPLIT) if name in rows]
-    leaders = rows[keys].with_row_index().select(pl.min("index").over(keys))["index"].to_numpy()
-    is_first = leaders == np.arange(len(rows))
-    first, index = np.flatnonzero(is_first), (np.cumsum(is_first, dtype=np.int32) - 1)[leaders]
-
+    index, first = _factorize(rows[keys])
     items = {name.strip(): rows[name][first] for name in keys}
     if TEXT in rows:
         items["text"] = _texts(rows, TEXT, index, first)
@@ -251,6 +245,18 @@ def item_table(rows: pl.DataFrame, source: Source) -> tuple[pl.DataFrame, Index]
             values = column[earliest]
         items[kept_name(name)] = values.str.replace_all(AND, ", ", literal=True)
     return pl.DataFrame(items), index
+
+
+def _factorize(keys: pl.DataFrame) -> tuple[Index, Index]:
+    """Return a number for each row, which equal rows share, and the first row of each number."""
+    # An item's rows are usually together, so only the first of each such run is looked up.
+    joined = keys.to_struct()
+    starts = joined.ne_missing(joined.shift())
+    runs = keys.filter(starts).lazy().with_row_index()  # a lazy query groups twice as fast
+    leaders = runs.select(pl.min("index").over(keys.columns)).collect()["index"].to_numpy()
+    is_first = leaders == np.arange(len(leaders))
+    index = (np.cumsum(is_first, dtype=np.int32) - 1)[leaders]
+    return index[starts.cum_sum() - 1], np.flatnonzero(starts)[is_first]
 
 
 def _categories(column: pl.Series) -> tuple[Index, list[str]]:

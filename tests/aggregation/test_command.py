@@ -156,5 +156,7 @@ def test_the_function_takes_a_frame_and_gives_the_commands_table(cli, tmp_path, 
     printed = cli("aggregate", tmp_path / "votes.csv", "--method", method).out
     assert labels.items.write_csv() == printed
     assert len(labels.raters) == 8
-    assert repr(labels).startswith("200 items labelled by ")
+    assert repr(labels.results[""]).startswith("200 items labelled by ")
+    assert repr(labels.results[""]) in repr(labels)
+    assert len(repr(labels)) < 1000
     assert len(repr(labels.results[""].model)) < 40

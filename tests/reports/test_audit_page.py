@@ -50,7 +50,7 @@ def test_texts_stay_hidden_and_markup_stays_text(open_page, tmp_path):
         votes.item_index,
         votes.rater_index,
         votes.label_index,
-        ReadReport(dropped={MARKUP: 1}, mapping={MARKUP: MARKUP}),
+        report=ReadReport(dropped={MARKUP: 1}, mapping={MARKUP: MARKUP}),
     )
     result = audit(votes, ["majority"])
     [trial] = result.results[0].summary.aggregators
