@@ -62,8 +62,9 @@ def checked_stdout() -> Iterator[None]:
     Left to itself, Python drops the rest of a short write if its output is unbuffered.
     """
     given = sys.stdout
+    redirected = given is not sys.__stdout__
     given.flush()
-    if given is not sys.__stdout__:  # a notebook's stream, or the caller's own
+    if redirected:  # a notebook's stream, or the caller's own
         yield
         given.flush()
         return

@@ -130,7 +130,7 @@ def simulate(
     )
     asked = ["severity"] if grades and questions == 1 else ["rude", *_CUES][:questions]
     classes = {"severity": tuple(map(str, range(grades or 4))), "target": _WORDS["targets"]}
-    truths, answers, cues = {"rude": truth.astype(np.int64)}, {"rude": votes}, []
+    truths, answers, cues = {"rude": truth.astype(np.int64)}, {"rude": votes.astype(np.int32)}, []
     for name in asked:
         if name == "rude":
             continue
