@@ -22,7 +22,8 @@ def preset(kind: str, name: str) -> Path:
 
 def locate(config: str | PathLike[str]) -> Path:
     """Return a config's path. `configs/...` means the shipped file if there is none here."""
-    path, shipped = Path(config), CONFIGS.parent / config
+    path = Path(config)
+    shipped = CONFIGS.parent / config
     is_absent = path.parts[:1] == ("configs",) and not path.exists()
     return shipped if is_absent and shipped.is_file() else path
 

@@ -6,8 +6,11 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-BEST, LAST = "best.ckpt", "last.ckpt"
-PREDICTIONS, METRICS, EVALUATION = "predictions.parquet", "metrics.json", "evaluation.json"
+BEST = "best.ckpt"
+LAST = "last.ckpt"
+PREDICTIONS = "predictions.parquet"
+METRICS = "metrics.json"
+EVALUATION = "evaluation.json"
 
 
 @dataclass(unsafe_hash=True)

@@ -71,7 +71,8 @@ def log_alarms(alarms: Mapping[str, Sequence[Alarm]], question: str = "") -> Non
     for method, raised in alarms.items():
         for alarm in raised:
             methods[alarm].append(method)
-    advised, where = set(), f" on {question!r}" if question else ""
+    advised = set()
+    where = f" on {question!r}" if question else ""
     for alarm, names in methods.items():
         shown = alarm.finding if alarm.kind in advised else alarm.message
         advised.add(alarm.kind)
@@ -94,10 +95,12 @@ def _class_sets(annotations: Annotations) -> tuple[list[str], Floats]:
 
 def _prevalence(annotations: Annotations, labels: Ints) -> str | None:
     """Return a finding if the model gives some class far more or fewer items than the vote does."""
-    (titles, members), possible = _class_sets(annotations), winners(annotations)
+    titles, members = _class_sets(annotations)
+    possible = winners(annotations)
     inside = members @ possible
     # The fewest and the most items that the vote can give each set, as its ties go either way.
-    fewest, most = (inside == possible.sum(axis=0)).sum(axis=1), (inside > 0).sum(axis=1)
+    fewest = (inside == possible.sum(axis=0)).sum(axis=1)
+    most = (inside > 0).sum(axis=1)
     modelled = members @ np.bincount(labels, minlength=annotations.n_classes)
     voted = np.clip(modelled, fewest, most)
     gap = np.abs(modelled - voted)

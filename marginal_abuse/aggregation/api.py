@@ -214,7 +214,8 @@ def aggregate_votes(
         build(prior=rate, gold=gold)  # wrong settings are refused before a large file is read
     questions = load_questions(data, **source | {"gold": gold})
     priors = _priors(prior, list(questions.votes))
-    results, errors = {}, {}
+    results = {}
+    errors = {}
     for name, votes in questions.votes.items():
         known = votes.items["gold"] if gold is not None and votes.has_gold else None
         if name and method == "with_text":  # so that its reports can be told apart

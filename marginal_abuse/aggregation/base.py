@@ -108,7 +108,8 @@ def winners(annotations: Annotations) -> Mask:
     counts = annotations.class_counts()
     if not annotations.ordered:
         return leading(counts)
-    (lowest, highest), grades = median_range(counts), np.arange(annotations.n_classes)[:, None]
+    lowest, highest = median_range(counts)
+    grades = np.arange(annotations.n_classes)[:, None]
     return (lowest <= grades) & (grades <= highest)
 
 
@@ -122,8 +123,11 @@ def agreement_table(annotations: Annotations, probabilities: Floats) -> pl.DataF
 
     An item whose row is all zeros judges nobody.
     """
-    items, raters, labels = annotations.item_index, annotations.rater_index, annotations.label_index
-    right, judged = probabilities[items, labels], probabilities.sum(axis=1)[items] > 0
+    items = annotations.item_index
+    raters = annotations.rater_index
+    labels = annotations.label_index
+    right = probabilities[items, labels]
+    judged = probabilities.sum(axis=1)[items] > 0
     with np.errstate(invalid="ignore"):  # a rater may have seen no item, or none of a class
         rates = {"accuracy": np.bincount(raters, right) / np.bincount(raters, judged)}
         if annotations.is_binary:

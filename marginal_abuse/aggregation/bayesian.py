@@ -179,7 +179,8 @@ class StackedModel(LabelModel):
 
     def rater_table(self, annotations: Annotations) -> pl.DataFrame:
         # Not θ, whose added right votes would flatter a rater with few of their own.
-        probabilities, weight = self.predict_proba(annotations), CELL_VOTES * len(self.classes)
+        probabilities = self.predict_proba(annotations)
+        weight = CELL_VOTES * len(self.classes)
         model = ConfusionModel.from_probabilities(annotations, probabilities, crowd_votes=weight)
         return model.rater_table(annotations)
 
@@ -213,8 +214,10 @@ class Mixture:
         gold: Ints,
         anchor: Floats | None,
     ) -> None:
-        self.annotations, self.votes = annotations, vote_matrix(annotations)
-        self.n_classes, self.n_subtypes = annotations.n_classes, n_subtypes
+        self.annotations = annotations
+        self.votes = vote_matrix(annotations)
+        self.n_classes = annotations.n_classes
+        self.n_subtypes = n_subtypes
         self.right_votes = right_votes * np.eye(self.n_classes)[:, None]
         self.rater_prior = RaterPrior(annotations.n_raters, self.n_classes)
         self.known = np.flatnonzero(gold >= 0)
@@ -224,16 +227,19 @@ class Mixture:
 
     def fit(self, n_iter: int) -> "Mixture":
         """Alternate between the raters and the items until neither moves, and return self."""
-        posterior, likelihood = self._start(), -np.inf
+        posterior = self._start()
+        likelihood = -np.inf
         classes = _by_class(posterior, self.n_classes)
         least_gain = LEAST_GAIN * min(1, self.annotations.n_votes / MANY_VOTES)
         for _ in range(n_iter):
             weights = self._anchored(posterior, classes)
             cells, shares = self._m_step(weights)
             posterior, new_likelihood = self._e_step(cells, shares)
-            before, classes = classes, _by_class(posterior, self.n_classes)
+            before = classes
+            classes = _by_class(posterior, self.n_classes)
             moved = np.abs(classes - before).sum() / 2 / len(classes)
-            gain, likelihood = new_likelihood - likelihood, new_likelihood
+            gain = new_likelihood - likelihood
+            likelihood = new_likelihood
             # With much data, subtypes go on drifting long after that has stopped improving the fit.
             self.converged = bool(moved < TOLERANCE or abs(gain) < least_gain)
             if self.converged:
@@ -285,7 +291,8 @@ class Mixture:
 
     def _held_out(self, cells: Floats, shares: Floats, weights: Floats) -> Floats:
         """Return log P(an item's votes | any gold), with the item taken out of the counts."""
-        items, raters = self.annotations.item_index, self.annotations.rater_index
+        items = self.annotations.item_index
+        raters = self.annotations.rater_index
         columns = self.votes.indices  # each vote's (rater, class) cell
         scores = np.full(weights.shape, log(shares))
         scores[self.known] = log(softmax(scores[self.known] + self.ruled_out)) + self.ruled_out
@@ -322,10 +329,12 @@ class RaterPrior:
 
         One call is one sweep of iterative scaling, so it is meant to be called at every EM step.
         """
-        crowd, seen = _crowd(counts), np.einsum("rkmv->rkm", counts)[..., None]
+        crowd = _crowd(counts)
+        seen = np.einsum("rkmv->rkm", counts)[..., None]
 
         # Match each rater's odds of a right vote, with some votes of the crowd's added.
-        hits, total = np.einsum("rkmk->r", counts), np.einsum("rkmv->r", counts)
+        hits = np.einsum("rkmk->r", counts)
+        total = np.einsum("rkmv->r", counts)
         crowd_rate = (hits.sum() + 2) / (total.sum() + 3)
         skilled_rate = crowd_rate * self._skill / (crowd_rate * self._skill + 1 - crowd_rate)
         right = hits + SKILL_VOTES * crowd_rate
@@ -347,7 +356,8 @@ class RaterPrior:
 
 def _crowd(counts: Floats) -> Floats:
     """Return the crowd's P(vote | class, subtype). Subtypes differ only in where errors go."""
-    pooled, n_classes = counts.sum(axis=0), counts.shape[-1]
+    pooled = counts.sum(axis=0)
+    n_classes = counts.shape[-1]
     right = np.eye(n_classes)[:, None]
     by_class = normalise(pooled.sum(axis=1, keepdims=True) + 1 + n_classes * right)
     hit_rate = (by_class * right).sum(axis=2, keepdims=True)
@@ -361,8 +371,10 @@ def weighted_vote(annotations: Annotations) -> Floats:
     Rubinstein and Cohn, WWW 2019). Every vote counts for its own class, so unlike a confusion
     matrix this cannot change what a class means. Tied classes share the row.
     """
-    votes, identity = vote_matrix(annotations), np.eye(annotations.n_classes)
-    shares, n_votes = annotations.class_shares(), annotations.votes_per_rater()
+    votes = vote_matrix(annotations)
+    identity = np.eye(annotations.n_classes)
+    shares = annotations.class_shares()
+    n_votes = annotations.votes_per_rater()
     for _ in range(WEIGHT_STEPS):
         distances = 1 - 2 * shares + np.einsum("ik,ik->i", shares, shares)[:, None]
         errors = np.bincount(
@@ -379,10 +391,12 @@ def weighted_vote(annotations: Annotations) -> Floats:
 def _stacking_weights(held_out: Floats) -> Floats:
     """Return the two weights that maximise mean log(w · first + (1 − w) · second), by bisection."""
     first, second = softmax(held_out).T
-    weight, step = 0.5, 0.25
+    weight = 0.5
+    step = 0.25
     for _ in range(20):
         slope = ((first - second) / (weight * first + (1 - weight) * second)).mean()
-        weight, step = weight + step * np.sign(slope), step / 2
+        weight += step * np.sign(slope)
+        step /= 2
     return np.array([weight, 1 - weight])
 
 
@@ -390,6 +404,7 @@ def _habits_alone(annotations: Annotations) -> Floats:
     """Return log P(an item's votes) if raters ignored the items, each vote left out in turn."""
     votes = vote_matrix(annotations)
     counts = votes.sum(axis=0).reshape(annotations.n_raters, -1)
-    crowd, others = normalise(counts.sum(axis=0) + 1), counts.sum(axis=1, keepdims=True) - 1
+    crowd = normalise(counts.sum(axis=0) + 1)
+    others = counts.sum(axis=1, keepdims=True) - 1
     tables = (np.log((np.maximum(counts - 1, 0) + n * crowd) / (others + n)) for n in CROWD_VOTES)
     return votes @ max(tables, key=lambda table: (counts * table).sum()).ravel()

@@ -53,7 +53,8 @@ class ConfusionModel(LabelModel):
         """
         counts = count_votes(vote_matrix(annotations), probabilities, annotations.n_classes)
         crowd = normalise(counts.sum(axis=0))
-        prior, confusion = probabilities.mean(axis=0), normalise(counts + crowd_votes * crowd)
+        prior = probabilities.mean(axis=0)
+        confusion = normalise(counts + crowd_votes * crowd)
         return cls(annotations.raters, annotations.classes, prior, confusion, crowd)
 
     def predict_proba(self, annotations: Annotations) -> Floats:
@@ -146,7 +147,8 @@ def vote_matrix(annotations: Annotations) -> "scipy.sparse.csr_array":
     """Return a 0/1 matrix with a row for each item and a column for each (rater, vote) pair."""
     require_room(annotations)
     columns = annotations.rater_index * annotations.n_classes + annotations.label_index
-    ones, width = rater_matrix(annotations), annotations.n_raters * annotations.n_classes
+    ones = rater_matrix(annotations)
+    width = annotations.n_raters * annotations.n_classes
     return scipy.sparse.csr_array((ones.data, columns, ones.indptr), (annotations.n_items, width))
 
 

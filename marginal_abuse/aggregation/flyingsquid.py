@@ -57,7 +57,8 @@ class FlyingSquid(Aggregator):
                 f"{annotations.n_raters}. Use majority, dawid_skene or bayesian."
             )
         require_room(annotations)
-        prior, n_classes = class_prior(annotations, self.prior), annotations.n_classes
+        prior = class_prior(annotations, self.prior)
+        n_classes = annotations.n_classes
         n_votes = annotations.votes_per_rater()
         n_pairs = _partner_sums(annotations, np.ones(annotations.n_votes))
         hits, false_alarms = np.empty((2, annotations.n_raters, n_classes))
@@ -67,9 +68,11 @@ class FlyingSquid(Aggregator):
             if k == 0 or n_classes > 2:  # two classes have the same J
                 centred = chose - rate[annotations.rater_index]
                 skill = _loadings(annotations, centred, n_pairs) / np.sqrt(p * (1 - p) + TINY)
-            hits[:, k], false_alarms[:, k] = rate + (1 - p) * skill, rate - p * skill
+            hits[:, k] = rate + (1 - p) * skill
+            false_alarms[:, k] = rate - p * skill
 
-        hits, right = hits.clip(0, 1)[:, :, None], np.eye(n_classes)
+        hits = hits.clip(0, 1)[:, :, None]
+        right = np.eye(n_classes)
         wrong = normalise(false_alarms.clip(TINY, 1)[:, None, :] * (1 - right))
         confusion = hits * right + (1 - hits) * wrong
         crowd = np.average(confusion, axis=0, weights=n_votes)
@@ -78,7 +81,8 @@ class FlyingSquid(Aggregator):
 
 def _loadings(annotations: Annotations, centred: Floats, n_pairs: Floats) -> Floats:
     """Return each rater's √(p(1 − p)) · J, from votes with the rater's mean removed."""
-    items, raters = annotations.item_index, annotations.rater_index
+    items = annotations.item_index
+    raters = annotations.rater_index
     others = annotations.votes_per_item()[items] - 1.0
     total = np.bincount(items, centred)[items] - centred
     squares = np.bincount(items, centred**2)[items] - centred**2
@@ -94,7 +98,8 @@ def _loadings(annotations: Annotations, centred: Floats, n_pairs: Floats) -> Flo
     )
 
     # cov(a, b) · cov(a, c), over b ≠ c: the square of a sum, less the sum of squares.
-    (sums, sum_squares), (n, n_squares) = _partner_sums(annotations, centred), n_pairs
+    sums, sum_squares = _partner_sums(annotations, centred)
+    n, n_squares = n_pairs
     overlap = n**2 - n_squares
     cov_ab_ac = (sums**2 - sum_squares) / np.maximum(overlap, 1)
 
@@ -108,12 +113,14 @@ def _partner_sums(annotations: Annotations, values: Floats) -> Floats:
 
     S[a, b] is the sum over their shared items of the product of their votes' `values`.
     """
-    matrix, n_raters = rater_matrix(annotations, values), annotations.n_raters
+    matrix = rater_matrix(annotations, values)
+    n_raters = annotations.n_raters
     blocks: Iterable[Any]
     if n_raters <= NARROW:
         blocks = [gram(matrix)]
     else:
-        by_rater, size = matrix.T.tocsr(), max(1, BLOCK_CELLS // n_raters)
+        by_rater = matrix.T.tocsr()
+        size = max(1, BLOCK_CELLS // n_raters)
         blocks = (by_rater[start : start + size] @ matrix for start in range(0, n_raters, size))
     sums = np.hstack([[block.sum(axis=1), (block**2).sum(axis=1)] for block in blocks])
     diagonal = np.bincount(annotations.rater_index, values**2)

@@ -52,8 +52,10 @@ class Snorkel(Aggregator):
         self.n_iter = n_iter
 
     def fit(self, annotations: Annotations) -> LabelModel:
-        prior, n_classes = class_prior(annotations, self.prior), annotations.n_classes
-        votes, n_votes = vote_matrix(annotations), annotations.votes_per_rater()
+        prior = class_prior(annotations, self.prior)
+        n_classes = annotations.n_classes
+        votes = vote_matrix(annotations)
+        n_votes = annotations.votes_per_rater()
         co_votes, co_rated = _pair_counts(annotations, votes)
         counts = count_votes(votes, annotations.class_shares(), n_classes)
         crowd = normalise(counts.sum(axis=0))

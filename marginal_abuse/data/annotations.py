@@ -201,8 +201,10 @@ class Annotations:
 
     def select_votes(self, keep: Mask) -> "Annotations":
         """Return the votes that a mask keeps, without the items and raters left with none."""
-        item_index, rater_index = self.item_index[keep], self.rater_index[keep]
-        items, raters = _occurring(item_index), _occurring(rater_index)
+        item_index = self.item_index[keep]
+        rater_index = self.rater_index[keep]
+        items = _occurring(item_index)
+        raters = _occurring(rater_index)
         return replace(
             self,
             items=self.items[items],
@@ -285,7 +287,8 @@ class Questions:
         keys = [name for name in ("item", "split") if name in tables[0]]
         items = pl.concat(tables, how="diagonal").unique(keys, keep="first")
         items = items[_item_order(items)]
-        places, rows = items[keys].with_row_index(), {}
+        places = items[keys].with_row_index()
+        rows = {}
         for name, each in votes.items():
             placed = each.items[keys].join(
                 places, keys, "left", nulls_equal=True, maintain_order="left"
@@ -417,7 +420,8 @@ def has_text(items: pl.DataFrame) -> Mask:
 
 def text_inputs(items: pl.DataFrame, context: Sequence[str]) -> list[Input]:
     """Return what an encoder reads of each item: its text, then its context if there is any."""
-    texts, before = items["text"].fill_null(""), joined_context(items, context)
+    texts = items["text"].fill_null("")
+    before = joined_context(items, context)
     return list(zip(texts) if before is None else zip(texts, before, strict=True))
 
 

@@ -85,7 +85,8 @@ def _retrieve(data_set: DataSet, path: Path, checksum: str) -> None:
     """Download one of a set's files, unless it is there already and has this SHA-256."""
     import pooch
 
-    url, state = f"{data_set.url}/{path.name}", "does not match its checksum"
+    url = f"{data_set.url}/{path.name}"
+    state = "does not match its checksum"
     if not os.path.exists(path):  # noqa: PTH110 (Path's may raise)
         logger.info(f"Downloading {path.name} ({data_set.credit}).")
         state = "is missing"

@@ -30,7 +30,8 @@ def with_gold(questions: Questions, source: Source) -> Questions:
 
     A question that `source.gold` has no labels for gets no column.
     """
-    tables, marked = read_gold(source, questions.votes), {}
+    tables = read_gold(source, questions.votes)
+    marked = {}
     for name, question in questions.votes.items():
         items = question.items
         if not question.has_gold:  # the data may have a column of that name
@@ -67,9 +68,11 @@ def read_gold(source: Source, questions: Collection[str]) -> dict[str, pl.DataFr
     label = source.label if isinstance(source.label, str) else None
     if isinstance(gold, Mapping):
         gold = pl.DataFrame({"item": [*map(str, gold)], "label": [*map(str, gold.values())]})
-    rows, tables = read_table(gold), {}
+    rows = read_table(gold)
+    tables = {}
     with naming(gold if isinstance(gold, str) else "The gold labels"):
-        names, items = rows.columns, usual_columns(rows.columns, "item")
+        names = rows.columns
+        items = usual_columns(rows.columns, "item")
         rows = with_splits(rows, Source()).select(pl.all().fill_null("").str.strip_chars())
         splits = {"split": SPLIT} if SPLIT in rows else {}
         for question in questions:
@@ -138,7 +141,8 @@ def _repeated(table: pl.DataFrame) -> list[str]:
 
 def _class_positions(annotations: Annotations, labels: list[str]) -> dict[str, int | None]:
     """Return each gold label's class, read as a value of the votes or as a class's name."""
-    classes, readings = annotations.classes, []
+    classes = annotations.classes
+    readings = []
     names = {name: name for name in classes} | (_WORDS if annotations.is_binary else {})
     for meanings in (annotations.report.mapping, names):
         with silenced(map_labels.__module__):  # no file holds this mixture of values

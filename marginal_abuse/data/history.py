@@ -256,7 +256,8 @@ def _id_keys(items: pl.DataFrame, context: Sequence[str]) -> Lookup:
 
     Ids that restart in each split may gain or lose its name.
     """
-    ids, words = items["item"], "\0" + items["text"].fill_null("")
+    ids = items["item"]
+    words = "\0" + items["text"].fill_null("")
     if (before := joined_context(items, context)) is not None:
         words += "\0" + before
     forms = [ids, ids.str.replace("^(train|val|test)/", "")]

@@ -21,10 +21,12 @@ from marginal_abuse.presets import fixed_data
 
 logger = logging.getLogger(__name__)
 
-EMPTY, SKIPPED = -1, -2
+EMPTY = -1
+SKIPPED = -2
 MOST_CLASSES = 200
 _WORDS = fixed_data(__file__)
-FORMULA_ERRORS, _PLAIN = _WORDS["formula_errors"], _WORDS["plain"]
+FORMULA_ERRORS = _WORDS["formula_errors"]
+_PLAIN = _WORDS["plain"]
 _MISSING = {*_WORDS["missing"], *map(str.lower, FORMULA_ERRORS)}
 _NUMBER = re.compile(r"[+-]?([0-9]{1,20}([.,][0-9]{0,20})?|[.,][0-9]{1,20})([eE][+-]?0?[0-9])?")
 
@@ -43,7 +45,8 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
         raise _too_many(counts)
     source = with_label_lists(source, counts)
     given = {name: as_list(getattr(source, name)) for name in ("positive", "negative", "skip")}
-    grades, has_sides = as_list(source.grades), source.positive or source.negative
+    grades = as_list(source.grades)
+    has_sides = source.positive or source.negative
     if grades and has_sides:
         raise UserError(
             "Give `grades` to keep the scale, or `positive` and `negative` to make it yes or no, "
@@ -51,14 +54,16 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
         )
     if any(THEN in value for value in counts):
         given = {side: _paths_below(values, counts) for side, values in given.items()}
-    named, skip = _keys(chain(grades, *given.values())), _keys(given["skip"])
+    named = _keys(chain(grades, *given.values()))
+    skip = _keys(given["skip"])
     if source.negative and NOTHING_TICKED in counts.keys() - named:
         given["negative"].append(NOTHING_TICKED)
 
     # A value is a set of choices, each known by its key and named by its commonest spelling.
     alone = named | _keys(counts) if has_sides else set()
     missing = _MISSING - named | {""}
-    choices, spellings = {}, Counter[str]()
+    choices = {}
+    spellings = Counter[str]()
     for value, count in counts.items():
         parts = _choices(value, named, alone)
         choices[value] = _keys(parts) - missing
@@ -67,11 +72,14 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
     names = {key: spelled[key] for key in sorted(spelled.keys() - missing - skip, key=_order)}
 
     if grades:
-        classes, code = tuple(map(_shown, grades)), _graded(names, grades, skip)
+        classes = tuple(map(_shown, grades))
+        code = _graded(names, grades, skip)
     elif has_sides or names.keys() <= _PLAIN.keys():
-        classes, code = BINARY, _binary(names, given)
+        classes = BINARY
+        code = _binary(names, given)
     else:
-        classes, code = tuple(names.values()), {key: place for place, key in enumerate(names)}
+        classes = tuple(names.values())
+        code = {key: place for place, key in enumerate(names)}
         if len(classes) > MOST_CLASSES:
             raise _too_many(classes)
         words = [name for name in classes if not _NUMBER.fullmatch(name)]
@@ -188,7 +196,8 @@ def _binary(names: dict[str, str], given: dict[str, list[str]]) -> dict[str, int
     for one, other in combinations(sets, 2):
         if both := sets[one] & sets[other]:
             raise UserError(f"{listed(sorted(both))} is in both `{one}` and `{other}`.")
-    positive, negative = sets["positive"], sets["negative"]
+    positive = sets["positive"]
+    negative = sets["negative"]
     unnamed = [name for name in names.values() if same(name) not in positive | negative]
     if positive and negative:
         if unnamed:

@@ -45,7 +45,8 @@ def exact_keys(items: pl.DataFrame, context: Sequence[str] = ()) -> pl.Series:
 
     The context counts, since the same words may mean something else in reply.
     """
-    texts, before = items["text"].fill_null(""), joined_context(items, context)
+    texts = items["text"].fill_null("")
+    before = joined_context(items, context)
     return exact_text(texts if before is None else before + " \0 " + texts).fill_null("")
 
 

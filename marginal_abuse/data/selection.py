@@ -97,7 +97,8 @@ def subsample(
 def _ranks(groups: Index, keys: Hashes) -> Index:
     """Return each entry's rank by key within its group, from 0."""
     order = np.lexsort((keys, groups))
-    ranks, in_order = np.empty_like(order), groups[order]
+    ranks = np.empty_like(order)
+    in_order = groups[order]
     ranks[order] = np.arange(len(order)) - np.searchsorted(in_order, in_order)
     return ranks
 
@@ -115,4 +116,5 @@ def _scrambled(values: Hashes) -> Hashes:
     """Return SplitMix64's hashes. Unlike polars', they are the same in every release."""
     values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
     values = (values ^ (values >> 27)) * 0x94D049BB133111EB
-    return values ^ (values >> 31)
+    values ^= values >> 31
+    return values

@@ -130,7 +130,9 @@ def simulate(
     )
     asked = ["severity"] if grades and questions == 1 else ["rude", *_CUES][:questions]
     classes = {"severity": tuple(map(str, range(grades or 4))), "target": _WORDS["targets"]}
-    truths, answers, cues = {"rude": truth.astype(np.int64)}, {"rude": votes.astype(np.int32)}, []
+    truths = {"rude": truth.astype(np.int64)}
+    answers = {"rude": votes.astype(np.int32)}
+    cues = []
     for name in asked:
         if name == "rude":
             continue
@@ -169,9 +171,11 @@ def simulate(
         if name != asked[0]:
             question = question.select_votes(random.random(question.n_votes) >= _SKIPPED)
         built[name] = question
-    first, first_truth = built[asked[0]], truths[asked[0]]
+    first = built[asked[0]]
+    first_truth = truths[asked[0]]
     if questions == 1:  # a lone question has no name
-        built, truths = {"": first}, {"": first_truth}
+        built = {"": first}
+        truths = {"": first_truth}
     return Simulation(first, first_truth, raters[np.unique(panels)], built, truths)
 
 
@@ -236,7 +240,8 @@ def _invent_items(random: Generator, truth: Mask, dissent: Floats) -> pl.DataFra
     borderline = random.random(size) < np.minimum(0.02 + 2.5 * dissent**2, 0.8)
     plain = pick("rude").zip_with(pl.Series(truth), pick("kind"))
     remark = pick("borderline").zip_with(pl.Series(borderline), plain)
-    subject, group = _phrases(random, "subject", size), pick("group", 0.7)
+    subject = _phrases(random, "subject", size)
+    group = pick("group", 0.7)
     text = _sentence(
         pick("mention", 0.3),
         pick("aside", 0.25),

@@ -138,7 +138,8 @@ class Source:
                 f"There is no encoding {self.encoding!r}. An example is cp1252."
             ) from None
         settings = DEFAULTS | given
-        val, test = settings["val_fraction"], settings["test_fraction"]
+        val = settings["val_fraction"]
+        test = settings["test_fraction"]
         if not (val >= 0 and test >= 0 and val + test < 1):
             raise UserError(
                 f"`val_fraction` ({val}) and `test_fraction` ({test}) must not be negative, "

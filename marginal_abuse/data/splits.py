@@ -183,7 +183,8 @@ def _folds(items: pl.DataFrame, source: Source, n_folds: int) -> Ints:
             f"kept together, there are only {len(sizes)} to share out."
         )
     order = np.random.default_rng(source.split_seed).permutation(len(sizes))
-    folds, filled = np.empty_like(sizes), np.zeros(n_folds, dtype=int)
+    folds = np.empty_like(sizes)
+    filled = np.zeros(n_folds, dtype=int)
     for unit in order[np.argsort(-sizes[order], kind="stable")]:
         folds[unit] = emptiest = filled.argmin()
         filled[emptiest] += sizes[unit]
@@ -275,7 +276,8 @@ def _warn_of_imbalance(counts: Floats, classes: Sequence[str], largest: int) -> 
 
 def _cut(sizes: Ints, shares: dict[str, float]) -> Ints:
     """Return each unit's split: dealt out in order, at least one each, and the rest to training."""
-    splits, start = np.zeros_like(sizes), 0
+    splits = np.zeros_like(sizes)
+    start = 0
     for dealt, (split, share) in enumerate(shares.items()):
         middles = np.cumsum(sizes[start:]) - sizes[start:] / 2
         count = int(np.searchsorted(middles, share * sizes.sum()))
@@ -287,7 +289,8 @@ def _cut(sizes: Ints, shares: dict[str, float]) -> Ints:
 
 def split_units(items: pl.DataFrame, source: Source) -> Ints:
     """Return each item's unit, as a number. Equal groups and texts make units; times do not."""
-    keys, fixed = [], fixed_group(source)
+    keys = []
+    fixed = fixed_group(source)
     if group := source.group or fixed:
         keys.append(_column(items, "group", group))
     if "text" in items and not fixed:

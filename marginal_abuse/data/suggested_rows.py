@@ -51,11 +51,13 @@ def separate_suggested(
     Suggested rows have `suggest`'s own `item` and `text`, whatever the other rows call theirs.
     """
     for part in files:
-        table, ours = part.rows, _suggest_columns(part.rows, "item", "text", "kind", "priority")
+        table = part.rows
+        ours = _suggest_columns(part.rows, "item", "text", "kind", "priority")
         if source.suggestions == "none" or (kinds := _kinds(table, ours)) is None:
             yield part, source
             continue
-        marked, others = table.filter(kinds.is_not_null()), table.filter(kinds.is_null())
+        marked = table.filter(kinds.is_not_null())
+        others = table.filter(kinds.is_null())
         roles = {
             role: name
             for role, name in ours.items()
@@ -93,14 +95,17 @@ def link_suggested(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
     if KIND not in rows or ITEM not in rows:
         return rows
     words = [name for name in (TEXT, *context) if name in rows]
-    kind, split = pl.col(KIND), _split_column(rows, source)
-    keys, written = [ITEM], pl.col(ITEM, *words)
+    kind = pl.col(KIND)
+    split = _split_column(rows, source)
+    keys = [ITEM]
+    written = pl.col(ITEM, *words)
     rows = rows.with_columns(pl.when(kind.is_null()).then(written).otherwise(_unescaped(written)))
     if split:
         keys.append(split)
         placed = kind.replace({NEW: "train", AGAIN: "train"})
         rows = rows.with_columns(pl.coalesce(placed, split).alias(split))
-    earlier, again = rows.filter(~is_requeried(rows)), rows.filter(is_requeried(rows))
+    earlier = rows.filter(~is_requeried(rows))
+    again = rows.filter(is_requeried(rows))
     origins = _matching_rows(again, earlier, words)
     joined = again.drop(words).with_columns(earlier[origins][keys]).drop_nulls(ITEM)
     strays = again.filter(origins.is_null()).with_columns(pl.lit(NEW).alias(KIND))
@@ -256,11 +261,13 @@ def place_suggested(splits: pl.Series, items: pl.DataFrame, units: Ints) -> pl.S
 
     One that shares a text or a group with an item on the other side can do neither, and stays null.
     """
-    waiting, counts = splits.is_null().to_numpy(), {}
+    waiting = splits.is_null().to_numpy()
+    counts = {}
     for kind, split in ((TEST, "test"), (NEW, "train")):
         barred = np.isin(units, units[(splits != split).arg_true()])
         placed = pl.Series(waiting & was_suggested(items, kind) & ~barred)
-        splits, counts[kind] = splits.set(placed, split), placed.sum()
+        splits = splits.set(placed, split)
+        counts[kind] = placed.sum()
     logger.info(
         f"Of the items that `suggest` asked for, {counts[NEW]:,} were picked by a model and are "
         f"used only for training, and {counts[TEST]:,} are used only for testing. If the column "
@@ -297,7 +304,8 @@ def first_votes(questions: Questions, among: pl.Expr | bool = True) -> Questions
     """
     if _LATER not in questions.items:
         return questions
-    kept, is_later = {}, pl.col("rater").is_in(pl.col(_LATER)).fill_null(False)
+    kept = {}
+    is_later = pl.col("rater").is_in(pl.col(_LATER)).fill_null(False)
     for name, votes in questions.votes.items():
         later = votes.items.select(pl.when(among).then(_LATER).str.split("\n"))
         cast = later[votes.item_index].with_columns(votes.voters(), item=votes.item_index)

@@ -92,7 +92,8 @@ def rows_to_annotations(
 
     # Each pair of item and rater may have one vote.
     pairs = item_index.astype(np.int64) * len(raters) + rater_index
-    repeats, later = None, is_requeried(rows)
+    repeats = None
+    later = is_requeried(rows)
     if later.any() and not is_nameless:
         drop("replaced by the rater's later answer", np.isin(pairs, pairs[later & keep]) & ~later)
     in_order = np.sort(pairs[keep])
@@ -168,7 +169,8 @@ def _consistency(answers: pl.DataFrame) -> pl.DataFrame:
 
 def _log(votes: Annotations, skipped: str, n_items: int, question: str) -> None:
     """Say what was read of `n_items` items, and warn of signs that it was misread."""
-    about, mapping = f"{question}: " if question else "", votes.report.mapping
+    about = f"{question}: " if question else ""
+    mapping = votes.report.mapping
     if votes.is_binary:
         positive = [value for value in mapping if mapping[value] == "1"]
         negative = without(mapping, positive)
