@@ -182,18 +182,21 @@ def _read_second_file(source: Source) -> Answers | None:
         return None
     second = Source(source.texts, text=source.text, encoding=source.encoding, suggestions="none")
     files = _read_files(second, source.texts, voting=False)
-    names = user_columns(_column_names(files))
-    second = borrowing(second, Source(item=source.item), names)
-    second = Source.of(second, context=named_context(names, source, strict=False))
-    texts = _answers(files, None, second, voting=False)
-    origin, example = texts.taken["text"]
-    if texts.taken.get("item") in (None, (origin, example)) or texts.rows[ITEM].has_nulls():
-        raise UserError(
-            f"{source.texts}: Both files need an item id to join on. This one has the columns "
-            f"{listed(names)}."
-        )
-    texts.taken["text"] = (f"{origin} in {Path(source.texts).name}", example)
-    return texts
+    second = Source.of(second, context=named_context(_column_names(files), source, strict=False))
+    tables = []
+    for part in files:
+        names = user_columns(part.rows.columns)  # a file that lacks `item` may have a usual name
+        settings = borrowing(second, Source(item=source.item), names)
+        texts = _answers([part], None, settings, voting=False)
+        origin, example = texts.taken["text"]
+        if texts.taken.get("item") in (None, (origin, example)):
+            raise UserError(
+                f"{part.file}: Both files need an item id to join on. This one has the columns "
+                f"{listed(names)}."
+            )
+        tables.append(texts.rows)
+    taken = {"text": (f"{origin} in {Path(source.texts).name}", example)}
+    return Answers(pl.concat(tables, how="diagonal"), taken, second)
 
 
 def _column_names(files: list[TablePart]) -> list[str]:

@@ -238,6 +238,19 @@ def test_a_folders_table_of_texts_is_no_votes_when_it_is_the_gold_too(tmp_path, 
     assert (votes.n_votes, votes.items["text"].to_list()) == (4, ["you fool", "hello"])
 
 
+@pytest.mark.parametrize("other", ["a.csv", "z.csv"])
+def test_each_file_in_a_folder_of_texts_may_have_its_own_id_column(write, tmp_path, other):
+    votes = write("key,rater,label\na,r,1\nb,r,0\n")
+    (tmp_path / "texts").mkdir()
+    write("key,id,text\na,7,hi\n", "texts/m.csv")
+    write("id,text\nb,ho\n", f"texts/{other}")
+    items = load(votes, item="key", texts="texts").items
+    assert items["item", "text"].rows() == [("a", "hi"), ("b", "ho")]
+    write("text\nho\n", f"texts/{other}")
+    with pytest.raises(UserError, match=f"{other}: Both files need an item id"):
+        load(votes, item="key", texts="texts")
+
+
 def test_both_files_need_an_item_id_to_join_on(write):
     with pytest.raises(UserError, match=r"texts\.csv: Both files need an item id.*'text'"):
         load(write(HEAD + "a,r,1\n"), texts=write("text\nhi\n", "texts.csv"))

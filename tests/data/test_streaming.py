@@ -6,7 +6,9 @@ import io
 import json
 import zipfile
 from datetime import timedelta
+from unittest.mock import Mock
 
+import chardet
 import polars as pl
 import pytest
 from hypothesis import given, settings
@@ -189,13 +191,33 @@ def test_a_stray_carriage_return_does_not_unquote_a_lone_column(tmp_path):
     assert streamed(path)["text"].to_list() == ["x\ry", 'a "b"']
 
 
-def test_an_encoding_that_shows_only_after_the_first_block_is_asked_for(tmp_path, monkeypatch):
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_an_encoding_that_shows_only_after_the_first_block_is_detected(tmp_path, cli, pack):
+    late = "naïve café, déjà vu"
+    rows = [f"{n},r,1,{'plain words ' * 100}" for n in range(4000)]
+    content = "\n".join(["item,rater,label,text", *rows, f'last,r,0,"{late}"']).encode("cp1252")
+    assert content[: formats.BLOCK_BYTES].isascii()
+    (path := tmp_path / "votes.csv").write_bytes(pack(content))
+    assert streamed(path)["text"][-1] == streamed(path, encoding="cp1252")["text"][-1] == late
+    assert "is not UTF-8, and is read as Windows-1252" in cli("aggregate", path).err
+
+
+@pytest.mark.parametrize(("last", "n_calls"), [("plain", 0), ("naïve", 1)])
+def test_the_detector_gets_one_block_at_most(tmp_path, monkeypatch, last, n_calls):
     monkeypatch.setattr(formats, "BLOCK_BYTES", 64)
-    texts = ["plain words"] * 50 + ["naïve"]
-    (path := tmp_path / "texts").write_bytes("\n".join(["text", *texts]).encode("cp1252"))
-    with pytest.raises(UserError, match="--encoding"):
-        streamed(path)
-    assert streamed(path, encoding="cp1252")["text"].to_list() == texts
+    monkeypatch.setattr(chardet, "detect", detect := Mock(wraps=chardet.detect))
+    texts = ["plain words"] * 50 + [last] * 50
+    (path := tmp_path / "texts").write_bytes("\n".join(["text", *texts]).encode())
+    assert streamed(path)["text"].to_list() == texts
+    assert detect.call_count == n_calls
+
+
+def test_regular_quoting_never_takes_the_slow_parser(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "BLOCK_BYTES", 256)  # so that some blocks end inside a cell
+    monkeypatch.delattr(formats._CsvParser, "_by_csv")
+    frame = pl.DataFrame({"item": map(str, range(200)), "text": 'Well, "so"\nshe said é'})
+    frame.write_csv(path := tmp_path / "texts.csv")
+    assert streamed(path).equals(frame)
 
 
 def test_a_frames_durations_bytes_and_gaps_become_strings():

@@ -18,9 +18,10 @@ from itertools import chain, islice
 from typing import IO, Any
 from zipfile import ZipFile
 
-import chardet
+import numpy as np
 import polars as pl
 
+from marginal_abuse.data.annotations import Index
 from marginal_abuse.data.columns import (
     HEAD_ROWS,
     distinct_names,
@@ -84,36 +85,51 @@ def read_text(file: IO[bytes], name: str, source: Source) -> Iterator[tuple[str 
 
 def _text_blocks(file: IO[bytes], name: str, encoding: str | None) -> Iterator[str]:
     """Yield a file's text in blocks. Each ends in `\\n`, whatever the file's own line end is."""
-    size = BLOCK_BYTES if file.seekable() else BLOCK_BYTES // 16  # a pipe may fill slowly
-    head = file.read(size)
-    if head[-1:] > b"\x7f":  # it may end inside a character
-        head += file.readline(size)
-    encoding = encoding or _detect(head, name)
     held = ending = ""
-    try:
-        for text in codecs.iterdecode(chain([head], iter(lambda: file.read(size), b"")), encoding):
-            # Only the first line end is the file's own, so that a stray one in a text is kept.
-            if not ending and (first := re.search(r"\r*\n|\r(?!\r*\Z)", text)):
-                ending = first[0]
-            lines, end, rest = text.rpartition(ending[-1:] or "\n")
-            if end:
-                yield (held + lines + end).replace(ending, "\n")
-                held = ""
-            held += rest
-            check_size(len(held), "bytes in one line or JSON document")
-    except UnicodeError as error:
-        raise UserError(
-            f"It is not CSV, TSV or JSON in the encoding {encoding}, nor Parquet or a workbook "
-            f"({error}). If it is text, save it as UTF-8 or name its encoding with --encoding."
-        ) from error
+    for text in _decoded(file, name, encoding):
+        # Only the first line end is the file's own, so that a stray one in a text is kept.
+        if not ending and (first := re.search(r"\r*\n|\r(?!\r*\Z)", text)):
+            ending = first[0]
+        lines, end, rest = text.rpartition(ending[-1:] or "\n")
+        if end:
+            yield (held + lines + end).replace(ending, "\n")
+            held = ""
+        held += rest
+        check_size(len(held), "bytes in one line or JSON document")
     if held:
         yield held + "\n"
 
 
-def _detect(head: bytes, name: str) -> str:
-    """Return the encoding of a file's first block, and say so if it is not UTF-8."""
+def _decoded(file: IO[bytes], name: str, encoding: str | None) -> Iterator[str]:
+    """Yield a file's text in pieces.
+
+    Plain ASCII says nothing of the encoding, so the detector gets the first block that holds
+    anything else: an accent, or the zero bytes of UTF-16.
+    """
+    size = BLOCK_BYTES if file.seekable() else BLOCK_BYTES // 16  # a pipe may fill slowly
+    blocks = iter(lambda: file.read(size), b"")
+    for block in blocks:
+        if not encoding and block.isascii() and b"\0" not in block:
+            yield block.decode()
+            continue
+        if block[-1] > 0x7F:  # it may end inside a character
+            block += file.readline(size)
+        encoding = encoding or _detect(block, name)
+        try:
+            yield from codecs.iterdecode(chain([block], blocks), encoding)
+        except UnicodeError as error:
+            raise UserError(
+                f"It is not CSV, TSV or JSON in the encoding {encoding}, nor Parquet or a workbook "
+                f"({error}). If it is text, save it as UTF-8 or name its encoding with --encoding."
+            ) from error
+
+
+def _detect(block: bytes, name: str) -> str:
+    """Return the encoding of a block of a file, and say so if it is not UTF-8."""
+    import chardet
+
     era = chardet.EncodingEra.MODERN_WEB
-    encoding = chardet.detect(head, max_bytes=len(head) + 1, encoding_era=era)["encoding"]
+    encoding = chardet.detect(block, max_bytes=len(block), encoding_era=era)["encoding"]
     if not encoding or re.match("(?i)ascii|utf-8", encoding):
         return "utf-8"
     logger.log(
@@ -141,22 +157,23 @@ class _CsvParser:
     def parse(self, block: str, last: bool) -> pl.DataFrame:
         """Return the rows that end in this block, without the empty ones."""
         text, width = self.held + block, len(self.names)
-        n_lines = text.count("\n")
-        check_size(n_lines * width, "cells")
-        rest = self._after_regular_rows(text)
-        ends_inside_cell = not last and not self._after_regular_rows(rest + '"\n')
-        if not self.padded and (not rest or ends_inside_cell):
-            header = self.separator.join(map(str, range(width)))
+        data = text.encode()
+        line_ends = _positions(data, "\n")
+        check_size(len(line_ends) * width, "cells")
+        n_lines = self._regular_lines(data, line_ends)
+        if not self.padded and (n_lines == len(line_ends) or (n_lines and not last)):
+            header = self.separator.join(map(str, range(width))) + "\n"
+            cut = line_ends[:n_lines].max(initial=-1) + 1
             with suppress(pl.exceptions.PolarsError):
                 table = pl.read_csv(
-                    f"{header}\n{text.removesuffix(rest)}".encode(),
+                    header.encode() + data[:cut],
                     separator=self.separator,
                     quote_char=self.quote,
                     new_columns=self.names,
                     infer_schema=False,
                 )
-                self.lines_read += n_lines - rest.count("\n")
-                self.held = rest
+                self.lines_read += n_lines
+                self.held = data[cut:].decode()
                 return without_empty_rows(table)
 
         lines = io.StringIO(text).readlines()
@@ -173,14 +190,18 @@ class _CsvParser:
         self.quote = None
         return self.parse(block, last)
 
-    def _after_regular_rows(self, text: str) -> str:
-        """Return the text from the first row on that has a stray quote, or a quote left open."""
-        if not self.quote or '"' not in text:
-            return ""
-        quoted = '"[^"\n]*"' if self.separator == "\t" else '"[^"]*"'
-        field = f'(?:(?:{quoted})+|[^"{self.separator}\n]*)'
-        rows = f"^(?:{field}(?:[{self.separator}]{field})*\n)*"
-        return pl.Series([text]).str.replace(rows, "").item()
+    def _regular_lines(self, data: bytes, line_ends: Index) -> int:
+        """Return the number of first lines that are whole rows, or 0 if there is a stray quote."""
+        if not self.quote or b'"' not in data:
+            return len(line_ends)
+        quotes = _positions(data, '"')
+        # Quotes open and close by turns. A doubled one closes its cell and opens it again.
+        outside = np.frombuffer(data, "S1")[np.r_[quotes[::2] - 1, quotes[1::2] + 1]]
+        ends_row = np.searchsorted(quotes, line_ends) % 2 == 0
+        has_stray = outside.tobytes().strip(f'{self.separator}"\n'.encode())
+        if has_stray or (self.separator == "\t" and not ends_row.all()):
+            return 0
+        return int(np.flatnonzero(ends_row).max(initial=-1)) + 1
 
     def _by_csv(self, lines: list[str], last: bool) -> tuple[list[list[str]], int]:
         """Return the whole rows, and the number of lines that they take."""
@@ -209,6 +230,11 @@ class _CsvParser:
                     "break must be in double quotes, with its own quotes doubled."
                 ) from error
         return rows, used
+
+
+def _positions(data: bytes, character: str) -> Index:
+    """Return each place where an ASCII character is."""
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord(character))
 
 
 def _sniff(head: str, source: Source) -> _CsvParser:
