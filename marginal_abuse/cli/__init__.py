@@ -1,17 +1,18 @@
 """The command line. Each command is a public function, whose module is imported only when called.
 
-`options.py` makes a command's options from the function's signature. If the function's result has
-a `show()` method, that prints it.
+`commands.yaml` lists them, and `options.py` makes a command's options from its function's
+signature. If the function's result has a `show()` method, that prints it.
 """
 
-import importlib
 import logging
-import os
 import pkgutil
 import shlex
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
+
+import yaml
 
 from marginal_abuse import __version__
 from marginal_abuse.errors import UserError
@@ -28,39 +29,13 @@ class Command(NamedTuple):
     positional: int = 1
 
 
-COMMANDS = {
-    "demo": Command("cli.demo:demo", "Try it out: train and evaluate a model on simulated data", 0),
-    "audit": Command("audit:audit", "Report on the quality of a label file and its raters"),
-    "aggregate": Command("aggregation:aggregate_votes", "Turn votes into one label for each item"),
-    "suggest": Command(
-        "labelling:suggest", "List the texts to label next, and those to label again"
-    ),
-    "budget": Command(
-        "labelling:budget", "Find out whether to pay for more items or for more votes on each"
-    ),
-    "compare": Command("study:compare", "Find out which method is best on your data"),
-    "fit": Command("training:fit", "Train a model"),
-    "validate": Command("training:validate", "Measure a trained model on the validation items"),
-    "test": Command("training:test", "Measure a trained model on the test items"),
-    "predict": Command(
-        "training:predict", "Score texts with a trained model, before it is exported"
-    ),
-    "evaluate": Command(
-        "shipping:evaluate",
-        "Choose the threshold for flagging, and report whether a model is fit to use",
-        2,
-    ),
-    "distil": Command(
-        "shipping:distil", "Teach a small or standard classifier to give a run's scores"
-    ),
-    "export": Command(
-        "shipping:export", "Write a trained model as a bundle, the folder that you deploy"
-    ),
-    "score": Command("serving:score", "Score a file of texts with a bundle", 2),
-    "serve": Command(
-        "serving:serve", "Score texts over HTTP, also as OpenAI's and Perspective's APIs do"
-    ),
-}
+_CATALOGUE = yaml.safe_load(Path(__file__).with_name("commands.yaml").read_bytes())
+COMMANDS = {name: Command(**entry) for name, entry in _CATALOGUE.items()}
+_ROWS = "\n".join(f"  {name:<10} {COMMANDS[name].summary}" for name in COMMANDS)
+_USAGE = (
+    f"usage: {PROGRAM} COMMAND [options]\n\n{_ROWS}\n\n"
+    f"`{PROGRAM} COMMAND --help` lists a command's options."
+)
 _LIGHTNING_COMMANDS = ("fit", "validate", "test", "predict")  # they also take LightningCLI's keys
 
 
@@ -81,25 +56,28 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(name: str, args: list[str]) -> int:
+    """Do what `main` does, but let errors through."""
     if name in ("-h", "--help", "--version"):
-        print(f"{PROGRAM} {__version__}" if name == "--version" else _usage())
+        print(f"{PROGRAM} {__version__}" if name == "--version" else _USAGE)
         return 0
     if name not in COMMANDS:
         problem = f"unknown command {name!r}" if name else "no command given"
-        print(f"{_usage()}\n\nerror: {problem}", file=sys.stderr)
+        print(f"{_USAGE}\n\nerror: {problem}", file=sys.stderr)
         return 2
-    _log_to_stderr()
-    if "" not in sys.path and (here := os.getcwd()) not in sys.path:  # noqa: PTH109
+    logger = logging.getLogger("marginal_abuse")
+    logger.handlers = [_StderrHandler()]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)
+    if "" not in sys.path and (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)  # finds plug-ins, whichever way the program was started
     if name in _LIGHTNING_COMMANDS:
-        importlib.import_module("marginal_abuse.cli.training").main(name, args)
+        pkgutil.resolve_name("marginal_abuse.cli.training:main")(name, args)
         return 0
 
     from marginal_abuse.cli.options import CommandParser
 
-    command = COMMANDS[name]
-    function = pkgutil.resolve_name(f"marginal_abuse.{command.function}")
-    keywords = CommandParser(name, function, command.positional).keywords(args)
+    function = pkgutil.resolve_name(f"marginal_abuse.{COMMANDS[name].function}")
+    keywords = CommandParser(name, function, COMMANDS[name].positional).keywords(args)
     if name == "score":  # stream the rows, where Python would gather them in a frame
         keywords.setdefault("out", "-")
     if name == "compare":  # its page shows how to run the study again
@@ -112,24 +90,9 @@ def _run(name: str, args: list[str]) -> int:
     return getattr(result, "exit_status", 0)
 
 
-def _usage() -> str:
-    rows = "\n".join(f"  {name:<10} {command.summary}" for name, command in COMMANDS.items())
-    return (
-        f"usage: {PROGRAM} COMMAND [options]\n\n{rows}\n\n"
-        f"`{PROGRAM} COMMAND --help` lists a command's options."
-    )
-
-
 class _StderrHandler(logging.Handler):
     """Looks standard error up for each record, because a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         print(prefix + record.getMessage(), file=sys.stderr)
-
-
-def _log_to_stderr() -> None:
-    logger = logging.getLogger("marginal_abuse")
-    logger.handlers = [_StderrHandler()]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False

@@ -11,19 +11,19 @@ A parameter's annotation says how its option is read:
 """
 
 import argparse
-import inspect
 import json
-import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import partial
+from inspect import Parameter, isclass, signature
+from pkgutil import resolve_name
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, Union, get_args, get_origin
 
 import yaml
-from docstring_parser import DocstringStyle, parse
+from docstring_parser.google import parse
 
 from marginal_abuse.data.source import AsTyped, Source, as_list
 from marginal_abuse.errors import UserError
@@ -44,173 +44,157 @@ class CommandParser(argparse.ArgumentParser):
     """
 
     def __init__(self, name: str, function: Callable[..., Any], positional: int = 1) -> None:
-        docstring = parse(function.__doc__ or "", DocstringStyle.GOOGLE)
-        super().__init__(f"marginal-abuse {name}", description=docstring.description)
-        self.allow_abbrev = False  # a later option could make an abbreviation ambiguous
-        self.parameters: dict[str, inspect.Parameter] = {}
-        self._positional = list(inspect.signature(function).parameters)[:positional]
+        super().__init__(
+            f"marginal-abuse {name}",
+            description=parse(function.__doc__).description,
+            argument_default=argparse.SUPPRESS,  # the function has the defaults
+            allow_abbrev=False,  # a later option could make an abbreviation ambiguous
+        )
+        self._positional = list(signature(function).parameters.values())[:positional]
+        self._kinds: dict[str, list[Any]] = {}  # the types that each option allows
+        self._name_lists: list[str] = []  # the options that take several words
         self._dataclasses: dict[str, Any] = {}
         self._add_parameters(function, self)
 
     def error(self, message: str) -> NoReturn:
-        raise self._refusal(message)
-
-    def _refusal(self, message: str) -> UserError:
-        return UserError(f"{message}\n`{self.prog} --help` lists the options.")
+        raise UserError(f"{message}\n`{self.prog} --help` lists the options.")
 
     def keywords(self, args: Sequence[str]) -> dict[str, Any]:
         """Return the function's keyword arguments for a command line: only those that are given."""
         words, dotted = self._split_dotted(args)
-        given = {
-            name: value
-            for name, value in vars(self.parse_intermixed_args(words)).items()
-            if value is not None
-        }
-        name_lists = [name for name, value in given.items() if self._takes_words(name)]
-        for name in self._positional:
-            if name not in given and self.parameters[name].default is inspect.Parameter.empty:
+        given = vars(self.parse_intermixed_args(words))
+        name_lists = list(filter(None, map(given.get, self._name_lists)))
+        for parameter in self._positional:
+            if parameter.name not in given and parameter.default is Parameter.empty:
                 # In `audit --rater_groups age labels.csv`, the list has taken the file's name.
-                takers = [given[other] for other in name_lists if len(given[other]) > 1]
+                takers = [names for names in name_lists if len(names) > 1]
                 if not takers:
-                    self.error(f"the following arguments are required: {name.upper()}")
-                given[name] = takers[-1].pop()
-        for name in name_lists:
-            given[name] = [entry for word in given[name] for entry in as_list(word)]
+                    self.error(f"the following arguments are required: {parameter.name.upper()}")
+                given[parameter.name] = takers[-1].pop()
+        for names in name_lists:
+            names[:] = [entry for word in names for entry in as_list(word)]
         for key, text in dotted.items():
             name, _, inner = key.partition(".")
-            if any(_is_generic(kind, Mapping) for kind in self._kinds(name)):
-                given[name] = given.get(name, {}) | {inner: self._plain(key, text)}
-            elif name in ("model", "data", "trainer") and "settings" in self.parameters:
-                given["settings"] = given.get("settings", {}) | {key: text}  # `fit` checks these
+            if _generics(self._kinds.get(name, []), Mapping):
+                try:
+                    given.setdefault(name, {})[inner] = _numbers_in(yaml.load(text, AsTyped))
+                except yaml.YAMLError:
+                    self.error(f"--{key} cannot be {text!r}.")
+                except TypeError:  # the option has a value that is no mapping
+                    self.error(f"Give --{name} or --{key}, but not both.")
+            elif name in ("model", "data", "trainer") and "settings" in self._kinds:
+                given.setdefault("settings", {})[key] = text  # `fit` checks these
             else:
                 self.error(f"unrecognized arguments: --{key}")
         for name, cls in self._dataclasses.items():
-            fields = given.keys() & inspect.signature(cls).parameters
+            fields = given.keys() & signature(cls).parameters
             given[name] = cls(**{field: given.pop(field) for field in fields})
         return given
 
     def _add_parameters(self, function: Callable[..., Any], group: Any, skip: int = 0) -> None:
-        docstring = parse(function.__doc__ or "", DocstringStyle.GOOGLE)
-        helps = {entry.arg_name: entry.description or "" for entry in docstring.params}
-        for parameter in list(inspect.signature(function).parameters.values())[skip:]:
-            name, hint = parameter.name, parameter.annotation
-            if name in self.parameters or "python only" in getattr(hint, "__metadata__", ()):
+        """Add an option to a group of `--help` for each parameter but the first `skip`."""
+        helps = {entry.arg_name: entry.description for entry in parse(function.__doc__).params}
+        for name, parameter in list(signature(function).parameters.items())[skip:]:
+            hint = parameter.annotation
+            if name in self._kinds or "python only" in get_args(hint):
                 continue
-            if parameter.kind is parameter.VAR_KEYWORD:
+            if parameter.kind is Parameter.VAR_KEYWORD:
                 if name in _PASSED_ON:  # whose first parameter is the command's positional one
                     path, title = _PASSED_ON[name]
-                    self._add_parameters(
-                        pkgutil.resolve_name(path), self.add_argument_group(title), skip=1
-                    )
-            elif isinstance(hint, type) and is_dataclass(hint):
+                    self._add_parameters(resolve_name(path), self.add_argument_group(title), skip=1)
+            elif isclass(hint) and is_dataclass(hint):
                 self._dataclasses[name] = hint
                 self._add_parameters(hint, self.add_argument_group(hint.__name__))
             else:
-                if function is Source:  # as YAML, a label such as `no` or `010` would be changed
-                    parameter = parameter.replace(annotation=str)
-                self._add_option(parameter, helps.get(name, ""), group)
+                # As YAML, a label such as `no` or `010` would be changed.
+                self._kinds[name] = [str] if function is Source else _members(hint)
+                self._add_option(parameter, helps.get(name) or "", group)
 
-    def _add_option(self, parameter: inspect.Parameter, text: str, group: Any) -> None:
-        name, default, kinds = parameter.name, parameter.default, _members(parameter.annotation)
-        self.parameters[name] = parameter
+    def _add_option(self, parameter: Parameter, text: str, group: Any) -> None:
+        """Add a parameter's option, with `text` as its help."""
+        name = parameter.name
+        default = parameter.default
         if isinstance(default, tuple):
             default = ",".join(map(str, default))
-        if default not in (None, "", parameter.empty) and default is not False:
+        if default not in (None, "", Parameter.empty) and default is not False:
             text += f" (default: {default})"
         add = partial(group.add_argument, help=text.replace("%", "%%"))
-        if name in self._positional:
+        if parameter in self._positional:
             add(name, nargs="?", metavar=name.upper())
             return
         flags = _FLAGS.get(name, [f"--{name}"])
-        add = partial(add, *flags, dest=name, required=default is parameter.empty)
+        kinds = self._kinds[name]
+        add = partial(add, *flags, dest=name, required=default is Parameter.empty)
+        takes_names = any(str in _members(get_args(kind)[0]) for kind in _generics(kinds, Iterable))
         if kinds == [bool]:
-            add(action="store_const", const=True)
+            add(action="store_true")
             group.add_argument(
-                f"--no_{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS
+                f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS
             )
-        elif self._takes_words(name):
+        elif takes_names and not _generics(kinds, Mapping):
+            self._name_lists.append(name)
             add(nargs="+", action="extend", metavar="A,B")
-        elif (str in kinds and not {int, float} & set(kinds)) or Any in kinds:
+        elif str in kinds or Any in kinds:
             add()
         else:
             add(type=partial(self._typed, parameter, text))
 
-    def _kinds(self, name: str) -> list[Any]:
-        """Return the types that an option allows, or none if there is no such option."""
-        return _members(self.parameters[name].annotation) if name in self.parameters else []
-
-    def _takes_words(self, name: str) -> bool:
-        """Return whether an option is a list of names, and nothing more than that."""
-        kinds = self._kinds(name)
-        if name in self._positional or any(_is_generic(kind, Mapping) for kind in kinds):
-            return False
-        return any(
-            _is_generic(kind, Iterable) and str in _members(get_args(kind)[0]) for kind in kinds
-        )
-
     def _split_dotted(self, args: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         """Return the words that argparse can read, and the values of the flags that hold a dot."""
         words: list[str] = []
-        dotted, rest = {}, list(args)
+        dotted = {}
+        rest = list(args)
         while rest:
             word = rest.pop(0)
             flag, equals, value = word.partition("=")
             name = flag.removeprefix("--")
-            if not equals:
-                value = rest[0] if rest else "--"
-            if name in self.parameters and not equals and re.match(r"-\d", value):
-                words.append(f"{flag}={rest.pop(0)}")  # argparse would take `-1,-2` for a flag
-                continue
-            is_switch = self._kinds(name) == [bool]
-            if not flag.startswith("--") or not (
-                "." in name or (is_switch and value.lower() in ("true", "false"))
-            ):
+            if rest and not equals:
+                value = rest[0]
+            is_switch = self._kinds.get(name) == [bool] and value.lower() in ("true", "false")
+            # argparse would take `-1,-2` for a flag.
+            is_negative = name in self._kinds and re.match(r"-\d", value)
+            if name == flag or not ("." in name or is_switch or is_negative):
                 words.append(word)
-                continue
-            if not equals and (not rest or rest.pop(0).startswith("--")):
+            elif not equals and (not rest or rest.pop(0).startswith("--")):
                 self.error(f"{flag} needs a value.")
-            if is_switch:
+            elif is_switch:
                 words.append(flag if value.lower() == "true" else f"--no_{name}")
             elif name == f"{_SOURCE_PREFIX}path":
                 words.insert(0, value)
-            elif name.startswith(_SOURCE_PREFIX):
+            elif is_negative or name.startswith(_SOURCE_PREFIX):
                 words.append(f"--{name.removeprefix(_SOURCE_PREFIX)}={value}")
             else:
                 dotted[name] = value
         return words, dotted
 
-    def _typed(self, parameter: inspect.Parameter, described: str, text: str) -> Any:
+    def _typed(self, parameter: Parameter, described: str, text: str) -> Any:
         """Return an option's text as a value of its parameter's type."""
         from jsonargparse import ArgumentError, ArgumentParser  # it would slow `--help` down
 
-        kinds = _members(parameter.annotation)
-        takes_list = any(_is_generic(k, Iterable) and not _is_generic(k, Mapping) for k in kinds)
-        takes_one = any(not _is_generic(kind, Iterable) for kind in kinds)
+        kinds = self._kinds[parameter.name]
+        collections = _generics(kinds, Iterable)
+        takes_list = collections != _generics(kinds, Mapping)
+        takes_one = collections != kinds
         checker = ArgumentParser(exit_on_error=False)
         checker.add_argument("--value", type=parameter.annotation)
         try:
             value: Any = text
             if text.startswith("{"):
                 value = yaml.load(text, AsTyped)
-                if any(get_args(kind) == (str, Any) for kind in kinds):
+                if (str, Any) in map(get_args, kinds):
                     return _numbers_in(value)
             elif takes_list and (not takes_one or text.startswith("[") or "," in text):
                 value = as_list(text)
-            return checker.parse_object({"value": value}).value
+            value = checker.parse_object({"value": value}).value
         except (ArgumentError, yaml.YAMLError):
             message = f"--{parameter.name} cannot be {text!r}."
-        if re.match(r"{.*:\S", text):
-            message += " Put a space after each colon."
-        if choices := [str(c) for k in kinds if get_origin(k) is Literal for c in get_args(k)]:
-            message += f" It can be {', '.join(choices)}."
-        raise self._refusal(f"{message}\n  {' '.join(described.split())}")
-
-    def _plain(self, flag: str, text: str) -> Any:
-        """Return the value of one key of a mapping."""
-        try:
-            return _numbers_in(yaml.load(text, AsTyped))
-        except yaml.YAMLError:
-            self.error(f"--{flag} cannot be {text!r}.")
+            if re.match(r"{.*:\S", text):
+                message += " Put a space after each colon."
+            for kind in kinds:
+                if get_origin(kind) is Literal:
+                    message += f" It can be {', '.join(map(str, get_args(kind)))}."
+            self.error(f"{message}\n  {' '.join(described.split())}")
+        return value
 
 
 def _members(hint: Any) -> list[Any]:
@@ -219,9 +203,11 @@ def _members(hint: Any) -> list[Any]:
     return [kind for kind in kinds if kind is not NoneType]
 
 
-def _is_generic(kind: Any, base: type) -> bool:
-    origin = get_origin(kind)
-    return isinstance(origin, type) and issubclass(origin, base)
+def _generics(kinds: list[Any], base: type) -> list[Any]:
+    """Return the types that are a `base` of something, as `list[int]` is an `Iterable`."""
+    return [
+        kind for kind in kinds if isclass(origin := get_origin(kind)) and issubclass(origin, base)
+    ]
 
 
 def _numbers_in(value: Any) -> Any:

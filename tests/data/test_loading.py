@@ -256,3 +256,9 @@ def test_both_files_need_an_item_id_to_join_on(write):
         load(write(HEAD + "a,r,1\n"), texts=write("text\nhi\n", "texts.csv"))
     with pytest.raises(UserError, match="the other one has none"):
         load_texts(write("topic\nx\n"), texts=write("id,text\na,hi\n", "texts.csv"))
+
+
+def test_one_key_cannot_be_added_to_a_value_that_is_no_mapping(write, cli):
+    result = cli("aggregate", write(HEAD + "a,r,1\n"), "--prior", "0.3", "--prior.hate", "0.1")
+    assert result.status == 2
+    assert "Give --prior or --prior.hate, but not both." in result.err
