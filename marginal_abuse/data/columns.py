@@ -1,11 +1,11 @@
-"""Find columns by name: by the user's word, or by the names that are usual for a role.
+"""Find columns by name: by the user's word, or by a role's usual names in `columns.yaml`.
 
 A role is one of item, rater, label and text. Once a role's column is found it gets an internal
 name, such as `ITEM`, by which the later steps of reading know it.
 """
 
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from fnmatch import translate
 from functools import lru_cache
 from itertools import islice, product
@@ -16,48 +16,29 @@ import polars as pl
 
 from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.presets import fixed_data
 
 # No trimmed header starts with a space, so these names cannot meet a user's.
-ITEM, RATER, LABEL, TEXT, SPLIT = " item", " rater", " label", " text", " split"
+ITEM = " item"
+RATER = " rater"
+LABEL = " label"
+TEXT = " text"
+SPLIT = " split"
 DROPPED = " dropped"  # why a row is no vote
 KIND = " kind"  # why `suggest` asked for a row, if it did
 # Where in the data a vote was, which may tell two raters apart.
-FILE, COLUMN, ROW = " file", " column", " row"
+FILE = " file"
+COLUMN = " column"
+ROW = " row"
 
 _RESERVED = ("item", "split", "text")  # in a table of items
 HEAD_ROWS = 40  # the header is looked for in this many first rows
 ROLES = ("item", "rater", "label", "text")
-# Each role's usual names, as `plain` writes them. A later tier counts only if no earlier one does.
-_THINGS = "comment|post|tweet|text|message|case|doc|document|example|instance|sample|content|unit"
-_PEOPLE = "rater|annotator|worker|labell?er|coder|judge|reviewer|moderator|contributor"
-_USUAL = {
-    "item": (
-        "item(id)?",
-        f"id|task(id)?|({_THINGS}|sentence|review|record|question|rev|rewire)id",
-        "uid|uuid|unit|idx",
-    ),
-    "rater": (
-        f"({_PEOPLE}|performer)(id)?|completedby|(labell?ed|annotated|rated|reviewed)by",
-        f"({_PEOPLE})(name|email)",
-        "user(id|name)?|(participant|respondent)(id)?",
-    ),
-    "label": (
-        "label",
-        "annotation|vote|rating|answer|response|judge?ment|class|decision|verdict|choice|labels",
-        "(is)?(toxic|abusive|hateful|offensive|sexist)|toxicity|abuse|hate(speech)?",
-    ),
-    "text": (
-        "text",
-        "(comment|post|tweet|message|full)text|testcase",
-        "tweet|post|message|content|body|sentence|document|utterance|posttokens|displayedtext",
-        "comment|tokens",
-    ),
-}
-_SPLIT_WORDS = {
-    "train": "train(ing)?",
-    "val": "dev(el(opment)?)?|val(id(ation)?)?",
-    "test": "test(ing)?",
-}
+NAMES = fixed_data(__file__)
+_SPLIT_WORD = (
+    "(?i)(?:(?P<train>train(ing)?)|(?P<val>dev(el(opment)?)?|val(id(ation)?)?)"
+    "|(?P<test>test(ing)?))(?:set|data|split)?"
+)
 
 
 def plain(name: str) -> str:
@@ -96,7 +77,7 @@ def usual_columns(columns: Iterable[str], role: str) -> list[str]:
 def _rank(column: str, role: str) -> int:
     """Return how usual a name is for a role: 1 for the most usual, and 0 if it is not usual."""
     name = _base_name(column)
-    options = product((plain(name), plain(last_part(name))), _USUAL[role])
+    options = product((plain(name), plain(last_part(name))), NAMES["roles"][role])
     return next((n for n, (form, tier) in enumerate(options, 1) if re.fullmatch(tier, form)), 0)
 
 
@@ -108,7 +89,8 @@ def find_header(rows: Sequence[Sequence[str]], source: Source) -> tuple[int, set
     """
     counts = [len(filled(row)) for row in rows]
     start = next(n for n, count in enumerate(counts) if count >= median_low(counts[n + 1 :] or [0]))
-    position, best = start, set[str]()
+    position = start
+    best = set[str]()
     for n, row in enumerate(rows[: start + 4]):
         named = roles_named(filled(row), source)
         if n > start:  # a title may be as full as the table
@@ -117,7 +99,8 @@ def find_header(rows: Sequence[Sequence[str]], source: Source) -> tuple[int, set
                 return n, named
         # A lone word such as `Labels` is a title, unless it heads a column of texts.
         elif len(named) > len(best) and (counts[n] > 1 or "text" in named):
-            position, best = n, named
+            position = n
+            best = named
     return position, best
 
 
@@ -151,15 +134,13 @@ def glob_form(name: str) -> str:
 def split_named(name: str) -> str | None:
     """Return the split that a value, sheet or file name says: `dev` is val, `contest` is None."""
     for word in reversed(re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)):
-        for split, pattern in _SPLIT_WORDS.items():
-            if re.fullmatch(f"({pattern})(set|data|split)?", word.lower()):
-                return split
+        if match := re.fullmatch(_SPLIT_WORD, word):
+            return match.lastgroup
     return None
 
 
-def matching_columns(columns: Iterable[str], name: str) -> list[str]:
+def matching_columns(columns: Collection[str], name: str) -> list[str]:
     """Return the columns that a name matches: exactly, else loosely, else as `Answer.name.x`."""
-    columns = list(columns)
     bare = plain(name) or name
     return (
         [column for column in columns if name.strip() in (column, _base_name(column))]
@@ -179,7 +160,8 @@ def named_column(columns: Sequence[str], role: str, name: str) -> str:
 
 def named_context(columns: Iterable[str], source: Source, strict: bool = True) -> list[str]:
     """Return the columns that `context` names. Unless `strict`, absent ones are left out."""
-    columns, context = user_columns(columns), {}
+    columns = user_columns(columns)
+    context = {}
     for name in as_list(source.context, columns):
         context[name] = only_column(
             matching_columns(columns, name)

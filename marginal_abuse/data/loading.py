@@ -31,17 +31,14 @@ from marginal_abuse.data.readers.files import is_missing, naming, read_batches
 from marginal_abuse.data.readers.roles import examples, find_roles, select_roles
 from marginal_abuse.data.readers.tools import LAYOUTS, find_layout
 from marginal_abuse.data.reading import (
-    about,
     log_columns,
     picked_questions,
-    read_answers,
     read_texts,
+    read_votes,
     sources_by_question,
 )
 from marginal_abuse.data.simulation import simulate_named
 from marginal_abuse.data.source import SIDE_FILES, Source
-from marginal_abuse.data.splits import with_splits
-from marginal_abuse.data.votes import rows_to_annotations
 from marginal_abuse.errors import UserError, listed, silenced
 from marginal_abuse.files import write_json
 from marginal_abuse.tables import write_table
@@ -78,12 +75,7 @@ def load_questions(source: Any, **fields: Any) -> Questions:
     if isinstance(data, Annotations | Questions):
         questions = _as_asked(Questions.of(data), source)
     else:
-        votes = {}
-        for name, answers in read_answers(source, data).items():
-            with naming(source.path or "The table"), about(name):
-                rows = with_splits(answers.rows, answers.source)
-                votes[name] = rows_to_annotations(rows, answers.source, answers.taken, name)
-        questions = Questions.of(votes)
+        questions = read_votes(source, data)
     questions = with_backgrounds(questions, source)
     if source.gold is None:
         return questions
@@ -111,7 +103,7 @@ def load_texts(source: Any, *, like: Source | None = None, **fields: Any) -> pl.
 
 
 def stream_texts(
-    given: Any,
+    source: Any,
     *,
     like: Source | None = None,
     lines: bool = False,
@@ -124,32 +116,35 @@ def stream_texts(
     A file of any size takes the same memory, unless it is a workbook or one JSON document.
 
     Args:
-        given: What `load` takes, or `-` for standard input.
+        source: What `load` takes, or `-` for standard input.
         like: As in `load_texts`. Only its `item` and `text` count.
         lines: Read a .txt file that has no header as one text a line.
         beside: Further columns to yield, where the data has them.
         numbered: Number the rows that have no id, from 1. Otherwise their id is empty.
         **fields: Fields of `Source`.
     """
-    source, data = _resolve(given, fields)
-    if is_simulated(source.path) or source.texts:
-        items = load_texts(given, like=like, **fields)
-        columns = ["item", "text", *context_columns(items, source)]
+    resolved, data = _resolve(source, fields)
+    if is_simulated(resolved.path) or resolved.texts:
+        items = load_texts(source, like=like, **fields)
+        columns = ["item", "text", *context_columns(items, resolved)]
         yield items[columns].with_columns(**_named_columns(items, beside))
         return
-    source = _first_question(source)
+    resolved = _first_question(resolved)
     like = like and Source(item=like.item, text=like.text)
-    if lines and _is_list_of_texts(source, like):
-        logger.info(f"{source.path} has no column named `text`, so each line is read as one text.")
-        source = replace(source, format="txt")
+    if lines and _is_list_of_texts(resolved, like):
+        logger.info(
+            f"{resolved.path} has no column named `text`, so each line is read as one text."
+        )
+        resolved = replace(resolved, format="txt")
     done: Counter[str | None] = Counter()
     file = None
-    for part in read_batches(data, borrowing(source, like), voting=False):
-        settings = borrowing(source, like, part.rows.columns)
+    for part in read_batches(data, borrowing(resolved, like), voting=False, streaming=True):
+        settings = borrowing(resolved, like, part.rows.columns)
         with naming(part.file):
             layout = find_layout(part.rows, part.tool, settings, voting=False)
             if part.file != file:  # the first batch decides for the whole file
-                file, first = part.file, layout.rows.clear()
+                file = part.file
+                first = layout.rows.clear()
                 context = named_context(layout.names, settings)
                 roles = find_roles(layout, settings, voting=False)
                 log_columns(examples(layout, roles))
@@ -174,13 +169,15 @@ def storable(data: Any, folder: Path, **fields: Any) -> Source:
     questions = load_questions(data, **fields)
     folder = (folder / "data" / questions.fingerprint[:12]).resolve()
     keys = [name for name in ("item", "split") if name in questions.items]
-    answers, golds, asked = [], [], []
+    answers = []
+    golds = []
+    asked = []
     for place, (name, votes) in enumerate(questions.votes.items()):
         # These names cannot clash with the items' own columns, as `rater` and `label` could.
-        label, classes = f"vote_label_{place}" if name else "vote_label", pl.Series(votes.classes)
-        raters = votes.voters().alias("vote_rater")
-        labels = classes[votes.label_index].alias(label)
-        answers.append(votes.items[keys][votes.item_index].with_columns(raters, labels))
+        label = f"vote_label_{place}" if name else "vote_label"
+        classes = pl.Series(votes.classes)
+        cells = {"vote_rater": votes.voters(), label: classes[votes.label_index]}
+        answers.append(votes.items[keys][votes.item_index].with_columns(**cells))
         grades = votes.classes if votes.ordered else []
         asked.append({"name": name, "label": label, "grades": grades})
         if votes.has_gold:
@@ -188,6 +185,7 @@ def storable(data: Any, folder: Path, **fields: Any) -> Source:
             golds.append(known.select(*keys, classes[known["gold"]].alias(name or "label")))
 
     def saved(name: str, table: pl.DataFrame) -> str:
+        """Write a table in the folder, and return its path."""
         write_table(table, path := folder / f"{name}.parquet")
         return str(path)
 

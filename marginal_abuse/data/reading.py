@@ -1,7 +1,7 @@
-"""Read the data once, and give each question its rows of answers.
+"""Read the data once, and give each question its votes.
 
-This drives `readers` over all the files, joins a second file of texts, and works out which
-settings belong to which question. `votes` then turns each question's rows into `Annotations`.
+This drives `readers` over all the files, joins a second file of texts, works out which settings
+belong to which question, and has `votes` turn each question's rows into `Annotations`.
 """
 
 import logging
@@ -9,12 +9,14 @@ import re
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from marginal_abuse.data.annotations import Questions
 from marginal_abuse.data.columns import (
     FILE,
     ITEM,
@@ -35,7 +37,7 @@ from marginal_abuse.data.readers.cells import (
     cell,
     parse_list,
 )
-from marginal_abuse.data.readers.files import TablePart, naming, read_files
+from marginal_abuse.data.readers.files import TablePart, naming, read_batches
 from marginal_abuse.data.readers.roles import Taken, examples, find_roles, select_roles
 from marginal_abuse.data.readers.tools import find_layout
 from marginal_abuse.data.source import (
@@ -48,7 +50,7 @@ from marginal_abuse.data.source import (
 )
 from marginal_abuse.data.splits import with_splits
 from marginal_abuse.data.suggested_rows import link_suggested, separate_suggested
-from marginal_abuse.data.votes import item_table
+from marginal_abuse.data.votes import item_table, rows_to_annotations
 from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
@@ -68,14 +70,16 @@ class Answers:
     source: Source
 
 
-def read_answers(source: Source, data: Any) -> dict[str, Answers]:
-    """Return each question's answers, by its name. A lone question has the empty name."""
+def read_votes(source: Source, data: Any) -> Questions:
+    """Return the votes on each question that the settings ask."""
     sources = sources_by_question(source)
     every_label = Source.of(source, label=[settings.label for settings in sources.values()])
     files = _read_files(sources.get("", every_label), data, voting=True)
     if not source.questions:  # only the columns can tell whether `a,b` is one label or two
         source = replace(source, label=as_list(source.label, _column_names(files)))
-    sources, texts, read = sources_by_question(source), _read_second_file(source), {}
+    sources = sources_by_question(source)
+    texts = _read_second_file(source)
+    read = {}
     for name, settings in sources.items():
         with about(name):
             read[name] = _answers(files, texts, settings, voting=True)
@@ -96,7 +100,13 @@ def read_answers(source: Source, data: Any) -> dict[str, Answers]:
             for option, by_option in _by_option(answers).items():
                 questions.append(("_".join(filter(None, (name, option))), by_option))
     refuse_repeated([name for name, _ in questions])
-    return dict(questions) if len(questions) > 1 else {"": questions[0][1]}
+
+    votes = {}
+    for name, answers in questions if len(questions) > 1 else [("", questions[0][1])]:
+        with naming(source.path or "The table"), about(name):
+            rows = with_splits(answers.rows, answers.source)
+            votes[name] = rows_to_annotations(rows, answers.source, answers.taken, name)
+    return Questions.of(votes)
 
 
 def read_texts(source: Source, data: Any, like: Source | None) -> pl.DataFrame:
@@ -104,13 +114,13 @@ def read_texts(source: Source, data: Any, like: Source | None) -> pl.DataFrame:
     files = _read_files(borrowing(source, like), data, voting=False)
     source = borrowing(source, like, _column_names(files))
     texts = _answers(files, _read_second_file(source), source, voting=False)
-    rows, taken = texts.rows, texts.taken
-    log_columns(taken)
+    log_columns(texts.taken)
+    rows = texts.rows
     if ITEM not in rows:
         numbers = (pl.row_index(ITEM) + 1).cast(pl.String)
         rows = rows.with_columns(numbers.over(SPLIT) if SPLIT in rows else numbers)
     with naming(source.path or "The table"):
-        if (nameless := rows[ITEM] == "").any() and taken["item"] != taken["text"]:
+        if (nameless := rows[ITEM] == "").any() and texts.taken["item"] != texts.taken["text"]:
             raise UserError(f"Row {nameless.arg_true()[0] + 1:,} has no item id.")
         return item_table(with_splits(rows, source), source)[0]
 
@@ -158,7 +168,11 @@ def _answers(
 def _read_files(source: Source, data: Any, voting: bool) -> list[TablePart]:
     """Return one table for all the files that one tool wrote, or that have one header."""
     groups: dict[Any, list[Any]] = {}
-    for table, file, split, tool in read_files(data, source, voting):
+    batches = read_batches(data, source, voting)
+    for (file, split), parts in groupby(batches, attrgetter("file", "split")):
+        tables, _, _, tools = zip(*parts, strict=True)
+        table = pl.concat(tables, how="diagonal")
+        tool = next(filter(None, tools), None)
         group = groups.setdefault((tool, tool or tuple(table.columns)), [])
         if split:
             table = table.with_columns(pl.lit(split).alias(SPLIT))
@@ -290,6 +304,7 @@ def _share_settings(read: dict[str, Answers], shared: Source) -> None:
             keys[name] = set(map(label_key, mentioned)) - set(map(label_key, as_list(source.skip)))
 
     def used(setting: LabelValues, *names: str) -> set[str]:
+        """Return those of a setting's labels that one of these questions uses."""
         return {v for v in as_list(setting) for name in names if label_key(v) in keys[name]}
 
     side = "positive" if shared.positive else "negative"
@@ -313,7 +328,8 @@ def _share_settings(read: dict[str, Answers], shared: Source) -> None:
 
 def _by_option(answers: Answers) -> dict[str, Answers]:
     """Return a yes/no question for each of `options`; with none, the answers under no name."""
-    rows, source = answers.rows, answers.source
+    rows = answers.rows
+    source = answers.source
     if not source.options:
         return {"": answers}
     if source.positive or source.negative or source.grades:
@@ -327,7 +343,8 @@ def _by_option(answers: Answers) -> dict[str, Answers]:
     cells = {value: cell(lists.get(value, value)) or NOTHING_TICKED for value in values}
     # A comma may belong to an option's name, so it separates only where nothing else does.
     marks = (mark for mark in f"{AND}|\n;," if mark in "".join(cells.values()))
-    mark, named = AND if lists else next(marks, AND), set(map(label_key, options))
+    mark = AND if lists else next(marks, AND)
+    named = set(map(label_key, options))
     cells = {v: c if label_key(c) in named else c.replace(mark, AND) for v, c in cells.items()}
     if options == ["all"]:
         ticks = set(AND.join(cells.values()).split(AND)) - {NOTHING_TICKED}

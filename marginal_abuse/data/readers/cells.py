@@ -39,8 +39,8 @@ AND = "\x1f"  # between the values of a list in one cell, such as a rater's seve
 THEN = "\x1e"  # between the levels of a path through a taxonomy
 NOTHING_TICKED = "(none)"  # where any number of options may be ticked, this is an answer
 TOO_DEEP = f"Its JSON is nested more deeply than the limit of {MOST_NESTING} levels."
-_LIST = re.compile(r"""\[\s*(\]|(['"\[0-9-]|None|null|nan|array\().*\])""", re.DOTALL)
-_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\[\]]|[^\s,\[\]()]+""")
+_LIST = r"""(?s)\[\s*(\]|(['"\[0-9-]|None|null|nan|array\().*\])"""
+_TOKEN = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\[\]]|[^\s,\[\]()]+"""
 _SPELLED = {"[": "[", "]": "],", "None": "None,", "null": "None,", "nan": "None,", "array": ""}
 
 
@@ -147,8 +147,8 @@ def parse_list(text: str) -> list[Any] | None:
 
     NumPy prints no commas, so Python's own parser would read `['a' 'b']` as one string.
     """
-    if _LIST.fullmatch(text.strip()):
-        tokens = [token for token in _TOKEN.findall(text) if not token.startswith("dtype=")]
+    if re.fullmatch(_LIST, text.strip()):
+        tokens = [token for token in re.findall(_TOKEN, text) if not token.startswith("dtype=")]
         spelled = (_SPELLED.get(t, f"{t}," if t[0] in "'\"{" else f"{t!r},") for t in tokens)
         with suppress(ValueError, SyntaxError, TypeError, MemoryError):
             (values,) = ast.literal_eval("".join(spelled))

@@ -1,7 +1,7 @@
 """Open whatever the user gave: a file, a folder, an archive, standard input or a frame.
 
 This finds the files, unpacks them, tells their types by their first bytes, and hands each to its
-parser in `formats`. What comes back is tables of strings, in batches or whole.
+parser in `formats`. What comes back is tables of strings.
 """
 
 import gzip
@@ -12,9 +12,8 @@ import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,11 +38,14 @@ from marginal_abuse.errors import UserError, listed, silenced
 logger = logging.getLogger(__name__)
 
 SUFFIX = r"(?i:\.(csv|tsv|xlsx?|ods|parquet|jsonl?|ndjson)(\.gz|\.zip)?)"
-_DATA_FILE = re.compile(rf"[^.~].*{SUFFIX}|[0-9]+")  # Label Studio's storage may write no suffix
+_DATA_FILE = rf"[^.~].*{SUFFIX}|[0-9]+"  # Label Studio's storage may write no suffix
 _Batches = Iterator[tuple[str, str | None, Rows]]  # a file's name, its split, and some of its rows
 _WORKBOOK_PARTS = {"[Content_Types].xml", "mimetype"}  # a workbook is a zip file too
 _FRAME = "The table"  # in messages, for data that has no file name
-_GZIP, _ZIP, _PARQUET, _OLD_EXCEL = b"\x1f\x8b", b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0"
+_GZIP = b"\x1f\x8b"
+_ZIP = b"PK\x03\x04"
+_PARQUET = b"PAR1"
+_OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 
 
 class TablePart(NamedTuple):
@@ -55,37 +57,30 @@ class TablePart(NamedTuple):
     tool: str | None  # that wrote them, if they were records
 
 
-def read_batches(given: Any, source: Source, voting: bool) -> Iterator[TablePart]:
+def read_batches(
+    given: Any, source: Source, voting: bool, streaming: bool = False
+) -> Iterator[TablePart]:
     """Yield every row of a file, a folder, standard input (`-`) or a frame, some at a time.
 
     A record that holds votes gives a row for each if `voting`, and otherwise one for its item.
+    Data is refused before it fills the memory, unless the caller is `streaming` and keeps none.
     """
     done: Counter[str] = Counter()
+    n_rows = 0
+    n_bytes = 0.0
+    names = set()
     for file, split, rows in _open(given, source):
         with naming(file):
             table, tool = records_to_table(rows, source, voting)
             check_cells(table, done[file])
-        done[file] += len(table)
+            done[file] += len(table)
+            if not streaming and file != _FRAME:  # a frame is in memory already
+                n_rows += len(table)
+                n_bytes += table.estimated_size()
+                names.update(table.columns)
+                check_shape(n_rows, len(names))
+                check_size(n_bytes, "bytes")
         yield TablePart(table, file, split, tool)
-
-
-def read_files(given: Any, source: Source, voting: bool) -> Iterator[TablePart]:
-    """Yield one table for each file or split, and refuse data before it fills the memory."""
-    n_rows, n_bytes, names = 0, 0.0, set()
-    batches = read_batches(given, source, voting)
-    for (file, split), parts in groupby(batches, attrgetter("file", "split")):
-        tables, tool = [], None
-        for part in parts:
-            tables.append(part.rows)
-            tool = tool or part.tool
-            n_rows += len(part.rows)
-            n_bytes += part.rows.estimated_size()
-            names.update(part.rows.columns)
-            if file != _FRAME:  # which is in memory already
-                with naming(file):
-                    check_shape(n_rows, len(names))
-                    check_size(n_bytes, "bytes")
-        yield TablePart(pl.concat(tables, how="diagonal"), file, split, tool)
 
 
 def read_table(given: Any, encoding: str | None = None) -> pl.DataFrame:
@@ -93,7 +88,7 @@ def read_table(given: Any, encoding: str | None = None) -> pl.DataFrame:
 
     The rows of split files or sheets get a `split` column.
     """
-    parts = read_files(given, Source(format="long", encoding=encoding), voting=False)
+    parts = read_batches(given, Source(format="long", encoding=encoding), voting=False)
     tables = [
         rows.with_columns(split=pl.lit(split)) if split else rows for rows, _, split, _ in parts
     ]
@@ -170,18 +165,25 @@ def _files_at(path: Path, source: Source) -> dict[Path, str | None]:
     apart = (source.texts, source.suggestions, source.backgrounds)
     others = [_path_and_sheet(given)[0].resolve() for given in apart if isinstance(given, str)]
     folders = [path, *(part for part in path.glob("*/") if split_named(part.name))]
-    files = [file for part in folders for file in part.glob("*") if file.is_file()]
-    names = {file: file.relative_to(path).parts for file in files if file.resolve() not in others}
-    return _data_files(names, source)
+    names = [
+        file.relative_to(path)
+        for folder in folders
+        for file in folder.glob("*")
+        if file.is_file() and file.resolve() not in others
+    ]
+    return {path / name: split for name, split in _data_files(names, source).items()}
 
 
-def _data_files(names: dict[Path, tuple[str, ...]], source: Source) -> dict[Path, str | None]:
+def _data_files(names: Iterable[Path], source: Source) -> dict[Path, str | None]:
     """Return the data files among these, in order, each with the split that its name says.
 
-    A name's parts are the file's own and its folder's. If no name says a split, all are read.
+    The name of the file's folder counts too. If no name says a split, all are read.
     """
-    data_files = [file for file in sorted(names) if _DATA_FILE.fullmatch(file.name)]
-    splits = {file: split_named("/".join(names[file])) for file in data_files}
+    splits = {
+        file: split_named("/".join(file.parts[-2:]))
+        for file in sorted(names)
+        if re.fullmatch(_DATA_FILE, file.name)
+    }
     if not splits:
         raise UserError("There is no CSV, TSV, JSON, Parquet or workbook file in it.")
     others = [file.name for file in splits if not splits[file]]
@@ -211,7 +213,8 @@ def _read(
         return
 
     if not (isinstance(file, io.BufferedReader) and file.seekable()):
-        packed, file = file, io.BytesIO()  # these types are read from their end
+        packed = file
+        file = io.BytesIO()  # these types are read from their end
         while file.write(packed.read(2**22)):
             check_size(file.tell(), "bytes")
     if magic == _PARQUET:
@@ -231,9 +234,15 @@ def _read(
     for title, table in sheets.items():
         if len(sheets) == 1:
             yield name, split, table
+        elif all(map(split_named, sheets)):
+            yield f"{name}#{title}", split_named(title), table
+        elif source.by_file:
+            yield f"{name}#{title}", split, table
         else:
-            are_splits = all(map(split_named, sheets))
-            yield f"{name}#{title}", split_named(title) if are_splits else split, table
+            raise UserError(
+                f"The labels could be on any of the sheets {listed(sheets)}. Add one to the path, "
+                f"as in 'labels.xlsx#{title}'. If each sheet is one rater's, give --rater file."
+            )
 
 
 def _read_archive(archive: ZipFile, name: str, split: str | None, source: Source) -> _Batches:
@@ -241,7 +250,7 @@ def _read_archive(archive: ZipFile, name: str, split: str | None, source: Source
     members = {Path(n): n for n in archive.namelist() if not re.search("/$|^__MACOSX", n)}
     splits = dict.fromkeys(members, split)
     if len(members) != 1:
-        splits = _data_files({path: path.parts[-2:] for path in members}, source)
+        splits = _data_files(members, source)
     for path, part in splits.items():
         try:
             file = archive.open(members[path])

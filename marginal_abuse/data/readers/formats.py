@@ -10,11 +10,11 @@ import io
 import json
 import logging
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
+from statistics import mode
 from typing import IO, Any
 from zipfile import ZipFile
 
@@ -46,6 +46,8 @@ from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
+_SplitRows = Iterator[tuple[str | None, Rows]]  # batches, each after its split if it has one
+
 BLOCK_BYTES = 2**22  # of text, read at a time
 BATCH_BYTES = 2**22  # of a Parquet file's rows, once unpacked
 _ONE_COLUMN = "\x1c"  # a separator that never occurs
@@ -55,15 +57,13 @@ _HEAD_SIZE = 2**20
 # whose parser then names the line.
 _JSON_START = r'\s*((//|```).*\s*)?(\{\s*["}]|\[\s*[\[\]{"])'
 _VISIBLE = re.compile(r"[^ \t\n\r]")
-_FILLED_CELL = re.compile(
-    rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]{1,4})[A-Z]*+([0-9]{1,10})[^>]*(?<!/)>"""
-)
+_FILLED_CELL = rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]{1,4})[A-Z]*+([0-9]{1,10})[^>]*(?<!/)>"""
 
 
 # Text
 
 
-def read_text(file: IO[bytes], name: str, source: Source) -> Iterator[tuple[str | None, Rows]]:
+def read_text(file: IO[bytes], name: str, source: Source) -> _SplitRows:
     """Yield the rows of a list of texts, of JSON or of CSV, each batch after its split."""
     blocks = _text_blocks(file, name, source.encoding)
     head = next(blocks, "").removeprefix("\ufeff")
@@ -156,7 +156,8 @@ class _CsvParser:
 
     def parse(self, block: str, last: bool) -> pl.DataFrame:
         """Return the rows that end in this block, without the empty ones."""
-        text, width = self.held + block, len(self.names)
+        text = self.held + block
+        width = len(self.names)
         data = text.encode()
         line_ends = _positions(data, "\n")
         check_size(len(line_ends) * width, "cells")
@@ -176,7 +177,7 @@ class _CsvParser:
                 self.held = data[cut:].decode()
                 return without_empty_rows(table)
 
-        lines = io.StringIO(text).readlines()
+        lines = list(io.StringIO(text))
         # Many programs write TSV with no quoting, so a quote there may be part of a text.
         is_full = (line.count(self.separator) == width - 1 for line in filled(lines))
         bare = self.quote and self.separator in ("\t", _ONE_COLUMN) and all(is_full)
@@ -212,7 +213,9 @@ class _CsvParser:
             quotechar=self.quote,
             strict=True,
         )
-        rows, used, width = [], 0, len(self.names)
+        rows = []
+        used = 0
+        width = len(self.names)
         try:
             for row in reader:
                 if filled(row[width:]):
@@ -243,7 +246,8 @@ def _sniff(head: str, source: Source) -> _CsvParser:
     options = []
     for separator in ("\t" if source.format == "tsv" else ",\t;|") + _ONE_COLUMN:
         reader = csv.reader(io.StringIO(head), delimiter=separator)
-        rows, ends = [], []
+        rows = []
+        ends = []
         with suppress(csv.Error):
             for row in filter(filled, islice(reader, HEAD_ROWS)):
                 rows.append(row)
@@ -252,7 +256,8 @@ def _sniff(head: str, source: Source) -> _CsvParser:
             continue
         position, roles = find_header(rows, source)
         header, *below = rows[position:]
-        width, widths = len(header), [*map(len, below)]
+        width = len(header)
+        widths = [*map(len, below)]
         if width == 1 and separator != _ONE_COLUMN:
             continue
         if 2 * widths.count(1) > len(widths) and width > 1:  # no table follows
@@ -260,6 +265,7 @@ def _sniff(head: str, source: Source) -> _CsvParser:
         is_even = width > 1 and set(widths) == {width}
         fits = width > 1 and not any(filled(row[width:]) for row in below)
         strength = 2 if is_even or "text" in roles else min(2, len(roles))
+        # A header that names roles or heads even rows is strong, and the first such header wins.
         rank = (strength, -ends[position] if strength else 0, len(roles), fits, width)
         padded = width > 1 and all(cell.startswith(" ") for cell in header[1:])
         names = distinct_names(cell.strip().strip('"') if padded else cell for cell in header)
@@ -282,8 +288,8 @@ def _json_object(pairs: list[tuple[str, Any]]) -> Record:
     """Return a JSON object as a dict, or refuse a repeated key, which would lose a vote."""
     record = dict(pairs)
     if len(record) < len(pairs):
-        twice = Counter(key for key, _ in pairs) - Counter(record.keys())
-        raise UserError(f"A JSON object has the key {listed(twice)} more than once.")
+        twice = mode(key for key, _ in pairs)
+        raise UserError(f"A JSON object has the key {listed([twice])} more than once.")
     return record
 
 
@@ -319,9 +325,7 @@ def json_value(text: str | None) -> Any:
     return next(json_values(text or ""), None)
 
 
-def _read_json(
-    text: str, blocks: Iterator[str], source: Source
-) -> Iterator[tuple[str | None, Rows]]:
+def _read_json(text: str, blocks: Iterator[str], source: Source) -> _SplitRows:
     """Yield lists of records, each after its split's name if the file is an object of splits.
 
     `text` is the start of the file, and `blocks` are the rest.
@@ -361,6 +365,7 @@ def _unwrapped(top: Record, source: Source) -> list[Record]:
     """
     values = list(top.values())
     if len(roles_named(top, source)) >= 2 or {"_input_hash", "was_cancelled"} & top.keys():
+        # A column is a list, or an object keyed by row as pandas writes it.
         if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
             return [{name: top[name][row] for name in top} for row in range(len(values[0]))]
         if all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
@@ -380,10 +385,11 @@ def _unwrapped(top: Record, source: Source) -> list[Record]:
 
 
 def read_workbook(content: bytes, source: Source, sheet: str | None) -> dict[str, pl.DataFrame]:
-    """Return, by name, the sheet with the labels, or a sheet for each split or each rater."""
+    """Return, by name, the given sheet, or else those whose headers name the most roles."""
     import fastexcel
 
-    tables, scores = {}, {}
+    tables = {}
+    scores = {}
     try:
         book = fastexcel.read_excel(content)
         if sheet is not None and sheet not in book.sheet_names:
@@ -395,7 +401,8 @@ def read_workbook(content: bytes, source: Source, sheet: str | None) -> dict[str
             if rows := list(filter(filled, head)):
                 position, roles = find_header(rows, source)
                 grid.columns = distinct_names(rows[position])
-                tables[name], scores[name] = grid[head.index(rows[position]) + 1 :], len(roles)
+                tables[name] = grid[head.index(rows[position]) + 1 :]
+                scores[name] = len(roles)
     except fastexcel.FastExcelError as error:
         reason = str(error).partition("\n")[0]
         raise UserError(f"It is not a workbook that can be read: {reason}.") from error
@@ -404,11 +411,6 @@ def read_workbook(content: bytes, source: Source, sheet: str | None) -> dict[str
     best = [name for name in tables if scores[name] == max(scores.values())]
     if others := without(tables, best):
         logger.info(f"Reading the sheet {listed(best)}, and not {listed(others)}.")
-    if len(best) > 1 and not source.by_file and not all(map(split_named, best)):
-        raise UserError(
-            f"The labels could be on any of the sheets {listed(best)}. Add one to the path, as in "
-            f"'labels.xlsx#{best[0]}'. If each sheet is one rater's, give --rater file."
-        )
     return {name: tables[name] for name in best}
 
 
@@ -417,8 +419,9 @@ def check_extent(workbook: ZipFile) -> None:
     check_size(sum(member.file_size for member in workbook.filelist), "bytes")
     cells = 0
     for member in workbook.filelist:
-        letters, height = {b""}, 0
-        for match in _FILLED_CELL.finditer(workbook.read(member)):
+        letters = {b""}
+        height = 0
+        for match in re.finditer(_FILLED_CELL, workbook.read(member)):
             letters.add(match[1])
             height = max(height, int(match[2]))
         widths = (sum((c - 64) * 26**k for k, c in enumerate(word[::-1])) for word in letters)
@@ -429,7 +432,7 @@ def check_extent(workbook: ZipFile) -> None:
 # Typed tables: Parquet, pandas, polars and Hugging Face
 
 
-def read_frame(data: Any, source: Source) -> Iterator[tuple[str | None, Rows]]:
+def read_frame(data: Any, source: Source) -> _SplitRows:
     """Yield a Python object's rows, each part after its split if it is a mapping of splits."""
     if isinstance(data, Mapping) and data and all(hasattr(part, "shape") for part in data.values()):
         for name, part in data.items():
@@ -466,7 +469,7 @@ def _frame_rows(data: Any, source: Source) -> Rows:
         return _from_polars(pl.DataFrame(dict(data), strict=False))
     if isinstance(data, list) and all(isinstance(record, dict) for record in data):
         return data
-    if hasattr(data, "features") and hasattr(data, "with_format"):
+    if hasattr(data, "with_format"):  # Hugging Face
         return _from_polars(
             data.with_format("arrow")[:], _class_names(data.features.arrow_schema, source)
         )
@@ -520,7 +523,8 @@ def _class_names(schema: Any, source: Source) -> list[pl.Expr]:
     given = as_list(source.positive) + as_list(source.negative) + as_list(source.grades)
     columns = []
     for column in filter(classes.get, classes):
-        names, codes = classes[column], range(len(classes[column]))
+        names = classes[column]
+        codes = range(len(names))
         if all(map(str.isdigit, given)) if given else len(names) == 2:
             if len(names) == 2:  # the abusive class may well be the first
                 logger.info(f"In {column!r}, 0 is {listed(names[:1])}, 1 is {listed(names[1:])}.")

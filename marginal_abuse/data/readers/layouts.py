@@ -6,7 +6,7 @@ and votes nested inside a record. The exports of particular labelling tools are 
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -18,6 +18,7 @@ from marginal_abuse.data.columns import (
     COLUMN,
     DROPPED,
     ITEM,
+    NAMES,
     ROLES,
     ROW,
     glob_form,
@@ -47,10 +48,10 @@ from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
+ColumnsByRole = dict[str, list[str]]
+
 NOT_RATED = "not rated"
 _VERDICT = re.compile(r"(?i)(?<![a-z])(gold|maj|majority|final|consensus|truth|mean|avg)(?![a-z])")
-_TICKED = ["true", "1", "1.0", "1,0", "yes", "on", "x", "checked"]
-_UNTICKED = ["", "false", "0", "0.0", "0,0", "no", "off", "unchecked", "na", "nan"]
 _VOTE_FIELDS = "annotations|annotators|raters|workers|votes|labels|ratings|judge?ments|responses"
 
 
@@ -70,9 +71,9 @@ class Layout:
     """
 
     rows: pl.DataFrame
-    roles: dict[str, list[str]] = field(default_factory=dict)
+    roles: ColumnsByRole = field(default_factory=dict)
     internal: Sequence[str] = ()
-    classes: dict[str, list[str]] | None = None
+    classes: dict[str, str] | None = None
     built: dict[str, str] = field(default_factory=dict)
     tool: str | None = None
     wording: Row = field(default_factory=dict)
@@ -108,7 +109,8 @@ def mark_dropped(table: pl.DataFrame, which: pl.Series, reason: str | pl.Series)
 
 def combine_columns(layout: Layout, source: Source, voting: bool) -> None:
     """Give the layout one column for each role for which the settings name several."""
-    table, names = layout.rows, layout.names
+    table = layout.rows
+    names = layout.names
     keys = [key for key in as_list(source.item, names) if key != "none" and "*" not in key]
     if len(keys) > 1 or (source.items and keys):
         layout.build("item", joint_id(table[named_column(names, "item", k)] for k in keys), keys)
@@ -131,7 +133,7 @@ def combine_columns(layout: Layout, source: Source, voting: bool) -> None:
             "give --item none."
         )
     if wide := source.items or (voting and source.raters):
-        globs["label"] = wide
+        globs["label"] = wide  # each of these columns holds labels
     elif globs.keys() == {"label"} and voting:
         raise UserError(
             f"`label` is the pattern {source.label!r}, so `rater`, `item` or `text` must be a "
@@ -143,9 +145,10 @@ def combine_columns(layout: Layout, source: Source, voting: bool) -> None:
         _melt(layout, _paired(groups, globs) if len(groups) > 1 else groups, source)
 
 
-def _melt(layout: Layout, groups: dict[str, list[str]], source: Source) -> None:
+def _melt(layout: Layout, groups: ColumnsByRole, source: Source) -> None:
     """Give the layout a row for each filled cell in each role's group of columns."""
-    table, labels = layout.rows, groups.get("label", [])
+    table = layout.rows
+    labels = groups.get("label", [])
     cells = {role: pl.concat(table[group]) for role, group in groups.items()}
     empty = np.all([*map(is_blank, cells.values())], axis=0).reshape(-1, len(table))
     unrated = empty.all(axis=0)
@@ -186,7 +189,8 @@ def _matches(layout: Layout, role: str, glob: str, source: Source) -> list[str]:
     names = layout.names
     # A tool's questions come first, since the columns for their options may match too.
     questions = layout.roles.get(role, []) if role == "label" else []
-    matches, spared = globbed_columns(questions, glob) or globbed_columns(names, glob), []
+    matches = globbed_columns(questions, glob) or globbed_columns(names, glob)
+    spared = []
     for key in (*as_list(source.item, names), source.rater, source.text):
         if key and "*" not in key:
             spared += matching_columns(matches, key)
@@ -203,7 +207,7 @@ def _matches(layout: Layout, role: str, glob: str, source: Source) -> list[str]:
     return matches
 
 
-def _paired(groups: dict[str, list[str]], globs: dict[str, str]) -> dict[str, list[str]]:
+def _paired(groups: ColumnsByRole, globs: dict[str, str]) -> ColumnsByRole:
     """Return each role's columns, ordered so that partners are at the same position."""
     keyed = {}  # each role's columns, by the part of the name that the glob's wildcards match
     for role, names in groups.items():
@@ -230,7 +234,8 @@ def _option_columns(layout: Layout, question: str) -> dict[str, str]:
 
     There are none if the question has a column itself, as `OUTPUT:hate` beside `OUTPUT:hate_race`.
     """
-    names, stem = layout.names, re.escape(question.rstrip("._: "))
+    names = layout.names
+    stem = re.escape(question.rstrip("._: "))
     pattern = rf"(?is)(?:\w+[.:])?{stem}(?: ?\[(.+)\]|(?::+|[._/ =-]) ?(.+))"
     options = {name: hit[1] or hit[2] for name in names if (hit := re.fullmatch(pattern, name))}
     others = without(layout.roles.get("label", names), options)
@@ -241,12 +246,15 @@ def merge_options(table: pl.DataFrame, options: dict[str, str], source: Source) 
     """Return one answer a row from a 0/1 column for each option; None if they are not 0/1."""
     if len(options) < 2:
         return None
-    ticked, written = [], pl.Series([False])
+    ticked = []
+    written = pl.Series([False])
     for name, option in options.items():
         cells = lower(table[name])
         # A ticked cell may also repeat its option, or the number in one such as `scale_3`.
-        ticks = cells.is_in({*_TICKED, option.lower(), option.rpartition("_")[2]} - {"0", ""})
-        if not (ticks | cells.is_in(_UNTICKED)).all():
+        ticks = cells.is_in(
+            {*NAMES["ticked"], option.lower(), option.rpartition("_")[2]} - {"0", ""}
+        )
+        if not (ticks | cells.is_in(NAMES["unticked"])).all():
             return None
         ticked.append(pl.when(ticks).then(pl.lit(option)))
         written |= (cells != "") & ~ticks
@@ -290,7 +298,7 @@ def _or_nothing(answers: pl.Series, asked: pl.Series, source: Source, seldom: fl
 # Votes inside a record
 
 
-def nested_record(record: Record, source: Source) -> tuple[Row, list[Row]]:
+def nested_record(record: Record, source: Source) -> tuple[Row, list[Record]]:
     """Return the item's fields and a row for each vote, from a record that holds its votes."""
     held = held_votes(record, source)
     if len(held) > 1 and source.label:
@@ -301,7 +309,8 @@ def nested_record(record: Record, source: Source) -> tuple[Row, list[Row]]:
             f"The votes could be in any of {listed(held)}. "
             f"Choose one with the `label` setting, as in '{next(iter(held))}.label'."
         )
-    holders, votes = list(held), [flatten(v, f"{name}.") for name in held for v in held[name]]
+    holders = list(held)
+    votes = [flatten(v, f"{name}.") for name in held for v in held[name]]
     if not held and (holders := rater_lists(record, source)):
         holders += [
             n for n in record if isinstance(record[n], list) and with_role([n], "label", source)
@@ -357,7 +366,7 @@ def by_vote(lists: dict[str, list[Any]], record: Record) -> list[Record]:
     return [{name: lists[name][place] for name in lists} for place in range(raters)]
 
 
-def with_role(names: Iterable[str], role: str, source: Source) -> list[str]:
+def with_role(names: Collection[str], role: str, source: Source) -> list[str]:
     """Return the names that the user gave for a role, or else its usual names or their plurals."""
     given = as_list(getattr(source, role), names)
     if named := [name for key in given for name in matching_columns(names, key.split(".")[-1])]:

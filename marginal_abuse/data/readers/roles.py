@@ -31,6 +31,7 @@ from marginal_abuse.data.readers.layouts import Layout, joint_id, mark_dropped
 from marginal_abuse.data.source import Source
 from marginal_abuse.errors import UserError, listed
 
+Roles = dict[str, str]  # for each role that has one, its column
 Taken = dict[str, tuple[str, str]]  # for each role, its column and an example value
 
 _SAMPLE = 2000
@@ -44,7 +45,7 @@ _ADVICE = {
 }
 
 
-def find_roles(layout: Layout, source: Source, voting: bool) -> dict[str, str]:
+def find_roles(layout: Layout, source: Source, voting: bool) -> Roles:
     """Return the column of each role that has one. Unless `voting`, only a text is needed."""
     context = named_context(layout.names, source, strict=False)
     roles = {
@@ -77,9 +78,10 @@ def find_roles(layout: Layout, source: Source, voting: bool) -> dict[str, str]:
     return roles
 
 
-def select_roles(layout: Layout, roles: dict[str, str], source: Source) -> pl.DataFrame:
+def select_roles(layout: Layout, roles: Roles, source: Source) -> pl.DataFrame:
     """Return the roles' columns under their internal names, and the items' further columns."""
-    table, names = layout.rows, layout.names
+    table = layout.rows
+    names = layout.names
     context = named_context(names, source, strict=False)
     spent = {*roles.values(), *layout.internal}
     if "label" not in roles:
@@ -113,7 +115,7 @@ def select_roles(layout: Layout, roles: dict[str, str], source: Source) -> pl.Da
     return rows
 
 
-def examples(layout: Layout, roles: dict[str, str]) -> Taken:
+def examples(layout: Layout, roles: Roles) -> Taken:
     """Return where each role was taken from, with its first value."""
     taken = {}
     for role in filter(roles.get, ROLES):
@@ -127,7 +129,9 @@ def examples(layout: Layout, roles: dict[str, str]) -> Taken:
 
 def _column(layout: Layout, role: str, source: Source, context: list[str]) -> str | None:
     """Return the user's column for a role, else the layout's, else the one with a usual name."""
-    names, known, given = layout.names, layout.roles.get(role), getattr(source, role)
+    names = layout.names
+    known = layout.roles.get(role)
+    given = getattr(source, role)
     if role in layout.built:
         return f" {role}"
     if given not in names and (given == "none" or (role, given) == ("rater", "file")):
@@ -165,7 +169,7 @@ def _vote_columns(layout: Layout, source: Source) -> list[str]:
     return raters and raters + usual_columns(names, "label")
 
 
-def _check_text(rows: pl.DataFrame, roles: dict[str, str], others: list[str], voting: bool) -> None:
+def _check_text(rows: pl.DataFrame, roles: Roles, others: list[str], voting: bool) -> None:
     """Refuse a guessed text column if one of the `others` may be the text, such as a reply to it.
 
     A column of codes is no text, so it is moved in `roles` to the role of item.
@@ -188,12 +192,13 @@ def _check_text(rows: pl.DataFrame, roles: dict[str, str], others: list[str], vo
         )
 
 
-def _is_note(rows: pl.DataFrame, name: str, roles: dict[str, str]) -> bool:
+def _is_note(rows: pl.DataFrame, name: str, roles: Roles) -> bool:
     """Return whether each rater of an item has a value of their own. A rated text is shared."""
     if not roles.keys() >= {"item", "rater"}:
         return False
     table = rows.select(item=roles["item"], rater=roles["rater"], note=name)
-    n_votes, n_notes = table.n_unique(["item", "rater"]), table.n_unique(["item", "note"])
+    n_votes = table.n_unique(["item", "rater"])
+    n_notes = table.n_unique(["item", "note"])
     return n_votes == table.n_unique() and n_notes > max(
         0.8 * n_votes, 1.5 * table.n_unique("item")
     )
@@ -204,7 +209,8 @@ def _check_rater(raters: pl.Series, items: pl.Series) -> None:
     is_vague = "user" in plain(raters.name)
     if not is_vague and _share(raters, _SENTENCE) < 0.5:
         return
-    n_items, n_raters = items.n_unique(), raters.n_unique()
+    n_items = items.n_unique()
+    n_raters = raters.n_unique()
     n_pairs = pl.DataFrame({"item": items, "rater": raters}).n_unique()
     if n_pairs == n_items and n_raters > 1 and len(raters) >= 1.5 * n_items:
         doubt = "it never differs within an item"

@@ -1,9 +1,11 @@
 """Recognise the export of a labelling tool, and read it as a `Layout`.
 
-Mechanical Turk, Toloka, Appen, Qualtrics and Label Studio export tables. Each has a function
-in `TABLE_TOOLS`, which returns the layout. Label Studio, Prodigy, Argilla and the LeWiDi tasks have
-records. Each has two functions in `RECORD_TOOLS`: one recognises a record, and the other returns
-its item's fields and a row for each answer.
+Mechanical Turk, Toloka, Appen, Qualtrics and Label Studio export tables. Each has a function in
+`TABLE_TOOLS`, which returns the layout. `data/columns.yaml` has the columns that mark its table,
+and the statuses of rows that are no votes.
+
+Label Studio, Prodigy, Argilla and the LeWiDi tasks have records. Each has two functions in
+`RECORD_TOOLS`: one recognises a record, and the other returns its item's fields and its answers.
 """
 
 import json
@@ -19,6 +21,7 @@ import polars as pl
 from marginal_abuse.data.columns import (
     DROPPED,
     ITEM,
+    NAMES,
     RATER,
     filled,
     plain,
@@ -60,7 +63,7 @@ from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
-Answered = tuple[Row, list[Row]]  # an item's fields, and a row for each answer to it
+Answered = tuple[Row, list[Record]]  # an item's fields, and each answer to it
 
 # The last two are from the Enterprise edition.
 _STUDIO_COLUMNS = (
@@ -83,7 +86,6 @@ _ARGILLA_FIELDS = (
 )
 _ASKED = " asked:"  # marks the columns of an answer, since a field may have a question's name
 _SHARED = (RATER, DROPPED, _STATUS)
-_UNRATED: Row = {DROPPED: NOT_RATED}
 
 
 def records_to_table(rows: Rows, source: Source, voting: bool) -> tuple[pl.DataFrame, str | None]:
@@ -109,8 +111,12 @@ def _unfolded(items: Iterable[Answered], tool: str, voting: bool) -> pl.DataFram
     rows: list[Row] = []
     try:
         for fields, answers in items:
-            for place, answer in enumerate(answers if voting and answers else [_UNRATED]):
-                marked = {n if n in _SHARED else _ASKED + n.strip(): answer[n] for n in answer}
+            for place, answer in enumerate(
+                answers if voting and answers else [{DROPPED: NOT_RATED}]
+            ):
+                marked = {
+                    n if n in _SHARED else _ASKED + n.strip(): cell(answer[n]) for n in answer
+                }
                 rows.append({RATER: None, _PLACE: str(place)} | fields | marked)
     except (AttributeError, TypeError, KeyError) as error:
         raise UserError(f"A record is not in the {tool} format, as others are: {error}.") from error
@@ -128,7 +134,7 @@ def find_layout(table: pl.DataFrame, tool: str | None, source: Source, voting: b
         elif not source.raters:
             tool = _table_tool(table)
         if tool in TABLE_TOOLS:
-            layout = TABLE_TOOLS[tool][1](table, source)
+            layout = TABLE_TOOLS[tool](_mark_skipped(table, tool), source)
         elif tool:
             raise UserError(f"It is not in the {tool} format. It has {listed(layout.names)}.")
     layout.tool = tool
@@ -154,7 +160,6 @@ def mturk_table(table: pl.DataFrame, source: Source) -> Layout:
         if answers is not None and ("." in question or answers.is_in([*options.values()]).all()):
             table = table.with_columns(answers.alias(question))
             questions = [*without(questions, options), question]
-    table = _skipping(table, "assignment status", "^rejected$")
     return _tool_layout(
         table, _named(table, "hit id"), "worker id", questions, _named(table, r"input\..*")
     )
@@ -167,6 +172,7 @@ def _by_question(flags: list[str]) -> dict[str, dict[str, str]]:
     """
 
     def stems(name: str) -> list[str]:
+        """Return each start of a name, up to a dot, that could be its question."""
         dots = re.finditer(r"\.(?![\s)]|$)(?![^(]*\))", name)
         starts = [name[: dot.start()] for dot in dots]
         return starts[:2] + [stem for stem in starts[2:] if not re.search(r"\.(-?\d+|\w)$", stem)]
@@ -181,13 +187,12 @@ def _by_question(flags: list[str]) -> dict[str, dict[str, str]]:
 
 def toloka_table(table: pl.DataFrame, source: Source) -> Layout:
     """Return the layout of Toloka's assignments: `INPUT:*` data and `OUTPUT:*` answers."""
-    inputs, questions = _named(table, "input:.*"), _named(table, "output:.*")
+    inputs = _named(table, "input:.*")
+    questions = _named(table, "output:.*")
     if not inputs:
         raise UserError("A Toloka export needs its `INPUT:` columns: together they are the item.")
     table = table.with_columns(joint_id(table[inputs]).alias(ITEM))
     item = [n for n in usual_columns(inputs, "item") if table.n_unique(n) == table.n_unique(ITEM)]
-    table = _skipping(table, "assignment status", "^(rejected|skipped|expired)$")
-    table = _skipping(table, "golden:.*", ".", "control item")
     for name in questions:  # a group of check boxes is an object, such as {"insult": true}
         if table[name].str.contains(r'^\{.*":\s*(true|false)\s*\}$').any():
             ticked = table[name].fill_null("").str.extract_all(r'"[^"]*":\s*true').list.join(AND)
@@ -198,11 +203,12 @@ def toloka_table(table: pl.DataFrame, source: Source) -> Layout:
 
 def appen_table(table: pl.DataFrame, source: Source) -> Layout:
     """Return the layout of Appen's full report, whose own columns start with `_`."""
-    item, theirs = _named(table, "_unit id"), _named(table, "(?!_|.*_gold$).*")
+    item = _named(table, "_unit id")
+    theirs = _named(table, "(?!_|.*_gold$).*")
     with_gold = [name for name in theirs if plain(f"{name}_gold") in map(plain, table.columns)]
     questions = _filled(table, with_gold) or _questions(table, item, theirs)
     table = table.with_columns(table[name].str.replace_all("\n", AND) for name in questions)
-    table = with_unticked(_skipping(table, "_tainted", "^(true|1)$", "tainted"), questions, source)
+    table = with_unticked(table, questions, source)
     layout = _tool_layout(table, item, "_worker id", questions, without(theirs, questions))
     layout.internal = without(layout.internal, _named(table, "_golden"))
     return layout
@@ -249,23 +255,22 @@ def qualtrics_table(table: pl.DataFrame, source: Source) -> Layout:
 
     Below the header come a row of the questions' texts and, in CSV, a row of import ids.
     """
-    rater, wording = _named(table, "response id"), {}
+    rater = _named(table, "response id")
+    wording = {}
     for name in rater:
-        table = table.filter(~lower(table[name]).str.starts_with('{"importid"'))
+        table = table.remove(lower(table[name]).str.starts_with('{"importid"'))
     if len(table) > 1 and "responseid" in map(plain, filled(table.row(0))):
-        wording, table = table.row(0, named=True), table[1:]
-    # A status is written in words, or as its code.
-    table = _skipping(table, "status", "preview|test|spam|^(1|2|8|9|12|17)$", "preview or spam")
+        wording = table.row(0, named=True)
+        table = table[1:]
     return Layout(table, {"rater": usual_columns(table.columns, "rater") or rater}, wording=wording)
 
 
-# The columns that mark each tool's export, and the function that reads it.
 TABLE_TOOLS = {
-    "mturk": (["hit id", "worker id", r"answer\..*"], mturk_table),
-    "toloka": (["assignment worker id"], toloka_table),
-    "appen": (["_unit id", "_worker id"], appen_table),
-    "label_studio": ([" id", "annotator", "annotation id"], label_studio_table),
-    "qualtrics": (["response id", "start date"], qualtrics_table),
+    "mturk": mturk_table,
+    "toloka": toloka_table,
+    "appen": appen_table,
+    "label_studio": label_studio_table,
+    "qualtrics": qualtrics_table,
 }
 
 
@@ -277,7 +282,7 @@ def _table_tool(table: pl.DataFrame) -> str | None:
             return None  # a database's table, whose `id` may only number the rows
         if is_timed or not usual_columns(table.columns, "label"):
             return "label_studio"  # older releases write no annotation_id
-    for tool, (marks, _) in TABLE_TOOLS.items():
+    for tool, marks in NAMES["tools"].items():
         if all(_named(table, mark) for mark in marks):
             return tool
     return None
@@ -319,14 +324,14 @@ def _filled(table: pl.DataFrame, columns: list[str]) -> list[str]:
     return [name for name in columns if not is_blank(table[name]).all()]
 
 
-def _skipping(table: pl.DataFrame, column: str, values: str, reason: str = "") -> pl.DataFrame:
-    """Return the table with rows marked as skipped where a column's cell matches `values`.
-
-    The cell is taken in lower case, and is itself the reason unless one is given.
-    """
-    for name in _named(table, column):
-        cells = lower(table[name])
-        table = mark_dropped(table, cells.str.contains(values), reason or cells)
+def _mark_skipped(table: pl.DataFrame, tool: str) -> pl.DataFrame:
+    """Return a tool's table, with the rows marked that its status columns say are no votes."""
+    for rule in NAMES["skipped"].get(tool, []):
+        for name in _named(table, rule["column"]):
+            cells = lower(table[name])
+            table = mark_dropped(
+                table, cells.str.contains(rule["cells"]), rule.get("reason", cells)
+            )
     return table
 
 
@@ -352,25 +357,28 @@ def is_label_studio(record: Record) -> bool:
 
 def label_studio_record(record: Record) -> Answered:
     """Return a task's data, and each annotation's choices, ratings and taxonomy paths."""
-    task, annotations = record, record.get("annotations") or record.get("completions") or []
+    task = record
+    annotations = record.get("annotations") or record.get("completions") or []
     if "result" in record and "task" in record:  # a target storage has a file for each annotation
-        task, annotations = record["task"], [record]
+        task = record["task"]
+        annotations = [record]
         task = task if isinstance(task, dict) else {"id": task}
     answers = []
     for annotation in annotations:
         rater = annotation.get("completed_by")
         rater = rater.get("id", rater.get("email")) if isinstance(rater, dict) else rater
-        answer = {RATER: cell(rater)}
+        answer = {RATER: rater}
         action = annotation.get("last_action") or _last_action(annotation.get("history"))
         if annotation.get("was_cancelled") or annotation.get("skipped"):
             answer[DROPPED] = "cancelled"
         elif action == "rejected":
             answer[DROPPED] = "rejected"
         for result in annotation.get("result") or []:
-            value, name = result.get("value") or {}, result.get("from_name")
+            value = result.get("value") or {}
+            name = result.get("from_name")
             for kind in value.keys() & {"choices", "rating", "number", "taxonomy"}:
                 if name and "start" not in value:  # else it is a choice about a span
-                    answer[name] = cell({kind: value[kind]})
+                    answer[name] = {kind: value[kind]}
         answers.append(answer)
     fields = flatten(task.get("data") or {}) | flatten(task.get("meta") or {}, "meta.")
     return fields | {ITEM: cell(task.get("id"))}, answers
@@ -387,11 +395,12 @@ def prodigy_record(task: Record) -> Answered:
     return flatten(fields) | {ITEM: cell(task.get("_input_hash"))}, _prodigy_answers(task)
 
 
-def _prodigy_answers(task: Record, sessions: Any = None) -> list[Row]:
+def _prodigy_answers(task: Record, sessions: Any = None) -> list[Record]:
     """Return a task's answer, once for each of the `sessions` that a review says gave it."""
     if versions := task.get("versions"):  # a review, whose own answer is no rater's vote
         return [row for each in versions for row in _prodigy_answers(each, each.get("sessions"))]
-    verdict, view = task.get("answer"), str(task.get("_view_id"))
+    verdict = task.get("answer")
+    view = str(task.get("_view_id"))
     answer: Row = {}
     choosing = "options" in task or "accept" in task
     # Where a rater marks spans, accepting only saves the marks.
@@ -406,7 +415,7 @@ def _prodigy_answers(task: Record, sessions: Any = None) -> list[Row]:
     else:
         answer[cell(task.get("label")) or "answer"] = verdict
     raters = sessions or [task.get("_annotator_id") or task.get("_session_id")]
-    return [{RATER: cell(rater)} | answer for rater in raters]
+    return [{RATER: rater} | answer for rater in raters]
 
 
 def is_argilla(record: Record) -> bool:
@@ -420,13 +429,15 @@ def is_argilla(record: Record) -> bool:
 
 def argilla_record(record: Record) -> Answered:
     """Return a record's fields and metadata, and a row for each rater's responses."""
-    answers: dict[Any, Row] = {}
+    answers: dict[Any, Record] = {}
     for question, response in _argilla_responses(record):
-        rater, status, again = cell(response.get("user_id")), response.get("status"), 0
+        rater = cell(response.get("user_id"))
+        status = response.get("status")
+        again = 0
         while question in answers.get((rater, status, again), ()):
             again += 1
         row = {RATER: rater, _STATUS: status, DROPPED: None if status == "submitted" else status}
-        answers.setdefault((rater, status, again), row)[question] = cell(response.get("value"))
+        answers.setdefault((rater, status, again), row)[question] = response.get("value")
     fields = record.get("fields") or {
         name: record[name]
         for name in without(record, _argilla_1_questions(record))
@@ -477,9 +488,11 @@ def is_lewidi(record: Record) -> bool:
 
 def lewidi_record(record: Record) -> Answered:
     """Return an item's fields, and each rater's annotation and answers to further questions."""
-    raters, labels = _parts(record.get("annotators")), record.get("annotations")
+    raters = _parts(record.get("annotators"))
+    labels = record.get("annotations")
     if isinstance(labels, dict):  # here a comma is between one rater's several choices
-        raters, labels = list(labels), [AND.join(_parts(given)) for given in labels.values()]
+        raters = list(labels)
+        labels = [AND.join(_parts(given)) for given in labels.values()]
     lists = {RATER: raters, "annotations": labels if isinstance(labels, list) else _parts(labels)}
     fields = {name: record[name] for name in record if not re.fullmatch(_LEWIDI_FIELDS, name)}
     for name, value in (record.get("other_info") or {}).items():
@@ -491,12 +504,10 @@ def lewidi_record(record: Record) -> Answered:
     if isinstance(text, str) and text.startswith("{"):
         with suppress(ValueError, RecursionError):
             text = json.loads(text)
-    mark: Row = {}
-    if isinstance(text, dict) and "user" in text:  # ConvAbuse's dialogue, and its rated turn
-        fields["text"], mark = text.pop("user"), {_DIALOGUE: ""}
-        fields = text | fields  # the turns before it, which `context` may name
-    votes = by_vote(lists, record)
-    return flatten(fields) | mark, [{name: cell(vote[name]) for name in vote} for vote in votes]
+    if not (isinstance(text, dict) and "user" in text):
+        return flatten(fields), by_vote(lists, record)
+    fields["text"] = text.pop("user")  # ConvAbuse's rated turn; `context` may name those before it
+    return flatten(text | fields) | {_DIALOGUE: ""}, by_vote(lists, record)
 
 
 def _parts(value: Any) -> list[str]:
@@ -519,7 +530,8 @@ def _of_records(table: pl.DataFrame, tool: str, source: Source) -> Layout:
     fields = user_columns(table.columns)
     asked = [name.removeprefix(_ASKED) for name in table.columns if name.startswith(_ASKED)]
     names = {_ASKED + name: f"answer.{name}" if name in fields else name for name in asked}
-    table, questions = table.rename(names), list(names.values())
+    table = table.rename(names)
+    questions = list(names.values())
     if tool == "nested":
         holders = {name.split(".")[0] for name in asked}
         if strays := _filled(table, sorted(holders.intersection(fields))):
@@ -536,7 +548,7 @@ def _of_records(table: pl.DataFrame, tool: str, source: Source) -> Layout:
     if tool == "lewidi":
         layout.roles |= {"item": ["id"], "label": ["annotations"]}
         if _DIALOGUE in table:
-            layout.classes = {"positive": ["-1", "-2", "-3"], "negative": ["0", "1"]}
+            layout.classes = {"positive": "[-1,-2,-3]", "negative": "[0,1]"}
     elif tool == "argilla":
         if _STATUS in table and table[_STATUS].is_null().all():
             logger.warning(
@@ -546,7 +558,7 @@ def _of_records(table: pl.DataFrame, tool: str, source: Source) -> Layout:
         numbers = (table[_PLACE] == "0").cum_sum().cast(pl.String)  # Argilla 1 needs no ids
         layout.rows = table.with_columns(table[ITEM].fill_null(numbers))
     elif tool == "prodigy" and "accept" not in questions:
-        layout.classes = {"positive": ["accept"], "negative": ["reject"]}
+        layout.classes = {"positive": "accept", "negative": "reject"}
     else:
         layout.rows = with_unticked(table, layout.roles["label"], source)
     if tool == "prodigy" and "text" in fields:  # two texts of a large set may share a 32-bit hash
