@@ -225,3 +225,11 @@ def test_a_frames_durations_bytes_and_gaps_become_strings():
         {"n": [7.0, None], "took": [timedelta(seconds=5), None], "b": [b"x", b"y"]}
     )
     assert read_table(frame).rows() == [("7", "0:00:05", "x"), (None, None, "y")]
+
+
+def test_the_limit_on_rows_does_not_hold_for_a_stream(tmp_path, monkeypatch):
+    monkeypatch.setitem(cells.SIZE_LIMITS, "rows", 50)
+    pl.DataFrame({"text": ["hi"] * 100}).write_csv(path := tmp_path / "texts.csv")
+    assert len(pl.concat(stream_texts(source=path))) == 100
+    with pytest.raises(UserError, match="limit of 50 rows"):
+        load_texts(path)
