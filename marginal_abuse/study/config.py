@@ -75,7 +75,9 @@ class Study:
         self, config: str | Path, overrides: Settings, source: Settings, fixed: Settings
     ) -> None:
         path = _find(config, "study", Path())
-        keys, folder = _read_keys(path) | overrides, path.parent
+        keys, folder = _read_keys(path), path.parent
+        # Folds take the place of seeds, so a config that gives seeds gets no folds unasked.
+        keys = {"folds": 0 if "seeds" in keys else "auto"} | keys | overrides
         self.data = _data_sets(source.get("path") or keys.get("data"), source, folder)
         self.name = f"{path.stem}-{next(iter(self.data))}" if source.get("path") else path.stem
 
@@ -95,7 +97,7 @@ class Study:
         self.methods = {baseline: methods[baseline]} | methods
 
         self.seeds = _seeds(keys["seeds"]) if "seeds" in keys else None
-        self.folds = keys.get("folds", "auto") or 0
+        self.folds = keys["folds"] or 0
         if self.folds not in (*range(2, 21), 0, "auto"):
             raise UserError(
                 f"`folds` is {self.folds!r}. It must be from 2 to 20, 0 for one split, or auto."

@@ -70,10 +70,10 @@ def compare(
         settings: Any other settings of `fit`, for every run. Each is also a flag, as in
             --data.batch_size 16.
         seeds: How many times to train each method with another random seed, or a list of seeds.
-            By default 3, or 1 with folds or a frozen encoder.
+            Each is used in every fold. By default 3, or 1 with folds or a frozen encoder.
         folds: Divide the items into this many parts, and test each part with models trained on the
             others. With 0, one split is used. By default, up to 20,000 items that have no split of
-            their own get 3.
+            their own get 3, unless the config gives `seeds`.
         metric: The figure that picks the winner: pr_auc (the default), roc_auc or cross_entropy.
         trials: First try this many settings (learning rate and so on) for each method, and keep
             the best.
@@ -90,6 +90,8 @@ def compare(
     Returns:
         The verdict, each method's figures, and the folder of the recommended model.
     """
+    if isinstance(slurm, Mapping):  # as release 0.1 took the jobs' settings
+        slurm, sbatch = True, {**slurm, **(sbatch or {})}
     if sbatch and not slurm:
         raise UserError("--sbatch settings need --slurm.")
     if slurm and (workers, gpus) != (None, None):

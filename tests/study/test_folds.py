@@ -110,3 +110,21 @@ def test_folds_and_seeds_mean_the_same_in_whichever_file_they_are(lab, base, own
     (lab.folder / "base.yaml").write_text(lab.config.read_text() + base)
     lab.config.write_text(f"extends: base.yaml\n{own}")
     assert lab.compare("--dry-run").out.startswith(plan)
+
+
+@pytest.mark.parametrize(
+    ("base", "own", "args", "plan"),
+    [
+        ("", "seeds: 2", [], "4 runs"),
+        ("seeds: 2", "", [], "4 runs"),
+        ("seeds: 2", "", ["--seeds", 4], "8 runs"),
+        ("seeds: 2", "folds: auto", [], "13 runs"),
+        ("seeds: 2", "", ["--folds", "auto"], "13 runs"),
+        ("", "", ["--seeds", 2], "13 runs"),  # asking for more seeds never takes the folds away
+    ],
+)
+def test_a_config_with_seeds_has_folds_only_if_they_are_asked_for(lab, base, own, args, plan):
+    lab.configure(folds=None, seeds=None)
+    (lab.folder / "base.yaml").write_text(lab.config.read_text() + base)
+    lab.config.write_text(f"extends: base.yaml\n{own}")
+    assert lab.compare("--dry-run", *args).out.startswith(plan)

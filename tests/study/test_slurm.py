@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from marginal_abuse.errors import UserError
+from marginal_abuse.study import compare
 from marginal_abuse.study.launch import minutes
 
 _conf = Path(os.environ.get("SLURM_CONF", ""))
@@ -114,13 +116,36 @@ def test_a_time_limit_is_read_as_slurm_reads_it(limit, expected):
     assert minutes(limit) == expected
 
 
-@pytest.mark.parametrize("option", ["--sbatch.time=4:00:00", "--sbatch={time: 4:00:00}"])
-def test_a_job_gets_its_time_limit_and_can_be_queued_again(lab, monkeypatch, option):
-    """Slurm's commands are stand-ins here."""
+@pytest.fixture
+def refusing_slurm(lab, monkeypatch):
+    """Stand-ins for Slurm's commands, which take no job."""
     for name, script in {"sbatch": "exit 1", "squeue": "", "srun": ""}.items():
         (lab.folder / name).write_text(f"#!/bin/sh\n{script}\n")
         (lab.folder / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(lab.folder), prepend=os.pathsep)
+
+
+@pytest.mark.usefixtures("refusing_slurm")
+@pytest.mark.parametrize(
+    ("options", "line"),
+    [
+        ({"slurm": True, "sbatch": {"partition": "gpu"}}, "--partition=gpu"),
+        ({"slurm": {"partition": "gpu"}}, "--partition=gpu"),
+        ({"slurm": {"partition": "gpu"}, "sbatch": {"time": 5}}, "--time=5"),
+        ({"slurm": {}}, "--time=240"),
+    ],
+)
+def test_python_takes_the_jobs_settings_as_sbatch_or_as_slurm(lab, options, line):
+    with pytest.raises(UserError, match="Slurm did not take the jobs"):
+        compare(config=lab.config, out=lab.out, **options)
+    [script] = lab.out.glob("slurm/*/*.sh")
+    assert f"#SBATCH {line}\n" in script.read_text()
+    assert not lab.trained()
+
+
+@pytest.mark.usefixtures("refusing_slurm")
+@pytest.mark.parametrize("option", ["--sbatch.time=4:00:00", "--sbatch={time: 4:00:00}"])
+def test_a_job_gets_its_time_limit_and_can_be_queued_again(lab, option):
     assert "Slurm did not take the jobs" in lab.compare("--slurm", option).err
     [script] = lab.out.glob("slurm/*/*.sh")
     assert "#SBATCH --time=240\n" in script.read_text()

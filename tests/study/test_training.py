@@ -1,19 +1,24 @@
 """The shipped studies, and `compare` with the real trainer."""
 
+import itertools
 import json
+import math
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import polars as pl
 import pytest
 import yaml
 
 from marginal_abuse.presets import CONFIGS
-from marginal_abuse.study.config import Study
+from marginal_abuse.study.config import Study, spell
 from marginal_abuse.study.launch import Fitter
 from marginal_abuse.study.plan import Run, make_cells
 from marginal_abuse.study.store import Store
 
+DOCS = Path(__file__).parents[2] / "docs"
 PLUGIN = """
 from marginal_abuse.aggregation import MajorityVote
 from marginal_abuse.models.baseline import Baseline
@@ -47,6 +52,28 @@ def test_each_shipped_study_reads_with_the_users_file(config):
     if config.stem.startswith("public"):  # their results are published
         assert (study.folds, study.seeds) == (0, [1, 2, 3])
         assert "trainer.max_epochs" in study.settings | study.space
+
+
+@pytest.mark.parametrize("config", sorted(CONFIGS.glob("study/public*")), ids=lambda p: p.stem)
+def test_each_public_study_has_the_runs_of_its_published_results(config):
+    study, folder = Study(config, {}, {}, {}), DOCS / "results" / config.stem
+    published = pl.read_csv(folder / "results.csv", infer_schema=False)
+    axes = [map(spell, values) for values in study.axes.values()]
+    planned = itertools.product(study.data, study.methods, *axes, map(str, study.seeds))
+    assert sorted(planned) == sorted(published["data", "method", *study.axes, "seed"].rows())
+    if study.trials:
+        assert len(pl.read_csv(folder / "trials.csv")) == study.trials * len(study.methods)
+
+
+def test_the_docs_count_each_shipped_studys_runs():
+    counts = re.findall(r"(?m)^\| `(\w+)` \|[^|]+\| (\d+) \|", (DOCS / "comparing.md").read_text())
+    assert len(counts) == 8
+    for name, count in counts:
+        study = Study(name, {}, {"path": "simulated"}, {})
+        repeats = len(study.seeds) if study.seeds else 3  # three seeds, or three folds
+        assert study.folds == (0 if study.seeds else "auto")
+        n_cells = math.prod(map(len, study.axes.values()))
+        assert n_cells * len(study.methods) * (repeats + study.trials) == int(count)
 
 
 def resolve(layers, known={}):  # noqa: B006 (these tests share most of their methods)
