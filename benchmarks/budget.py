@@ -19,10 +19,10 @@ from marginal_abuse.labelling.curves import (
     Learner,
     Plan,
     Prices,
+    Tradeoffs,
     doubling,
     interval,
     plans_for,
-    weigh,
 )
 from marginal_abuse.labelling.head import frozen_features
 
@@ -74,7 +74,7 @@ def simulated(seed, shift, group, n_items=500):
 def check_coverage(options):
     """The truth is the mean over the data sets."""
     for name, case in CASES.items():
-        found = [weigh(*simulated(s, *case), Prices(), DRAWS) for s in range(options.sets)]
+        found = [Tradeoffs(*simulated(s, *case), Prices(), DRAWS) for s in range(options.sets)]
         for part in ("training", "testing"):
             gains = pl.DataFrame([getattr(each, part).plans[1].gain for each in found])
             truth = gains["value"].mean()

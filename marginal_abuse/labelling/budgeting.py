@@ -17,13 +17,14 @@ from marginal_abuse.data.suggested_rows import NEW, first_votes, was_suggested
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
-from marginal_abuse.labelling.curves import Judge, Prices, weigh
+from marginal_abuse.labelling.curves import Judge, Prices, Tradeoffs
 from marginal_abuse.labelling.head import frozen_features, require_texts
 from marginal_abuse.labelling.report import Budget
 
 logger = logging.getLogger(__name__)
 
-_SUMMARY, _PAGE = "budget.json", "report.html"
+_SUMMARY = "budget.json"
+_PAGE = "report.html"
 _FEWEST_UNITS = 100
 _MOST_DRAWS = 100
 
@@ -74,12 +75,14 @@ def budget(
             f"A learning curve needs at least {_FEWEST_UNITS} items, and these labels have "
             f"{n_units}. Equal texts count as one item, and so do the items of a group."
         )
-    judge, prices = Judge(questions, units, seed), Prices(vote_cost, item_cost)
-    if unjudged := [name for name in questions.votes if name not in judge.decisions]:
-        logger.warning(f"Left out, as nearly all items have the same answer: {listed(unjudged)}.")
+    judge = Judge(questions, units, seed)
+    prices = Prices(vote_cost, item_cost)
     features, _ = frozen_features(questions, encoder)
     test_share = settings.test_fraction or DEFAULTS["test_fraction"]
-    result = Budget(weigh(questions, features, judge, prices, draws, test_share), encoder)
+    tradeoffs = Tradeoffs(questions, features, judge, prices, draws, test_share)
+    if left_out := listed(tradeoffs.left_out):
+        logger.warning(f"Left out, as nearly all items have the same answer: {left_out}.")
+    result = Budget(tradeoffs, encoder)
     if out is not None:
         with replacing_files(Path(out)) as folder:
             write_json(folder / _SUMMARY, result.summary)

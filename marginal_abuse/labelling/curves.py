@@ -1,8 +1,8 @@
 """Learning curves of the quick model, and what they say to buy: more items, or more votes.
 
 A `Plan` says how many votes an item gets. A `Learner` replays a purchase several times, with other
-items and votes, and a `Judge` measures the models. `weigh` compares the plans at equal cost, and
-extends the curves by `fit_power_law`. It returns `Tradeoffs`, which `report.py` puts into words.
+items and votes, and a `Judge` measures the models. `Tradeoffs` compares the plans at equal cost,
+and extends the curves by `fit_power_law`. `report.py` puts it into words.
 
 Every point is solved to convergence under a penalty of its own, so a point with few items is not
 held back by few steps. Each item is judged by a head that saw nothing of its fold.
@@ -10,11 +10,10 @@ held back by few steps. Each item is judged by a head that saw nothing of its fo
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from marginal_abuse.aggregation import hard_labels
@@ -44,10 +43,10 @@ _POWERS, _SHARED = np.reshape(
 )
 
 
-# The result. Its fields are the keys of budget.json.
+# The parts of the result. Their fields are keys of budget.json.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Interval:
     """A figure, and the range that luck allows it."""
 
@@ -56,7 +55,7 @@ class Interval:
     high: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class Purchase:
     """Some items with some votes each, and the PR AUC that they give or measure."""
 
@@ -65,7 +64,7 @@ class Purchase:
     pr_auc: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class CurvePoint(Purchase):
     """A point of the chart. `low` and `high` bound its PR AUC."""
 
@@ -74,14 +73,14 @@ class CurvePoint(Purchase):
     high: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class TrainingSet(Purchase):
     """A training set. Its `gain` in PR AUC is over the first plan, which has none."""
 
     gain: Interval | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class TestSet(TrainingSet):
     """A test set, on which the best model has `pr_auc` ± `margin`. Its `gain` is in clarity.
 
@@ -95,7 +94,7 @@ class TestSet(TrainingSet):
     cost_ratio: float | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class PlanComparison(Generic[_Set]):
     """Each plan at one cost, and which to choose.
 
@@ -111,7 +110,7 @@ class PlanComparison(Generic[_Set]):
     plans: list[_Set]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Forecast:
     """The labels after spending as much again, and the gain in PR AUC with its range."""
 
@@ -122,45 +121,13 @@ class Forecast:
     high: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class Doubling:
     """A forecast for each way to reach twice the present cost."""
 
     cost: float
     pr_auc_now: float
     ways: dict[str, Forecast]
-
-
-@dataclass(frozen=True)
-class Tradeoffs:
-    """All that `budget` measures.
-
-    Attributes:
-        cost: That of the labels as they are.
-        draws: How often each purchase was replayed.
-        judged: For each question, the titles of the decisions that count in PR AUC.
-        left_out: The questions with no such decision.
-        chance: The PR AUC of guessing.
-        learns: Whether the best model clearly beats that.
-        doubling: None if it does not, or if the curves are too short to extend.
-    """
-
-    simulated: bool
-    n_items: int
-    votes_per_item: float
-    vote_cost: float
-    item_cost: float
-    cost: float
-    draws: int
-    seed: int
-    judged: dict[str, list[str]]
-    left_out: list[str]
-    chance: float
-    learns: bool
-    training: PlanComparison[TrainingSet]
-    testing: PlanComparison[TestSet]
-    doubling: Doubling | None
-    points: list[CurvePoint]
 
 
 # Buying labels, and training on them.
@@ -180,8 +147,10 @@ class Plan:
         counts: The votes on each item. A rater's answers to several questions are one vote.
     """
 
-    def __init__(self, limit: int, available: Ints, prices: Prices) -> None:
-        self.limit, self.counts, self.prices = limit, available.clip(max=limit), prices
+    def __init__(self, limit: int, available: Floats, prices: Prices) -> None:
+        self.limit = limit
+        self.counts = available.clip(max=limit)
+        self.prices = prices
         self.votes_per_item = float(self.counts.mean())
         self.cost_per_item = prices.item + prices.vote * self.votes_per_item
 
@@ -198,10 +167,12 @@ class Plan:
 
 def plans_for(labels: Questions, prices: Prices) -> list[Plan]:
     """Return plans from one vote an item to all. With hardly any second votes, there is one."""
-    counts = np.zeros(labels.n_items, dtype=np.int64)
+    counts = np.zeros(labels.n_items)
     for name, votes in labels.votes.items():
         np.maximum.at(counts, labels.rows[name], votes.votes_per_item())
-    whole, plans, least = Plan(counts.max(), counts, prices), [], 0.0
+    whole = Plan(int(counts.max()), counts, prices)
+    plans = []
+    least = 0.0
     for limit in _LIMITS:
         plan = Plan(limit, counts, prices)
         if least <= plan.votes_per_item <= whole.votes_per_item / _APART:
@@ -220,7 +191,10 @@ class Judge:
     """
 
     def __init__(self, labels: Questions, units: Ints, seed: int) -> None:
-        self._labels, self.units, self.seed, self.decisions = labels, units, seed, {}
+        self.labels = labels
+        self.units = units
+        self.seed = seed
+        self.decisions = {}
         for name, votes in labels.votes.items():
             decisions = Task.of(votes).decisions
             if judged := [d for d in decisions if can_be_judged(d.labels(votes.majority()))]:
@@ -239,8 +213,9 @@ class Judge:
         """
         figures = np.zeros((len(answers), 1 + _RESAMPLES))
         for name, decisions in self.decisions.items():
-            rng, rows = np.random.default_rng(self.seed), self._labels.rows[name]
-            majority = self._labels.votes[name].majority()
+            rng = np.random.default_rng(self.seed)
+            rows = self.labels.rows[name]
+            majority = self.labels.votes[name].majority()
             for replay, answer in enumerate(answers):
                 if by:
                     majority = _fair_majority(by[replay].votes[name], rng)
@@ -283,8 +258,10 @@ class Point(NamedTuple):
 
     def charted(self) -> CurvePoint:
         """Return its mean figures over the replays."""
-        plan, figure = self.plan, interval(self.pr_auc)
-        cost, size = self.n_items * plan.cost_per_item, round(self.n_items)
+        plan = self.plan
+        figure = interval(self.pr_auc)
+        cost = self.n_items * plan.cost_per_item
+        size = round(self.n_items)
         return CurvePoint(plan.votes_per_item, size, figure.value, cost, figure.low, figure.high)
 
 
@@ -292,16 +269,19 @@ class Learner:
     """Trains on a part of the labels. Within a replay, a larger part holds every smaller one."""
 
     def __init__(self, labels: Questions, features: Features, judge: Judge, n_replays: int) -> None:
-        self._labels, self._judge, rng = labels, judge, np.random.default_rng(judge.seed)
-        self._features = Whitening.of(features)(features)
-        self.seeds: list[int] = rng.integers(2**32, size=n_replays).tolist()
+        self.labels = labels
+        self.judge = judge
+        rng = np.random.default_rng(judge.seed)
+        self._features = Whitening(features)(features)
+        self.seeds = rng.integers(2**32, size=n_replays).tolist()
         self._turns = [rng.permutation(labels.n_items) for _ in self.seeds]
         units = judge.units
         self._folds = [rng.permutation(units.max() + 1)[units] % N_FOLDS for _ in self.seeds]
 
     def curves(self, plans: list[Plan]) -> list[Point]:
         """Return each plan's points at costs that double, up to all of the items."""
-        points, n_items = [], self._labels.n_items
+        points = []
+        n_items = self.labels.n_items
         for number, plan in enumerate(plans, 1):
             logger.info(f"Training the models of plan {number} of {len(plans)}.")
             equal = n_items * plans[0].cost_per_item / plan.cost_per_item
@@ -315,19 +295,20 @@ class Learner:
     def point(self, plan: Plan, size: int, is_equal_cost: bool = False) -> Point:
         """Return the models that `size` items buy. Each trains on those outside its fold."""
         answers = [
-            self._answers(plan.bought(self._labels, seed), turns < size, folds)
+            self._answers(plan.bought(self.labels, seed), turns < size, folds)
             for seed, turns, folds in zip(self.seeds, self._turns, self._folds, strict=True)
         ]
         n_items = size * (N_FOLDS - 1) / N_FOLDS
-        return Point(plan, n_items, is_equal_cost, answers, self._judge.pr_auc(answers))
+        return Point(plan, n_items, is_equal_cost, answers, self.judge.pr_auc(answers))
 
     def _answers(self, labels: Questions, bought: Mask, folds: Ints) -> Answers:
         """Return every item's answers from the head that was fitted outside its fold."""
-        answers, features = {}, self._features[bought]
-        for name in self._judge.decisions:
-            votes, rows = labels.votes[name], labels.rows[name]
+        answers = {}
+        features = self._features[bought]
+        for name in self.judge.decisions:
+            votes = labels.votes[name]
             targets = np.zeros((labels.n_items, votes.n_classes))
-            targets[rows] = votes.class_shares()
+            targets[labels.rows[name]] = votes.class_shares()
             heads = nested_heads(Task.of(votes), features, targets[bought], folds[bought])
             answers[name] = np.empty(targets.shape)
             for fold, head in enumerate(heads):
@@ -338,41 +319,54 @@ class Learner:
 # Comparing the plans.
 
 
-def weigh(
-    labels: Questions,
-    features: Features,
-    judge: Judge,
-    prices: Prices,
-    draws: int | None = None,
-    test_share: float = 0.15,
-) -> Tradeoffs:
-    """Return the curves and what they say, from features that have a row for each item."""
-    draws = draws or int(np.clip(round(20_000 / labels.n_items), 5, 10))
-    plans, learner = plans_for(labels, prices), Learner(labels, features, judge, draws)
-    points = learner.curves(plans)
-    constant = {n: np.zeros((labels.n_items, votes.n_classes)) for n, votes in labels.votes.items()}
-    chance = judge.pr_auc([constant])
-    learns = interval(points[-1].pr_auc - chance).low > 0
-    cost = labels.n_items * plans[-1].cost_per_item
-    test_sets = {plan: [plan.bought(labels, seed) for seed in learner.seeds] for plan in plans}
-    return Tradeoffs(
-        simulated=labels.first.report.simulated,
-        n_items=labels.n_items,
-        votes_per_item=plans[-1].votes_per_item,
-        vote_cost=prices.vote,
-        item_cost=prices.item,
-        cost=cost,
-        draws=draws,
-        seed=judge.seed,
-        judged={name: [d.title for d in judged] for name, judged in judge.decisions.items()},
-        left_out=[name for name in labels.votes if name not in judge.decisions],
-        chance=_value(chance),
-        learns=learns,
-        training=_for_training([point for point in points if point.is_equal_cost], learns),
-        testing=_for_testing(points[-1], points[0], test_sets, judge, test_share * cost, learns),
-        doubling=doubling(points, judge.seed) if learns else None,
-        points=[point.charted() for point in points],
-    )
+class Tradeoffs:
+    """All that `budget` measures, from features that have a row for each item.
+
+    Its attributes are the keys of budget.json.
+
+    Attributes:
+        cost: That of the labels as they are.
+        draws: How often each purchase was replayed.
+        judged: For each question, the titles of the decisions that count in PR AUC.
+        left_out: The questions with no such decision.
+        chance: The PR AUC of guessing.
+        learns: Whether the best model clearly beats that.
+        training: The plans compared for training.
+        testing: The same for testing, on `test_share` of the cost.
+        doubling: None if the model does not learn, or if the curves are too short to extend.
+        points: Those of the chart.
+    """
+
+    def __init__(
+        self,
+        labels: Questions,
+        features: Features,
+        judge: Judge,
+        prices: Prices,
+        draws: int | None = None,
+        test_share: float = 0.15,
+    ) -> None:
+        plans = plans_for(labels, prices)
+        self.simulated = labels.first.report.simulated
+        self.n_items = labels.n_items
+        self.votes_per_item = plans[-1].votes_per_item
+        self.vote_cost, self.item_cost = prices
+        self.cost = self.n_items * plans[-1].cost_per_item
+        self.draws = draws or min(max(round(20_000 / self.n_items), 5), 10)
+        self.seed = judge.seed
+        self.judged = {name: [d.title for d in each] for name, each in judge.decisions.items()}
+        self.left_out = [name for name in labels.votes if name not in self.judged]
+
+        learner = Learner(labels, features, judge, self.draws)
+        points = learner.curves(plans)
+        constant = {name: np.zeros_like(answer) for name, answer in points[0].answers[0].items()}
+        chance = judge.pr_auc([constant])
+        self.chance = _value(chance)
+        self.learns = learns = interval(points[-1].pr_auc - chance).low > 0
+        self.training = _for_training([point for point in points if point.is_equal_cost], learns)
+        self.testing = _for_testing(points, plans, learner, test_share * self.cost, learns)
+        self.doubling = doubling(points, self.seed) if learns else None
+        self.points = [point.charted() for point in points]
 
 
 def interval(figures: Replays, n_claims: int = 1) -> Interval:
@@ -381,7 +375,8 @@ def interval(figures: Replays, n_claims: int = 1) -> Interval:
     The intervals of `n_claims` figures hold together 95% of the time. Their degrees of freedom
     are Satterthwaite's.
     """
-    value, of_replays = _value(figures), figures[:, 0].var(ddof=1) / len(figures)
+    value = _value(figures)
+    of_replays = figures[:, 0].var(ddof=1) / len(figures)
     variance = of_replays + figures[:, 1:].mean(axis=0).var(ddof=1)
     df = (len(figures) - 1) * ((variance + 1e-12) / (of_replays + 1e-12)) ** 2
     margin = float(stdtrit(df, 1 - 0.025 / n_claims) * variance**0.5)
@@ -406,34 +401,35 @@ def _for_training(points: list[Point], learns: bool) -> PlanComparison[TrainingS
 
 
 def _for_testing(
-    best: Point,
-    weak: Point,
-    test_sets: dict[Plan, list[Questions]],
-    judge: Judge,
-    cost: float,
-    learns: bool,
+    points: list[Point], plans: list[Plan], learner: Learner, cost: float, learns: bool
 ) -> PlanComparison[TestSet]:
     """Return how clearly a test set bought under each plan tells the best model from a weak one.
 
     Errors are measured on all of the items, and scaled to the number that the cost buys.
     """
-    plans, clarities = [], []
-    for plan, bought in test_sets.items():
-        size, figures = cost / plan.cost_per_item, judge.pr_auc(best.answers, bought)
-        gaps = figures - judge.pr_auc(weak.answers, bought)
+    weak = points[0]
+    best = points[-1]
+    rows = []
+    clarities = []
+    for plan in plans:
+        size = cost / plan.cost_per_item
+        bought = [plan.bought(learner.labels, seed) for seed in learner.seeds]
+        figures = learner.judge.pr_auc(best.answers, bought)
+        gaps = figures - learner.judge.pr_auc(weak.answers, bought)
         shrink = (size / len(plan.counts)) ** 0.5
         clarities.append(clarity := shrink * gaps / _standard_error(gaps))
         margin = 1.96 * _standard_error(figures) / shrink
-        plans.append(
+        rows.append(
             TestSet(
                 plan.votes_per_item, round(size), _value(figures), None, margin, _value(clarity)
             )
         )
     gap = (best.pr_auc - weak.pr_auc).mean(axis=0, keepdims=True)
     differ = _value(gap) > _CLEAR_GAP * _standard_error(gap)
-    if usable := learns and differ and all(row.clarity > 0 for row in plans):
-        plans = [replace(row, cost_ratio=(plans[0].clarity / row.clarity) ** 2) for row in plans]
-    return _compare(cost, plans, clarities, usable)
+    if usable := learns and differ and all(row.clarity > 0 for row in rows):
+        for row in rows:
+            row.cost_ratio = (rows[0].clarity / row.clarity) ** 2
+    return _compare(cost, rows, clarities, usable)
 
 
 def _compare(
@@ -441,8 +437,9 @@ def _compare(
 ) -> PlanComparison[_Set]:
     """Return the plans with their gains over the first, and the decision if they are `usable`."""
     last = len(plans) - 1
-    gains = {k: interval(figures[k] - figures[0], n_claims=last) for k in range(1, last + 1)}
-    plans = [replace(row, gain=gains.get(k)) for k, row in enumerate(plans)]
+    gains = {}
+    for k in range(1, len(plans)):
+        plans[k].gain = gains[k] = interval(figures[k] - figures[0], n_claims=last)
     if not (usable and gains):
         return PlanComparison(cost, "unknown", None, plans)
     if better := [k for k, gain in gains.items() if gain.low > 0]:
@@ -455,17 +452,21 @@ def _compare(
 
 def doubling(points: list[Point], seed: int) -> Doubling | None:
     """Return the gain from each way to spend as much again, or None if the curves are too short."""
-    plan, has_votes = points[-1].plan, points[0].plan is not points[-1].plan
+    plan = points[-1].plan
+    has_votes = points[0].plan is not points[-1].plan
     if len(points) < (4 if has_votes else 3):
         return None
-    law, counts, prices = fit_power_law(points, seed), plan.counts, plan.prices
+    law = fit_power_law(points, seed)
+    counts = plan.counts
+    prices = plan.prices
     spent = len(counts) * plan.cost_per_item
-    ways: dict[str, NDArray[Any]] = {"items": np.tile(counts, 2)}
+    ways = {"items": np.tile(counts, 2)}
     if has_votes:
         singles = np.ones(round(spent / (prices.item + prices.vote)))
         ways["items_with_one_vote"] = np.append(counts, singles)
         ways["votes"] = counts + plan.cost_per_item / prices.vote
-    now, forecasts = law(counts), {}
+    now = law(counts)
+    forecasts = {}
     for name, then in ways.items():
         gain, *resampled = (law(then) - now).tolist()
         low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
@@ -475,7 +476,7 @@ def doubling(points: list[Point], seed: int) -> Doubling | None:
     return Doubling(2 * spent, float(now[0]), forecasts)
 
 
-def fit_power_law(points: list[Point], seed: int) -> Callable[[NDArray[Any]], Floats]:
+def fit_power_law(points: list[Point], seed: int) -> Callable[[Floats], Floats]:
     """Return a function from some items' numbers of votes to the PR AUC that they would give.
 
     One law is fitted to all of the curves, by least squares over a grid of `power` and `shared`:
@@ -501,13 +502,13 @@ def fit_power_law(points: list[Point], seed: int) -> Callable[[NDArray[Any]], Fl
     slopes = (-(centred * weights) @ measured / spreads).clip(0)
     best = (slopes**2 * spreads).argmax(axis=0)  # which leaves the least squared error
 
-    def forecast(counts: NDArray[Any]) -> Floats:
+    def forecast(counts: Floats) -> Floats:
         fall = terms[:, -1] - _term(len(counts), counts)
         return (measured[-1] + slopes[best, range(n_fits)] * fall[best]).clip(max=1)
 
     return forecast
 
 
-def _term(n_items: float, counts: NDArray[Any]) -> Floats:
+def _term(n_items: float, counts: Floats) -> Floats:
     """Return worth^(−power), for each pair of `power` and `shared` that is tried."""
     return (n_items / (_SHARED + (1 - _SHARED) * np.mean(1 / counts))) ** -_POWERS

@@ -29,7 +29,8 @@ from marginal_abuse.tasks.kinds import Floats, Task, grade_probabilities, sigmoi
 
 GRID = np.linspace(-4, 4, 33)  # places, in standard deviations
 # With one vote an item, nothing measures the spread, and this prior decides it.
-SPREAD, LOG_SPREAD_SD = 1.8, 0.3
+SPREAD = 1.8
+LOG_SPREAD_SD = 0.3
 PULL_SD = 3.0
 WEIGHT_SD = 0.35
 BIAS_SD = 0.8
@@ -100,9 +101,11 @@ class GradedResponseFitter:
     """
 
     def __init__(self, annotations: Annotations, guesses: Floats) -> None:
-        self.annotations, self.votes = annotations, vote_matrix(annotations)
+        self.annotations = annotations
+        self.votes = vote_matrix(annotations)
         logits = _logits(guesses)
-        self.centre, self.width = float(logits.mean()), max(float(logits.std()), 1e-6)
+        self.centre = float(logits.mean())
+        self.width = max(float(logits.std()), 1e-6)
         self.standard = (logits - self.centre) / self.width
         self.n_shared = annotations.n_classes + 1
 
@@ -114,7 +117,7 @@ class GradedResponseFitter:
         """
         from scipy.optimize import minimize  # it would slow `--help` down
 
-        votes, n_shared = self.annotations, self.n_shared
+        votes = self.annotations
         cuts = 1.5 * Task.of(votes).logits(normalise(votes.class_counts().sum(axis=0) + 0.5))
         rater_sds = np.repeat([WEIGHT_SD, BIAS_SD], votes.n_raters)
         point = np.r_[1, np.log(SPREAD), cuts[0], np.log(-np.diff(cuts)), 0 * rater_sds]
@@ -123,7 +126,7 @@ class GradedResponseFitter:
         prior_means[1] = point[1]
         # The unknowns move by their rough standard errors: units in which all are equally steep.
         of_raters = (np.tile(votes.votes_per_rater(), 2) / 10 + rater_sds**-2) ** -0.5
-        errors = np.append(np.full(n_shared, min(0.2, 3 * votes.n_items**-0.5)), of_raters)
+        errors = np.append(np.full(self.n_shared, min(0.2, 3 * votes.n_items**-0.5)), of_raters)
 
         def objective(moves: Floats, start: Floats, steps: Floats) -> tuple[float, Floats]:
             unknowns = start + moves * steps
@@ -131,8 +134,9 @@ class GradedResponseFitter:
             standard = (unknowns - prior_means) / prior_sds
             return standard @ standard / 2 - fit, (standard / prior_sds - by_fit) * steps
 
-        places, options = np.arange(len(point)), {"maxiter": n_iter, "gtol": 1e-2, "ftol": 1e-8}
-        for free in (places < n_shared, places >= 2):
+        places = np.arange(len(point))
+        options = {"maxiter": n_iter, "gtol": 1e-2, "ftol": 1e-8}
+        for free in (places < self.n_shared, places >= 2):
             steps = free * errors
             best = minimize(
                 objective, 0 * point, (point, steps), "L-BFGS-B", jac=True, options=options
@@ -145,24 +149,29 @@ class GradedResponseFitter:
         pull, log_spread, first, *log_steps = point[: self.n_shared].tolist()
         cuts = np.append(first, -np.exp(log_steps)).cumsum()
         rater_terms = point[self.n_shared :].reshape(2, -1).T + TYPICAL_RATER
-        spread, raters = float(np.exp(log_spread)), self.annotations.raters
+        spread = float(np.exp(log_spread))
+        raters = self.annotations.raters
         return GradedResponse(self.centre, self.width, pull, spread, cuts, raters, rater_terms)
 
     def _log_likelihood(self, scale: GradedResponse) -> tuple[float, Floats]:
         """Return log P(votes | guesses), and its gradient in the vector of unknowns."""
         at_least = scale.at_least(scale.rater_terms)
-        chances, prior = _chances(at_least), softmax(scale.log_prior(self.standard))
+        chances = _chances(at_least)
+        prior = softmax(scale.log_prior(self.standard))
         joint = np.log(prior + 1e-300) + sum_evidence(self.votes, log(chances))
         posterior = softmax(joint)
         total = float((row_max(joint) - np.log(row_max(posterior))).sum())
 
         counts = count_votes(self.votes, posterior, self.annotations.n_classes)
         by_logit = np.diff(counts / chances, axis=2) * at_least * (1 - at_least)
-        by_slope, by_bias = np.einsum("rgk,g->r", by_logit, GRID), np.einsum("rgk->r", by_logit)
+        by_slope = np.einsum("rgk,g->r", by_logit, GRID)
+        by_bias = np.einsum("rgk->r", by_logit)
         by_cut = np.einsum("rgk->k", by_logit)[::-1].cumsum()[::-1]
         by_cut[1:] *= np.diff(scale.cuts)
 
-        rho, rest, moved = scale.correlation, 1 - scale.correlation**2, posterior - prior
+        rho = scale.correlation
+        rest = 1 - scale.correlation**2
+        moved = posterior - prior
         by_rho = (
             (1 + rho**2) * self.standard @ moved @ GRID - rho * moved.sum(axis=0) @ GRID**2
         ) / rest**2

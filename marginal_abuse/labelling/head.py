@@ -7,7 +7,7 @@ Classes get a softmax. Grades get one score and cut-points, and yes/no is the ca
 Targets are [items, classes], and a row's sum is that item's weight: shares weigh all items alike,
 counts weigh all votes alike, and a row of zeros is an item without a label.
 
-    whitened = Whitening.of(features)(features)  # once for a data set; it looks at no label
+    whitened = Whitening(features)(features)  # once for a data set; it looks at no label
     fitted = cross_fit(task, whitened, votes.class_shares(), split_units(votes.items, source))
     fitted.out_of_fold, fitted.head(whitened)
 """
@@ -51,26 +51,22 @@ def frozen_features(
     return reader.cached(inputs), reader.computed
 
 
-class Whitening(NamedTuple):
+class Whitening:
     """Standardises features and turns them onto their principal axes.
 
     Turning changes no ridge solution. It makes the columns uncorrelated, so that a head converges
     in a dozen steps, on all of the items or on any fair part of them.
     """
 
-    mean: Features
-    axes: Features
-
-    @classmethod
-    def of(cls, features: Features) -> "Whitening":
-        """Return the whitening of these features, without the axes on which they do not vary."""
-        mean = features.mean(axis=0, dtype=np.float64).astype(np.float32)
-        centred = features - mean
+    def __init__(self, features: Features) -> None:
+        """Find the axes on which these features vary."""
+        self.mean = features.mean(axis=0, dtype=np.float64).astype(np.float32)
+        centred = features - self.mean
         covariance = (centred.T @ centred).astype(np.float64) / len(features)
         spread = np.sqrt(covariance.diagonal()).clip(1e-6)
         variances, axes = np.linalg.eigh(covariance / spread / spread[:, None])
         used = variances >= min(1e-5, variances[-1])  # few items span few axes
-        return cls(mean, (axes[:, used] / spread[:, None]).astype(np.float32))
+        self.axes = (axes[:, used] / spread[:, None]).astype(np.float32)
 
     def __call__(self, features: Features) -> Features:
         return (features - self.mean) @ self.axes
@@ -169,7 +165,8 @@ def ridge_path(
     n_heads, n_items, _ = targets.shape
     targets = (targets + _PRIOR / n_items).transpose(0, 2, 1).copy()  # items last, for speed
     total = targets.sum(axis=(1, 2))
-    shares, size = targets.sum(axis=2) / total[:, None], float(total.mean())
+    shares = targets.sum(axis=2) / total[:, None]
+    size = float(total.mean())
     link = (_Cumulative if isinstance(task, Grades) else _Softmax)(targets, shares)
     # Solve in coordinates where the loss is about equally steep in all directions.
     curvature = (
@@ -180,10 +177,12 @@ def ridge_path(
     shape = (n_heads, link.n_scores, features.shape[1])
 
     def unpacked(point: Floats, scale: Floats) -> tuple[Floats, Floats]:
+        """Return the weights and the free biases that a point of the solver stands for."""
         weights, free = np.split(point, [np.prod(shape)])
         return weights.reshape(shape) * scale, free.reshape(n_heads, -1) * bias_scale
 
     def objective(point: Floats, scale: Floats, penalty: float) -> tuple[float, Floats]:
+        """Return the penalised loss for each item, and its gradient in the point."""
         weights, free = unpacked(point, scale)
         scores = weights.reshape(-1, shape[2]).astype(np.float32) @ features.T
         loss, by_score, by_free = link.loss(scores.reshape(n_heads, -1, n_items), free)
@@ -191,7 +190,8 @@ def ridge_path(
         gradient = np.append((by_weight + penalty * weights) * scale, by_free * bias_scale)
         return (loss + penalty / 2 * (weights**2).sum()) / size, gradient / size
 
-    weights, free = np.zeros(shape, np.float32), link.start
+    weights = np.zeros(shape, np.float32)
+    free = link.start
     options = {"gtol": _TOLERANCE, "ftol": 1e-10, "maxcor": 6}
     for penalty in penalties:
         scale = np.sqrt(size / (curvature[:, None, None] * variances + penalty))
@@ -212,11 +212,14 @@ class _Softmax:
     """
 
     def __init__(self, targets: Floats, shares: Floats) -> None:
-        self._targets, self._weights = targets, targets.sum(axis=1, keepdims=True)
-        self.n_scores, self.curvatures = targets.shape[1], targets.sum(axis=2) / 2 + 1
+        self._targets = targets
+        self._weights = targets.sum(axis=1, keepdims=True)
+        self.n_scores = targets.shape[1]
+        self.curvatures = targets.sum(axis=2) / 2 + 1
         self.start = np.log(shares)
 
     def biases(self, free: Floats) -> Floats:
+        """Return each class's bias, which is the free one itself."""
         return free
 
     def loss(self, scores: Features, free: Floats) -> tuple[float, Floats, Floats]:
@@ -236,7 +239,8 @@ class _Cumulative:
     n_scores = 1
 
     def __init__(self, targets: Floats, shares: Floats) -> None:
-        self._above, self._beside = targets[:, 1:], targets[:, 1:] + targets[:, :-1]
+        self._above = targets[:, 1:]
+        self._beside = targets[:, 1:] + targets[:, :-1]
         totals = targets.sum(axis=2)
         self._inner = totals[:, 1:-1]
         spread = totals.sum(axis=1) - (totals**2).sum(axis=1) / totals.sum(axis=1)
@@ -245,11 +249,13 @@ class _Cumulative:
         self.start = np.column_stack([cuts[:, 0], np.log(-np.diff(cuts, axis=1))])
 
     def biases(self, free: Floats) -> Floats:
+        """Return the bias of each "at least this grade", which falls from one to the next."""
         return np.column_stack([free[:, 0], -np.exp(free[:, 1:])]).cumsum(axis=1)
 
     def loss(self, scores: Features, free: Floats) -> tuple[float, Floats, Floats]:
         """Return the loss, and its gradients in the scores and in the free biases."""
-        logits, gaps = scores + self.biases(free)[..., None], np.exp(free[:, 1:])
+        logits = scores + self.biases(free)[..., None]
+        gaps = np.exp(free[:, 1:])
         between = -np.expm1(-gaps)
         softplus = np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits)))
         loss = (self._beside * softplus - self._above * logits).sum()

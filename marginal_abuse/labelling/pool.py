@@ -57,7 +57,9 @@ class Pool:
     """
 
     def __init__(self, database: sqlite3.Connection, columns: Sequence[str]) -> None:
-        self._database, self.columns, self.n_texts = database, columns, 0
+        self._database = database
+        self.columns = columns
+        self.n_texts = 0
         self.schema = {KEY: pl.Binary, "priority": pl.Float64} | dict.fromkeys(columns, pl.String)
         database.executescript(
             "CREATE TABLE texts (key BLOB PRIMARY KEY, cells TEXT, side TEXT, lot REAL);"
@@ -83,11 +85,13 @@ class Pool:
             test_share: The share of the texts, or of their groups, to reserve for testing.
             seed: Decides which those are.
         """
-        known, counts = set(text_hashes(labelled, context)), Counter[str]()
+        known = set(text_hashes(labelled, context))
+        counts = Counter[str]()
         splits = dict(labelled[group, "split"].rows()) if group else {}
         splits.pop("", None)  # texts without a group have nothing in common
         for batch in batches:
-            rows, groups = [], batch[group] if group else [""] * len(batch)
+            rows = []
+            groups = batch[group] if group else [""] * len(batch)
             each = zip(
                 text_hashes(batch, context), batch[self.columns].iter_rows(), groups, strict=True
             )
@@ -139,7 +143,8 @@ class Pool:
         if n_texts := self._count(chosen):
             logger.info(f"Ranking {n_texts:,} texts. --sample N ranks only N, drawn at random.")
         pages = self._pages(f"SELECT key, NULL, cells FROM {chosen} ORDER BY lot, key")
-        stderr, n_pages = Console(stderr=True), math.ceil(n_texts / _PAGE)
+        stderr = Console(stderr=True)
+        n_pages = math.ceil(n_texts / _PAGE)
         hidden = n_pages < 2 or not stderr.is_terminal
         for page in track(pages, "Ranking", n_pages, console=stderr, disable=hidden):
             scores = zip(page[KEY], priority(page), strict=True)
@@ -150,9 +155,11 @@ class Pool:
         )
 
     def _count(self, rows: str) -> int:
+        """Return the number of rows in a table or a subquery."""
         return self._database.execute(f"SELECT count(*) FROM {rows}").fetchone()[0]
 
     def _pages(self, query: str) -> Iterator[pl.DataFrame]:
+        """Yield pages with `schema` for a query that selects a key, a priority and the cells."""
         cursor = self._database.execute(query)
         while rows := cursor.fetchmany(_PAGE):
             page = [(key, priority, *json.loads(cells)) for key, priority, cells in rows]
@@ -177,10 +184,12 @@ class SimilarityFilter:
 
     def admit(self, inputs: Sequence[Input], most: int) -> list[int]:
         """Add the first few that are unlike the known texts and each other. Return their places."""
-        grams, barred = _grams(inputs), set()
+        grams = _grams(inputs)
+        barred = set()
         for block in self._blocks:
             barred.update(_alike(grams, block).nonzero()[0])
-        alike, admitted = _alike(grams, grams).toarray(), list[int]()
+        alike = _alike(grams, grams).toarray()
+        admitted = list[int]()
         for place in range(len(inputs)):
             if len(admitted) < most and place not in barred and not alike[admitted, place].any():
                 admitted.append(place)

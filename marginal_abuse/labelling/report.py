@@ -1,8 +1,10 @@
 """What `suggest` and `budget` return, and the sentences and the chart that show it."""
 
+import json
 import logging
 import shlex
-from dataclasses import asdict, dataclass
+from collections import Counter
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,8 +63,8 @@ class Suggestions:
     out: Path | None
 
     def __repr__(self) -> str:
-        counts = {kind: (self.table["kind"] == kind).sum() for kind in _KINDS}
-        parts = [f"{n:,} {_KINDS[kind]} ({kind})" for kind, n in counts.items() if n]
+        counts = Counter(self.table["kind"])
+        parts = [f"{n:,} {_KINDS[kind]} ({kind})" for kind, n in counts.most_common()]
         return f"Suggested {', '.join(parts)}."
 
     def show(self) -> None:
@@ -93,7 +95,8 @@ class Budget:
     def __init__(self, tradeoffs: Tradeoffs, encoder: str) -> None:
         self.tradeoffs = tradeoffs
         self.findings: list[Finding] = []
-        self.summary = summary = {**version_of("budget"), "encoder": encoder, **asdict(tradeoffs)}
+        figures = json.loads(json.dumps(tradeoffs, default=vars))
+        self.summary = summary = {**version_of("budget"), "encoder": encoder, **figures}
         summary["doubling"] = {"extrapolated": True} | (summary["doubling"] or {"ways": {}})
         points = pl.DataFrame(tradeoffs.points)
         self.table = points["votes_per_item", "n_items", "cost", "pr_auc", "low", "high"]
@@ -124,13 +127,14 @@ class Budget:
 
 
 def _training(result: Tradeoffs) -> Finding:
+    """Return whether items or votes make the better training set."""
     training = result.training
     if training.rival is None:
         return _unknown("training", result, "There are too few items to train on a part of them.")
-    first, rival = training.plans[0], training.plans[training.rival]
-    each, luck = _votes(rival.votes_per_item), "is more than luck"
-    if training.decision == "unclear":
-        luck = "could be luck"
+    first = training.plans[0]
+    rival = training.plans[training.rival]
+    each = _votes(rival.votes_per_item)
+    luck = "could be luck" if training.decision == "unclear" else "is more than luck"
     reason = (
         f"At equal cost, {first.n_items:,} items with {_votes(first.votes_per_item)} each gave a "
         f"PR AUC of {first.pr_auc:.3f}, and {rival.n_items:,} items with {each} each gave "
@@ -140,6 +144,7 @@ def _training(result: Tradeoffs) -> Finding:
 
 
 def _testing(result: Tradeoffs) -> Finding:
+    """Return whether items or votes make the better test set."""
     testing = result.testing
     if testing.rival is None:
         reason = (
@@ -147,7 +152,8 @@ def _testing(result: Tradeoffs) -> Finding:
             "models trained here are too much alike for that."
         )
         return _unknown("testing", result, reason)
-    first, rival = testing.plans[0], testing.plans[testing.rival]
+    first = testing.plans[0]
+    rival = testing.plans[testing.rival]
     each = _votes(rival.votes_per_item)
     doubt = ", which could be luck" if testing.decision == "unclear" else ""
     reason = (
@@ -182,6 +188,7 @@ def _unknown(purpose: str, result: Tradeoffs, reason: str) -> Finding:
 
 
 def _doubling(result: Tradeoffs) -> Finding:
+    """Return what twice the budget would gain, spent in the best way."""
     if result.doubling is None:
         headline = "What doubling the budget would bring cannot be estimated"
         reason = "The learning curves are too short to extend." if result.learns else _NO_MODEL
@@ -218,7 +225,7 @@ def _prices(result: Tradeoffs) -> str:
 
 @plot
 def _chart(result: Tradeoffs) -> "Axes":
-    """Return the chart of PR AUC by cost: a line for each plan, dashed where extrapolated."""
+    """Return the chart of PR AUC by cost, with a line for each plan."""
     from matplotlib.ticker import LogLocator, NullLocator
 
     unit = "votes" if (result.vote_cost, result.item_cost) == (1, 0) else "your currency"
@@ -229,15 +236,6 @@ def _chart(result: Tradeoffs) -> "Axes":
         line = pl.DataFrame(points)["cost", "pr_auc"]
         axes.plot(*line, marker=marker, label=f"{_votes(each)} an item")
     axes.axvline(result.training.cost, color=GREY, linewidth=1, label="Plans compared here")
-    if doubling := result.doubling:
-        last, spent, now, end = result.points[-1], result.cost, doubling.pr_auc_now, doubling.cost
-        axes.axvspan(last.cost, end * 1.05, color=GREY, alpha=0.12, label="Extrapolated")
-        axes.plot([last.cost, spent], [last.pr_auc, now], "k--", linewidth=1)
-        axes.plot(spent, now, "k*", markersize=11, label="Your labels now")
-        for (name, way), style in zip(doubling.ways.items(), ("k--", "k-.", "k:"), strict=False):
-            axes.plot([spent, end], [now, now + way.gain], style, label=f"Doubled: {_WAYS[name]}")
-    if not result.learns:
-        axes.axhline(result.chance, color="black", linestyle=":", label="Guessing")
     axes.xaxis.set(
         major_locator=LogLocator(subs=(1, 2, 5)),
         minor_locator=NullLocator(),

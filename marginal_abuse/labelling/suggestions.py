@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from marginal_abuse.data import Questions, Source, assign_splits, load_questions, stream_texts
 from marginal_abuse.data import history as seen
@@ -87,7 +86,8 @@ def suggest(
         seed: Decides which texts are kept for testing. Use the same one in every round.
         **source: Fields of `Source` for the labels, such as `positive="toxic"`.
     """
-    settings, path = Source.of(labels, **source), Path(out) if out else None
+    settings = Source.of(labels, **source)
+    path = Path(out) if out else None
     roles = {"text": unlabelled_text, "item": unlabelled_item}
     roles = {role: name for role, name in roles.items() if name}
     if n < 1 or (sample is not None and sample < 1):
@@ -196,6 +196,7 @@ def _check_fits(scorer: Scorer, labels: Questions) -> None:
 
 
 def _described(tasks: dict[str, Task]) -> str:
+    """Return the questions with their kinds and classes, for a message."""
     return "; ".join(
         f"{name or 'one question'} ({task.kind}: {listed(task.classes)})"
         for name, task in tasks.items()
@@ -207,8 +208,10 @@ def _still_held_out(labels: Questions, history: seen.History, source: Source) ->
 
     A warm start does not train on those, so a vote there would be wasted.
     """
-    was, split = history.split_of(labels.items, labels.first.context), labels.items["split"]
-    units, trains = item_units(labels, source), split.to_numpy() == "train"
+    was = history.split_of(labels.items, labels.first.context)
+    split = labels.items["split"]
+    units = item_units(labels, source)
+    trains = split.to_numpy() == "train"
     held = trains & (was != seen.TRAIN) & np.isin(units, units[np.isin(was, [seen.VAL, seen.TEST])])
     if (held == trains).all():  # they were a test set, and are now to train on
         return labels
@@ -233,8 +236,10 @@ def quick_model(
 
     `features` and `units` have a row for each item.
     """
-    trains, training = labels.items["split"].to_numpy() == "train", labels.select_split("train")
-    whitening, fits = Whitening.of(features := features[trains]), {}
+    trains = labels.items["split"].to_numpy() == "train"
+    training = labels.select_split("train")
+    whitening = Whitening(features := features[trains])
+    fits = {}
     whitened = whitening(features)
     for name, votes in training.votes.items():
         if len(rows := training.rows[name]):
@@ -273,7 +278,8 @@ def choose(
         group: The column whose values stay on one side of the split, if any.
         sample: The most new texts to rank.
     """
-    items, context = labels.items, labels.first.context
+    items = labels.items
+    context = labels.first.context
     items = items.with_columns(item=items.get_column(_GIVEN_ID, default=items["item"]))
     priorities = Priorities(labels.select_split("train"), on_training)
     similar = SimilarityFilter(text_inputs(items, context) if pool.n_texts else [])
@@ -309,7 +315,8 @@ def _again(items: pl.DataFrame, context: Sequence[str], priorities: Floats) -> p
     Nor is a text that has copies: it has been labelled several times already, and its answers
     could not be told from theirs if a tool dropped the id.
     """
-    keys, trains = text_hashes(items, context).alias(KEY), items["split"] == "train"
+    keys = text_hashes(items, context).alias(KEY)
+    trains = items["split"] == "train"
     rows = items.with_columns(keys).filter(trains)
     rows = rows.with_columns(kind=pl.lit(AGAIN), priority=priorities)
     return rows.filter(has_text(rows), keys.is_unique().filter(trains))
@@ -327,7 +334,9 @@ def _interleaved(picked: pl.DataFrame, tested: pl.DataFrame) -> pl.DataFrame:
 
 def _with_free_ids(table: pl.DataFrame, used: pl.Series) -> pl.DataFrame:
     """Return the list with an unused id for each new text, so its votes join no other item."""
-    item, code, is_new = pl.col("item"), pl.col(KEY).bin.encode("hex"), pl.col("kind") != AGAIN
+    item = pl.col("item")
+    code = pl.col(KEY).bin.encode("hex")
+    is_new = pl.col("kind") != AGAIN
     clashes = is_new & (item != "") & (item.is_in(used.implode()) | item.is_duplicated())
     if len(changed := table.filter(clashes)["item"]):
         logger.warning(
@@ -361,7 +370,8 @@ class Priorities:
     """
 
     def __init__(self, training: Questions, questions: Iterable[str]) -> None:
-        self._training, self._weights = training, {}
+        self._training = training
+        self._weights = {}
         for name in questions:
             counts = self._yes(name, training.votes[name].class_counts()).sum(axis=0)
             rates = counts / max(training.votes[name].n_votes, 1)
@@ -387,13 +397,14 @@ class Priorities:
         total = np.zeros(self._training.n_items)
         for name, weights in self._weights.items():
             votes = self._training.votes[name]
-            yes, n = self._yes(name, votes.class_counts()), votes.votes_per_item()[:, None]
+            yes = self._yes(name, votes.class_counts())
+            n = votes.votes_per_item()[:, None]
             m = (yes + _MODEL_VOTES * self._yes(name, probabilities[name])) / (n + _MODEL_VOTES)
             moves = m * (m * (1 - m) + (m - yes / n) ** 2).clip(0) / (n + 1) ** 2
             total[self._training.rows[name]] += moves @ weights
         return self._scale * total
 
-    def _yes(self, question: str, by_class: NDArray[Any]) -> Floats:
+    def _yes(self, question: str, by_class: Floats | Ints) -> Floats:
         """Return the counts or probabilities of yes, as [items, decisions]."""
         decisions = Task.of(self._training.votes[question]).decisions
         return np.column_stack([by_class[:, d.classes].sum(axis=1) for d in decisions])

@@ -76,8 +76,10 @@ class WithText(Aggregator):
             raise UserError(
                 f"`max_length` must be a whole number of at least 8, not {max_length!r}."
             )
-        self.encoder, self.max_length = encoder, max_length
-        self.gold, self.n_iter = Bayesian(gold, n_iter).gold, n_iter
+        self.encoder = encoder
+        self.max_length = max_length
+        self.gold = Bayesian(gold, n_iter).gold
+        self.n_iter = n_iter
 
     def fit(self, annotations: Annotations) -> "TextAndVotes":
         inputs, readable = _inputs(annotations)
@@ -96,11 +98,12 @@ class WithText(Aggregator):
         targets = crowd.with_gold(annotations, annotations.class_shares())[readable]
         words = set(chain(*inputs)) if self.encoder == "scratch" else ()
         encoding = self.encoder, self.max_length, sorted(words)
-        whitening = Whitening.of(features := _features(*encoding, inputs))
+        whitening = Whitening(features := _features(*encoding, inputs))
         fit = cross_fit(Task.of(annotations), whitening(features), targets, units[readable])
         weights = whitening.axes @ fit.head.weights
         biases = fit.head.biases - whitening.mean @ weights
-        rates, known = targets.mean(axis=0), [*map(_hash, inputs)]
+        rates = targets.mean(axis=0)
+        known = [*map(_hash, inputs)]
         reader = _TextModel(*encoding, weights, biases, rates, known, fit.out_of_fold)
         scales, trust = fit_text_prior(
             annotations, crowd, reader.guess(annotations), units, self.n_iter
@@ -292,6 +295,7 @@ def _inputs(annotations: Annotations) -> tuple[list[Input], Mask]:
 
 
 def _hash(text: Input) -> str:
+    """Return the key by which a stored model knows a training text, so it must never change."""
     return hashlib.blake2b("\0".join(text).encode(), digest_size=12).hexdigest()
 
 
@@ -309,11 +313,10 @@ def _features(name: str, max_length: int, vocabulary: list[str], inputs: list[In
     if new := [each for each in inputs if each not in rows]:
         tokens = cached_tokens(reader.tokenizer, new, reader.max_length)
         warn_of_unreadable_texts(reader.tokenizer, tokens, "labelled")
-        for part, cut in (("texts", tokens.truncated), ("contexts", tokens.context_cut)):
-            if cut.any():
-                logger.warning(
-                    f"with_text reads only part of {cut.sum():,} of the {len(new):,} {part}, "
-                    f"because its max_length is {reader.max_length} tokens."
-                )
+        if n_cut := np.sum(tokens.truncated | tokens.context_cut):
+            logger.warning(
+                f"with_text reads only part of {n_cut:,} of the {len(new):,} texts, or of their "
+                f"contexts, because its max_length is {reader.max_length} tokens."
+            )
         rows.update(zip(new, reader.cached(new), strict=True))
     return np.stack([rows[each] for each in inputs])

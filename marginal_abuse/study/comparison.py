@@ -30,11 +30,15 @@ class Comparison:
         vote: The methods against the raters' majority vote.
         gold: The same against gold labels, if the tested items have some of both classes.
         deciding: The one of those whose verdict counts: `gold`, if it has enough items.
+        verdict: That verdict.
         results: Each method's figures.
     """
 
     def __init__(self, cell: Cell) -> None:
-        self.cell, self.study, self.runs, self.validation = cell, cell.study, {}, {}
+        self.cell = cell
+        self.study = cell.study
+        self.runs = {}
+        self.validation = {}
         for method in cell.study.methods:
             planned = [run for run in cell.runs if run.method == method]
             runs = [run for run in planned if run.folder.finished or run.folder.diverged]
@@ -47,12 +51,14 @@ class Comparison:
         self.gold = MethodScores(self, gold=True) if n_gold else None
         if self.gold and self.vote.gains and n_gold >= LEAST_UNITS:
             self.deciding = self.gold
+        self.verdict = self.deciding.verdict
         self.results = [MethodResult(self, method) for method in self.runs]
 
     @property
     def chosen(self) -> Run | None:
         """The run to ship: the recommended method's final run, or else its best one."""
-        cell, method = self.cell, self.deciding.verdict.recommended
+        cell = self.cell
+        method = self.verdict.recommended
         if cell.data.n_folds:
             return cell.final if cell.final and cell.final.folder.finished else None
         return cell.best_run(method) if method else None
@@ -71,9 +77,11 @@ class MethodScores:
 
     def __init__(self, comparison: Comparison, gold: bool) -> None:
         self.cell = cell = comparison.cell
-        study, items = cell.study, cell.data.judging(gold)
+        study = cell.study
+        items = cell.data.judging(gold)
         self.judged_on = "gold" if gold else "labelled" if cell.data.n_folds else "test"
-        self.items, self._pooled = items, not items.table["fold"].has_nulls()
+        self.items = items
+        self._pooled = not items.table["fold"].has_nulls()
         self.estimator = GainEstimator(
             items.resampler(gold=gold),
             items.table["fold"] if self._pooled else None,
@@ -109,7 +117,8 @@ class MethodScores:
 
     def _scores(self, runs: list[Run]) -> Scores:
         """Return one method's scores as [models, items, decisions], with NaN for a missing run."""
-        cell, items = self.cell, self.items
+        cell = self.cell
+        items = self.items
         shape = len(cell.data.tested), len(cell.seeds), len(items), len(items.decisions)
         scores = np.full(shape, np.nan)
         for run in runs:
@@ -147,14 +156,15 @@ class MethodResult:
     """
 
     def __init__(self, comparison: Comparison, method: str) -> None:
-        cell, vote, gold = comparison.cell, comparison.vote, comparison.gold
+        cell = comparison.cell
+        vote = comparison.vote
+        gold = comparison.gold
         runs = comparison.runs[method]
-        self.method, self.n_runs, self.n_diverged = (
-            method,
-            len(runs),
-            len(runs) - len(finished(runs)),
-        )
-        self.val, self.test = _spreads(runs, "val"), _spreads(runs, "test") | vote.test[method]
+        self.method = method
+        self.n_runs = len(runs)
+        self.n_diverged = len(runs) - len(finished(runs))
+        self.val = _spreads(runs, "val")
+        self.test = _spreads(runs, "test") | vote.test[method]
         self.gap = vote.figures[method] - comparison.validation[method]
         self.best_run: Settings | None = None
         if not cell.data.n_folds:
@@ -210,12 +220,15 @@ class AxisEffect(Gain):
     method: str
 
 
-def axis_effects(comparisons: list[Comparison], axis: str) -> list[AxisEffect]:
-    """Return, for each method, each value of an axis against the first, with all else equal."""
-    study, effects = comparisons[0].study, []
-    against = spell(study.axes[axis][0])
-    chances = len(study.methods) * (len(study.axes[axis]) - 1)
-    for here, first in itertools.product(comparisons, comparisons):
+def axis_effects(comparisons: list[Comparison]) -> list[AxisEffect]:
+    """Return, for each method, each value of each axis against its first, with all else equal."""
+    study = comparisons[0].study
+    effects = []
+    for (axis, values), here, first in itertools.product(
+        study.axes.items(), comparisons, comparisons
+    ):
+        against = spell(values[0])
+        chances = len(study.methods) * (len(values) - 1)
         cell = here.cell
         # Cells that differ in their data have different test items, and cannot be paired.
         if first.cell.data is not cell.data or first.cell.axes != cell.axes | {axis: against}:

@@ -66,7 +66,7 @@ class Study:
         data: Each data set's source, by its name.
         methods: Each method by its name, with the baseline first.
         seeds: None if the user gave none.
-        folds: A count, 0 for one split, or `auto`.
+        folds: A count, 0 for one split, or `auto` for folds where the data suits them.
         shown_metrics: The two metrics whose gains a report shows, with `metric` first.
         space: What a search may try for each setting. It is empty if there are no `trials`.
     """
@@ -75,7 +75,8 @@ class Study:
         self, config: str | Path, overrides: Settings, source: Settings, fixed: Settings
     ) -> None:
         path = _find(config, "study", Path())
-        keys, folder = _read_keys(path), path.parent
+        keys = _read_keys(path)
+        folder = path.parent
         # Folds take the place of seeds, so a config that gives seeds gets no folds unasked.
         keys = {"folds": 0 if "seeds" in keys else "auto"} | keys | overrides
         self.data = _data_sets(source.get("path") or keys.get("data"), source, folder)
@@ -170,7 +171,8 @@ def _data_sets(data: object, changes: Settings, folder: Path) -> dict[str, Sourc
     for entry in _as_list(data):
         fields = entry if isinstance(entry, dict) else {"path": entry}
         fields = {name: value for name, value in fields.items() if value not in (None, "")}
-        name, path = fields.pop("name", None), fields.pop("path", None)
+        name = fields.pop("name", None)
+        path = fields.pop("path", None)
         if isinstance(path, str) and Source.is_config(path):
             path = _find(path, "data", folder)
         source = Source.of(path, **fields | changes)
@@ -260,7 +262,8 @@ def _dimension(name: str, values: object) -> Range | list[Any]:
     with suppress(TypeError, ValueError):
         low, high, log = Range(**values)
         if not type(low) is type(high) is int:  # YAML reads 1e-5, which has no dot, as a string
-            low, high = float(low), float(high)
+            low = float(low)
+            high = float(high)
         if low < high and (low > 0 or not log):
             return Range(low, high, log)
     raise UserError(

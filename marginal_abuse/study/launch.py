@@ -29,10 +29,12 @@ from typing import Any
 
 import submitit
 
+from marginal_abuse.data import Source
+from marginal_abuse.encoding.features import chosen_threads
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import read_json, write_json
 from marginal_abuse.plugins import import_class
-from marginal_abuse.study.plan import Resolved, Snapshot
+from marginal_abuse.study.plan import Resolved, checksums
 from marginal_abuse.study.store import StoredRun
 
 _SECONDS_TO_SAVE = 30
@@ -79,8 +81,8 @@ class Fitter:
 
         from marginal_abuse.training import fit
 
-        if threads := os.getenv("OMP_NUM_THREADS"):
-            torch.set_num_threads(int(threads))  # torch read it before the fork
+        if threads := chosen_threads():
+            torch.set_num_threads(threads)  # torch read it before the fork
         fit(
             configs=[run.settings],
             settings={"trainer.enable_progress_bar": False, "trainer.devices": 1},
@@ -93,11 +95,15 @@ class Fitter:
 
 @dataclass(eq=False)
 class Job(submitit.helpers.Checkpointable):
-    """One run's work. On Slurm, it is queued again at its time limit or when it is preempted."""
+    """One run's work. On Slurm, it is queued again at its time limit or when it is preempted.
+
+    `checksums` are those that the `source`'s files had when the study read them.
+    """
 
     fitter: Fitter
     folder: StoredRun
-    data: Snapshot
+    source: Source
+    checksums: list[str]
     splits: tuple[str, ...]
     keep_best: bool
 
@@ -122,17 +128,19 @@ class Job(submitit.helpers.Checkpointable):
 
     def _train(self) -> None:
         """Train or resume the run, on the data that the study read and on no other."""
-        self.data.check_unchanged()
+        self._check_data()
         if not self.folder.last.is_file():
             self.folder.reset()  # a best.ckpt alone cannot be resumed
         try:
             self.fitter.train(self.folder, self.splits)
         finally:
-            try:
-                self.data.check_unchanged()
-            except UserError:
-                self.folder.reset()  # its checkpoints may have learnt from other data
-                raise
+            self._check_data()
+
+    def _check_data(self) -> None:
+        """Refuse data that has changed, and remove any checkpoint that may have learnt from it."""
+        if checksums(self.source) != self.checksums:
+            self.folder.reset()
+            raise UserError(f"{self.source.path} changed while the study ran. Start it again.")
 
 
 Ended = Generator[Job, None, None]
@@ -142,7 +150,8 @@ Launcher = Callable[[list[Job]], Ended]
 def _send_output_to(log: Path) -> None:
     """Append all that this process prints from now on to a file, compiled code's output too."""
     package = logging.getLogger("marginal_abuse")
-    package.handlers, package.propagate = [logging.StreamHandler()], False
+    package.handlers = [logging.StreamHandler()]
+    package.propagate = False
     package.setLevel(logging.INFO)
     with log.open("ab") as file:
         for stream in (sys.stdout, sys.stderr):
@@ -165,9 +174,9 @@ def worker_slots(
     visible = os.getenv("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else range(n_gpus)
     devices = [str(names[gpu]) for gpu in (range(n_gpus) if gpus is None else gpus)]
-    cores, limit = cpu_count(), os.getenv("OMP_NUM_THREADS", "")
+    cores = cpu_count()
     workers = workers or len(devices) or max(min(cores, 2), cores // 4)
-    threads = max(1, min(cores // workers, int(limit) if limit.isdecimal() else cores))
+    threads = max(1, min(cores // workers, chosen_threads() or cores))
     pools = dict.fromkeys(
         ("OMP_NUM_THREADS", "POLARS_MAX_THREADS", "RAYON_NUM_THREADS"), str(threads)
     )
@@ -176,12 +185,14 @@ def worker_slots(
 
 def run_locally(slots: list[dict[str, str]], jobs: list[Job]) -> Ended:
     """Run jobs on this machine, one at a time in each of the `worker_slots`."""
-    waiting, free = jobs[::-1], slots[::-1]
+    waiting = jobs[::-1]
+    free = slots[::-1]
     running: dict[Any, Any] = {}
     try:
         while waiting or running:
             while waiting and free:
-                job, slot = waiting.pop(), free.pop()
+                job = waiting.pop()
+                slot = free.pop()
                 # A process for each run: no state, memory or crash passes to the next.
                 process = _CONTEXT.Process(target=_be_worker, args=(os.environ | slot, job))
                 _without_main(process.start)
@@ -225,7 +236,8 @@ def worker_process(fitter: Fitter) -> Iterator[Callable[..., Any]]:
 
 def _without_main(start: Callable[..., Any], *args: Any) -> Any:
     """Return `start(*args)`, with the caller's script hidden: a new worker would run it again."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
     try:
         return start(*args)
     finally:
@@ -244,9 +256,8 @@ def _be_worker(environment: dict[str, str], job: Job | None = None) -> None:
 
 def _die_with_parent() -> None:
     """Wait for the parent process to end, and then end this one."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    _CONTEXT.parent_process().join()
+    os._exit(1)
 
 
 def sbatch_settings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -324,11 +335,13 @@ def _submit(folder: Path, sbatch: dict[str, Any], jobs: list[Job]) -> None:
 
 def _watch(folder: Path, jobs: list[Job]) -> Ended:
     """Yield each job once it has an outcome. One that leaves the queue without any has failed."""
-    last_seen, pause = dict.fromkeys(jobs, time.monotonic()), 0.5
+    last_seen = dict.fromkeys(jobs, time.monotonic())
+    pause = 0.5
     while last_seen:
         time.sleep(pause)
         pause = min(pause * 1.2, _LONGEST_PAUSE)
-        queue, now = _queue(), time.monotonic()
+        queue = _queue()
+        now = time.monotonic()
         for job in list(last_seen):
             ticket = _ticket(job)
             if queue is None or ticket in queue:

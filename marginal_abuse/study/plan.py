@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -66,26 +66,9 @@ class Counts:
         self.n_rarer: int = max(map(min, sizes))
 
 
-class Snapshot(NamedTuple):
-    """Enough of a data set for a worker to tell whether it has changed."""
-
-    source: Source
-    fingerprint: str
-    file_stamps: list[tuple[int, int]]
-
-    def check_unchanged(self) -> None:
-        """Refuse changed data. The files are read again only if their sizes or times differ."""
-        source = self.source
-        if (
-            _file_stamps(source) != self.file_stamps
-            and assign_splits(load_questions(source), source).fingerprint != self.fingerprint
-        ):
-            raise UserError(f"{source.path} changed while the study ran. Start it again.")
-
-
-def _file_stamps(source: Source) -> list[tuple[int, int]]:
-    """Return the size and the time of change of each of a source's files."""
-    return [(file.st_size, file.st_mtime_ns) for file in map(Path.stat, input_files(source))]
+def checksums(source: Source) -> list[str]:
+    """Return the checksum of each of a source's files."""
+    return [*map(sha256, input_files(source))]
 
 
 class FoldSplit:
@@ -101,7 +84,9 @@ class FoldSplit:
     def __init__(
         self, questions: Questions, source: Source, fold: tuple[int, int] | None = None
     ) -> None:
-        split, tasks, outputs = assign_splits(questions, source, fold), {}, {}
+        split = assign_splits(questions, source, fold)
+        tasks = {}
+        outputs = {}
         for name, votes in split.select_split("train").votes.items():
             tasks[name] = Task.of(votes)
             rates = np.bincount(votes.majority(), minlength=votes.n_classes) / max(votes.n_items, 1)
@@ -111,7 +96,9 @@ class FoldSplit:
         table = prediction_table(split.items.select("item"), split, tasks, outputs, unit=units)
         items = Predictions(table, {"questions": {name: tasks[name].state() for name in tasks}})
 
-        self.fingerprint, self.counts, self.untrained = split.fingerprint, {}, {}
+        self.fingerprint = split.fingerprint
+        self.counts = {}
+        self.untrained = {}
         for name in ("train", "val", "test"):
             self.untrained[name] = items.select(split.items["split"].to_numpy() == name)
             self.counts[name] = counts = Counts(self.untrained[name])
@@ -134,6 +121,7 @@ class Data:
     Attributes:
         name: Its name in the study.
         label: That name, with the values of any axes that change the data itself.
+        checksums: Those of its files, by which a worker tells whether they have changed.
         ordinary: The split that `fit` would make.
         n_folds: The number of folds, or 0 if the methods are compared on the ordinary split.
         tested: The splits on which they are compared: each fold's by its number, or else the
@@ -144,13 +132,16 @@ class Data:
     """
 
     def __init__(self, name: str, label: str, source: Source, study: Study) -> None:
-        stamps, questions = _file_stamps(source), load_questions(source)
+        self.name = name
+        self.label = label
+        self.source = source
+        self.checksums = checksums(source)
+        questions = load_questions(source)
         if "text" not in questions.items:
             raise UserError(
                 f"{source.path} has no texts to train on. Name them with --text or --texts."
             )
-        self.name, self.label, self.ordinary = name, label, FoldSplit(questions, source)
-        self.snapshot = Snapshot(source, self.ordinary.fingerprint, stamps)
+        self.ordinary = FoldSplit(questions, source)
         self.facts = {
             "simulated": questions.first.report.simulated,
             "n_items": questions.n_items,
@@ -166,9 +157,9 @@ class Data:
             or study.trials
             or holds_gold_out(questions, source)  # gold items judge, and are all tested as it is
         )
-        n_folds = 0 if suits_one_split else AUTO_FOLDS
-        if study.folds != "auto":
-            n_folds = int(study.folds)
+        n_folds = study.folds
+        if n_folds == "auto":
+            n_folds = 0 if suits_one_split else AUTO_FOLDS
         folds: dict[int | None, FoldSplit] = {}
         try:
             folds = {k: FoldSplit(questions, source, (k, n_folds)) for k in range(n_folds)}
@@ -176,11 +167,10 @@ class Data:
             if study.folds != "auto":
                 raise
             logger.warning("%s So the methods are tested on one split instead of on folds.", error)
-        self.n_folds, self.tested = len(folds), folds or {None: self.ordinary}
-        self.counts, self.gold_counts = (
-            Counts(self.judging(False)),
-            Counts(self.judging(True), True),
-        )
+        self.n_folds = len(folds)
+        self.tested = folds or {None: self.ordinary}
+        self.counts = Counts(self.judging(False))
+        self.gold_counts = Counts(self.judging(True), True)
 
     def judging(self, gold: bool) -> Predictions:
         """Return the tested items that judge the methods: by their votes, or by gold labels.
@@ -230,22 +220,28 @@ class Run:
         repeat: int = 0,
         trial: int | None = None,
     ) -> None:
-        self.cell, self.method, self.seed = cell, method, seed
-        self.fold, self.repeat, self.trial = fold, repeat, trial
+        self.cell = cell
+        self.method = method
+        self.seed = seed
+        self.fold = fold
+        self.repeat = repeat
+        self.trial = trial
         self.splits = ("val",) if trial else ("val", "test")
-        study, data = cell.study, cell.data
-        self._division = data.tested.get(fold, data.ordinary)
+        study = cell.study
+        data = cell.data
+        self._split = data.tested.get(fold, data.ordinary)
 
         shared = cell.applicable(method, study.settings)
         varied = cell.applicable(method, cell.axis_values | tuned)
         config, unused = cell.resolve(method, shared | study.methods[method].settings | varied)
         self.varied = {name: varied[name] for name in varied if name not in unused}
         # The fingerprint covers the splits, so it tells the folds apart.
-        self.key = _key(config, unused, self._division.fingerprint, seed, bool(trial))
-        self.folder, self.path = cell.store.run(self.key), f"runs/{self.key}"
+        self.key = _key(config, unused, self._split.fingerprint, seed, bool(trial))
+        self.folder = cell.store.run(self.key)
+        self.path = f"runs/{self.key}"
         self.config = config | {
             "seed_everything": seed,
-            "data.source": asdict(data.snapshot.source),
+            "data.source": asdict(data.source),
         }
         which = f"trial {trial}" if trial else f"seed {seed}"
         if fold is not None:
@@ -270,7 +266,7 @@ class Run:
     @property
     def validation(self) -> float:
         """The study's metric on the validation items."""
-        return float(self.metrics["val"][self.cell.study.metric])
+        return self.metrics["val"][self.cell.study.metric]
 
     def merit(self) -> float:
         """Return `validation`, with its sign chosen so that more is better."""
@@ -282,7 +278,7 @@ class Run:
         A run that diverged counts as a model that has learnt nothing. Leaving it out would flatter
         an unstable method.
         """
-        items = self._division.untrained[split]
+        items = self._split.untrained[split]
         if self.folder.diverged:
             return items
         scores = [
@@ -316,6 +312,7 @@ class Cell:
         trials: The runs of the search, once it has ended.
         runs: The runs that are compared. A search replaces them.
         frozen: Whether some of them leave the encoder frozen, which makes this a preview.
+        title: Its `label`, with a mark if it is one.
         final: With folds, the run that trains the recommended method on the ordinary split.
     """
 
@@ -327,8 +324,12 @@ class Cell:
         store: Store,
         resolve: Resolve,
     ) -> None:
-        self.study, self.data, self.store, self._resolve = study, data, store, resolve
-        self.axis_values, self.label = axis_values, cell_label(data.name, axis_values)
+        self.study = study
+        self.data = data
+        self.store = store
+        self._resolve = resolve
+        self.axis_values = axis_values
+        self.label = cell_label(data.name, axis_values)
         self.axes = {axis: spell(value) for axis, value in axis_values.items()}
         self.trials: list[Run] = []
         self.final: Run | None = None
@@ -351,6 +352,7 @@ class Cell:
                 seed = (seed + _SEED_STEP * (fold or 0)) % 2**32
                 self.runs.append(Run(self, method, tuned, seed, fold, repeat))
         self.frozen = any(run.frozen for run in self.runs)
+        self.title = f"{self.label} (frozen preview)" if self.frozen else self.label
 
     def best_run(self, method: str) -> Run:
         """Return a method's best finished run on validation; of equals, the first."""
@@ -382,7 +384,8 @@ class Cell:
 
 def make_cells(study: Study, store: Store, resolve: Resolve) -> list[Cell]:
     """Read the data, and return a cell for each data set and each combination of axis values."""
-    cells, data_sets = [], {}
+    cells = []
+    data_sets = {}
     for name, *values in itertools.product(study.data, *study.axes.values()):
         axes = dict(zip(study.axes, values, strict=True))
         label = cell_label(name, {axis: axes[axis] for axis in axes if axis.startswith(SOURCE)})

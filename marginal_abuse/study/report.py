@@ -51,6 +51,20 @@ _PREVIEW = (
     "last layer is trained. It misses gains that need full training, and its model is usually "
     "weaker. Leave out --frozen for the full answer."
 )
+_FOLDS_NOTE = (
+    "Each item was scored by the model of a fold that did not train on it. The figure in brackets "
+    "is the standard deviation between those models."
+)
+_SEEDS_NOTE = (
+    "Each row is a method's mean over its runs, with their standard deviation in brackets. A * "
+    "marks a difference from the baseline that is larger than this spread explains (t-test, "
+    "p < 0.05). It ignores the luck of the items, so the verdict does not use it."
+)
+_GAIN_NOTE = (
+    "A gain says how much better a method is than the baseline, in the first row. A positive gain "
+    "is always better, also in cross-entropy. If its 95% interval includes zero, the gain could be "
+    "luck: of the items tested, of training, or of trying several methods."
+)
 _SETTINGS_NOTE = (
     "Each figure is a method's mean over its runs, with their standard deviation in brackets. "
     "Each row's verdict is reached on its own."
@@ -107,30 +121,26 @@ class StudyResult:
 
 def outlook(cells: list[Cell]) -> list[str]:
     """Return lines that name the encoder, and say how small a gain each data set can show."""
-    metric, lines = cells[0].study.metric, [f"Encoder: {', '.join(_encoders(cells))}."]
+    metric = cells[0].study.metric
+    lines = [f"Encoder: {', '.join(_encoders(cells))}."]
     if any(cell.frozen for cell in cells):
         lines.append(_PREVIEW)
     for data in dict.fromkeys(cell.data for cell in cells):
-        counts, what = data.counts, f"one split, which tests {data.counts.n_items:,} items"
-        if data.n_folds:
-            what = f"{data.n_folds} folds, which test all {data.facts['n_items']:,} items"
-        if data.gold_counts.n_items:
-            counts = data.gold_counts
-            what += f", {counts.n_items:,} of them with gold labels"
-        if counts.n_positive is not None:
-            what += f" ({counts.n_positive:,} positive)"
+        counts = data.gold_counts if data.gold_counts.n_items else data.counts
+        splits = f"{data.n_folds} folds" if data.n_folds else "one split"
         evidence = counts.n_items if metric == "cross_entropy" else counts.n_rarer
         least = _WIDTHS[metric] / max(evidence, 1) ** 0.5
         lines.append(
-            f"{data.label}: {what}. With this much data, a gain smaller than about {least:.1g} "
-            f"{METRICS[metric]} cannot be told from luck."
+            f"{data.label}: {splits}, with {counts.n_items:,} items to judge by. A gain smaller "
+            f"than about {least:.1g} {METRICS[metric]} cannot be told from luck."
         )
     return lines
 
 
 def plan(cells: list[Cell]) -> StudyResult:
     """Return the result of a dry run: how many runs each method has, and how many are to train."""
-    study, rows = cells[0].study, []
+    study = cells[0].study
+    rows = []
     lacking: dict[str, Run] = {}
     for cell in cells:
         for method in study.methods:
@@ -149,7 +159,9 @@ def plan(cells: list[Cell]) -> StudyResult:
 
 def status(store: Store) -> StudyResult:
     """Return the state of each study that was started in a folder. No data or config is read."""
-    tables, failures = [], []
+    tables = []
+    failures = []
+    every_row = []
     header = ["Data", "Method", *(f"#{state.capitalize()}" for state in STATES)]
     for stored in store.plans():
         states = defaultdict(list)
@@ -165,9 +177,9 @@ def status(store: Store) -> StudyResult:
             raise UserError(f"A plan.json in {store.root} is damaged ({error!r}).") from error
         rows = [[*pair, *map(each.count, STATES)] for pair, each in states.items()]
         tables.append(Table(title, header, rows))
+        every_row += rows
     verdict = "; ".join(table.title for table in tables)
     verdict = verdict or f"No study has been started in {store.root}."
-    every_row = [row for table in tables for row in table.rows]
     frame = pl.DataFrame(every_row, ["data", "method", *STATES], orient="row")
     return StudyResult(verdict, frame, shown=[*tables, *failures] or [verdict])
 
@@ -177,7 +189,9 @@ def status(store: Store) -> StudyResult:
 
 def _verdict(comparison: Comparison) -> dict[str, Any]:
     """Return a cell's verdict as summary.json holds it, with all that qualifies it."""
-    cell, scores, run = comparison.cell, comparison.deciding, comparison.chosen
+    cell = comparison.cell
+    scores = comparison.deciding
+    run = comparison.chosen
     verdict = _worded(scores)
     if cell.frozen:
         verdict["sentence"] = f"Preview only. {verdict['sentence']}"
@@ -199,7 +213,8 @@ def _verdict(comparison: Comparison) -> dict[str, Any]:
 
 def _worded(scores: MethodScores) -> dict[str, Any]:
     """Return a verdict's fields, with its advice as `sentence` and its figures as `reason`."""
-    verdict, study = scores.verdict, scores.cell.study
+    verdict = scores.verdict
+    study = scores.cell.study
     baseline = _called(study.baseline)
     if verdict.rival and verdict.sureness:
         switch = verdict.recommended == verdict.rival
@@ -216,8 +231,10 @@ def _worded(scores: MethodScores) -> dict[str, Any]:
 
 def _reason(scores: MethodScores, rival: str) -> str:
     """Return the figures behind the advice, and what would settle an open question."""
-    cell, items = scores.cell, scores.judged_on
-    baseline, metric = cell.study.baseline, cell.study.metric
+    cell = scores.cell
+    items = scores.judged_on
+    baseline = cell.study.baseline
+    metric = cell.study.metric
     gain = scores.gains[rival][metric]
     text = (
         f"On {'all' if items == 'labelled' else 'the'} {len(scores.items):,} {items} items, "
@@ -269,7 +286,8 @@ def _next_steps(comparison: Comparison) -> list[str]:
     """Return the commands that evaluate and export the chosen run, after training it if need be."""
     if not (run := comparison.chosen):
         return []
-    folder, steps = shlex.quote(str(run.folder)), []
+    folder = shlex.quote(str(run.folder))
+    steps = []
     if not run.folder.best.is_file():
         settings = shlex.quote(str(run.folder.settings))
         folder = shlex.quote(f"{run.cell.store.root}/retrained-{run.key}")
@@ -284,16 +302,12 @@ def _next_steps(comparison: Comparison) -> list[str]:
 # Tables
 
 
-def _title(cell: Cell, what: str) -> str:
-    """Return the title of one of a cell's tables."""
-    return f"{cell.label} (frozen preview): {what}" if cell.frozen else f"{cell.label}: {what}"
-
-
-def _methods_tables(comparison: Comparison) -> list[Table]:
-    """Return the methods against any gold labels, against the vote, and on each question."""
+def _cell_tables(comparison: Comparison) -> list[Table]:
+    """Return any search, then the methods against any gold labels, the vote, and each question."""
     cell = comparison.cell
     questions: dict[str, dict[str, object]] = {}
-    tables = [
+    tables = [_search_table(comparison)] if cell.trials else []
+    tables += [
         _methods_table(comparison, each) for each in (comparison.gold, comparison.vote) if each
     ]
     for result in comparison.results:
@@ -308,19 +322,20 @@ def _methods_tables(comparison: Comparison) -> list[Table]:
             "is left out of that mean. For classes and grades, PR AUC and ROC AUC are the mean "
             "over each class, or over each 'at least this grade'."
         )
-        title = _title(cell, f"test {METRICS[cell.study.metric]} for each question")
+        title = f"{cell.title}: test {METRICS[cell.study.metric]} for each question"
         tables.append(Table.of(title, questions.values(), note))
     return tables
 
 
 def _methods_table(comparison: Comparison, scores: MethodScores) -> Table:
     """Return each method's figures and gains, against one kind of label."""
-    cell, study, starred = comparison.cell, comparison.study, False
+    study = comparison.study
     rows: dict[str, dict[str, object]] = {
         method: {"Method": method, "#Runs": "failed"} for method in study.methods
     }
     for result in comparison.results:
-        row, gains = rows[result.method], scores.gains.get(result.method)
+        row = rows[result.method]
+        gains = scores.gains.get(result.method)
         diverged = f"{result.n_runs} ({result.n_diverged} diverged)"
         row["#Runs"] = diverged if result.n_diverged else result.n_runs
         if scores.validation:
@@ -328,68 +343,39 @@ def _methods_table(comparison: Comparison, scores: MethodScores) -> Table:
         for metric, figure in scores.test[result.method].items():
             text = _spread(figure)
             if gains and (p := gains[metric].t_test_p) is not None and p < ALPHA:
-                text, starred = f"{text}*", True
+                text += "*"
             row[f"#Test {METRICS[metric]}"] = text
         for metric in study.shown_metrics:
             row[f"#Gain in {METRICS[metric]}"] = gains and _gain(gains[metric])
 
-    note = "Each row is a method's mean over its runs, with their standard deviation in brackets."
-    if scores.judged_on == "labelled":
-        note = (
-            f"The items were divided into {cell.data.n_folds} parts, and each part was scored by a "
-            "model that did not train on it. The figure in brackets is the standard deviation "
-            "between those models."
-        )
-    note += (
-        f" A gain says how much better a method is than {study.baseline}. A positive gain is "
-        "always better, also in cross-entropy. If its 95% interval includes zero, the gain could "
-        "be luck: of the items tested, of training, or of trying several methods."
-    )
-    if scores.validation:
-        note += " The last does not apply to the method that was picked on validation."
+    note = _FOLDS_NOTE if scores.judged_on == "labelled" else _SEEDS_NOTE
     if any(result.n_diverged for result in comparison.results):
         note += " A run whose training broke down (diverged) counts as a model that learnt nothing."
-    if starred:
-        note += (
-            " A * marks a difference that is larger than the runs' own spread explains (t-test, "
-            "p < 0.05). It ignores the luck of the items, so the verdict does not use it."
-        )
     against = "gold labels" if scores is comparison.gold else "the raters' majority vote"
-    return Table.of(_title(cell, f"judged against {against}"), rows.values(), note)
+    title = f"{comparison.cell.title}: judged against {against}"
+    return Table.of(title, rows.values(), f"{note} {_GAIN_NOTE}")
 
 
-def _selection_table(comparison: Comparison) -> Table:
-    """Return each method's best run, the search's choice, and the gap from validation to test."""
-    study, rows = comparison.study, []
+def _search_table(comparison: Comparison) -> Table:
+    """Return each method's best trial and best run, and how far it falls from the one to test."""
+    study = comparison.study
+    rows = []
     for result in comparison.results:
-        row: dict[str, object] = {"Method": result.method}
-        if best := result.best_run:
-            row["#Best seed"] = str(best["seed"])
-            row |= {f"#Its test {METRICS[metric]}": best["test"][metric] for metric in METRICS}
-        row["#Gap"] = signed(result.gap)
+        row: dict[str, object] = {"Method": result.method, "Chosen settings": "every trial failed"}
         if search := result.search:
-            row["#Best trial"], row["#Gap from it"] = search.val, signed(search.gap)
             row["Chosen settings"] = ", ".join(map("=".join, search.settings.items()))
-        elif study.trials:
-            row["Chosen settings"] = "every trial failed"
+            row["#Best trial"] = search.val
+            row["#Gap"] = signed(search.gap)
+        if best := result.best_run:
+            row |= {f"#Best seed's {METRICS[metric]}": best["test"][metric] for metric in METRICS}
         rows.append(row)
     note = (
-        "The best seed or trial is the one that did best on validation. The gap is the mean "
-        f"{METRICS[study.metric]} on the test items minus that on the validation items. If a "
-        "method does much worse on test than the others do, it only suited the validation items "
-        "by chance."
+        f"Each method had {study.trials} trials on each split or fold. The gap is its mean "
+        f"{METRICS[study.metric]} on the test items minus its best trial's on validation. A method "
+        "that falls much further than the others only suited the validation items by chance. The "
+        "best seed is the one that did best on validation, and its figures are on the test items."
     )
-    if study.trials:
-        note += f" Each method had {study.trials} trials on each split or fold."
-    return Table.of(_title(comparison.cell, "from validation to test"), rows, note)
-
-
-def _cell_tables(comparison: Comparison) -> list[Table]:
-    """Return the methods' tables, and the selection's if there were trials or seeds to pick."""
-    cell, tables = comparison.cell, _methods_tables(comparison)
-    if cell.trials or (len(cell.seeds) > 1 and not cell.data.n_folds):
-        tables.append(_selection_table(comparison))
-    return tables
+    return Table.of(f"{comparison.cell.title}: from validation to test", rows, note)
 
 
 def _spread(figure: Spread) -> str:
@@ -414,11 +400,12 @@ def _encoders(cells: list[Cell]) -> list[str]:
 
 def _data_set_json(comparison: Comparison) -> dict[str, Any]:
     """Return a data set's entry in summary.json, given its deciding cell."""
-    data, run = comparison.cell.data, comparison.chosen
+    data = comparison.cell.data
+    run = comparison.chosen
     return {
         "name": data.label,
-        "source": data.snapshot.source.with_defaults(),
-        "fingerprint": data.snapshot.fingerprint,
+        "source": data.source.with_defaults(),
+        "fingerprint": data.ordinary.fingerprint,
         **data.facts,
         **data.ordinary.counts,
         "folds": data.n_folds,
@@ -440,7 +427,8 @@ def _run_table(runs: list[Run]) -> pl.DataFrame:
     """Return a row for each run, or for each trial. A failed one has its error and no figures."""
     rows = []
     for run in runs:
-        cell, finished = run.cell, run.folder.finished
+        cell = run.cell
+        finished = run.folder.finished
         row: dict[str, object] = {"data": cell.data.name, "method": run.method, **cell.axes}
         row |= {"trial": run.trial} if run.trial else {"seed": run.seed}
         if any(other.fold for other in runs):
@@ -466,16 +454,17 @@ class Report:
     """
 
     def __init__(self, comparisons: list[Comparison]) -> None:
-        self.comparisons, self.deciding = comparisons, deciding_cells(comparisons)
-        self.cells, self.study = [each.cell for each in comparisons], comparisons[0].study
+        self.comparisons = comparisons
+        self.deciding = deciding_cells(comparisons)
+        self.cells = [each.cell for each in comparisons]
+        self.study = comparisons[0].study
         self.preview = any(cell.frozen for cell in self.cells)
-        self.effects = [
-            gain for axis in self.study.axes for gain in axis_effects(comparisons, axis)
-        ]
+        self.effects = axis_effects(comparisons)
 
     def publish(self, command: str) -> StudyResult:
         """Write the results, under the study's name and at the folder's top, and return them."""
-        summary, store = self._summary(command), self.cells[0].store
+        summary = self._summary(command)
+        store = self.cells[0].store
         chosen = [each.chosen for each in self.deciding]
         for run in chosen:
             if run and run.folder.best.is_file():
@@ -523,7 +512,8 @@ class Report:
 
     def _summary(self, command: str) -> Any:
         """Return what summary.json holds, as plain values."""
-        study, cells = self.study, self.cells
+        study = self.study
+        cells = self.cells
         summary = {
             **version_of("study"),
             "name": study.name,
@@ -564,10 +554,10 @@ class Report:
     def _headline(self) -> str:
         """Return one sentence for all of the data sets."""
         if len(self.deciding) == 1:
-            return str(_verdict(*self.deciding)["sentence"])
+            return _verdict(*self.deciding)["sentence"]
         advice = defaultdict(list)
         for comparison in self.deciding:
-            verdict = comparison.deciding.verdict
+            verdict = comparison.verdict
             advice[verdict.recommended, verdict.sureness].append(comparison.cell.data.label)
         text = "; ".join(
             f"use {_called(method)} on {' and '.join(data)} ({sureness})"
@@ -580,20 +570,22 @@ class Report:
 
     def axis_tables(self) -> list[Table]:
         """Return, if there are axes, each cell's figures and verdict, then each axis's effects."""
-        study, cells, by_axis = self.study, [], defaultdict(list)
+        study = self.study
+        cells = []
+        by_axis = defaultdict(list)
         if not study.axes:
             return []
-        name, preview = METRICS[study.metric], " (frozen preview)" if self.preview else ""
+        name = METRICS[study.metric]
+        preview = " (frozen preview)" if self.preview else ""
         for comparison in self.comparisons:
             row: dict[str, object] = {"Data": comparison.cell.data.name, **comparison.cell.axes}
             for method in study.methods:
                 figures = comparison.vote.test.get(method)
                 row[f"#{method}"] = _spread(figures[study.metric]) if figures else "failed"
-            cells.append(row | {"Verdict": comparison.deciding.verdict.recommended})
+            cells.append(row | {"Verdict": comparison.verdict.recommended})
         for effect in self.effects:
-            p = "<0.001" if effect.p is not None and effect.p < 0.001 else effect.p
             title = f"Gain in test {name} over {effect.axis}={effect.against}{preview}"
-            by_axis[title].append([effect.cell, effect.method, _gain(effect), p])
+            by_axis[title].append([effect.cell, effect.method, _gain(effect), effect.p])
         header = ["Setting", "Method", "#Gain (95% interval)", "#p"]
         return [
             Table.of(f"Test {name} in each setting{preview}", cells, _SETTINGS_NOTE),
@@ -613,21 +605,21 @@ class Report:
 
     def _for_the_terminal(self, failures: list[Any]) -> list[Table | Finding | str]:
         """Return the main tables, any failures, and each data set's verdict with what to do."""
-        study, tables = self.study, self.axis_tables()[:1]
+        tables = self.axis_tables()[:1]
         for comparison in self.deciding:
-            if study.trials:
-                tables.append(_selection_table(comparison))
-            tables += _methods_tables(comparison)
+            tables += _cell_tables(comparison)
         if sys.stdout.isatty() and shutil.get_terminal_size().columns < 140:
-            name = METRICS[study.metric]
-            brief = {"Method", f"Test {name}", f"Gain in {name}", "Question", *study.methods}
-            tables = [t.only(brief) for each in self.comparisons for t in _methods_tables(each)]
+            name = METRICS[self.study.metric]
+            brief = ["Data", "Method", "Question", "Chosen settings", "Verdict", *self.study.axes]
+            brief += [f"Test {name}", f"Gain in {name}", *self.study.methods]
+            tables = [table.only(brief) for table in tables]
         shown: list[Table | Finding | str] = [*tables, tables[-1].note]
         if failures:
             shown += [f"Failed: {failure['label']}: {failure['error']}" for failure in failures]
             shown.append("The same command tries the failed runs again.")
         for comparison in self.deciding:
-            cell, verdict = comparison.cell, _verdict(comparison)
+            cell = comparison.cell
+            verdict = _verdict(comparison)
             name = f"{cell.label} (simulated data)" if cell.data.facts["simulated"] else cell.label
             shown += ["", Finding("note", f"{name}: {verdict['sentence']}", verdict["reason"])]
             shown += [f"  {step}" for step in _next_steps(comparison)]

@@ -91,14 +91,16 @@ def compare(
         The verdict, each method's figures, and the folder of the recommended model.
     """
     if isinstance(slurm, Mapping):  # as release 0.1 took the jobs' settings
-        slurm, sbatch = True, {**slurm, **(sbatch or {})}
+        sbatch = {**slurm, **(sbatch or {})}
+        slurm = True
     if sbatch and not slurm:
         raise UserError("--sbatch settings need --slurm.")
     if slurm and (workers, gpus) != (None, None):
         raise UserError("--workers and --gpus are for this machine. With --slurm, use --sbatch.")
     if workers is not None and workers < 1:
         raise UserError(f"--workers is {workers}; it must be 1 or more.")
-    store, fitter = Store(Path(out)), launch.Fitter()
+    store = Store(Path(out))
+    fitter = launch.Fitter()
     if status:
         return report.status(store)
 
@@ -139,8 +141,11 @@ class _Runner:
     """
 
     def __init__(self, cells: list[Cell], fitter: launch.Fitter, launcher: launch.Launcher) -> None:
-        self._cells, self._fitter, self._launcher = cells, fitter, launcher
-        self._study, self._store = cells[0].study, cells[0].store
+        self._cells = cells
+        self._fitter = fitter
+        self._launcher = launcher
+        self._study = cells[0].study
+        self._store = cells[0].store
         self._compare = cache(Comparison)
         self._planned: list[Run] = []
         self._total = count_trainings([run for cell in cells for run in cell.runs])
@@ -171,18 +176,20 @@ class _Runner:
         self._prune()
 
         # A fold's model is only for comparing, so each winner is trained on the ordinary split.
-        comparisons, finals = [*map(self._compare, self._cells)], []
+        comparisons = [*map(self._compare, self._cells)]
+        finals = []
         for comparison in deciding_cells(comparisons):
-            cell, winner = comparison.cell, comparison.deciding.verdict.recommended
+            cell = comparison.cell
+            winner = comparison.verdict.recommended
             if cell.data.n_folds and winner:
                 cell.final = final = Run(cell, winner, cell.best_run(winner).varied, cell.seeds[0])
                 if final.folder.finished and not final.folder.best.is_file():
                     final.folder.reset()  # an earlier study removed its checkpoint
                 finals.append(final)
-        self._train(finals, "the recommended method once more")
+        self._train(finals)
         return comparisons
 
-    def _train(self, runs: list[Run], what: str = "", prune: bool = False) -> None:
+    def _train(self, runs: list[Run], prune: bool = False) -> None:
         """Train those of the runs that have not finished."""
         by_folder = {run.folder: run for run in runs}
         self._planned += runs
@@ -197,12 +204,15 @@ class _Runner:
             if not folder.finished:
                 folder.prepare(run.config)
                 may_ship = not run.trial and run.fold is None
-                data = run.cell.data.snapshot
-                jobs.append(launch.Job(self._fitter, folder, data, run.splits, may_ship))
+                data = run.cell.data
+                jobs.append(
+                    launch.Job(
+                        self._fitter, folder, data.source, data.checksums, run.splits, may_ship
+                    )
+                )
         if not jobs:
             return
-        what = what or counted(len(jobs), "run")
-        logger.info("Training %s, in the folder %s.", what, self._store.root)
+        logger.info("Training %s, in the folder %s.", counted(len(jobs), "run"), self._store.root)
         with closing(self._launcher(jobs)) as ended:
             for n_done, job in enumerate(ended, len(self._planned) - len(jobs) + 1):
                 self._log_progress(by_folder[job.folder], n_done)
@@ -214,7 +224,8 @@ class _Runner:
         self._times.append(time.monotonic())
         # A preview's first run also encodes the texts for the later ones, which are much faster.
         start, *ends = self._times[1:] if run.frozen else self._times
-        progress, folder = f"{n_done}/{self._total}", run.folder
+        progress = f"{n_done}/{self._total}"
+        folder = run.folder
         if ends and n_done < self._total:
             minutes = math.ceil((ends[-1] - start) / len(ends) * (self._total - n_done) / 60)
             left = f"{minutes / 60:.1f} hours" if minutes > 90 else counted(minutes, "minute")
@@ -233,7 +244,8 @@ class _Runner:
         complete = [cell for cell in cells if finished(cell.runs) == cell.runs]
         wanted = {run.cell.best_run(run.method).folder for run in done if run.cell not in complete}
         for comparison in deciding_cells([*map(self._compare, complete)]):
-            verdict, best_run = comparison.deciding.verdict, comparison.cell.best_run
+            verdict = comparison.verdict
+            best_run = comparison.cell.best_run
             wanted.add(best_run(str(verdict.recommended)).folder)
             if verdict.sureness != CONFIRMED:  # the rival may yet prove better
                 wanted.add(best_run(str(verdict.rival)).folder)

@@ -28,8 +28,10 @@ from marginal_abuse.stats.metrics import Scores
 ALPHA = 0.05
 SIGNS = {"pr_auc": 1, "roc_auc": 1, "cross_entropy": -1}  # which way is better
 SMALLEST_USEFUL_GAIN = {"pr_auc": 0.01, "roc_auc": 0.005, "cross_entropy": 0.005}
-CONFIRMED, LIKELY = "confirmed", "likely"
-NO_DIFFERENCE, TOO_LITTLE = "no difference that matters", "too little data to tell"
+CONFIRMED = "confirmed"
+LIKELY = "likely"
+NO_DIFFERENCE = "no difference that matters"
+TOO_LITTLE = "too little data to tell"
 _LIKELY_P = 0.4  # two-sided: luck alone gives such a lead in one study of five
 _OVERLAP = 4 / 3  # in simulations, the variance was 1.1 to 1.5 times the resamples'
 
@@ -95,13 +97,15 @@ class GainEstimator:
     def __init__(
         self, resampler: Resampler, folds: Any = None, deterministic: bool = False
     ) -> None:
-        self._resampler, self._deterministic = resampler, deterministic
+        self._resampler = resampler
+        self._deterministic = deterministic
         self._folds = [] if folds is None else [np.asarray(folds) == k for k in np.unique(folds)]
 
     def estimates(self, scores: Scores) -> dict[str, MethodEstimate]:
         """Return each metric from `scores[seeds, items, decisions]`, skipping seeds with NaN."""
         scores = np.atleast_3d(scores)
-        resampler, known = self._resampler, scores[~np.isnan(scores).any(axis=(1, 2))]
+        resampler = self._resampler
+        known = scores[~np.isnan(scores).any(axis=(1, 2))]
         estimates = resampler.estimates(known)
         if self._folds:
             ranks = np.empty_like(known)
@@ -153,11 +157,13 @@ class GainEstimator:
 
         `floor` is the least variance that training adds, as `n_rivals` methods show it.
         """
-        gap, noise = a.estimate - b.estimate, self._training_variance(a, b)
+        gap = a.estimate - b.estimate
+        noise = self._training_variance(a, b)
         value = sign * gap.value + 0.0  # never -0.0
         if gap.error is None or (noise is None and not self._deterministic):
             return Gain(value)
-        items, training = gap.error**2 * (_OVERLAP if self._folds else 1), max(noise or 0, floor)
+        items = gap.error**2 * (_OVERLAP if self._folds else 1)
+        training = max(noise or 0, floor)
         variance = items + training
         if not variance:
             return Gain(value, value, value, 1.0)
@@ -251,15 +257,18 @@ def decide(
     if validation:  # every item that the models did not train on has a say
         lead += SIGNS[metric] * (validation[rival] - validation[baseline]) * n_validation
 
-    recommended, more_items = rival, None
+    recommended = rival
+    more_items = None
     if confirmed:
         sureness = CONFIRMED
     elif highest < SMALLEST_USEFUL_GAIN[metric]:
-        recommended, sureness = baseline, CONFIRMED if highest < 0 else NO_DIFFERENCE
+        recommended = baseline
+        sureness = CONFIRMED if highest < 0 else NO_DIFFERENCE
     else:
         likely = _leans(gains[rival], +1)
         if lead <= 0:
-            recommended, likely = baseline, all(_leans(gain, -1) for gain in gains.values())
+            recommended = baseline
+            likely = all(_leans(gain, -1) for gain in gains.values())
         sureness = LIKELY if likely else TOO_LITTLE
         more_items = _more_items(gains[rival], metric, n_items)
     gain = gains.get(recommended, Gain(0.0, 0.0, 0.0))

@@ -20,10 +20,10 @@ from marginal_abuse.labelling.curves import (
     Plan,
     Point,
     Prices,
+    Tradeoffs,
     doubling,
     interval,
     plans_for,
-    weigh,
 )
 
 
@@ -41,7 +41,7 @@ def crowd(counts, slips=0.0, signal=4.0):
 
 def tradeoffs(labels, features, draws=3, **prices):
     judge = Judge(labels, np.arange(labels.n_items), 0)
-    return weigh(labels, features, judge, Prices(**prices), draws)
+    return Tradeoffs(labels, features, judge, Prices(**prices), draws)
 
 
 def weighed(*args, **options):

@@ -34,7 +34,7 @@ def problem(task, n_items=400, width=12, seed=0, signal=1.0):
 @pytest.mark.parametrize("n_items", [10, 400])
 def test_the_head_is_scikit_learns_logistic_regression(task, n_items):
     features, counts = problem(task, n_items)
-    whitened = Whitening.of(features)(features)
+    whitened = Whitening(features)(features)
     scaled = StandardScaler().fit_transform(features)
     rows, classes = np.nonzero(counts)
     reference = LogisticRegression(C=1 / 7, tol=1e-9, max_iter=5000)
@@ -47,7 +47,7 @@ def test_the_head_is_scikit_learns_logistic_regression(task, n_items):
 
 def test_grades_reach_the_optimum_that_a_plain_search_finds():
     features, counts = problem(FOUR, width=3)
-    whitened = Whitening.of(features)(features)
+    whitened = Whitening(features)(features)
 
     def probabilities(point):
         return FOUR.link((whitened @ point[:3])[:, None] + point[3:])
@@ -66,7 +66,7 @@ def test_grades_reach_the_optimum_that_a_plain_search_finds():
 def test_classes_that_nobody_chose_and_equal_texts_give_finite_answers(task, n_items):
     targets = np.eye(len(task.classes))[np.zeros(n_items, int)]
     for features in (problem(task, n_items)[0], np.ones((n_items, 4))):
-        whitened = Whitening.of(features)(features)
+        whitened = Whitening(features)(features)
         fitted = cross_fit(task, whitened, targets, np.arange(n_items))
         assert fitted.out_of_fold.sum(axis=1) == pytest.approx(1)
         assert (fitted.head(whitened)[:, 0] > 0.9).all()
@@ -74,7 +74,7 @@ def test_classes_that_nobody_chose_and_equal_texts_give_finite_answers(task, n_i
 
 def test_out_of_fold_is_the_head_that_never_saw_the_items_unit():
     features, counts = problem(THREE)
-    whitened, units = Whitening.of(features)(features), np.arange(400) // 7 * 3
+    whitened, units = Whitening(features)(features), np.arange(400) // 7 * 3
     fitted = cross_fit(THREE, whitened, counts, units)
     folds = stratified_folds(THREE, counts, units)
     assert all(len(set(folds[units == unit])) == 1 for unit in units)
@@ -92,5 +92,5 @@ def test_the_penalty_is_strong_when_the_features_say_nothing():
     fits = []
     for signal in (0, 1):
         features, counts = problem(Binary(), width=60, signal=signal)
-        fits.append(cross_fit(Binary(), Whitening.of(features)(features), counts, np.arange(400)))
+        fits.append(cross_fit(Binary(), Whitening(features)(features), counts, np.arange(400)))
     assert fits[0].out_of_fold[:, 1].std() < 0.03 < 0.2 < fits[1].out_of_fold[:, 1].std()

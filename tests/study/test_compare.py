@@ -296,6 +296,7 @@ def test_the_search_is_fair_blind_to_the_test_split_and_ends_on_fresh_seeds(lab)
         assert set(final["model.learning_rate"]) == {best["model.learning_rate"]}
         gap = final["test_pr_auc"].mean() - best["val_pr_auc"]
         assert row["search"]["gap"] == pytest.approx(gap)
+        assert f"| {best['val_pr_auc']:.3f} | {gap:+z.3f} |" in (lab.out / "tables.md").read_text()
     assert len(lab.checkpoints()) == 1
 
 
