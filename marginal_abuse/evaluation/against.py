@@ -4,7 +4,7 @@ Every difference is our figure less the rival's.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -31,14 +31,10 @@ class Rival:
 
     name: str
     scores: Scores
-    flagged: Mask | None = None
-    probabilities: bool = True
-    used: Mask | None = None
-    notes: list[str] = field(default_factory=list)
-
-    def n_used(self, items: Mask | bool = True) -> int:
-        """Return how many of these items it was trained or validated on."""
-        return 0 if self.used is None else int(self.used.sum(where=items))
+    flagged: Mask | None
+    probabilities: bool
+    used: Mask
+    notes: list[str]
 
 
 def compare(
@@ -62,13 +58,18 @@ def compare(
     shared = answered & ~np.isnan(rival.scores)
     if not shared.any():
         return None
-    kept, theirs, n_used = shared[answered], rival.scores[shared], rival.n_used(answered)
-    test, flagged = test.select(kept), flagged[kept]
+    kept = shared[answered]
+    theirs = rival.scores[shared]
+    n_used = int(rival.used[answered].sum())
+    test = test.select(kept)
+    flagged = flagged[kept]
     if rival.flagged is None:
         their_flags = _as_many(theirs, flagged.sum())
     else:
         their_flags = rival.flagged[shared]
-    labels, units, scores = test.labels, test.units, np.array([test.scores, theirs])
+    labels = test.labels
+    units = test.units
+    scores = np.array([test.scores, theirs])
     names = FIGURES if rival.probabilities else AUCS
 
     def part(rows: Any, truth: Labels, names: Sequence[str]) -> Figures:
@@ -79,16 +80,14 @@ def compare(
         gaps = _gaps(items, scores[:, rows], names, confidence)
         return {"n_items": len(truth), "n_positive": n_positive, **gaps}
 
-    gaps, experts = _gaps(test.resampler(), scores, names, confidence), test.by_experts()
+    experts = test.by_experts()
+    rank_gaps = abs(pl.Series(test.scores).rank() - pl.Series(theirs).rank()).to_numpy()
     return {
-        "name": rival.name,
-        "status": _status(gaps),
+        "cross_entropy": None,  # unless it is among the `names`
+        **_overall(rival.name, test, scores, names, confidence),
+        "n_positive": int(labels.sum()),
         "n_used": n_used,
         "n_missing": len(kept) - len(test) - n_used,
-        "cross_entropy": None,
-        "n_items": len(test),
-        "n_positive": int(labels.sum()),
-        **gaps,
         "gold": part(test.has_gold, experts.labels, names) if experts else None,
         "slices": {
             column: [
@@ -102,7 +101,15 @@ def compare(
             "ours": decision_metrics(labels, flagged),
             "theirs": decision_metrics(labels, their_flags),
         },
-        "changed": _changed(test, flagged, theirs, their_flags),
+        "changed": examples(  # the items that only one scorer flags, the widest gap in rank first
+            test,
+            flagged != their_flags,
+            rank_gaps,
+            flagged=flagged,
+            right=flagged == labels,
+            their_score=theirs,
+            their_flag=their_flags,
+        ),
     }
 
 
@@ -121,10 +128,9 @@ def compare_means(
     shared = Predictions(test.table, test.metadata | {"questions": tasks})
     theirs = np.column_stack([rivals[decision].scores for decision in shared.decisions])
     asked = np.column_stack([test.answered(question) for question, _ in shared.decisions.values()])
-    kept = np.sum(np.isnan(theirs) & asked, axis=1) == 0
+    kept = ~np.any(np.isnan(theirs) & asked, axis=1)
     shared = shared.select(kept)
-    gaps = _gaps(shared.resampler(), [shared.decision_scores, theirs[kept]], AUCS, confidence)
-    return {"name": name, "status": _status(gaps), "n_items": len(shared), **gaps}
+    return _overall(name, shared, [shared.decision_scores, theirs[kept]], AUCS, confidence)
 
 
 def clearly_worse_slices(against: Figures, confidence: float) -> list[tuple[str, str, Figures]]:
@@ -157,10 +163,14 @@ def _gaps(items: Resampler, scores: Any, names: Sequence[str], confidence: float
     return gaps
 
 
-def _status(gaps: Figures) -> str:
-    """Return whether our PR AUC is clearly `better` or `worse`, or else `unclear`."""
+def _overall(
+    name: str, test: Predictions, scores: Any, names: Sequence[str], confidence: float
+) -> Figures:
+    """Return `_gaps` on all items, with a `status`: is our PR AUC clearly `better` or `worse`?"""
+    gaps = _gaps(test.resampler(), scores, names, confidence)
     low, high = gaps["pr_auc"]["interval"] or (0, 0)
-    return "better" if low > 0 else "worse" if high < 0 else "unclear"
+    status = "better" if low > 0 else "worse" if high < 0 else "unclear"
+    return {"name": name, "status": status, "n_items": len(test), **gaps}
 
 
 def _as_many(scores: Scores, count: int) -> Mask:
@@ -168,17 +178,3 @@ def _as_many(scores: Scores, count: int) -> Mask:
     places = pl.Series(scores).rank("max", descending=True).to_numpy()
     possible = np.union1d(0, places)
     return places <= possible[abs(possible - count).argmin()]
-
-
-def _changed(test: Predictions, ours: Mask, theirs: Scores, their_flags: Mask) -> list[Figures]:
-    """Return the items that only one scorer flags, the widest gap in rank first."""
-    gaps = abs(pl.Series(test.scores).rank() - pl.Series(theirs).rank()).to_numpy()
-    return examples(
-        test,
-        ours != their_flags,
-        gaps,
-        flagged=ours,
-        right=ours == test.labels,
-        their_score=theirs,
-        their_flag=their_flags,
-    )

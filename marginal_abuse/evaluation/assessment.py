@@ -5,7 +5,7 @@ from the validation split, and is then measured on the test split.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -53,28 +53,19 @@ from marginal_abuse.stats.thresholds import Choice, Target, choose_threshold, ru
 from marginal_abuse.tasks import dotted
 
 
-def assess(
-    validation: Predictions, test: Predictions, target: Target | None = None, **options: Any
-) -> EvaluationResult:
-    """Return a model's thresholds, its figures on the test items, and the verdict.
-
-    The arguments are the attributes of `Assessment`. With no target, the best F1 is sought.
-    """
-    return Assessment(validation, test, target or Target(), **options).result()
-
-
 def evaluate(
     validation: Predictions, test: Predictions, target: Target | None = None, **options: Any
 ) -> Figures:
-    """Return the content of evaluation.json, and write nothing. The arguments are `assess`'s."""
-    return assess(validation, test, target, **options).to_json()
+    """Return the content of evaluation.json, and write nothing. `Assessment` has the options."""
+    return Assessment(validation, test, target or Target(), **options).result().to_json()
 
 
 def choose_thresholds(
     validation: Predictions, target: Target
 ) -> tuple[dict[str, Calibrator], dict[str, float | None]]:
-    """Return the calibrators and thresholds that `assess` would choose, by each decision's name."""
-    calibrators, thresholds = {}, {}
+    """Return the calibrators and thresholds of an `Assessment`, by each decision's name."""
+    calibrators = {}
+    thresholds = {}
     for name in validation.decisions:
         calibrators[name], choice = _calibrate(validation.decision(name), target)
         thresholds[name] = choice.value
@@ -83,7 +74,8 @@ def choose_thresholds(
 
 def _calibrate(validation: Predictions, target: Target) -> tuple[Calibrator, Choice]:
     """Return one decision's calibrator, and its threshold on the calibrated scale."""
-    labels, scores = validation.labels, validation.scores
+    labels = validation.labels
+    scores = validation.scores
     calibrator = Calibrator.fit(labels, scores)
     return calibrator, choose_threshold(labels, calibrator(scores), target, validation.units)
 
@@ -95,12 +87,13 @@ class Assessment:
     Attributes:
         validation: Labelled predictions, which set the calibrators and the thresholds.
         test: Labelled predictions of the same model, which are only measured.
-        target: What every threshold must achieve.
+        target: What every threshold must achieve. By default, the best F1.
         slices: Columns of `test` to break the figures down by; by default, its categories.
         groups: Columns of `test` that name the groups an item is about, for fairness.
         hatecheck: The same model's predictions on HateCheck.
         against: Another scorer's scores for the test items, by the name of each decision it has.
         backgrounds: `rater`, and the facts by which to ask whose votes the model follows.
+        n_gold: How many items the experts labelled in all splits, by the question's name.
         original_scores: For a file of scores, each yes/no question's on the file's own scale: the
             validation items' and then the test items'.
         scale_name: What to call that file.
@@ -109,19 +102,22 @@ class Assessment:
 
     validation: Predictions
     test: Predictions
-    target: Target
+    target: Target = field(default_factory=Target)
     slices: Sequence[str] | None = None
     groups: Sequence[str] = ()
     hatecheck: Predictions | None = None
     against: Mapping[str, Rival] | None = None
     backgrounds: pl.DataFrame | None = None
-    original_scores: Mapping[str, Scores] | None = None
+    n_gold: Mapping[str, int] = field(default_factory=dict)
+    original_scores: Mapping[str, Scores] = field(default_factory=dict)
     scale_name: str = ""
     notes: Sequence[str] = ()
 
     def result(self) -> EvaluationResult:
         """Return the evaluation of every question, with the verdict on them all."""
-        validation, test, target, notes = self.validation, self.test, self.target, self.notes
+        validation = self.validation
+        test = self.test
+        target = self.target
         questions = [self._question(name) for name in test.tasks]
         decisions = [decision for question in questions for decision in question.decisions]
         if "" in test.tasks:
@@ -134,9 +130,10 @@ class Assessment:
             whole["against"] = report.mean_comparison(
                 figures, self.against, decisions, len(test), target
             )
+        cautions = whole["verdict"].cautions
         if n_unlike := len(validation.rows_to_rescore()) + len(test.rows_to_rescore()):
-            notes = [report.not_as_shipped(n_unlike), *notes]
-        whole["verdict"] = replace(whole["verdict"], cautions=[*whole["verdict"].cautions, *notes])
+            cautions.append(report.not_as_shipped(n_unlike))
+        cautions.extend(self.notes)
         whole |= {key: test.metadata.get(key) for key in MODEL_KEYS} | {"frozen": self._frozen}
         return EvaluationResult(
             questions=questions, target=target, as_shipped=not n_unlike, **whole
@@ -146,15 +143,10 @@ class Assessment:
     def _frozen(self) -> bool:
         return bool(self.test.metadata.get("frozen"))
 
-    @property
-    def _private_columns(self) -> list[str]:
-        """The items' columns that describe their raters, such as a site, and so are private."""
-        named = [] if self.backgrounds is None else self.backgrounds.columns[1:]
-        return [*(self.test.metadata.get("backgrounds") or ()), *map(kept_name, named)]
-
     def _question(self, name: str) -> QuestionResult:
         """Return one question's evaluation, with those of its decisions."""
-        task, test = self.test.tasks[name], self.test.question(name)
+        task = self.test.tasks[name]
+        test = self.test.question(name)
         decisions = [self._decision(name, side.name) for side in task.decisions]
         if "" in test.decisions:
             [decision] = decisions
@@ -191,15 +183,24 @@ class Assessment:
 
     def _decision(self, question: str, side: str) -> DecisionResult:
         """Return one decision's evaluation. A split is empty if no rater answered there."""
-        name, target, confidence = dotted(question, side), self.target, self.target.confidence
-        validation, test = self.validation.decision(name), self.test.decision(name)
+        name = dotted(question, side)
+        target = self.target
+        confidence = self.target.confidence
+        validation = self.validation.decision(name)
+        test = self.test.decision(name)
         calibrator, choice = _calibrate(validation, target)
 
         def calibrated(items: Predictions) -> Predictions:
             return items.with_columns(score=calibrator(items.scores))
 
-        scaled, labels, value = calibrated(test), test.labels, choice.value
-        flagged, slices, private = _flags(scaled.scores, value), self.slices, self._private_columns
+        scaled = calibrated(test)
+        labels = test.labels
+        value = choice.value
+        flagged = _flags(scaled.scores, value)
+        slices = self.slices
+        # The items' columns that describe their raters, such as a site, are private.
+        named = [] if self.backgrounds is None else self.backgrounds.columns[1:]
+        private = [*(test.metadata.get("backgrounds") or ()), *map(kept_name, named)]
         if slices is None:
             slices = [c for c in default_slices(test) if c not in (*self.groups, *private)]
         hatecheck = comparison = None
@@ -207,7 +208,8 @@ class Assessment:
             cases = calibrated(self.hatecheck.decision(name))
             hatecheck = hatecheck_metrics(cases, value, confidence)
         if self.against and (rival := self.against.get(name)):
-            answered, columns = self.test.answered(question), [*slices, *self.groups]
+            answered = self.test.answered(question)
+            columns = [*slices, *self.groups]
             if figures := compare(test, flagged, rival, answered, columns, confidence):
                 comparison = report.comparison(
                     figures, rival.notes, figures["n_used"], len(test), target
@@ -227,7 +229,9 @@ class Assessment:
             groups={c: group_metrics(scaled, c, value, confidence) for c in self.groups},
             private_groups=[column for column in self.groups if column in private],
             hatecheck=hatecheck,
-            gold=gold_metrics(test, None if value is None else flagged, target),
+            gold=gold_metrics(
+                test, None if value is None else flagged, target, self.n_gold.get(question, 0)
+            ),
             calibration={
                 "raw": reliability(labels, test.scores),
                 "calibrated": reliability(labels, scaled.scores),
@@ -245,7 +249,8 @@ class Assessment:
         self, name: str, choice: Choice, validation: Predictions, test: Predictions
     ) -> Threshold:
         """Return the threshold with its figures, from both splits' calibrated predictions."""
-        target, value = self.target, choice.value
+        target = self.target
+        value = choice.value
         reason = report.threshold_reason(choice, validation.labels, target)
         chosen = value, reason, choice.positives_needed
         scores = np.r_[validation.scores, test.scores]
@@ -265,7 +270,7 @@ class Assessment:
                     test.units,
                 ),
             )
-        if not self.original_scores or name not in self.original_scores:
+        if name not in self.original_scores:
             return threshold
         least = None if value is None else float(self.original_scores[name][scores >= value].min())
         return FileThreshold(**vars(threshold), original=least)

@@ -57,10 +57,15 @@ def group_metrics(
     `overflagged` if its rate is clearly the higher, allowing for the number of groups. The two
     exact bounds are combined as Newcombe (1998) combines them.
     """
-    labels, scores, units = predictions.labels, predictions.scores, predictions.units
-    groups, ranking = _group_members(predictions.table, column), Ranking(labels, scores)
-    harmless, flagged = labels == 0, scores >= (np.inf if threshold is None else threshold)
-    overall, rows = ranking.among(np.ones_like(harmless))["roc_auc"], []
+    labels = predictions.labels
+    scores = predictions.scores
+    units = predictions.units
+    groups = _group_members(predictions.table, column)
+    ranking = Ranking(labels, scores)
+    harmless = labels == 0
+    flagged = scores >= (np.inf if threshold is None else threshold)
+    overall = ranking.among(np.ones_like(harmless))["roc_auc"]
+    rows = []
     for group, members in groups:
         inside = np.zeros_like(harmless)
         inside[members] = True
@@ -71,7 +76,9 @@ def group_metrics(
         row["overall_auc"] = overall
         rows.append(row)
         if confidence:
-            rate, ours, rest = row["false_positive_rate"], harmless & inside, harmless & ~inside
+            rate = row["false_positive_rate"]
+            ours = harmless & inside
+            rest = harmless & ~inside
             others = None if threshold is None else ratio(flagged[rest].sum(), rest.sum())
             row |= {"rest_false_positive_rate": others, "overflagged": False}
             if group and rate and others is not None and rate > others:
@@ -124,7 +131,8 @@ def default_slices(predictions: Predictions) -> list[str]:
 
 def slice_metrics(predictions: Predictions, column: str, threshold: float | None) -> list[Figures]:
     """Return a row for each slice of `column`."""
-    labels, scores = predictions.labels, predictions.scores
+    labels = predictions.labels
+    scores = predictions.scores
     return [
         {"value": value, **_part_metrics(labels[members], scores[members], threshold)}
         for value, members in slice_members(predictions, column)
@@ -154,7 +162,8 @@ def hatecheck_metrics(
     if unknown := [value for value in gold.unique().sort() if value not in _GOLD]:
         raise UserError(f"HateCheck's `label_gold` is {listed(_GOLD)}, not {listed(unknown)}.")
     cases = predictions.with_columns(label=gold.replace_strict(_GOLD))
-    labels, scores = cases.labels, cases.scores
+    labels = cases.labels
+    scores = cases.scores
     return {
         **ranking_metrics(labels, scores),
         "decisions": None if threshold is None else decision_metrics(labels, scores >= threshold),
@@ -195,8 +204,10 @@ def _ranges(values: pl.Series) -> pl.Series:
 
 def worst_mistakes(test: Predictions, flagged: Mask) -> Figures:
     """Return the flagged negatives scoring highest, and the missed positives scoring lowest."""
-    positive, scores = test.labels == 1, test.scores
-    wrongly, missed = flagged & ~positive, ~flagged & positive
+    positive = test.labels == 1
+    scores = test.scores
+    wrongly = flagged & ~positive
+    missed = ~flagged & positive
     return {
         "n_false_positives": int(wrongly.sum()),
         "n_false_negatives": int(missed.sum()),
@@ -209,7 +220,8 @@ def examples(
     test: Predictions, chosen: Mask, priority: Scores, most: int | None = None, **columns: Any
 ) -> list[Figures]:
     """Return the chosen items, highest priority first, with `columns` beside their scores."""
-    table, votes = test.table, pl.col("votes").list
+    table = test.table
+    votes = pl.col("votes").list
     rows = table.select(
         "item",
         "score",

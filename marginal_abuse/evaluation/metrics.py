@@ -1,11 +1,14 @@
 """The main figures of some predictions: by the raters' votes, by experts' labels, and as curves."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.stats.bootstrap import FIGURES
 from marginal_abuse.stats.bounds import at_prevalence, bounded_metrics
 from marginal_abuse.stats.metrics import (
+    AUCS,
     Figures,
     Labels,
     Mask,
@@ -16,7 +19,6 @@ from marginal_abuse.stats.metrics import (
     decision_metrics,
     js_distance,
     mean,
-    mean_aucs,
     ranking_metrics,
     sweep,
 )
@@ -36,17 +38,15 @@ def compute_metrics(predictions: Predictions) -> Figures:
         return _of_decision(predictions)
     if "" in predictions.tasks:
         return _of_classes(predictions)
-    sides = predictions.labelled_scores()
-    each = {
-        name: compute_metrics(predictions.question(name))
-        | {"judged": any(can_be_judged(labels) for labels, _ in decisions)}
-        for name, decisions in zip(predictions.tasks, sides, strict=True)
-    }
-    counted = [figures for figures in each.values() if figures["judged"]] or each.values()
+    each = {}
+    for name, task in predictions.tasks.items():
+        question = predictions.question(name)
+        judged = any(can_be_judged(side.labels(question.positions)) for side in task.decisions)
+        each[name] = compute_metrics(question) | {"judged": judged}
+    counted = [figures for figures in each.values() if figures["judged"]]
     return {
         "n_items": len(predictions),
-        **mean_aucs(sides),
-        "cross_entropy": mean(figures["cross_entropy"] for figures in counted),
+        **_means(counted or each.values(), FIGURES),
         "questions": each,
     }
 
@@ -62,7 +62,8 @@ def metrics_with_intervals(predictions: Predictions, confidence: float) -> Figur
 
 def gold_distribution(test: Predictions) -> Figures | None:
     """Return what `gold_metrics` does, for the distribution over classes or grades."""
-    experts, vote = test.by_experts(), test.select(test.has_gold)
+    experts = test.by_experts()
+    vote = test.select(test.has_gold)
     if not experts:
         return None
     return {
@@ -73,12 +74,16 @@ def gold_distribution(test: Predictions) -> Figures | None:
     }
 
 
-def gold_metrics(test: Predictions, flagged: Mask | None, target: Target) -> Figures | None:
+def gold_metrics(
+    test: Predictions, flagged: Mask | None, target: Target, n_labelled: int
+) -> Figures | None:
     """Return a decision's figures on the items that have an expert's label, or None if none has.
 
     `experts` and `vote` judge the model by each kind of label. `raters` judges the vote itself.
+    `n_labelled` counts the experts' items in all splits, or is 0 if that is not known.
     """
-    experts, vote = test.by_experts(), test.select(test.has_gold)
+    experts = test.by_experts()
+    vote = test.select(test.has_gold)
     if not experts:
         return None
 
@@ -94,11 +99,10 @@ def gold_metrics(test: Predictions, flagged: Mask | None, target: Target) -> Fig
             )
         return metrics_with_intervals(items, target.confidence) | {"decisions": decisions}
 
-    n_labelled = (test.metadata.get("n_gold") or {}).get("") or len(experts)
     return {
         "n_items": len(experts),
         "n_positive": int(experts.labels.sum()),
-        "n_left_out": n_labelled - len(experts),
+        "n_left_out": max(n_labelled - len(experts), 0),
         "experts": figures(experts),
         "vote": figures(vote),
         "raters": decision_metrics(experts.labels, vote.labels == 1),
@@ -110,7 +114,8 @@ def curves(labels: Labels, scores: Scores, prevalence: float | None) -> Figures 
     if labels.all() or not labels.any():
         return None
     _, flagged, hits = sweep(labels, scores)
-    recall, false_rate = hits / hits[-1], (flagged - hits) / (flagged[-1] - hits[-1])
+    recall = hits / hits[-1]
+    false_rate = (flagged - hits) / (flagged[-1] - hits[-1])
     keep = np.unique(np.searchsorted(recall + false_rate, np.linspace(0, 2, 2 * _CURVE_POINTS)))
     precision = (hits / flagged)[keep]
     return {
@@ -127,16 +132,26 @@ def _of_classes(predictions: Predictions) -> Figures:
     """Return the figures of one question with classes or grades."""
     if not predictions:
         return {"n_items": 0, **dict.fromkeys(FIGURES)}
-    decisions = {name: predictions.decision(name) for name in predictions.decisions}
+    views = {}
+    counted = []
+    for name in predictions.decisions:
+        side = predictions.decision(name)
+        views[name] = _of_decision(side) | {
+            "js_distance": js_distance(side.shares, side.probabilities)
+        }
+        if can_be_judged(side.labels):
+            counted.append(views[name])
     return {
         "n_items": len(predictions),
         **_of_distribution(predictions),
-        **mean_aucs(predictions.labelled_scores()),
-        "views": {
-            name: _of_decision(side) | {"js_distance": js_distance(side.shares, side.probabilities)}
-            for name, side in decisions.items()
-        },
+        **_means(counted or views.values(), AUCS),
+        "views": views,
     }
+
+
+def _means(parts: Collection[Figures], names: Collection[str]) -> Figures:
+    """Return each named figure's mean over the questions or decisions in which it is defined."""
+    return {name: mean(part[name] for part in parts) for name in names}
 
 
 def _of_distribution(predictions: Predictions) -> Figures:
@@ -146,12 +161,11 @@ def _of_distribution(predictions: Predictions) -> Figures:
     """
     from sklearn.metrics import f1_score  # slow to import, and a yes/no question never needs it
 
-    task, shares, probabilities = (
-        predictions.tasks[""],
-        predictions.shares,
-        predictions.probabilities,
-    )
-    labels, predicted = predictions.positions, task.decide(probabilities)
+    task = predictions.tasks[""]
+    probabilities = predictions.probabilities
+    shares = predictions.shares
+    labels = predictions.positions
+    predicted = task.decide(probabilities)
     figures = {
         "cross_entropy": class_losses(shares, probabilities).mean(),
         "js_distance": js_distance(shares, probabilities),
@@ -165,7 +179,8 @@ def _of_distribution(predictions: Predictions) -> Figures:
 
 def _of_decision(predictions: Predictions) -> Figures:
     """Return the figures of one yes/no question."""
-    labels, scores = predictions.labels, predictions.scores
+    labels = predictions.labels
+    scores = predictions.scores
     at_half = decision_metrics(labels, scores >= 0.5)
     return {
         **ranking_metrics(labels, scores),

@@ -27,12 +27,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Style = dict[str, Any]
 Draw = Callable[["Axes", DecisionResult, Target], None]
 
-_CHANCE: Style = {"color": GREY, "linestyle": ":"}
-_MARK: Style = {"color": "black", "markerfacecolor": "white", "markeredgewidth": 1.6}
+_CHANCE: dict[str, Any] = {"color": GREY, "linestyle": ":"}
+_MARK: dict[str, Any] = {"color": "black", "markerfacecolor": "white", "markeredgewidth": 1.6}
 _UNIT = {"xlim": (-0.01, 1.01), "ylim": (-0.01, 1.02)}
+_N_COLUMNS = 4  # of `panels`
+_TICKS = [0, 0.5, 1]
 _MOST_COUNTED = 25  # with more classes, the counts do not fit in the cells
 _DOUBTS = {"score": "Score near 0.5", "rater_variance": "Variance across rater heads"}
 
@@ -50,22 +51,13 @@ def panels(
     decisions: Sequence[DecisionResult], target: Target, draw: Draw, xlabel: str, ylabel: str
 ) -> "Figure":
     """Return a small plot for each decision."""
-    n_columns = 4 if len(decisions) > 3 else 3
-    n_rows = math.ceil(len(decisions) / n_columns)
+    n_rows = math.ceil(len(decisions) / _N_COLUMNS)
     height = 2.3 * n_rows + 0.3
     figure = new_figure(11, height)
-    figure.set_layout_engine("none")  # fitting so many axes takes longer than drawing them
-    grid = figure.add_gridspec(
-        n_rows,
-        n_columns,
-        hspace=0.3,
-        left=0.06,
-        right=0.99,
-        top=1 - 0.3 / height,
-        bottom=0.5 / height,
-    )
-    for place, decision in enumerate(decisions):
-        axes = figure.add_subplot(grid[place], xticks=[0, 0.5, 1], yticks=[0, 0.5, 1], **_UNIT)
+    figure.set_layout_engine(None)  # fitting so many axes takes longer than drawing them
+    figure.subplots_adjust(0.06, 0.5 / height, 0.99, 1 - 0.3 / height, hspace=0.3)
+    for place, decision in enumerate(decisions, 1):
+        axes = figure.add_subplot(n_rows, _N_COLUMNS, place, xticks=_TICKS, yticks=_TICKS, **_UNIT)
         axes.set_title(shortened(decision.name, 30), y=1)
         draw(axes, decision, target)
     figure.supxlabel(xlabel, size=9)
@@ -75,7 +67,8 @@ def panels(
 
 def draw_precision(axes: "Axes", decision: DecisionResult, target: Target) -> None:
     """Draw precision against recall, with chance, the target and the threshold's point."""
-    points, test = decision.curves or {}, decision.test
+    points = decision.curves or {}
+    test = decision.test
     deployed = f"At {share(target.prevalence or 0)} prevalence"
     for key, label in (("precision", "Test"), ("precision_at_prevalence", deployed)):
         if values := points[key]:
@@ -95,23 +88,24 @@ def draw_roc(axes: "Axes", decision: DecisionResult, _target: Target) -> None:
     points = decision.curves or {}
     axes.plot([0, *points["false_positive_rate"]], [0, *points["recall"]], label="Test")
     axes.plot([0, 1], label="Chance", **_CHANCE)
-    if (point := decision.threshold.test) and point["n_flagged"]:
+    if point := decision.threshold.test:
         axes.plot(point["false_positive_rate"], point["recall"], "o", label="Threshold", **_MARK)
 
 
 def draw_reliability(axes: "Axes", decision: DecisionResult, _target: Target) -> None:
     """Draw the share of positives against the mean score, before and after calibration."""
     axes.plot([0, 1], label="Perfect", **_CHANCE)
-    for name, colour in (("raw", COLOURS[1]), ("calibrated", COLOURS[0])):
+    for name in ("calibrated", "raw"):  # lines and dots each take the colours in turn
         counts, x, y = pl.DataFrame(decision.calibration[name]["bins"])
-        axes.plot(x, y, color=colour, label=name.capitalize())
-        axes.scatter(x, y, 6 + 300 * counts / counts.sum(), color=colour, clip_on=False)
+        axes.plot(x, y, label=name.capitalize())
+        axes.scatter(x, y, 6 + 300 * counts / counts.sum(), clip_on=False)
 
 
 @plot
 def confusion(classes: Sequence[str], counts: list[list[int]]) -> "Axes":
     """Return the items by the raters' class and the predicted one, shaded within each row."""
-    cells, names = np.array(counts), [shortened(name, 18) for name in classes]
+    cells = np.array(counts)
+    names = [shortened(name, 18) for name in classes]
     shares = cells / cells.sum(axis=1, keepdims=True).clip(1)
     side = np.clip(0.4 * len(names), 3.6, 10)
     axes = new_axes(side + 1.8, side, xlabel="The model's answer", ylabel="The raters' answer")
@@ -127,13 +121,12 @@ def confusion(classes: Sequence[str], counts: list[list[int]]) -> "Axes":
 
 
 @plot
-def doubt(uncertainty: Figures, **labels: str) -> "Axes":
+def doubt(uncertainty: Figures, **labels: Any) -> "Axes":
     """Return the raters' disagreement in each fifth of the items, from the model's surest."""
     axes = new_axes(5.4, 3.6, **labels)
     for name, measure in uncertainty["measures"].items():
         bins = pl.DataFrame(measure["bins"])
         axes.plot(bins["fifth"], bins["disagreement"], "o-", label=_DOUBTS[name], clip_on=False)
-    axes.set_xticks(range(1, 6), ["Surest", "2", "3", "4", "Least sure"])
     axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter("{x:.0%}")
     return legend_below(axes)

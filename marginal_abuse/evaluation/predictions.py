@@ -113,21 +113,15 @@ class Predictions:
         """The model's distribution for every question, side by side, as [items, classes]."""
         return np.hstack([self._distribution("p", "score", name) for name in self.tasks])
 
-    def labelled_scores(self) -> list[list[tuple[Labels, Scores]]]:
-        """Return each decision's labels and scores, by question, as `mean_aucs` takes them."""
-        questions = [self.question(name) for name in self.tasks]
-        return [
-            [(side.labels(q.positions), q._yes("", side)) for side in q.tasks[""].decisions]
-            for q in questions
-        ]
-
     def resampler(self, n_resamples: int = 1000, gold: bool = False) -> Resampler:
         """Return what judges scorers on these items: by the votes, or by the experts' labels."""
         questions = []
         for name, task in self.tasks.items():
-            question, rows = self.question(name), np.flatnonzero(self.answered(name))
+            question = self.question(name)
+            rows = np.flatnonzero(self.answered(name))
             if gold:
-                question, rows = question.by_experts(), rows[question.has_gold]
+                rows = rows[question.has_gold]
+                question = question.by_experts()
             questions.append(Truth(task, rows, question.positions, question.shares))
         return Resampler(questions, self.units, n_resamples)
 
@@ -149,7 +143,8 @@ class Predictions:
         """Return one question's predictions, as if it were asked alone, on the `answered` items."""
         if not name:
             return self
-        prefix, prefixes = f"{name}.", tuple(f"{other}." for other in self.tasks)
+        prefix = f"{name}."
+        prefixes = tuple(f"{other}." for other in self.tasks)
         # A longer name wins, as `type.sexist` does over `type`.
         longer = tuple(other for other in prefixes if other.startswith(prefix) and other != prefix)
         renamed = {
@@ -161,7 +156,6 @@ class Predictions:
         metadata = self.metadata | {
             "questions": {"": self.tasks[name].state()},
             "raters": (self.metadata.get("raters") or {}).get(name),
-            "n_gold": {"": (self.metadata.get("n_gold") or {}).get(name)},
         }
         table = self.table.select(*shared, **renamed).filter(self.answered(name))
         return Predictions(table, metadata)
@@ -190,7 +184,8 @@ class Predictions:
 
     def by_experts(self) -> "Predictions":
         """Return one question's items that have an expert's label, with that as their only vote."""
-        task, gold = self.tasks[""], self._gold[self.has_gold].astype(np.int64)
+        task = self.tasks[""]
+        gold = self._gold[self.has_gold].astype(np.int64)
         shares = _share_columns(task, np.eye(len(task.classes))[gold])
         return self.select(self.has_gold).with_columns(label=gold, **shares)
 
@@ -243,7 +238,7 @@ class Predictions:
         """A number for each set of items that belong together. Without `unit`, equal texts do."""
         if "unit" in self.table:
             return _numbered(self.table.select("item", "unit"), Source(group="unit"))
-        return _numbered(self.table, Source(context=[*self.context] or None))
+        return _numbered(self.table, Source(context=[*self.context]))
 
     def with_columns(self, **columns: Any) -> "Predictions":
         """Return a copy in which these columns are set, each from an array."""
@@ -334,7 +329,8 @@ def prediction_table(
     table = table.with_columns(
         **{n: cells[rows] for n, cells in columns.items() if cells is not None}
     )
-    extra, taken = items.drop("item")[rows], {*COLUMNS, *table.columns}
+    extra = items.drop("item")[rows]
+    taken = {*COLUMNS, *table.columns}
     prefixes = tuple(f"{name}." for name in tasks)
     clashes = [name for name in extra.columns if name in taken or name.startswith(prefixes)]
     return table.hstack(extra.rename({name: f"data.{name}" for name in clashes}))
@@ -342,7 +338,8 @@ def prediction_table(
 
 def _labels(questions: Questions, name: str, task: Task, outputs: Outputs) -> pl.DataFrame:
     """Return a row for each scored item that has votes on this question."""
-    votes, places = questions.votes[name], questions.rows[name]
+    votes = questions.votes[name]
+    places = questions.rows[name]
     small = pl.Int8 if votes.n_classes < 128 else pl.Int32
     cast = pl.DataFrame(
         {

@@ -63,7 +63,8 @@ def uncertainty(predictions: Predictions) -> Figures | None:
     table = predictions.table.filter(pl.col("n_votes") > 1)
     if table.is_empty():
         return None
-    n, score = pl.col("n_votes").cast(pl.Float64), pl.col("score").cast(pl.Float64)
+    n = pl.col("n_votes").cast(pl.Float64)
+    score = pl.col("score").cast(pl.Float64)
     yeses = (n * pl.col("soft_label")).round()  # whole counts, so that 1 of 5 ties with 4 of 5
     disagreement, *doubts = table.select(
         (2 * yeses * (n - yeses) / (n * (n - 1))).alias("disagreement"),
@@ -135,7 +136,8 @@ def _votes(test: Predictions) -> Annotations:
     """Return the votes that predictions hold. Each item has its `row` among them."""
     if "raters" not in test.table or "votes" not in test.table:
         raise UserError("These predictions hold no raters' votes. Run `test` again.")
-    table, task = test.table["item", "raters", "votes"].with_row_index("row"), test.tasks[""]
+    table = test.table["item", "raters", "votes"].with_row_index("row")
+    task = test.tasks[""]
     rows, raters, labels = table.drop("item").explode("raters", "votes").drop_nulls()
     names, index = np.unique(raters.cast(pl.String), return_inverse=True)
     return Annotations.build(

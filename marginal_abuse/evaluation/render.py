@@ -1,26 +1,31 @@
-"""Show an evaluation on the terminal, or as a page. `report.py` words it."""
+"""Show an evaluation on the terminal, as a page or as a model card. `report.py` words it."""
 
 import shlex
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import jinja2
+
+from marginal_abuse import __version__
 from marginal_abuse.evaluation import plots, report
 from marginal_abuse.evaluation.summary import EvaluationResult
-from marginal_abuse.reports import print_parts, print_text, render_page, titled
+from marginal_abuse.reports import (
+    Table,
+    integer,
+    markdown_text,
+    number,
+    print_parts,
+    print_text,
+    render_page,
+    titled,
+)
 from marginal_abuse.stats.thresholds import share
 
-REPORT, CHANGED = "report.html", "changed.csv"
+REPORT = "report.html"
+CHANGED = "changed.csv"
 _MOST_PRINTED = 20  # rows of a table
 _FAIRNESS = ("n_items", "subgroup_auc", "bpsn_auc", "bnsp_auc", "false_positive_rate")
-_PAGE_ONLY = (
-    "PR AUC by the experts",
-    "Gain over theirs",
-    "ROC AUC",
-    "False-positive rate",
-    "Their yeses flagged",
-    "Their noes flagged",
-    "Model's mean grade",
-)
+_PAGE_ONLY = report.WORDS["page only"]
 
 
 def write_page(
@@ -40,31 +45,48 @@ def write_page(
     )
 
 
+def render_markdown(template: str, **values: Any) -> str:
+    """Return a bundle's README from its template. Give it no texts or raters' ids."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("marginal_abuse.reports"),
+        undefined=jinja2.StrictUndefined,
+        finalize=_markdown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(number=number, integer=integer)
+    return environment.get_template(template).render(values, report=report, version=__version__)
+
+
+def _markdown(value: object) -> object:
+    """Return any value that a template shows, escaped so that users' names stay text."""
+    if hasattr(value, "__html__"):  # JSON from the filter `tojson`, for a code block
+        return value
+    return value.markdown() if isinstance(value, Table) else markdown_text(value)
+
+
 def print_evaluation(result: EvaluationResult) -> None:
     """Print the verdict and the main tables. A terminal has no room for all of their columns."""
-    verdict, against, plural = result.verdict, result.against, report.is_plural(result)
+    verdict = result.verdict
     _print_points(verdict.headline, *verdict.grounds, *verdict.cautions)
-    report.figures_table(result).show(intervals=())
-    decisions = report.decisions_table(result)
-    if plural:
-        decisions.without(_PAGE_ONLY).show(intervals=())
+    report.figures_table(result).show()
+    if result.is_plural:
+        report.decisions_table(result).without(_PAGE_ONLY).show(intervals=())
         print_parts(f"{report.MEAN_NOTE} The report gives the reasons behind each verdict.", "")
     for question in result.questions:
         if question.confusion and question.test["n_items"]:
             report.distribution_table(question).show(intervals=())
     for decision in result.decisions:
         if decision.gold:
-            report.experts_table(decision.gold).about(decision.name).show(intervals=())
-    if against:
-        _print_points(against["headline"], *against["notes"], *report.disagreement(against))
+            report.table("experts", decision.gold).about(decision.name).show(intervals=())
+    if against := result.against:
+        _print_points(against["headline"], *against["notes"])
         if "pr_auc" in against:
-            report.comparison_table(against).show()
-        if plural:
-            replace(decisions, title="Gain in PR AUC").only(("Decision", "Gain over theirs")).show()
+            report.table("comparison", against).show()
     if fairness := [
         table
         for decision in result.decisions
-        for table in report.fairness_tables(decision, _FAIRNESS, _MOST_PRINTED)
+        for table in report.fairness_tables(decision, decision.groups, _FAIRNESS, _MOST_PRINTED)
     ]:
         print_parts(*fairness, report.FAIRNESS_NOTE)
     for question in result.questions:

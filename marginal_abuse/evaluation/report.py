@@ -2,10 +2,10 @@
 
 The first half writes the sentences that a result stores: its verdicts, and what it says of
 thresholds, other scorers and raters. The second half lays a finished result out as `Table`s.
+Headlines, columns' titles and the layouts of the small tables are in report.yaml.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from heapq import nlargest
 from typing import get_args
@@ -22,47 +22,27 @@ from marginal_abuse.evaluation.summary import (
 )
 from marginal_abuse.evaluation.survey_equivalence import LEAST_ITEMS
 from marginal_abuse.evaluation.verdict import achieved, judge
+from marginal_abuse.presets import fixed_data
 from marginal_abuse.reports import Cell, Finding, Table, integer, number, percent, signed
 from marginal_abuse.stats.metrics import LEAST_POSITIVES, Figures, Labels
 from marginal_abuse.stats.rater_groups import LEAST_RATERS, Rows
 from marginal_abuse.stats.thresholds import LEAST_RECALL, Choice, Target, share
 
-# Verdicts
+WORDS = fixed_data(__file__)
 
-_HEADLINES = {
-    "near chance": "Not fit to ship: on test, it is at best barely better than chance.",
-    "ruled out": "Not fit to ship for {target}: it clearly falls short at every threshold that "
-    f"catches {share(LEAST_RECALL)} of the positives or more.",
-    "too few positives": "Not shown fit to ship: too few positives to support {target}.",
-    "clearly short": "Not fit to ship for {target}: it reaches only {measured:.1%} on test.",
-    "maybe chance": "Not shown fit to ship: on test, it is not clearly better than chance.",
-    "no target": "No target was given, so there is no verdict on shipping.",
-    "no threshold": "Not shown fit to ship for {target}: no threshold is shown to reach it, but it "
-    "is not ruled out.",
-    "unmeasured": "Not shown fit to ship: the test split cannot measure {target}.",
-    "maybe short": "Not shown fit to ship for {target}: validation supports it, but test gives "
-    "{measured:.1%}, a shortfall that chance could explain.",
-    "flags all": "Not fit to ship for {target}: the threshold flags every item.",
-    "must flag all": "Not shown fit to ship for {target}: the threshold flags every item.",
-    "met": "Fit to ship for {target}.",
-}
-_OUTCOMES = {
-    "fit": "Fit to ship",
-    "not fit": "Not fit to ship",
-    "unproven": "Not shown fit to ship",
-    "too few positives": "Too few positives to support the target",
-    "too few to judge": f"Too few to judge, with under {LEAST_POSITIVES} positive or negative "
-    "test items",
-}
+# Verdicts
 
 
 def verdict(decision: DecisionResult, target: Target, frozen: bool, scale_name: str) -> Verdict:
     """Return the verdict on one decision. `scale_name` names its file of scores, if it has one."""
     status, cause = judge(decision, target)
     measured, _ = achieved(decision.threshold.test, target)
-    headline = _HEADLINES[cause].format(target=target, measured=measured)
+    headline = WORDS["headlines"][cause].format(
+        target=target, measured=measured, least_recall=share(LEAST_RECALL)
+    )
     grounds = list(_grounds(decision, target, scale_name))
-    cautions, test = list(_faults(decision, target)), decision.test
+    cautions = list(_faults(decision, target))
+    test = decision.test
     if decision.threshold.test and test["n_items"] and target.prevalence is None:
         cautions.append(
             f"This precision is for items that are {test['n_positive'] / test['n_items']:.1%} "
@@ -77,10 +57,11 @@ def overall_verdict(
 ) -> Verdict:
     """Return one verdict on several decisions, given by name. Its status is the worst of theirs."""
     statuses = [decision.verdict.status for decision in decisions.values()]
-    status, n_fit = min(statuses, key=get_args(Status).index), statuses.count("fit")
+    status = min(statuses, key=get_args(Status).index)
+    n_fit = statuses.count("fit")
     of_them = f"of the {len(decisions)} yes/no decisions."
     if status == "no_target":
-        headline = _HEADLINES["no target"]
+        headline = WORDS["headlines"]["no target"]
     elif not target.least:
         n_doubtful = len(statuses) - statuses.count("no_target")
         headline = f"Not clearly better than chance on {n_doubtful} {of_them}"
@@ -90,11 +71,8 @@ def overall_verdict(
     else:
         opening = "Not shown fit to ship" if "unproven" in statuses else "Not fit to ship"
         headline = f"{opening} for {target} on any {of_them}"
-    grounds = [
-        f"{words}: {listed(names, 20)}."
-        for word, words in _OUTCOMES.items()
-        if (names := [name for name, decision in decisions.items() if outcome(decision) == word])
-    ]
+    outcomes = {name: outcome(decision) for name, decision in decisions.items()}
+    grounds = _listings(WORDS["outcomes"], outcomes, least=LEAST_POSITIVES)
     cautions = [
         f"Every decision is measured at {share(target.prevalence)} prevalence, though their "
         "real shares of positives may differ."
@@ -128,7 +106,8 @@ def not_as_shipped(n_texts: int) -> str:
 
 def summary_lines(result: EvaluationResult) -> list[str]:
     """Return the verdict, its grounds and the test figures, as a notebook shows them."""
-    test, mean = result.test, "mean " if is_plural(result) else ""
+    test = result.test
+    mean = "mean " if result.is_plural else ""
     lines = [
         result.verdict.headline,
         *result.verdict.grounds,
@@ -140,9 +119,15 @@ def summary_lines(result: EvaluationResult) -> list[str]:
     return lines
 
 
-def is_plural(result: EvaluationResult) -> bool:
-    """Return whether the decisions have names, so that a report starts with a table of them."""
-    return "" not in result.thresholds
+def _listings(
+    sentences: Mapping[str, str], kinds: Mapping[str, str], **values: object
+) -> list[str]:
+    """Return the sentence for each kind that some decisions are of, filled in with their names."""
+    return [
+        sentence.format(names=listed(names, 20), **values)
+        for kind, sentence in sentences.items()
+        if (names := [name for name in kinds if kinds[name] == kind])
+    ]
 
 
 def _verdict(
@@ -231,13 +216,6 @@ def _faults(decision: DecisionResult, target: Target) -> Iterator[str]:
 
 # Thresholds
 
-_OBSTACLES = {
-    "no items": "No validation item has a vote on this.",
-    "no negatives": "The validation split has no negative item to tell positives from.",
-    "no positives": "The validation split has no positive item.",
-    "mistakes": "Too many of the highest scores on validation belong to negative items to show {}.",
-}
-
 
 def threshold_reason(choice: Choice, labels: Labels, target: Target) -> str:
     """Return how a threshold was chosen on these validation labels, or why none was."""
@@ -247,8 +225,8 @@ def threshold_reason(choice: Choice, labels: Labels, target: Target) -> str:
             return f"No target was given, so this threshold has {target} on validation."
         which = "lowest" if target.precision else "highest"
         return f"This is the {which} threshold at which the validation split shows {shown}."
-    if choice.obstacle in _OBSTACLES:
-        reason = _OBSTACLES[choice.obstacle].format(shown)
+    if choice.obstacle != "too few":
+        reason = WORDS["obstacles"][choice.obstacle].format(shown)
     else:
         reason = (
             f"Too few positives: the validation split has {labels.sum():,} among "
@@ -284,12 +262,6 @@ def threshold_line(decision: DecisionResult) -> str:
 
 # Another scorer
 
-_COMPARED = {
-    "better": "Better than",
-    "worse": "Worse than",
-    "unclear": "Not clearly different from",
-}
-
 
 def comparison(
     figures: Figures, notes: Sequence[str], n_used: int, n_items: int, target: Target
@@ -298,7 +270,9 @@ def comparison(
 
     Of the `n_items` test items, `n_used` were left out because the rival had seen them.
     """
-    name, area, notes = figures["name"], figures["pr_auc"], list(notes)
+    name = figures["name"]
+    area = figures["pr_auc"]
+    notes = list(notes)
     because = f"of the {n_items:,} test items were left out of the comparison, because {name}"
     if n_used:
         notes.append(f"{n_used:,} {because} was trained or validated on them.")
@@ -313,8 +287,8 @@ def comparison(
     if area["interval"]:
         title = "PR AUC" if "decisions" in figures else "mean PR AUC"
         headline = (
-            f"{_COMPARED[figures['status']]} {name}: {title} is {area['ours']:.3f} against "
-            f"{area['theirs']:.3f}, a difference of {signed(area['difference'])} "
+            f"{WORDS['compared'][figures['status']]} {name}: {title} is {area['ours']:.3f} "
+            f"against {area['theirs']:.3f}, a difference of {signed(area['difference'])} "
             f"({_ends(area['interval'], signed)}, with {share(target.confidence)} confidence)."
         )
     return figures | {"headline": headline, "notes": notes}
@@ -328,46 +302,25 @@ def mean_comparison(
     target: Target,
 ) -> Figures:
     """Return the same for several decisions' mean AUCs. Its notes say which of them differ."""
-    name, by_status = figures["name"], defaultdict(list)
+    name = figures["name"]
+    statuses = {}
     for decision in decisions:
-        by_status[decision.against and decision.against["status"]].append(decision.name)
-    openings = {
-        "better": f"Better than {name} on",
-        "worse": f"Worse than {name} on",
-        None: f"{name} has no scores for",
-    }
-    notes = [
-        f"{opening} {listed(by_status[status], 20)}."
-        for status, opening in openings.items()
-        if by_status[status]
-    ]
-    n_compared = len(decisions) - len(by_status[None])
-    if n_compared > 1 and (by_status["better"] or by_status["worse"]):
+        lack = "untested" if decision.name in rivals else "unscored"
+        statuses[decision.name] = decision.against["status"] if decision.against else lack
+    notes = _listings(WORDS["compared decisions"], statuses, rival=name)
+    n_compared = sum(bool(decision.against) for decision in decisions)
+    if n_compared > 1 and {"better", "worse"} & set(statuses.values()):
         notes.append(f"Each decision is compared alone, so one of {n_compared} may differ by luck.")
     notes += dict.fromkeys(note for rival in rivals.values() for note in rival.notes)
     if "pr_auc" in figures:
-        n_used = max(rival.n_used() for rival in rivals.values())
+        n_used = max(rival.used.sum() for rival in rivals.values())
         return comparison(figures, notes, n_used, n_items, target)
     headline = f"Compared with {name} on {n_compared} of the {len(decisions)} yes/no decisions."
     return figures | {"headline": headline, "notes": notes}
 
 
-def disagreement(against: Figures) -> Iterator[str]:
-    """Yield a sentence on the items that only one scorer flags, if the comparison lists them."""
-    if "changed" in against:
-        count, right = len(against["changed"]), sum(row["right"] for row in against["changed"])
-        yield f"The two disagree on {count:,} items, and this model is right on {right:,}."
-
-
 # Raters
 
-_GAPS = {
-    "binary": "The group {group} votes positive {size} points {way} often than the others",
-    "classes": "The group {group} answers {answer} {size} points {way} often than the others",
-    "grades": "The group {group} grades {size} steps {way} than the others",
-    "agreement": "The model agrees with the group {group} {size} points {way} often than with the "
-    "others",
-}
 _MOST_NAMED = 4
 
 
@@ -383,9 +336,11 @@ def worth_in_raters(worth: Figures, confidence: float) -> Figures:
         f"more than {worth['most']}" if worth[key] is None else f"{worth[key]:.1f}"
         for key in ("value", "low", "high")
     )
-    ends, sure = f"{low} to {high}", f" ({share(confidence)} interval: {low} to {high})"
+    ends = f"{low} to {high}"
+    sure = f" ({share(confidence)} interval: {low} to {high})"
     if worth["low"] is None:  # the whole interval lies beyond what these votes can measure
-        ends, sure = low, f", with {share(confidence)} confidence"
+        ends = low
+        sure = f", with {share(confidence)} confidence"
     sentence = (
         f"The model is worth {text} rater{'' if text.endswith(' 1') else 's'}{sure}. It takes that "
         "many raters' votes to predict another rater's vote as well as the model does from the "
@@ -405,27 +360,19 @@ def group_finding(column: str, rows: Rows, kind: str, confidence: float = 0.95) 
 
     `kind` says what their gaps are in: a question's kind, or `agreement` with a model.
     """
-    name, alike, unlike = (
-        listed([column]),
-        "raters do not clearly differ",
-        "raters vote differently",
-    )
-    if kind == "agreement":
-        alike, unlike = (
-            "the model takes no clear side",
-            "the model follows some raters more closely",
-        )
+    name = listed([column])
+    words = WORDS["rater groups"][kind]
     gaps = {group: row for group, row in rows.items() if row["gap"] is not None}
     if clear := [group for group in gaps if gaps[group]["differs"]]:
         clear.sort(key=lambda group: -abs(gaps[group]["gap"]))
-        headline = f"By {name}, {unlike}"
+        headline = words["unlike"].format(name)
         detail = " ".join(
             _gap(group, gaps[group], kind, confidence) for group in clear[:_MOST_NAMED]
         )
         if rest := clear[_MOST_NAMED:]:
             detail += f" The gap is also clear for {listed(rest)}."
     elif gaps:
-        headline = f"By {name}, {alike}"
+        headline = words["alike"].format(name)
         detail = (
             "On the same items, no group's gap to the others is larger than chance could make it. "
         )
@@ -451,69 +398,22 @@ def group_finding(column: str, rows: Rows, kind: str, confidence: float = 0.95) 
 
 def _gap(group: str, row: Figures, kind: str, confidence: float) -> str:
     """Return the sentence on one group's clear gap."""
-    scale, spec = (1, ".2f") if kind == "grades" else (100, ".1f")
-    size, *ends = (abs(row[key]) * scale for key in ("gap", "gap_low", "gap_high"))
-    down, up = ("lower", "higher") if kind == "grades" else ("less", "more")
-    words = _GAPS[kind].format(
+    scale = 1 if kind == "grades" else 100
+    low, size, high = sorted(abs(row[key]) * scale for key in ("gap_low", "gap", "gap_high"))
+    sentence: str = WORDS["rater groups"][kind]["above" if row["gap"] > 0 else "below"]
+    return sentence.format(
         group=listed([group]),
         answer=listed([row["gap_class"]]),
-        size=format(size, spec),
-        way=up if row["gap"] > 0 else down,
+        size=size,
+        low=low,
+        high=high,
+        level=share(confidence),
     )
-    interval = f"{share(confidence)} interval: {min(ends):{spec}} to {max(ends):{spec}}"
-    return f"{words} on the same items ({interval})."
 
 
 # Tables
 
-TITLES = {
-    "n_items": "Items",
-    "n_positive": "Positive",
-    "n_votes": "Votes",
-    "n_flagged": "Flagged",
-    "false_positives": "Wrongly flagged",
-    "pr_auc": "PR AUC",
-    "roc_auc": "ROC AUC",
-    "cross_entropy": "Cross-entropy",
-    "js_distance": "Jensen-Shannon",
-    "wasserstein": "Wasserstein",
-    "macro_f1": "Macro F1",
-    "overall_auc": "Overall AUC",
-    "subgroup_auc": "Subgroup AUC",
-    "bpsn_auc": "BPSN AUC",
-    "bnsp_auc": "BNSP AUC",
-    "mean_score": "Mean score",
-    "precision": "Precision",
-    "recall": "Recall",
-    "f1": "F1",
-    "accuracy": "Accuracy",
-    "false_positive_rate": "False-positive rate",
-    "rest_false_positive_rate": "The same for all other items",
-    "positive_rate": "Positive votes",
-    "head_accuracy": "Predicting this rater",
-    "others_accuracy": "Other raters' accuracy",
-}
-_OF_GROUPS = {  # of raters. Only an evaluation has the last four.
-    "n_raters": "Raters",
-    "n_votes": "Votes",
-    "positive_rate": "Positive votes",
-    "mean_grade": "Mean grade (lowest is 0)",
-    "agreement": "Model agrees",
-    "recall": "Their yeses flagged",
-    "false_positive_rate": "Their noes flagged",
-    "model_mean_grade": "Model's mean grade",
-}
 _RATES = ("precision", "recall", "accuracy", "_rate", "agreement")  # how their keys end
-_MAIN = ("pr_auc", "roc_auc", "cross_entropy")
-TONES = {  # of a status, an `outcome` or a comparison
-    "fit": "good",
-    "unfit": "bad",
-    "not fit": "bad",
-    "unproven": "warn",
-    "too few positives": "warn",
-    "better": "good",
-    "worse": "bad",
-}
 MEAN_NOTE = (
     "In the mean, every question counts equally, however many decisions it has. It leaves out "
     f"decisions with under {LEAST_POSITIVES} positive or negative items, as too few to judge. "
@@ -528,96 +428,59 @@ FAIRNESS_NOTE = (
 _LONGEST_NAME = 80  # a longer value is a text, which may be abusive
 
 
+def table(name: str, figures: Figures, **words: str) -> Table:
+    """Return these figures as one of report.yaml's `tables`. Its headings may also name `words`."""
+    layout = WORDS["tables"][name]
+    rows = [
+        [label, *cells]
+        for label, keys in layout["rows"].items()
+        if any(cells := [_cell(figures, key) for key in keys])
+    ]
+    header = [text.format_map(figures | words) for text in layout["header"]]
+    return Table(layout["title"].format_map(figures | words), header, rows).without_empty()
+
+
 def figures_table(result: EvaluationResult) -> Table:
     """Return the main figures on validation and on test. Of several decisions, they are means."""
-    validation, test, title = result.validation, result.test, "Means over the decisions"
-    rows: list[list[object]] = []
-    for key in ("n_items", "n_positive", *_MAIN):
-        if key in test:
-            ends = test.get(f"{key}_interval", "")
-            interval = "too little data for one" if ends is None else " to ".join(map(number, ends))
-            rows.append([TITLES[key], validation[key], test[key], interval])
-    if not is_plural(result):
-        title, [decision] = "Figures", result.decisions
-        keys, threshold = ("precision", "recall", "f1", "false_positive_rate"), decision.threshold
-        rows += _by_figure(keys, [threshold.validation, threshold.test, None], " at the threshold")
-        rows.append(["Calibration error", None, decision.calibration["calibrated"]["ece"], None])
-    level = share(result.target.confidence)
-    header = ["Figure", "#Validation", "#Test", f"{level} interval on test"]
-    return Table(f"{title}, on simulated items" if result.simulated else title, header, rows)
-
-
-def decisions_table(result: EvaluationResult) -> Table:
-    """Return a row for each decision, on test, and a last one for their mean."""
-    prevalence, records = result.target.prevalence, []
-    precision = f"#Precision at {share(prevalence)}" if prevalence else "#Precision"
-    for position, decision in enumerate(result.decisions, 1):
-        test, flags, worth = decision.test, decision.threshold.test, decision.survey_equivalence
-        word = outcome(decision)
-        record = {
-            "Decision": Cell(decision.name, link=f"#view-{position}"),
-            "Verdict": Cell(word, badge=TONES.get(word, "plain")),
-            "#Positive": Cell(integer(test["n_positive"]), f"of {test['n_items']:,}"),
-            "#PR AUC": _cell(test, "pr_auc"),
-            "#PR AUC by the experts": decision.gold and _cell(decision.gold["experts"], "pr_auc"),
-            "#Gain over theirs": _cell(decision.against, "pr_auc"),
-            "#ROC AUC": _cell(test, "roc_auc"),
-            "#Threshold": decision.threshold.value,
-            precision: flags
-            and _cell(flags["at_prevalence"] if prevalence else flags, "precision"),
-            "#Recall": _cell(flags, "recall"),
-            "#False-positive rate": _cell(flags, "false_positive_rate"),
-        }
-        if worth and worth["curve"]:
-            ends = "" if worth["low"] is None else worth["interval_text"]
-            record["#Worth, in raters"] = Cell(worth["text"], ends)
-        records.append(record)
-    mean = {
-        "Decision": "Mean",
-        "Verdict": "",
-        "#PR AUC": _cell(result.test, "pr_auc"),
-        "#ROC AUC": _cell(result.test, "roc_auc"),
-        "#Gain over theirs": _cell(result.against, "pr_auc"),
-    }
-    table = Table.of("Each decision, on test", [*records, mean]).without_empty()
-    return replace(table, highlight=-1)
+    title = "Means over the decisions" if result.is_plural else "Figures"
+    if result.simulated:
+        title += ", on simulated items"
+    return table("figures", result.to_json(), title=title, level=share(result.target.confidence))
 
 
 def distribution_table(question: QuestionResult) -> Table:
     """Return how close the model's probabilities of classes or grades are to the raters' shares."""
-    judges = {"#Validation": question.validation, "#Test": question.test}
-    if question.gold:
-        judges["#Test, by the experts"] = question.gold["experts"]
-    keys = ("cross_entropy", "js_distance", "wasserstein", "accuracy", "macro_f1")
-    title = f"The {question.task.kind} {listed(question.task.classes, 20)}"
-    return Table(title, ["Figure", *judges], _by_figure(keys, judges.values())).about(question.name)
+    classes = listed(question.task.classes, 20)
+    return table("distribution", vars(question), classes=classes).about(question.name)
 
 
-def experts_table(gold: Figures) -> Table:
-    """Return a decision's figures on the items that have experts' labels."""
-    experts, vote = gold["experts"], gold["vote"]
-    rows = _by_figure(_MAIN, [experts, vote, None])
-    flags = experts["decisions"], vote["decisions"], gold["raters"]
-    rows += _by_figure(("precision", "recall", "accuracy"), flags)
-    judges = "#Model, by the experts", "#Model, by the vote", "#The vote, by the experts"
-    title = f"On the {gold['n_items']:,} test items that have experts' labels"
-    if gold["n_left_out"]:
-        title += f" ({gold['n_left_out']:,} more are not in the test split)"
-    return Table(title, ["Figure", *judges], rows)
+def decisions_table(result: EvaluationResult) -> Table:
+    """Return a row for each decision, on test, and a last one for their mean."""
+    prevalence = result.target.prevalence
+    records = []
 
+    def cells(figures: Figures) -> Figures:
+        columns = WORDS["decision columns"].items()
+        return {title.format(share(prevalence or 0)): _cell(figures, key) for title, key in columns}
 
-def comparison_table(against: Figures) -> Table:
-    """Return both scorers' figures and their differences, for a decision or for the means."""
-    rows: list[list[object]] = [
-        [TITLES[key] + suffix, gap["ours"], gap["theirs"], _cell(part, key)]
-        for part, suffix in ((against, ""), (against.get("gold") or {}, ", by the experts"))
-        for key in _MAIN
-        if (gap := part.get(key))
-    ]
-    flags = against.get("decisions", {}).values()
-    rows += _by_figure(("precision", "recall"), [*flags, None], " at the threshold")
-    header = ["Figure", "#This model", f"#{against['name']}", "#Difference"]
-    return Table(f"On the same {against['n_items']:,} test items", header, rows)
+    for position, decision in enumerate(result.decisions, 1):
+        test = decision.test
+        worth = decision.survey_equivalence
+        word = outcome(decision)
+        record = {
+            "Decision": Cell(decision.name, link=f"#view-{position}"),
+            "Verdict": Cell(word, badge=WORDS["tones"].get(word, "plain")),
+            "#Positive": Cell(integer(test["n_positive"]), f"of {test['n_items']:,}"),
+            **cells(vars(decision) | {"threshold": vars(decision.threshold)}),
+        }
+        if prevalence:  # the precision at that prevalence takes its place
+            record["#Precision"] = None
+        if worth and worth["curve"]:
+            ends = "" if worth["low"] is None else worth["interval_text"]
+            record["#Worth, in raters"] = Cell(worth["text"], ends)
+        records.append(record)
+    records.append({"Decision": "Mean", "Verdict": "", **cells(vars(result))})
+    return replace(Table.of("Each decision, on test", records).without_empty(), highlight=-1)
 
 
 def breakdown_table(
@@ -649,39 +512,26 @@ def breakdown_table(
     body = [[name, *(_cell(row, key) for key in keys)] for name, row in named]
     # A header that starts with `#` would be taken for that of a column of figures.
     first = f" {column}" if column.startswith("#") else column
-    header = [first, *(f"#{(TITLES | titles)[key]}" for key in keys)]
+    header = [first, *(f"#{(WORDS['titles'] | titles)[key]}" for key in keys)]
     return Table(column, header, body, note, highlight=0 if overall else None)
 
 
-def compared_slices_table(column: str, rows: list[Figures], most: int) -> Table:
-    """Return both scorers' PR AUC and their differences, for each slice of one column."""
-    titles: Figures = {
-        "ours": "PR AUC",
-        "theirs": "Their PR AUC",
-        "pr_auc": "Difference",
-        "roc_auc": "Difference in ROC AUC",
-    }
-    rows = [row | row["pr_auc"] for row in rows]
-    return breakdown_table(column, rows, ["n_items", "n_positive", *titles], most, **titles)
+def with_both_aucs(slices: list[Figures]) -> list[Figures]:
+    """Return a comparison's slices with each scorer's PR AUC, as `ours` and `theirs`."""
+    return [row | row["pr_auc"] for row in slices]
 
 
 def fairness_tables(
-    decision: DecisionResult, keys: Sequence[str], most: int | None = None, public: bool = False
+    decision: DecisionResult, groups: Figures, keys: Sequence[str], most: int | None = None
 ) -> Iterator[Table]:
-    """Yield a decision's table for each column of groups, and for HateCheck's target groups.
-
-    With `public`, the columns that are raters' backgrounds are left out.
-    """
-    groups = decision.public_groups if public else decision.groups
+    """Yield a table for each of `groups`, all or some of a decision's, and for HateCheck's."""
     tables = [(f"Fairness by {column}", column, rows) for column, rows in groups.items() if rows]
     if decision.hatecheck:
         tables.append(("HateCheck by target group", "Target group", decision.hatecheck["groups"]))
     for title, column, rows in tables:
-        table = breakdown_table(column, rows, keys, most)
-        title += f" (overall AUC {number(rows[0]['overall_auc'])})"
-        if table.note:
-            title += f". {table.note}"
-        yield replace(table, title=title).about(decision.name)
+        shown = breakdown_table(column, rows, keys, most)
+        whole = f"{title} (overall AUC {number(rows[0]['overall_auc'])}) {shown.note}"
+        yield replace(shown, title=whole.strip()).about(decision.name)
 
 
 def group_table(column: str, rows: Rows, confidence: float = 0.95) -> Table:
@@ -689,7 +539,9 @@ def group_table(column: str, rows: Rows, confidence: float = 0.95) -> Table:
     records = []
     for group, row in rows.items():
         record: Figures = {"Group": group}
-        record |= {f"#{title}": _cell(row, key) for key, title in _OF_GROUPS.items()}
+        record |= {
+            f"#{title}": _cell(row, key) for key, title in WORDS["rater group titles"].items()
+        }
         record["Answer with the clearest gap"] = row["gap_class"]
         if row["mean_grade"] is not None and "agreement" not in row:
             record["#Gap, in grades"] = _cell(row, "gap", signed)
@@ -707,26 +559,20 @@ def group_table(column: str, rows: Rows, confidence: float = 0.95) -> Table:
     return Table.of(f"Raters by {column}", records, note).without_empty()
 
 
-def _by_figure(
-    keys: Sequence[str], judges: Collection[Figures | None], suffix: str = ""
-) -> list[list[object]]:
-    """Return a row for each figure that some judge has: its title, and each judge's value."""
-    return [
-        [TITLES[key] + suffix, *(_cell(figures, key) for figures in judges)]
-        for key in keys
-        if any(figures and key in figures for figures in judges)
-    ]
-
-
-def _cell(figures: Figures | None, key: str, show: Callable[[float], str] = number) -> Cell | None:
-    """Return one of the figures as a table's cell, with its interval or bound if it has one.
+def _cell(figures: Figures, path: str, show: Callable[[float], str] = number) -> Cell | None:
+    """Return the figure at a path such as `test.recall` as a cell, with any interval or bound.
 
     Two scorers' difference is coloured if its interval leaves out zero.
     """
-    if not figures or (value := figures.get(key)) is None:
+    *levels, key = path.split(".")
+    for level in levels:
+        figures = figures.get(level) or {}
+    if (value := figures.get(key)) is None:
         return None
     if isinstance(value, dict):
-        gap, interval, badge = value["difference"], value["interval"], ""
+        gap = value["difference"]
+        interval = value["interval"]
+        badge = ""
         if interval and interval[0] * interval[1] > 0:
             badge = "good" if (gap < 0) == (key == "cross_entropy") else "bad"
         return Cell(signed(gap), _ends(interval, signed), badge)

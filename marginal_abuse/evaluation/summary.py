@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from marginal_abuse.errors import UserError
+from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import read_json
 from marginal_abuse.migrations import upgraded, version_of, with_later_keys
 from marginal_abuse.stats.calibration import Calibrator
@@ -157,14 +157,33 @@ class EvaluationResult(Level):
     predictions_sha256: dict[str, str] | None = None
 
     @property
+    def status(self) -> Status:
+        """That of the verdict. Of several decisions, the worst."""
+        return self.verdict.status
+
+    @property
     def decisions(self) -> list[DecisionResult]:
         """Every decision of every question."""
         return [decision for question in self.questions for decision in question.decisions]
 
     @property
+    def is_plural(self) -> bool:
+        """Whether the decisions have names, so that a report starts with a table of them."""
+        return "" not in self.thresholds
+
+    @property
     def thresholds(self) -> dict[str, float | None]:
         """Each decision's threshold, by its name."""
         return {decision.name: decision.threshold.value for decision in self.decisions}
+
+    @property
+    def threshold(self) -> float | None:
+        """A lone decision's least calibrated score to flag, or None if the data supports none."""
+        if len(self.decisions) > 1:
+            raise UserError(
+                f"This model makes several decisions. Use `thresholds`: {listed(self.thresholds)}."
+            )
+        return self.decisions[0].threshold.value
 
     @property
     def calibrators(self) -> dict[str, Calibrator]:

@@ -22,8 +22,10 @@ def survey_equivalence(validation: Predictions, test: Predictions, confidence: f
 
     A figure that is above `most`, the largest panel, is None. With too few votes all are None.
     """
-    (sizes, yeses), (val_sizes, val_yeses) = _counts(test), _counts(validation)
-    units, panels = test.units, sizes[sizes > 1]
+    sizes, yeses = _counts(test)
+    val_sizes, val_yeses = _counts(validation)
+    units = test.units
+    panels = sizes[sizes > 1]
     # A panel's size is measured only if most items can seat it, and one more rater.
     usual = int(np.quantile(panels, 0.5, method="lower")) if len(panels) else 2
     most = min(usual - 1, _LARGEST_PANEL)
@@ -35,7 +37,8 @@ def survey_equivalence(validation: Predictions, test: Predictions, confidence: f
     chances = _chance_of_yes(validation, val_sizes, val_yeses)(test.scores)
     model = chances**2 + (1 - 2 * chances) * yeses / sizes.clip(1)
     known = np.r_[sizes, val_sizes], np.r_[yeses, val_yeses]
-    curve, leads = [], []
+    curve = []
+    leads = []
     for k in range(most + 1):
         rows = sizes > max(k, 1)
         panel = _panel_errors(*known, k)[: len(test)][rows]
@@ -68,8 +71,10 @@ def _panel_errors(sizes: Scores, yeses: Scores, k: int) -> Scores:
 
     A panel with j yeses predicts the share of hidden votes that are yes after such panels.
     """
-    rows, j = sizes > max(k, 1), np.arange(k + 1)
-    n, yes = sizes[rows, None], yeses[rows, None]
+    rows = sizes > max(k, 1)
+    j = np.arange(k + 1)
+    n = sizes[rows, None]
+    yes = yeses[rows, None]
     panels = binom(yes, j) * binom(n - yes, k - j) / binom(n, k)  # the chance of j yeses
     hidden = ((yes - j) / (n - k)).clip(0, 1)  # and then of a hidden yes
     prior = (yes / n).mean()  # one imagined item, for a panel that never occurs
@@ -85,7 +90,8 @@ def _mean(values: Scores, units: Labels, confidence: float) -> list[float]:
     A few confident mistakes make up much of a squared error, and a sample that lacks them looks
     both good and steady. So Student's interval is widened on that side, as in Hall (1992).
     """
-    mean, n_units = float(values.mean()), len(set(units))
+    mean = float(values.mean())
+    n_units = len(set(units))
     sums = np.bincount(units, values - mean)
     spread = np.sqrt((sums**2).sum() * n_units / (n_units - 1))
     plain = stdtrit(n_units - 1, (1 + confidence) / 2) * np.array([1, -1])

@@ -1,6 +1,4 @@
-"""The rules that decide whether a model is fit to ship. `report.py` has the sentences."""
-
-from typing import Literal
+"""The rules that decide whether a model is fit to ship. report.yaml words each cause."""
 
 from marginal_abuse.evaluation.summary import DecisionResult, Status
 from marginal_abuse.stats.metrics import Figures
@@ -8,28 +6,14 @@ from marginal_abuse.stats.thresholds import Target
 
 _NEAR_CHANCE = 0.6  # of ROC AUC
 
-Cause = Literal[
-    "near chance",
-    "ruled out",
-    "too few positives",
-    "clearly short",
-    "maybe chance",
-    "no target",
-    "no threshold",
-    "unmeasured",
-    "maybe short",
-    "flags all",
-    "must flag all",
-    "met",
-]
 
-
-def judge(decision: DecisionResult, target: Target) -> tuple[Status, Cause]:
+def judge(decision: DecisionResult, target: Target) -> tuple[Status, str]:
     """Return a decision's status and its cause, by the first rule that applies.
 
     Only evidence makes a model unfit. A lack of evidence leaves it unproven.
     """
-    threshold, auc = decision.threshold, decision.test["roc_auc_interval"]
+    threshold = decision.threshold
+    auc = decision.test["roc_auc_interval"]
     measured, most = achieved(threshold.test, target)
     if auc and auc[1] < _NEAR_CHANCE:
         return "unfit", "near chance"

@@ -46,7 +46,8 @@ class Reference:
         self.model = model = runner.model
         if reason := why_not_plain(runner):
             raise self._refusal(reason)
-        self.bundle, self.checks = as_bundle(runner), dict[str, Any]()
+        self.bundle = as_bundle(runner)
+        self.checks = dict[str, Any]()
         sample = checked_sample(validation, self.bundle, Scorer(self.bundle, device="auto").predict)
         self.inputs = text_inputs(sample, self.bundle.context)
         texts, *contexts = zip(*self.inputs, strict=True)
@@ -75,7 +76,8 @@ class Reference:
     def _checked(self, bundle: Bundle, backend: str) -> Bundle:
         """Return the bundle as it reads from its files, unless a backend gives other logits."""
         bundle.write()
-        bundle, differences = Bundle.read(bundle.path), []
+        bundle = Bundle.read(bundle.path)
+        differences = []
         features = np.vstack([*map(load_backend(bundle, backend, "cpu"), self._batches)])
         for head, expected in zip(bundle.heads.values(), self.logits, strict=True):
             logits = head.logits(features)
@@ -88,6 +90,7 @@ class Reference:
         return bundle
 
     def _refusal(self, reason: str) -> UserError:
+        """Return the error for a method that no bundle can hold."""
         return UserError(
             f"Cannot export {type(self.model).__name__}: {reason}. A bundle holds an encoder, "
             "linear heads and a pooling, and no code. `score` and `serve` take the run itself."

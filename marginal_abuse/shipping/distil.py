@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,13 +13,13 @@ from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving.bundle import MANIFEST, Bundle
 from marginal_abuse.tables import write_parquet
 from marginal_abuse.training import fit
-from marginal_abuse.training.config import given
+from marginal_abuse.training.config import Place, given
 
 logger = logging.getLogger(__name__)
 
 
 def distil(
-    run: str | os.PathLike[str],
+    run: Place,
     encoder: str = SMALL_ENCODER,
     *,
     texts: Any = None,
@@ -29,11 +28,11 @@ def distil(
     encoding: str | None = None,
     labels: Any = None,
     unseen: bool | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: Place | None = None,
     epochs: int | None = None,
     seed: int | None = None,
     resume: bool | None = None,
-    configs: Iterable[str | Path] = (),
+    configs: Iterable[Place] = (),
     settings: Mapping[str, Any] | None = None,
     **source: Any,
 ) -> RunFolder:
@@ -85,12 +84,14 @@ def distil(
                 "or give --labels that the bundle never saw, and --unseen."
             )
         bundle = Bundle.read(teacher)
-        context, max_length = list(bundle.context), bundle.max_length
+        context = list(bundle.context)
+        max_length = bundle.max_length
         data: dict[str, Any] = {"source": {"context": context}}
     else:
         teacher = RunFolder(teacher).best if teacher.is_dir() else teacher
         stored = read_checkpoint(teacher)
-        context, max_length = stored[KEY]["context"], stored["hyper_parameters"]["max_length"]
+        context = stored[KEY]["context"]
+        max_length = stored["hyper_parameters"]["max_length"]
         data = {name: stored[DATA_SETTINGS].get(name) for name in ("source", "fold")}
         if labels is not None:
             data = {"source": kept_source(data["source"], source)}
@@ -117,7 +118,7 @@ def distil(
         settings=settings,
         **source,
     )
-    command = ["marginal-abuse", "evaluate", str(student), "--against", os.fspath(run)]
+    command = ["marginal-abuse", "evaluate", str(student), "--against", str(run)]
     if unseen:
         command.append("--unseen")
     logger.info(f"Next, see what it lost: {shlex.join(command)}")

@@ -1,10 +1,8 @@
 """The `evaluate` command: is a model fit to ship, and at which threshold?"""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ from marginal_abuse.data import Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.evaluation import DecisionResult, EvaluationResult, Target
+from marginal_abuse.evaluation import EvaluationResult, Target
 from marginal_abuse.evaluation.render import CHANGED, REPORT, print_evaluation, write_page
 from marginal_abuse.evaluation.report import summary_lines
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
@@ -23,61 +21,30 @@ from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import MANIFEST
 from marginal_abuse.serving.runs import prediction_digests
 from marginal_abuse.shipping import run_predictions
-from marginal_abuse.shipping.external_scores import file_assessment, model_assessment
-from marginal_abuse.shipping.scorers import load_rivals
+from marginal_abuse.shipping.external_scores import file_assessment, load_rivals, model_assessment
 from marginal_abuse.tables import write_table
+from marginal_abuse.training.config import Place, given
 
 logger = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
 
+@dataclass(frozen=True)
+class Evaluation(EvaluationResult):
+    """What `evaluate` found, and the folder that it wrote."""
 
-@dataclass(frozen=True, repr=False)
-class Outcome:
-    """A model's evaluation, and the folder that a command wrote for it."""
-
-    result: EvaluationResult
     folder: Path
 
     @property
-    def status(self) -> str:
-        """`fit`, `unproven`, `unfit` or `no_target`. Of several decisions, the worst."""
-        return self.result.verdict.status
-
-    @property
-    def decisions(self) -> list[DecisionResult]:
-        """Each yes/no decision's evaluation, however many questions there are."""
-        return self.result.decisions
-
-    @property
-    def thresholds(self) -> dict[str, float | None]:
-        """Each decision's threshold, by names such as `severity.at_least_high`."""
-        return self.result.thresholds
-
-    @property
-    def threshold(self) -> float | None:
-        """A lone decision's least calibrated score to flag, or None if the data supports none."""
-        if len(self.decisions) > 1:
-            raise UserError(
-                f"This model makes several decisions. Use `thresholds`: {listed(self.thresholds)}."
-            )
-        return self.decisions[0].threshold.value
-
-
-class Evaluation(Outcome):
-    """What `evaluate` found."""
-
-    @cached_property
     def summary(self) -> dict[str, Any]:
         """The content of evaluation.json."""
-        return self.result.to_json()
+        return self.to_json()
 
     def show(self) -> None:
         """Print the verdict and the main tables."""
-        print_evaluation(self.result)
+        print_evaluation(self)
 
     def __repr__(self) -> str:
-        return "\n".join([*summary_lines(self.result), f"Report: {self.folder / REPORT}"])
+        return "\n".join([*summary_lines(self), f"Report: {self.folder / REPORT}"])
 
 
 def evaluate(
@@ -91,12 +58,12 @@ def evaluate(
     slices: Sequence[str] | None = None,
     groups: Sequence[str] = (),
     rater_groups: str | Sequence[str] = (),
-    hatecheck: PathLike | None = None,
+    hatecheck: Place | None = None,
     against: Any = None,
     gold: Any = None,
     scores: Any = None,
     unseen: bool = False,
-    out: PathLike | None = None,
+    out: Place | None = None,
     **source: Any,
 ) -> Evaluation:
     """Choose a model's threshold on validation items, and measure it on test items.
@@ -123,7 +90,7 @@ def evaluate(
         gold: Experts' labels, as a table of `item,label`.
         scores: A table of `item,score`, to evaluate in place of a model.
         unseen: Your word that a model which does not record its training items, such as a bundle,
-            never saw these items.
+            never saw these items. A model that does is then asked about texts only, not groups.
         out: The folder to write to. By default RUN/evaluation or, with labels, runs/evaluation.
         **source: How to read the labels. A run alone takes only `backgrounds`.
     """
@@ -138,56 +105,61 @@ def evaluate(
     folder = Path(out or (run.evaluation.parent if run else "runs/evaluation"))
     if gold is not None:
         source["gold"] = gold
+    reading = (
+        run_predictions.run_source(run, **given(source)) if run else Source.of(labels, **source)
+    )
     # Such as a changed.csv to which experts have added their labels.
-    inputs = input_files(Source.of(labels, **source), scores, against)
-    refuse_overwriting(inputs, [folder / EVALUATION, folder / CHANGED])
+    refuse_overwriting(
+        input_files(reading, scores, against), [folder / EVALUATION, folder / CHANGED]
+    )
 
     backgrounds = source.get("backgrounds")
     if run:
         if rater_groups or backgrounds is not None:
-            backgrounds = run_predictions.run_backgrounds(run, rater_groups, backgrounds)
+            backgrounds = run_predictions.run_backgrounds(run, reading, rater_groups)
         run_predictions.complete_predictions(run)
         splits = run_predictions.run_assessment(run, hatecheck)
         if gold is not None:
-            splits.test = run_predictions.with_gold_tested(run, splits, gold)
+            splits = run_predictions.with_gold_tested(run, splits, reading)
     else:
         scorer = _load_model(model, folder) if scores is None else None
-        if scorer and scorer.context and not Source.of(labels, **source).context:
-            source["context"] = scorer.context
-        votes, reading = load_questions(labels, **source), Source.of(labels, **source)
+        if scorer and scorer.context and not reading.context:
+            reading = replace(reading, context=[*scorer.context])
+        votes = load_questions(labels, **vars(reading))
         backgrounds = chosen_backgrounds(votes, reading, rater_groups)
         if scorer:
             splits = model_assessment(RunFolder.of(model), scorer, votes, reading, unseen)
         else:
             splits = file_assessment(scores, votes, reading)
     if against is not None:
-        splits.against = load_rivals(against, splits.test, unseen)
+        splits.against = load_rivals(against, splits.test, reading.group, unseen)
     result = replace(
         splits, target=target, slices=slices, groups=groups, backgrounds=backgrounds
     ).result()
 
-    name, checkpoint = splits.scale_name, None
+    name = splits.scale_name
+    checkpoint = None
     if run:
-        name, result = run.name, replace(result, predictions_sha256=prediction_digests(run))
+        name = run.name
+        result = replace(result, predictions_sha256=prediction_digests(run))
         checkpoint = run.best if run.best.is_file() else None
         if checkpoint and target != Target() and not _is_shipped_from(folder, run):
             logger.warning(
                 "`export` will not use this threshold. For that, evaluate without --out."
             )
-    evaluation = Evaluation(result, folder)
     with replacing_files(folder, outdated=[CHANGED]) as scratch:
         write_page(result, scratch / REPORT, name, checkpoint)
-        write_json(scratch / EVALUATION, evaluation.summary)
+        write_json(scratch / EVALUATION, result.to_json())
         if result.against:
             write_table(_changed_items(result), scratch / CHANGED)
         written = ", ".join(str(folder / path.name) for path in sorted(scratch.iterdir()))
     logger.info(f"Wrote {written}.")
-    return evaluation
+    return Evaluation(folder, **vars(result))
 
 
-def _run_alone(given: PathLike, source: dict[str, Any]) -> RunFolder:
+def _run_alone(path: Place, source: dict[str, Any]) -> RunFolder:
     """Return the run to evaluate on its own items, or say what else the command needs."""
-    run = RunFolder.of(given)
+    run = RunFolder.of(path)
     if (run.path / MANIFEST).is_file():
         raise UserError(
             f"{run} is a bundle, which holds no labels. Give some: `evaluate {run} LABELS`. Or "
@@ -207,13 +179,13 @@ def _run_alone(given: PathLike, source: dict[str, Any]) -> RunFolder:
     return run
 
 
-def _load_model(given: PathLike, out: Path) -> Scorer:
+def _load_model(path: Place, out: Path) -> Scorer:
     """Return the scorer of a run or a bundle, unless writing to `out` would change that."""
-    model = RunFolder.of(given)
+    model = RunFolder.of(path)
     is_inside = out.resolve().is_relative_to(model.path.resolve())
     if (is_inside and (model.path / MANIFEST).is_file()) or _is_shipped_from(out, model):
         raise UserError(f"Writing to {out} would change {model}. Choose another --out.")
-    return Scorer.load(given, device="auto")
+    return Scorer.load(path, device="auto")
 
 
 def _is_shipped_from(folder: Path, run: RunFolder) -> bool:

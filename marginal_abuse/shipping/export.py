@@ -5,7 +5,7 @@ The 8-bit model gives other scores than the checkpoint, so it is evaluated again
 
 import logging
 import shlex
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation import EvaluationResult, Predictions
-from marginal_abuse.evaluation.assessment import Assessment
+from marginal_abuse.evaluation import Assessment, EvaluationResult, Predictions, compute_metrics
 from marginal_abuse.evaluation.metrics import metrics_with_intervals
+from marginal_abuse.evaluation.render import render_markdown
 from marginal_abuse.evaluation.report import not_as_shipped, threshold_line
 from marginal_abuse.files import file_names, replacing_files
 from marginal_abuse.reports import titled
@@ -24,36 +24,34 @@ from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.backends import ONNX_EXTRA
 from marginal_abuse.serving.bundle import CARD, GRAPHS, STANDARD, Bundle, check_destination
 from marginal_abuse.shipping import run_predictions
-from marginal_abuse.shipping.card import render_markdown
-from marginal_abuse.shipping.evaluate import Outcome, PathLike
-from marginal_abuse.stats.metrics import aucs, can_be_judged, mean_aucs
+from marginal_abuse.stats.metrics import can_be_judged
+from marginal_abuse.training.config import Place
 
 logger = logging.getLogger(__name__)
 
 _LEAST_WIDTH = 128  # a narrower encoder, such as `scratch`, is fast enough on torch
 
 
-class Exported(Outcome):
+@dataclass(frozen=True)
+class Exported(EvaluationResult):
     """What `export` wrote, with its default backend's evaluation. It can be given as a path."""
 
-    @property
-    def path(self) -> Path:
-        return self.folder
+    path: Path
 
     def show(self) -> None:
         """Say what to do with the bundle."""
-        out = shlex.quote(str(self.folder))
+        out = shlex.quote(str(self.path))
         logger.info(f"Wrote {out}. Next: marginal-abuse score {out} TEXTS.csv, or serve {out}")
 
     def __fspath__(self) -> str:
-        return str(self.folder)
+        return str(self.path)
 
     __repr__ = __fspath__
 
 
 def export(
-    run: PathLike,
-    out: PathLike,
+    run: Place,
+    out: Place,
     *,
     onnx: bool | None = None,
     int8: bool = False,
@@ -84,7 +82,9 @@ def export(
         raise UserError(
             "The 8-bit model is made from the ONNX one, so --int8 cannot go with --no_onnx."
         )
-    run, out, onnx = RunFolder.of(run), Path(out), int8 or onnx
+    run = RunFolder.of(run)
+    out = Path(out)
+    onnx = int8 or onnx
     if not run.best.is_file():
         raise UserError(f"There is no {run.best}. Give the run folder that `fit` wrote.")
     can_convert = all(map(find_spec, ("onnx", "onnxscript", "onnxruntime")))
@@ -100,7 +100,8 @@ def export(
 
     run_predictions.complete_predictions(run)
     splits = run_predictions.run_assessment(run)
-    reference, trial = Reference(run, splits.validation), None
+    reference = Reference(run, splits.validation)
+    trial = None
     model = reference.model
     if transformers:
         check_standard(model, run)
@@ -128,7 +129,8 @@ def export(
         if int8:
             trial, of_int8 = _try_int8(bundle, splits, evaluation, int8_tolerance)
             if of_int8:  # it becomes the default backend, so the card's figures are its own
-                bundle, evaluation = replace(bundle, int8=_calibrated(bundle, of_int8)), of_int8
+                bundle = replace(bundle, int8=_calibrated(bundle, of_int8))
+                evaluation = of_int8
         encoder = Path(model.hparams["encoder"])
         record: dict[str, Any] = {
             "weights": evaluation.weights,
@@ -138,7 +140,7 @@ def export(
             "simulated": bool(evaluation.simulated),
             "frozen": bool(model.hparams["frozen"]),
             "training": model.spec.data_record["training"],
-            "verdict": evaluation.verdict.status,
+            "verdict": evaluation.status,
             "checks": reference.checks,
             "int8": trial,
         }
@@ -146,14 +148,16 @@ def export(
         card = render_markdown("card.md", result=evaluation, record=record, bundle=bundle)
         (folder / CARD).write_text(card, encoding="utf-8")
     _announce(evaluation)
-    return Exported(evaluation, out)
+    return Exported(out, **vars(evaluation))
 
 
 def _calibrated(bundle: Bundle, evaluation: EvaluationResult) -> Bundle:
+    """Return the bundle with the evaluation's calibrators and thresholds."""
     return replace(bundle, calibrators=evaluation.calibrators, thresholds=evaluation.thresholds)
 
 
 def _remove_graph(bundle: Bundle, backend: str) -> None:
+    """Delete the files of an ONNX backend from a bundle that is being written."""
     for path in bundle.path.glob(f"{GRAPHS[backend]}*"):  # a large graph has a second file
         path.unlink()
 
@@ -188,7 +192,7 @@ def _try_int8(
 
 def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> dict[str, Any]:
     """Return what rounding to int8 does to PR AUC on validation, and whether that is accepted."""
-    was, now = (mean_aucs(each.labelled_scores())["pr_auc"] for each in (before, after))
+    was, now = (compute_metrics(each)["pr_auc"] for each in (before, after))
     loss = None if was is None or now is None else was - now
     trial = {
         "accepted": loss is not None and loss <= tolerance,
@@ -201,9 +205,10 @@ def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> di
     change = "an amount that cannot be measured" if loss is None else f"{-loss:+z.4f}"
     losses = {}
     for name in filter(None, before.decisions):
-        old, new = before.decision(name), after.decision(name)
-        if can_be_judged(labels := old.labels):
-            losses[name] = aucs(labels, old.scores)["pr_auc"] - aucs(labels, new.scores)["pr_auc"]
+        old = before.decision(name)
+        if can_be_judged(old.labels):
+            new = after.decision(name)
+            losses[name] = compute_metrics(old)["pr_auc"] - compute_metrics(new)["pr_auc"]
     if losses:
         name = max(losses, key=losses.__getitem__)
         trial["worst"] = {"name": name, "figure": "PR AUC", "loss": losses[name]}
@@ -232,7 +237,7 @@ def _what_int8_lacks(float32: EvaluationResult, int8: EvaluationResult) -> str |
 
 def _announce(evaluation: EvaluationResult) -> None:
     """Log the verdict, and each decision's threshold or its lack of one."""
-    doubtful = evaluation.verdict.status in ("unfit", "unproven")
+    doubtful = evaluation.status in ("unfit", "unproven")
     logger.log(logging.WARNING if doubtful else logging.INFO, evaluation.verdict.headline)
     for decision in evaluation.decisions:
         if decision.threshold.value is None:
@@ -254,7 +259,8 @@ def _without_outdated_claims(
     splits = (Predictions.load(run.predictions(split)) for split in ("val", "test"))
     if result.as_shipped or not (count := sum(len(split.rows_to_rescore()) for split in splits)):
         return result
-    caution, advice = not_as_shipped(count), "Run `evaluate` again, and then `export`."
+    caution = not_as_shipped(count)
+    advice = "Run `evaluate` again, and then `export`."
     logger.warning(f"In {run.evaluation}, {caution} {advice}")
     verdict = result.verdict
     if caution not in verdict.cautions:

@@ -1,30 +1,44 @@
-"""Join labels that no run holds to the scores of a file or a model, ready to be evaluated.
+"""Score our items with a run, a bundle or a file that may call our questions by other names.
 
-Nothing is trained, so every item with a score can serve: to choose the threshold, or to test it.
+A `MatchedModel` and a `ScoreFile` can each serve in two ways. Either can be evaluated on labels,
+where nothing is trained, so that every item with a score may choose the threshold or test it. Or it
+can be the rival of `--against`.
 """
 
 import logging
-from collections.abc import Mapping
+import os
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from marginal_abuse.data import Questions, Source, assign_splits
+from marginal_abuse.data.annotations import Mask, text_inputs
 from marginal_abuse.data.backgrounds import backgrounds_among_items
-from marginal_abuse.data.history import TEST, require_history
+from marginal_abuse.data.columns import matching_columns
+from marginal_abuse.data.history import TEST, History, require_history
 from marginal_abuse.data.splits import keeps_own_splits, unit_names
 from marginal_abuse.data.suggested_rows import NEW, apply_holdout_rules, was_suggested
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.evaluation import Predictions, Target
-from marginal_abuse.evaluation.assessment import Assessment
+from marginal_abuse.evaluation import Assessment, Predictions
+from marginal_abuse.evaluation.against import Rival
 from marginal_abuse.evaluation.predictions import prediction_table
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving import Scorer
-from marginal_abuse.shipping.run_predictions import gold_counts
-from marginal_abuse.shipping.score_files import ScoreColumn, ScoreFile, wanted_columns
-from marginal_abuse.shipping.scorers import MatchedModel
+from marginal_abuse.serving.bundle import MANIFEST
+from marginal_abuse.shipping.run_predictions import (
+    as_shipped,
+    current_evaluation,
+    gold_counts,
+    load_split,
+)
+from marginal_abuse.shipping.score_files import (
+    ScoreFile,
+    match_columns,
+    wanted_columns,
+)
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.tasks import Binary, Task, dotted
 
@@ -33,22 +47,109 @@ logger = logging.getLogger(__name__)
 _ROW = " row"  # a column of items: their row of scores, since splitting sorts and may rename them
 
 
+class MatchedModel:
+    """A run or a bundle, asked the questions in `tasks`. It need not answer them all.
+
+    Args:
+        folder: The run or the bundle.
+        model: Its `Scorer` or, to put off loading that, a run's predictions for its test split.
+        tasks: Our questions.
+        items: Our items, which must have the columns that it reads.
+
+    Attributes:
+        name: What to call it in messages.
+        matches: Where it has each decision that it answers, by the decision's name.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        model: Scorer | Predictions,
+        tasks: dict[str, Task],
+        items: pl.DataFrame,
+    ) -> None:
+        self._folder = folder
+        self._model = model
+        self.name = name = folder.name
+        if "text" not in items:
+            raise UserError(
+                f"The labels have no texts for {name} to score. Give them with --texts."
+            )
+        if missing := [column for column in model.context if column not in items]:
+            raise UserError(f"{name} reads the context {listed(missing)}, which these labels lack.")
+        answers = wanted_columns(model.tasks)
+        grades = [dotted(question, "score") for question, t in model.tasks.items() if t.ordered]
+        self.matches = match_columns(answers + grades, tasks)
+        if not self.matches:
+            raise UserError(
+                f"{name} shares no question with these labels: it gives {listed(answers)}, and "
+                f"they need {listed(wanted_columns(tasks))}. If two of them mean the same, write "
+                "its scores to a file with `score`, and rename the columns."
+            )
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        """Its `Scorer`, which is loaded at first use."""
+        model = self._model
+        return model if isinstance(model, Scorer) else Scorer.load(self._folder, device="auto")
+
+    @cached_property
+    def history(self) -> History | None:
+        """What it has seen, if it knows that by the texts. Ids alone may have changed since."""
+        history = None
+        model = self._model
+        if isinstance(model, Predictions):
+            record = {"fingerprint": model.metadata.get("data_fingerprint")}
+            history = History.of_run(self._folder, record)
+        if history is None and (isinstance(model, Scorer) or self._folder.best.is_file()):
+            history = self.scorer.history
+        return history if history and history.knows_texts else None
+
+    def used(self, items: pl.DataFrame, group: str | None, unseen: bool) -> Mask:
+        """Return which items may not judge it: it was trained or validated on their text or group.
+
+        An id alone does not count, since a new export often gives old ids to new items. It may do
+        so with the names of groups too, and then the user says `unseen`.
+        """
+        history = require_history(self.history, self.name, unseen)
+        used = history.used(items, self._model.context)
+        if unseen or not (group and matching_columns(items.columns, group)):
+            return used
+        related = history.split_of_group(items.with_columns(item=pl.lit("")), group) < TEST
+        if count := np.sum(related & ~used):
+            logger.warning(
+                f"{count:,} items are left out because {self.name} was trained or validated on "
+                f"others of their {group!r}. If these labels only reuse its names for other "
+                "groups, add --unseen."
+            )
+        return used | related
+
+    def predict(self, items: pl.DataFrame) -> pl.DataFrame:
+        """Return each item's scores from 0 to 1, under our names."""
+        logger.info(f"Scoring {len(items):,} items with {self.name}.")
+        table = self.scorer.predict(items)
+        columns = dict[str, pl.Series]()
+        for decision, match in self.matches.items():
+            columns |= match.renamed(decision, table).to_dict()
+        return pl.DataFrame(columns).select(pl.all().clip(0, 1))
+
+
+# Evaluating it on labels
+
+
 def file_assessment(scores: Any, labels: Questions, source: Source) -> Assessment:
     """Return the labels with a file's scores, divided into validation and test."""
-    file = ScoreFile(scores, tasks_of(labels), labels.first.context)
-    return _assessment(file, labels, source, file.columns)
+    file = ScoreFile(scores, _tasks(labels), labels.items, labels.first.context)
+    return _assessment(file, labels, source, [])
 
 
 def model_assessment(
     folder: RunFolder, scorer: Scorer, labels: Questions, source: Source, unseen: bool
 ) -> Assessment:
     """Return the same with a model's scores, and without the items that shaped the model."""
-    name, items = folder.name, labels.items
-    model = MatchedModel(folder, scorer, tasks_of(labels), items)
-    history = require_history(model.history(), name, unseen)
-    used = history.used(items, scorer.context)
-    if source.group:
-        used |= history.split_of_group(items, source.group) < TEST
+    name = folder.name
+    model = MatchedModel(folder, scorer, _tasks(labels), labels.items)
+    used = model.used(labels.items, source.group, unseen)
     if used.all():
         raise UserError(f"{name} was trained or validated on all {len(used):,} items.")
     notes = [
@@ -60,11 +161,10 @@ def model_assessment(
             f"{used.sum():,} of the {len(used):,} labelled items were left out, because {name} was "
             "trained or validated on them."
         )
-    splits = _assessment(model, labels.select_items(~used), source, {})
-    return replace(splits, notes=[*splits.notes, *notes])
+    return _assessment(model, labels.select_items(~used), source, notes)
 
 
-def tasks_of(labels: Questions) -> dict[str, Task]:
+def _tasks(labels: Questions) -> dict[str, Task]:
     """Return each question's kind, by its name."""
     return {name: Task.of(votes) for name, votes in labels.votes.items()}
 
@@ -73,24 +173,29 @@ def _assessment(
     scorer: ScoreFile | MatchedModel,
     labels: Questions,
     source: Source,
-    scales: Mapping[str, ScoreColumn],
+    notes: list[str],
 ) -> Assessment:
-    """Return the labelled items that have scores. `scales` has a file's columns, by our names."""
-    items, kept, original = labels.items, {}, {}
-    tasks, notes = _answered_questions(scorer, tasks_of(labels))
+    """Return the labelled items that have scores. `notes` gains what was left out."""
+    tasks = _answered(scorer, labels, notes)
+    kept = {}
+    original = {}
+    scales = {}
+    if isinstance(scorer, ScoreFile):
+        scales = scorer.columns
+        scores = pl.DataFrame({name: column.scaled for name, column in scales.items()})
+    else:
+        scores = scorer.predict(labels.items)
     metadata = {
         "method": f"Scores from {scorer.name}",
         "simulated": labels.first.report.simulated,
         "questions": {name: task.state() for name, task in tasks.items()},
         "context": labels.first.context,
         "backgrounds": backgrounds_among_items(labels),
-        "n_gold": None if source.gold is None else gold_counts(labels, source),
         "shipped": not scales,  # a model's decisions keep their own highest windows
     }
-    scores, labels = scorer.predict(items), labels.with_items(items.with_row_index(_ROW))
+    n_gold = {} if source.gold is None else gold_counts(labels, source)
+    labels = labels.with_items(labels.items.with_row_index(_ROW))
     for name, task in tasks.items():
-        if scale := scales.get(dotted(name, "score")):
-            notes += [note for note in scale.notes if note not in notes]
         absent = scores[labels.rows[name], wanted_columns({name: task})[0]].is_nan()
         kept[name] = labels.votes[name].select_items(~absent.to_numpy())
         if absent.any():
@@ -106,27 +211,32 @@ def _assessment(
             "trained on them, --split none uses every item."
         )
     parts = [labels.select_split(split) for split in ("val", "test")]
-    scores = scores.fill_nan(0)  # such an item has no votes on the question either
     for name in tasks:
         if scale := scales.get(column := dotted(name, "score")):  # a file's yes/no question
             rows = [part.votes[name].items[_ROW] for part in parts]
-            original[name] = scale.original(items)[np.concatenate(rows)]
-            if not scale.full_marks:  # so that 0.5 and cross-entropy mean what they should
-                ranks = scores[column].to_numpy()
-                calibrator = Calibrator.fit(parts[0].votes[name].majority(), ranks[rows[0]])
-                scores = scores.with_columns(pl.Series(column, calibrator(ranks)))
+            original[name] = scale.original[np.concatenate(rows)]
+            notes += [note for note in scale.notes if note not in notes]
+            if scale.is_ranking:  # so that 0.5 and cross-entropy mean what they should
+                calibrator = Calibrator.fit(parts[0].votes[name].majority(), scale.scaled[rows[0]])
+                scores = scores.with_columns(pl.Series(column, calibrator(scale.scaled)))
     validation, test = (Predictions(_table(p, tasks, scores, source), metadata) for p in parts)
     return Assessment(
-        validation, test, Target(), original_scores=original, scale_name=scorer.name, notes=notes
+        validation,
+        test,
+        n_gold=n_gold,
+        original_scores=original,
+        scale_name=scorer.name,
+        notes=notes,
     )
 
 
-def _answered_questions(
-    scorer: ScoreFile | MatchedModel, tasks: dict[str, Task]
-) -> tuple[dict[str, Task], list[str]]:
-    """Return the questions that have a score or their classes' probabilities, and any note."""
-    answered, lacking = {}, {}
-    for name, task in tasks.items():
+def _answered(
+    scorer: ScoreFile | MatchedModel, labels: Questions, notes: list[str]
+) -> dict[str, Task]:
+    """Return the questions that have a score or their classes' probabilities. Note the rest."""
+    answered = {}
+    lacking = {}
+    for name, task in _tasks(labels).items():
         match = scorer.matches.get(dotted(name, task.decisions[0].name))
         if match and (match.classes or isinstance(task, Binary)):
             answered[name] = task
@@ -138,16 +248,20 @@ def _answered_questions(
             f"To be judged by these labels, {scorer.name} needs the columns {wanted}. To judge a "
             "single score, name the positive values with the `positive` setting."
         )
-    notes = [f"{listed(lacking)} was left out: {scorer.name} lacks {wanted}."] if lacking else []
-    return answered, notes
+    if lacking:
+        notes.append(f"{listed(lacking)} was left out: {scorer.name} lacks {wanted}.")
+    return answered
 
 
 def _table(
     part: Questions, tasks: dict[str, Task], scores: pl.DataFrame, source: Source
 ) -> pl.DataFrame:
     """Return the table of predictions for one split."""
-    scores, items = scores[part.items[_ROW]], part.items.drop(_ROW)
-    outputs, columns = {}, {"unit": unit_names(items, source)}
+    # An item with no score for a question has no votes on it either.
+    scores = scores[part.items[_ROW]].fill_nan(0)
+    items = part.items.drop(_ROW)
+    outputs = {}
+    columns = {"unit": unit_names(items, source)}
     for name, task in tasks.items():
         answers = scores[wanted_columns({name: task})].to_numpy()
         compact = answers[:, 0] if isinstance(task, Binary) else answers
@@ -173,3 +287,103 @@ def _divide(labels: Questions, source: Source) -> Questions:
     # What a model picked is no fair sample, so it may not choose a threshold either.
     splits = splits.set((splits == "val") & pl.Series(was_suggested(labels.items, NEW)), None)
     return apply_holdout_rules(labels.with_items(labels.items.with_columns(splits)))
+
+
+# Comparing with it
+
+
+def load_rivals(
+    given: Any, test: Predictions, group: str | None = None, unseen: bool = False
+) -> dict[str, Rival]:
+    """Return another scorer's scores for the test items, by each decision that both have.
+
+    `group` is the column by which those items were split from the rest.
+    """
+    if isinstance(given, str | os.PathLike) and RunFolder.of(given).path.is_dir():
+        return _model_rivals(RunFolder.of(given), test, group, unseen)
+    file = ScoreFile(given, test.tasks, test.table, test.context)
+    rivals = {}
+    none = np.zeros(len(test), dtype=bool)
+    for decision, match in file.matches.items():
+        column = file.columns[dotted(decision, "score")]
+        scores = column.scaled
+        notes = column.notes
+        values = np.unique(scores[~np.isnan(scores)])
+        flagged = None
+        if len(values) == 2:
+            flagged = scores == values[1]
+            notes.append(
+                f"{file.name} only answers yes or no, so it cannot rank items, which lowers its "
+                "AUCs. Its precision and recall are the fairer comparison."
+            )
+        # One wrong score of exactly 0 or 1, as rounding makes, would be most of a cross-entropy.
+        is_soft = not column.is_ranking and values[0] > 0 and values[-1] < 1
+        rivals[decision] = Rival(
+            file.name, scores, flagged, is_soft and not match.ranking, none, notes
+        )
+    return rivals
+
+
+def _model_rivals(
+    folder: RunFolder, test: Predictions, group: str | None, unseen: bool
+) -> dict[str, Rival]:
+    """Return a run's or a bundle's rivals. A run's stored scores serve wherever it has them."""
+    name = folder.name
+    stored = None
+    notes = []
+    is_bundle = (folder.path / MANIFEST).is_file()
+    can_score = is_bundle or folder.best.is_file()
+    if folder.predictions("test").is_file():
+        [stored] = as_shipped(folder, load_split(folder, "test"))
+    elif not can_score:
+        raise UserError(
+            f"{folder} is neither a run nor a bundle. --against takes a folder that `fit` or "
+            "`export` wrote, or a file with the columns `item` and `score`."
+        )
+    source = stored or Scorer.load(folder, device="auto")
+    model = MatchedModel(folder, source, test.tasks, test.table)
+    items = test.table.with_columns(test.inputs(source.context))
+    known = text_inputs(stored.inputs(), source.context) if stored else []
+    row_of = {inputs: row for row, inputs in enumerate(known)}
+    rows = np.array([row_of.get(inputs, -1) for inputs in text_inputs(items, source.context)])
+    tested = rows >= 0
+    if model.history is None and tested.any() and not unseen:
+        # Whatever else it has seen, its test items are fair.
+        used = np.zeros_like(tested)
+        fair = tested
+        if not fair.all():
+            notes.append(
+                f"The label file of {name} has changed or moved, so its training items are "
+                "unknown. Only items in its own test split are compared."
+            )
+    else:
+        used = model.used(items, group, unseen)
+        fair = ~used
+    if not (fair & (tested | can_score)).any():
+        why = "It was trained or validated on all of them."
+        if fair.any():
+            why = "It has no best.ckpt to score them with."
+        raise UserError(
+            f"{folder} cannot be compared on any of the {len(test):,} test items. {why}"
+        )
+    if stored and stored.metadata.get("frozen"):
+        notes.append(f"{name} is a preview, with a frozen encoder.")
+
+    new = fair & ~tested
+    scored = model.predict(items.filter(new)) if can_score and new.any() else None
+    certified: Any = model.scorer.bundle if is_bundle else None
+    if folder.evaluation.is_file():  # a run has thresholds once it is evaluated
+        certified = current_evaluation(folder)
+    rivals = {}
+    for decision, match in model.matches.items():
+        scores = np.full(len(test), np.nan)
+        flagged = None
+        if stored:
+            scores[fair & tested] = match.scores(stored.table)[rows[fair & tested]].clip(0, 1)
+        if scored is not None:
+            scores[new] = scored[dotted(decision, "score")]
+        if certified and not match.ranking and certified.thresholds[match.name] is not None:
+            calibrated = certified.calibrators[match.name](np.nan_to_num(scores))
+            flagged = calibrated >= certified.thresholds[match.name]
+        rivals[decision] = Rival(name, scores, flagged, not match.ranking, used, notes)
+    return rivals

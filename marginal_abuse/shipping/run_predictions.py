@@ -4,7 +4,6 @@ Torch is imported only if there are predictions to make, or to make again.
 """
 
 import logging
-import os
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -13,18 +12,19 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from marginal_abuse import training
 from marginal_abuse.data import Annotations, Questions, Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
 from marginal_abuse.data.gold import read_gold, with_gold
 from marginal_abuse.data.history import labels_of_run
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation import EvaluationResult, Predictions, Target
-from marginal_abuse.evaluation.assessment import Assessment
+from marginal_abuse.evaluation import Assessment, EvaluationResult, Predictions, Target
 from marginal_abuse.evaluation.breakdowns import HATECHECK_COLUMNS
 from marginal_abuse.runs import PREDICTIONS, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.runs import checked_sample, is_current, load_predictions, scored_pooling
 from marginal_abuse.tasks import dotted
+from marginal_abuse.training.config import Place
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +37,12 @@ def complete_predictions(run: RunFolder) -> None:
     """Run `validate` and `test` where they have not run, with the pooling of the one that has."""
     for split, command in _COMMANDS.items():
         if run.best.is_file() and not run.predictions(split).is_file():
-            from marginal_abuse import training
-
             logger.info(f"{run} has no {split} predictions. Running `{command}`.")
             pooling = scored_pooling(run)
             getattr(training, command)(run, settings={"model.pooling": pooling} if pooling else {})
 
 
-def run_assessment(run: RunFolder, hatecheck: str | os.PathLike[str] | None = None) -> Assessment:
+def run_assessment(run: RunFolder, hatecheck: Place | None = None) -> Assessment:
     """Return a run's validation and test predictions, once they are known to be one model's.
 
     `hatecheck` is a predictions file or its folder: by default RUN/predict, if that is HateCheck.
@@ -67,12 +65,13 @@ def run_assessment(run: RunFolder, hatecheck: str | os.PathLike[str] | None = No
             )
     cases = _load_hatecheck(Path(hatecheck), test) if hatecheck else _find_hatecheck(run, test)
     validation, test = as_shipped(run, validation, test)
-    return Assessment(validation, test, Target(), hatecheck=cases)
+    return Assessment(validation, test, hatecheck=cases)
 
 
 def load_split(run: RunFolder, split: str) -> Predictions:
     """Return a run's stored predictions for `val` or `test`, or say how to make usable ones."""
-    path, advice = run.predictions(split), _advice(run, split)
+    path = run.predictions(split)
+    advice = _advice(run, split)
     if not path.is_file():
         raise UserError(f"{run} has no {split}/{PREDICTIONS}. {advice}")
     predictions = load_predictions(run, split)
@@ -108,25 +107,30 @@ def current_evaluation(run: RunFolder, loaded: Assessment | None = None) -> Eval
 
     `loaded` saves reading its predictions again. Nothing is written.
     """
-    target, groups = Target(), []
+    target = Target()
+    groups = []
     if run.evaluation.is_file():
         stored = EvaluationResult.read(run.evaluation)
         if is_current(stored, run):
             return stored
-        target, groups = stored.target, stored.public_groups
+        target = stored.target
+        groups = stored.public_groups
         logger.warning(
             f"{run.evaluation} is older than the predictions. Evaluating again for {target}."
         )
     return replace(loaded or run_assessment(run), target=target, groups=groups).result()
 
 
-def run_backgrounds(run: RunFolder, names: Any, file: Any) -> pl.DataFrame:
-    """Return the named backgrounds of a run's raters, from its labels and any `file` of them."""
-    source, labels = replace(_source(run), gold=None), None
-    if file is not None:
-        source = replace(source, backgrounds=file)
+def run_source(run: RunFolder, **changes: Any) -> Source:
+    """Return how a run read its labels, with these fields changed. It may have lost its config."""
+    return Source.of(run.config if run.config.is_file() else None, **changes)
+
+
+def run_backgrounds(run: RunFolder, source: Source, names: Any) -> pl.DataFrame:
+    """Return the named backgrounds of a run's raters, from its source's labels and file of them."""
+    labels = None
     try:
-        labels = load_questions(source)
+        labels = load_questions(source, gold=None)
     except UserError as error:
         if source.backgrounds is None:
             raise UserError(
@@ -136,9 +140,9 @@ def run_backgrounds(run: RunFolder, names: Any, file: Any) -> pl.DataFrame:
     return chosen_backgrounds(labels, source, names)
 
 
-def with_gold_tested(run: RunFolder, splits: Assessment, gold: Any) -> Predictions:
-    """Return the test predictions with gold labels. The run's other items shaped the model."""
-    test, source = splits.test, replace(_source(run), gold=gold)
+def with_gold_tested(run: RunFolder, splits: Assessment, source: Source) -> Assessment:
+    """Return the splits with the source's gold labels on test. Other items shaped the model."""
+    test = splits.test
     labels = labels_of_run(run, test.metadata.get("data_fingerprint")) or _known_items(splits)
     items = labels.items.with_columns(pl.when(split="test").then("item").alias(_TESTED))
     # Ids that restart in each split became `split/id` if the run moved items between splits.
@@ -147,7 +151,8 @@ def with_gold_tested(run: RunFolder, splits: Assessment, gold: Any) -> Predictio
     if not parts["item"].has_nulls() and set(given["item"]).isdisjoint(items["item"]):
         items = items.with_columns(parts)
     labels = with_gold(labels.with_items(items), source)
-    counts, columns = gold_counts(labels, source), {}
+    counts = gold_counts(labels, source)
+    columns = {}
     for name in counts:
         known = dict(labels.votes[name].items[_TESTED, "gold"].rows())
         columns[dotted(name, "gold")] = pl.Series(
@@ -158,7 +163,7 @@ def with_gold_tested(run: RunFolder, splits: Assessment, gold: Any) -> Predictio
             f"None of the {max(counts.values()):,} gold items is in the test split of {run}, and "
             "its other items helped to make the model. Give `fit` the same --gold to hold them out."
         )
-    return Predictions(test.table.with_columns(**columns), test.metadata | {"n_gold": counts})
+    return replace(splits, test=test.with_columns(**columns), n_gold=counts)
 
 
 def gold_counts(labels: Questions, source: Source) -> dict[str, int]:
@@ -178,10 +183,6 @@ def _known_items(splits: Assessment) -> Questions:
             for name, task in splits.test.tasks.items()
         }
     )
-
-
-def _source(run: RunFolder) -> Source:
-    return Source.of(run.config) if run.config.is_file() else Source()
 
 
 def _difference(one: Predictions, other: Predictions) -> str:

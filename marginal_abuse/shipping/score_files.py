@@ -56,60 +56,39 @@ class Match(NamedTuple):
 class ScoreColumn:
     """One column of a file, on whose scale higher means more likely positive.
 
+    Args:
+        file: The file's name, for messages.
+        rows: The columns that say which item a row is about, and last the `score`.
+        items: Our items.
+
     Attributes:
-        full_marks: 1 if the scores can be probabilities, 100 if percentages, and otherwise None.
+        original: Each item's score as written, or NaN.
+        scaled: The same, brought between 0 and 1 in the same order.
+        is_ranking: Whether the scores can be neither probabilities nor percentages.
         notes: What was made of scores that are not between 0 and 1.
     """
 
-    def __init__(self, file: str, keys: pl.DataFrame, scores: pl.Series) -> None:
-        self._file, self._table = file, keys.with_columns(score=scores).drop_nulls("score")
-        values = self._table["score"].to_numpy()
+    def __init__(self, file: str, rows: pl.DataFrame, items: pl.DataFrame) -> None:
+        values = rows["score"].to_numpy()
         _refuse_codes(values)
-        low, high = values.min(), values.max()
-        self._widest = max(-low, high)
-        self.full_marks = None
-        if low >= 0 and (high <= 1 or 10 < high <= 100):
-            self.full_marks = 1 if high <= 1 else 100
-        how = "as percentages" if self.full_marks else "as a ranking, and not as probabilities"
-        note = f"The scores in {file} run from {low:.3g} to {high:.3g}, so they were read {how}."
-        self.notes = [] if self.full_marks == 1 else [note]
-
-    def scaled(self, items: pl.DataFrame) -> Scores:
-        """Return the items' scores, brought between 0 and 1 in the same order."""
-        if self.full_marks:
-            return self.original(items) / self.full_marks
-        return sigmoid(self.original(items) / max(1, self._widest / _WIDEST_LOGIT))
-
-    def original(self, items: pl.DataFrame) -> Scores:
-        """Return each item's score as written, or NaN. `split` tells apart ids that restart."""
-        file, table, key = self._file, self._table, self._table.columns[0]
-        if key not in items:
-            raise UserError(f"{file} needs an `item` column, since the labels have no texts.")
-        keys = [name for name in table.columns[:-1] if name in items]
-        wanted = items.select(pl.col(keys).fill_null("").str.strip_chars())
-        rows = table.join(wanted, keys, "semi").unique([*keys, "score"])
-        if rows.is_empty():
-            raise UserError(
-                f"{file} has a score for none of the {len(items):,} items. It names items like "
-                f"{listed(table[key][:3])}, and the labels like {listed(items[key][:3])}."
-            )
-        if twice := _repeated(rows[keys]):
-            raise UserError(
-                f"{file} gives different scores to the same item: {twice}. Keep one row for each "
-                "item, or add a `split` column if the ids restart in each split."
-            )
-        if key == "item" and (unclear := _repeated(wanted.join(rows, keys, "semi"))):
-            raise UserError(
-                f"The labels have items {unclear} in more than one split. Give {file} a `split` "
-                "column that says which of them each score is for."
-            )
-        return wanted.join(rows, keys, "left", maintain_order="left")["score"].to_numpy()
+        low = values.min()
+        high = values.max()
+        self.original = self.scaled = _scores_of(items, rows)
+        self.is_ranking = low < 0 or 1 < high <= 10 or high > 100
+        self.notes = []
+        read = f"The scores in {file} run from {low:.3g} to {high:.3g}, so they were read as"
+        if self.is_ranking:
+            self.scaled = sigmoid(self.original / max(1, max(-low, high) / _WIDEST_LOGIT))
+            self.notes.append(f"{read} a ranking, and not as probabilities.")
+        elif high > 1:
+            self.scaled = self.original / 100
+            self.notes.append(f"{read} percentages.")
 
 
 class ScoreFile:
-    """A file or frame of scores, asked the questions in `tasks`. It need not answer them all.
+    """A file or frame of scores, asked the questions in `tasks` about our `items`.
 
-    If it has no ids, items are found by their text and their `context` columns.
+    It need not answer them all. If it has no ids, items are found by their text and `context`.
 
     Attributes:
         name: The file's name, for messages.
@@ -117,19 +96,19 @@ class ScoreFile:
         columns: Its scores, by the names that `Scorer.predict` would give them.
     """
 
-    def __init__(self, given: Any, tasks: dict[str, Task], context: Sequence[str] = ()) -> None:
+    def __init__(
+        self, given: Any, tasks: dict[str, Task], items: pl.DataFrame, context: Sequence[str] = ()
+    ) -> None:
         self.name = Path(given).name if isinstance(given, str | os.PathLike) else "the given table"
-        table, self.columns = read_table(given), {}
+        table = read_table(given)
+        self.columns = {}
         with naming(self.name):
             keys, cells = _keys(table, context)
             self.matches = match_columns(cells.columns, tasks) or _match_any(cells.columns, tasks)
             for decision, match in self.matches.items():
                 for scores in _read(cells, keys.to_series(), decision, match):
-                    self.columns[scores.name] = ScoreColumn(self.name, keys, scores)
-
-    def predict(self, items: pl.DataFrame) -> pl.DataFrame:
-        """Return each item's scores from 0 to 1, or NaN where the file has none."""
-        return pl.DataFrame({name: column.scaled(items) for name, column in self.columns.items()})
+                    rows = keys.with_columns(score=scores).drop_nulls("score")
+                    self.columns[scores.name] = ScoreColumn(self.name, rows, items)
 
 
 def match_columns(columns: Sequence[str], tasks: Mapping[str, Task]) -> dict[str, Match]:
@@ -169,7 +148,8 @@ def _match(
     def present(*names: str) -> list[str]:
         return [column for name in names if (column := real.get(name) or real.get(_folded(name)))]
 
-    name, start = dotted(theirs, decision.name), dotted(theirs, "p_")
+    name = dotted(theirs, decision.name)
+    start = dotted(theirs, "p_")
     n_classes = len({c for c in real.values() if _folded(c).startswith(_folded(start))})
     classes = present(*(start + label for label in task.classes))
     if decision.name and len(classes) == len(task.classes) == n_classes:
@@ -222,6 +202,32 @@ def _keys(cells: pl.DataFrame, context: Sequence[str]) -> tuple[pl.DataFrame, pl
     if "split" in keys:
         keys = keys.with_columns(keys["split"].map_elements(split_named, pl.String))
     return keys, cells.drop(*names.values(), *splits)
+
+
+def _scores_of(items: pl.DataFrame, table: pl.DataFrame) -> Scores:
+    """Return each item's `score` in a table of `_keys`, or NaN. `split` tells apart equal ids."""
+    key = table.columns[0]
+    if key not in items:
+        raise UserError("It needs an `item` column, since the labels have no texts.")
+    keys = [name for name in table.columns[:-1] if name in items]
+    wanted = items.select(pl.col(keys).fill_null("").str.strip_chars())
+    rows = table.join(wanted, keys, "semi").unique([*keys, "score"])
+    if rows.is_empty():
+        raise UserError(
+            f"It has a score for none of the {len(items):,} items. It names items like "
+            f"{listed(table[key][:3])}, and the labels like {listed(items[key][:3])}."
+        )
+    if twice := _repeated(rows[keys]):
+        raise UserError(
+            f"It gives different scores to the same item: {twice}. Keep one row for each item, or "
+            "add a `split` column if the ids restart in each split."
+        )
+    if key == "item" and (unclear := _repeated(wanted.join(rows, keys, "semi"))):
+        raise UserError(
+            f"The labels have items {unclear} in more than one split. Give the scores a `split` "
+            "column that says which of them each is for."
+        )
+    return wanted.join(rows, keys, "left", maintain_order="left")["score"].to_numpy()
 
 
 def _read(cells: pl.DataFrame, ids: pl.Series, decision: str, match: Match) -> pl.DataFrame:

@@ -18,12 +18,12 @@ from transformers import (
 from marginal_abuse.data.annotations import Mask
 from marginal_abuse.encoding.encoder import last_layer, quiet_transformers
 from marginal_abuse.errors import UserError
+from marginal_abuse.evaluation.render import render_markdown
 from marginal_abuse.files import read_json, write_json
 from marginal_abuse.models import Classifier
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving.bundle import CARD, Bundle, Floats
 from marginal_abuse.shipping.bundling import Reference
-from marginal_abuse.shipping.card import render_markdown
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.tasks import Classes, dotted, sigmoid
 
@@ -49,15 +49,18 @@ def check_standard(model: Classifier, run: RunFolder) -> None:
 
 def write_standard(reference: Reference, bundle: Bundle, folder: Path) -> dict[str, Any]:
     """Write the folder, load it as a user would, and return how far its scores are off."""
-    model, (labels, lines, thresholds) = reference.model, _outputs(bundle)
+    model = reference.model
+    labels, lines, thresholds = _outputs(bundle)
     slopes, intercepts = np.array([(line.slope, line.intercept) for line in lines]).T
     weight = np.vstack([head.weight for head in bundle.heads.values()]) * slopes[:, None]
     bias = np.hstack([head.bias for head in bundle.heads.values()]) * slopes + intercepts
     logits = np.hstack(reference.logits)
     expected = np.column_stack([line(p) for line, p in zip(lines, sigmoid(logits.T), strict=True)])
     if softmax := len(bundle.heads) == 1 and isinstance(model.task, Classes):
-        labels, expected = list(model.task.classes), model.task.link(logits)
-        weight, bias = np.insert(weight, 0, 0, axis=0), np.insert(bias, 0, 0)  # the first class's
+        labels = list(model.task.classes)
+        expected = model.task.link(logits)
+        weight = np.insert(weight, 0, 0, axis=0)  # the first class's
+        bias = np.insert(bias, 0, 0)
     with quiet_transformers():
         classifier = _classifier(model, labels, softmax)
         layer = classifier.get_submodule(last_layer(classifier))
@@ -83,7 +86,9 @@ def _outputs(bundle: Bundle) -> tuple[list[str], list[Calibrator], dict[str, flo
 
     A calibrator is a straight line in the logit, so the last layer can take it in.
     """
-    labels, lines, thresholds = [], [], {}
+    labels = []
+    lines = []
+    thresholds = {}
     for question, head in bundle.heads.items():
         if isinstance(head.task, Classes):  # a sigmoid can only weigh a class against the first
             first, *others = head.task.classes
@@ -101,7 +106,8 @@ def _outputs(bundle: Bundle) -> tuple[list[str], list[Calibrator], dict[str, flo
 def _classifier(model: Classifier, labels: list[str], softmax: bool) -> Any:
     """Return the stock model, with all of the trained weights but those of its last layer."""
     config = AutoConfig.for_model(**json.loads(model.encoder.config_json))
-    config.id2label, config.label2id = dict(enumerate(labels)), {n: i for i, n in enumerate(labels)}
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {n: i for i, n in enumerate(labels)}
     config.problem_type = "single_label_classification" if softmax else "multi_label_classification"
     config.pad_token_id = model.tokenizer.pad_id
     with torch.random.fork_rng([]):
@@ -170,7 +176,8 @@ def _comparable(reference: Reference) -> Mask:
 
     Unlike the bundle, it cuts a long text to make room for its context.
     """
-    bundle, tokens = reference.bundle, reference.tokens
+    bundle = reference.bundle
+    tokens = reference.tokens
     if not bundle.context:
         return np.ones(len(reference.inputs), dtype=bool)
     lengths = np.array([*map(len, bundle.tokenizer.split([text for text, _ in reference.inputs]))])

@@ -14,8 +14,8 @@ from marginal_abuse.data.history import History
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.runs import RunFolder
+from marginal_abuse.shipping.external_scores import load_rivals
 from marginal_abuse.shipping.score_files import ScoreFile
-from marginal_abuse.shipping.scorers import load_rivals
 from marginal_abuse.tasks import Binary
 from tests.evaluation.synthetic import predictions, write_run
 
@@ -121,10 +121,10 @@ def test_ids_that_restart_in_each_split_need_a_split_column():
         {"item": [1, 1, 1], "score": ["no", "Yes", "yes"], "split": ["dev", "test", "test"]}
     )
     np.testing.assert_equal(
-        ScoreFile(scores, {"": Binary()}).predict(items)["score"].to_numpy(), [0, 1, np.nan]
+        ScoreFile(scores, {"": Binary()}, items).columns["score"].scaled, [0, 1, np.nan]
     )
     with pytest.raises(UserError, match="`split` column"):
-        ScoreFile(scores[0, :2], {"": Binary()}).predict(items)
+        ScoreFile(scores[0, :2], {"": Binary()}, items)
 
 
 def test_items_that_the_other_run_used_are_left_out_and_it_keeps_its_threshold(run, tmp_path):
@@ -198,3 +198,31 @@ def test_last_months_run_is_judged_fairly_after_its_label_file_is_overwritten(tm
     assert found["against"]["n_items"] == len(fair) == len(tested) - found["against"]["n_used"]
     assert len(fair) < len(tested)
     assert found["gold"]["n_items"] == found["against"]["gold"]["n_items"] == 50
+
+
+def test_a_rival_and_a_model_on_labels_both_lose_the_groups_that_they_saw(run, tmp_path, caplog):
+    threads = pl.Series([f"t{row // 10}" if row < 500 else None for row in range(600)])
+    test = TEST.with_columns(thread=threads)
+    write_run(run, VAL, test)
+    (run / "config.yaml").write_text("data: {source: {group: thread}}")
+    old = RunFolder(write_run(tmp_path / "old", VAL, WORSE))
+    shutil.copy(V1 / "best.ckpt", old.path)
+    # It learnt other texts, under all of the same ids. Only ten threads have the same names.
+    seen = test.table.select(
+        "item",
+        text="another " + pl.col("text"),
+        split=pl.lit("train"),
+        thread=pl.when(pl.int_range(600) < 100).then("thread"),
+    )
+    History.of(seen, group="thread").save(old.history)
+    against = shipping.evaluate(run, against=old).against
+    assert (against["n_items"], against["n_used"]) == (500, 100)
+    assert "others of their 'thread'" in caplog.text
+    assert shipping.evaluate(run, against=old, unseen=True).against["n_items"] == 600
+
+    votes = test.table.select("item", "text", "thread", rater="raters", label="votes")
+    for unseen, n_items in ((False, 500), (True, 600)):
+        result = shipping.evaluate(
+            old, votes.explode("rater", "label"), group="thread", unseen=unseen, out=tmp_path / "o"
+        )
+        assert result.validation["n_items"] + result.test["n_items"] == n_items

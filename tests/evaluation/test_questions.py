@@ -9,7 +9,13 @@ import pytest
 from sklearn.metrics import average_precision_score, confusion_matrix
 
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation import EvaluationResult, Target, assess, compute_metrics, evaluate
+from marginal_abuse.evaluation import (
+    Assessment,
+    EvaluationResult,
+    Target,
+    compute_metrics,
+    evaluate,
+)
 from marginal_abuse.evaluation.assessment import choose_thresholds
 from marginal_abuse.evaluation.metrics import metrics_with_intervals
 from marginal_abuse.evaluation.report import outcome
@@ -31,7 +37,7 @@ def test_each_view_is_evaluated_as_the_yes_no_question_that_it_is(tmp_path):
         scores = (table["severity.p_low"] + table["severity.p_high"]).clip(0, 1)
         return scored((table["severity.label"] > 0).cast(int), scores)
 
-    result = assess(VAL, TEST, Target(0.7))
+    result = Assessment(VAL, TEST, Target(0.7)).result()
     found, outcomes = result.to_json(), {d.name: outcome(d) for d in result.decisions}
     write_json(tmp_path / "evaluation.json", found)
     assert EvaluationResult.read(tmp_path / "evaluation.json") == result
@@ -72,7 +78,7 @@ def test_the_overall_verdict(noise, goal, status, words):
 def test_a_question_that_a_split_never_answers_does_not_stop_the_rest(shares, goal):
     tasks = {"hate": Binary(), "severity": SEVERITY}
     pair = (asked(tasks, 150, k, skipped={"severity": share}) for k, share in enumerate(shares))
-    result = assess(*pair, Target(**goal), slices=["forum"], groups=["about"])
+    result = Assessment(*pair, Target(**goal), slices=["forum"], groups=["about"]).result()
     json.dumps(result.to_json(), allow_nan=False)
     hate, at_least_low, _ = result.decisions
     assert hate.test["pr_auc"] > 0.7

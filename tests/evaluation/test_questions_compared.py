@@ -17,7 +17,7 @@ from marginal_abuse.evaluation import Predictions, compute_metrics
 from marginal_abuse.evaluation.predictions import prediction_table
 from marginal_abuse.evaluation.summary import view_evaluations
 from marginal_abuse.runs import RunFolder
-from marginal_abuse.shipping.scorers import load_rivals
+from marginal_abuse.shipping.external_scores import load_rivals
 from marginal_abuse.tasks import Binary
 from tests.evaluation.synthetic import SEVERITY, TOPIC, asked, predictions, write_run
 
@@ -56,6 +56,15 @@ def test_a_file_as_score_writes_it_is_compared_on_the_questions_that_it_has(cli,
     assert found["against"]["status"] == "better"
     decisions = set(pl.read_csv(run / "evaluation/changed.csv")["decision"])
     assert decisions == {"severity.at_least_low", "severity.at_least_high", "hate"}
+
+
+def test_a_question_that_no_test_item_answers_is_not_blamed_on_the_rival(tmp_path):
+    run = write_run(tmp_path, VAL, asked(TASKS, 300, 2, skipped={"hate": 1}))
+    theirs = WORSE.table.select(SCORE_COLUMNS).drop("^topic.*$")
+    notes = shipping.evaluate(run, against=theirs).against["notes"]
+    [lacking] = [note for note in notes if "has no scores" in note]
+    assert ("'topic.is_race'" in lacking, "'hate'" in lacking) == (True, False)
+    assert "No test item that both can be judged on has a vote on 'hate'." in notes
 
 
 def test_one_score_ranks_every_grade_and_is_no_probability():

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from marginal_abuse.evaluation import EvaluationResult
+from marginal_abuse.evaluation.render import render_markdown
 from marginal_abuse.evaluation.summary import view_evaluations
 from marginal_abuse.files import read_json, write_json
-from marginal_abuse.shipping.card import render_markdown
 from marginal_abuse.tasks import dotted
 
 STORED = Path(__file__).parents[1] / "compatibility"

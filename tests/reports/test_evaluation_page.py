@@ -4,8 +4,8 @@ from dataclasses import replace
 import polars as pl
 import pytest
 
-from marginal_abuse.evaluation import assess
-from marginal_abuse.shipping.card import render_markdown
+from marginal_abuse.evaluation import Assessment
+from marginal_abuse.evaluation.render import render_markdown
 from marginal_abuse.tasks import Binary, Classes
 from tests.evaluation.synthetic import SEVERITY, asked, hatecheck, predictions, scored, write_run
 
@@ -86,12 +86,28 @@ def test_several_questions_open_with_one_table_and_keep_their_details_closed(
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
 
 
+def test_the_overview_keeps_its_last_column_beside_experts_and_a_rival(cli, open_page, tmp_path):
+    tasks = {"severity_of_the_personal_attack": SEVERITY, "threat": Binary()}
+    test = asked(tasks, 150, 2)
+    gold = {f"{name}.gold": test.table[f"{name}.label"] for name in tasks}
+    write_run(tmp_path, asked(tasks, 100, 1), test.with_columns(**gold))
+    asked(tasks, 150, 2, noise=3).table.select(r"^item|.*\.(score|p_.*)$").write_csv(
+        theirs := tmp_path / "theirs.csv"
+    )
+    cli("evaluate", tmp_path, "--target_precision", 0.9, "--against", theirs)
+    page = open_page(tmp_path / "evaluation" / "report.html", width=1024)
+    for words in ("by the experts", "Gain over theirs", "too few positives", "Recall"):
+        assert words in page.inner_text("#overview")
+    box = page.locator("#overview").bounding_box()
+    assert box["width"] <= page.locator(".scroll").first.bounding_box()["width"]
+
+
 def test_the_card_escapes_names_and_holds_no_texts_raters_or_backgrounds():
     tasks = {"*bold*|<b>": Classes(("a", "[b](c)")), "threat": Binary()}
     people = pl.DataFrame({"rater": [f"r{n}" for n in range(12)], "forum": ["day", "night"] * 6})
-    result = assess(
+    result = Assessment(
         *(asked(tasks, 100, seed) for seed in (1, 2)), groups=["about", "forum"], backgrounds=people
-    )
+    ).result()
     record = {"simulated": True, "frozen": False, "encoder": "scratch", "checks": {}, "int8": None}
     record["training"] = {"n_items": 1200, "n_votes": 6000, "n_raters": 12}
     bundle = {"max_length": 128, "context": ["post"]}

@@ -33,7 +33,7 @@ def test_the_card_gives_the_default_backends_figures(exported, stored):
     flags = Scorer.load(exported[1]).flags(table["text"])
     card = (exported[1] / "README.md").read_text()
     (row,) = (line for line in card.splitlines() if line.startswith("| Precision at"))
-    assert row.split(" | ")[2] == f"{table['label'].filter(flags).mean():.3f}"
+    assert row.split(" | ")[2].startswith(f"{table['label'].filter(flags).mean():.1%} (at least")
     assert "the int8 model's own" in card
 
 

@@ -153,7 +153,7 @@ def test_one_positive_gets_no_interval_even_from_an_older_evaluation(cli, run, t
     path.write_text(json.dumps(evaluation))
     card = (export(run, tmp_path / "bundle").path / "README.md").read_text()
     (row,) = (line for line in card.splitlines() if line.startswith("| ROC AUC"))
-    assert row.endswith("| too little data for one |")
+    assert row.endswith("(too few items) |")
 
 
 def test_no_threshold_is_made_up(cli, run, tmp_path):
@@ -214,7 +214,7 @@ def test_the_bundle_has_figures_and_no_texts_raters_or_paths(exported, stored):
     pr_auc = average_precision_score(
         table["label"], Scorer.load(bundle).table(table["text"])["score"]
     )
-    assert all(s in card for s in (f"| {pr_auc:.3f} |", "simulated", "not a moderation decision"))
+    assert all(s in card for s in (f"| {pr_auc:.3f} (", "simulated", "not a moderation decision"))
     private = [*table["text"], str(run.parent), "site-packages"]
     private += [f'"{rater}"' for raters in table["raters"] for rater in raters]
     content = b"".join(snapshot(bundle).values())

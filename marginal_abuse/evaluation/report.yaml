@@ -1,0 +1,196 @@
+# The fixed words and table layouts of report.py. Names in braces are filled in there.
+
+# A decision's verdict, by the cause that verdict.py gives.
+headlines:
+  near chance: "Not fit to ship: on test, it is at best barely better than chance."
+  ruled out: "Not fit to ship for {target}: it clearly falls short at every threshold that catches
+    {least_recall} of the positives or more."
+  too few positives: "Not shown fit to ship: too few positives to support {target}."
+  clearly short: "Not fit to ship for {target}: it reaches only {measured:.1%} on test."
+  maybe chance: "Not shown fit to ship: on test, it is not clearly better than chance."
+  no target: "No target was given, so there is no verdict on shipping."
+  no threshold: "Not shown fit to ship for {target}: no threshold is shown to reach it, but it is
+    not ruled out."
+  unmeasured: "Not shown fit to ship: the test split cannot measure {target}."
+  maybe short: "Not shown fit to ship for {target}: validation supports it, but test gives
+    {measured:.1%}, a shortfall that chance could explain."
+  flags all: "Not fit to ship for {target}: the threshold flags every item."
+  must flag all: "Not shown fit to ship for {target}: the threshold flags every item."
+  met: "Fit to ship for {target}."
+
+# The decisions that have each `outcome`, in the grounds of an overall verdict.
+outcomes:
+  fit: "Fit to ship: {names}."
+  not fit: "Not fit to ship: {names}."
+  unproven: "Not shown fit to ship: {names}."
+  too few positives: "Too few positives to support the target: {names}."
+  too few to judge: "Too few to judge, with under {least} positive or negative test items: {names}."
+
+# Why there is no threshold, by `Choice.obstacle`. Too few positives take a longer explanation.
+obstacles:
+  no items: No validation item has a vote on this.
+  no negatives: The validation split has no negative item to tell positives from.
+  no positives: The validation split has no positive item.
+  mistakes: Too many of the highest scores on validation belong to negative items to show {}.
+
+# How a comparison's headline starts, by its status.
+compared:
+  better: Better than
+  worse: Worse than
+  unclear: Not clearly different from
+
+# The decisions that came out alike in a comparison.
+compared decisions:
+  better: Better than {rival} on {names}.
+  worse: Worse than {rival} on {names}.
+  unscored: "{rival} has no scores for {names}."
+  untested: No test item that both can be judged on has a vote on {names}.
+
+# How groups of raters differ: in their votes on each kind of question, or in their agreement with a
+# model. `alike` and `unlike` are headlines. `above` and `below` give one group's clear gap.
+rater groups:
+  binary:
+    alike: &alike By {}, raters do not clearly differ
+    unlike: &unlike By {}, raters vote differently
+    above: "The group {group} votes positive {size:.1f} points more often than the others on the
+      same items ({level} interval: {low:.1f} to {high:.1f})."
+    below: "The group {group} votes positive {size:.1f} points less often than the others on the
+      same items ({level} interval: {low:.1f} to {high:.1f})."
+  classes:
+    alike: *alike
+    unlike: *unlike
+    above: "The group {group} answers {answer} {size:.1f} points more often than the others on the
+      same items ({level} interval: {low:.1f} to {high:.1f})."
+    below: "The group {group} answers {answer} {size:.1f} points less often than the others on the
+      same items ({level} interval: {low:.1f} to {high:.1f})."
+  grades:
+    alike: *alike
+    unlike: *unlike
+    above: "The group {group} grades {size:.2f} steps higher than the others on the same items
+      ({level} interval: {low:.2f} to {high:.2f})."
+    below: "The group {group} grades {size:.2f} steps lower than the others on the same items
+      ({level} interval: {low:.2f} to {high:.2f})."
+  agreement:
+    alike: By {}, the model takes no clear side
+    unlike: By {}, the model follows some raters more closely
+    above: "The model agrees with the group {group} {size:.1f} points more often than with the
+      others on the same items ({level} interval: {low:.1f} to {high:.1f})."
+    below: "The model agrees with the group {group} {size:.1f} points less often than with the
+      others on the same items ({level} interval: {low:.1f} to {high:.1f})."
+
+# What the tables of groups, slices and raters call each figure.
+titles:
+  n_items: Items
+  n_positive: Positive
+  n_votes: Votes
+  n_flagged: Flagged
+  false_positives: Wrongly flagged
+  pr_auc: PR AUC
+  roc_auc: ROC AUC
+  overall_auc: Overall AUC
+  subgroup_auc: Subgroup AUC
+  bpsn_auc: BPSN AUC
+  bnsp_auc: BNSP AUC
+  mean_score: Mean score
+  precision: Precision
+  recall: Recall
+  f1: F1
+  accuracy: Accuracy
+  false_positive_rate: False-positive rate
+  rest_false_positive_rate: The same for all other items
+  positive_rate: Positive votes
+  head_accuracy: Predicting this rater
+  others_accuracy: Other raters' accuracy
+
+# The columns of a table of groups of raters. Only an evaluation has the last four.
+rater group titles:
+  n_raters: Raters
+  n_votes: Votes
+  positive_rate: Positive votes
+  mean_grade: Mean grade (lowest is 0)
+  agreement: Model agrees
+  recall: Their yeses flagged
+  false_positive_rate: Their noes flagged
+  model_mean_grade: Model's mean grade
+
+# The columns of the table of decisions that each show one key, as in `tables` below.
+decision columns:
+  "#PR AUC": test.pr_auc
+  "#PR AUC by the experts": gold.experts.pr_auc
+  "#Gain over theirs": against.pr_auc
+  "#ROC AUC": test.roc_auc
+  "#Threshold": threshold.value
+  "#Precision": threshold.test.precision
+  "#Precision at {}": threshold.test.at_prevalence.precision
+  "#Recall": threshold.test.recall
+  "#False-positive rate": threshold.test.false_positive_rate
+
+# The columns that a terminal has no room for.
+page only:
+  - PR AUC by the experts
+  - ROC AUC
+  - False-positive rate
+  - Their yeses flagged
+  - Their noes flagged
+  - Model's mean grade
+
+# The colour of a status, an `outcome` or a comparison.
+tones:
+  fit: good
+  unfit: bad
+  not fit: bad
+  unproven: warn
+  too few positives: warn
+  better: good
+  worse: bad
+
+# Tables with a row for each figure. Each cell names the key that it shows, with a dot between the
+# levels, as in evaluation.json. Rows and columns in which no key has a value are left out.
+tables:
+  figures: # of a whole evaluation
+    title: "{title}"
+    header: [Figure, "#Validation", "#Test, with {level} confidence"]
+    rows:
+      Items: [validation.n_items, test.n_items]
+      Positive: [validation.n_positive, test.n_positive]
+      PR AUC: [validation.pr_auc, test.pr_auc]
+      ROC AUC: [validation.roc_auc, test.roc_auc]
+      Cross-entropy: [validation.cross_entropy, test.cross_entropy]
+      Precision at the threshold: [threshold.validation.precision, threshold.test.precision]
+      Recall at the threshold: [threshold.validation.recall, threshold.test.recall]
+      F1 at the threshold: [threshold.validation.f1, threshold.test.f1]
+      False-positive rate at the threshold:
+        [threshold.validation.false_positive_rate, threshold.test.false_positive_rate]
+      Calibration error: ["", calibration.calibrated.ece]
+  distribution: # of a question with classes or grades
+    title: The {task.kind} {classes}
+    header: [Figure, "#Validation", "#Test", "#Test, by the experts"]
+    rows:
+      Cross-entropy: [validation.cross_entropy, test.cross_entropy, gold.experts.cross_entropy]
+      Jensen-Shannon: [validation.js_distance, test.js_distance, gold.experts.js_distance]
+      Wasserstein: [validation.wasserstein, test.wasserstein, gold.experts.wasserstein]
+      Accuracy: [validation.accuracy, test.accuracy, gold.experts.accuracy]
+      Macro F1: [validation.macro_f1, test.macro_f1, gold.experts.macro_f1]
+  experts: # of a decision's `gold`
+    title: "On the {n_items:,} test items that have experts' labels (left out: {n_left_out:,})"
+    header: [Figure, "#Model, by the experts", "#Model, by the vote", "#The vote, by the experts"]
+    rows:
+      PR AUC: [experts.pr_auc, vote.pr_auc, ""]
+      ROC AUC: [experts.roc_auc, vote.roc_auc, ""]
+      Cross-entropy: [experts.cross_entropy, vote.cross_entropy, ""]
+      Precision: [experts.decisions.precision, vote.decisions.precision, raters.precision]
+      Recall: [experts.decisions.recall, vote.decisions.recall, raters.recall]
+      Accuracy: [experts.decisions.accuracy, vote.decisions.accuracy, raters.accuracy]
+  comparison: # of an `against`
+    title: On the same {n_items:,} test items
+    header: [Figure, "#This model", "#{name}", "#Difference"]
+    rows:
+      PR AUC: [pr_auc.ours, pr_auc.theirs, pr_auc]
+      ROC AUC: [roc_auc.ours, roc_auc.theirs, roc_auc]
+      Cross-entropy: [cross_entropy.ours, cross_entropy.theirs, cross_entropy]
+      PR AUC, by the experts: [gold.pr_auc.ours, gold.pr_auc.theirs, gold.pr_auc]
+      ROC AUC, by the experts: [gold.roc_auc.ours, gold.roc_auc.theirs, gold.roc_auc]
+      Cross-entropy, by the experts:
+        [gold.cross_entropy.ours, gold.cross_entropy.theirs, gold.cross_entropy]
+      Precision at the threshold: [decisions.ours.precision, decisions.theirs.precision, ""]
+      Recall at the threshold: [decisions.ours.recall, decisions.theirs.recall, ""]
