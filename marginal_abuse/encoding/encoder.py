@@ -55,7 +55,8 @@ class Encoder(nn.Module):
             for name, child in parent.named_children():
                 if type(child) is nn.Dropout:
                     setattr(parent, name, QuickDropout(child.p))
-        self.model, self.readout = model, readout
+        self.model = model
+        self.readout = readout
         n_layers = 2 if readout == "middle_and_last" else 1
         self.width: int = width or model.config.hidden_size * n_layers
         self.train()  # pretrained models arrive with dropout off
@@ -80,7 +81,8 @@ class Encoder(nn.Module):
     ) -> Tensor:
         """Return float32 features [texts, width]. A mean leaves out the context, of type 0."""
         typed = token_type_ids is not None and getattr(self.model.config, "type_vocab_size", 0) > 1
-        mask, two_layers = attention_mask, self.readout == "middle_and_last"
+        mask = attention_mask
+        two_layers = self.readout == "middle_and_last"
         if self._bert_like:  # given a mask to expand, transformers would wait for the device
             mask = (1 - mask[:, None, None, :].to(self.model.dtype)) * -1e4
         output = self.model(
@@ -196,10 +198,13 @@ def load_pretrained(name: str, readout: Readout) -> tuple[Encoder, Tokenizer]:
         )
     # A native head is meant to be new.
     body = encoder.model.base_model if readout == "native" else encoder
-    used, lacking = set(body.parameters()), set(loading["missing_keys"])
-    names = (key for key, value in model.named_parameters() if value in used and key in lacking)
-    if missing := [key for key in names if "pooler" not in key]:
-        logger.warning("%r lacks weights, which start at random: %s.", name, listed(missing, 3))
+    used = set(body.parameters())
+    if missing := [
+        key
+        for key, weights in model.named_parameters()
+        if weights in used and key in loading["missing_keys"] and "pooler" not in key
+    ]:
+        logger.warning(f"{name!r} lacks weights, which start at random: {listed(missing, 3)}.")
     return encoder, tokenizer
 
 
@@ -232,7 +237,8 @@ def make_scratch(texts: Sequence[str], readout: Readout) -> tuple[Encoder, Token
     words = sorted(counts, key=lambda word: (-counts[word], word))[:8000]
     vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *words])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
-    backend.normalizer, backend.pre_tokenizer = normalizer, splitter
+    backend.normalizer = normalizer
+    backend.pre_tokenizer = splitter
     files = {"tokenizer.json": backend.to_str().encode().decode("latin-1")}
     config = AutoConfig.for_model(
         "bert",
@@ -270,12 +276,14 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def _model_class(readout: Readout) -> Any:
+    """Return the class of transformers' that builds the model for a readout."""
     return AutoModelForSequenceClassification if readout == "native" else AutoModel
 
 
 def last_layer(classifier: Any) -> str:
     """Return the name of the layer that gives a sequence classifier's logits."""
-    config, body = classifier.config, set(classifier.base_model.modules())
+    config = classifier.config
+    body = set(classifier.base_model.modules())
     names = [
         name
         for name, layer in classifier.named_modules()
@@ -298,7 +306,7 @@ def weights_hash(module: nn.Module) -> str:
     """
     digest = hashlib.sha256()
     for tensor in module.state_dict().values():
-        digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
+        digest.update(tensor.cpu().float().contiguous().numpy().data)
     return digest.hexdigest()[:16]
 
 

@@ -8,7 +8,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -111,7 +111,7 @@ class TextFeatures:
         cls,
         encoder: str = SMALL_ENCODER,
         max_length: int = 256,
-        texts: list[str] | None = None,
+        texts: Sequence[str] = (),
         device: str = "auto",
     ) -> "TextFeatures":
         """Return the encoder as `--model.frozen` reads it, by default on a GPU if there is one.
@@ -130,7 +130,7 @@ class TextFeatures:
         with torch.random.fork_rng([]):  # a run's own random numbers must not move
             torch.default_generator.manual_seed(0)
             model, tokenizer = (
-                make_scratch(sorted(texts or []), "middle_and_last")
+                make_scratch(sorted(texts), "middle_and_last")
                 if encoder == SCRATCH
                 else load_pretrained(encoder, "middle_and_last")
             )
@@ -144,11 +144,11 @@ class TextFeatures:
         distinct = sorted(set(inputs))  # so that every split and fold of some data shares one file
 
         def compute() -> Arrays:
-            logger.info("Computing the features of %s texts, once.", f"{len(distinct):,}")
+            logger.info(f"Computing the features of {len(distinct):,} texts, once.")
             return {"features": self.computed(distinct)}
 
-        model = [weights_hash(self.encoder), self.encoder.config_json, self.encoder.readout]
-        key = [model, self.tokenizer.fingerprint, self.max_length, [*map("\0".join, distinct)]]
+        model = weights_hash(self.encoder), self.encoder.config_json, self.encoder.readout
+        key = model, self.tokenizer.fingerprint, self.max_length, distinct
         place = {text: row for row, text in enumerate(distinct)}
         arrays, reused = cached_arrays("features", ["features"], key, compute)
         if reused:
@@ -169,13 +169,14 @@ class TextFeatures:
 def cached_tokens(tokenizer: Tokenizer, inputs: list[Input], max_length: int) -> Tokens:
     """Return one row of tokens for each input, from the cache if possible."""
     names = [field.name for field in fields(Tokens)]
-    key = [names, tokenizer.fingerprint, max_length, [*map("\0".join, inputs)]]
+    key = tokenizer.fingerprint, max_length, inputs
     arrays, _ = cached_arrays(
-        "tokens", names, key, lambda: asdict(_encode(tokenizer, inputs, max_length))
+        "tokens", names, key, lambda: vars(_encode(tokenizer, inputs, max_length))
     )
     return Tokens(**arrays)
 
 
 def _encode(tokenizer: Tokenizer, inputs: list[Input], max_length: int) -> Tokens:
+    """Return one row of tokens for each input, which is a text and any context."""
     texts, *contexts = zip(*inputs, strict=True)
     return tokenizer.encode(texts, max_length, *contexts)

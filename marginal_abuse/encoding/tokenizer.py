@@ -31,7 +31,14 @@ CUDA_MULTIPLE = 16  # CUDA plans its attention once for each length, so batches 
 _NOTABLE_SHARE = 0.05
 _PIECE = 2**15  # characters: a tokenizer takes about a hundred times its input's size in memory
 _TEXTS_AT_ONCE = 64
-_LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
+_PIECES = re.compile(
+    rf"""
+    .{{1,{_PIECE}}}\Z  # the rest of the text, if it fits;
+    | .{{0,{_PIECE - 2}}}\S(?=[ ])  # or up to the last end of a word, which splits no token;
+    | .{{{_PIECE}}}  # or as much as fits
+    """,
+    re.DOTALL | re.VERBOSE,
+)
 _SENTENCES = (
     "The moderators removed the comment, and nobody was surprised.",
     "@sam you're WRONG!!! see https://example.org/a?b=12 #politics 🙄",
@@ -76,16 +83,17 @@ class Tokens:
     @classmethod
     def of(cls, windows: Iterable[Window], paired: bool = False) -> "Tokens":
         """Return the rows of some windows, whose texts follow a context if they are `paired`."""
-        ids, marks = array("i"), []  # a list of ids takes ten times the memory
-        for window in windows:
-            ids.extend(window.ids)
-            marks.append((len(ids), window.start, window.truncated, window.context_truncated))
-        ends, starts, cut, context_cut = np.array(marks, np.int64).reshape(-1, 4).T
+        ids, marks = array("i"), array("q")  # lists are slower, and take ten times the memory
+        for _, row, start, truncated, context_truncated in windows:
+            ids.fromlist(row)
+            marks.fromlist([len(ids), start, truncated, context_truncated])
+        ends, starts, cut, context_cut = np.reshape(marks, (-1, 4)).T
         starts = starts if paired else starts[:0]
         return cls(np.asarray(ids), np.append(0, ends), cut > 0, starts, context_cut > 0)
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
+        """The number of tokens in each row."""
         return np.diff(self.offsets)
 
     def inputs(
@@ -97,7 +105,7 @@ class Tokens:
         a third array has the token types: 0 on the context, and 1 from the text on.
         """
         longest = self.lengths[rows].max()
-        columns = np.arange(max(longest, min(longest + -longest % multiple, max_length)))
+        columns = np.arange(min(longest + -longest % multiple, max_length))
         mask = columns < self.lengths[rows, None]
         ids = np.full(mask.shape, pad_id, dtype=np.int64)
         ids[mask] = self.ids[(self.offsets[rows, None] + columns)[mask]]
@@ -142,12 +150,14 @@ class Tokenizer:
                     f"{type(source).__name__} gives other tokens after it is saved and loaded, so "
                     f"a checkpoint cannot hold it. Choose another encoder. (The text was {text!r}.)"
                 )
-        pair, around = source("a", "a")["input_ids"], len(copy.prefix) + len(bare)
+        pair = source("a", "a")["input_ids"]
+        around = len(copy.prefix) + len(bare)
         between = pair[around : len(pair) - len(bare) - len(copy.suffix)]
         return replace(copy, separator=between or copy.split(["\n"])[0])  # decoders have none
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of all that decides the tokens, as a key for caches."""
         content = [self.files.get("tokenizer.json", self.files), self.prefix, self.suffix]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
@@ -161,6 +171,7 @@ class Tokenizer:
 
     def split(self, texts: Sequence[str]) -> list[list[int]]:
         """Return each text's ids in full, with no special tokens. A `[SEP]` in it stays text."""
+        texts = list(map(mend_surrogates, texts))
         if "tokenizer.json" not in self.files:
             return [self._backend.encode(text, add_special_tokens=False) for text in texts]
         return [row.ids for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
@@ -226,18 +237,16 @@ def read_windows(
     """
     room = tokenizer.room(max_length, contexts is not None)
     separator = [] if contexts is None else tokenizer.separator
-    befores = repeat(iter(()), len(texts)) if contexts is None else _token_runs(tokenizer, contexts)
-    for owner, (runs, before) in enumerate(
-        zip(_token_runs(tokenizer, texts), befores, strict=True)
-    ):
-        context = [*deque(chain.from_iterable(before), maxlen=room + 1)]
-        opening: list[int] = []
-        while len(opening) <= room and (run := next(runs, None)) is not None:
-            opening += run
+    endings: Iterable[list[int]] = repeat([], len(texts))
+    if contexts is not None:
+        endings = (list(deque(tokens, room + 1)) for tokens in _token_streams(tokenizer, contexts))
+    streams = _token_streams(tokenizer, texts)
+    for owner, (tokens, context) in enumerate(zip(streams, endings, strict=True)):
+        opening = list(islice(tokens, room + 1))
         rows: Iterable[list[int]] = [opening[:room]]
         if (long := len(opening) > room) and not truncate:
             kept = min(len(context), room // 4)
-            later = slide(chain([opening], runs), room - kept)
+            later = slide(chain(opening, tokens), room - kept)
             rows = chain(rows, later if kept else islice(later, 1, None))
         for row in rows:
             excess = max(len(context) + len(row) - room, 0)
@@ -247,48 +256,38 @@ def read_windows(
             yield Window(owner, ids, start, long and truncate, excess > 0)
 
 
-def _token_runs(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[Iterator[list[int]]]:
-    """Yield each text's tokens, in one run or more. A huge text is tokenised as it is read."""
-    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        pieces = [_pieces(text) for text in texts[start : start + _TEXTS_AT_ONCE]]
-        firsts = tokenizer.split([next(text) for text in pieces])
-        for first, rest in zip(firsts, pieces, strict=True):
-            yield chain([first], (tokenizer.split([piece])[0] for piece in rest))
-
-
-def slide(runs: Iterable[list[int]], room: int) -> Iterator[list[int]]:
-    """Yield windows over runs of tokens end to end. Each shares a quarter or more with the next.
+def slide(tokens: Iterator[int], room: int) -> Iterator[list[int]]:
+    """Yield windows of `room` tokens that cover all. Each shares a quarter or more with the next.
 
     The last is moved back so that it is full: a few closing tokens would be judged out of context.
     """
-    stride = room - room // 4
-    held: list[int] = []
-    start = 0
-    for run in runs:
-        held += run
-        while start + room < len(held):
-            yield held[start : start + room]
-            start += stride
-        done = max(len(held) - room, 0)
-        held, start = held[done:], start - done
-    yield held
+    window = list(islice(tokens, room))
+    yield window
+    while following := list(islice(tokens, room - room // 4)):
+        window = (window + following)[-room:]
+        yield window
 
 
-def _pieces(text: str) -> Iterator[str]:
-    """Yield one piece or more. A cut falls before a space if it can, which splits no token."""
-    start = 0
-    while len(text) - start > _PIECE:
-        words = _LAST_WORD_END.match(text, start, start + _PIECE)
-        end = words.end() if words else start + _PIECE
-        yield mend_surrogates(text[start:end])
-        start = end
-    yield mend_surrogates(text[start:])
+def _token_streams(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[Iterator[int]]:
+    """Yield each text's tokens. Texts are tokenised many at once, apart from the huge ones."""
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        batch = texts[start : start + _TEXTS_AT_ONCE]
+        rows = tokenizer.split(["" if len(text) > _PIECE else text for text in batch])
+        for text, ids in zip(batch, rows, strict=True):
+            yield _in_pieces(tokenizer, text) if len(text) > _PIECE else iter(ids)
+
+
+def _in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[int]:
+    """Yield a huge text's tokens, made a piece at a time as they are read."""
+    for piece in _PIECES.finditer(text):
+        yield from tokenizer.split([piece[0]])[0]
 
 
 def warn_of_unreadable_texts(tokenizer: Tokenizer, tokens: Tokens, split: str) -> None:
     """Warn if many of a split's texts are empty, or lose their meaning to unknown tokens."""
     starts = tokens.starts if len(tokens.starts) else len(tokenizer.prefix)
-    firsts, ends = tokens.offsets[:-1] + starts, tokens.offsets[1:] - len(tokenizer.suffix)
+    firsts = tokens.offsets[:-1] + starts
+    ends = tokens.offsets[1:] - len(tokenizer.suffix)
     sizes = ends - firsts  # the text's tokens, without a context or special tokens
     filled = (sizes == 1) & (tokens.ids[ends - 1] == tokenizer.pad_id)
     empty = sizes <= 0 if tokenizer.prefix or tokenizer.suffix else filled
@@ -304,12 +303,11 @@ def warn_of_unreadable_texts(tokenizer: Tokenizer, tokens: Tokens, split: str) -
         "hold an unknown token and look the same as another": alike,
     }
     if sum(counts.values()) > _NOTABLE_SHARE * len(sizes):
+        faults = " and ".join(f"{n:,} {what}" for what, n in counts.items() if n)
         logger.warning(
-            "Of the %s %s texts, %s, so the model cannot tell them apart. Check the text column, "
-            "or choose an encoder whose tokenizer knows their language and emoji.",
-            f"{len(sizes):,}",
-            split,
-            " and ".join(f"{n:,} {what}" for what, n in counts.items() if n),
+            f"Of the {len(sizes):,} {split} texts, {faults}, so the model cannot tell them apart. "
+            "Check the text column, or choose an encoder whose tokenizer knows their language and "
+            "emoji."
         )
 
 

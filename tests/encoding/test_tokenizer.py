@@ -59,9 +59,7 @@ def test_padding_rounds_up_to_a_multiple_but_not_past_the_limit(lengths, multipl
 )
 def test_texts_that_cannot_be_told_apart_get_a_warning(encoder_folder, monkeypatch, texts, warning):
     said = []
-    monkeypatch.setattr(
-        "marginal_abuse.encoding.tokenizer.logger.warning", lambda text, *v: said.append(text % v)
-    )
+    monkeypatch.setattr("marginal_abuse.encoding.tokenizer.logger.warning", said.append)
     tokenizer = Tokenizer.from_transformers(AutoTokenizer.from_pretrained(encoder_folder("bert")))
     warn_of_unreadable_texts(tokenizer, tokenizer.encode(texts, 30), "training")
     assert [warning in line for line in said] == ([True] if warning else [])

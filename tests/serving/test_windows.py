@@ -7,11 +7,9 @@ from hypothesis import strategies as st
 from marginal_abuse.encoding.tokenizer import Tokenizer, read_windows, slide
 
 
-@given(st.lists(st.integers(0, 40), min_size=1, max_size=6), st.integers(1, 20))
-def test_windows_are_full_overlap_and_cover_every_token(sizes, room):
-    tokens = iter(range(total := sum(sizes)))
-    windows = list(slide(([next(tokens) for _ in range(size)] for size in sizes), room))
-    assert windows == list(slide([list(range(total))], room))
+@given(st.integers(0, 240), st.integers(1, 20))
+def test_windows_are_full_overlap_and_cover_every_token(total, room):
+    windows = list(slide(iter(range(total)), room))
     assert windows[0] == list(range(min(room, total)))
     assert {len(window) for window in windows} == {min(room, total)}
     assert {token for window in windows for token in window} == set(range(total))
@@ -30,10 +28,21 @@ def test_a_huge_text_is_tokenised_in_pieces_with_the_same_result(monkeypatch):
         Tokenizer, "split", lambda self, texts: (seen.extend(texts), split(self, texts))[1]
     )
     windows = read_windows(tokenizer, [text], None, 100, truncate=False)
-    assert [window.ids for window in windows] == list(slide([whole], 100))
+    assert [window.ids for window in windows] == list(slide(iter(whole), 100))
     (window,) = read_windows(tokenizer, [""], [text], 100, truncate=False)
     assert window.ids == whole[-100:]
     assert max(map(len, seen)) < len(text) / 4
+
+
+class Characters(Tokenizer):
+    def split(self, texts):
+        return [[*map(ord, text), -1] for text in texts]  # -1 marks the end of a piece
+
+
+def test_a_huge_text_is_cut_before_a_space_or_else_at_the_limit():
+    pieces = ["a" * 30_000 + "\nb", "  " + "c" * (2**15 - 2), "c d\n"]
+    (window,) = read_windows(Characters({}, [], [], 0), ["".join(pieces)], None, 10**5, False)
+    assert window.ids == [token for piece in pieces for token in (*map(ord, piece), -1)]
 
 
 class Numbers(Tokenizer):
