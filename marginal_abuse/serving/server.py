@@ -121,29 +121,27 @@ def serve(
     from marginal_abuse.serving.web.app import create_app
     from marginal_abuse.serving.web.service import Service
 
-    key, scorer = _key(api_key), ready_scorer(bundle, scoring)
+    key = _key(api_key)
+    scorer = ready_scorer(bundle, scoring)
     moderated = CATEGORIES.decisions(scorer.tasks, categories)
     analysed = ATTRIBUTES.decisions(scorer.tasks, attributes)
-    service, listener = Service(scorer, limits), _listen(host, port)
+    service = Service(scorer, limits)
+    listener = _listen(host, port)
     app = create_app(service, moderated, analysed, key)  # last: from here on, it must be closed
 
     logger.info(f"Scoring with the {scorer.backend} backend.")
     if obstacle := why_no_moderations(moderated, scorer.thresholds):
-        logger.warning("%s will refuse requests. %s", MODERATIONS, obstacle)
+        logger.warning(f"{MODERATIONS} will refuse requests. {obstacle}")
     else:
-        logger.info("%s answers %s.", MODERATIONS, CATEGORIES.describe(moderated))
-    logger.info("%s answers %s.", ANALYZE, ATTRIBUTES.describe(analysed))
-    for naming, given in ((CATEGORIES, categories), (ATTRIBUTES, attributes)):
-        if given is None and (note := naming.left_out(scorer.tasks)):
-            logger.warning("%s", note)
+        logger.info(f"{MODERATIONS} answers {CATEGORIES.describe(moderated)}.")
+    logger.info(f"{ANALYZE} answers {ATTRIBUTES.describe(analysed)}.")
     if scorer.context:
         logger.warning(
-            "The model reads %s before each text. /score requires it, but the other two APIs "
-            "score a request that lacks it as a text with no context.",
-            listed(scorer.context),
+            f"The model reads {listed(scorer.context)} before each text. /score requires it, but "
+            "the other two APIs score a request that lacks it as a text with no context."
         )
     if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        logger.warning("Anyone who can reach this port can use it. %s sets a key.", KEY_VARIABLE)
+        logger.warning(f"Anyone who can reach this port can use it. {KEY_VARIABLE} sets a key.")
     return Server(app, listener, limits.timeout)
 
 

@@ -6,7 +6,8 @@ Each has its request, its route, and its reply. `error_body` words a refusal as 
 import json
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from itertools import zip_longest
+from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, Body, Request, Response
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Discriminator, Field, Tag
@@ -14,23 +15,18 @@ from pydantic.alias_generators import to_camel
 
 from marginal_abuse.errors import listed
 from marginal_abuse.serving.web.service import EXAMPLE, Refusal, Result, Service, busy
+from marginal_abuse.serving.web.settings import PROTOCOLS
 from marginal_abuse.tasks import dotted
 
-SCORE, MODERATIONS, ANALYZE = "/score", "/v1/moderations", "/v1alpha1/comments:analyze"
+SCORE = "/score"
+MODERATIONS = "/v1/moderations"
+ANALYZE = "/v1alpha1/comments:analyze"
 _UNDETERMINED = ["und"]  # the language code for "not known": no language is detected here
-_GOOGLE_ERRORS = {"empty_text": "COMMENT_EMPTY", "text_too_long": "COMMENT_TOO_LONG"}
-_GOOGLE_STATUSES = {
-    401: "UNAUTHENTICATED",
-    404: "NOT_FOUND",
-    408: "DEADLINE_EXCEEDED",
-    429: "RESOURCE_EXHAUSTED",
-    500: "INTERNAL",
-    503: "UNAVAILABLE",
-}
 _JSON_TYPES = {float: "number", int: "integer", str: "string"}
 
-Texts = Annotated[list[str], Field(fail_fast=True)]
-_Cells = Annotated[list[str | None], Field(fail_fast=True)]
+_Item = TypeVar("_Item")
+_List = Annotated[list[_Item], Field(fail_fast=True)]  # or each bad item would cost an error
+_Cells = _List[str | None]
 Contexts = Annotated[
     Annotated[_Cells, Tag("(list)")] | Annotated[dict[str, _Cells], Tag("(columns)")],
     Discriminator(lambda given: "(columns)" if isinstance(given, dict) else "(list)"),
@@ -41,14 +37,15 @@ Contexts = Annotated[
 ]
 
 
-def reply(content: Any, status: int = 200) -> Response:
+def _reply(content: Any) -> Response:
     """Return JSON in ASCII, so that half an emoji in an echoed value is still valid."""
-    return Response(json.dumps(content), status, media_type="application/json")
+    return Response(json.dumps(content), media_type="application/json")
 
 
 def error_body(path: str, refusal: Refusal) -> dict[str, Any]:
     """Return a refusal in the shape of the API that a path belongs to."""
-    status, message = refusal.status, refusal.message
+    status = refusal.status
+    message = refusal.message
     version = path.removeprefix("/").partition("/")[0]
     if version == "v1":
         kind = "rate_limit_error" if status == 429 else "invalid_request_error"
@@ -56,29 +53,31 @@ def error_body(path: str, refusal: Refusal) -> dict[str, Any]:
         return {"error": {"message": message, "type": kind, "param": None, "code": refusal.code}}
     if version != "v1alpha1":
         return {"detail": message}
-    name = _GOOGLE_STATUSES.get(status, "INVALID_ARGUMENT")
-    error: dict[str, Any] = {"code": status, "message": message, "status": name}
-    if refusal.code in _GOOGLE_ERRORS:
-        address = "type.googleapis.com/google.commentanalyzer.v1alpha1.Error"
-        error["details"] = [{"@type": address, "errorType": _GOOGLE_ERRORS[refusal.code]}]
+    name = PROTOCOLS["google_statuses"].get(status, "INVALID_ARGUMENT")
+    error = {"code": status, "message": message, "status": name}
+    if details := PROTOCOLS["google_details"].get(refusal.code):
+        error["details"] = [details]
     return {"error": error}
 
 
 def _post(router: APIRouter, path: str, summary: str, **shown: Any) -> Callable[..., object]:
     """Return the decorator of a route. The API page shows its reply's `example` and `schema`."""
     refused = {"application/json": {"example": error_body(path, busy())}}
-    responses: dict[int | str, dict[str, Any]] = {
-        200: {"content": {"application/json": shown}},
-        "4XX": {"description": "Refused", "content": refused},
-    }
-    return router.post(path, summary=summary, responses=responses)
+    return router.post(
+        path,
+        summary=summary,
+        responses={
+            200: {"content": {"application/json": shown}},
+            "4XX": {"description": "Refused", "content": refused},
+        },
+    )
 
 
 # The server's own API
 
 
 class ScoreRequest(BaseModel, extra="forbid"):
-    texts: Texts
+    texts: _List[str]
     contexts: Contexts | None = None
 
 
@@ -99,7 +98,7 @@ def add_score(router: APIRouter, service: Service) -> None:
         is whether it reaches the threshold, or null if the model has no threshold. `score` is the
         model's own score, before calibration.
         """
-        return reply({"results": await service.score(request, body.texts, body.contexts)})
+        return _reply({"results": await service.score(request, body.texts, body.contexts)})
 
 
 def _schema(sample: Result) -> dict[str, Any]:
@@ -130,8 +129,8 @@ def _form(given: Any) -> str:
 class ModerationRequest(BaseModel):
     input: Annotated[
         Annotated[str, Tag("(text)")]
-        | Annotated[Texts, Tag("(texts)")]
-        | Annotated[list[Part], Field(fail_fast=True), Tag("(parts)")],
+        | Annotated[_List[str], Tag("(texts)")]
+        | Annotated[_List[Part], Tag("(parts)")],
         Discriminator(_form),
     ]
     model: str | None = Field(None, description="Ignored: the server has one model.")
@@ -174,12 +173,7 @@ def why_no_moderations(
 
 def add_moderations(router: APIRouter, service: Service, categories: Mapping[str, str]) -> None:
     """Add OpenAI's route. `categories` names the decision that answers as each category."""
-
-    def answer(results: list[Result]) -> dict[str, Any]:
-        moderated = [_moderation(result, categories) for result in results]
-        return {"id": f"modr-{uuid.uuid4().hex}", "model": "marginal-abuse", "results": moderated}
-
-    shown = answer([service.sample])
+    shown = _moderations([service.sample], categories)
 
     @_post(router, MODERATIONS, "Moderate texts, as OpenAI's API does", example=shown)
     async def moderations(
@@ -190,27 +184,32 @@ def add_moderations(router: APIRouter, service: Service, categories: Mapping[str
             raise Refusal(400, f"This server is not set up for moderations. {reason}")
         texts = body.texts()
         contexts = service.no_context(len(texts)) if body.contexts is None else body.contexts
-        return reply(answer(await service.score(request, texts, contexts)))
+        return _reply(_moderations(await service.score(request, texts, contexts), categories))
 
 
-def _moderation(result: Result, categories: Mapping[str, str]) -> dict[str, Any]:
-    """Return one text's result in OpenAI's shape."""
-    flags, scores = (
-        {name: result[dotted(decision, column)] for name, decision in categories.items()}
-        for column in ("flagged", "probability")
-    )
-    return {
-        "flagged": any(flags.values()),
-        "categories": flags,
-        "category_scores": scores,
-        "category_applied_input_types": {name: ["text"] for name in categories},
-    }
+def _moderations(results: list[Result], categories: Mapping[str, str]) -> dict[str, Any]:
+    """Return some texts' results in OpenAI's shape."""
+    moderated = []
+    for result in results:
+        flags, scores = (
+            {name: result[dotted(decision, column)] for name, decision in categories.items()}
+            for column in ("flagged", "probability")
+        )
+        moderated.append(
+            {
+                "flagged": any(flags.values()),
+                "categories": flags,
+                "category_scores": scores,
+                "category_applied_input_types": {name: ["text"] for name in categories},
+            }
+        )
+    return {"id": f"modr-{uuid.uuid4().hex}", "model": "marginal-abuse", "results": moderated}
 
 
 # Perspective
 
 
-_OneOrMore = Annotated[Texts, BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+_OneOrMore = Annotated[_List[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
 class _Message(BaseModel, alias_generator=to_camel, populate_by_name=True):
@@ -228,7 +227,7 @@ class ArticleAndParentComment(_Message):
 
 
 class Context(_Message, extra="forbid"):
-    entries: Annotated[list[TextEntry], Field(fail_fast=True)] = []
+    entries: _List[TextEntry] = []
     article_and_parent_comment: ArticleAndParentComment | None = None
 
     def texts(self) -> list[str]:
@@ -258,32 +257,28 @@ def add_analyze(router: APIRouter, service: Service, attributes: Mapping[str, st
     """Add Perspective's routes. `attributes` names the decision that answers as each attribute."""
     example = {"comment": {"text": EXAMPLE}, "requestedAttributes": {a: {} for a in attributes}}
     shown = _analysis(AnalyzeRequest.model_validate(example), service.sample, attributes)
+    offer = f"This server scores {listed(attributes, 30) or 'nothing'}; --attributes sets that."
 
     @_post(router, ANALYZE, "Analyse a comment, as the Perspective API does", example=shown)
     async def analyze(
         body: Annotated[AnalyzeRequest, Body(examples=[example])], request: Request
     ) -> Response:
         """An attribute that the model was not trained on is refused, and never given a score."""
-        _check(body, attributes)
+        if not body.comment.text:
+            raise Refusal(400, "Comment must be non-empty.", "empty_text")
+        if not body.requested_attributes:
+            raise Refusal(400, f"requestedAttributes must name an attribute. {offer}")
+        unknown = [name for name in body.requested_attributes if name not in attributes]
+        if unknown and not body.drop_unsupported_attributes:
+            raise Refusal(400, f"The model has no score for {listed(unknown)}. {offer}")
         contexts = _contexts((body.context or Context()).texts(), service.scorer.context)
         (result,) = await service.score(request, [body.comment.text], contexts)
-        return reply(_analysis(body, result, attributes))
+        return _reply(_analysis(body, result, attributes))
 
     @router.get("/$discovery/rest", include_in_schema=False)
     async def discovery(request: Request) -> Response:
-        return reply(_discovery_document(str(request.base_url)))
-
-
-def _check(body: AnalyzeRequest, attributes: Mapping[str, str]) -> None:
-    """Refuse an empty comment, and attributes that the model does not score."""
-    offer = f"This server scores {listed(attributes, 30) or 'nothing'}; --attributes sets that."
-    if not body.comment.text:
-        raise Refusal(400, "Comment must be non-empty.", "empty_text")
-    if not body.requested_attributes:
-        raise Refusal(400, f"requestedAttributes must name an attribute. {offer}")
-    unknown = [name for name in body.requested_attributes if name not in attributes]
-    if unknown and not body.drop_unsupported_attributes:
-        raise Refusal(400, f"The model has no score for {listed(unknown)}. {offer}")
+        root = str(request.base_url)
+        return _reply(PROTOCOLS["google_discovery"] | {"rootUrl": root, "baseUrl": root})
 
 
 def _contexts(entries: Sequence[str], columns: Sequence[str]) -> dict[str, list[str]] | None:
@@ -291,9 +286,8 @@ def _contexts(entries: Sequence[str], columns: Sequence[str]) -> dict[str, list[
     if not columns:
         return None
     last = len(columns) - 1
-    cells = [*entries, *[""] * last][:last]
-    cells.append("\n".join(filter(None, entries[last:])))
-    return {name: [cell] for name, cell in zip(columns, cells, strict=True)}
+    cells = [*entries[:last], "\n".join(filter(None, entries[last:]))]
+    return {name: [cell] for name, cell in zip_longest(columns, cells, fillvalue="")}
 
 
 def _analysis(
@@ -316,28 +310,3 @@ def _analysis(
         "clientToken": body.client_token,
     }
     return {name: value for name, value in analysis.items() if value}  # Google omits what is empty
-
-
-def _discovery_document(root: str) -> dict[str, Any]:
-    """Return what Google's client libraries read to learn a service's methods."""
-    method = {
-        "id": "commentanalyzer.comments.analyze",
-        "path": ANALYZE.removeprefix("/"),
-        "httpMethod": "POST",
-        "parameters": {},
-        "parameterOrder": [],
-        "request": {"$ref": "Request"},
-        "response": {"$ref": "Response"},
-    }
-    return {
-        "kind": "discovery#restDescription",
-        "discoveryVersion": "v1",
-        "name": "commentanalyzer",
-        "version": "v1alpha1",
-        "rootUrl": root,
-        "baseUrl": root,
-        "servicePath": "",
-        "parameters": {"key": {"type": "string", "location": "query"}},
-        "resources": {"comments": {"methods": {"analyze": method}}},
-        "schemas": {name: {"type": "object", "properties": {}} for name in ("Request", "Response")},
-    }

@@ -71,9 +71,8 @@ def create_app(
 
 def _refuse(path: str, refusal: Refusal) -> Response:
     """Return a refusal as the response that the path's API would give."""
-    response = apis.reply(apis.error_body(path, refusal), refusal.status)
-    response.headers.update(_HEADERS.get(refusal.status, {}))
-    return response
+    body = json.dumps(apis.error_body(path, refusal))
+    return Response(body, refusal.status, _HEADERS.get(refusal.status), "application/json")
 
 
 async def _handle(request: Request, error: Exception) -> Response:
@@ -123,13 +122,26 @@ class Guard:
     _held: int = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        clock, connection = asyncio.get_running_loop().time, HTTPConnection(scope)
-        began, path, body = clock(), scope["path"], bytearray()
-        connection.state.deadline = began + self.service.limits.timeout
-        route, metrics = path if path in _PRIVATE else "other", self.service.metrics
-        started = False
+        clock = asyncio.get_running_loop().time
+        connection = HTTPConnection(scope)
+        began = clock()
+        path = scope["path"]
+        body = bytearray()
+        deadline = connection.state.deadline = began + self.service.limits.timeout
+        route = path if path in _PRIVATE else "other"
+        metrics = self.service.metrics
+        started = replayed = False
+
+        async def replaying() -> Message:
+            """Return the body that was read here, and after it what else the connection says."""
+            nonlocal replayed
+            if replayed:
+                return await receive()
+            replayed = True
+            return {"type": "http.request", "body": bytes(body)}
 
         async def counting(message: Message) -> None:
+            """Send part of the reply, and count the request as its reply starts."""
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
@@ -140,10 +152,10 @@ class Guard:
         try:
             self._check(connection)
             if path in _PRIVATE:  # or clients without the key could use up the room for bodies
-                await self._read(receive, body, connection.state.deadline)
+                await self._read(receive, body, deadline)
                 # So that `curl -d` works, which calls its body a form.
                 MutableHeaders(scope=scope)["content-type"] = "application/json"
-            await self.app(scope, _replay(body, receive), counting)
+            await self.app(scope, replaying, counting)
             return
         except Exception as error:
             refusal = error if isinstance(error, Refusal) else failure(error)
@@ -171,6 +183,7 @@ class Guard:
         self._check_size(int(headers.get("content-length", 0)))
 
     def _check_size(self, size: int) -> None:
+        """Refuse a body of more bytes than the limit."""
         if size > (most := self.service.limits.max_body_bytes):
             raise Refusal(
                 413,
@@ -181,14 +194,16 @@ class Guard:
 
     async def _read(self, receive: Receive, body: bytearray, deadline: float) -> None:
         """Read into `body`. A chunked one states no length, so bytes are counted as they come."""
-        limits, more = self.service.limits, True
+        limits = self.service.limits
+        more = True
         try:
             async with asyncio.timeout_at(deadline):
                 while more:
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         raise Refusal(CLIENT_GONE, "The client has gone.")
-                    chunk, more = message.get("body", b""), message.get("more_body", False)
+                    chunk = message.get("body", b"")
+                    more = message.get("more_body", False)
                     self._check_size(len(body) + len(chunk))
                     if self._held + len(chunk) > _BODIES_HELD * limits.max_body_bytes:
                         raise busy()
@@ -198,16 +213,6 @@ class Guard:
             raise Refusal(
                 408, f"The body did not arrive within {limits.timeout:g} seconds."
             ) from None
-
-
-def _replay(body: bytearray, receive: Receive) -> Receive:
-    """Return what gives the body again, and then whatever else the connection has to say."""
-    pending = [{"type": "http.request", "body": bytes(body)}]
-
-    async def again() -> Message:
-        return pending.pop() if pending else await receive()
-
-    return again
 
 
 async def _send_early(response: Response, receive: Receive, send: Send) -> None:
@@ -233,7 +238,8 @@ class GentleServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         (listener,) = sockets or []
-        loop, waiting = asyncio.get_running_loop(), []
+        loop = asyncio.get_running_loop()
+        waiting = []
         with suppress(NotImplementedError):  # on Windows
             loop.remove_reader(listener)
         await asyncio.sleep(_HANDOVER_SECONDS)

@@ -1,20 +1,23 @@
 """A server's settings: what it accepts, and the names that its decisions answer under."""
 
+import logging
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
 
 from marginal_abuse.data.source import as_list
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.tasks import Grades, Task, dotted
 
+logger = logging.getLogger(__name__)
+
 Names = Mapping[str, str] | Sequence[str] | None
-_CATEGORIES = (
-    *("harassment", "harassment/threatening", "hate", "hate/threatening"),
-    *("illicit", "illicit/violent", "self-harm", "self-harm/instructions", "self-harm/intent"),
-    *("sexual", "sexual/minors", "violence", "violence/graphic"),
-)
+PROTOCOLS = yaml.safe_load(Path(__file__).with_name("protocols.yaml").read_bytes())
+"""The names and documents that OpenAI's and Google's APIs fix."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Limits:
     timeout: float = 30.0
 
     def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
+        for name, value in vars(self).items():
             if not 0 < value < math.inf:
                 raise UserError(f"{name} must be a number above 0, not {value}.")
 
@@ -48,7 +51,7 @@ def _as_attribute(question: str) -> str:
 
 def _as_category(question: str) -> str:
     """Return a question's name in OpenAI's spelling, as `self-harm`, if OpenAI has one."""
-    usual = {_as_attribute(category): category for category in _CATEGORIES}
+    usual = {_as_attribute(category): category for category in PROTOCOLS["openai_categories"]}
     return usual.get(_as_attribute(question), question)
 
 
@@ -75,6 +78,13 @@ class Naming:
             if isinstance(task, Grades)
         }
         if given is None:
+            if len(tasks) > 1 and (left_out := [name for name in tasks if name not in questions]):
+                example = dotted(left_out[0], tasks[left_out[0]].decisions[-1].name)
+                logger.warning(
+                    f"The {self.setting} leave out {listed(left_out)}, since nothing says which "
+                    f"class is harmful. To offer one, name it: --{self.setting} "
+                    f"'{{{self.lone}: {example}}}'."
+                )
             return {
                 self.lone if len(tasks) == 1 else self.spell(name): decision
                 for name, decision in questions.items()
@@ -101,17 +111,6 @@ class Naming:
                     f"does not have. {advice}"
                 )
         return {name: known[decision] for name, decision in given.items()}
-
-    def left_out(self, tasks: Mapping[str, Task]) -> str | None:
-        """Return a warning, if the default names leave some of several questions unanswered."""
-        names = [name for name, task in tasks.items() if not isinstance(task, Grades)]
-        if len(tasks) == 1 or not names:
-            return None
-        example = dotted(names[0], tasks[names[0]].decisions[-1].name)
-        return (
-            f"The {self.setting} leave out {listed(names)}, since nothing says which class is "
-            f"harmful. To offer one, name it: --{self.setting} '{{{self.lone}: {example}}}'."
-        )
 
     def describe(self, decisions: Mapping[str, str]) -> str:
         """Return the names on offer, for a message."""

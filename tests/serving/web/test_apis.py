@@ -222,11 +222,17 @@ def test_default_names(tasks, categories, attributes):
     assert ATTRIBUTES.decisions(tasks, None) == attributes
 
 
-def test_a_question_that_the_default_names_leave_out_is_named():
+def test_a_question_that_the_default_names_leave_out_is_named(monkeypatch):
+    said = []
+    monkeypatch.setattr("marginal_abuse.serving.web.settings.logger.warning", said.append)
     tasks = {"threat": Binary(), "topic": Classes(("a", "b", "c"))}
-    assert "'topic'" in CATEGORIES.left_out(tasks)
-    assert "'{TOXICITY: topic.is_c}'" in ATTRIBUTES.left_out(tasks)
-    assert CATEGORIES.left_out(tasks | {"topic": Binary()}) is None
+    CATEGORIES.decisions(tasks, None)
+    assert "'topic'" in said.pop()
+    ATTRIBUTES.decisions(tasks, None)
+    assert "'{TOXICITY: topic.is_c}'" in said.pop()
+    CATEGORIES.decisions(tasks | {"topic": Binary()}, None)
+    CATEGORIES.decisions(tasks, {"hate": "threat"})
+    assert not said
 
 
 def test_chosen_names():
