@@ -28,14 +28,14 @@ def choose_backend(bundle: Bundle, name: str, device: str) -> str:
     graphs = [backend for backend in ("int8", "onnx") if GRAPHS[backend] in bundle.files.entries]
     cpu_will_do = device in ("cpu", "auto")
     if name == "auto":
-        if gone := [backend for backend in graphs if not bundle.files.has(GRAPHS[backend])]:
-            logger.warning(f"Not using {listed(gone)}: the files are gone from {bundle.path}.")
-            graphs = [backend for backend in graphs if backend not in gone]
-        if not graphs or not cpu_will_do:
-            return "torch"
-        if find_spec("onnxruntime"):
-            return graphs[0]
-        logger.warning("Using torch, because onnxruntime is not installed: %s", ONNX_EXTRA)
+        for backend in graphs:
+            if not bundle.files.has(GRAPHS[backend]):
+                logger.warning(f"Not using {backend!r}: its file is gone from {bundle.path}.")
+            elif cpu_will_do:
+                if find_spec("onnxruntime"):
+                    return backend
+                logger.warning(f"Using torch, because onnxruntime is not installed: {ONNX_EXTRA}")
+                break
         return "torch"
     if name != "torch":
         if name not in graphs:
@@ -62,7 +62,7 @@ def self_contained(bundle: Bundle, backend: str) -> Bundle:
     """Return a copy for other machines, with the backend's files in memory and no history."""
     names = [CONFIG, ENCODER] if backend == "torch" else [GRAPHS[backend]]
     files = bundle.files
-    if not bundle.plugin and f"{names[0]}.data" not in files.entries:  # past 2 GB, it stays put
+    if not bundle.plugin and f"{names[0]}.data" not in files.entries:  # a huge graph stays put
         files = Files(bundle.path, {name: files.content(name) for name in names})
     return replace(bundle, files=files, int8=None, data_record=None)
 
@@ -78,8 +78,8 @@ def import_onnxruntime() -> Any:
 
 def _load_graph(bundle: Bundle, name: str) -> Backend:
     """Return a function that runs one of the bundle's ONNX graphs on the CPU."""
-    if f"{name}.data" in bundle.files.entries:  # the weights of a graph past 2 GB
-        bundle.files.source(f"{name}.data")
+    if f"{name}.data" in bundle.files.entries:  # the weights of a graph past 1.5 GB
+        bundle.files.source(f"{name}.data")  # checks them; the runtime finds them by itself
     graph = bundle.files.source(name)
     runtime = import_onnxruntime()
     options = runtime.SessionOptions()
@@ -102,7 +102,8 @@ def _load_graph(bundle: Bundle, name: str) -> Backend:
 
 def load_encoder(bundle: Bundle) -> "Encoder":
     """Return the bundle's encoder as a torch module."""
-    config, weights = bundle.files.content(CONFIG), bundle.files.source(ENCODER)
+    config = bundle.files.content(CONFIG)
+    weights = bundle.files.source(ENCODER)
     try:
         import torch
         from safetensors.torch import load, load_file

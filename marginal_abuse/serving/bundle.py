@@ -4,7 +4,6 @@ A bundle holds an encoder, a linear head and a pooling for each question, and a 
 threshold for each decision. The folder holds no code and no pickle.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,16 +18,19 @@ from marginal_abuse.data.history import History
 from marginal_abuse.encoding import Readout
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.files import file_names, read_json, sha256
+from marginal_abuse.files import file_names, read_json, sha256, write_json
 from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.tasks import Task, dotted
 from marginal_abuse.tasks.pooling import Pooling
 
-MANIFEST, CARD = "bundle.json", "README.md"
+MANIFEST = "bundle.json"
+CARD = "README.md"
 # Under the usual names, transformers would load the encoder, and put a random head on it.
-CONFIG, ENCODER, HEAD = "encoder.json", "encoder.safetensors", "head.safetensors"
+CONFIG = "encoder.json"
+ENCODER = "encoder.safetensors"
+HEAD = "head.safetensors"
 HISTORY = "history.safetensors"  # only in bundles of earlier releases
 STANDARD = "transformers"
 GRAPHS = {"onnx": "model.onnx", "int8": "model.int8.onnx"}
@@ -189,8 +191,7 @@ class Bundle:
                 if name not in (MANIFEST, CARD)
             },
         }
-        text = json.dumps(manifest, indent=2, allow_nan=False)
-        (self.path / MANIFEST).write_text(text + "\n", encoding="utf-8")
+        write_json(self.path / MANIFEST, manifest)
 
     @staticmethod
     def read(folder: Path) -> "Bundle":
@@ -209,7 +210,11 @@ class Bundle:
             raise UserError(f"{path} is damaged ({error!r}). Copy or export it again.") from error
 
     def _questions(self) -> dict[str, Any]:
-        """Return each question's pooling, calibrators and thresholds, as the manifest has them."""
+        """Return each question's pooling, calibrators and thresholds, as the manifest has them.
+
+        Named questions are under `questions`, and named decisions under `views`. A lone one with
+        the empty name has no level to itself.
+        """
         questions = {}
         for question, head in self.heads.items():
             decisions = {}
@@ -219,25 +224,29 @@ class Bundle:
                     "calibrator": self.calibrators[name].state(),
                     "threshold": self.thresholds[name],
                 }
-            questions[question] = _nested("views", decisions) | {"pooling": head.pooling.state()}
-        return _nested("questions", questions)
+            stored = decisions.get("", {"views": decisions})
+            questions[question] = stored | {"pooling": head.pooling.state()}
+        return questions.get("", {"questions": questions})
 
     def _with_questions(self, stored: dict[str, Any]) -> "Bundle":
         """Return a copy with the heads, calibrators and thresholds that `_questions` describes."""
         tensors = safetensors.numpy.load(self.files.content(HEAD))
-        heads, calibrators, thresholds = {}, {}, {}
-        for question, state in _parts("questions", stored).items():
-            pooling, bias = Pooling.from_state(state["pooling"]), tensors[dotted(question, "bias")]
+        heads = {}
+        calibrators = {}
+        thresholds = {}
+        for question, state in stored.get("questions", {"": stored}).items():
+            pooling = Pooling.from_state(state["pooling"])
+            bias = tensors[dotted(question, "bias")]
             kinds = ("label_model",) if pooling.label_model else ("mean", "vote", "dense")
             sound = pooling.kind in kinds and np.isfinite(pooling(bias[None])).all()
             _require(sound, dotted(question, "pooling"))
             heads[question] = Head(tensors[dotted(question, "weight")], bias, pooling)
             for decision in pooling.task.decisions:
-                name, view = dotted(question, decision.name), _parts("views", state)[decision.name]
+                name = dotted(question, decision.name)
+                view = state["views"][decision.name] if decision.name else state
                 calibrators[name] = Calibrator.from_state(view["calibrator"])
-                thresholds[name] = view["threshold"]
-                in_range = view["threshold"] is None or 0 <= view["threshold"] <= 1
-                _require(in_range, dotted(question, "threshold"))
+                thresholds[name] = threshold = view["threshold"]
+                _require(threshold is None or 0 <= threshold <= 1, dotted(question, "threshold"))
         _require(heads, "questions")
         return replace(self, heads=heads, calibrators=calibrators, thresholds=thresholds)
 
@@ -271,7 +280,9 @@ def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Bundle:
         if name.startswith(_TOKENIZER)
     }
     tokenizer = Tokenizer(tokenizer_files, **manifest["tokenizer"])
-    max_length, readout, context = manifest["max_length"], manifest["readout"], manifest["context"]
+    max_length = manifest["max_length"]
+    readout = manifest["readout"]
+    context = manifest["context"]
     counts = [max_length, tokenizer.pad_id, *tokenizer.wrap(tokenizer.separator)]
     _require(tokenizer_files and all(type(n) is int and n >= 0 for n in counts), "tokenizer")
     _require(tokenizer.room(max_length, bool(context)) > 0, "max_length")
@@ -290,13 +301,3 @@ def _require(holds: object, name: str) -> None:
     """Raise ValueError, naming a value of the manifest, unless its check holds."""
     if not holds:
         raise ValueError(f"bad {name}")
-
-
-def _nested(key: str, named: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Return named parts under `key`, or a lone part with no name as it is."""
-    return named.get("", {key: named})
-
-
-def _parts(key: str, stored: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Return the parts that `_nested` was given."""
-    return stored.get(key, {"": stored})

@@ -27,7 +27,9 @@ class MethodRunner(torch.nn.Module):
 
     def __init__(self, path: Path, checkpoint: dict[str, Any], settings: dict[str, Any]) -> None:
         super().__init__()
-        self.path, self._checkpoint, self._settings = path, checkpoint, settings
+        self.path = path
+        self._checkpoint = checkpoint
+        self._settings = settings
         with torch.random.fork_rng([]):  # initial weights must not move the caller's generator
             self.model = Classifier.from_checkpoint(checkpoint, **settings).eval()
 
@@ -58,7 +60,8 @@ def load_method(checkpoint: Path, **settings: Any) -> MethodRunner:
 
     By default, a run's best model gets the pooling that it was evaluated with.
     """
-    stored, run = read_checkpoint(checkpoint), RunFolder(checkpoint.parent)
+    stored = read_checkpoint(checkpoint)
+    run = RunFolder(checkpoint.parent)
     pools = checkpoint == run.best and "pooling" in stored["hyper_parameters"]
     if pools and "pooling" not in settings and (pooling := scored_pooling(run)):
         settings["pooling"] = pooling
@@ -67,11 +70,12 @@ def load_method(checkpoint: Path, **settings: Any) -> MethodRunner:
 
 def as_bundle(runner: MethodRunner) -> Bundle:
     """Return the model as `export` would write it, but with no calibrators or thresholds."""
-    model, plugin = runner.model, runner if why_not_plain(runner) else None
+    model = runner.model
+    plugin = runner if why_not_plain(runner) else None
     heads = {}
     for member in model.members:
         weight, bias = member.linear_head()
-        if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
+        if not np.isfinite(weight).all():  # they are differences from the bias, so it counts too
             raise UserError("The checkpoint's head has non-finite weights. Train it again.")
         pooling = Pooling(task=member.task) if plugin else member.pool()
         heads[member.question] = Head(weight, bias, pooling)
@@ -101,7 +105,8 @@ def why_not_plain(runner: MethodRunner) -> str | None:
 
     A plug-in may override any step, so each is tried on made-up inputs.
     """
-    model, n_rows = runner.model, 64
+    model = runner.model
+    n_rows = 64
     features = 3 * np.random.default_rng(0).normal(size=(n_rows, model.width))
     contexts = ["some context"] if model.spec.context else None
     tokens = model.tokenizer.encode(["a short text"], model.max_length, contexts)

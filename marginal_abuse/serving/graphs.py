@@ -27,7 +27,6 @@ def write_graph(encoder: Encoder, path: Path, max_length: int, paired: bool = Fa
     mask = torch.ones_like(ids)
     mask[1, -1] = 0  # a model may skip a mask that hides nothing
     inputs = (ids, mask, (ids.cumsum(1) > 1).long()) if paired else (ids, mask)
-    free = torch.export.Dim.DYNAMIC
     try:
         with silenced("torch.onnx"), torch.no_grad():  # it warns of its own internals
             program = torch.onnx.export(
@@ -35,12 +34,8 @@ def write_graph(encoder: Encoder, path: Path, max_length: int, paired: bool = Fa
                 inputs,
                 input_names=INPUTS[: len(inputs)],
                 output_names=["features"],
-                dynamic_shapes=(
-                    {0: "texts", 1: "tokens"},
-                    *({0: free, 1: free} for _ in inputs[1:]),
-                ),
+                dynamic_shapes=[{0: "texts", 1: "tokens"} for _ in inputs],
                 opset_version=_OPSET,
-                dynamo=True,
                 verbose=False,
             )
             assert program is not None
@@ -77,9 +72,12 @@ def write_int8_graph(source: Path, path: Path) -> None:
 
 def _multiply_in_integers(graph: ir.Graph, node: ir.Node, name: str, weight: Any) -> None:
     """Replace a product: scale each token to 8 bits, multiply, and scale the product back."""
-    constant, insert = partial(_constant, graph), partial(_insert, graph, node)
-    step, zero = constant("int8.step", np.float32(1 / 127)), constant("int8.zero", np.uint8(128))
-    tokens, last_axis = node.inputs[0], constant("int8.last_axis", [-1])
+    constant = partial(_constant, graph)
+    insert = partial(_insert, graph, node)
+    step = constant("int8.step", np.float32(1 / 127))
+    zero = constant("int8.zero", np.uint8(128))
+    tokens = node.inputs[0]
+    last_axis = constant("int8.last_axis", [-1])
     peaks = insert("ReduceMax", insert("Abs", tokens), last_axis)
     ranges = insert("Max", peaks, constant("int8.tiny", np.float32(1e-12)))
     scales = np.maximum(np.abs(weight).max(0), 1e-12) / _WEIGHT_STEPS
@@ -103,7 +101,7 @@ def _drop_unread_tokens(graph: ir.Graph) -> None:
     A classification head reads only the first token. After the last attention step, tokens no
     longer affect each other, so the others can be dropped there. That saves 3/4 of a layer.
     """
-    narrowed: dict[ir.Node, None] = {}  # the steps that need only compute the first token
+    narrowed: list[ir.Node] = []  # the steps that need only compute the first token
     for node in reversed(graph):
         output = node.outputs[0]
         if (
@@ -111,7 +109,7 @@ def _drop_unread_tokens(graph: ir.Graph) -> None:
             and not output.is_graph_output()
             and all(user in narrowed or _reads_first_token(user) for user, _ in output.uses())
         ):
-            narrowed[node] = None
+            narrowed.append(node)
     for node in narrowed:
         for position, value in enumerate(node.inputs):
             if value and _rank(value) == 3 and value.producer() not in narrowed:
@@ -120,7 +118,6 @@ def _drop_unread_tokens(graph: ir.Graph) -> None:
                     graph, node, "Gather", value, index, attributes={"axis": _TOKEN_AXIS}
                 )
                 node.replace_input_with(position, first)
-    for node in narrowed:
         node.outputs[0].shape = None  # the runtime works the new one out
 
 
@@ -169,4 +166,5 @@ def _save(model: ir.Model, path: Path) -> None:
 
 
 def _rank(value: ir.Value) -> int | None:
+    """Return how many axes a value has, if that is known."""
     return None if value.shape is None else value.shape.rank()

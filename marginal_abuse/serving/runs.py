@@ -47,7 +47,8 @@ def load_predictions(run: RunFolder, split: str) -> Predictions:
     """Return a split's predictions, with any scores of whole texts that an old run kept apart."""
     path = run.predictions(split)
     group = Source.of(run.config).group if run.config.is_file() else None
-    predictions, scores = Predictions.load(path, group), shipped_scores(path)
+    predictions = Predictions.load(path, group)
+    scores = shipped_scores(path)
     return predictions if scores is None else rescored(predictions, lambda *_: scores)
 
 
@@ -111,7 +112,9 @@ def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
     They are those of its evaluation, if that is current. Otherwise they are fitted on its
     validation predictions: for the evaluation's target, or for the best F1.
     """
-    run, target, validation = RunFolder(bundle.path.parent), Target(), None
+    run = RunFolder(bundle.path.parent)
+    target = Target()
+    validation = None
     if run.predictions("val").is_file():
         validation = load_predictions(run, "val")
         checked_sample(validation, bundle, predict)
@@ -122,13 +125,13 @@ def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
                 bundle, calibrators=evaluation.calibrators, thresholds=evaluation.thresholds
             )
         target = evaluation.target
-        logger.warning("%s is older than the predictions, so it is not used.", run.evaluation)
+        logger.warning(f"{run.evaluation} is older than the predictions, so it is not used.")
     if validation is None:
         raise UserError(
             f"{bundle.path} has no evaluation and no validation predictions, so its scores cannot "
             f"be turned into probabilities. Run: marginal-abuse evaluate {run}"
         )
-    logger.info("Calibrating on the validation items, for %s. `evaluate` sets a target.", target)
+    logger.info(f"Calibrating on the validation items, for {target}. `evaluate` sets a target.")
     calibrators, thresholds = choose_thresholds(rescored(validation, predict), target)
     return replace(bundle, calibrators=calibrators, thresholds=thresholds)
 

@@ -1,7 +1,5 @@
 """`Scorer`: the one way from texts to scores, probabilities and flags, for a run or a bundle."""
 
-import hashlib
-import json
 import logging
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,7 +24,6 @@ from marginal_abuse.errors import UserError, listed
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving.backends import choose_backend, load_backend, self_contained
 from marginal_abuse.serving.bundle import Bundle, Floats
-from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.tasks import Task, dotted
 
 if TYPE_CHECKING:
@@ -35,6 +32,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _BATCHES_SORTED = 128  # windows are sorted by length this many batches at a time
+_MISSING = ("None", "nan", "np.float64(nan)", "<NA>")  # as printed, so that pandas need not load
 Thresholds = float | Mapping[str, float] | None
 
 
@@ -71,7 +69,8 @@ class Scorer:
         self.backend = choose_backend(bundle, backend, device)
         self.device = choose_device(device) if self.backend == "torch" else "cpu"
         self.bundle = bundle.int8 if bundle.int8 and self.backend == "int8" else bundle
-        self.batch_size, self.long_texts = batch_size, long_texts
+        self.batch_size = batch_size
+        self.long_texts = long_texts
         self.tasks = {name: head.task for name, head in bundle.heads.items()}
         self.decisions = [
             dotted(name, decision.name)
@@ -107,8 +106,8 @@ class Scorer:
                 thresholds, one number replaces them all, and '{threat: 0.8}' those that it names.
         """
         path = Path(bundle)
-        if RunFolder(path).best.is_file():
-            path = RunFolder(path).best
+        if (best := RunFolder(path).best).is_file():
+            path = best
         if path.suffix == ".ckpt" or zipfile.is_zipfile(path):
             from marginal_abuse.serving.checkpoints import as_bundle, load_method
 
@@ -121,12 +120,7 @@ class Scorer:
         return scorer
 
     def __repr__(self) -> str:
-        about = f"{self.bundle.path}: {self.backend} backend"
-        if self.decisions != [""]:
-            about += f", deciding {listed(self.decisions)}"
-        elif self.bundle.calibrators and self.threshold is not None:  # a run's is found on use
-            about += f", threshold {self.threshold:.3f}"
-        return f"<Scorer of {about}>"
+        return f"<Scorer of {self.bundle.path}: {self.backend} backend>"
 
     def __call__(self, *_: object, **__: object) -> NoReturn:
         """Refuse the call of earlier releases, whose scores were not on the threshold's scale."""
@@ -149,7 +143,7 @@ class Scorer:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of all that decides the raw scores, as a key for caches."""
+        """All that decides the raw scores, as a key for caches."""
         bundle = self.bundle
         key = [
             bundle.record.get("weights"),
@@ -159,12 +153,7 @@ class Scorer:
             self.backend,
             self.long_texts,
         ]
-        return hashlib.sha256(json.dumps(key, default=repr).encode()).hexdigest()
-
-    @property
-    def calibrators(self) -> Mapping[str, Calibrator]:
-        """What turns each decision's raw score into a probability, named as in `thresholds`."""
-        return self._calibrated().calibrators
+        return repr(key)
 
     @cached_property
     def thresholds(self) -> dict[str, float | None]:
@@ -229,14 +218,15 @@ class Scorer:
             contexts: A frame or a dict that has the columns in `context`, with a row for each
                 text. If there is one such column, its values alone will do.
         """
-        calibrators = self.calibrators
+        calibrators = self._calibrated().calibrators
         answers = self._answer(texts, contexts)
         columns: dict[str, Any] = {}
         probabilities = {}
         for question, task in self.tasks.items():
-            columns |= answers.columns(question)
+            columns |= answers.columns[question]
             for name in (dotted(question, decision.name) for decision in task.decisions):
-                values, threshold = calibrators[name](answers.highest[name]), self.thresholds[name]
+                values = calibrators[name](answers.highest[name])
+                threshold = self.thresholds[name]
                 flagged = [None] * len(values) if threshold is None else values >= threshold
                 columns[dotted(name, "flagged")] = pl.Series(flagged, dtype=pl.Boolean)
                 probabilities[dotted(name, "probability")] = values
@@ -259,7 +249,7 @@ class Scorer:
         answers = self._answer_items(items, truncate)
         columns = {dotted(name, "score"): scores for name, scores in answers.highest.items()}
         for question in self.tasks:
-            columns |= answers.columns(question)
+            columns |= answers.columns[question]
         return pl.DataFrame(
             {**columns, "truncated": answers.truncated, "n_windows": answers.n_windows}
         )
@@ -302,8 +292,10 @@ class Scorer:
         self, texts: Iterable[str | None], contexts: Any, truncate: bool | None = None
     ) -> "_Answers":
         """Return the model's answers. This is the one loop by which it scores texts."""
-        bundle, strings = self.bundle, as_texts(texts)
-        joined = as_contexts(contexts, self.context, len(strings))
+        bundle = self.bundle
+        strings = as_texts(texts)
+        rows = zip(*context_cells(contexts, self.context, len(strings)), strict=True)
+        joined = ["\n".join(filter(None, cells)) for cells in rows] or None  # as `joined_context`
         if truncate is None:
             truncate = self.long_texts == "truncate"
         windows = read_windows(bundle.tokenizer, strings, joined, bundle.max_length, truncate)
@@ -331,6 +323,7 @@ class _Answers:
 
     Attributes:
         distributions: Each question's [texts, classes], from each text's highest-scoring window.
+        columns: Each question's `score` and, for classes and grades, `predicted` and `p_<class>`.
         highest: Each decision's highest score in any window, so that one class in one part of a
             text does not hide another class in another part.
     """
@@ -350,19 +343,20 @@ class _Answers:
         self.truncated = np.bincount(owners, truncated) > 0
         self.context_truncated = np.bincount(owners, context_truncated) > 0
         ends = self.n_windows.cumsum()  # a text's windows follow each other
-        self._tasks, self.distributions, self.highest = tasks, {}, {}
+        self.distributions = {}
+        self.columns = {}
+        self.highest = {}
         for question, task in tasks.items():
             windows, probabilities = np.hsplit(probabilities, [len(task.classes)])
             best = np.lexsort((task.score(windows), owners))[ends - 1]
             self.distributions[question] = windows[best]
+            self.columns[question] = {
+                dotted(question, name): values
+                for name, values in task.columns(windows[best]).items()
+            }
             for decision in task.decisions:
                 highest = np.maximum.reduceat(decision.scores(windows), ends - self.n_windows)
                 self.highest[dotted(question, decision.name)] = highest
-
-    def columns(self, question: str) -> dict[str, Any]:
-        """Return a question's `score` and, for classes and grades, `predicted` and `p_<class>`."""
-        columns = self._tasks[question].columns(self.distributions[question])
-        return {dotted(question, name): values for name, values in columns.items()}
 
 
 def as_texts(texts: Iterable[str | None], what: str = "text") -> list[str]:
@@ -371,21 +365,21 @@ def as_texts(texts: Iterable[str | None], what: str = "text") -> list[str]:
         raise UserError(f"Give a list of {what}s, even of one: [{what}].")
     if hasattr(texts, "columns"):  # iterating a frame would score its column names
         raise UserError("Give one column of the table: scorer.table(frame['text']).")
-    return [_as_text(text, position, what) for position, text in enumerate(texts)]
-
-
-def as_contexts(given: Any, columns: Sequence[str], n_texts: int) -> list[str] | None:
-    """Return what the model reads before each text, if any, as `joined_context` joins it."""
-    rows = zip(*context_cells(given, columns, n_texts), strict=True)
-    return ["\n".join(filter(None, cells)) for cells in rows] or None
+    strings = []
+    for position, text in enumerate(texts):
+        if not isinstance(text, str):
+            if repr(text) not in _MISSING:
+                kind = type(text).__name__
+                raise UserError(f"The {what} at position {position:,} is {kind}, not str.")
+            text = ""
+        strings.append(text)
+    return strings
 
 
 def context_cells(given: Any, columns: Sequence[str], n_texts: int) -> list[list[str]]:
     """Return the values of each context column that the model reads, in its order."""
-    if not columns:
-        if given is not None:
-            raise UserError("This model was trained without context, so give it the texts alone.")
-        return []
+    if given is not None and not columns:
+        raise UserError("This model was trained without context, so give it the texts alone.")
     if not (hasattr(given, "columns") or isinstance(given, Mapping)):
         given = {columns[0]: given} if given is not None and len(columns) == 1 else {}
     names = [name for name in getattr(given, "columns", given) if isinstance(name, str)]
@@ -396,19 +390,11 @@ def context_cells(given: Any, columns: Sequence[str], n_texts: int) -> list[list
             f"In `contexts`, give a value for each text under the names {listed(columns, 30)}."
         )
     cells = []
-    for name in columns:
-        values = as_texts(given[matches[name][0]], "context")
+    for name, (column,) in matches.items():
+        values = as_texts(given[column], "context")
         if len(values) != n_texts:
             raise UserError(
                 f"There are {n_texts:,} texts, but the context {name!r} has {len(values):,} values."
             )
         cells.append(values)
     return cells
-
-
-def _as_text(text: Any, position: int, what: str) -> str:
-    if isinstance(text, str):
-        return text
-    if text is None or repr(text) in ("nan", "np.float64(nan)", "<NA>"):  # pandas' missing values
-        return ""
-    raise UserError(f"The {what} at position {position:,} is {type(text).__name__}, not str.")

@@ -88,7 +88,7 @@ def ready_scorer(bundle: str | os.PathLike[str] | Scorer, scoring: dict[str, Any
         raise UserError(f"The scorer is loaded already. Give {', '.join(scoring)} to Scorer.load.")
     scorer = bundle if isinstance(bundle, Scorer) else Scorer.load(bundle, **scoring)
     if lack := scorer.missing_thresholds():
-        logger.warning("%s, so `flagged` is empty. --threshold sets one.", lack)
+        logger.warning(f"{lack}, so `flagged` is empty. --threshold sets one.")
     return scorer
 
 

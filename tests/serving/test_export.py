@@ -122,7 +122,7 @@ def test_the_function_returns_what_a_scorer_loads(run, tmp_path):
     scorer = Scorer.load(bundle)
     manifest = json.loads((bundle.path / "bundle.json").read_text())
     assert (bundle.threshold, bundle.status) == (scorer.threshold, manifest["verdict"])
-    assert repr(scorer).endswith(f"torch backend, threshold {scorer.threshold:.3f}>")
+    assert repr(scorer) == f"<Scorer of {bundle.path}: torch backend>"
     assert not left.exists()
 
 

@@ -5,6 +5,8 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import polars as pl
@@ -14,12 +16,12 @@ from sklearn.metrics import average_precision_score
 
 from benchmarks import kills
 from marginal_abuse.data import load
+from marginal_abuse.encoding.tokenizer import read_windows
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.summary import view_evaluations
 from marginal_abuse.files import read_json
 from marginal_abuse.models import Classifier
 from marginal_abuse.serving import Scorer, score
-from marginal_abuse.serving.scorer import as_contexts
 from marginal_abuse.shipping import evaluate, export
 from marginal_abuse.tasks import dotted
 from marginal_abuse.training.splits import Split
@@ -145,12 +147,15 @@ def test_wrong_contexts_are_refused(scorer, contexts, message):
         raw(scorer, ["one", "two"], contexts)
 
 
-def test_several_contexts_are_joined_as_in_training():
+def test_several_contexts_are_joined_as_in_training(scorer):
     votes = {"item": [1, 2], "rater": "a", "label": [0, 1], "reply": ["yes", "no"]}
     frame = pl.DataFrame(votes | {"text": [" a post ", None], "Title": ["007", "b\nc "]})
     split = Split.of(load(frame, text="reply", context=["title", "text"]))
     contexts = [context for _, context in split.inputs()]
-    assert as_contexts(frame, split.context, 2) == contexts
+    of_two = Scorer(replace(scorer.bundle, context=tuple(split.context)), "torch")
+    with patch("marginal_abuse.serving.scorer.read_windows", wraps=read_windows) as reader:
+        of_two.table(frame["reply"], frame)
+    assert reader.call_args.args[2] == contexts
     assert [context.split() for context in contexts] == [["007", "a", "post"], ["b", "c"]]
 
 

@@ -97,7 +97,7 @@ def test_an_old_run_scores_as_its_stored_bundle():
     run, bundle = Scorer.load(RELEASED / "v2"), Scorer.load(RELEASED / "v2/bundle", backend="torch")
     assert_frame_equal(run.table(TEXTS, ITEMS), bundle.table(TEXTS, ITEMS), abs_tol=1e-6)
     raw, table = run.predict(ITEMS), run.table(TEXTS, ITEMS)
-    for name, calibrator in run.calibrators.items():
+    for name, calibrator in run.bundle.calibrators.items():
         assert np.allclose(calibrator(raw[f"{name}.score"]), table[f"{name}.probability"])
     with pytest.raises(UserError, match="`thresholds`"):
         _ = run.threshold
