@@ -183,7 +183,7 @@ def trained(split, features, encoder, method):
     if aggregator:
         targets = aggregation.aggregate(aggregator(), train).probabilities[:, 1]
     parts = Split.of(train, targets={"": targets}), Split.of(val)
-    spec, model = TrainingSpec({"": Crowd.of(train)}, None, 256, {}, {}), kind(frozen=True)
+    spec, model = TrainingSpec({"": Crowd.of(train)}, None, {}, {}), kind(frozen=True)
     torch.manual_seed(0)
     model.build(spec, encoder)
     solve(model, *(Batches(p, None, spec, 32, 1, features[p.items["row"]]) for p in parts))

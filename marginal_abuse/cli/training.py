@@ -2,22 +2,15 @@
 
 import logging
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from marginal_abuse import training
 from marginal_abuse.cli.options import CommandParser
 
-# The options that LightningCLI reads, by what stands before their first dot.
-_LIGHTNING = (
-    "config",
-    "model",
-    "data",
-    "trainer",
-    "seed_everything",
-    "ckpt_path",
-    "checkpoint_minutes",
-)
+# How the options that LightningCLI reads begin.
+_LIGHTNING = r"--(config|model|data|trainer|seed_everything|ckpt_path|checkpoint_minutes)\b"
 _SWITCHES = {"--print_config": "print_config", "--help_all": "help"}
 _EPILOG = (
     "Every other setting has a dotted name, such as --model.learning_rate, --model.max_length, "
@@ -37,19 +30,18 @@ def main(name: str, args: Sequence[str]) -> None:
     rest = list(args)
     while rest:
         word = rest.pop(0)
-        flag, equals, value = word.partition("=")
-        option = "config" if flag == "-c" else flag.removeprefix("--")
+        flag, equals, value = re.sub("^-c(?==|$)", "--config", word).partition("=")
         if flag in _SWITCHES:
             layers.append({_SWITCHES[flag]: True})
-        elif not flag.startswith("-") or option.partition(".")[0] not in _LIGHTNING:
+        elif not re.match(_LIGHTNING, flag):
             words.append(word)
         else:
             if not equals and (not rest or (value := rest.pop(0)).startswith("--")):
                 parser.error(f"{flag} needs a value.")
-            if option == "ckpt_path" and name != "fit":  # the same as RUN
+            if flag == "--ckpt_path" and name != "fit":  # the same as RUN
                 words.insert(0, value)
             else:
-                layers.append({option: None if value == "null" else value})
+                layers.append({flag.removeprefix("--"): None if value == "null" else value})
     keywords = parser.keywords(words)
 
     is_first = all(os.environ.get(n, "0") == "0" for n in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))

@@ -54,6 +54,7 @@ class Classifier(LightningModule, ABC):
     Attributes:
         spec: What the model and its data agree on. Only the first instance has it.
         encoder: From tokens to features. Only the first instance has it.
+        max_length: That setting, or the encoder's limit if lower. Only the first instance has it.
         question: The name of the question that this instance answers.
         crowd: That question's training raters.
         task: That question's kind.
@@ -109,8 +110,8 @@ class Classifier(LightningModule, ABC):
         self.save_hyperparameters(logger=False)  # a subclass's arguments too
         self.encoder_was_given = encoder is not None
         self.hparams["encoder"] = DEFAULT_ENCODER if encoder is None else encoder
-        rates = (1.0 if learning_rate is None else learning_rate, head_learning_rate)
-        if not all(rate > 0 for rate in rates) or not weight_decay >= 0:
+        is_rate = learning_rate is None or learning_rate > 0
+        if not (is_rate and head_learning_rate > 0 and weight_decay >= 0):
             raise UserError("Learning rates must be above 0, and weight_decay at least 0.")
         if not 0 <= warmup <= 1:
             raise UserError(f"warmup is a share of the steps, from 0 to 1, not {warmup}.")
@@ -141,9 +142,6 @@ class Classifier(LightningModule, ABC):
                 f"{other[0].kind} {listed(other[0].classes)}. Say which are `positive`, or choose "
                 "a method such as shared_rater or majority_soft."
             )
-
-    def check_raters(self, crowd: Crowd) -> None:
-        """Refuse to go on training a built model with raters whom it cannot learn from."""
 
     @abstractmethod
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
@@ -180,17 +178,15 @@ class Classifier(LightningModule, ABC):
     def tokenizer(self) -> Tokenizer:
         return self.spec.tokenizer
 
-    @property
-    def max_length(self) -> int:
-        return self.spec.max_length
-
     def build(self, spec: TrainingSpec, encoder: Encoder, starts: Mapping[str, Line] = {}) -> None:
         """Put a new head for each question on an encoder. It starts as in `starts`, if there."""
-        self.spec, self.encoder = spec, encoder
-        members = [self, *(type(self)(**self.hparams) for _ in range(len(spec.crowds) - 1))]
-        for member, (question, crowd) in zip(members, spec.crowds.items(), strict=True):
+        self.spec = spec
+        self.encoder = encoder
+        wanted = self.hparams["max_length"]
+        self.max_length = min(wanted, length_limit(encoder) or wanted)
+        self.others = nn.ModuleList(type(self)(**self.hparams) for _ in range(len(spec.crowds) - 1))
+        for member, (question, crowd) in zip(self.members, spec.crowds.items(), strict=True):
             member.build_head(question, crowd, encoder.width, starts.get(question))
-        self.others = nn.ModuleList(members[1:])
 
     def build_head(
         self, question: str, crowd: Crowd, width: int, start: Line | None = None
@@ -199,10 +195,14 @@ class Classifier(LightningModule, ABC):
 
         With no `start`, its head gives an average text the classes' shares of the votes.
         """
-        self.question, self.crowd, self.task, self.width = question, crowd, crowd.task, width
+        self.question = question
+        self.crowd = crowd
+        self.task = crowd.task
+        self.width = width
         shares = np.maximum(crowd.shares, 1e-3)
         logits = start[1] if start else self.task.logits(shares / shares.sum())
-        self._start, self._start_logits = start, torch.from_numpy(logits).float()
+        self._start = start
+        self._start_logits = torch.from_numpy(logits).float()
         self.scaler: Any = Scaler(width) if self.hparams["frozen"] else nn.Identity()
         self.head = self.make_head(width)
         with torch.random.fork_rng([]):
@@ -228,14 +228,10 @@ class Classifier(LightningModule, ABC):
     @torch.no_grad()
     def linear_head(self) -> Line:
         """Return `whole_head` as one layer, found from unit vectors. Exact if that is linear."""
-        head, units = deepcopy(self.whole_head()).double().eval(), torch.eye(self.width).double()
+        head = deepcopy(self.whole_head()).double().eval()
+        units = torch.eye(self.width).double()
         bias = head(0 * units[:1])[0]
         return (head(units) - bias).T.numpy(), bias.numpy()
-
-    def length_for(self, encoder: Encoder) -> int:
-        """Return the setting `max_length`, or the encoder's own limit if that is lower."""
-        wanted = self.hparams["max_length"]
-        return min(wanted, length_limit(encoder) or wanted)
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
@@ -338,13 +334,11 @@ class Classifier(LightningModule, ABC):
             columns |= {dotted(member.question, name): value for name, value in described.items()}
         return columns
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self.predict_step(batch, batch_idx)
-
     def on_predict_epoch_end(self) -> None:
         """Gather every rank's batches in `outputs`."""
         for member in self.members:
-            member.outputs, member._scored = gathered(member._scored), []
+            member.outputs = gathered(member._scored)
+            member._scored = []
             check_scores(member.outputs)
 
     def on_validation_epoch_end(self) -> None:
@@ -354,7 +348,8 @@ class Classifier(LightningModule, ABC):
         for name, value in ranking_metrics([(m.task, m.outputs) for m in self.members]).items():
             self.log(f"{split}_{name}", value, prog_bar=name == "pr_auc")
 
-    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
+    validation_step = test_step = predict_step
+    on_test_epoch_end = on_validation_epoch_end
 
     # Checkpoints
 
@@ -369,7 +364,7 @@ class Classifier(LightningModule, ABC):
             "class_path": class_path(type(self)),
             "encoder_config": self.encoder.config_json,
             "val_pr_auc": None if score is None else float(score),
-            "precision": str(self.trainer.precision),
+            "precision": self.trainer.precision,
         }
         self.spec.write(checkpoint)
 
@@ -377,13 +372,13 @@ class Classifier(LightningModule, ABC):
         """Build the network that a checkpoint's weights fit."""
         checkpoint[KEY] = upgraded("checkpoint", checkpoint[KEY])  # a user's Trainer has not
         if self.stage == "fit":  # it is set up already, and only its weights are replaced
-            stored = TrainingSpec.read(checkpoint, self.max_length)
+            stored = TrainingSpec.read(checkpoint)
             self.spec = replace(self.spec, crowds=stored.crowds, tokenizer=stored.tokenizer)
             for member in self.members:
                 member.crowd = stored.crowds[member.question]
             return
         encoder = Encoder.from_config(checkpoint[KEY]["encoder_config"], self.readout)
-        self.build(TrainingSpec.read(checkpoint, self.length_for(encoder)), encoder)
+        self.build(TrainingSpec.read(checkpoint), encoder)
 
     def restore(self, checkpoint: Stored) -> Self:
         """Take the architecture, raters and weights of a checkpoint. Keep the present settings."""
@@ -395,12 +390,13 @@ class Classifier(LightningModule, ABC):
         return self
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: str | Path, **settings: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, map_location: Any = None, **settings: Any
+    ) -> Self:
         """Return the model in a checkpoint file. `settings` override the stored ones."""
-        device = settings.pop("map_location", None) or "cpu"
         for name in ("strict", "weights_only"):  # Lightning's arguments; both always hold here
             settings.pop(name, None)
-        return cls.from_checkpoint(read_checkpoint(checkpoint_path), **settings).to(device)
+        return cls.from_checkpoint(read_checkpoint(checkpoint_path), **settings).to(map_location)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Stored, **settings: Any) -> Self:

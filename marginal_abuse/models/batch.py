@@ -56,7 +56,8 @@ class Batch(NamedTuple):
     @classmethod
     def unlabelled(cls, input_ids: Tensor, attention_mask: Tensor) -> "Batch":
         """Return a batch of texts that have no votes."""
-        zeros, none = torch.zeros(len(input_ids)), torch.zeros(0, dtype=torch.long)
+        zeros = torch.zeros(len(input_ids))
+        none = torch.zeros(0, dtype=torch.long)
         items = torch.arange(len(input_ids)), zeros, zeros, zeros, zeros
         return cls(input_ids, attention_mask, *items, none, none, none.float(), 0.0)
 
@@ -120,7 +121,8 @@ def ranking_metrics(questions: list[tuple[Task, Outputs]]) -> dict[str, float]:
     labelled_scores = []
     for task, outputs in questions:
         kept = outputs["answered"]
-        classes, probabilities = outputs["majority"][kept], task.expand(outputs["score"][kept])
+        classes = outputs["majority"][kept]
+        probabilities = task.expand(outputs["score"][kept])
         labelled_scores.append(
             [(d.labels(classes), d.scores(probabilities)) for d in task.decisions]
         )

@@ -27,7 +27,8 @@ from marginal_abuse.plugins import class_path, import_stored_class
 from marginal_abuse.runs import BEST
 from marginal_abuse.tasks import Task
 
-KEY, DATA_SETTINGS = "marginal_abuse", "datamodule_hyper_parameters"
+KEY = "marginal_abuse"
+DATA_SETTINGS = "datamodule_hyper_parameters"
 _OURS = {"class_path", "encoder_config", "tokenizer", "crowds", "context", "precision", "data"}
 _SETTINGS = ("hyper_parameters", DATA_SETTINGS)
 # Stored settings reach LightningCLI as `name=value`. It imports a `class_path`, even one in a
@@ -66,7 +67,6 @@ class TrainingSpec:
     Attributes:
         crowds: Each question's task and raters, by its name.
         tokenizer: Texts to token ids.
-        max_length: The most tokens of a text that the encoder is given.
         data_settings: The data module's arguments, as plain values.
         data_record: The data's fingerprint and sizes, how its labels were read, and its `History`.
         context: The columns that the encoder reads before the text.
@@ -74,7 +74,6 @@ class TrainingSpec:
 
     crowds: dict[str, Crowd]
     tokenizer: Tokenizer
-    max_length: int
     data_settings: Stored
     data_record: Stored
     context: tuple[str, ...] = ()
@@ -85,8 +84,8 @@ class TrainingSpec:
         return {name: crowd.task for name, crowd in self.crowds.items()}
 
     @classmethod
-    def read(cls, checkpoint: Stored, max_length: int) -> "TrainingSpec":
-        """Return the spec in a checkpoint, for a model that reads `max_length` tokens."""
+    def read(cls, checkpoint: Stored) -> "TrainingSpec":
+        """Return the spec in a checkpoint."""
         stored = checkpoint[KEY]
         return cls(
             {
@@ -94,7 +93,6 @@ class TrainingSpec:
                 for name, crowd in stored["crowds"].items()
             },
             Tokenizer(**stored["tokenizer"]),
-            max_length,
             checkpoint[DATA_SETTINGS],
             stored["data"],
             tuple(stored["context"]),
@@ -163,12 +161,13 @@ def _plain_form(value: Any) -> Any:
         raise UserError(f"A setting must be a plain value or an aggregator, not {value!r}.")
     parameters = inspect.signature(type(value)).parameters.values()
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    if lost := [name for name in names if not hasattr(value, name)]:
+    try:
+        arguments = {name: getattr(value, name) for name in names}
+    except AttributeError as error:
         raise UserError(
             f"Cannot store the settings of {class_path(type(value))}: it must keep the argument "
-            f"{lost[0]!r} as an attribute of that name."
-        )
-    arguments = {name: getattr(value, name) for name in names}
+            f"{error.name!r} as an attribute of that name."
+        ) from error
     return {"class_path": class_path(type(value)), "init_args": arguments}
 
 

@@ -29,12 +29,9 @@ class CutPoints(nn.Module):
         self.log_widths = nn.Parameter((-start.diff()).log())
         self.stretches = nn.Parameter(torch.zeros(n_heads, len(start) - 1))
 
-    def cuts(self) -> Tensor:
-        """Return the cut-points as [heads, grades − 1], measured from each head's first."""
-        return pad((self.log_widths + self.stretches).exp().cumsum(1), (1, 0))
-
     def forward(self, scores: Tensor) -> Tensor:
-        return (scores[:, :, None] - self.cuts()).flatten(1)
+        cuts = pad((self.log_widths + self.stretches).exp().cumsum(1), (1, 0))  # from the first
+        return (scores[:, :, None] - cuts).flatten(1)
 
     def penalty(self) -> Tensor:
         """Return the negative log prior, which keeps a rater with few votes close to the crowd."""

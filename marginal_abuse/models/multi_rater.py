@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.models.base import Classifier
 from marginal_abuse.models.batch import Batch, Outputs
-from marginal_abuse.models.checkpoint import Crowd
 from marginal_abuse.models.links import CutPoints, log_probabilities
 from marginal_abuse.tasks.kinds import Logits, Task
 from marginal_abuse.tasks.pooling import Pooling
@@ -19,6 +18,7 @@ class MultiRater(Classifier):
     """Predicts each rater's vote, and learns from the votes that were cast."""
 
     any_question = True
+    has_softmax = False  # whether a head also has weights for the first class
 
     def __init__(self, pooling: Literal["mean", "vote"] = "mean", **kwargs: Any) -> None:
         """Keep the settings.
@@ -29,13 +29,10 @@ class MultiRater(Classifier):
         """
         super().__init__(**kwargs)
 
-    def check_raters(self, crowd: Crowd) -> None:
-        if new := sorted(set(crowd.raters) - set(self.crowd.raters)):
-            raise UserError(f"This model has no head for the training raters {listed(new)}.")
-
     def make_head(self, width: int) -> nn.Module:
         # One matrix, because DDP refuses separate heads that a batch leaves unused.
-        return self.alike_heads(width, len(self.crowd.raters))
+        heads = self.alike_heads(width, len(self.crowd.raters))
+        return SoftmaxHeads(heads, len(self.crowd.raters)) if self.has_softmax else heads
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """Return the mean cross-entropy of the votes that were cast, with the prior's penalty."""
@@ -53,10 +50,12 @@ class MultiRater(Classifier):
 
     def describe(self, logits: Logits, batch: Batch) -> Outputs:
         """Return the pooled score, the heads' variance, and the score of each vote's own head."""
-        task, pooled = self.task, self.pool()(logits)
+        task = self.task
+        pooled = self.pool()(logits)
         scores = task.score(task.expand(pooled))
         heads = task.score(task.link(logits.reshape(len(logits), self.n_heads, -1)))
-        items, raters = batch.vote_item.cpu().numpy(), batch.vote_rater.cpu().numpy()
+        items = batch.vote_item.cpu().numpy()
+        raters = batch.vote_rater.cpu().numpy()
         outputs: Outputs = {
             "score": pooled,
             "rater_variance": heads.var(1),
@@ -75,23 +74,21 @@ class MultiLabel(MultiRater):
 class MultiTask(MultiRater):
     """One softmax for each rater, with weights of its own for every class."""
 
-    def make_head(self, width: int) -> nn.Module:
-        return SoftmaxHeads(super().make_head(width), self.task.n_scores)
+    has_softmax = True
 
 
 class SoftmaxHeads(nn.Module):
     """A logit for each rater and class. This returns their differences from the first class."""
 
-    def __init__(self, positive: Any, size: int = 1) -> None:
+    def __init__(self, positive: nn.Linear, n_heads: int) -> None:
         super().__init__()
-        self.positive, self._size = positive, size
-        n_heads = positive.out_features // size
+        self.positive = positive
         self.negative = nn.utils.skip_init(nn.Linear, positive.in_features, n_heads)
         for parameter in self.negative.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor) -> Tensor:
-        others = self.positive(features).unflatten(1, (-1, self._size))
+        others = self.positive(features).unflatten(1, (self.negative.out_features, -1))
         return (others - self.negative(features)[:, :, None]).flatten(1)
 
 
@@ -114,6 +111,7 @@ class LearnedPooling(MultiRater):
         """
         super().__init__(pooling="mean", **kwargs)
         self.hparams["pooling"] = pooling
+        self.has_softmax = heads == "multi_task"
 
     def check_questions(self, tasks: dict[str, Task]) -> None:
         super().check_questions(tasks)
@@ -122,10 +120,6 @@ class LearnedPooling(MultiRater):
                 f"{type(self).__name__} learns one yes/no question, and there are {listed(tasks)}. "
                 "Choose a method such as shared_rater or multi_label."
             )
-
-    def make_head(self, width: int) -> nn.Module:
-        heads = super().make_head(width)
-        return SoftmaxHeads(heads) if self.hparams["heads"] == "multi_task" else heads
 
     @abstractmethod
     def learned_pooling(self) -> Pooling:

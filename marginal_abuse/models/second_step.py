@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from marginal_abuse.aggregation import Aggregator, DawidSkene, aggregate
-from marginal_abuse.aggregation.alarms import log_alarms
 from marginal_abuse.errors import Diverged, UserError
 from marginal_abuse.migrations import Stored
 from marginal_abuse.models.batch import gathered
@@ -48,14 +47,14 @@ class SecondStep(LearnedPooling):
         """Take the first step's weights, and ask the next validation to fit the pooling."""
         path = self.hparams["first_step"]
         checkpoint = read_checkpoint(path)
-        stored = checkpoint["hyper_parameters"]
-        wanted = class_path(MultiTask if self.hparams["heads"] == "multi_task" else MultiLabel)
+        stored = {"frozen": False} | checkpoint["hyper_parameters"]  # which the earliest lack
+        wanted = class_path(MultiTask if self.has_softmax else MultiLabel)
         if (held := checkpoint[KEY]["class_path"]) != wanted:
             raise UserError(f"first_step must hold a {wanted}, and {path} holds a {held}.")
         if checkpoint[KEY]["data"]["fingerprint"] != fingerprint:
             raise UserError(f"{path} was trained on other data or splits than these.")
-        self.hparams.update({name: stored[name] for name in ("encoder", "readout", "max_length")})
-        self.hparams["frozen"] = stored.get("frozen", False)
+        for name in ("encoder", "readout", "max_length", "frozen"):
+            self.hparams[name] = stored[name]
         self.restore(checkpoint).requires_grad_(False)
         self._is_due = True
 
@@ -72,7 +71,8 @@ class SecondStep(LearnedPooling):
         if not (self._is_due or self.stage == "fit"):
             return
         trainer: Any = self.trainer  # whose `datamodule` Lightning does not declare
-        self._is_due, parts = False, []
+        self._is_due = False
+        parts = []
         for batch in trainer.datamodule.scoring_loader("train", self.hparams["pooling_items"]):
             with trainer.precision_plugin.forward_context():
                 (logits,) = self.all_logits(trainer.strategy.batch_to_device(batch))
@@ -90,7 +90,8 @@ class SecondStep(LearnedPooling):
     def on_load_checkpoint(self, checkpoint: Stored) -> None:
         super().on_load_checkpoint(checkpoint)
         state = checkpoint[KEY].get("pooling")
-        self._pooling, self._is_due = state and Pooling.from_state(state), False
+        self._pooling = state and Pooling.from_state(state)
+        self._is_due = False
 
 
 class TwoStep(SecondStep):
@@ -119,12 +120,7 @@ class LabelModelPooling(SecondStep):
             aggregator: Any aggregator; Dawid-Skene by default.
         """
         super().__init__(**kwargs)
-        self._aggregator = aggregator or DawidSkene()
-        self._alarmed: set[str] = set()  # the pooling is fitted again before each validation
 
     def fit_pooling(self, logits: Logits, majority: Positions) -> Pooling:
-        fitted = aggregate(self._aggregator, head_votes(logits), quiet=True)
-        new = [alarm for alarm in fitted.alarms if alarm.kind not in self._alarmed]
-        log_alarms({type(self._aggregator).__name__: new})
-        self._alarmed.update(alarm.kind for alarm in new)
+        fitted = aggregate(self.hparams["aggregator"] or DawidSkene(), head_votes(logits))
         return Pooling("label_model", label_model=fitted.model)

@@ -7,13 +7,13 @@ or two grades, are the yes/no case.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from marginal_abuse.data import Annotations
+if TYPE_CHECKING:  # `data` imports polars, and a calibrator needs this module without it
+    from marginal_abuse.data import Annotations
 
 Floats = NDArray[np.float64]
 Logits = NDArray[np.floating]  # float32 from a network, or float64 from a bundle's head
@@ -52,7 +52,7 @@ class Task(ABC):
     ordered: ClassVar[bool] = False
 
     @staticmethod
-    def of(votes: Annotations) -> "Task":
+    def of(votes: "Annotations") -> "Task":
         """Return the task of the question that these votes answer."""
         if votes.is_binary:
             return Binary()
@@ -91,20 +91,18 @@ class Task(ABC):
         """Return the logits that `link` turns into this one distribution, which holds no zero."""
 
     @abstractmethod
-    def decide(self, probabilities: Floats) -> Positions:
-        """Return the position of the class to answer with. A tie goes to the later class."""
-
-    @abstractmethod
     def score(self, probabilities: Floats) -> Floats:
         """Return one number from 0 to 1 to sort the items by."""
+
+    def decide(self, probabilities: Floats) -> Positions:
+        """Return each item's likeliest class or median grade. A tie goes to the later."""
+        from marginal_abuse.data.annotations import hard_labels
+
+        return hard_labels(probabilities, self.ordered)
 
     def compact(self, probabilities: Floats) -> Floats:
         """Return probabilities as models and poolings pass them on: for yes/no, only P(yes)."""
         return probabilities
-
-    def compact_link(self, logits: Logits) -> Floats:
-        """Return `compact(link(logits))`, which for yes/no needs only a sigmoid."""
-        return self.link(logits)
 
     def expand(self, compact: Floats) -> Floats:
         """Return probabilities [..., classes] from what `compact` returned."""
@@ -139,10 +137,6 @@ class Classes(Task):
     def logits(self, probabilities: Floats) -> Floats:
         return np.log(probabilities[1:] / probabilities[0])
 
-    def decide(self, probabilities: Floats) -> Positions:
-        """Return the likeliest class."""
-        return self.n_logits - probabilities[..., ::-1].argmax(axis=-1)
-
     def score(self, probabilities: Floats) -> Floats:
         """Return the probability of any class but the first."""
         return probabilities[..., 1:].sum(axis=-1).clip(0, 1)
@@ -154,7 +148,8 @@ class Grades(Task):
     Each logit is that of "at least this grade", so they fall from one grade to the next.
     """
 
-    kind, ordered = "grades", True
+    kind = "grades"
+    ordered = True
 
     @property
     def n_scores(self) -> int:
@@ -176,11 +171,6 @@ class Grades(Task):
         below = np.cumsum(probabilities)[:-1]
         return np.log((1 - below) / below)
 
-    def decide(self, probabilities: Floats) -> Positions:
-        """Return the median grade."""
-        at_most = accumulate(np.moveaxis(probabilities, -1, 0)[:-1])  # quicker than a short cumsum
-        return np.sum([share <= 0.5 + 1e-9 for share in at_most], axis=0)
-
     def score(self, probabilities: Floats) -> Floats:
         """Return the expected grade, where the lowest is 0 and the highest 1."""
         return (probabilities @ np.linspace(0, 1, len(self.classes))).clip(0, 1)
@@ -191,7 +181,8 @@ class Binary(Grades):
     """Yes or no: two grades, whose one decision is the question itself."""
 
     classes: tuple[str, ...] = ("0", "1")
-    kind, ordered = "binary", False
+    kind = "binary"
+    ordered = False
 
     @property
     def decisions(self) -> list[Decision]:
@@ -199,9 +190,6 @@ class Binary(Grades):
 
     def compact(self, probabilities: Floats) -> Floats:
         return probabilities[..., 1]
-
-    def compact_link(self, logits: Logits) -> Floats:
-        return sigmoid(logits[..., 0])
 
     def expand(self, compact: Floats) -> Floats:
         return np.stack([1 - compact, compact], axis=-1)
@@ -222,7 +210,8 @@ def grade_probabilities(at_least: Floats) -> Floats:
     After `sigmoid`, this is the cumulative link. All NumPy code takes it from here.
     """
     shares = _per_class(at_least)
-    shares[..., 0], shares[..., 1:] = 1, at_least
+    shares[..., 0] = 1
+    shares[..., 1:] = at_least
     shares[..., :-1] -= at_least
     return np.maximum(shares, 0, out=shares)
 

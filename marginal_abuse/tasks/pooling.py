@@ -39,18 +39,21 @@ class Pooling:
         With K classes or grades, return probabilities [texts, K] from [texts, heads × (K − 1)].
         A text with a logit that is not finite gets NaN.
         """
-        logits, task = logits.astype(np.float64, copy=False), self.task
-        by_head = logits.reshape(len(logits), -1, task.n_logits)
+        logits = logits.astype(np.float64, copy=False)
+        task = self.task
         if self.label_model:
             scores = self.label_model.predict_proba(head_votes(logits))[:, 1]
         elif self.kind == "dense":
             scores = sigmoid((logits * np.asarray(self.weights)).sum(1) + self.bias)
         elif self.kind == "vote":
-            votes = task.decide(task.link(by_head))
+            votes = task.decide(task.link(logits.reshape(-1, task.n_logits)))
+            votes = votes.reshape(len(logits), -1)
             shares = [np.average(votes == k, 1, self.weights) for k in range(len(task.classes))]
             scores = task.compact(np.column_stack(shares))
         else:
-            scores = np.average(task.compact_link(by_head), 1, self.weights)
+            by_head = logits.reshape(len(logits), -1, task.n_logits)
+            heads = sigmoid(logits) if task == Binary() else task.link(by_head)  # in compact form
+            scores = np.average(heads, 1, self.weights)
         scores = scores.clip(0, 1)
         scores[~np.isfinite(logits).all(1)] = np.nan
         return scores
@@ -68,12 +71,12 @@ class Pooling:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Pooling":
         """Return the pooling that `state` stored."""
-        if state["label_model"]:
+        if model := state["label_model"]:
             from marginal_abuse.aggregation import LabelModel  # slow, and rarely needed to score
 
-            return cls(state["kind"], label_model=LabelModel.from_state(state["label_model"]))
+            model = LabelModel.from_state(model)
         weights = state["weights"] and np.array(state["weights"], dtype=np.float64)
-        return cls(state["kind"], weights, state["bias"], task=Task.from_state(state["task"]))
+        return cls(state["kind"], weights, state["bias"], model, Task.from_state(state["task"]))
 
 
 def head_votes(logits: Logits) -> Annotations:

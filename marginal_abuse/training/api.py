@@ -81,9 +81,6 @@ def fit(
     """
     if unknown := set(score) - {"val", "test"}:
         raise UserError(f"`score` takes a list of val and test, not {sorted(unknown)}.")
-    is_frame = _is_frame(data)
-    if not is_frame:
-        source = asdict(Source.of(data)) | given(source)
     named = {
         "trainer.default_root_dir": out,
         "trainer.max_epochs": epochs,
@@ -92,7 +89,7 @@ def fit(
         "model.warm_start": warm_start,
         "data.exclude_raters": exclude_raters,
         "data.unseen": unseen,
-        "data.source": given(source),
+        "data.source": given(asdict(Source.of(data))) | given(source),
         "seed_everything": seed,
         "resume": resume,
     }
@@ -102,7 +99,9 @@ def fit(
     from marginal_abuse.training.parsing import resolve
 
     config = resolve([_ONE_DEVICE, chosen_method, *configs, settings or {}, given(named)])
-    if is_frame:  # read as all the layers say, and saved for other processes and later commands
+    if _is_frame(
+        data
+    ):  # read as all the layers say, and saved for other processes and later commands
         folder = config["trainer.default_root_dir"] or str(RunFolder.new())
         saved = storable(data, Path(folder), **config.under(SOURCE) | {"path": None})
         config |= {"trainer.default_root_dir": folder, "data.source": asdict(saved)}
@@ -124,10 +123,9 @@ class SplitResults:
         """Print the figures."""
         figures = [row for row in self.metrics.items() if not isinstance(row[1], dict)]
         Table(str(self.folder), ["metric", "#value"], figures).show()
-        for title, key in (("Question", "questions"), ("Yes/no decision", "views")):
-            if parts := self.metrics.get(key):
-                rows = [[name, *map(part.get, _FIGURES)] for name, part in parts.items()]
-                Table(f"By {title.lower()}", [title, *(f"#{n}" for n in _FIGURES)], rows).show()
+        if parts := self.metrics.get("questions") or self.metrics.get("views"):
+            rows = [[name, *map(part.get, _FIGURES)] for name, part in parts.items()]
+            Table("By question or decision", ["name", *(f"#{n}" for n in _FIGURES)], rows).show()
 
 
 def _scoring_function(command: str, summary: str) -> Callable[..., SplitResults]:

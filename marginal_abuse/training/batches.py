@@ -33,6 +33,7 @@ class Batches(Dataset[Batch]):
         batch_size: What a batch's loss is divided by.
         multiple: A batch's length is padded to a multiple of this.
         features: A frozen encoder's, if they were cached. They take the place of the tokens.
+        max_length: Padding stops at this length.
     """
 
     split: Split
@@ -41,22 +42,23 @@ class Batches(Dataset[Batch]):
     batch_size: float
     multiple: int = 1
     features: Features | None = None
+    max_length: int = 0
 
     def __post_init__(self) -> None:
-        self._answers = [_Answers(self.split, *named) for named in self.spec.crowds.items()]
+        crowds = self.spec.crowds.items()
+        self._answers = [_Answers(self.split, *named, self.batch_size) for named in crowds]
 
     def __getitem__(self, rows: Ints) -> Batch:
-        rows, spec = rows if len(rows) else np.array([-1]), self.spec
-        inputs, features = [np.zeros((len(rows), 0), dtype=np.int64)] * 2, None
+        rows = rows if len(rows) else np.array([-1])
+        inputs = [np.zeros((len(rows), 0), dtype=np.int64)] * 2
+        features = None
         if self.features is None:  # a filler has the first item's text
-            pad_id = spec.tokenizer.pad_id
-            inputs = self.tokens.inputs(rows.clip(0), pad_id, self.multiple, spec.max_length)
+            pad_id = self.spec.tokenizer.pad_id
+            inputs = self.tokens.inputs(rows.clip(0), pad_id, self.multiple, self.max_length)
         else:
             features = torch.from_numpy(self.features[rows])
         ids, mask, *types = map(torch.from_numpy, inputs)
-        first, *others = (
-            Batch(ids, mask, **answers.of(rows, self.batch_size)) for answers in self._answers
-        )
+        first, *others = (Batch(ids, mask, **answers.of(rows)) for answers in self._answers)
         return first._replace(
             token_type_ids=types[0] if types else None, features=features, others=tuple(others)
         )
@@ -65,44 +67,50 @@ class Batches(Dataset[Batch]):
 class _Answers:
     """One question's votes and targets for all of a split's items, and for a filler after them."""
 
-    def __init__(self, split: Split, name: str, crowd: Crowd) -> None:
-        task, n_rows = crowd.task, len(split.items) + 1
-        counts, majority, self._answered = np.zeros((3, n_rows), dtype=np.int64)
-        shares, targets = np.zeros((2, n_rows, len(task.classes)))
-        self._heads, self._labels = np.zeros((2, 0), dtype=np.int64)
+    def __init__(self, split: Split, name: str, crowd: Crowd, batch_size: float) -> None:
+        task = crowd.task
+        n_items = len(split.items)
+        counts, majority = np.zeros((2, n_items + 1), dtype=int)
+        shares = np.zeros((n_items + 1, len(task.classes)))
+        self._heads, self._labels = np.zeros((2, 0), dtype=int)
         if split.questions:
-            votes, rows = split.questions.votes[name], split.questions.rows[name]
-            counts[rows], majority[rows] = votes.votes_per_item(), votes.majority()
-            shares[rows], targets[rows, majority[rows]] = votes.class_shares(), 1
+            votes = split.questions.votes[name]
+            rows = split.questions.rows[name]
+            counts[rows] = votes.votes_per_item()
+            majority[rows] = votes.majority()
+            shares[rows] = votes.class_shares()
+            self._labels = votes.label_index
             self._heads = votes.rater_positions(crowd.raters)[votes.rater_index]
-            self._labels = votes.label_index.astype(np.int64)
-            if split.distilled:  # a teacher answers for every item
-                rows = np.arange(n_rows - 1)
-            self._answered[rows] = 1
+        answered = np.arange(n_items + 1) < n_items if split.distilled else counts > 0
+        targets = task.compact(np.eye(len(task.classes))[majority])
+        if split.targets:
+            targets[answered] = split.targets[name]
         self._columns = {
-            "target": task.compact(targets),
+            "target": targets,
             "majority": majority,
             "share": task.compact(shares),
+            "item_weight": answered / batch_size,
         }
-        if split.targets:
-            self._columns["target"][rows] = split.targets[name]
-        self._counts, self._ends = counts, counts.cumsum()
-        self._mean_votes = max(counts.sum() / max(np.count_nonzero(counts), 1), 1)
+        self._counts = counts
+        self._ends = counts.cumsum()
+        self._vote_weight = (
+            float(1 / (batch_size * counts[counts > 0].mean())) if counts.any() else 0.0
+        )
 
-    def of(self, rows: Ints, batch_size: float) -> dict[str, Any]:
+    def of(self, rows: Ints) -> dict[str, Any]:
         """Return the fields of a `Batch` that do not come from the texts."""
         counts = self._counts[rows]
         vote_item = np.arange(len(rows)).repeat(counts)
         votes = np.arange(len(vote_item)) + (self._ends[rows] - counts.cumsum())[vote_item]
-        floats = {name: column[rows] for name, column in self._columns.items()}
-        floats["item_weight"] = self._answered[rows] / batch_size
-        floats["vote_label"] = self._labels[votes]
         return {
-            **{name: torch.from_numpy(values).float() for name, values in floats.items()},
+            **{
+                name: torch.from_numpy(cells[rows]).float() for name, cells in self._columns.items()
+            },
             "row": torch.from_numpy(rows),
             "vote_item": torch.from_numpy(vote_item),
             "vote_rater": torch.from_numpy(self._heads[votes]),
-            "vote_weight": float(1 / (batch_size * self._mean_votes)),
+            "vote_label": torch.from_numpy(self._labels[votes]).float(),
+            "vote_weight": self._vote_weight,
         }
 
 
@@ -120,7 +128,8 @@ def training_batches(
     The items of an optimiser step depend only on the seed, the epoch and the global batch size,
     not on how ranks and accumulation divide them. A rank's part of the last step may be empty.
     """
-    random, step_size = np.random.default_rng([seed, epoch]), batch_size * world_size * accumulation
+    random = np.random.default_rng([seed, epoch])
+    step_size = batch_size * world_size * accumulation
     steps = [
         step
         for pool in _cut(random.permutation(len(lengths)), step_size * _POOL)

@@ -47,7 +47,7 @@ class RunConfig(Mapping[str, Any]):
     @classmethod
     def of(cls, layer: Layer) -> Self:
         """Return the settings in one layer, unchecked and with no defaults added."""
-        return cls(dict(options_in(layer)))
+        return cls({}) | layer
 
     def __getitem__(self, name: str) -> Any:
         return self._settings[name]
@@ -99,7 +99,7 @@ def enough_epochs(n_items: int, step_size: int, least: int = USUAL_EPOCHS) -> in
     `step_size` is the number of items in one optimiser step, over all devices. docs/results.md has
     the runs behind the rule.
     """
-    steps = max(math.ceil(n_items / step_size), 1)
+    steps = math.ceil(n_items / step_size)
     return max(least, min(math.ceil(_ENOUGH_STEPS / steps), _MOST_EPOCHS))
 
 

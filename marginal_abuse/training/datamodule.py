@@ -19,7 +19,7 @@ from marginal_abuse.data.splits import keeps_own_splits
 from marginal_abuse.encoding.encoder import SCRATCH, load_pretrained, make_scratch
 from marginal_abuse.encoding.features import TextFeatures, cached_tokens
 from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, warn_of_unreadable_texts
-from marginal_abuse.errors import UserError
+from marginal_abuse.errors import UserError, listed
 from marginal_abuse.models import Batch, Classifier, MultiRater
 from marginal_abuse.models.checkpoint import TrainingSpec
 from marginal_abuse.training.batches import (
@@ -91,7 +91,9 @@ class RaterDataModule(LightningDataModule):
 
     def split(self, name: str) -> Split:
         """Return `train`, `val`, `test`, or `predict`: every text, labelled or not."""
-        spec, source, fold = self._spec, self.settings.source, self.settings.fold
+        spec = self._spec
+        source = self.settings.source
+        fold = self.settings.fold
         if name == "train":
             return self.prepared.train
         if name == "predict":
@@ -109,25 +111,27 @@ class RaterDataModule(LightningDataModule):
 
     def cache_features(self) -> None:
         """Put the frozen encoder's features in the batches, so that it reads each text once."""
-        model, inputs = self.model, Split.of(self.questions).inputs() + self.prepared.train.inputs()
-        reader = TextFeatures(model.encoder, model.tokenizer, model.max_length)
+        inputs = Split.of(self.questions).inputs() + self.prepared.train.inputs()
+        reader = TextFeatures(self.model.encoder, self.model.tokenizer, self.model.max_length)
         self._features = dict(zip(inputs, reader.cached(inputs), strict=True))
 
     def batches(self, name: str) -> Batches:
         """Return a split, tokenised and mapped to the raters' heads."""
-        spec, earlier = self.model.spec, self._batches.get(name)
+        spec = self.model.spec
+        length = self.model.max_length
+        earlier = self._batches.get(name)
         if earlier and earlier.spec is spec:  # a checkpoint may bring another
             return earlier
         split = self.split(name)
         if not (inputs := split.inputs()):
             raise UserError(f"{self.settings.source.path} has no texts to score.")
-        tokens = cached_tokens(spec.tokenizer, inputs, spec.max_length)
+        tokens = cached_tokens(spec.tokenizer, inputs, length)
         if not earlier:
             warn_of_unreadable_texts(spec.tokenizer, tokens, name)
             if cut := tokens.truncated.sum():
                 logger.warning(
                     f"{cut:,} of {len(inputs):,} {name} texts are longer than max_length "
-                    f"({spec.max_length} tokens). Training reads only their start."
+                    f"({length} tokens). Training reads only their start."
                 )
             if cut := tokens.context_cut.sum():
                 logger.warning(
@@ -136,7 +140,7 @@ class RaterDataModule(LightningDataModule):
                 )
         multiple = CUDA_MULTIPLE if "cuda" in self._device else 1
         features = np.stack([self._features[text] for text in inputs]) if self._features else None
-        batches = Batches(split, tokens, spec, self.settings.batch_size, multiple, features)
+        batches = Batches(split, tokens, spec, self.settings.batch_size, multiple, features, length)
         self._batches[name] = batches
         return batches
 
@@ -154,13 +158,16 @@ class RaterDataModule(LightningDataModule):
         """
         if model is not getattr(self, "model", None):
             self._start_afresh()
-        self.model, self._device = model, str(device)
+        self.model = model
+        self._device = str(device)
         if training:
             self._build(model)
 
     def _build(self, model: Classifier) -> None:
         """Give the model a network for the training data, or check that its own fits them."""
-        settings, spec, start = self.settings, self._spec, None
+        settings = self.settings
+        spec = self._spec
+        start = None
         if settings.teacher and isinstance(model, MultiRater):
             raise UserError(
                 f"{type(model).__name__} learns from raters' votes, and would ignore the teacher. "
@@ -175,20 +182,24 @@ class RaterDataModule(LightningDataModule):
         if spec:
             if (spec.tasks, bool(spec.context)) != (tasks, bool(train.context)):
                 raise UserError("This model was built for other questions, classes or context.")
-            for member in model.members:
-                member.check_raters(crowds[member.question])
+            for name, crowd in crowds.items():
+                new = sorted(set(crowd.raters) - set(spec.crowds[name].raters))
+                if new and isinstance(model, MultiRater):
+                    raise UserError(
+                        f"This model has no head for the training raters {listed(new)}."
+                    )
             model.spec = replace(spec, data_settings=settings.plain(), data_record=record)
             return
 
         self.split("val")  # bad input fails before an encoder is fetched
         if start:
-            encoder, tokenizer = start.encoder, start.tokenizer
+            encoder = start.encoder
+            tokenizer = start.tokenizer
         elif model.hparams["encoder"] == SCRATCH:
             encoder, tokenizer = make_scratch(list(map(" ".join, train.inputs())), model.readout)
         else:
             encoder, tokenizer = load_pretrained(model.hparams["encoder"], model.readout)
-        length = model.length_for(encoder)
-        spec = TrainingSpec(crowds, tokenizer, length, settings.plain(), record, train.context)
+        spec = TrainingSpec(crowds, tokenizer, settings.plain(), record, train.context)
         if start:
             start.build(model, spec)
         else:
@@ -228,7 +239,8 @@ class RaterDataModule(LightningDataModule):
             trainer.world_size,
             trainer.accumulate_grad_batches,
         )
-        whole, limit = len(in_epoch(0)), trainer.limit_train_batches
+        whole = len(in_epoch(0))
+        limit = trainer.limit_train_batches
         used = min(whole, limit) if isinstance(limit, int) else int(whole * limit)
 
         def remaining() -> list[Ints]:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from marginal_abuse.caching import Arrays, cached_arrays
@@ -75,14 +74,13 @@ def _new_texts(
     """Return a file's texts, less those that are empty, held out, labelled or repeated."""
     with silenced("marginal_abuse.data"):  # `distil` named the columns as it made this copy
         table = read_unlabelled(path, context)
-    keys, known = text_hashes(table, context), text_hashes(labelled, context).implode()
+    keys = text_hashes(table, context)
+    known = text_hashes(labelled, context).implode()
     empty = ~has_text(table)
     held = history.held_out(table, context) & ~empty
     kept = (keys.is_first_distinct() & ~keys.is_in(known)).to_numpy() & ~(held | empty)
-    logger.info(f"Adding {kept.sum():,} unlabelled texts.")
-    if not kept.all():
-        logger.info(
-            f"Leaving out validation or test texts ({held.sum():,}), training texts or repeats "
-            f"({np.sum(~(kept | held | empty)):,}) and empty texts ({empty.sum():,})."
-        )
+    logger.info(
+        f"Adding {kept.sum():,} unlabelled texts. The file has {len(table):,}, less validation or "
+        f"test texts ({held.sum():,}), empty texts ({empty.sum():,}), training texts and repeats."
+    )
     return table.filter(kept)[keys.filter(kept).arg_sort()]  # the file's order changes nothing

@@ -39,7 +39,9 @@ _FREE = ("model.rater_scores", "model.compile", "data.source.", "data.unseen")
 def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windows") -> RunFolder:
     """Train, score the splits in `score`, and return the run. Every rank calls this."""
     cli = RunCLI(config.items())
-    model, data, arguments = cli.model, cli.datamodule, cli.trainer_arguments
+    model = cli.model
+    data = cli.datamodule
+    arguments = cli.trainer_arguments
     data.seed = int(config["seed_everything"])
     first_step = config.get("model.first_step")
     has_steps = not (first_step or config["model.frozen"])
@@ -52,7 +54,8 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
         arguments |= {"devices": 1, "num_nodes": 1, "strategy": "auto", "precision": "32-true"}
 
     lock = _locate(config, has_steps)
-    run, checkpoints = lock.run, Checkpoints(lock.run, config["checkpoint_minutes"], data.seed)
+    run = lock.run
+    checkpoints = Checkpoints(run, config["checkpoint_minutes"], data.seed)
     trainer = fitting_trainer(arguments, lock, checkpoints)
     epochs_before = _restore(cli, trainer, lock.resumed) if lock.resumed else 0
     if first_step and isinstance(model, SecondStep):
@@ -105,7 +108,8 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
 
 def _locate(config: RunConfig, has_steps: bool) -> RunLock:
     """Return the lock on the run's folder, which also names any checkpoint to resume."""
-    folder, resume = config["trainer.default_root_dir"], config["resume"]
+    folder = config["trainer.default_root_dir"]
+    resume = config["resume"]
     if config["ckpt_path"]:
         path = Path(config["ckpt_path"])
         run = RunFolder(Path(folder or path.parent))
@@ -132,19 +136,17 @@ def _restore(cli: RunCLI, trainer: Trainer, path: Path) -> int:
                 f"Cannot resume: {name} was {before!r} and is now {now!r}. Start a new run in "
                 "another folder."
             )
-    spec = cli.model.restore(checkpoint).spec
+    cli.model.restore(checkpoint)
     cli.datamodule.attach(cli.model, training=False, device=trainer.strategy.root_device)
-    data = cli.datamodule.prepared
-    if [c.raters for c in spec.crowds.values()] != [c.raters for c in data.crowds.values()]:
-        raise UserError("Cannot resume: the training raters are not those of the checkpoint.")
-    if spec.data_record["fingerprint"] != data.questions.fingerprint:
-        raise UserError("Cannot resume: the data (texts, votes or splits) has changed.")
+    if stored["data"]["fingerprint"] != cli.datamodule.prepared.questions.fingerprint:
+        raise UserError("Cannot resume: the data (texts, raters, votes or splits) has changed.")
     return stored["schedule"]["max_epochs"] or 0
 
 
 def _fit_without_steps(cli: RunCLI, trainer: Trainer) -> None:
     """Solve a frozen model's head, or fit a pooling on a first step, and write best.ckpt."""
-    model, data = cli.model, cli.datamodule
+    model = cli.model
+    data = cli.datamodule
     if model.hparams["frozen"]:
         model.to(trainer.strategy.root_device)
         data.cache_features()

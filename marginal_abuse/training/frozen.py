@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from marginal_abuse.errors import Diverged
 from marginal_abuse.models import Batch, Classifier
+from marginal_abuse.reports import titled
 from marginal_abuse.stats.metrics import class_losses
 from marginal_abuse.tasks.pooling import Pooling
 from marginal_abuse.training.batches import Batches
@@ -49,7 +50,8 @@ def _in_parts(model: Classifier, batches: Batches, n_logits: int) -> list[list[B
 
     A part has a batch for each question, which holds the standardised features.
     """
-    n_items, parts = len(batches.split.items), []
+    n_items = len(batches.split.items)
+    parts = []
     n_parts = math.ceil(n_items * n_logits / _CELLS)
     large = replace(batches, batch_size=n_items / n_parts)
     for rows in np.array_split(np.arange(n_items), n_parts):
@@ -65,7 +67,8 @@ def _solve_head(
     """Follow the ridge path for one question, and keep the head that does best on `held_out`."""
     parameters = [p for group, _ in model.head_groups() for p in group]
     parameters += model.cuts.parameters()
-    pairs = [(p, p.detach() * model.is_warm) for p in parameters]  # and what each is shrunk to
+    # Each parameter, and what it is shrunk to.
+    pairs = [(p, p.detach() if model.is_warm else torch.zeros_like(p)) for p in parameters]
     lowest = math.inf
     for strength in _STRENGTHS.tolist():
         _minimise(
@@ -73,16 +76,19 @@ def _solve_head(
         )
         if not (loss := _cross_entropy(model, held_out)) < lowest:
             break
-        lowest, best_strength, best = loss, strength, [p.detach().clone() for p in parameters]
+        lowest = loss
+        best_strength = strength
+        best = [p.data for p in parameters]
     if lowest == math.inf:
         raise Diverged("Training diverged: the head's outputs are non-finite.")
     for parameter, value in zip(parameters, best, strict=True):
-        parameter.data, parameter.grad = value, None
-    head = f"the head for {model.question!r}" if model.question else "the head"
-    logger.info(
-        f"Solved {head}. A ridge penalty of {best_strength:.3g}, which limits overfitting, did "
+        parameter.data = value
+        parameter.grad = None
+    solved = (
+        f"Solved the head. A ridge penalty of {best_strength:.3g}, which limits overfitting, did "
         "best on validation."
     )
+    logger.info(titled(model.question, solved))
 
 
 class _Move:
@@ -100,8 +106,10 @@ class _Move:
         strength: float,
         spectrum: Spectrum,
     ) -> None:
-        (variances, self._axes), self._anchor = spectrum, anchor
-        self.parameter, self._start = parameter, parameter.detach().clone()
+        variances, self._axes = spectrum
+        self._anchor = anchor
+        self.parameter = parameter
+        self._start = parameter.data
         self._reads = parameter.ndim == 2 and parameter.shape[1] == len(variances)
         self._ridge = strength if self._reads else 0.0
         sizes = parameter.shape[: 1 if self._reads else None]
@@ -111,18 +119,21 @@ class _Move:
         share = 1 / n_heads if any(of_raters) else 1  # of the votes that bear on one number
         row_ridge = self._ridge * (_ROW_PENALTY if self._n_rows > 1 else 1)
         self._scale = (curvature * share + row_ridge) ** -0.5
-        self._shared_scale = (curvature + self._ridge) ** -0.5 * (self._n_rows > 1)
+        self._shared_scale = (curvature + self._ridge) ** -0.5 if self._n_rows > 1 else 0
         self.separate = torch.zeros_like(self._by_head(parameter), requires_grad=True)
         self.shared = torch.zeros_like(self.separate[0], requires_grad=True)
 
-    def value(self) -> Tensor:
-        """Return the parameter after the move."""
+    def apply(self) -> None:
+        """Give the parameter a new tensor, its value after the move. `value` keeps the graph."""
         change = self.separate * self._scale + self.shared * self._shared_scale
-        return self._start + (change @ self._axes.T if self._reads else change).view_as(self._start)
+        change = change @ self._axes.T if self._reads else change
+        self.value = self._start + change.view_as(self._start)
+        self.parameter.data = self.value.detach()
+        self.parameter.grad = torch.zeros_like(self.value)
 
-    def penalty(self, value: Tensor, n_items: int) -> Tensor:
-        """Return the ridge penalty on a value's distance from the anchor."""
-        mean = (rows := self._by_head(value - self._anchor)).mean(0)
+    def penalty(self, n_items: int) -> Tensor:
+        """Return the ridge penalty on the value's distance from the anchor."""
+        mean = (rows := self._by_head(self.value - self._anchor)).mean(0)
         # Biases are shrunk a little too, or a rater who always said no would have no finite one.
         weight = self._ridge * _ROW_PENALTY or 1 / (4 * n_items)
         return (self._ridge * mean.square().sum() + weight * (rows - mean).square().sum()) / 2
@@ -143,33 +154,32 @@ def _minimise(model: Classifier, moves: list[_Move], batches: list[Batch]) -> No
         line_search_fn="strong_wolfe",
     )
 
-    def assign() -> list[Tensor]:
-        """Return the parameters' values after the moves, and put them in the model."""
-        values = [move.value() for move in moves]
-        for move, value in zip(moves, values, strict=True):
-            move.parameter.data, move.parameter.grad = value.detach(), torch.zeros_like(value)
-        return values
-
     def objective() -> Tensor:
         optimizer.zero_grad()
-        values, total = assign(), torch.zeros((), device=model.device)
+        for move in moves:
+            move.apply()
+        total = torch.zeros((), device=model.device)
         for batch in batches:
             loss = model.loss(model.cuts(model.head(batch.features)), batch) / len(batches)
             loss.backward()
             total += loss.detach()
-        pairs = zip(moves, values, strict=True)
-        penalty = torch.stack([move.penalty(value, n_items) for move, value in pairs]).sum()
-        torch.autograd.backward([penalty, *values], [None, *(m.parameter.grad for m in moves)])
+        penalty = torch.stack([move.penalty(n_items) for move in moves]).sum()
+        torch.autograd.backward(
+            [penalty, *(move.value for move in moves)],
+            [None, *(move.parameter.grad for move in moves)],
+        )
         return total + penalty.detach()
 
     optimizer.step(objective)
-    assign()
+    for move in moves:
+        move.apply()
 
 
 @torch.no_grad()
 def _cross_entropy(model: Classifier, batches: list[Batch]) -> float:
     """Return the loss of the heads' mean probability on the raters' shares, for any method."""
-    task, total = model.task, 0.0
+    task = model.task
+    total = 0.0
     for batch in batches:
         scores = Pooling(task=task)(model.cuts(model.head(batch.features)).cpu().numpy())
         losses = class_losses(task.expand(batch.share.cpu().numpy()), task.expand(scores))

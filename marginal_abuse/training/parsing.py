@@ -88,7 +88,8 @@ def _starting_layers(chosen: RunConfig) -> list[Layer]:
 
 def _stored_layer(checkpoint: Stored, command: str, labels: str | None) -> Stored:
     """Return a checkpoint's settings, less those that belong to another file than `labels`."""
-    stored, data = checkpoint[KEY], checkpoint[DATA_SETTINGS]
+    stored = checkpoint[KEY]
+    data = checkpoint[DATA_SETTINGS]
     source = data["source"]
     if labels and source["path"] and Path(labels).resolve() != Path(source["path"]).resolve():
         if command == "predict":  # a file of texts need share nothing else with the labels
@@ -125,7 +126,6 @@ class RunCLI(LightningCLI):
             Classifier,
             RaterDataModule,
             subclass_mode_model=True,
-            save_config_callback=None,
             trainer_class=TypedTrainer,
             trainer_defaults={
                 "gradient_clip_val": 1.0,
@@ -178,7 +178,8 @@ def _as_arguments(options: Iterable[Option]) -> list[str]:
 
     Labels and raters' ids are read here and then quoted, since YAML would read `[010]` as `[8]`.
     """
-    arguments, source = [], {}
+    arguments = []
+    source = {}
     for name, value in options:
         if name.startswith(SOURCE):
             source[name.removeprefix(SOURCE)] = value

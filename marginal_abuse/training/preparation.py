@@ -128,7 +128,8 @@ def prepare(
         earlier: The history of a model that this one goes on from.
         device: Where a teacher runs.
     """
-    teacher, path = None, settings.teacher
+    teacher = None
+    path = settings.teacher
     if path:  # it reads only the start of a long text, as its student does
         teacher = Scorer.load(path, backend="torch", device=device, long_texts="truncate")
         earlier = require_history(teacher.history, path, settings.unseen) | (earlier or History())
@@ -165,7 +166,8 @@ def _training_votes(
     settings: DataSettings, questions: Questions, seed: int, goes_on: bool
 ) -> Questions:
     """Return the training split after its sampling and its rater filters."""
-    training, kept = questions.select_split("train"), {}
+    training = questions.select_split("train")
+    kept = {}
     require_two_classes(training, "training split")
     for name, votes in training.votes.items():
         with about(name):

@@ -43,7 +43,8 @@ def score_checkpoint(
 
     Every rank calls this.
     """
-    cli, path = RunCLI(config.items(), command), Path(config["ckpt_path"])
+    cli = RunCLI(config.items(), command)
+    path = Path(config["ckpt_path"])
     checkpoint = read_checkpoint(path)
     for name, (before, now) in cli.changes_since(checkpoint).items():
         if re.match(_FIXED, name):
@@ -60,7 +61,8 @@ def score_checkpoint(
 
 def score_split(cli: RunCLI, checkpoint: Path, name: str, out: Path, long_texts: str) -> Figures:
     """Score a split with `cli.model`, which has the checkpoint's weights. Return the metrics."""
-    model, data = cli.model, cli.datamodule
+    model = cli.model
+    data = cli.datamodule
     trainer = scoring_trainer(cli.trainer_arguments, out.parent)
     data.attach(model, training=False, device=trainer.strategy.root_device)
     data.batches(name)  # bad input should fail before other ranks start
@@ -99,7 +101,9 @@ def score_split(cli: RunCLI, checkpoint: Path, name: str, out: Path, long_texts:
 
 def _predictions(data: RaterDataModule, name: str) -> Predictions:
     """Return the model's latest outputs, beside a split's items and votes."""
-    model, batches, settings = data.model, data.batches(name), data.settings
+    model = data.model
+    batches = data.batches(name)
+    settings = data.settings
     split = batches.split
     if not model.outputs:
         raise UserError(f"Nothing was scored: the trainer's limit on {name} batches is 0.")
@@ -132,7 +136,7 @@ def _predictions(data: RaterDataModule, name: str) -> Predictions:
         "weights": weights_hash(model),
         "pooling": model.hparams.get("pooling"),
         "frozen": model.hparams["frozen"],
-        "precision": str(model.trainer.precision),
+        "precision": model.trainer.precision,
         "data_fingerprint": split.questions and data.questions.fingerprint,
         "simulated": is_simulated(settings.source.path),
         "raters": raters.get("", raters or None),
@@ -145,10 +149,11 @@ def _predictions(data: RaterDataModule, name: str) -> Predictions:
 
 def _against_gold(predictions: Predictions) -> Figures:
     """Return the figures on the experts' items, and how often the raters' vote is right there."""
-    if not predictions.has_gold.any():
+    if not (experts := predictions.by_experts()):
         return {}
-    by_experts, by_votes = predictions.by_experts(), predictions.select(predictions.has_gold)
-    figures = compute_metrics(by_experts)
+    figures = compute_metrics(experts)
     figures.pop("views", None)
-    figures["vote_accuracy"] = (by_votes.positions == by_experts.positions).mean().item()
+    figures["vote_accuracy"] = (
+        predictions.positions[predictions.has_gold] == experts.positions
+    ).mean()
     return {f"gold_{name}": value for name, value in figures.items()}

@@ -89,8 +89,7 @@ def split_labels(
     if not moved.any():
         return questions
     if drawn:
-        sizes = ", ".join(f"{np.sum(splits == k):,} {name}" for k, name in enumerate(SPLITS))
-        logger.info(f"Items that the earlier model knew keep their split, which gives {sizes}.")
+        logger.info("Items that the earlier model knew keep their split.")
     else:
         logger.warning(
             f"{moved.sum():,} validation or test items trained the earlier model or chose its "
@@ -146,14 +145,13 @@ def require_two_classes(questions: Questions, what: str) -> None:
     if any(len(np.unique(votes.majority())) > 1 for votes in questions.votes.values()):
         return
     votes = next(votes for votes in questions.votes.values() if votes.n_items)
-    if votes.is_binary:
-        kind = "negative" if votes.majority()[0] else "positive"
-        raise UserError(
-            f"The {what} has no {kind} item among its {votes.n_items:,} items. Both kinds are "
-            "needed."
-        )
-    only = votes.classes[votes.majority()[0]]
-    raise UserError(f"All {votes.n_items:,} items of the {what} have the label {only!r}.")
+    label = votes.majority()[0]
+    lacking = "negative item" if label else "positive item"
+    if not votes.is_binary:
+        lacking = f"label but {votes.classes[label]!r}"
+    raise UserError(
+        f"The {what} has no {lacking} among its {votes.n_items:,} items. Two classes are needed."
+    )
 
 
 def as_trained(questions: Questions, tasks: dict[str, Task]) -> Questions:

@@ -38,20 +38,21 @@ from marginal_abuse.training.checkpoints import (
 logger = logging.getLogger(__name__)
 
 Arguments = dict[str, Any]  # of a Trainer
+Limit = int | float | None  # a number of batches, or a share of them
 
 # Lightning's errors that are about the user's settings, but have no class of their own.
 _MISTAKES = "`val_check_interval`|in SLURM|^Early stopping conditioned on"
 _EXPECTED_WARNINGS = (
-    "LightningCLI's args parameter",
-    ".*does not have many workers",
-    "You're resuming from a checkpoint that ended before",  # the sampler resumes
-    "The number of training batches",
-    ".*It is recommended to use `self.log",  # every rank already holds the global value
-    "Using `DistributedSampler` with the dataloaders",
-    "The `srun` command is available",
-    "predict returned None",
-    ".*LeafSpec",
-    "(?s).*(in|From) v5",  # of jsonargparse, which is held below that
+    "(?s)LightningCLI's args parameter"
+    "|.*does not have many workers"
+    "|You're resuming from a checkpoint that ended before"  # the sampler resumes
+    "|The number of training batches"
+    "|.*It is recommended to use `self.log"  # every rank already holds the global value
+    "|Using `DistributedSampler` with the dataloaders"
+    "|The `srun` command is available"
+    "|predict returned None"
+    "|.*LeafSpec"
+    "|.*(in|From) v5"  # of jsonargparse, which is held below that
 )
 _FEW_STEPS = 100
 _LINES = 10  # the most that one run writes about its steps
@@ -64,8 +65,7 @@ def plain_messages() -> Iterator[None]:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     with warnings.catch_warnings():
-        for message in _EXPECTED_WARNINGS:
-            warnings.filterwarnings("ignore", message)
+        warnings.filterwarnings("ignore", _EXPECTED_WARNINGS)
         try:
             yield
         except (MisconfigurationException, ValueError, RuntimeError) as error:
@@ -84,10 +84,10 @@ class TypedTrainer(Trainer):
     def __init__(
         self,
         *,
-        limit_train_batches: int | float | None = None,
-        limit_val_batches: int | float | None = None,
-        limit_test_batches: int | float | None = None,
-        limit_predict_batches: int | float | None = None,
+        limit_train_batches: Limit = None,
+        limit_val_batches: Limit = None,
+        limit_test_batches: Limit = None,
+        limit_predict_batches: Limit = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -102,8 +102,6 @@ class TypedTrainer(Trainer):
 def fitting_trainer(settings: Arguments, lock: Callback, checkpoints: Checkpoints) -> Trainer:
     """Return a Trainer that logs and saves in a run's folder."""
     run = checkpoints.run
-    if 0 in (settings["max_epochs"], settings["max_steps"], settings["limit_train_batches"]):
-        raise UserError("With max_epochs, max_steps or limit_train_batches 0, nothing is trained.")
     if settings["enable_checkpointing"] is False:
         raise UserError("`fit` always writes checkpoints. Leave trainer.enable_checkpointing on.")
     # Nothing is made yet: every rank comes here, and each may have drawn a folder name of its own.
@@ -141,7 +139,7 @@ def _trainer(settings: Arguments, folder: Path, *extra: Callback) -> Trainer:
     if settings["enable_progress_bar"] is not False and not has_bar:
         # A bar redraws itself, which only a terminal can show. In a log it leaves a mess.
         ours["enable_progress_bar"] = on_terminal = sys.stderr.isatty()
-        callbacks.append(ResumableBar() if on_terminal else ProgressLines())
+        callbacks.append(TQDMProgressBar() if on_terminal else ProgressLines())
     if hasattr(sys, "ps1") and not isinstance(settings["devices"], list):
         if str(settings["devices"]) not in ("1", "auto"):
             logger.warning("Using one device, because a notebook cannot start more processes.")
@@ -164,7 +162,8 @@ def _slurm_environment(settings: Arguments) -> list[ClusterEnvironment]:
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return [LightningEnvironment()]
     tasks, nodes = (int(os.environ[f"SLURM_{name}"]) for name in ("STEP_NUM_TASKS", "NNODES"))
-    each, devices = tasks // nodes, str(settings["devices"])
+    each = tasks // nodes
+    devices = str(settings["devices"])
     fits = settings["num_nodes"] == nodes and not (devices.isdecimal() and int(devices) != each)
     if not (fits and "SLURM_NTASKS_PER_NODE" in os.environ):
         raise UserError(
@@ -244,18 +243,16 @@ class Pace(Callback):
     """Says how much training there will be. Each further device makes the steps fewer."""
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        steps, devices = int(trainer.estimated_stepping_batches), trainer.world_size
-        settings = trainer.datamodule.settings
-        size = settings.batch_size * devices * trainer.accumulate_grad_batches
+        steps = trainer.estimated_stepping_batches
+        devices = trainer.world_size
+        size = trainer.datamodule.settings.batch_size * devices * trainer.accumulate_grad_batches
         where = f"shared among {devices} devices" if devices > 1 else "on one device"
         logger.info(f"Training takes {steps:,} steps of {size:,} items each, {where}.")
         if steps < _FEW_STEPS:
-            advice = "add --texts" if settings.teacher else "lower --data.batch_size"
-            if devices > 1:
-                advice += " or --trainer.devices"
             logger.warning(
                 f"{steps:,} steps may be too few for an encoder to learn. For {_FEW_STEPS} or "
-                f"more, train for longer (--epochs) or {advice}."
+                "more, train for longer (--epochs), or lower --data.batch_size or "
+                "--trainer.devices. With `distil`, add --texts."
             )
 
 
@@ -275,29 +272,17 @@ class DieOnSignal(Callback):
     on_validation_start = on_test_start = on_predict_start = _restore
 
 
-class ResumableBar(TQDMProgressBar):
-    """Lightning's bar, which also knows its place after a resume."""
-
-    def on_train_start(self, *args: Any) -> None:
-        super().on_train_start(*args)
-        self.on_train_epoch_start(self.trainer)  # Lightning skips this in mid-epoch
-
-    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
-        return dict(trainer.progress_bar_metrics)
-
-
 class ProgressLines(Callback):
     """Logs a line for each tenth of a run, and one for each validation during it."""
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._total, self._logged = int(trainer.estimated_stepping_batches), trainer.global_step
+    _logged = 0  # the step of the latest line
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         step = trainer.global_step
-        due = step - self._logged >= max(self._total / _LINES, _LEAST_STEPS)
-        if due:
+        total = trainer.estimated_stepping_batches
+        if step - self._logged >= max(total / _LINES, _LEAST_STEPS):
             self._logged = step
-            logger.info(f"Step {step:,} of {self._total:,}.")
+            logger.info(f"Step {step:,} of {total:,}.")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         score = trainer.callback_metrics.get("val_pr_auc")

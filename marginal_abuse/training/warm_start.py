@@ -46,12 +46,13 @@ def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]
             settings["readout"] = "mean"  # which a frozen model reads as both
         return None, {"model": settings}
     checkpoint = read_checkpoint(_checkpoint_in(start))
-    model, data = checkpoint["hyper_parameters"], checkpoint[DATA_SETTINGS]
+    model = checkpoint["hyper_parameters"]
+    data = checkpoint[DATA_SETTINGS]
     for name in ("first_step", "warm_start", "compile"):
         model.pop(name, None)
     method = {
         "model": {"class_path": checkpoint[KEY]["class_path"], **model},
-        "data": {"aggregator": data["aggregator"], "soft": data["soft"]},
+        "data": _picked(data, ("aggregator", "soft")),
     }
     filters = _picked(data, _RATER_FILTERS)
     source = kept_source(data["source"], chosen.under(SOURCE))
@@ -63,7 +64,8 @@ def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]
 
 def kept_source(stored: Stored, chosen: Stored) -> Stored:
     """Return the fields of a stored `Source` that say what labels mean and how items split."""
-    path, names = stored["path"], set(_READING)
+    path = stored["path"]
+    names = set(_READING)
     stored = source_to_hand_on(stored)
     if path and (read_as := Path(path).parent / READ_AS).is_file():
         stored = read_json(read_as)  # the votes of a frame were saved with their labels mapped
@@ -94,15 +96,21 @@ class WarmStart:
 
     def __init__(self, path: str, new: Classifier, unseen: bool) -> None:
         """Load a run or a bundle, and refuse a `new` model that cannot take its encoder."""
-        self._path, self._old = path, None
+        self._path = path
+        self._old = None
         if _is_bundle(path):
             bundle = Bundle.read(Path(path))
-            name, history, self._heads = bundle.record["encoder"], bundle.history(), bundle.heads
-            self.encoder, self.tokenizer = load_encoder(bundle), bundle.tokenizer
+            name = bundle.record["encoder"]
+            history = bundle.history()
+            self._heads = bundle.heads
+            self.encoder = load_encoder(bundle)
+            self.tokenizer = bundle.tokenizer
         else:
             old = self._old = Classifier.load_from_checkpoint(checkpoint := _checkpoint_in(path))
             history = History.of_run(RunFolder(checkpoint.parent), old.spec.data_record)
-            name, self.encoder, self.tokenizer = old.hparams["encoder"], old.encoder, old.tokenizer
+            name = old.hparams["encoder"]
+            self.encoder = old.encoder
+            self.tokenizer = old.tokenizer
             self._heads = {m.question: Head(*m.linear_head(), m.pool()) for m in old.members}
         if new.encoder_was_given and new.hparams["encoder"] != name:
             raise UserError(
@@ -119,7 +127,9 @@ class WarmStart:
 
     def build(self, model: Classifier, spec: TrainingSpec) -> None:
         """Build `model` on this encoder, with as much of the heads as fits it."""
-        old, heads, frozen = self._old, self._heads, model.hparams["frozen"]
+        old = self._old
+        heads = self._heads
+        frozen = model.hparams["frozen"]
         alike = model.readout == self.encoder.readout  # then the heads read the same features
         encoder = self.encoder if alike else Encoder(self.encoder.model, model.readout)
         if old and old.hparams["frozen"] != frozen:  # only one of the two standardises them
@@ -136,7 +146,8 @@ class WarmStart:
             if name not in heads:
                 logger.warning(f"{head} starts afresh: the earlier model has no such question.")
             elif name not in shared:
-                was, now = heads[name].task, new.task
+                was = heads[name].task
+                now = new.task
                 logger.warning(
                     f"{head} starts afresh: the earlier model's answers are {listed(was.classes)} "
                     f"({was.kind}), and these labels' are {listed(now.classes)} ({now.kind}). If "
@@ -153,8 +164,7 @@ class WarmStart:
             elif name not in starts:
                 logger.info(f"{head} starts afresh, since it is frozen or reads other features.")
             elif new.n_heads > 1:
-                why = "It was trained by another method" if old else "A bundle names no raters"
-                logger.info(f"{head} starts as the earlier average. {why}, so raters start alike.")
+                logger.info(f"{head} starts as the earlier average, so all raters start alike.")
         if not old:
             return
         if any(member.is_warm for member in model.members):
@@ -163,7 +173,7 @@ class WarmStart:
         for name, sides in spec.data_record["sides"].items():
             before = old.spec.data_record.get("sides", {}).get(name, {})
             if changed := [
-                label for label in sides if before.get(label) not in (None, sides[label])
+                label for label, side in sides.items() if before.get(label, side) != side
             ]:
                 problem = (
                     "These labels have changed sides between positive and negative since "
@@ -188,7 +198,9 @@ def _transfer_head(old: Classifier, new: Classifier) -> bool:
 
     A known rater keeps their terms, and a new one gets the mean of the earlier raters' terms.
     """
-    carried, wanted, crowd = _head_state(old), _head_state(new), new.crowd
+    carried = _head_state(old)
+    wanted = _head_state(new)
+    crowd = new.crowd
     if type(old) is not type(new) or carried.keys() != wanted.keys():
         return False
     with torch.random.fork_rng([]):  # the axes that grow with one more rater are the raters'

@@ -32,7 +32,7 @@ def build(method, votes, features=None, **settings):
     encoder, tokenizer = make_scratch(split.items["text"].to_list(), "mean")
     encoder.width = encoder.width if features is None else features.shape[1]
     crowds = {name: Crowd.of(each) for name, each in split.questions.votes.items()}
-    model.build(TrainingSpec(crowds, tokenizer, 32, {}, {}), encoder)
+    model.build(TrainingSpec(crowds, tokenizer, {}, {}), encoder)
     tokens = tokenizer.encode(split.items["text"].to_list(), 32)
     return model.eval(), Batches(split, tokens, model.spec, len(split.items), features=features)
 

@@ -27,7 +27,7 @@ def build(method, votes=VOTES, targets=None, **settings):
     )
     encoder, tokenizer = make_scratch(split.items["text"].to_list(), "mean")
     crowds = {name: Crowd.of(each) for name, each in split.questions.votes.items()}
-    model.build(TrainingSpec(crowds, tokenizer, 32, {}, {}), encoder)
+    model.build(TrainingSpec(crowds, tokenizer, {}, {}), encoder)
     batches = Batches(
         split, tokenizer.encode(split.items["text"].to_list(), 32), model.spec, votes.n_items
     )

@@ -63,7 +63,7 @@ def test_an_item_with_5000_votes_does_not_inflate_other_batches():
     votes = load(frame)
     tokens = Tokens.of([Window(0, [2, 3], 1, False, False)] * 3)
     spec = TrainingSpec(
-        {"": Crowd(["9"], [2], [0.5, 0.5], Binary())}, Tokenizer({}, [], [], 0), 8, {}, {}
+        {"": Crowd(["9"], [2], [0.5, 0.5], Binary())}, Tokenizer({}, [], [], 0), {}, {}
     )
     batches = Batches(Split.of(votes), tokens, spec, 2)
     batch = batches[np.array([1, 0])]  # b, a
