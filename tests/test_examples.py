@@ -87,7 +87,7 @@ def write_labels(line):
         table = table.with_columns(label=pl.col("severity").replace(grades))
     if "reply" in text or "policy.yaml" in text:
         table = table.drop("label", "age").rename({"text": "reply"})
-    elif "threat]" in text:
+    elif "hate,threat" in text:
         table = table.select("item", "rater", "text", "hate", "threat")
     else:
         table = table.select("item", "rater", "text", "label", *({"age"} - {*text.split(",")}))

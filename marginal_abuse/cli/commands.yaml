@@ -43,7 +43,7 @@ export:
   summary: Write a trained model as a bundle, the folder that you deploy
 score:
   function: serving:score
-  summary: Score a file of texts with a bundle
+  summary: Score a file of texts with a bundle or a run
   positional: 2
 serve:
   function: serving:serve
