@@ -4,21 +4,17 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from marginal_abuse import __version__
 from marginal_abuse.evaluation import plots, report
 from marginal_abuse.evaluation.summary import EvaluationResult
 from marginal_abuse.reports import (
     Table,
-    integer,
     markdown_text,
-    number,
     print_parts,
     print_text,
     render_page,
     titled,
 )
+from marginal_abuse.reports.page import page_environment
 from marginal_abuse.stats.thresholds import share
 
 REPORT = "report.html"
@@ -47,15 +43,8 @@ def write_page(
 
 def render_markdown(template: str, **values: Any) -> str:
     """Return a bundle's README from its template. Give it no texts or raters' ids."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("marginal_abuse.reports"),
-        undefined=jinja2.StrictUndefined,
-        finalize=_markdown,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(number=number, integer=integer)
-    return environment.get_template(template).render(values, report=report, version=__version__)
+    environment = page_environment().overlay(autoescape=False, finalize=_markdown)
+    return environment.get_template(template).render(values, report=report)
 
 
 def _markdown(value: object) -> object:
