@@ -94,7 +94,7 @@ def test_the_overview_keeps_its_last_column_beside_experts_and_a_rival(cli, open
     asked(tasks, 150, 2, noise=3).table.select(r"^item|.*\.(score|p_.*)$").write_csv(
         theirs := tmp_path / "theirs.csv"
     )
-    cli("evaluate", tmp_path, "--target_precision", 0.9, "--against", theirs)
+    cli("evaluate", tmp_path, "--target_recall", 0.9, "--against", theirs)
     page = open_page(tmp_path / "evaluation" / "report.html", width=1024)
     for words in ("by the experts", "Gain over theirs", "too few positives", "Recall"):
         assert words in page.inner_text("#overview")
