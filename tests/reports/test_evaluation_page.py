@@ -90,7 +90,7 @@ def test_the_overview_keeps_its_last_column_beside_experts_and_a_rival(cli, open
     tasks = {"severity_of_the_personal_attack": SEVERITY, "threat": Binary()}
     test = asked(tasks, 150, 2)
     gold = {f"{name}.gold": test.table[f"{name}.label"] for name in tasks}
-    write_run(tmp_path, asked(tasks, 100, 1), test.with_columns(**gold))
+    write_run(tmp_path, asked(tasks, 80, 1), test.with_columns(**gold))
     asked(tasks, 150, 2, noise=3).table.select(r"^item|.*\.(score|p_.*)$").write_csv(
         theirs := tmp_path / "theirs.csv"
     )
