@@ -210,7 +210,9 @@ def test_the_example_method_and_aggregator_work_in_fit_and_compare(cli):
             in Predictions.load(checkpoint.parent / "test/predictions.parquet").metadata["method"]
         )
     program = [sys.executable, "-m", "marginal_abuse"]  # its workers must import the plug-ins too
-    subprocess.run([*program, *compare, "--seeds=1", "--trainer.max_steps=3"], check=True)
+    subprocess.run(
+        [*program, *compare, "--folds=0", "--seeds=1", "--trainer.max_steps=3"], check=True
+    )
     results = pl.read_csv("runs/compare/results.csv")
     assert results["method"].to_list() == ["majority", "brier", "at_least"]
     assert results["test_cross_entropy"].n_unique() == 3

@@ -230,6 +230,8 @@ def test_the_files_are_read(page, cli):
             shutil.copy(ROOT / "configs/method/multi_label.yaml", "my_method.yaml")
             text = text.replace("md_agreement", "simulated:n_items=200")
             text = text.replace("my_package.WeightedVote", "marginal_abuse.aggregation.Snorkel")
+            if not re.search("^(methods|extends):", text, re.MULTILINE):  # it is part of a config
+                text += "methods: [majority, dawid_skene]\n"
             Path("study.yaml").write_text(text)
             data = [] if text.startswith("data:") else ["labels.csv", "--positive=toxic"]
             result = cli("compare", *data, "--config=study.yaml", *SMALL["compare"])

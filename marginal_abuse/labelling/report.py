@@ -225,7 +225,7 @@ def _prices(result: Tradeoffs) -> str:
 
 @plot
 def _chart(result: Tradeoffs) -> "Axes":
-    """Return the chart of PR AUC by cost, with a line for each plan."""
+    """Return the chart of PR AUC by cost, with a line for each plan, dashed if extrapolated."""
     from matplotlib.ticker import LogLocator, NullLocator
 
     unit = "votes" if (result.vote_cost, result.item_cost) == (1, 0) else "your currency"
@@ -236,6 +236,17 @@ def _chart(result: Tradeoffs) -> "Axes":
         line = pl.DataFrame(points)["cost", "pr_auc"]
         axes.plot(*line, marker=marker, label=f"{_votes(each)} an item")
     axes.axvline(result.training.cost, color=GREY, linewidth=1, label="Plans compared here")
+    if doubling := result.doubling:
+        last = result.points[-1]
+        now = doubling.pr_auc_now
+        axes.axvspan(last.cost, doubling.cost * 1.05, color=GREY, alpha=0.12, label="Extrapolated")
+        axes.plot([last.cost, result.cost], [last.pr_auc, now], "k--", linewidth=1)
+        axes.plot(result.cost, now, "k*", markersize=11, label="Your labels now")
+        for (name, way), style in zip(doubling.ways.items(), ("k--", "k-.", "k:"), strict=False):
+            costs = [result.cost, doubling.cost]
+            axes.plot(costs, [now, now + way.gain], style, label=f"Doubled: {_WAYS[name]}")
+    if not result.learns:
+        axes.axhline(result.chance, color="black", linestyle=":", label="Guessing")
     axes.xaxis.set(
         major_locator=LogLocator(subs=(1, 2, 5)),
         minor_locator=NullLocator(),

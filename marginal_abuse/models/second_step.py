@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from marginal_abuse.aggregation import Aggregator, DawidSkene, aggregate
+from marginal_abuse.aggregation.alarms import log_alarms
 from marginal_abuse.errors import Diverged, UserError
 from marginal_abuse.migrations import Stored
 from marginal_abuse.models.batch import gathered
@@ -120,7 +121,12 @@ class LabelModelPooling(SecondStep):
             aggregator: Any aggregator; Dawid-Skene by default.
         """
         super().__init__(**kwargs)
+        self._alarmed: set[str] = set()  # the pooling is fitted again before each validation
 
     def fit_pooling(self, logits: Logits, majority: Positions) -> Pooling:
-        fitted = aggregate(self.hparams["aggregator"] or DawidSkene(), head_votes(logits))
+        aggregator = self.hparams["aggregator"] or DawidSkene()
+        fitted = aggregate(aggregator, head_votes(logits), quiet=True)
+        new = [alarm for alarm in fitted.alarms if alarm.kind not in self._alarmed]
+        log_alarms({type(aggregator).__name__: new})
+        self._alarmed.update(alarm.kind for alarm in new)
         return Pooling("label_model", label_model=fitted.model)

@@ -1,7 +1,6 @@
 """A study's plots: each method's gain, and its figures along an axis."""
 
 from collections import defaultdict
-from itertools import cycle
 from typing import TYPE_CHECKING
 
 from marginal_abuse.reports import COLOURS, GREY, new_figure, plot, shortened
@@ -12,17 +11,20 @@ from marginal_abuse.study.plan import cell_label
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_MARKERS = "os^Dv<>PX"
+
 
 @plot
 def forest(scores: MethodScores) -> "Figure":
     """Return a plot of each method's gain over the baseline, with its interval, in two metrics."""
-    study = scores.cell.study
-    figure = new_figure(11, 1.1 + 0.25 * len(scores.gains))
-    labels = [shortened(method, 40) for method in scores.gains]
-    for axes, metric in zip(figure.subplots(1, 2, sharey=True), study.shown_metrics, strict=True):
+    study, figure = scores.cell.study, new_figure(11, 1.1 + 0.25 * len(scores.gains))
+    labels = {method: shortened(method, 40) for method in scores.gains}
+    if scores.verdict.recommended in labels:
+        labels[scores.verdict.recommended] += " (recommended)"
+    panels = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
+    for axes, metric in zip(panels, study.shown_metrics, strict=True):
         for position, gains in enumerate(scores.gains.values()):
-            gain = gains[metric]
-            colour = GREY
+            gain, colour = gains[metric], GREY
             if gain.low is not None and gain.high is not None:
                 colour = COLOURS[2] if gain.low > 0 else COLOURS[1] if gain.high < 0 else GREY
                 axes.hlines(position, gain.low, gain.high, colour, linewidth=2.5)
@@ -30,7 +32,7 @@ def forest(scores: MethodScores) -> "Figure":
         axes.axvline(0, color="black", linewidth=1)
         axes.locator_params("x", nbins=7)
         reach = max(map(abs, axes.get_xlim()))
-        axes.set_yticks(range(len(labels)), labels)
+        axes.set_yticks(range(len(labels)), labels.values())
         axes.set(
             xlim=(-reach, reach),
             ylim=(len(labels) - 0.4, -0.6),
@@ -42,8 +44,7 @@ def forest(scores: MethodScores) -> "Figure":
 
 def along_longest_axis(comparisons: list[Comparison]) -> dict[str, str]:
     """Return a plot along the axis with most values, for each setting of the rest, by its label."""
-    axes = comparisons[0].study.axes
-    lines = defaultdict(list)
+    axes, lines = comparisons[0].study.axes, defaultdict(list)
     longest = max(axes, key=lambda axis: len(axes[axis]))
     for each in comparisons:
         others = {axis: each.cell.axes[axis] for axis in axes if axis != longest}
@@ -53,24 +54,28 @@ def along_longest_axis(comparisons: list[Comparison]) -> dict[str, str]:
 
 @plot
 def _curves(cells: list[MethodScores], axis: str) -> "Figure":
-    """Return a plot of each method's test figure in some cells that differ in one axis."""
-    study = cells[0].cell.study
-    figure = new_figure(11, 3.6)
-    axes = figure.add_subplot(xlabel=axis, title=f"Test {METRICS[study.metric]}")
-    for method, marker in zip(study.methods, cycle("os^Dv<>PX")):
-        points = {
-            position: scores.test[method][study.metric]
-            for position, scores in enumerate(cells)
-            if method in scores.test
-        }
-        axes.errorbar(
-            list(points),
-            [point.mean for point in points.values()],
-            [point.sd or 0 for point in points.values()],
-            marker=marker,
-            capsize=3,
-            label=shortened(method, 40),
-        )
-    axes.set_xticks(range(len(cells)), [shortened(each.cell.axes[axis], 40) for each in cells])
-    figure.legend(loc="outside right center")
+    """Return a plot of each method's test figures in some cells that differ in one axis."""
+    methods, figure = cells[0].cell.study.methods, new_figure(11, 3.6)
+    ticks = [shortened(scores.cell.axes[axis], 40) for scores in cells]
+    for axes, metric in zip(figure.subplots(1, 3), METRICS, strict=True):
+        for number, method in enumerate(methods):
+            shift = 0.2 * ((number + 0.5) / len(methods) - 0.5)  # keeps the error bars apart
+            points = {
+                position + shift: scores.test[method][metric]
+                for position, scores in enumerate(cells)
+                if method in scores.test
+            }
+            axes.errorbar(
+                list(points),
+                [point.mean for point in points.values()],
+                [point.sd or 0 for point in points.values()],
+                color=COLOURS[number % len(COLOURS)] if number else "black",
+                marker=_MARKERS[number % len(_MARKERS)],
+                markersize=4,
+                elinewidth=0.8,
+                label=shortened(method, 40),
+            )
+        axes.set_xticks(range(len(ticks)), ticks)
+        axes.set(xlabel=axis, title=f"Test {METRICS[metric]}")
+    figure.legend(handles=axes.containers, loc="outside right center")
     return figure

@@ -585,7 +585,8 @@ class Report:
             cells.append(row | {"Verdict": comparison.verdict.recommended})
         for effect in self.effects:
             title = f"Gain in test {name} over {effect.axis}={effect.against}{preview}"
-            by_axis[title].append([effect.cell, effect.method, _gain(effect), effect.p])
+            p = "<0.001" if effect.p is not None and effect.p < 0.001 else effect.p
+            by_axis[title].append([effect.cell, effect.method, _gain(effect), p])
         header = ["Setting", "Method", "#Gain (95% interval)", "#p"]
         return [
             Table.of(f"Test {name} in each setting{preview}", cells, _SETTINGS_NOTE),

@@ -230,10 +230,7 @@ class Checkpoints(Checkpoint):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Make sure that there is a best.ckpt, even with validation off."""
         if not trainer.global_step:
-            raise UserError(
-                "Training stopped before its first step. With max_epochs, max_steps or "
-                "limit_train_batches 0, nothing is trained. Check the trainer's limits."
-            )
+            raise UserError("Training stopped before its first step. Check the trainer's limits.")
         if not trainer.strategy.broadcast(self.run.best.exists()):
             logger.warning(
                 "No validation PR AUC was measured, so best.ckpt holds the last weights."

@@ -136,10 +136,13 @@ def _restore(cli: RunCLI, trainer: Trainer, path: Path) -> int:
                 f"Cannot resume: {name} was {before!r} and is now {now!r}. Start a new run in "
                 "another folder."
             )
-    cli.model.restore(checkpoint)
+    crowds = cli.model.restore(checkpoint).spec.crowds
     cli.datamodule.attach(cli.model, training=False, device=trainer.strategy.root_device)
-    if stored["data"]["fingerprint"] != cli.datamodule.prepared.questions.fingerprint:
+    data = cli.datamodule.prepared
+    if stored["data"]["fingerprint"] != data.questions.fingerprint:
         raise UserError("Cannot resume: the data (texts, raters, votes or splits) has changed.")
+    if any(crowd.raters != data.crowds[name].raters for name, crowd in crowds.items()):
+        raise UserError("Cannot resume: the training raters are not those of the checkpoint.")
     return stored["schedule"]["max_epochs"] or 0
 
 

@@ -102,6 +102,8 @@ class TypedTrainer(Trainer):
 def fitting_trainer(settings: Arguments, lock: Callback, checkpoints: Checkpoints) -> Trainer:
     """Return a Trainer that logs and saves in a run's folder."""
     run = checkpoints.run
+    if 0 in (settings["max_epochs"], settings["max_steps"], settings["limit_train_batches"]):
+        raise UserError("With max_epochs, max_steps or limit_train_batches 0, nothing is trained.")
     if settings["enable_checkpointing"] is False:
         raise UserError("`fit` always writes checkpoints. Leave trainer.enable_checkpointing on.")
     # Nothing is made yet: every rank comes here, and each may have drawn a folder name of its own.
@@ -139,7 +141,7 @@ def _trainer(settings: Arguments, folder: Path, *extra: Callback) -> Trainer:
     if settings["enable_progress_bar"] is not False and not has_bar:
         # A bar redraws itself, which only a terminal can show. In a log it leaves a mess.
         ours["enable_progress_bar"] = on_terminal = sys.stderr.isatty()
-        callbacks.append(TQDMProgressBar() if on_terminal else ProgressLines())
+        callbacks.append(ResumableBar() if on_terminal else ProgressLines())
     if hasattr(sys, "ps1") and not isinstance(settings["devices"], list):
         if str(settings["devices"]) not in ("1", "auto"):
             logger.warning("Using one device, because a notebook cannot start more processes.")
@@ -272,17 +274,29 @@ class DieOnSignal(Callback):
     on_validation_start = on_test_start = on_predict_start = _restore
 
 
+class ResumableBar(TQDMProgressBar):
+    """Lightning's bar, which also knows its place after a resume."""
+
+    def on_train_start(self, *args: Any) -> None:
+        super().on_train_start(*args)
+        self.on_train_epoch_start(self.trainer)  # Lightning skips this in mid-epoch
+
+    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+        return dict(trainer.progress_bar_metrics)
+
+
 class ProgressLines(Callback):
     """Logs a line for each tenth of a run, and one for each validation during it."""
 
-    _logged = 0  # the step of the latest line
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._total = trainer.estimated_stepping_batches
+        self._logged = trainer.global_step  # the step of the latest line
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         step = trainer.global_step
-        total = trainer.estimated_stepping_batches
-        if step - self._logged >= max(total / _LINES, _LEAST_STEPS):
+        if step - self._logged >= max(self._total / _LINES, _LEAST_STEPS):
             self._logged = step
-            logger.info(f"Step {step:,} of {total:,}.")
+            logger.info(f"Step {step:,} of {self._total:,}.")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         score = trainer.callback_metrics.get("val_pr_auc")
