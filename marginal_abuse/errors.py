@@ -15,7 +15,7 @@ class Diverged(UserError):
 
 
 def listed(values: Iterable[object], most: int = 8) -> str:
-    """Quote some values for a message, and say how many more there are."""
+    """Return the first `most` values, quoted for a message, and how many more there are."""
     shown = [repr(value if len(str(value)) <= 60 else f"{str(value)[:60]}…") for value in values]
     more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + more

@@ -27,6 +27,7 @@ _YES_NO = {"kind": "binary", "classes": ["0", "1"]}
 
 
 def _checkpoint_1_to_2(ours: Stored) -> Stored:
+    """Return our part of a checkpoint, its crowd as that of one unnamed yes/no question."""
     if "crowd" not in ours:
         return ours  # it is incomplete, which `read_checkpoint` reports
     crowd = dict(ours["crowd"])
@@ -38,11 +39,15 @@ def _checkpoint_1_to_2(ours: Stored) -> Stored:
 
 
 def _predictions_1_to_2(metadata: Stored) -> Stored:
-    """Version 1 wrote no `unit` or `gold` column, so one of that name came from the label file."""
+    """Return the metadata, with the columns `unit` and `gold` marked as foreign.
+
+    Version 1 wrote neither, so a column of that name came from the label file.
+    """
     return {"foreign": ["unit", "gold"]} | metadata
 
 
 def _evaluation_1_to_2(content: Stored) -> Stored:
+    """Return a yes/no evaluation, `judged` if its test split has five items of each class."""
     n_items, n_positive = content["test"]["n_items"], content["test"]["n_positive"]
     return {"task": _YES_NO, "judged": min(n_positive, n_items - n_positive) >= 5} | content
 
@@ -69,6 +74,7 @@ def with_later_keys(evaluation: Stored) -> Stored:
 
 
 def _bundle_1_to_2(manifest: Stored) -> Stored:
+    """Return the manifest as that of a yes/no question with no context."""
     return manifest | {
         "context": [],
         "tokenizer": manifest["tokenizer"] | {"separator": []},
@@ -77,7 +83,10 @@ def _bundle_1_to_2(manifest: Stored) -> Stored:
 
 
 def _bundle_2_to_3(manifest: Stored) -> Stored:
-    """In version 2 the encoder's files had other names, and int8 had no thresholds of its own."""
+    """Return the manifest, with no thresholds for int8 and the encoder's files as `renamed`.
+
+    In version 2 those files had other names, and int8 had no thresholds of its own.
+    """
     renamed = {"config.json": "encoder.json", "model.safetensors": "encoder.safetensors"}
     return manifest | {"on_int8": None, "renamed": renamed}
 

@@ -207,6 +207,7 @@ def aggregate_votes(
     refuse_overwriting(input_files(labels_source, gold), [out, rater_table])
 
     def build(**options: object) -> Aggregator:
+        """Return the chosen aggregator, with its settings and the options that are not None."""
         given = {name: value for name, value in options.items() if value is not None}
         return get_aggregator(method, **dict(settings or {}, **given))
 

@@ -56,7 +56,10 @@ class Others:
         self.n_shared = per_rater(annotations, self.shared)
 
     def total(self, values: np.ndarray | int) -> Floats:
-        """Return, for each vote, the others' sum of these values, of which there is one a vote."""
+        """Return, for each vote, the sum of `values` over the other trusted votes on its item.
+
+        `values` has a number for each vote, or one for all.
+        """
         items = self.annotations.item_index
         counted = np.where(self.trusted, values, 0.0)
         return np.bincount(items, counted).astype(float)[items] - counted
@@ -77,7 +80,7 @@ class Others:
 
 
 def per_rater(annotations: Annotations, values: np.ndarray) -> Floats:
-    """Return each rater's sum of these values, of which there is one a vote."""
+    """Return the sum of `values`, which has a number for each vote, over each rater's votes."""
     return np.bincount(annotations.rater_index, values).astype(float)
 
 
@@ -89,9 +92,10 @@ def uses_one_class(annotations: Annotations) -> Mask:
 
 
 def vote_features(annotations: Annotations, among: Mask | slice = slice(None)) -> np.ndarray:
-    """Return [features, votes] from 0 to 1: each vote's height on a scale, or each class in turn.
+    """Return the votes as numbers from 0 to 1, as [features, votes].
 
-    The classes are those that are commonest `among` some of the votes.
+    Grades have one feature, the vote's height on the scale. Otherwise a feature says whether the
+    vote is for one class. The classes are those commonest in the votes that `among` marks.
     """
     labels = annotations.label_index
     if annotations.ordered:
@@ -110,6 +114,7 @@ def z_scores(annotations: Annotations, among: Mask, prior_votes: float) -> Float
     size = (per_rater(annotations, among) + prior_votes).clip(1)
 
     def mean(values: Floats) -> Floats:
+        """Return, for each vote, its rater's mean of `values`, shrunk towards the crowd's."""
         total = per_rater(annotations, values * among) + prior_votes * values.mean()
         return (total / size)[annotations.rater_index]
 
@@ -145,7 +150,10 @@ class Gold:
     units: Ints
 
     def describe(self) -> Figures:
-        """Return the `gold` part of audit.json."""
+        """Return counts of the gold items, and the `_rates` of one vote and of the majority.
+
+        This is the `gold` part of audit.json.
+        """
         votes = self.votes
         known = self.classes >= 0
         counts = np.bincount(self.classes[known], minlength=votes.n_classes)
@@ -159,13 +167,17 @@ class Gold:
         }
 
     def judge_raters(self) -> pl.DataFrame:
-        """Return one row a rater, in the order of `votes.raters`."""
+        """Return each rater's `_rates` as `gold_*` columns, in the order of `votes.raters`."""
         votes = self.votes
         rates = self._rates(votes.label_index, votes.item_index, votes.rater_index)
         return rates.select(pl.all().name.prefix("gold_"))
 
     def judge_labels(self, labels: Ints) -> Figures:
-        """Return the rates of one label an item, and their sign test against majority vote."""
+        """Return the `_rates` of these labels, one for each item, and how they beat the majority.
+
+        `n_mended` counts the items that only they get right, and `n_spoilt` those that only the
+        majority does. `p` is from a two-sided sign test over the units.
+        """
         gain = (labels == self.classes).astype(int) - (self.votes.majority() == self.classes)
         by_unit = np.bincount(self.units, gain)
         wins = (by_unit > 0).sum()
@@ -184,7 +196,9 @@ class Gold:
     ) -> pl.DataFrame:
         """Return how often these answers match the experts', with a row for each of their raters.
 
-        By default there is one answer an item, and all count as one rater's.
+        The columns are `n`, `n_right` and, with intervals, `accuracy`, `within_one` for grades, and
+        `sensitivity` and `specificity` for yes/no. By default there is one answer an item, and all
+        count as one rater's.
         """
         truth = self.classes[items]
         units = self.units[items]
@@ -204,9 +218,12 @@ class Gold:
             shares |= {"sensitivity": (right, truth == 1), "specificity": (right, truth == 0)}
         columns = {"n": tally(known).sum(axis=1), "n_right": tally(right).sum(axis=1)}
         for name, (hit, among) in shares.items():
-            h = tally(hit & among)
-            t = tally(among)
-            sums = (counts.sum(axis=1) for counts in (h, t, h * h, h * t, t * t))
+            hits = tally(hit & among)
+            total = tally(among)
+            sums = (
+                counts.sum(axis=1)
+                for counts in (hits, total, hits * hits, hits * total, total * total)
+            )
             with np.errstate(invalid="ignore"):  # a rater may have seen no such item
                 columns |= share_with_interval(name, *effective_counts(*sums))
         return pl.DataFrame(columns).fill_nan(None)

@@ -118,6 +118,7 @@ def _second_view(votes: _Votes) -> Floats:
     scale = linked / np.sqrt(degree + 1)
 
     def residual(vector: Floats) -> Floats:
+        """Return the vector times the scaled matrix of what the shared view leaves unexplained."""
         vector = scale * vector
         return scale * (products @ vector - loading * (overlap @ (loading * vector)))
 

@@ -15,7 +15,10 @@ _PRIOR_VOTES = 2.0  # the weight of the crowd's overall class shares on each ite
 
 
 def item_doubts(annotations: Annotations, raters: pl.DataFrame) -> pl.DataFrame:
-    """Return each item's label, `doubt` and `priority`. Both tables are in the votes' order.
+    """Return each item's majority `label`, counts of its votes, `doubt` and `priority`.
+
+    The rows are in the order of `annotations.items`. `raters` has `skill` and `flagged`, in the
+    order of `annotations.raters`.
 
     A vote weighs its rater's skill, up to the typical rater's; a flagged rater's weighs nothing.
     The share of all possible raters who would pick an item's label over its strongest rival has a
@@ -68,7 +71,10 @@ def item_queue(
     context: Sequence[str],
     after: Iterable[pl.Series] = (),
 ) -> pl.DataFrame:
-    """Return the items beside their `doubts`, the most urgent first. `after` follows the texts."""
+    """Return the items beside their `doubts`, with a `rank` from 1, the most urgent first.
+
+    `also_in` is from `find_leaks`. `after` holds further columns, which go after the text.
+    """
     table = items.select(
         "item", "^split$", *doubts, also_in=also_in, context=joined_context(items, context)
     )
@@ -81,10 +87,15 @@ def item_queue(
 def find_leaks(
     items: pl.DataFrame, context: Sequence[str] = ()
 ) -> tuple[list[Figures], pl.Series | None]:
-    """Return each pair of splits' leaks, and each item's first earlier split that has its text.
+    """Return counts of the texts that splits share, and where each item's text came before.
 
-    With `context` columns, a copy has the same context too. Copies of either part are counted.
-    Items without splits or texts give no leaks and None.
+    The first has an entry for each pair of `split` and `earlier` split. Of the split's `n_items`,
+    `n_exact` have an exact copy in the earlier one, and `n_leaked` a near copy. With `context`
+    columns a copy has the same context too, and `n_same_text` and `n_same_context` count the near
+    copies of either part.
+
+    The second is, for each item, the first earlier split that has a near copy of it, or null. Items
+    without splits or texts give no entries and None.
     """
     if "split" not in items or "text" not in items:
         return [], None

@@ -31,7 +31,11 @@ def flagged_raters(annotations: Annotations | Questions) -> list[str]:
 
 
 def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
-    """Return the rows of raters.csv in the order of `annotations.raters`. Rank 1 is the best."""
+    """Return each rater's rank, verdict, skill and rates against the others, as in raters.csv.
+
+    The rows are in the order of `annotations.raters`. Rank 1 is the best. `camps` is from
+    `find_camps`.
+    """
     judged = judge_raters(annotations, camps)
     others = Others(annotations, ~judged["flagged"].to_numpy())
     majority = others.majority()
@@ -40,6 +44,7 @@ def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
     agrees = majority == labels
 
     def rate(name: str, hit: Mask, among: Mask) -> Columns:
+        """Return each rater's share of hits in the votes `among`, and its interval."""
         hits = per_rater(annotations, hit & among)
         total = per_rater(annotations, among)
         return share_with_interval(name, hits, total)
@@ -115,7 +120,11 @@ def _strictness(others: Others) -> tuple[np.ndarray, Columns]:
 
 
 def _shifts(others: Others, gaps: Floats, tail: float) -> tuple[Mask, Columns]:
-    """Return whose mean gap to the others is worth a name, and that gap with its 95% interval."""
+    """Return which raters grade clearly above or below the others, and columns of the gaps.
+
+    The columns are `shift`, a rater's mean of `gaps`, and the ends of its 95% interval. `tail` is
+    the chance of a false alarm allowed for each rater, in each direction.
+    """
     votes = others.annotations
     n_shared = others.n_shared
     shift = divide_or_nan(per_rater(votes, gaps), n_shared)

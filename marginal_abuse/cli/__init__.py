@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(name: str, args: list[str]) -> int:
-    """Do what `main` does, but let errors through."""
+    """Run one command, and return its exit status. `main` handles the errors."""
     if name in ("-h", "--help", "--version"):
         print(f"{PROGRAM} {__version__}" if name == "--version" else _USAGE)
         return 0

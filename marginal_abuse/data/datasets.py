@@ -70,6 +70,7 @@ def germs_records(folder: Path) -> list[dict[str, Any]]:
     """
 
     def read(name: str) -> list[Any]:
+        """Return the records of the gzipped JSON Lines file whose name ends so."""
         with gzip.open(next(folder.glob(f"*-{name}.*gz"))) as lines:
             return list(map(json.loads, lines))
 

@@ -190,6 +190,7 @@ def _binary(names: dict[str, str], given: dict[str, list[str]]) -> dict[str, int
     digits = _PLAIN if names.keys() <= _PLAIN.keys() else {}  # then `yes` also names a label `1`
 
     def same(value: str) -> str:
+        """Return a label's key, or the digit that it stands for if the labels are plain digits."""
         return digits.get(key := label_key(value), key)
 
     sets = {side: set(map(same, values)) for side, values in given.items()}
@@ -242,6 +243,7 @@ def label_key(value: str) -> str:
 
 
 def _keys(values: Iterable[str]) -> set[str]:
+    """Return the distinct `label_key`s of some values."""
     return set(map(label_key, values))
 
 

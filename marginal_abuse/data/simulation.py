@@ -235,6 +235,7 @@ def _invent_items(random: Generator, truth: Mask, dissent: Floats) -> pl.DataFra
     size = len(truth)
 
     def pick(kind: str, chance: float = 1.0) -> pl.Series:
+        """Return a phrase of this kind for each item, with the given chance, or else null."""
         return _phrases(random, kind, size).set(pl.Series(random.random(size) >= chance), None)
 
     borderline = random.random(size) < np.minimum(0.02 + 2.5 * dissent**2, 0.8)

@@ -59,7 +59,10 @@ _CLASHES = {
 def rows_to_annotations(
     rows: pl.DataFrame, source: Source, taken: dict[str, tuple[str, str]], question: str
 ) -> Annotations:
-    """Return the votes in one question's rows. `taken` says where each role came from."""
+    """Return the votes in one question's rows.
+
+    `taken` has each role's column and one of its values, for the `ReadReport`.
+    """
     has_id = ~rows[ITEM].is_in(_NO_ID)
     dropped = Counter({"no item id": len(rows) - int(has_id.sum())})
     rows = rows.filter(has_id)
@@ -72,6 +75,7 @@ def rows_to_annotations(
     keep = statuses.is_null().to_numpy(writable=True)
 
     def drop(reason: str, which: Mask | Index) -> None:
+        """Stop counting these rows as votes, and tally the reason. Refuse if no vote is left."""
         dropped[reason] += int(keep[which].sum())
         keep[which] = False
         if not keep.any():
@@ -144,7 +148,11 @@ def _skipped(dropped: Counter[str]) -> str:
 
 
 def _resolve_repeats(answers: pl.DataFrame, rule: str | None) -> Mask:
-    """Return two rows of masks over the answers: those that stand for the rest, and the ties."""
+    """Return two masks over the repeated answers, as [2, answers]: `stands` and `tied`.
+
+    An answer stands if it is its rater's last on the item, with the rule `last`, or else the first
+    with their commonest label. Where several would stand, all the answers of that pair are tied.
+    """
     if rule == "error":
         raise UserError(
             f"Rater {listed(answers[RATER][:1])} answered item {listed(answers[ITEM][:1])} more "
@@ -161,7 +169,7 @@ def _resolve_repeats(answers: pl.DataFrame, rule: str | None) -> Mask:
 
 
 def _consistency(answers: pl.DataFrame) -> pl.DataFrame:
-    """Return how many items each rater answered again, and how many of those alike."""
+    """Return each `rater`'s counts of items: those `repeated`, and of these the `consistent`."""
     pairs = answers.group_by("pair", rater=RATER).agg(same=pl.col("label").n_unique() == 1)
     counts = pairs.group_by("rater").agg(repeated=pl.len(), consistent=pl.col("same").sum())
     return counts.cast({pl.UInt32: pl.Int64}).sort("rater")

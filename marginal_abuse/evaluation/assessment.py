@@ -141,6 +141,7 @@ class Assessment:
 
     @property
     def _frozen(self) -> bool:
+        """Whether the test scores are from a model whose encoder was frozen."""
         return bool(self.test.metadata.get("frozen"))
 
     def _question(self, name: str) -> QuestionResult:

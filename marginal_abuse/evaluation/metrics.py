@@ -88,6 +88,7 @@ def gold_metrics(
         return None
 
     def figures(items: Predictions) -> Figures:
+        """Return the scores' metrics on these labels, with those of any flags as `decisions`."""
         decisions = None
         if flagged is not None:
             decisions = bounded_metrics(

@@ -460,6 +460,7 @@ def decisions_table(result: EvaluationResult) -> Table:
     records = []
 
     def cells(figures: Figures) -> Figures:
+        """Return one decision's cells, by their columns' titles."""
         columns = WORDS["decision columns"].items()
         return {title.format(share(prevalence or 0)): _cell(figures, key) for title, key in columns}
 
@@ -499,7 +500,7 @@ def breakdown_table(
         keys: The figures to show.
         most: Of more rows than this, only the largest are shown.
         overall: The figures of all items, for a first row to hold the others against.
-        **titles: The titles of keys that are not in `TITLES`, or that need another.
+        **titles: The titles of keys that report.yaml has none for, or that need another.
     """
     note = ""
     if most and len(rows) > most:

@@ -503,6 +503,7 @@ def fit_power_law(points: list[Point], seed: int) -> Callable[[Floats], Floats]:
     best = (slopes**2 * spreads).argmax(axis=0)  # which leaves the least squared error
 
     def forecast(counts: Floats) -> Floats:
+        """Return each fit's PR AUC for items that have these numbers of votes."""
         fall = terms[:, -1] - _term(len(counts), counts)
         return (measured[-1] + slopes[best, range(n_fits)] * fall[best]).clip(max=1)
 

@@ -129,6 +129,7 @@ class GradedResponseFitter:
         errors = np.append(np.full(self.n_shared, min(0.2, 3 * votes.n_items**-0.5)), of_raters)
 
         def objective(moves: Floats, start: Floats, steps: Floats) -> tuple[float, Floats]:
+            """Return the negative log posterior, and its gradient in `moves`."""
             unknowns = start + moves * steps
             fit, by_fit = self._log_likelihood(self._scale(unknowns))
             standard = (unknowns - prior_means) / prior_sds

@@ -223,6 +223,7 @@ def _trained_model(scorer: Scorer, training: Questions) -> tuple[Predict, Answer
     names = dict(zip(scorer.context, training.first.context, strict=False))
 
     def predict(texts: pl.DataFrame) -> Answers:
+        """Return each question's class probabilities for the texts."""
         return scorer.distributions(texts.select("text", **names))
 
     answers = predict(training.items)
@@ -247,6 +248,7 @@ def quick_model(
             fits[name] = cross_fit(Task.of(votes), whitened[rows], shares, units[trains][rows])
 
     def predict(texts: pl.DataFrame) -> Answers:
+        """Return each question's class probabilities for the texts."""
         encoded = whitening(encode(text_inputs(texts, labels.first.context)))
         return {name: fit.head(encoded) for name, fit in fits.items()}
 

@@ -381,7 +381,10 @@ class Classifier(LightningModule, ABC):
         self.build(TrainingSpec.read(checkpoint), encoder)
 
     def restore(self, checkpoint: Stored) -> Self:
-        """Take the architecture, raters and weights of a checkpoint. Keep the present settings."""
+        """Return this model, given a checkpoint's architecture, raters and weights.
+
+        It keeps its present settings.
+        """
         self.on_load_checkpoint(checkpoint)
         try:
             self.load_state_dict(checkpoint["state_dict"])

@@ -30,6 +30,7 @@ class CutPoints(nn.Module):
         self.stretches = nn.Parameter(torch.zeros(n_heads, len(start) - 1))
 
     def forward(self, scores: Tensor) -> Tensor:
+        """Return logits [items, heads × (grades − 1)] from scores [items, heads]."""
         cuts = pad((self.log_widths + self.stretches).exp().cumsum(1), (1, 0))  # from the first
         return (scores[:, :, None] - cuts).flatten(1)
 

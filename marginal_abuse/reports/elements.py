@@ -311,6 +311,8 @@ def _inert(text: str, style: str = "") -> rich.text.Text:
 
 
 class _Console(rich.console.Console):
+    """A console that raises on a broken pipe, where rich's would exit."""
+
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError  # the command line gives this its own exit status
 

@@ -45,6 +45,7 @@ def plot(draw: Callable[_P, "Axes | Figure"]) -> Callable[_P, str]:
 
     @wraps(draw)
     def embedded(*args: _P.args, **kwargs: _P.kwargs) -> str:
+        """Return the drawn figure as the data URI of a PNG."""
         import matplotlib.style
 
         png = io.BytesIO()

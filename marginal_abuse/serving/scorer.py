@@ -93,7 +93,7 @@ class Scorer:
         long_texts: Literal["windows", "truncate"] = "windows",
         threshold: Thresholds = None,
     ) -> "Scorer":
-        """Load a bundle, or make one in memory from a run. Nothing is downloaded or written.
+        """Return the scorer of a bundle, or of a run. Nothing is downloaded or written.
 
         Args:
             bundle: The folder that `export` or `fit` wrote, or a checkpoint.

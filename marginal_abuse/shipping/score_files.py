@@ -146,6 +146,7 @@ def _match(
     """Return a decision's columns if the question that we call `ours` is there called `theirs`."""
 
     def present(*names: str) -> list[str]:
+        """Return the file's own spelling of each of these columns that it has."""
         return [column for name in names if (column := real.get(name) or real.get(_folded(name)))]
 
     name = dotted(theirs, decision.name)

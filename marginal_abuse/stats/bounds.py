@@ -21,6 +21,7 @@ def clopper_pearson(hits: Any, trials: Any, confidence: float) -> tuple[Scores, 
     """
 
     def lower(count: Any) -> Scores:
+        """Return the lower bound on a rate that gave `count` hits in the trials."""
         return np.where(count > 0, betaincinv(count, trials - count + 1, 1 - confidence), 0.0)
 
     return lower(hits), 1 - lower(trials - hits)

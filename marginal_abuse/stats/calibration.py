@@ -51,6 +51,7 @@ class Calibrator:
         x = (logits - centre) / spread
 
         def loss(line: Floats) -> tuple[float, list[float]]:
+            """Return the mean log loss of a slope and an intercept, and its gradient."""
             z = line[0] * x + line[1]
             errors = sigmoid(z) - targets
             return np.mean(np.logaddexp(0, z) - targets * z), [np.mean(errors * x), errors.mean()]

@@ -59,6 +59,7 @@ class RaterEffects:
         volume = voted.sum(axis=0) + ridge
 
         def normal_equations(effects: Floats) -> Floats:
+            """Return the effects times the normal matrix, with the items' terms eliminated."""
             return volume * effects - voted.T @ (voted @ effects / self._sizes)
 
         self._system = LinearOperator((n_raters, n_raters), normal_equations, dtype=float)
@@ -214,6 +215,7 @@ def _shuffle_test(effects: Floats, weights: Floats, index: Labels) -> tuple[Floa
     columns = np.vstack([weights, weights**2, scaled])[:, order].T
 
     def scores(sums: Floats) -> Floats:
+        """Return the sizes of the gaps in standard errors, from each group's sums of `columns`."""
         weight = sums[..., :1]
         squares = sums[..., 1:2]
         gaps = sums[..., 2:]

@@ -190,6 +190,7 @@ def _for_precision(labels: Labels, evidence: _Evidence, target: Target) -> Choic
         return Choice(_below(evidence.values, lowest))
 
     def fails(percent: int) -> bool:
+        """Return whether no threshold shows a precision of this many per cent."""
         lower = _on_these_items(percent / 100, labels, target)
         return _lowest_passing(evidence, lower, alpha) is None
 

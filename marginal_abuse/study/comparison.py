@@ -200,6 +200,7 @@ def deciding_cells(comparisons: list[Comparison]) -> list[Comparison]:
     """
 
     def merit(comparison: Comparison) -> float:
+        """Return the baseline's validation figure, signed so that higher is better, or −∞."""
         study = comparison.study
         figure = comparison.validation.get(study.baseline)
         return -np.inf if figure is None else SIGNS[study.metric] * figure

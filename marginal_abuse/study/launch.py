@@ -184,7 +184,10 @@ def worker_slots(
 
 
 def run_locally(slots: list[dict[str, str]], jobs: list[Job]) -> Ended:
-    """Run jobs on this machine, one at a time in each of the `worker_slots`."""
+    """Run jobs on this machine, one at a time in each slot, and yield each as it ends.
+
+    `slots` is from `worker_slots`.
+    """
     waiting = jobs[::-1]
     free = slots[::-1]
     running: dict[Any, Any] = {}
@@ -285,7 +288,7 @@ def minutes(limit: object) -> int:
 
 
 def run_on_slurm(folder: Path, sbatch: dict[str, Any], jobs: list[Job]) -> Ended:
-    """Run jobs as Slurm job arrays, which outlive this process.
+    """Run jobs as Slurm job arrays, which outlive this process, and yield each as it ends.
 
     Outcomes are read from the run folders and the queue. submitit's own `result()` would unpickle a
     file in the study folder, and its `state` needs an accounting database.

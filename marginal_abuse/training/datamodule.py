@@ -244,6 +244,7 @@ class RaterDataModule(LightningDataModule):
         used = min(whole, limit) if isinstance(limit, int) else int(whole * limit)
 
         def remaining() -> list[Ints]:
+            """Return this rank's batches that are still to come in the present epoch."""
             epoch, done = divmod(self.state_dict()["batches_done"], max(used, 1))
             return in_epoch(epoch)[done:]
 

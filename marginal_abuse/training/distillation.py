@@ -44,6 +44,7 @@ def teach(teacher: Scorer, training: Questions, history: History, unlabelled: st
     inputs = _named(items["text", *context], teacher.context)
 
     def compute() -> Arrays:
+        """Return the teacher's compact probabilities for each question, as `of <name>`."""
         logger.info(f"The teacher scores {len(items):,} texts, once.")
         scores = teacher.distributions(inputs)
         return {f"of {name}": task.compact(scores[name]) for name, task in tasks.items()}

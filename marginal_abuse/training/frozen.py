@@ -139,6 +139,7 @@ class _Move:
         return (self._ridge * mean.square().sum() + weight * (rows - mean).square().sum()) / 2
 
     def _by_head(self, value: Tensor) -> Tensor:
+        """Return the value as [heads or 1, outputs, features or 1]."""
         return value.reshape(self._n_rows, -1, len(self._axes) if self._reads else 1)
 
 
@@ -155,6 +156,7 @@ def _minimise(model: Classifier, moves: list[_Move], batches: list[Batch]) -> No
     )
 
     def objective() -> Tensor:
+        """Return the mean loss plus the penalty, and leave their gradients on the moves."""
         optimizer.zero_grad()
         for move in moves:
             move.apply()

@@ -151,12 +151,14 @@ class RunCLI(LightningCLI):
         add("--resume", type=bool, default=False, help="Go on from the run folder's last.ckpt.")
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
+        """Keep the trainer's arguments as `trainer_arguments`, and return no trainer."""
         self.trainer_arguments = dict(self.config_init.trainer.items())
 
     def changes_since(self, checkpoint: Stored) -> dict[str, tuple[Any, Any]]:
         """Return the stored and the present value of each setting that has changed."""
 
         def comparable(layer: Stored) -> Stored:
+            """Return a layer's settings by option, with the default aggregator spelt out."""
             aggregator = layer["data"]["aggregator"] or MajorityVote()  # which None stands for
             return dict(_options([layer, {"data.aggregator": aggregator}]))
 
@@ -169,6 +171,8 @@ class RunCLI(LightningCLI):
 
 
 class _Parser(LightningArgumentParser):
+    """A parser that raises `UserError`, where Lightning's would exit."""
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise UserError(f"{message}\n`{self.prog} --help` lists the options.") from ex
 

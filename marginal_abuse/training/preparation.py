@@ -240,6 +240,7 @@ def cached_probabilities(aggregator: Aggregator, annotations: Annotations) -> Fl
     """
 
     def compute() -> Arrays:
+        """Return the aggregator's `probabilities`, and the texts of its alarms and remarks."""
         result = aggregate(aggregator, annotations)
         alarms = [alarm.message for alarm in result.alarms]
         return {"probabilities": result.probabilities, "alarms": alarms, "remarks": result.remarks}

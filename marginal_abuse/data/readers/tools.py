@@ -166,7 +166,7 @@ def mturk_table(table: pl.DataFrame, source: Source) -> Layout:
 
 
 def _by_question(flags: list[str]) -> dict[str, dict[str, str]]:
-    """Return each question's columns `Answer.question.option`, with their options.
+    """Return {question: {column: option}} for columns named `Answer.question.option`.
 
     An option may hold dots too, so the question is the longest name that columns share.
     """
@@ -293,7 +293,9 @@ def _tool_layout(
 ) -> Layout:
     """Return the layout of a tool's table, in which only `uploaded` describe the item.
 
-    The text is the uploaded column with a text's usual name, or else the only one that is no id.
+    `rater` is a pattern for `_named`, and the lists hold columns. The labels are those of `asked`
+    that are not empty. The text is the uploaded column with a text's usual name, or else the only
+    one that is no id.
     """
     others = [
         n for n in uploaded if not usual_columns([n], "item") and not n.startswith("metadata.")
@@ -308,7 +310,11 @@ def _tool_layout(
 
 
 def _questions(table: pl.DataFrame, item: list[str], columns: list[str]) -> list[str]:
-    """Return the columns of answers, which differ within an item, unlike the uploaded data."""
+    """Return those of the columns that may hold answers, and not uploaded data.
+
+    They are the ones that differ within an item. If none does, or only sparse ones do, they are all
+    that are filled and not named like a text or an id.
+    """
     columns = _filled(table, columns)
     counts = {name: (~is_blank(table[name])).sum() for name in columns}
     columns = without(columns, usual_columns(columns, "text") + usual_columns(columns, "item"))
@@ -325,7 +331,7 @@ def _filled(table: pl.DataFrame, columns: list[str]) -> list[str]:
 
 
 def _mark_skipped(table: pl.DataFrame, tool: str) -> pl.DataFrame:
-    """Return a tool's table, with the rows marked that its status columns say are no votes."""
+    """Return a tool's table, with a reason in `DROPPED` where a row's status says it is no vote."""
     for rule in NAMES["skipped"].get(tool, []):
         for name in _named(table, rule["column"]):
             cells = lower(table[name])
@@ -396,7 +402,10 @@ def prodigy_record(task: Record) -> Answered:
 
 
 def _prodigy_answers(task: Record, sessions: Any = None) -> list[Record]:
-    """Return a task's answer, once for each of the `sessions` that a review says gave it."""
+    """Return a row for each rater of a task: their id, and their answer or why it is dropped.
+
+    A review gives the rows of the versions that it reviews. `sessions` are one version's raters.
+    """
     if versions := task.get("versions"):  # a review, whose own answer is no rater's vote
         return [row for each in versions for row in _prodigy_answers(each, each.get("sessions"))]
     verdict = task.get("answer")
