@@ -1,4 +1,7 @@
-"""Spend on labels well: `suggest`, `budget` and `WithText`, which share the model in `head`."""
+"""Spend on labels well: `suggest`, `budget` and `WithText`, which share the model in `head`.
+
+That is the *quick model*: a linear head on the features of an encoder that is not trained.
+"""
 
 from marginal_abuse.labelling.budgeting import budget
 from marginal_abuse.labelling.report import Budget, Suggestions

@@ -92,7 +92,10 @@ def budget(
 
 
 def _fair_sample(labels: Questions) -> Questions:
-    """Return the items with texts, less what a model picked: no random purchase would bring it."""
+    """Return the labels without empty texts, and without the votes that `suggest`'s model picked.
+
+    Those are its `new` items and its `again` votes, which no random purchase would bring.
+    """
     require_texts(labels)
     blank = ~has_text(labels.items)
     if blank.all():

@@ -6,6 +6,9 @@ and extends the curves by `fit_power_law`. `report.py` puts it into words.
 
 Every point is solved to convergence under a penalty of its own, so a point with few items is not
 held back by few steps. Each item is judged by a head that saw nothing of its fold.
+
+The *quick model* is the linear head of `head.py`. A *point* is one plan with one number of items. A
+*replay* is one random draw of those items and their votes.
 """
 
 import logging
@@ -99,9 +102,10 @@ class PlanComparison(Generic[_Set]):
     """Each plan at one cost, and which to choose.
 
     Attributes:
-        decision: `unclear` if luck could explain the differences, and `unknown` if these labels
-            cannot answer.
-        rival: The position of the plan whose gain the decision rests on.
+        decision: What to pay for, `items` or `votes`. It is `unclear` if luck could explain the
+            differences, and `unknown` if these labels cannot answer.
+        rival: The position of the plan whose gain the decision rests on. None if it is `unknown`.
+        plans: What each plan buys for `cost`, from the fewest votes an item to the most.
     """
 
     cost: float
@@ -123,7 +127,14 @@ class Forecast:
 
 @dataclass
 class Doubling:
-    """A forecast for each way to reach twice the present cost."""
+    """A forecast for each way to reach twice the present cost.
+
+    Attributes:
+        cost: Twice the present cost.
+        pr_auc_now: The PR AUC that the curves give for all of the present labels.
+        ways: The forecast for `items` (new ones, labelled as now) and, if the labels have second
+            votes, for `items_with_one_vote` and `votes` (more on the same items).
+    """
 
     cost: float
     pr_auc_now: float
@@ -142,6 +153,11 @@ class Prices(NamedTuple):
 
 class Plan:
     """Each item gets `limit` votes, or all that it has if those are fewer.
+
+    Args:
+        limit: The most votes an item.
+        available: How many votes each item has.
+        prices: What a vote and an item cost.
 
     Attributes:
         counts: The votes on each item. A rater's answers to several questions are one vote.
@@ -207,9 +223,12 @@ class Judge:
         self._weights = [np.ones((1, len(units))), *resample_weights(units, _RESAMPLES, seed)]
 
     def pr_auc(self, answers: Sequence[Answers], by: Sequence[Questions] = ()) -> Replays:
-        """Return each replay's PR AUC against the majority of all votes, or of its votes in `by`.
+        """Return each replay's PR AUC, as [replays, 1 + resamples].
 
-        The answers have a row for every item, even one that has no vote on that question.
+        Args:
+            answers: Each replay's class probabilities for each question. They have a row for every
+                item, even one that has no vote on that question.
+            by: Each replay's votes, whose majority is taken as right. By default, all of the votes.
         """
         figures = np.zeros((len(answers), 1 + _RESAMPLES))
         for name, decisions in self.decisions.items():
@@ -230,7 +249,7 @@ class Judge:
 
 
 def _fair_majority(votes: Annotations, rng: np.random.Generator) -> Ints:
-    """Return the majority, with ties broken at random.
+    """Return each item's majority class, with ties broken at random.
 
     By the usual rule, two votes would mean "either rater says yes". That is another question, and
     often an easier one, so two votes would seem to make a better test than three.
@@ -257,7 +276,7 @@ class Point(NamedTuple):
     pr_auc: Replays
 
     def charted(self) -> CurvePoint:
-        """Return its mean figures over the replays."""
+        """Return it as a point of the chart, with its mean PR AUC over the replays."""
         plan = self.plan
         figure = interval(self.pr_auc)
         cost = self.n_items * plan.cost_per_item
@@ -279,7 +298,10 @@ class Learner:
         self._folds = [rng.permutation(units.max() + 1)[units] % N_FOLDS for _ in self.seeds]
 
     def curves(self, plans: list[Plan]) -> list[Point]:
-        """Return each plan's points at costs that double, up to all of the items."""
+        """Return each plan's points at costs that double, up to all of the items.
+
+        They come plan by plan, smallest first. So the last has the last plan and every item.
+        """
         points = []
         n_items = self.labels.n_items
         for number, plan in enumerate(plans, 1):
@@ -293,7 +315,11 @@ class Learner:
         return points
 
     def point(self, plan: Plan, size: int, is_equal_cost: bool = False) -> Point:
-        """Return the models that `size` items buy. Each trains on those outside its fold."""
+        """Return the models that `size` items give under a plan, with their answers and PR AUC.
+
+        Each model trains on those of the items that are outside its fold. `is_equal_cost` is passed
+        on to the `Point`.
+        """
         answers = [
             self._answers(plan.bought(self.labels, seed), turns < size, folds)
             for seed, turns, folds in zip(self.seeds, self._turns, self._folds, strict=True)
@@ -302,7 +328,10 @@ class Learner:
         return Point(plan, n_items, is_equal_cost, answers, self.judge.pr_auc(answers))
 
     def _answers(self, labels: Questions, bought: Mask, folds: Ints) -> Answers:
-        """Return every item's answers from the head that was fitted outside its fold."""
+        """Return each question's probabilities [items, classes], from heads fitted out of fold.
+
+        `bought` marks the items to train on, and `folds` holds every item's fold.
+        """
         answers = {}
         features = self._features[bought]
         for name in self.judge.decisions:
@@ -354,7 +383,9 @@ class Tradeoffs:
         self.cost = self.n_items * plans[-1].cost_per_item
         self.draws = draws or min(max(round(20_000 / self.n_items), 5), 10)
         self.seed = judge.seed
-        self.judged = {name: [d.title for d in each] for name, each in judge.decisions.items()}
+        self.judged = {
+            name: [d.title for d in decisions] for name, decisions in judge.decisions.items()
+        }
         self.left_out = [name for name in labels.votes if name not in self.judged]
 
         learner = Learner(labels, features, judge, self.draws)
@@ -370,7 +401,7 @@ class Tradeoffs:
 
 
 def interval(figures: Replays, n_claims: int = 1) -> Interval:
-    """Return the mean over the replays, allowing for their luck and for that of the items.
+    """Return the mean over the replays, with a 95% interval for their luck and that of the items.
 
     The intervals of `n_claims` figures hold together 95% of the time. Their degrees of freedom
     are Satterthwaite's.
@@ -394,7 +425,10 @@ def _standard_error(figures: Replays) -> float:
 
 
 def _for_training(points: list[Point], learns: bool) -> PlanComparison[TrainingSet]:
-    """Return the comparison of one point from each plan, all at the same cost."""
+    """Return the comparison of one point from each plan, all at the same cost.
+
+    `learns` says whether the model beats guessing. If not, the decision is `unknown`.
+    """
     charted = [point.charted() for point in points]
     plans = [TrainingSet(row.votes_per_item, row.n_items, row.pr_auc, None) for row in charted]
     return _compare(charted[0].cost, plans, [point.pr_auc for point in points], learns)
@@ -406,6 +440,9 @@ def _for_testing(
     """Return how clearly a test set bought under each plan tells the best model from a weak one.
 
     Errors are measured on all of the items, and scaled to the number that the cost buys.
+
+    The first of `points` is the weak model, and the last is the best. `cost` is what a test set may
+    cost. `learns` says whether the best model beats guessing. If not, the decision is `unknown`.
     """
     weak = points[0]
     best = points[-1]
@@ -435,7 +472,11 @@ def _for_testing(
 def _compare(
     cost: float, plans: list[_Set], figures: list[Replays], usable: bool
 ) -> PlanComparison[_Set]:
-    """Return the plans with their gains over the first, and the decision if they are `usable`."""
+    """Return the plans with their gains over the first, and the decision if they are `usable`.
+
+    `figures` holds what each plan is compared by, where more is better. Each plan's `gain` is set
+    in place.
+    """
     last = len(plans) - 1
     gains = {}
     for k in range(1, len(plans)):
@@ -451,7 +492,10 @@ def _compare(
 
 
 def doubling(points: list[Point], seed: int) -> Doubling | None:
-    """Return the gain from each way to spend as much again, or None if the curves are too short."""
+    """Return the gain from each way to spend as much again, or None if the curves are too short.
+
+    `points` are from `Learner.curves`, and `seed` draws the resamples of their replays.
+    """
     plan = points[-1].plan
     has_votes = points[0].plan is not points[-1].plan
     if len(points) < (4 if has_votes else 3):
@@ -467,11 +511,11 @@ def doubling(points: list[Point], seed: int) -> Doubling | None:
         ways["votes"] = counts + plan.cost_per_item / prices.vote
     now = law(counts)
     forecasts = {}
-    for name, then in ways.items():
-        gain, *resampled = (law(then) - now).tolist()
+    for name, later_counts in ways.items():
+        gain, *resampled = (law(later_counts) - now).tolist()
         low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
         forecasts[name] = Forecast(
-            len(then), float(then.mean()), gain, min(low, gain), max(high, gain)
+            len(later_counts), float(later_counts.mean()), gain, min(low, gain), max(high, gain)
         )
     return Doubling(2 * spent, float(now[0]), forecasts)
 
@@ -511,5 +555,8 @@ def fit_power_law(points: list[Point], seed: int) -> Callable[[Floats], Floats]:
 
 
 def _term(n_items: float, counts: Floats) -> Floats:
-    """Return worth^(−power), for each pair of `power` and `shared` that is tried."""
+    """Return worth^(−power), for each pair of `power` and `shared` that is tried.
+
+    `counts` are the items' numbers of votes. `fit_power_law` defines worth.
+    """
     return (n_items / (_SHARED + (1 - _SHARED) * np.mean(1 / counts))) ** -_POWERS

@@ -6,6 +6,9 @@ Each item has a place on a latent scale, and each vote is a noisy reading of it:
     P(a rater votes for grade k or higher) = sigmoid(weight[rater] · place + bias[rater] + cut[k])
 
 Yes/no is a scale of two grades. Places are summed out over a grid, and L-BFGS fits the rest.
+
+A *guess* is the text model's class probabilities for an item; the formula uses its standardised
+logit. A *scale* is one fitted model.
 """
 
 from collections.abc import Sequence
@@ -71,7 +74,10 @@ class GradedResponse(NamedTuple):
         return self.pull / self.size
 
     def predict_proba(self, annotations: Annotations, guesses: Floats) -> Floats:
-        """Return how a typical rater would vote on each item, given its votes and its guess."""
+        """Return how a typical rater would vote on each item, given its votes and its guess.
+
+        The result is probabilities as [items, grades], and so is `guesses`.
+        """
         chances = _chances(self.at_least(self.rater_terms_of(annotations)))
         evidence = sum_evidence(vote_matrix(annotations), log(chances))
         standard = (_logits(guesses) - self.centre) / self.width
@@ -79,16 +85,22 @@ class GradedResponse(NamedTuple):
         return posterior @ _chances(self.at_least(TYPICAL_RATER[None]))[0]
 
     def rater_terms_of(self, annotations: Annotations) -> Floats:
-        """Return the weight and bias of each rater who votes here. A new one is typical."""
+        """Return these raters' weight and bias, as [raters, 2]. An unknown rater is typical."""
         return look_up(annotations, self.raters, self.rater_terms, TYPICAL_RATER)
 
     def log_prior(self, standard: Floats) -> Floats:
-        """Return log P(place | standardised guess) as [items, grid], up to a constant a row."""
+        """Return log P(place | standardised guess) as [items, grid], up to a constant a row.
+
+        `standard` is each item's guess as a logit, less `centre` and divided by `width`.
+        """
         gaps = GRID - self.correlation * standard[:, None]
         return gaps**2 / (-2 * (1 - self.correlation**2))
 
     def at_least(self, rater_terms: Floats) -> Floats:
-        """Return P(this grade or higher | place), as [raters, grid, grades − 1]."""
+        """Return P(this grade or higher | place), as [raters, grid, grades − 1].
+
+        `rater_terms` is each rater's weight and bias, as [raters, 2].
+        """
         logits = (rater_terms[:, :1] * self.size * GRID + rater_terms[:, 1:])[..., None] + self.cuts
         return sigmoid(logits)
 
@@ -110,7 +122,7 @@ class GradedResponseFitter:
         self.n_shared = annotations.n_classes + 1
 
     def fit(self, n_iter: int) -> GradedResponse:
-        """Return the likeliest scale.
+        """Return the likeliest scale, after at most `n_iter` steps in each of two stages.
 
         First come the pull and spread, with all raters alike; then the raters, with those fixed.
         Fitted together, the two would drift to wherever hundreds of raters' terms fit noise best.
@@ -129,7 +141,10 @@ class GradedResponseFitter:
         errors = np.append(np.full(self.n_shared, min(0.2, 3 * votes.n_items**-0.5)), of_raters)
 
         def objective(moves: Floats, start: Floats, steps: Floats) -> tuple[float, Floats]:
-            """Return the negative log posterior, and its gradient in `moves`."""
+            """Return the negative log posterior, and its gradient in `moves`.
+
+            The unknowns are `start + moves * steps`, so a step of 0 holds one fixed.
+            """
             unknowns = start + moves * steps
             fit, by_fit = self._log_likelihood(self._scale(unknowns))
             standard = (unknowns - prior_means) / prior_sds
@@ -183,11 +198,17 @@ class GradedResponseFitter:
 
 
 def _chances(at_least: Floats) -> Floats:
-    """Return each grade's own probability, floored so that it can divide."""
+    """Return P(grade) as [..., grades], from P(this grade or higher) as [..., grades − 1].
+
+    It is floored above 0, so that it can divide.
+    """
     return np.maximum(grade_probabilities(at_least), 1e-10)
 
 
 def _logits(guesses: Floats) -> Floats:
-    """Return the logit of the expected grade, where the lowest is 0 and the highest 1."""
+    """Return the logit of each item's expected grade, where the lowest is 0 and the highest 1.
+
+    `guesses` is probabilities, as [items, grades].
+    """
     expected = (guesses @ np.linspace(0, 1, guesses.shape[1])).clip(_LEAST, 1 - _LEAST)
     return logit(expected)

@@ -43,7 +43,11 @@ def require_texts(labels: Questions) -> None:
 def frozen_features(
     labels: Questions, encoder: str
 ) -> tuple[Features, Callable[[list[Input]], Features]]:
-    """Return the items' features, from the cache if possible, and a function to encode others."""
+    """Return the items' features, from the cache if possible, and a function to encode others.
+
+    Features are [texts, encoder's width]. `encoder` is a Hugging Face name or a folder, and is not
+    trained. The function takes a list of inputs, each a text and any context.
+    """
     from marginal_abuse.encoding.features import TextFeatures
 
     inputs = text_inputs(labels.items, labels.first.context)
@@ -69,6 +73,7 @@ class Whitening:
         self.axes = (axes[:, used] / spread[:, None]).astype(np.float32)
 
     def __call__(self, features: Features) -> Features:
+        """Return [items, features] as [items, axes], without the axes that hardly vary."""
         return (features - self.mean) @ self.axes
 
 
@@ -85,6 +90,7 @@ class RidgeHead(NamedTuple):
     biases: Floats
 
     def __call__(self, features: Features) -> Floats:
+        """Return the probabilities [items, classes] for features [items, features]."""
         logits = features @ self.weights + self.biases
         is_graded = isinstance(self.task, Grades)
         return self.task.link(logits if is_graded else logits[:, 1:] - logits[:, :1])
@@ -125,7 +131,10 @@ def cross_fit(task: Task, features: Features, targets: Floats, units: Ints) -> C
 
 
 def nested_heads(task: Task, features: Features, targets: Floats, folds: Ints) -> list[RidgeHead]:
-    """Return, for each fold, a head that did not see it, under the penalty the others chose."""
+    """Return, for each fold, a head that did not see it, under the penalty the others chose.
+
+    The arguments are as for `cross_fit`, but `folds` is each item's fold, from 0 to `N_FOLDS` − 1.
+    """
     tried = _search(task, features, targets, folds, N_FOLDS)
     losses = np.array([fit.losses for fit in tried])
     best = (losses.sum(axis=1, keepdims=True) - losses).argmin(axis=0)
@@ -135,7 +144,11 @@ def nested_heads(task: Task, features: Features, targets: Floats, folds: Ints) -
 def _search(
     task: Task, features: Features, targets: Floats, folds: Ints, n_heads: int
 ) -> list[CrossFit]:
-    """Return the fits under ever weaker penalties, for as long as the held-out loss falls."""
+    """Return the fits under ever weaker penalties, for as long as the held-out loss falls.
+
+    Each fit has `n_heads` heads, of which head k does not see the items whose entry in `folds` is
+    k.
+    """
     seen = targets * (folds != np.arange(n_heads)[:, None])[..., None]
     parts = [(folds == k, features[folds == k]) for k in range(n_heads)]
     tried = []
@@ -177,12 +190,16 @@ def ridge_path(
     shape = (n_heads, link.n_scores, features.shape[1])
 
     def unpacked(point: Floats, scale: Floats) -> tuple[Floats, Floats]:
-        """Return the weights and the free biases that a point of the solver stands for."""
+        """Return the weights and the free biases that a point of the solver stands for.
+
+        The weights are [heads, scores, features]. The free biases have a row for each head, and
+        `link.biases` turns them into real ones. `scale` is the solver's unit for each weight.
+        """
         weights, free = np.split(point, [np.prod(shape)])
         return weights.reshape(shape) * scale, free.reshape(n_heads, -1) * bias_scale
 
     def objective(point: Floats, scale: Floats, penalty: float) -> tuple[float, Floats]:
-        """Return the penalised loss for each item, and its gradient in the point."""
+        """Return the penalised loss per unit of item weight, and its gradient in the point."""
         weights, free = unpacked(point, scale)
         scores = weights.reshape(-1, shape[2]).astype(np.float32) @ features.T
         loss, by_score, by_free = link.loss(scores.reshape(n_heads, -1, n_items), free)
@@ -205,6 +222,9 @@ def ridge_path(
 class _Softmax:
     """The loss for classes. Each has its own weights, so that their order does not matter.
 
+    A *free bias* is a bias in the form that the solver moves, with no constraint. `targets` is
+    [heads, classes, items], and `shares` is each class's part of them, as [heads, classes].
+
     Attributes:
         n_scores: How many outputs depend on the text.
         curvatures: The loss's rough curvature in each free bias.
@@ -219,11 +239,14 @@ class _Softmax:
         self.start = np.log(shares)
 
     def biases(self, free: Floats) -> Floats:
-        """Return each class's bias, which is the free one itself."""
+        """Return each class's bias as [heads, classes], which is the free one itself."""
         return free
 
     def loss(self, scores: Features, free: Floats) -> tuple[float, Floats, Floats]:
-        """Return the loss, and its gradients in the scores and in the free biases."""
+        """Return the summed loss, and its gradients in the scores and in the free biases.
+
+        `scores` is [heads, classes, items] and `free` is [heads, classes], as are their gradients.
+        """
         logs = log_softmax(scores + free[..., None], axis=1)
         slopes = np.exp(logs) * self._weights - self._targets
         return -float(np.vdot(self._targets, logs)), slopes, slopes.sum(axis=2)
@@ -234,6 +257,8 @@ class _Cumulative:
 
     With z the logits of "at least", a grade's probability σ(zₖ) − σ(zₖ₊₁) is the product
     σ(zₖ) · σ(−zₖ₊₁) · (1 − exp(−gap)), whose logarithm is exact even far from the cut-points.
+
+    Its arguments and attributes are those of `_Softmax`.
     """
 
     n_scores = 1
@@ -249,11 +274,15 @@ class _Cumulative:
         self.start = np.column_stack([cuts[:, 0], np.log(-np.diff(cuts, axis=1))])
 
     def biases(self, free: Floats) -> Floats:
-        """Return the bias of each "at least this grade", which falls from one to the next."""
+        """Return the bias of each "at least this grade", as [heads, grades − 1]. They fall."""
         return np.column_stack([free[:, 0], -np.exp(free[:, 1:])]).cumsum(axis=1)
 
     def loss(self, scores: Features, free: Floats) -> tuple[float, Floats, Floats]:
-        """Return the loss, and its gradients in the scores and in the free biases."""
+        """Return the summed loss, and its gradients in the scores and in the free biases.
+
+        `scores` is [heads, 1, items], and its gradient [heads, items]. `free` and its gradient are
+        [heads, grades − 1].
+        """
         logits = scores + self.biases(free)[..., None]
         gaps = np.exp(free[:, 1:])
         between = -np.expm1(-gaps)
@@ -266,7 +295,7 @@ class _Cumulative:
 
 
 def stratified_folds(task: Task, targets: Floats, units: Ints) -> Ints:
-    """Return each item's fold. Units are dealt out in the order of their vote shares.
+    """Return each item's fold, from 0. Units are dealt out in the order of their vote shares.
 
     Otherwise a fold rich in positives would be predicted by the head that saw the fewest.
     scikit-learn's `StratifiedGroupKFold` takes only hard labels.

@@ -54,6 +54,9 @@ class Pool:
     A text's side is `test` if it is reserved for testing, `train` if its group trains, and
     otherwise `free`. Reserved texts are never ranked, so later rounds still draw their test items
     from texts that no model has picked over.
+
+    In the database, `cells` is a text's row as JSON, and `lot` is its place in a random order. A
+    page is a frame of up to `_PAGE` texts.
     """
 
     def __init__(self, database: sqlite3.Connection, columns: Sequence[str]) -> None:
@@ -92,10 +95,10 @@ class Pool:
         for batch in batches:
             rows = []
             groups = batch[group] if group else [""] * len(batch)
-            each = zip(
+            entries = zip(
                 text_hashes(batch, context), batch[self.columns].iter_rows(), groups, strict=True
             )
-            for key, cells, name in each:
+            for key, cells, name in entries:
                 if not cells[1].strip():
                     counts["are empty"] += 1
                 elif key in known:
@@ -114,16 +117,20 @@ class Pool:
             )
         self.n_texts = self._count("texts")
         counts["repeat another"] -= self.n_texts
-        left = ", ".join(f"{n:,} {reason}" for reason, n in sorted(counts.items()) if n)
+        reasons = ", ".join(f"{n:,} {reason}" for reason, n in sorted(counts.items()) if n)
         if not self.n_texts:
             raise UserError(
-                f"There are no new texts among the unlabelled ones: {left or 'no rows'}."
+                f"There are no new texts among the unlabelled ones: {reasons or 'no rows'}."
             )
-        others = f" Of the other rows, {left}." if left else ""
+        others = f" Of the other rows, {reasons}." if reasons else ""
         logger.info(f"Read {self.n_texts:,} unlabelled texts.{others}")
 
     def at_random(self, reserved_only: bool = False) -> Iterator[pl.DataFrame]:
-        """Yield pages of the texts that may be tested, in a random order that no model affects."""
+        """Yield pages of the texts that may be tested, in a random order that no model affects.
+
+        The reserved texts come first, and then the free ones, unless `reserved_only`. `priority` is
+        null.
+        """
         sides = "side = 'test'" if reserved_only else "side != 'train'"
         return self._pages(
             f"SELECT key, NULL, cells FROM texts WHERE {sides} ORDER BY side = 'free', lot, key"
@@ -132,9 +139,12 @@ class Pool:
     def best_first(
         self, priority: Callable[[pl.DataFrame], Floats], most: int | None, seed: int
     ) -> Iterator[pl.DataFrame]:
-        """Rank the texts that may train, or `most` of them at random. Return their pages.
+        """Return pages of the texts that may train, with the highest priority first.
 
         Give each round its own `seed`, or it would rank what the last round left behind.
+
+        `priority` gives a number for each row of a page. With `most`, only that many texts are
+        ranked, drawn at random.
         """
         chosen = "texts WHERE side != 'test'"
         if most:
@@ -177,13 +187,18 @@ class SimilarityFilter:
 
     It bars every near copy, as `data.same_text` defines them, and also texts that differ by a word
     or so, whose labels would teach little more. With context, both parts must be alike.
+
+    It starts with the labelled `inputs`, each a text and any context.
     """
 
     def __init__(self, inputs: Sequence[Input]) -> None:
         self._blocks = [_grams(inputs[k : k + _BLOCK]) for k in range(0, len(inputs), _BLOCK)]
 
     def admit(self, inputs: Sequence[Input], most: int) -> list[int]:
-        """Add the first few that are unlike the known texts and each other. Return their places."""
+        """Return the positions of the first `most` inputs that are unlike all known texts.
+
+        Each becomes known as it is admitted, so they are unlike each other too.
+        """
         grams = _grams(inputs)
         barred = set()
         for block in self._blocks:
@@ -198,7 +213,10 @@ class SimilarityFilter:
 
 
 def _grams(inputs: Sequence[Input]) -> list[Any]:
-    """Return a sparse matrix of unit rows for the texts, and another for any contexts."""
+    """Return a sparse matrix of unit rows for the texts, and another for any contexts.
+
+    A row marks an input's hashed runs of four characters, so the product of two rows is a cosine.
+    """
     from sklearn.feature_extraction.text import HashingVectorizer  # it would slow `--help` down
 
     hasher = HashingVectorizer(
@@ -214,7 +232,10 @@ def _grams(inputs: Sequence[Input]) -> list[Any]:
 
 
 def _alike(ours: list[Any], theirs: list[Any]) -> Any:
-    """Return a sparse matrix [our rows, their rows] that marks the pairs that are too alike."""
+    """Return a sparse matrix [our rows, their rows] that marks the pairs that are too alike.
+
+    `ours` and `theirs` are from `_grams`.
+    """
     alike = ours[0] @ theirs[0].T >= SIMILAR
     if len(ours) > 1 and alike.nnz:
         return alike.multiply(ours[1] @ theirs[1].T >= SIMILAR)

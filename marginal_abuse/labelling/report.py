@@ -1,4 +1,8 @@
-"""What `suggest` and `budget` return, and the sentences and the chart that show it."""
+"""What `suggest` and `budget` return, and the sentences and the chart that show it.
+
+In `budget`, a *plan* is a number of votes an item, and the *quick model* is the linear head on
+frozen features that measures it.
+"""
 
 import json
 import logging
@@ -127,24 +131,24 @@ class Budget:
 
 
 def _training(result: Tradeoffs) -> Finding:
-    """Return whether items or votes make the better training set."""
+    """Return the finding that says whether more items or more votes train a better model."""
     training = result.training
     if training.rival is None:
         return _unknown("training", result, "There are too few items to train on a part of them.")
     first = training.plans[0]
     rival = training.plans[training.rival]
-    each = _votes(rival.votes_per_item)
+    rival_votes = _votes(rival.votes_per_item)
     luck = "could be luck" if training.decision == "unclear" else "is more than luck"
     reason = (
         f"At equal cost, {first.n_items:,} items with {_votes(first.votes_per_item)} each gave a "
-        f"PR AUC of {first.pr_auc:.3f}, and {rival.n_items:,} items with {each} each gave "
+        f"PR AUC of {first.pr_auc:.3f}, and {rival.n_items:,} items with {rival_votes} each gave "
         f"{rival.pr_auc:.3f}. The difference {luck}."
     )
-    return _answer("training", training, each, reason)
+    return _answer("training", training, rival_votes, reason)
 
 
 def _testing(result: Tradeoffs) -> Finding:
-    """Return whether items or votes make the better test set."""
+    """Return the finding that says whether more items or more votes make the better test set."""
     testing = result.testing
     if testing.rival is None:
         reason = (
@@ -154,19 +158,26 @@ def _testing(result: Tradeoffs) -> Finding:
         return _unknown("testing", result, reason)
     first = testing.plans[0]
     rival = testing.plans[testing.rival]
-    each = _votes(rival.votes_per_item)
+    rival_votes = _votes(rival.votes_per_item)
     doubt = ", which could be luck" if testing.decision == "unclear" else ""
     reason = (
-        f"To tell two models apart equally surely, a test set with {each} an item costs "
+        f"To tell two models apart equally surely, a test set with {rival_votes} an item costs "
         f"{rival.cost_ratio:.2g} times as much as one with single votes{doubt}. Compare only "
         f"scores from the same kind of test set: one model scores {first.pr_auc:.3f} against "
-        f"single votes and {rival.pr_auc:.3f} against the majority of {each}."
+        f"single votes and {rival.pr_auc:.3f} against the majority of {rival_votes}."
     )
-    return _answer("testing", testing, each, reason)
+    return _answer("testing", testing, rival_votes, reason)
 
 
 def _answer(purpose: str, comparison: PlanComparison[Any], each: str, reason: str) -> Finding:
-    """Return the finding for a decision. `each` is the votes an item of the plan it rests on."""
+    """Return the finding whose headline words a comparison's decision.
+
+    Args:
+        purpose: `training` or `testing`.
+        comparison: The plans, with a decision other than `unknown`.
+        each: The votes an item of the plan that the decision rests on, such as "3 votes".
+        reason: The sentences under the headline.
+    """
     headline = {
         "votes": f"For {purpose}, pay for more votes: {each} an item beat one, at equal cost",
         "items": f"For {purpose}, pay for more items, with one vote each",
@@ -178,7 +189,10 @@ def _answer(purpose: str, comparison: PlanComparison[Any], each: str, reason: st
 
 
 def _unknown(purpose: str, result: Tradeoffs, reason: str) -> Finding:
-    """Return the finding for no decision. A cause that stops both purposes replaces `reason`."""
+    """Return the finding for no decision. A cause that stops both purposes replaces `reason`.
+
+    `purpose` is `training` or `testing`.
+    """
     if not result.learns:
         reason = _NO_MODEL
     elif len(result.testing.plans) == 1:
@@ -188,7 +202,7 @@ def _unknown(purpose: str, result: Tradeoffs, reason: str) -> Finding:
 
 
 def _doubling(result: Tradeoffs) -> Finding:
-    """Return what twice the budget would gain, spent in the best way."""
+    """Return the finding that says what twice the budget would gain, spent in the best way."""
     if result.doubling is None:
         headline = "What doubling the budget would bring cannot be estimated"
         reason = "The learning curves are too short to extend." if result.learns else _NO_MODEL
@@ -225,16 +239,19 @@ def _prices(result: Tradeoffs) -> str:
 
 @plot
 def _chart(result: Tradeoffs) -> "Axes":
-    """Return the chart of PR AUC by cost, with a line for each plan, dashed if extrapolated."""
+    """Return the chart of PR AUC by cost, with a line for each plan, dashed if extrapolated.
+
+    `@plot` turns it into the data URI of a PNG.
+    """
     from matplotlib.ticker import LogLocator, NullLocator
 
     unit = "votes" if (result.vote_cost, result.item_cost) == (1, 0) else "your currency"
     xlabel = f"Cost of the training labels, in {unit}"
     axes = new_axes(11, 4.4, xscale="log", xlabel=xlabel, ylabel="PR AUC")
     curves = groupby(result.points, lambda point: point.votes_per_item)
-    for (each, points), marker in zip(curves, _MARKERS, strict=False):
+    for (votes_per_item, points), marker in zip(curves, _MARKERS, strict=False):
         line = pl.DataFrame(points)["cost", "pr_auc"]
-        axes.plot(*line, marker=marker, label=f"{_votes(each)} an item")
+        axes.plot(*line, marker=marker, label=f"{_votes(votes_per_item)} an item")
     axes.axvline(result.training.cost, color=GREY, linewidth=1, label="Plans compared here")
     if doubling := result.doubling:
         last = result.points[-1]

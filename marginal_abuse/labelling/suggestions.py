@@ -2,6 +2,10 @@
 
 `suggest` reads the labels and gets a model: a `Scorer`, or else `quick_model`. `Priorities` turns
 the model's probabilities into what a vote is worth, and `choose` makes the list.
+
+A model's *answers* are each question's probabilities as [texts, classes], by the question's name. A
+row of the list is of the kind `new` (the model is unsure of the text), `again` (a labelled text
+that needs another vote) or `test` (drawn at random).
 """
 
 import logging
@@ -148,7 +152,17 @@ def suggest(
 def _new_texts(
     given: Any, roles: dict[str, Any], labels: Source, context: Sequence[str], group: str | None
 ) -> Iterator[pl.DataFrame]:
-    """Yield batches of the new texts, with their columns under the names that the labels use."""
+    """Yield batches of the new texts, with their columns under the names that the labels use.
+
+    A batch has `item`, `text`, the context's columns and any group's. A missing id is empty.
+
+    Args:
+        given: The unlabelled texts, as `suggest` got them.
+        roles: The user's names for their `text` and `item` columns, where given.
+        labels: How the labels were read.
+        context: The labels' columns that are read before a text.
+        group: The labels' column of groups, if any.
+    """
     fields = roles | {"context": Source.of(given).context or list(context)}
     beside = [group] if group else []
     batches = stream_texts(given, like=labels, lines=True, beside=beside, numbered=False, **fields)
@@ -166,7 +180,10 @@ def _new_texts(
 
 
 def _write(table: pl.DataFrame, out: Path, text_column: str | None) -> None:
-    """Write the list as a table or, to a .json file, as Label Studio's tasks."""
+    """Write the list as a table or, to a .json file, as Label Studio's tasks.
+
+    `text_column` is the labels' own name for the text, under which a task holds it too.
+    """
     if out.suffix.lower() != ".json":
         write_table(table, out)
         return
@@ -208,18 +225,25 @@ def _still_held_out(labels: Questions, history: seen.History, source: Source) ->
 
     A warm start does not train on those, so a vote there would be wasted.
     """
-    was = history.split_of(labels.items, labels.first.context)
+    earlier_split = history.split_of(labels.items, labels.first.context)
     split = labels.items["split"]
     units = item_units(labels, source)
     trains = split.to_numpy() == "train"
-    held = trains & (was != seen.TRAIN) & np.isin(units, units[np.isin(was, [seen.VAL, seen.TEST])])
+    held = (
+        trains
+        & (earlier_split != seen.TRAIN)
+        & np.isin(units, units[np.isin(earlier_split, [seen.VAL, seen.TEST])])
+    )
     if (held == trains).all():  # they were a test set, and are now to train on
         return labels
     return labels.with_items(labels.items.with_columns(split.set(pl.Series(held), "test")))
 
 
 def _trained_model(scorer: Scorer, training: Questions) -> tuple[Predict, Answers]:
-    """Return a trained model's way to answer, and its answers for the training items."""
+    """Return a function from a table of texts to the scorer's answers, and its training answers.
+
+    Those have a row for each item of `training` that has votes on the question.
+    """
     names = dict(zip(scorer.context, training.first.context, strict=False))
 
     def predict(texts: pl.DataFrame) -> Answers:
@@ -233,9 +257,17 @@ def _trained_model(scorer: Scorer, training: Questions) -> tuple[Predict, Answer
 def quick_model(
     labels: Questions, features: Features, units: Ints, encode: Callable[[list[Input]], Features]
 ) -> tuple[Predict, Answers]:
-    """Fit a head to each question's training votes. Return a way to answer, and theirs out of fold.
+    """Fit a linear head to each question's training votes.
 
-    `features` and `units` have a row for each item.
+    Args:
+        labels: The votes so far, split.
+        features: A frozen encoder's features, with a row for each item.
+        units: Each item's unit, as a number. A unit lies in one fold.
+        encode: Gives the same features for new texts.
+
+    Returns:
+        A function from a table of texts to the heads' answers, and the out-of-fold answers for the
+        training items that have votes on each question.
     """
     trains = labels.items["split"].to_numpy() == "train"
     training = labels.select_split("train")
@@ -316,6 +348,9 @@ def _again(items: pl.DataFrame, context: Sequence[str], priorities: Floats) -> p
 
     Nor is a text that has copies: it has been labelled several times already, and its answers
     could not be told from theirs if a tool dropped the id.
+
+    The rows have the columns of `items`, and `KEY`, `kind` and `priority`. `priorities` has a value
+    for each training item.
     """
     keys = text_hashes(items, context).alias(KEY)
     trains = items["split"] == "train"
@@ -335,7 +370,10 @@ def _interleaved(picked: pl.DataFrame, tested: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_free_ids(table: pl.DataFrame, used: pl.Series) -> pl.DataFrame:
-    """Return the list with an unused id for each new text, so its votes join no other item."""
+    """Return the list with an unused id for each new text, so its votes join no other item.
+
+    `used` holds the ids of the labelled items.
+    """
     item = pl.col("item")
     code = pl.col(KEY).bin.encode("hex")
     is_new = pl.col("kind") != AGAIN
@@ -369,6 +407,10 @@ class Priorities:
 
     A new text has a priority of at most 1, which it reaches at p = 2/3. A rare class is worth more:
     each decision is weighed by one over the spread of its votes.
+
+    Args:
+        training: The votes on the training items.
+        questions: The names of the questions that the model answers.
     """
 
     def __init__(self, training: Questions, questions: Iterable[str]) -> None:
@@ -387,7 +429,7 @@ class Priorities:
         self._scale = 27 / 4 / total
 
     def of_new(self, probabilities: Answers) -> Floats:
-        """Return the priority of a first vote on each text."""
+        """Return the priority of a first vote on each text, given the model's answers for them."""
         moves = []
         for name, weights in self._weights.items():
             p = self._yes(name, probabilities[name])
@@ -395,7 +437,10 @@ class Priorities:
         return self._scale * np.sum(moves, axis=0)
 
     def of_labelled(self, probabilities: Answers) -> Floats:
-        """Return the priority of another vote on each training item. Rows follow its votes."""
+        """Return the priority of another vote on each training item.
+
+        `probabilities` has, for each question, a row for each training item with votes on it.
+        """
         total = np.zeros(self._training.n_items)
         for name, weights in self._weights.items():
             votes = self._training.votes[name]
@@ -407,6 +452,9 @@ class Priorities:
         return self._scale * total
 
     def _yes(self, question: str, by_class: Floats | Ints) -> Floats:
-        """Return the counts or probabilities of yes, as [items, decisions]."""
+        """Return the counts or probabilities of yes, as [items, decisions].
+
+        `by_class` holds them for each class, as [items, classes].
+        """
         decisions = Task.of(self._training.votes[question]).decisions
         return np.column_stack([by_class[:, d.classes].sum(axis=1) for d in decisions])

@@ -2,6 +2,9 @@
 
 `WithText` holds the settings, and `TextAndVotes` is what it learns. That mixes the `bayesian` model
 of the votes with graded response models, whose prior comes from the `_TextModel`.
+
+A *guess* is the text model's class probabilities for an item. A *scale* is one fitted graded
+response model.
 """
 
 import hashlib
@@ -82,6 +85,7 @@ class WithText(Aggregator):
         self.n_iter = n_iter
 
     def fit(self, annotations: Annotations) -> "TextAndVotes":
+        """Return the label model. It follows the votes alone if the texts do not help."""
         inputs, readable = _inputs(annotations)
         if not readable.any():
             raise UserError(
@@ -103,8 +107,8 @@ class WithText(Aggregator):
         weights = whitening.axes @ fit.head.weights
         biases = fit.head.biases - whitening.mean @ weights
         rates = targets.mean(axis=0)
-        known = [*map(_hash, inputs)]
-        reader = _TextModel(*encoding, weights, biases, rates, known, fit.out_of_fold)
+        text_hashes = [*map(_hash, inputs)]
+        reader = _TextModel(*encoding, weights, biases, rates, text_hashes, fit.out_of_fold)
         scales, trust = fit_text_prior(
             annotations, crowd, reader.guess(annotations), units, self.n_iter
         )
@@ -134,6 +138,7 @@ class TextAndVotes(LabelModel):
         self.converged = self.crowd.converged and all(scale.converged for scale in self.scales)
 
     def predict_proba(self, annotations: Annotations) -> Floats:
+        """Return P(class) as [items, classes], from the votes and, as far as trusted, the texts."""
         alone = self.crowd.predict_proba(annotations)
         if not self.trust:
             return alone
@@ -141,13 +146,17 @@ class TextAndVotes(LabelModel):
         return self.crowd.with_gold(annotations, alone + self.trust * (guided - alone))
 
     def guesses(self, annotations: Annotations) -> Floats:
-        """Return what the text alone says, as [items, classes]: out of fold for fitted texts."""
+        """Return P(class | text) as [items, classes]: out of fold for training texts."""
         if not self.reader:
             raise UserError(f"No text model was trained: that takes {FEWEST_TEXTS} distinct texts.")
         return _TextModel(**self.reader).guess(annotations)
 
     def rater_table(self, annotations: Annotations) -> pl.DataFrame:
-        """Return each rater's agreement with the labels, and `weight`, where 1 is typical."""
+        """Return each rater's agreement with the labels, and `weight`, where 1 is typical.
+
+        The columns are `rater`, `n_votes`, `accuracy`, for yes/no `sensitivity` and `specificity`,
+        and `weight`: how closely the rater's votes follow the scales. It is null with no `trust`.
+        """
         if not self.trust:
             table = self.crowd.rater_table(annotations)
             return table.with_columns(weight=pl.lit(None, pl.Float64))
@@ -161,7 +170,10 @@ class TextAndVotes(LabelModel):
         return table.with_columns(weight=pl.Series(weights))
 
     def remarks_on(self, annotations: Annotations) -> list[str]:
-        """Return how often the vote is overturned, with and without the texts."""
+        """Return a remark on how often the vote is overturned, with and without the texts.
+
+        The list is empty if the texts are not used.
+        """
         if not self.trust:
             return []
         changed = overturned(annotations, self.predict_proba(annotations))
@@ -177,6 +189,11 @@ class TextAndVotes(LabelModel):
         ]
 
     def review_alarms(self, raised: dict[str, str]) -> dict[str, str]:
+        """Return the warnings to show, by kind, given the general ones that were `raised`.
+
+        If the texts are used, the warnings say how to tell whether those are the cause. If not, the
+        warning `text` says why.
+        """
         if self.trust:
             blame = " If the method bayesian raises no such alarm, the text model is the cause."
             return {
@@ -208,6 +225,8 @@ def fit_text_prior(
     better than the class rates do. A change back to the vote's own label is free. If they earn no
     trust, there are no scales.
 
+    The trust is their weight against `crowd`, from 0 to `MOST_TRUST`.
+
     Args:
         annotations: The votes.
         crowd: The Bayesian model, fitted on them.
@@ -219,7 +238,10 @@ def fit_text_prior(
     gains = np.bincount(units, (shares * (log(guesses) - log(shares.mean(axis=0)))).sum(axis=1))
     if gains.sum() <= LEAST_Z * gains.std() * len(gains) ** 0.5:  # chance could explain them
         return [], 0.0
-    scales = [GradedResponseFitter(*each).fit(n_iter) for each in _by_scale(annotations, guesses)]
+    scales = [
+        GradedResponseFitter(*scale_data).fit(n_iter)
+        for scale_data in _by_scale(annotations, guesses)
+    ]
     alone = crowd.predict_proba(annotations)
     guided = crowd.with_gold(annotations, _with_prior(scales, annotations, guesses))
     labels = hard_labels(alone, annotations.ordered)
@@ -236,8 +258,8 @@ def _with_prior(
 ) -> Floats:
     """Return P(class | votes, guess), as [items, classes]."""
     pairs = zip(scales, _by_scale(annotations, guesses), strict=True)
-    each = [scale.predict_proba(*data) for scale, data in pairs]
-    return each[0] if len(each) == 1 else normalise(np.stack(each)[..., 1].T)
+    by_scale = [scale.predict_proba(*data) for scale, data in pairs]
+    return by_scale[0] if len(by_scale) == 1 else normalise(np.stack(by_scale)[..., 1].T)
 
 
 def _by_scale(annotations: Annotations, guesses: Floats) -> Iterator[tuple[Annotations, Floats]]:
@@ -271,10 +293,10 @@ class _TextModel(NamedTuple):
     out_of_fold: Floats
 
     def guess(self, annotations: Annotations) -> Floats:
-        """Return [items, classes]. A training text gets its out-of-fold guess."""
+        """Return P(class | text) as [items, classes]: out of fold for training texts."""
         inputs, readable = _inputs(annotations)
         places = {key: place for place, key in enumerate(self.known)}
-        rows = np.array([places.get(_hash(each), -1) for each in inputs], dtype=np.int64)
+        rows = np.array([places.get(_hash(text), -1) for text in inputs], dtype=np.int64)
         of_texts = self.out_of_fold[rows]
         if new := [inputs[place] for place in np.flatnonzero(rows < 0)]:
             head = RidgeHead(Task.of(annotations), self.weights, self.biases)
@@ -287,7 +309,7 @@ class _TextModel(NamedTuple):
 
 
 def _inputs(annotations: Annotations) -> tuple[list[Input], Mask]:
-    """Return what the encoder reads of the items that have a text, and which items those are."""
+    """Return the text and any context of each item that has a text, and a mask of those items."""
     if "text" not in annotations.items.columns:
         return [], np.zeros(annotations.n_items, dtype=bool)
     readable = has_text(annotations.items)
@@ -300,7 +322,11 @@ def _hash(text: Input) -> str:
 
 
 def _features(name: str, max_length: int, vocabulary: list[str], inputs: list[Input]) -> Features:
-    """Return frozen features. Texts that an earlier question shared are not encoded again."""
+    """Return the features of the encoder called `name`, as [inputs, encoder's width].
+
+    Texts that an earlier question shared are not encoded again. `max_length` and `vocabulary` are
+    as in `_TextModel`.
+    """
     from marginal_abuse.encoding.encoder import weights_hash
     from marginal_abuse.encoding.features import TextFeatures, cached_tokens
     from marginal_abuse.encoding.tokenizer import warn_of_unreadable_texts
@@ -310,7 +336,7 @@ def _features(name: str, max_length: int, vocabulary: list[str], inputs: list[In
     if key not in _REMEMBERED:
         _REMEMBERED.clear()
     rows = _REMEMBERED.setdefault(key, {})
-    if new := [each for each in inputs if each not in rows]:
+    if new := [text for text in inputs if text not in rows]:
         tokens = cached_tokens(reader.tokenizer, new, reader.max_length)
         warn_of_unreadable_texts(reader.tokenizer, tokens, "labelled")
         if n_cut := np.sum(tokens.truncated | tokens.context_cut):
@@ -319,4 +345,4 @@ def _features(name: str, max_length: int, vocabulary: list[str], inputs: list[In
                 f"contexts, because its max_length is {reader.max_length} tokens."
             )
         rows.update(zip(new, reader.cached(new), strict=True))
-    return np.stack([rows[each] for each in inputs])
+    return np.stack([rows[text] for text in inputs])

@@ -32,13 +32,18 @@ class Reference:
 
     A method that no bundle can hold is refused, and so are predictions that it does not give.
 
+    Args:
+        run: The run whose best checkpoint is loaded.
+        validation: Its validation predictions, from which the texts are taken.
+
     Attributes:
         model: The checkpoint's model.
         bundle: The same model, as a bundle in memory.
         inputs: Each text, with what the model reads before it.
         tokens: Their tokens.
         logits: The checkpoint's logits for them, for each question.
-        checks: How closely each backend that was written gives those answers.
+        checks: For each backend that was written, the `n_texts` that were compared, and the
+            `largest_difference` between its scores and the checkpoint's.
     """
 
     def __init__(self, run: RunFolder, validation: Predictions) -> None:
@@ -57,13 +62,19 @@ class Reference:
         self.logits = [*map(np.vstack, zip(*map(runner.logits, self._batches), strict=True))]
 
     def write(self, bundle: Bundle, folder: Path) -> Bundle:
-        """Write the bundle, once calibrated, with its torch backend. Return it as it was read."""
+        """Write a calibrated bundle into `folder`, and check its torch backend.
+
+        Return the bundle as it reads from that folder.
+        """
         for name in bundle.files.entries:
             (folder / name).write_bytes(bundle.files.content(name))
         return self._checked(replace(bundle, path=folder), "torch")
 
     def add_onnx(self, bundle: Bundle, int8: bool) -> Bundle:
-        """Add the ONNX backend to a bundle that was written, and perhaps int8. Return it."""
+        """Add the ONNX backend to a bundle that was written, and with `int8` an 8-bit copy.
+
+        Return the bundle as it then reads from its folder. The 8-bit copy is not checked here.
+        """
         from marginal_abuse.serving.graphs import write_graph, write_int8_graph
 
         logger.info("Converting to ONNX.")
@@ -74,7 +85,11 @@ class Reference:
         return self._checked(bundle, "onnx")
 
     def _checked(self, bundle: Bundle, backend: str) -> Bundle:
-        """Return the bundle as it reads from its files, unless a backend gives other logits."""
+        """Write the bundle's manifest, and return the bundle as it reads from its files.
+
+        If `backend` (`torch` or `onnx`) gives other logits than the checkpoint, raise `UserError`.
+        Otherwise record in `checks` how close it comes.
+        """
         bundle.write()
         bundle = Bundle.read(bundle.path)
         differences = []

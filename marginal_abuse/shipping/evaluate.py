@@ -158,7 +158,10 @@ def evaluate(
 
 
 def _run_alone(path: Place, source: dict[str, Any]) -> RunFolder:
-    """Return the run to evaluate on its own items, or say what else the command needs."""
+    """Return the run to evaluate on its own items, or raise an error that says what is needed.
+
+    `source` holds the fields of `Source` that the user gave. Only `backgrounds` is allowed.
+    """
     run = RunFolder.of(path)
     if (run.path / MANIFEST).is_file():
         raise UserError(
@@ -180,7 +183,7 @@ def _run_alone(path: Place, source: dict[str, Any]) -> RunFolder:
 
 
 def _load_model(path: Place, out: Path) -> Scorer:
-    """Return the scorer of a run or a bundle, unless writing to `out` would change that."""
+    """Return the scorer of a run or a bundle. Refuse an `out` folder that would change it."""
     model = RunFolder.of(path)
     is_inside = out.resolve().is_relative_to(model.path.resolve())
     if (is_inside and (model.path / MANIFEST).is_file()) or _is_shipped_from(out, model):
@@ -194,7 +197,12 @@ def _is_shipped_from(folder: Path, run: RunFolder) -> bool:
 
 
 def _changed_items(result: EvaluationResult) -> pl.DataFrame:
-    """Return the items that one of two scorers flags and the other does not."""
+    """Return the items that one of two scorers flags and the other does not.
+
+    This is changed.csv. Its columns are `item`, `score`, `flagged`, `right`, `their_score`,
+    `their_flag`, `label`, `positive_votes`, `n_votes`, `gold`, `text` and any `context`, after
+    `decision` if decisions have names. With no such items, it has only an empty `item`.
+    """
     rows = [
         {"decision": decision.name, **row} if decision.name else row
         for decision in result.decisions

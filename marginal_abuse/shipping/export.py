@@ -165,9 +165,11 @@ def _remove_graph(bundle: Bundle, backend: str) -> None:
 def _try_int8(
     bundle: Bundle, splits: Assessment, float32: EvaluationResult, tolerance: float
 ) -> tuple[dict[str, Any], EvaluationResult | None]:
-    """Return what was measured on validation, and int8's own evaluation for the same target.
+    """Return what `_int8_trial` measured, and int8's own evaluation for the same target.
 
-    If it loses more than `tolerance` of PR AUC, its files are removed and it has no evaluation.
+    If it loses more than `tolerance` of PR AUC, its files are removed and the evaluation is None.
+
+    `splits` holds the checkpoint's predictions, and `float32` is their evaluation.
     """
     scorer = Scorer(bundle, "int8")
     logger.info(f"Measuring int8 on {len(splits.validation):,} validation texts.")
@@ -191,8 +193,14 @@ def _try_int8(
 
 
 def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> dict[str, Any]:
-    """Return what rounding to int8 does to PR AUC on validation, and whether that is accepted."""
-    was, now = (compute_metrics(each)["pr_auc"] for each in (before, after))
+    """Return what rounding to int8 does to PR AUC on validation, and whether that is accepted.
+
+    `before` and `after` are the validation predictions in float32 and in int8. The keys are
+    `accepted`, `tolerance`, `n_texts`, the scores' `mean_difference`, and `float32` and `int8`,
+    each with its `pr_auc`. With named decisions, `worst` has the `name`, `figure` and `loss` of the
+    one that loses most.
+    """
+    was, now = (compute_metrics(predictions)["pr_auc"] for predictions in (before, after))
     loss = None if was is None or now is None else was - now
     trial = {
         "accepted": loss is not None and loss <= tolerance,
@@ -224,7 +232,10 @@ def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> di
 
 
 def _what_int8_lacks(float32: EvaluationResult, int8: EvaluationResult) -> str | None:
-    """Return what only float32's evaluation has. Test figures must not sway the user's choice."""
+    """Return a clause that names a threshold or a test that only float32 has, or None.
+
+    It never compares test figures, which must not sway the user's choice.
+    """
     for before, after in zip(float32.decisions, int8.decisions, strict=True):
         if after.threshold.value is None and before.threshold.value is not None:
             return "none of its thresholds meets the target on validation"
@@ -252,7 +263,12 @@ def _announce(evaluation: EvaluationResult) -> None:
 def _without_outdated_claims(
     result: EvaluationResult, run: RunFolder, test: Predictions
 ) -> EvaluationResult:
-    """Return an old evaluation with its thresholds, but no claim that the bundle may not meet."""
+    """Return an old evaluation with its thresholds, but no claim that the bundle may not meet.
+
+    Intervals that ignored groups are computed again from the run's `test` predictions. If the
+    evaluation used other scores than a bundle gives, as for long texts, it gains a caution, and
+    `fit` becomes `unproven`.
+    """
     if "n_units" not in result.decisions[0].test:  # its intervals ignored groups
         intervals = metrics_with_intervals(test, result.target.confidence)
         result = replace(result, test=result.test | intervals)

@@ -106,10 +106,12 @@ class MatchedModel:
         return history if history and history.knows_texts else None
 
     def used(self, items: pl.DataFrame, group: str | None, unseen: bool) -> Mask:
-        """Return which items may not judge it: it was trained or validated on their text or group.
+        """Return a mask of the items whose text or group the model was trained or validated on.
 
         An id alone does not count, since a new export often gives old ids to new items. It may do
         so with the names of groups too, and then the user says `unseen`.
+
+        Those may not judge it. `group` names their column of groups, if any.
         """
         history = require_history(self.history, self.name, unseen)
         used = history.used(items, self._model.context)
@@ -125,7 +127,11 @@ class MatchedModel:
         return used | related
 
     def predict(self, items: pl.DataFrame) -> pl.DataFrame:
-        """Return each item's scores from 0 to 1, under our names."""
+        """Return a row of scores from 0 to 1 for each item, under our names.
+
+        Each decision that it answers has a column `DECISION.score`, or just `score` for a lone
+        yes/no question. If it gives classes' probabilities, they are in `QUESTION.p_CLASS`.
+        """
         logger.info(f"Scoring {len(items):,} items with {self.name}.")
         table = self.scorer.predict(items)
         columns = dict[str, pl.Series]()
@@ -138,7 +144,10 @@ class MatchedModel:
 
 
 def file_assessment(scores: Any, labels: Questions, source: Source) -> Assessment:
-    """Return the labels with a file's scores, divided into validation and test."""
+    """Return the labels with a file's scores, divided into validation and test.
+
+    `scores` is the file's path, or a frame. `source` says how the labels were read and are split.
+    """
     file = ScoreFile(scores, _tasks(labels), labels.items, labels.first.context)
     return _assessment(file, labels, source, [])
 
@@ -146,7 +155,17 @@ def file_assessment(scores: Any, labels: Questions, source: Source) -> Assessmen
 def model_assessment(
     folder: RunFolder, scorer: Scorer, labels: Questions, source: Source, unseen: bool
 ) -> Assessment:
-    """Return the same with a model's scores, and without the items that shaped the model."""
+    """Return the labels with a model's scores, divided into validation and test.
+
+    Items that the model was trained or validated on are left out.
+
+    Args:
+        folder: The run or the bundle.
+        scorer: Its model.
+        labels: The votes to judge it by.
+        source: How they were read and are split.
+        unseen: The user's word that the model never saw these items. See `MatchedModel.used`.
+    """
     name = folder.name
     model = MatchedModel(folder, scorer, _tasks(labels), labels.items)
     used = model.used(labels.items, source.group, unseen)
@@ -175,7 +194,10 @@ def _assessment(
     source: Source,
     notes: list[str],
 ) -> Assessment:
-    """Return the labelled items that have scores. `notes` gains what was left out."""
+    """Return the labelled items that have scores, as validation and test predictions.
+
+    Sentences on what was left out are added to `notes`, which the result holds.
+    """
     tasks = _answered(scorer, labels, notes)
     kept = {}
     original = {}
@@ -233,7 +255,10 @@ def _assessment(
 def _answered(
     scorer: ScoreFile | MatchedModel, labels: Questions, notes: list[str]
 ) -> dict[str, Task]:
-    """Return the questions that have a score or their classes' probabilities. Note the rest."""
+    """Return the questions that have a score or their classes' probabilities, by name.
+
+    A sentence on the rest is added to `notes`.
+    """
     answered = {}
     lacking = {}
     for name, task in _tasks(labels).items():
@@ -256,7 +281,11 @@ def _answered(
 def _table(
     part: Questions, tasks: dict[str, Task], scores: pl.DataFrame, source: Source
 ) -> pl.DataFrame:
-    """Return the table of predictions for one split."""
+    """Return the table of a `Predictions` for one split: its items, votes and scores.
+
+    `part` is that split's labels. `scores` covers all splits, and an item's `_ROW` is its row
+    there.
+    """
     # An item with no score for a question has no votes on it either.
     scores = scores[part.items[_ROW]].fill_nan(0)
     items = part.items.drop(_ROW)
@@ -297,7 +326,11 @@ def load_rivals(
 ) -> dict[str, Rival]:
     """Return another scorer's scores for the test items, by each decision that both have.
 
-    `group` is the column by which those items were split from the rest.
+    Args:
+        given: A run, a bundle, or a file or frame of scores.
+        test: Our predictions for the test items.
+        group: The column by which those items were split from the rest.
+        unseen: The user's word that the model never saw these items. See `MatchedModel.used`.
     """
     if isinstance(given, str | os.PathLike) and RunFolder.of(given).path.is_dir():
         return _model_rivals(RunFolder.of(given), test, group, unseen)
@@ -327,7 +360,10 @@ def load_rivals(
 def _model_rivals(
     folder: RunFolder, test: Predictions, group: str | None, unseen: bool
 ) -> dict[str, Rival]:
-    """Return a run's or a bundle's rivals. A run's stored scores serve wherever it has them."""
+    """Return what `load_rivals` does, for a run or a bundle.
+
+    A run's stored scores serve wherever it has them.
+    """
     name = folder.name
     stored = None
     notes = []
@@ -343,8 +379,8 @@ def _model_rivals(
     source = stored or Scorer.load(folder, device="auto")
     model = MatchedModel(folder, source, test.tasks, test.table)
     items = test.table.with_columns(test.inputs(source.context))
-    known = text_inputs(stored.inputs(), source.context) if stored else []
-    row_of = {inputs: row for row, inputs in enumerate(known)}
+    stored_inputs = text_inputs(stored.inputs(), source.context) if stored else []
+    row_of = {inputs: row for row, inputs in enumerate(stored_inputs)}
     rows = np.array([row_of.get(inputs, -1) for inputs in text_inputs(items, source.context)])
     tested = rows >= 0
     if model.history is None and tested.any() and not unseen:

@@ -32,7 +32,8 @@ class Match(NamedTuple):
     Attributes:
         name: Its name for the decision.
         columns: The columns whose sum is the score.
-        classes: Its column for each class's probability by ours, if `columns` are among those.
+        classes: From our column for each class's probability to its own. It is empty unless
+            `columns` are such probabilities.
         ranking: Whether the score only ranks the items, as one score for a whole scale does.
     """
 
@@ -48,7 +49,10 @@ class Match(NamedTuple):
         return table[parts].sum_horizontal(ignore_nulls=False)
 
     def renamed(self, decision: str, table: pl.DataFrame) -> pl.DataFrame:
-        """Return the score and any classes' probabilities in the columns of our `decision`."""
+        """Return the other scorer's table under our names, given our name for the decision.
+
+        The columns are `DECISION.score` and, if it has classes' probabilities, `QUESTION.p_CLASS`.
+        """
         classes = {ours: table[theirs] for ours, theirs in self.classes.items()}
         return pl.DataFrame({dotted(decision, "score"): self.scores(table), **classes})
 
@@ -93,7 +97,7 @@ class ScoreFile:
     Attributes:
         name: The file's name, for messages.
         matches: Where it has each decision that it answers, by the decision's name.
-        columns: Its scores, by the names that `Scorer.predict` would give them.
+        columns: Each `ScoreColumn`, by the name that `Scorer.predict` would give it.
     """
 
     def __init__(
@@ -112,11 +116,13 @@ class ScoreFile:
 
 
 def match_columns(columns: Sequence[str], tasks: Mapping[str, Task]) -> dict[str, Match]:
-    """Return where the columns, named as `score` names them, have each decision that they cover.
+    """Return a `Match` for each decision of `tasks` that the columns cover, by our name for it.
 
     Questions go by name, unless each side has only one.
+
+    `columns` are another scorer's, named as the `score` command names them.
     """
-    real = {_folded(name): name for name in columns} | {name: name for name in columns}
+    spellings = {_folded(name): name for name in columns} | {name: name for name in columns}
     scored = [name.removesuffix(".score") for name in columns if name.endswith(".score")]
     matches: dict[str, Match] = {}
     for question, task in tasks.items():
@@ -126,13 +132,17 @@ def match_columns(columns: Sequence[str], tasks: Mapping[str, Task]) -> dict[str
         elif len(tasks) == len(scored) == 1:
             names += scored
         for decision, theirs in product(task.decisions, names):
-            if match := _match(real, question, theirs, task, decision):
+            if match := _match(spellings, question, theirs, task, decision):
                 matches.setdefault(dotted(question, decision.name), match)
     return matches
 
 
 def wanted_columns(tasks: Mapping[str, Task]) -> list[str]:
-    """Return the columns that answer these questions in full."""
+    """Return the names of the columns that answer these questions in full.
+
+    A yes/no question needs `QUESTION.score`, and any other a `QUESTION.p_CLASS` for each class. A
+    lone question's columns have no prefix.
+    """
     return [
         dotted(question, column)
         for question, task in tasks.items()
@@ -143,7 +153,15 @@ def wanted_columns(tasks: Mapping[str, Task]) -> list[str]:
 def _match(
     real: dict[str, str], ours: str, theirs: str, task: Task, decision: Decision
 ) -> Match | None:
-    """Return a decision's columns if the question that we call `ours` is there called `theirs`."""
+    """Return where another scorer has one decision of a question, or None if it lacks it.
+
+    Args:
+        real: The real name of each of its columns, by that name and by its `_folded` form.
+        ours: Our name for the question.
+        theirs: The name to look for among its columns.
+        task: The question's kind.
+        decision: The decision to find.
+    """
 
     def present(*names: str) -> list[str]:
         """Return the file's own spelling of each of these columns that it has."""
@@ -164,7 +182,10 @@ def _match(
 
 
 def _match_any(columns: list[str], tasks: dict[str, Task]) -> dict[str, Match]:
-    """Return the matches for a lone question, which takes the likeliest column by any name."""
+    """Return a `Match` for each decision of a lone question, by our name for the decision.
+
+    All have the one column that is likeliest to hold scores, whatever its name.
+    """
     (question, task), *more = tasks.items()
     beside = f"Beside the ids, the columns are {listed(columns, 30) or 'none'}."
     if more or isinstance(task, Classes):
@@ -190,7 +211,11 @@ def _folded(name: str) -> str:
 
 
 def _keys(cells: pl.DataFrame, context: Sequence[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Return the columns that say which item a row is about, and the other columns."""
+    """Return a file's table in two: the columns that say which item a row is about, and the rest.
+
+    The first has `item` or, with no ids, `text` and any of the `context` columns. It ends with
+    `split` if the file has one.
+    """
     texts = usual_columns(cells.columns, "text")
     if len(texts) == 1 and not usual_columns(cells.columns, "item"):
         names = {"text": texts[0]} | {name: name for name in context if name in cells}
@@ -232,7 +257,11 @@ def _scores_of(items: pl.DataFrame, table: pl.DataFrame) -> Scores:
 
 
 def _read(cells: pl.DataFrame, ids: pl.Series, decision: str, match: Match) -> pl.DataFrame:
-    """Return one decision's numbers under our names. Classes' probabilities come to add up to 1."""
+    """Return one decision's numbers under our names. Classes' probabilities come to add up to 1.
+
+    The columns are those of `Match.renamed`, and null is no score. `cells` is the file's table of
+    strings, and `ids` names its rows in messages.
+    """
     names = match.classes.values() or match.columns
     numbers = pl.DataFrame({name: _numbers(cells[name], ids) for name in names})
     if numbers.drop_nulls().is_empty():
@@ -251,7 +280,10 @@ def _read(cells: pl.DataFrame, ids: pl.Series, decision: str, match: Match) -> p
 
 
 def _numbers(cells: pl.Series, ids: pl.Series) -> pl.Series:
-    """Return the numbers in cells such as `0.85`, `0,85`, `85%`, or yes and no."""
+    """Return the numbers in cells such as `0.85`, `0,85`, `85%`, or yes and no.
+
+    `85%` is 0.85, yes is 1, and an empty cell is null. `ids` names the rows in messages.
+    """
     text = cells.fill_null("").str.strip_chars().str.to_lowercase().str.replace("−", "-")
     commas = text.filter(text.str.contains(","))
     if len(commas) and commas.str.contains(r"^-?[1-9]\d{0,2},\d{3}$").all():
@@ -280,5 +312,5 @@ def _refuse_codes(scores: Scores) -> None:
 
 
 def _repeated(keys: pl.DataFrame) -> str:
-    """Return the ids or texts that have several rows, as a list for a message."""
+    """Return the ids or texts with several rows, listed for a message. It is empty if none do."""
     return listed(keys.filter(keys.is_duplicated()).to_series().unique().sort())

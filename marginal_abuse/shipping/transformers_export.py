@@ -48,7 +48,12 @@ def check_standard(model: Classifier, run: RunFolder) -> None:
 
 
 def write_standard(reference: Reference, bundle: Bundle, folder: Path) -> dict[str, Any]:
-    """Write the folder, load it as a user would, and return how far its scores are off."""
+    """Write the folder, load it as a user would, and return how far its scores are off.
+
+    `reference` holds the checkpoint's model and its logits for some texts, and `bundle` the
+    calibrators and thresholds. The result has the `n_texts` that were compared, and the
+    `largest_difference` in a probability.
+    """
     model = reference.model
     labels, lines, thresholds = _outputs(bundle)
     slopes, intercepts = np.array([(line.slope, line.intercept) for line in lines]).T
@@ -82,9 +87,11 @@ def write_standard(reference: Reference, bundle: Bundle, folder: Path) -> dict[s
 
 
 def _outputs(bundle: Bundle) -> tuple[list[str], list[Calibrator], dict[str, float | None]]:
-    """Return each logit's label and calibrator, and the thresholds of those that have one.
+    """Return each logit's label, each logit's calibrator, and the thresholds by label.
 
     A calibrator is a straight line in the logit, so the last layer can take it in.
+
+    The logits of unordered classes have no entry among the thresholds.
     """
     labels = []
     lines = []
@@ -104,7 +111,11 @@ def _outputs(bundle: Bundle) -> tuple[list[str], list[Calibrator], dict[str, flo
 
 
 def _classifier(model: Classifier, labels: list[str], softmax: bool) -> Any:
-    """Return the stock model, with all of the trained weights but those of its last layer."""
+    """Return the stock model, with all of the trained weights but those of its last layer.
+
+    `labels` names its outputs. With `softmax` they are one question's classes, and otherwise each
+    has a sigmoid of its own.
+    """
     config = AutoConfig.for_model(**json.loads(model.encoder.config_json))
     config.id2label = dict(enumerate(labels))
     config.label2id = {n: i for i, n in enumerate(labels)}
@@ -160,7 +171,10 @@ def _write_tokenizer(bundle: Bundle, folder: Path) -> None:
 
 @torch.no_grad()
 def _probabilities(folder: Path, reference: Reference, softmax: bool) -> Floats:
-    """Return the folder's answers for the reference's texts, from transformers alone."""
+    """Return the folder's probabilities as [reference's texts, labels], from transformers alone.
+
+    They are the softmax of the logits or, without `softmax`, each logit's sigmoid.
+    """
     tokenizer = AutoTokenizer.from_pretrained(folder)
     classifier = AutoModelForSequenceClassification.from_pretrained(folder)
     rows = []
@@ -172,7 +186,7 @@ def _probabilities(folder: Path, reference: Reference, softmax: bool) -> Floats:
 
 
 def _comparable(reference: Reference) -> Mask:
-    """Return which of the reference's texts transformers reads as the bundle does.
+    """Return a mask of the reference's texts that transformers reads as the bundle does.
 
     Unlike the bundle, it cuts a long text to make room for its context.
     """

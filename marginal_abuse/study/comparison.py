@@ -1,4 +1,9 @@
-"""`Comparison`: every figure of one cell, and its verdict, computed from its runs' predictions."""
+"""`Comparison`: every figure of one cell, and its verdict, computed from its runs' predictions.
+
+A *cell* is one data set with one value on each *axis*, a setting that the study varies. A *gain* is
+by how much one method beats another, signed so that more is better. A run has *diverged* if its
+training broke down. A *trial* is a run in a search for a method's best settings.
+"""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -31,7 +36,7 @@ class Comparison:
         gold: The same against gold labels, if the tested items have some of both classes.
         deciding: The one of those whose verdict counts: `gold`, if it has enough items.
         verdict: That verdict.
-        results: Each method's figures.
+        results: A `MethodResult` for each method in `runs`.
     """
 
     def __init__(self, cell: Cell) -> None:
@@ -56,7 +61,11 @@ class Comparison:
 
     @property
     def chosen(self) -> Run | None:
-        """The run to ship: the recommended method's final run, or else its best one."""
+        """The run to ship, or None if there is no verdict or that run has not finished.
+
+        With folds it is the cell's `final` run. On one split it is the recommended method's best
+        run on validation.
+        """
         cell = self.cell
         method = self.verdict.recommended
         if cell.data.n_folds:
@@ -69,10 +78,15 @@ class MethodScores:
 
     Attributes:
         judged_on: The items that judge: `gold`, `labelled` (all of them, in folds) or `test`.
+        items: Those items, with their labels.
+        estimator: Computes figures and gains on them.
+        estimates: For each method, each metric's `MethodEstimate`.
         test: For each method, each metric's figure and its spread over seeds or folds.
         gains: For each method but the baseline, its gain in each metric.
         figures: Each method's figure in the study's metric.
         validation: The same on the validation items, if those pick the baseline's rival.
+            Otherwise it is empty.
+        verdict: Which method to use, and how sure that is.
     """
 
     def __init__(self, comparison: Comparison, gold: bool) -> None:
@@ -96,7 +110,7 @@ class MethodScores:
         self.test: dict[str, dict[str, Spread]] = {}
         self.gains: dict[str, dict[str, Gain]] = {}
         for metric, sign in SIGNS.items():
-            rivals = {method: each[metric] for method, each in self.estimates.items()}
+            rivals = {method: by_metric[metric] for method, by_metric in self.estimates.items()}
             for method, (estimate, parts) in rivals.items():
                 figure = replace(spread(parts), mean=estimate.value)
                 self.test.setdefault(method, {})[metric] = figure
@@ -104,19 +118,24 @@ class MethodScores:
                 picked = best_of(validation, study.metric, study.baseline) if validation else None
                 for method, gain in self.estimator.gains(baseline, rivals, sign, picked).items():
                     self.gains.setdefault(method, {})[metric] = gain
-        self.figures = {method: each[study.metric].mean for method, each in self.test.items()}
+        self.figures = {
+            method: by_metric[study.metric].mean for method, by_metric in self.test.items()
+        }
         self.verdict = decide(
             study.baseline,
             study.metric,
             self.figures,
-            {method: each[study.metric] for method, each in self.gains.items()},
+            {method: by_metric[study.metric] for method, by_metric in self.gains.items()},
             len(items),
             validation,
             cell.data.ordinary.counts["val"].n_items,
         )
 
     def _scores(self, runs: list[Run]) -> Scores:
-        """Return one method's scores as [models, items, decisions], with NaN for a missing run."""
+        """Return one method's scores as [models, items, decisions], with NaN for a missing run.
+
+        A model is one run. Where each item is tested by one fold, it is all the folds of one seed.
+        """
         cell = self.cell
         items = self.items
         shape = len(cell.data.tested), len(cell.seeds), len(items), len(items.decisions)
@@ -133,7 +152,14 @@ class MethodScores:
 
 @dataclass
 class SearchResult:
-    """A method's best trial. Its `val` was selected, so the `gap` to test shows overfitting."""
+    """A method's best trial.
+
+    Attributes:
+        settings: The values that it tried, as they are typed, by the setting's name.
+        n_trials: How many of the method's trials finished.
+        val: The study's metric on the validation items, by which it was chosen.
+        gap: The method's figure on test, less `val`. It shows overfitting.
+    """
 
     settings: dict[str, str]
     n_trials: int
@@ -148,7 +174,8 @@ class MethodResult:
         val: Each figure's spread over the runs, on the validation items.
         test: The same on the tested items, against the raters' vote.
         gap: The study's metric on test, less that on validation.
-        best_run: On one split, the run that did best on validation.
+        best_run: On one split, the run that did best on validation: its `seed`, its folder as
+            `run`, and its figures as `test`. None with folds.
         versus_baseline: Its gain in each metric. None for the baseline.
         gold: `test` and `versus_baseline` against gold labels, if there are any.
         questions: Each named question's mean test figures, and whether any run `judged` it.
@@ -176,9 +203,9 @@ class MethodResult:
 
         self.questions = {}
         for question in runs[0].metrics["test"].get("questions", ()):
-            each = [run.metrics["test"]["questions"][question] for run in runs]
-            means = {name: mean(run[name] for run in each) for name in SIGNS}
-            self.questions[question] = means | {"judged": any(run["judged"] for run in each)}
+            by_run = [run.metrics["test"]["questions"][question] for run in runs]
+            means = {name: mean(run[name] for run in by_run) for name in SIGNS}
+            self.questions[question] = means | {"judged": any(run["judged"] for run in by_run)}
         self.search = None
         if trials := finished(cell.trials, method):
             best = max(trials, key=Run.merit)
@@ -188,13 +215,13 @@ class MethodResult:
 
 
 def _spreads(runs: list[Run], split: str) -> dict[str, Spread]:
-    """Return the spread of each figure that the runs have on a split."""
+    """Return the mean and spread over the runs of each of `FIGURES` that they have on a split."""
     spreads = {name: spread([run.metrics[split][name] for run in runs]) for name in FIGURES}
     return {name: figure for name, figure in spreads.items() if figure.n}
 
 
 def deciding_cells(comparisons: list[Comparison]) -> list[Comparison]:
-    """Return, for each data set, the cell in which the baseline does best on validation.
+    """Return, for each data set, the comparison whose baseline does best on validation.
 
     A method that wins only where the baseline was handicapped is no reason to switch.
     """
@@ -206,14 +233,19 @@ def deciding_cells(comparisons: list[Comparison]) -> list[Comparison]:
         return -np.inf if figure is None else SIGNS[study.metric] * figure
 
     return [
-        max((each for each in comparisons if each.cell.data is data), key=merit)
-        for data in dict.fromkeys(each.cell.data for each in comparisons)
+        max((compared for compared in comparisons if compared.cell.data is data), key=merit)
+        for data in dict.fromkeys(compared.cell.data for compared in comparisons)
     ]
 
 
 @dataclass(kw_only=True)
 class AxisEffect(Gain):
-    """A method's gain in one cell over the cell that has the first value of `axis` instead."""
+    """A method's gain in one cell over the cell that has the first value of `axis` instead.
+
+    Attributes:
+        cell: The label of the cell that gains.
+        against: That first value, as it is typed.
+    """
 
     cell: str
     axis: str
@@ -222,7 +254,7 @@ class AxisEffect(Gain):
 
 
 def axis_effects(comparisons: list[Comparison]) -> list[AxisEffect]:
-    """Return, for each method, each value of each axis against its first, with all else equal."""
+    """Return each method's gain from each value of each axis over its first, all else equal."""
     study = comparisons[0].study
     effects = []
     for (axis, values), here, first in itertools.product(

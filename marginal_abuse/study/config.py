@@ -39,7 +39,10 @@ _SET_BY_THE_STUDY = (
 
 
 class Range(NamedTuple):
-    """The numbers that a search may try: whole ones if both ends are whole."""
+    """The numbers that a search may try: whole ones if both ends are whole.
+
+    With `log`, they are drawn evenly on a logarithmic scale.
+    """
 
     low: float
     high: float
@@ -64,9 +67,14 @@ class Study:
 
     Attributes:
         data: Each data set's source, by its name.
+        baseline: The name of the method that the others must beat.
         methods: Each method by its name, with the baseline first.
         seeds: None if the user gave none.
         folds: A count, 0 for one split, or `auto` for folds where the data suits them.
+        settings: Settings of `fit` for every run.
+        axes: The settings that the study varies, each with its values. The methods are compared
+            in every combination of them.
+        trials: How many settings a search tries for each method. With 0 there is no search.
         shown_metrics: The two metrics whose gains a report shows, with `metric` first.
         space: What a search may try for each setting. It is empty if there are no `trials`.
     """
@@ -124,7 +132,10 @@ def spell(value: Any) -> str:
 
 
 def _read_keys(path: Path, *extended_by: Path) -> Settings:
-    """Return a config's keys, over those of the config that it extends. `settings` are merged."""
+    """Return a config's keys, over those of the config that it extends. `settings` are merged.
+
+    `extended_by` are the configs that led to this one, by which a circle is found.
+    """
     if any(map(path.samefile, extended_by)):
         raise UserError(f"{path} extends itself.")
     try:
@@ -146,7 +157,10 @@ def _read_keys(path: Path, *extended_by: Path) -> Settings:
 
 
 def _find(name: object, kind: str, folder: Path) -> Path:
-    """Return a config by its shipped name, or by its path from here or from the study's folder."""
+    """Return the path of a config, given a shipped one's name or a path from here or `folder`.
+
+    `kind` says which shipped configs a name is among: `study`, `method`, `trainer` or `data`.
+    """
     path = Path(str(name))
     if not path.suffix and len(path.parts) == 1:
         return preset(kind, path.name)
@@ -164,7 +178,10 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _data_sets(data: object, changes: Settings, folder: Path) -> dict[str, Source]:
-    """Return the source of each data set in `data`, with `changes` to its fields, by its name."""
+    """Return the source of each data set in `data`, with `changes` to its fields, by its name.
+
+    `data` is the config's key of that name, and `folder` is where the config lies.
+    """
     if not data:
         raise UserError("Name the labels to compare on: `compare PATH`, or `data:` in the config.")
     sources = {}
@@ -188,7 +205,10 @@ def _data_sets(data: object, changes: Settings, folder: Path) -> dict[str, Sourc
 
 
 def _method(entry: object, shared: list[Path], folder: Path) -> tuple[str, Method]:
-    """Return the name and the method in one entry of `methods`. `shared` are the `fit_configs`."""
+    """Return the name and the method in one entry of `methods`. `shared` are the `fit_configs`.
+
+    Those are configs of `fit` that every method gets. `folder` is where the study's config lies.
+    """
     keys = entry if isinstance(entry, dict) else {"config": entry}
     configs = [_find(keys["config"], "method", folder)] if "config" in keys else []
     name = keys.get("name") or (configs and configs[0].stem)
@@ -202,7 +222,11 @@ def _method(entry: object, shared: list[Path], folder: Path) -> tuple[str, Metho
 
 
 def _settings(given: object, where: str, may_change_data: bool = True) -> Settings:
-    """Return settings of `fit` under their short dotted names, if a study may set them."""
+    """Return settings of `fit` under their short dotted names, if a study may set them.
+
+    A short name has no `.init_args`. `where` says in an error where they were given.
+    `may_change_data` allows the fields of the data's `Source`.
+    """
     if not isinstance(given, dict | None):
         raise UserError(f"In {where}, give `fit` flags as a mapping, like `model.encoder: NAME`.")
     settings = {str(k).replace(".init_args.", "."): value for k, value in (given or {}).items()}
@@ -234,9 +258,11 @@ def _choices(name: str, values: object) -> list[Any]:
 
 
 def _search_space(keys: Settings, taken: Settings) -> dict[str, Range | list[Any]]:
-    """Return what a search may try for each setting that is not `taken`, or nothing with no search.
+    """Return the range or the values that a search may try, by setting. With no search, nothing.
 
     The default space is that of the shipped study `search`.
+
+    `keys` are the study's. Settings in `taken` are fixed or are axes, and so are left out.
     """
     if keys.get("space") and "trials" not in keys:
         raise UserError("The study has a search `space`. Say how many `trials` each method gets.")
@@ -256,7 +282,7 @@ def _search_space(keys: Settings, taken: Settings) -> dict[str, Range | list[Any
 
 
 def _dimension(name: str, values: object) -> Range | list[Any]:
-    """Return what a search may try for one setting."""
+    """Return one entry of `space`, checked: a `Range` for a mapping, or else a list of values."""
     if not isinstance(values, dict):
         return _choices(name, values)
     with suppress(TypeError, ValueError):

@@ -58,7 +58,10 @@ class Fitter:
     )
 
     def resolve(self, layers: list[Any]) -> Resolved:
-        """Return every setting of `fit`, and the names of those that the method ignores."""
+        """Return every setting of `fit`, and the names of those that the method ignores.
+
+        `layers` are paths of configs and dicts of settings. A later one overrides an earlier.
+        """
         from marginal_abuse.models import MultiRater
         from marginal_abuse.training.parsing import resolve
 
@@ -97,7 +100,13 @@ class Fitter:
 class Job(submitit.helpers.Checkpointable):
     """One run's work. On Slurm, it is queued again at its time limit or when it is preempted.
 
-    `checksums` are those that the `source`'s files had when the study read them.
+    Attributes:
+        fitter: What trains it.
+        folder: The run's folder, which holds its settings and gets its outcome.
+        source: Its labels.
+        checksums: Those that the source's files had when the study read them.
+        splits: The splits to leave predictions for.
+        keep_best: Whether best.ckpt stays once the run has finished.
     """
 
     fitter: Fitter
@@ -143,7 +152,7 @@ class Job(submitit.helpers.Checkpointable):
             raise UserError(f"{self.source.path} changed while the study ran. Start it again.")
 
 
-Ended = Generator[Job, None, None]
+Ended = Generator[Job, None, None]  # jobs, each as it ends
 Launcher = Callable[[list[Job]], Ended]
 
 
@@ -162,10 +171,15 @@ def _send_output_to(log: Path) -> None:
 def worker_slots(
     workers: int | None, gpus: Sequence[int] | None, n_gpus: int
 ) -> list[dict[str, str]]:
-    """Return each local worker's environment: its GPU, and its share of the threads.
+    """Return each local worker's environment variables: its GPU, and its share of the threads.
 
     By default there is one worker for each GPU. Without GPUs there are two, or one for every four
     cores.
+
+    Args:
+        workers: How many runs to train at a time.
+        gpus: The numbers of the GPUs to use. None is all of them.
+        n_gpus: How many GPUs torch sees.
     """
     from joblib import cpu_count  # unlike the standard library's, it knows a container's quota
 
@@ -221,16 +235,18 @@ def run_locally(slots: list[dict[str, str]], jobs: list[Job]) -> Ended:
 
 @contextmanager
 def worker_process(fitter: Fitter) -> Iterator[Callable[..., Any]]:
-    """Yield `call(function, *args)`, which returns a worker's answer, and remembers it.
+    """Yield `call(function, *args)`, which returns that function's result from a worker process.
 
     This worker and all later ones start with the fitter's modules loaded.
+
+    A repeated call gets the first one's result.
     """
     answers: dict[str, Any] = {}
 
     def call(function: Callable[..., Any], *args: Any) -> Any:
-        if (question := repr((function, args))) not in answers:
-            answers[question] = _without_main(pool.submit, function, *args).result()
-        return answers[question]
+        if (key := repr((function, args))) not in answers:
+            answers[key] = _without_main(pool.submit, function, *args).result()
+        return answers[key]
 
     _CONTEXT.set_forkserver_preload([__name__, *fitter.preload])
     with ProcessPoolExecutor(1, _CONTEXT, _be_worker, (dict(os.environ),)) as pool:
@@ -264,7 +280,10 @@ def _die_with_parent() -> None:
 
 
 def sbatch_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the parameters of submitit's `SlurmExecutor`: the user's, over the defaults."""
+    """Return the parameters of submitit's `SlurmExecutor`: the user's, over the defaults.
+
+    `given` is what `--sbatch` set. In the result, `time` is in minutes.
+    """
     signalled = {"signal": f"B:USR2@{given.get('signal_delay_s', 90)}"}
     return {
         "cpus_per_task": 2,
@@ -322,7 +341,7 @@ def run_on_slurm(folder: Path, sbatch: dict[str, Any], jobs: list[Job]) -> Ended
 
 
 def _submit(folder: Path, sbatch: dict[str, Any], jobs: list[Job]) -> None:
-    """Submit one array, and leave each job's ticket in its run's folder."""
+    """Submit one array, and record each job's Slurm id and name in its run's slurm.json."""
     # A new folder for each array, so that a job can only load the pickle written for it here.
     name = f"compare-{uuid.uuid4().hex[:12]}"
     executor = submitit.SlurmExecutor(folder / name, python=f"exec {shlex.quote(sys.executable)}")
@@ -337,7 +356,10 @@ def _submit(folder: Path, sbatch: dict[str, Any], jobs: list[Job]) -> None:
 
 
 def _watch(folder: Path, jobs: list[Job]) -> Ended:
-    """Yield each job once it has an outcome. One that leaves the queue without any has failed."""
+    """Yield each job once it has an outcome. One that leaves the queue without any has failed.
+
+    `folder` holds submitit's logs, to which the message of such a failure points.
+    """
     last_seen = dict.fromkeys(jobs, time.monotonic())
     pause = 0.5
     while last_seen:
@@ -361,7 +383,7 @@ def _watch(folder: Path, jobs: list[Job]) -> Ended:
 
 
 def _ticket(job: Job) -> tuple[str, ...]:
-    """Return the id and name of the Slurm job that was last submitted for this run, if any."""
+    """Return the id and name of the Slurm job that was last submitted for this run, or `()`."""
     with suppress(UserError):
         return tuple(map(str, read_json(job.folder.path / "slurm.json")))
     return ()
@@ -370,5 +392,9 @@ def _ticket(job: Job) -> tuple[str, ...]:
 def _queue() -> set[tuple[str, ...]] | None:
     """Return the id and name of each of the user's jobs, or None if Slurm does not answer."""
     command = ["squeue", "--noheader", "--array", "--all", "--format=%i %j"]
-    done = subprocess.run([*command, f"--user={getpass.getuser()}"], capture_output=True, text=True)
-    return None if done.returncode else {tuple(line.split()) for line in done.stdout.splitlines()}
+    squeue = subprocess.run(
+        [*command, f"--user={getpass.getuser()}"], capture_output=True, text=True
+    )
+    return (
+        None if squeue.returncode else {tuple(line.split()) for line in squeue.stdout.splitlines()}
+    )

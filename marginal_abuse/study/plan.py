@@ -1,4 +1,9 @@
-"""From a `Study` to its `Run`s: the data and its folds, the cells, and each run's settings."""
+"""From a `Study` to its `Run`s: the data and its folds, the cells, and each run's settings.
+
+An *axis* is a setting that the study varies, and a *cell* is one data set with one value on each
+axis. A *trial* is a run in a search for a method's best settings. A run has *diverged* if its
+training broke down.
+"""
 
 import hashlib
 import itertools
@@ -60,7 +65,9 @@ class Counts:
 
     def __init__(self, items: Predictions, gold: bool = False) -> None:
         questions = items.resampler(gold=gold).questions
-        sizes = [np.bincount(y, minlength=2).tolist() for each in questions for y in each.labels]
+        sizes = [
+            np.bincount(y, minlength=2).tolist() for question in questions for y in question.labels
+        ]
         self.n_items = len(items)
         self.n_positive = sizes[0][1] if items.tasks == {"": Binary()} else None
         self.n_rarer: int = max(map(min, sizes))
@@ -73,6 +80,10 @@ def checksums(source: Source) -> list[str]:
 
 class FoldSplit:
     """One division of the items into train, val and test: a fold's, or else the ordinary one.
+
+    Args:
+        fold: The fold's number from 0, and the number of folds. None gives the ordinary split,
+            which is the one that `fit` would make.
 
     Attributes:
         fingerprint: A hash of the texts, the votes and this division.
@@ -176,6 +187,8 @@ class Data:
         """Return the tested items that judge the methods: by their votes, or by gold labels.
 
         The column `fold` says which fold tests an item. It is null if every run tests them all.
+
+        Their scores are those of a model that has learnt nothing.
         """
         table = pl.concat(
             split.untrained["test"].table.with_columns(fold=fold)
@@ -203,6 +216,7 @@ class Run:
         trial: Its number in a search, from 1. A trial never sees the test split.
 
     Attributes:
+        key: A hash of the settings, data and seed that decide its result. It names its `folder`.
         config: Every setting of `fit`.
         varied: The settings that an axis or the search gave it, and that its method reads.
         path: Its `folder`, relative to the study's.
@@ -255,7 +269,10 @@ class Run:
 
     @cached_property
     def metrics(self) -> dict[str, Settings]:
-        """Its metrics on each split, with all of `FIGURES`. It must have finished or diverged."""
+        """What `compute_metrics` gives for each of its splits, by the split's name.
+
+        Each has all of `FIGURES` among its keys. The run must have finished or diverged.
+        """
         metrics = {}
         for split in self.splits:
             figures = compute_metrics(self.predictions(split))
@@ -304,6 +321,9 @@ class Cell:
     """One data set with one value on each axis. Methods are compared within a cell.
 
     Making one checks every method's settings, so that a mistake costs no training.
+
+    Args:
+        resolve: Turns configs and settings into every setting of `fit`.
 
     Attributes:
         axis_values: Its value on each axis.
@@ -368,7 +388,10 @@ class Cell:
         }
 
     def resolve(self, method: str, settings: Settings) -> Resolved:
-        """Return every setting of `fit` for a method, and the names of those that it ignores."""
+        """Return every setting of `fit` for a method, and the names of those that it ignores.
+
+        `settings` lie on top of the method's configs.
+        """
         flags = {name: settings[name] for name in settings if not name.startswith(SOURCE)}
         try:
             config, unused = self._resolve([*self.study.methods[method].configs, flags])
@@ -402,15 +425,21 @@ def cell_label(name: str, axes: Settings) -> str:
 
 
 def count_trainings(runs: list[Run]) -> int:
-    """Return the number of these runs, with the trials before them and the final runs after."""
+    """Return the number of these runs, with the trials before them and the final runs after.
+
+    With folds, each data set has one final run, which trains the winner on the ordinary split.
+    """
     n_trials = sum(run.cell.study.trials for run in runs if not run.repeat)
     return len(runs) + n_trials + len({run.cell.data for run in runs if run.fold is not None})
 
 
 def _key(config: RunConfig, unused: tuple[str, ...], *identity: object) -> str:
-    """Return a hash of the settings that decide a run's result, and of `identity`.
+    """Return 16 hex digits: a hash of the settings that decide a run's result, and of `identity`.
 
     No path is hashed, so a file may be moved or renamed.
+
+    `unused` names the settings that the method ignores. `identity` is whatever else tells runs
+    apart, such as the data's fingerprint and the seed.
     """
     skipped = tuple(f"{name}." for name in _NOT_IN_KEY + unused)
     deciding = {
@@ -423,7 +452,10 @@ def _key(config: RunConfig, unused: tuple[str, ...], *identity: object) -> str:
 
 
 def _content(value: Any) -> Any:
-    """Return the checksums of the local encoder, run, bundle or file that a value names, if any."""
+    """Return a list of checksums if a value names a local encoder, run, bundle or file.
+
+    Any other value comes back as it is.
+    """
     path = Path(str(value))
     files = [path, path / BEST, path / MANIFEST]  # a manifest holds checksums
     if (path / "config.json").is_file():

@@ -1,4 +1,8 @@
-"""A study's plots: each method's gain, and its figures along an axis."""
+"""A study's plots: each method's gain, and its figures along an axis.
+
+An axis is a setting that the study varies, and a cell is one data set with one value on each axis.
+`@plot` turns the figure that a function returns into the data URI of a PNG.
+"""
 
 from collections import defaultdict
 from typing import TYPE_CHECKING
@@ -43,12 +47,16 @@ def forest(scores: MethodScores) -> "Figure":
 
 
 def along_longest_axis(comparisons: list[Comparison]) -> dict[str, str]:
-    """Return a plot along the axis with most values, for each setting of the rest, by its label."""
+    """Return plots of the methods' test figures along the axis that has most values.
+
+    There is one for each data set and combination of the other axes' values. The key is a label
+    such as `tickets, data.soft=true`, and the value is the data URI of a PNG.
+    """
     axes, lines = comparisons[0].study.axes, defaultdict(list)
     longest = max(axes, key=lambda axis: len(axes[axis]))
-    for each in comparisons:
-        others = {axis: each.cell.axes[axis] for axis in axes if axis != longest}
-        lines[cell_label(each.cell.data.name, others)].append(each.vote)
+    for comparison in comparisons:
+        others = {axis: comparison.cell.axes[axis] for axis in axes if axis != longest}
+        lines[cell_label(comparison.cell.data.name, others)].append(comparison.vote)
     return {label: _curves(cells, longest) for label, cells in lines.items()}
 
 

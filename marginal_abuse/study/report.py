@@ -1,4 +1,9 @@
-"""What a study shows: its plan, its state, and its results as sentences, tables and files."""
+"""What a study shows: its plan, its state, and its results as sentences, tables and files.
+
+An *axis* is a setting that the study varies, and a *cell* is one data set with one value on each
+axis. A *gain* is by how much a method beats the baseline method, signed so that more is better. A
+*trial* is a run in a search for a method's best settings.
+"""
 
 import json
 import platform
@@ -93,7 +98,9 @@ class StudyResult:
 
     Attributes:
         verdict: One sentence for the whole study.
-        table: A row for each method in each cell.
+        table: A row for each method in each cell: `data` (the cell's label), `method`, and its test
+            `pr_auc`, `roc_auc` and `cross_entropy`. With gold labels, also `gold_pr_auc` and so on.
+            For a dry run or a status, it counts runs instead.
         run: The folder of the first data set's recommended model.
         summary: What summary.json holds.
         shown: What `show` prints.
@@ -138,19 +145,26 @@ def outlook(cells: list[Cell]) -> list[str]:
 
 
 def plan(cells: list[Cell]) -> StudyResult:
-    """Return the result of a dry run: how many runs each method has, and how many are to train."""
+    """Return the result of a dry run: how many runs each method has, and how many are to train.
+
+    Its table has the columns Data, Method, Runs, Finished and To train. With a search, Trials takes
+    the place of the last two.
+    """
     study = cells[0].study
     rows = []
     lacking: dict[str, Run] = {}
     for cell in cells:
         for method in study.methods:
             runs = [run for run in cell.runs if run.method == method]
-            left = {run.key: run for run in runs if run.folder.state() != "finished"}
-            counts = {"#Finished": len(runs) - len(left), "#To train": len(left.keys() - lacking)}
+            unfinished = {run.key: run for run in runs if run.folder.state() != "finished"}
+            counts = {
+                "#Finished": len(runs) - len(unfinished),
+                "#To train": len(unfinished.keys() - lacking),
+            }
             if study.trials:  # which runs have finished is known only after the search
                 counts = {"#Trials": study.trials * len(cell.data.tested)}
             rows.append({"Data": cell.label, "Method": method, "#Runs": len(runs), **counts})
-            lacking |= left
+            lacking |= unfinished
     total = f"{count_trainings([*lacking.values()]):,} runs to train in {cell.store.root}."
     title = " ".join([f"At most {total}" if study.trials else total, *outlook(cells)])
     table = Table.of(title, rows)
@@ -158,24 +172,27 @@ def plan(cells: list[Cell]) -> StudyResult:
 
 
 def status(store: Store) -> StudyResult:
-    """Return the state of each study that was started in a folder. No data or config is read."""
+    """Return the state of each study that was started in a folder. No data or config is read.
+
+    The result's table has `data`, `method`, and the number of runs in each of `STATES`.
+    """
     tables = []
     failures = []
     every_row = []
     header = ["Data", "Method", *(f"#{state.capitalize()}" for state in STATES)]
-    for stored in store.plans():
+    for saved_plan in store.plans():
         states = defaultdict(list)
         try:
-            for run in stored["runs"]:
+            for run in saved_plan["runs"]:
                 folder = store.run(run["key"])
                 states[run["cell"], run["method"]].append(folder.state())
                 if folder.error:
                     failures.append(f"Failed: {run['label']}: {folder.error} (see {folder.log})")
-            n_finished = sum(each.count("finished") for each in states.values())
-            title = f"{stored['name']}: {n_finished:,} of {stored['total']:,} runs finished"
+            n_finished = sum(run_states.count("finished") for run_states in states.values())
+            title = f"{saved_plan['name']}: {n_finished:,} of {saved_plan['total']:,} runs finished"
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"A plan.json in {store.root} is damaged ({error!r}).") from error
-        rows = [[*pair, *map(each.count, STATES)] for pair, each in states.items()]
+        rows = [[*pair, *map(run_states.count, STATES)] for pair, run_states in states.items()]
         tables.append(Table(title, header, rows))
         every_row += rows
     verdict = "; ".join(table.title for table in tables)
@@ -188,7 +205,11 @@ def status(store: Store) -> StudyResult:
 
 
 def _verdict(comparison: Comparison) -> dict[str, Any]:
-    """Return a cell's verdict as summary.json holds it, with all that qualifies it."""
+    """Return a cell's verdict as summary.json holds it, with all that qualifies it.
+
+    The keys are those of `_worded`, and `preview`: whether an encoder was frozen. If gold labels
+    decide, `by_vote` holds what `_worded` gives against the raters' vote.
+    """
     cell = comparison.cell
     scores = comparison.deciding
     run = comparison.chosen
@@ -212,7 +233,11 @@ def _verdict(comparison: Comparison) -> dict[str, Any]:
 
 
 def _worded(scores: MethodScores) -> dict[str, Any]:
-    """Return a verdict's fields, with its advice as `sentence` and its figures as `reason`."""
+    """Return the fields of the `Verdict` as a dict, with three more keys.
+
+    `sentence` is the advice, `reason` gives the figures behind it, and `judged_on` names the items
+    that judge: `gold`, `labelled` or `test`.
+    """
     verdict = scores.verdict
     study = scores.cell.study
     baseline = _called(study.baseline)
@@ -230,7 +255,10 @@ def _worded(scores: MethodScores) -> dict[str, Any]:
 
 
 def _reason(scores: MethodScores, rival: str) -> str:
-    """Return the figures behind the advice, and what would settle an open question."""
+    """Return sentences with the figures behind the advice, and what would settle any doubt.
+
+    `rival` is the strongest method apart from the baseline.
+    """
     cell = scores.cell
     items = scores.judged_on
     baseline = cell.study.baseline
@@ -278,7 +306,7 @@ def _reason(scores: MethodScores, rival: str) -> str:
 
 
 def _called(method: str) -> str:
-    """Return a method's name as a sentence has it."""
+    """Return a method's name for use in a sentence, where `majority` is "majority vote"."""
     return "majority vote" if method == "majority" else method
 
 
@@ -303,12 +331,18 @@ def _next_steps(comparison: Comparison) -> list[str]:
 
 
 def _cell_tables(comparison: Comparison) -> list[Table]:
-    """Return any search, then the methods against any gold labels, the vote, and each question."""
+    """Return a cell's tables, in the order in which they are shown.
+
+    They are the search's, the methods against gold labels, the methods against the raters' vote,
+    and each question's figures. Only the one against the vote is always there.
+    """
     cell = comparison.cell
     questions: dict[str, dict[str, object]] = {}
     tables = [_search_table(comparison)] if cell.trials else []
     tables += [
-        _methods_table(comparison, each) for each in (comparison.gold, comparison.vote) if each
+        _methods_table(comparison, scores)
+        for scores in (comparison.gold, comparison.vote)
+        if scores
     ]
     for result in comparison.results:
         for question, figures in result.questions.items():
@@ -328,7 +362,11 @@ def _cell_tables(comparison: Comparison) -> list[Table]:
 
 
 def _methods_table(comparison: Comparison, scores: MethodScores) -> Table:
-    """Return each method's figures and gains, against one kind of label."""
+    """Return a table with a row for each method, against the kind of label that `scores` has.
+
+    Its columns are the number of runs, the validation figure if that picks the rival, each test
+    metric, and the gain in two metrics.
+    """
     study = comparison.study
     rows: dict[str, dict[str, object]] = {
         method: {"Method": method, "#Runs": "failed"} for method in study.methods
@@ -357,7 +395,11 @@ def _methods_table(comparison: Comparison, scores: MethodScores) -> Table:
 
 
 def _search_table(comparison: Comparison) -> Table:
-    """Return each method's best trial and best run, and how far it falls from the one to test."""
+    """Return a table of the search, with a row for each method.
+
+    It has the chosen settings, the best trial's validation figure, the gap from that to test and,
+    on one split, the best seed's test figures.
+    """
     study = comparison.study
     rows = []
     for result in comparison.results:
@@ -399,7 +441,12 @@ def _encoders(cells: list[Cell]) -> list[str]:
 
 
 def _data_set_json(comparison: Comparison) -> dict[str, Any]:
-    """Return a data set's entry in summary.json, given its deciding cell."""
+    """Return a data set's entry in summary.json, given the comparison whose verdict counts.
+
+    It has the data's `name`, `source`, `fingerprint` and `Data.facts`, and the number of `folds`.
+    `train`, `val`, `test`, `tested` and `gold` are `Counts` of items. `cell` is the label of the
+    deciding cell, and `verdict` is from `_verdict`. `best_run` is the run to ship, or None.
+    """
     data = comparison.cell.data
     run = comparison.chosen
     return {
@@ -424,7 +471,12 @@ def _data_set_json(comparison: Comparison) -> dict[str, Any]:
 
 
 def _run_table(runs: list[Run]) -> pl.DataFrame:
-    """Return a row for each run, or for each trial. A failed one has its error and no figures."""
+    """Return a row for each run, or for each trial. A failed one has its error and no figures.
+
+    The columns are `data`, `method`, each axis, `seed` or `trial`, `status`, each split's figures
+    (such as `val_pr_auc`), each searched setting, the folder as `run`, and `error`. `fold` (from 1)
+    and `frozen_preview` are there if any run needs them.
+    """
     rows = []
     for run in runs:
         cell = run.cell
@@ -456,16 +508,19 @@ class Report:
     def __init__(self, comparisons: list[Comparison]) -> None:
         self.comparisons = comparisons
         self.deciding = deciding_cells(comparisons)
-        self.cells = [each.cell for each in comparisons]
+        self.cells = [comparison.cell for comparison in comparisons]
         self.study = comparisons[0].study
         self.preview = any(cell.frozen for cell in self.cells)
         self.effects = axis_effects(comparisons)
 
     def publish(self, command: str) -> StudyResult:
-        """Write the results, under the study's name and at the folder's top, and return them."""
+        """Write the results, under the study's name and at the folder's top, and return them.
+
+        `command` is what the report shows as the way to repeat the study.
+        """
         summary = self._summary(command)
         store = self.cells[0].store
-        chosen = [each.chosen for each in self.deciding]
+        chosen = [comparison.chosen for comparison in self.deciding]
         for run in chosen:
             if run and run.folder.best.is_file():
                 run.folder.keep()  # the report points to it
@@ -511,7 +566,7 @@ class Report:
         )
 
     def _summary(self, command: str) -> Any:
-        """Return what summary.json holds, as plain values."""
+        """Return what summary.json holds, as a dict of plain values with the keys written below."""
         study = self.study
         cells = self.cells
         summary = {
@@ -529,14 +584,14 @@ class Report:
             "encoders": _encoders(cells),
             "cells": [
                 {
-                    "label": each.cell.label,
-                    "data": each.cell.data.name,
-                    "axes": each.cell.axes,
-                    "folds": each.cell.data.n_folds,
-                    "verdict": _verdict(each),
-                    "methods": each.results,
+                    "label": comparison.cell.label,
+                    "data": comparison.cell.data.name,
+                    "axes": comparison.cell.axes,
+                    "folds": comparison.cell.data.n_folds,
+                    "verdict": _verdict(comparison),
+                    "methods": comparison.results,
                 }
-                for each in self.comparisons
+                for comparison in self.comparisons
             ],
             "axis_effects": self.effects,
             "failures": [
@@ -569,7 +624,10 @@ class Report:
         return f"Preview only. {text}" if self.preview else text
 
     def axis_tables(self) -> list[Table]:
-        """Return, if there are axes, each cell's figures and verdict, then each axis's effects."""
+        """Return a table of each cell's figures and verdict, then one of each axis's gains.
+
+        With no axes, the list is empty.
+        """
         study = self.study
         cells = []
         by_axis = defaultdict(list)
@@ -594,7 +652,7 @@ class Report:
         ]
 
     def _method_frame(self) -> pl.DataFrame:
-        """Return a row for each method in each cell, with its test figures."""
+        """Return `StudyResult.table`: `data`, `method`, each test metric, and any `gold_METRIC`."""
         rows = []
         for comparison in self.comparisons:
             for method, figures in comparison.vote.test.items():
@@ -605,7 +663,10 @@ class Report:
         return pl.DataFrame(rows)
 
     def _for_the_terminal(self, failures: list[Any]) -> list[Table | Finding | str]:
-        """Return the main tables, any failures, and each data set's verdict with what to do."""
+        """Return the main tables, any failures, and each data set's verdict with what to do.
+
+        `failures` is the summary's list of that name.
+        """
         tables = self.axis_tables()[:1]
         for comparison in self.deciding:
             tables += _cell_tables(comparison)

@@ -1,4 +1,8 @@
-"""`compare`: plan a study, train the runs that its folder lacks, and publish the results."""
+"""`compare`: plan a study, train the runs that its folder lacks, and publish the results.
+
+A *cell* is one data set with one value on each axis, a setting that the study varies. A *trial* is
+a run in a search for a method's best settings. The *store* is the study's folder.
+"""
 
 import itertools
 import logging
@@ -190,7 +194,10 @@ class _Runner:
         return comparisons
 
     def _train(self, runs: list[Run], prune: bool = False) -> None:
-        """Train those of the runs that have not finished."""
+        """Train those of the runs that have not finished.
+
+        With `prune`, checkpoints that will not be shipped are removed as each run ends.
+        """
         by_folder = {run.folder: run for run in runs}
         self._planned += runs
         entries = [
@@ -220,7 +227,10 @@ class _Runner:
                     self._prune()
 
     def _log_progress(self, run: Run, n_done: int) -> None:
-        """Log a run that has ended, with the time left at the pace of this call's runs."""
+        """Log a run that has ended, with the time left at the pace of this call's runs.
+
+        `n_done` is how many of the study's runs have ended, with this one.
+        """
         self._times.append(time.monotonic())
         # A preview's first run also encodes the texts for the later ones, which are much faster.
         start, *ends = self._times[1:] if run.frozen else self._times

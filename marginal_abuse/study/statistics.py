@@ -47,9 +47,9 @@ class Spread:
 
 def spread(values: Any) -> Spread:
     """Return the spread of those values that are neither None nor NaN."""
-    known = [value for value in values if value is not None and np.isfinite(value)]
-    sd = statistics.stdev(known) if len(known) > 1 else None
-    return Spread(statistics.fmean(known or [np.nan]), sd, len(known))
+    finite = [value for value in values if value is not None and np.isfinite(value)]
+    sd = statistics.stdev(finite) if len(finite) > 1 else None
+    return Spread(statistics.fmean(finite or [np.nan]), sd, len(finite))
 
 
 def t_test(a: Spread, b: Spread) -> float | None:
@@ -72,6 +72,9 @@ class MethodEstimate(NamedTuple):
 @dataclass
 class Gain:
     """By how much a method is better, with a 95% interval if the runs and items allow one.
+
+    `low` and `high` are the interval's ends, and `p` is two-sided. All three allow for trying
+    several methods.
 
     `training_share` is the part of the variance that comes from training, not from the items.
     `t_test_p` is that of `t_test`, which no verdict uses.
@@ -102,17 +105,21 @@ class GainEstimator:
         self._folds = [] if folds is None else [np.asarray(folds) == k for k in np.unique(folds)]
 
     def estimates(self, scores: Scores) -> dict[str, MethodEstimate]:
-        """Return each metric from `scores[seeds, items, decisions]`, skipping seeds with NaN."""
+        """Return one method's estimate of each metric in `SIGNS`, by the metric's name.
+
+        `scores` are its probabilities of yes, as [seeds, items, decisions]. A seed with any NaN is
+        skipped.
+        """
         scores = np.atleast_3d(scores)
         resampler = self._resampler
-        known = scores[~np.isnan(scores).any(axis=(1, 2))]
-        estimates = resampler.estimates(known)
+        complete = scores[~np.isnan(scores).any(axis=(1, 2))]
+        estimates = resampler.estimates(complete)
         if self._folds:
-            ranks = np.empty_like(known)
+            ranks = np.empty_like(complete)
             for fold in self._folds:
-                ranks[:, fold] = (stats.rankdata(known[:, fold], axis=1) - 0.5) / fold.sum()
+                ranks[:, fold] = (stats.rankdata(complete[:, fold], axis=1) - 0.5) / fold.sum()
             estimates = resampler.estimates(ranks) | {"cross_entropy": estimates["cross_entropy"]}
-            parts = [resampler.within(fold).estimates(known) for fold in self._folds]
+            parts = [resampler.within(fold).estimates(complete) for fold in self._folds]
         else:
             quick = replace(resampler, n_resamples=1)
             parts = [{} if np.isnan(run).any() else quick.estimates(run) for run in scores]
@@ -130,7 +137,15 @@ class GainEstimator:
         sign: int,
         picked: str | None = None,
     ) -> dict[str, Gain]:
-        """Return each rival's gain. One that was `picked` on other items had only one chance."""
+        """Return each rival's gain over the baseline in one metric, by the rival's name.
+
+        Args:
+            baseline: The baseline's estimate.
+            rivals: Each other method's, by its name.
+            sign: 1 if more of the metric is better, and -1 if less is.
+            picked: The rival that was chosen on other items, if any. It has had only one chance, so
+                its interval is not widened.
+        """
         pairs = combinations([baseline, *rivals.values()], 2)
         variances = [v for a, b in pairs if (v := self._training_variance(a, b)) is not None]
         floor = max(float(np.median(variances or 0)), 0)
@@ -156,6 +171,8 @@ class GainEstimator:
         """Return the gain of `a` over `b`, with an interval that allows for `chances` comparisons.
 
         `floor` is the least variance that training adds, as `n_rivals` methods show it.
+
+        `sign` is 1 if more of the metric is better, and -1 if less is.
         """
         gap = a.estimate - b.estimate
         noise = self._training_variance(a, b)
@@ -176,7 +193,10 @@ class GainEstimator:
         return Gain(value, low, high, gap.p and min(1.0, chances * gap.p), training / variance)
 
     def _training_variance(self, a: MethodEstimate, b: MethodEstimate) -> float | None:
-        """Return the variance that training adds to a mean difference. It may come out negative."""
+        """Return the variance that training adds to a mean difference. It may come out negative.
+
+        It is None if the two share fewer than two seeds or folds.
+        """
         differences = spread(a.parts - b.parts)
         if differences.sd is None:
             return None
@@ -187,7 +207,11 @@ class GainEstimator:
 
 
 def _effective_comparisons(gaps: Scores, training_variance: float) -> float:
-    """Return how many independent comparisons `gaps[rivals, resamples]` are worth (Dunnett)."""
+    """Return how many independent comparisons `gaps[rivals, resamples]` are worth (Dunnett).
+
+    `gaps` are each rival's differences from the baseline in the bootstrap, and `training_variance`
+    is what training adds to each. The result is from 1 to the number of rivals.
+    """
     gaps, n_rivals = gaps[:, np.isfinite(gaps).all(axis=0)], len(gaps)
     if min(gaps.shape) < 2:
         return n_rivals
@@ -202,7 +226,10 @@ def _effective_comparisons(gaps: Scores, training_variance: float) -> float:
 
 
 def best_of(figures: dict[str, float], metric: str, but: str | None = None) -> str:
-    """Return the method with the best figure. A tie goes to the first, which is the baseline."""
+    """Return the method with the best figure. A tie goes to the first, which is the baseline.
+
+    `figures` holds each method's value of `metric`. The method named by `but` is passed over.
+    """
     return max((m for m in figures if m != but), key=lambda m: SIGNS[metric] * figures[m])
 
 
@@ -212,6 +239,18 @@ class Verdict:
 
     The fields are keys of a verdict in summary.json, which docs/comparing.md describes. With too
     few finished runs for a verdict, they have their defaults.
+
+    Attributes:
+        decision: `switch` if a gain over the baseline is confirmed, `unknown` if there is no
+            verdict, or else `keep`.
+        recommended: The method to use.
+        sureness: `CONFIRMED`, `LIKELY`, `NO_DIFFERENCE` or `TOO_LITTLE`.
+        leader: The method with the best figure: on validation items, if those choose.
+        rival: The strongest method apart from the baseline.
+        gain: The recommended method's gain over the baseline, which is 0 for the baseline itself.
+        low: The low end of its interval.
+        high: The high end.
+        more_items: How many more items would settle an open question.
     """
 
     decision: str = "unknown"
@@ -286,12 +325,15 @@ def decide(
 
 
 def _leans(gain: Gain, side: int) -> bool:
-    """Return whether a gain likely lies on this side of zero."""
+    """Return whether a gain likely lies on this side of zero: +1 for above, -1 for below."""
     return gain.p is not None and gain.p <= _LIKELY_P and gain.value * side > 0
 
 
 def _more_items(gain: Gain, metric: str, n_items: int) -> int | None:
-    """Return how many more items would confirm the gain, or show that it is too small to matter."""
+    """Return how many more items would confirm the gain, or show that it is too small to matter.
+
+    The gain was measured on `n_items`. None means that it has no interval, or needs no more.
+    """
     if gain.high is None:
         return None
     room = max(gain.value, SMALLEST_USEFUL_GAIN[metric] - gain.value)

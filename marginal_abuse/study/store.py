@@ -3,6 +3,8 @@
 study.json            the format version
 runs/KEY/             a `fit` folder, with settings.json, log.txt, and done.json or failed.json
 studies/NAME/         each study's plan and results; the latest results are also at the top
+
+KEY is a hash of a run's settings, data and seed.
 """
 
 import logging
@@ -60,7 +62,11 @@ class StoredRun(RunFolder):
         return self.finished or self.error is not None
 
     def state(self) -> str:
-        """Return one of `STATES`. A damaged run counts as interrupted."""
+        """Return one of `STATES`. A damaged run counts as interrupted.
+
+        An `interrupted` run was started, but has neither an outcome nor a worker. A `waiting` one
+        has not been started.
+        """
         if self._damaged():
             return "interrupted"
         if self.has_outcome:
@@ -99,14 +105,20 @@ class StoredRun(RunFolder):
         write_text(self.path / "keep", "While this file is here, `compare` keeps best.ckpt.\n")
 
     def prune(self, keep_best: bool) -> None:
-        """Remove checkpoints. The predictions stay, and hold every figure."""
+        """Remove checkpoints. The predictions stay, and hold every figure.
+
+        best.ckpt stays with `keep_best`, or once `keep` has been called.
+        """
         keep_best = keep_best or (self.path / "keep").exists()
         for file in [*self.path.rglob("*.ckpt"), *self.path.rglob(".*.partial")]:
             if not (keep_best and file == self.best):
                 file.unlink(missing_ok=True)
 
     def reset(self, *damaged: Path) -> None:
-        """Make this a run that has yet to be trained, with no checkpoint to resume from."""
+        """Make this a run that has yet to be trained, with no checkpoint to resume from.
+
+        The files in `damaged` are removed too.
+        """
         for file in (self.path / "done.json", self.best, *damaged):
             file.unlink(missing_ok=True)
         self.prune(keep_best=False)
@@ -125,7 +137,7 @@ class StoredRun(RunFolder):
         return list(filter(Path.exists, [*files, *filter(_is_broken, large)]))
 
     def _record(self, name: str, key: str) -> Any:
-        """Return a value from one of the JSON records, or None if it cannot be read."""
+        """Return the value of `key` in the run's JSON file `name`, or None if it cannot be read."""
         with suppress(UserError, KeyError, TypeError):
             return read_json(self.path / name)[key]
         return None
@@ -173,11 +185,14 @@ class Store:
             raise UserError(f"Cannot write to {self.root}: {error.strerror or error}.") from error
 
     def save_plan(self, name: str, total: int, runs: list[dict[str, str]]) -> None:
-        """Record a study's runs so far (`key`, `cell`, `method`, `label`), for `--status`."""
+        """Record a study's runs so far (`key`, `cell`, `method`, `label`), for `--status`.
+
+        `name` is the study's. `total` counts all of its runs, also those that are not yet planned.
+        """
         write_json(self.root / "study.json", version_of("study"))
         plan = {"name": name, "total": total, "runs": runs}
         write_json(self.root / self.study_folder(name) / "plan.json", plan)
 
     def plans(self) -> list[dict[str, Any]]:
-        """Return what `save_plan` recorded for each study."""
+        """Return each study's `name`, `total` and `runs`, as `save_plan` recorded them."""
         return [*map(read_json, sorted(self.root.glob("studies/*/plan.json")))]
