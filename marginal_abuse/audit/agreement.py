@@ -65,7 +65,10 @@ class Others:
         return np.bincount(items, counted).astype(float)[items] - counted
 
     def majority(self) -> Ints:
-        """Return, for each vote, the others' majority or median: -1 for a tie or no others."""
+        """Return, for each vote, the position of the others' majority class or median grade.
+
+        It is -1 for a tie, or if there are no others.
+        """
         votes = self.annotations
         winner = np.full(votes.n_votes, -1)
         most = np.zeros(votes.n_votes)
@@ -85,7 +88,7 @@ def per_rater(annotations: Annotations, values: np.ndarray) -> Floats:
 
 
 def uses_one_class(annotations: Annotations) -> Mask:
-    """Return which raters gave every item the same label."""
+    """Return a mask of the raters who gave every item the same label."""
     last = np.zeros(annotations.n_raters)
     last[annotations.rater_index] = annotations.label_index
     return per_rater(annotations, annotations.label_index != last[annotations.rater_index]) == 0
@@ -108,8 +111,8 @@ def vote_features(annotations: Annotations, among: Mask | slice = slice(None)) -
 def z_scores(annotations: Annotations, among: Mask, prior_votes: float) -> Floats:
     """Return `vote_features`, standardised within each rater so that strictness plays no part.
 
-    A rater's mean and spread are those of their votes `among` some, and of `prior_votes` votes
-    like the crowd's.
+    The shape is [features, votes]. A rater's mean and spread are those of their votes that `among`
+    marks, and of `prior_votes` imagined votes like the crowd's.
     """
     size = (per_rater(annotations, among) + prior_votes).clip(1)
 
@@ -128,7 +131,10 @@ def divide_or_nan(part: Floats, whole: Floats) -> Floats:
 
 
 def share_with_interval(name: str, hits: np.ndarray, total: np.ndarray) -> dict[str, np.ndarray]:
-    """Return a share and its Clopper-Pearson 95% interval as three columns, NaN if no total."""
+    """Return `hits / total` as `name`, with its 95% interval as `<name>_low` and `<name>_high`.
+
+    The interval is Clopper and Pearson's. All three are NaN where the total is 0.
+    """
     low, high = np.where(total > 0, clopper_pearson(hits, total, 0.975), np.nan)
     return {name: divide_or_nan(hits, total), f"{name}_low": low, f"{name}_high": high}
 
@@ -150,9 +156,10 @@ class Gold:
     units: Ints
 
     def describe(self) -> Figures:
-        """Return counts of the gold items, and the `_rates` of one vote and of the majority.
+        """Return the `gold` part of audit.json: the gold items, and how well the votes match them.
 
-        This is the `gold` part of audit.json.
+        `n_items`, `n_units` and `n_by_class` count them. `commonest_class_accuracy` is that of
+        always giving their commonest class. `one_vote` and `majority` each hold a row of `_rates`.
         """
         votes = self.votes
         known = self.classes >= 0
@@ -196,9 +203,11 @@ class Gold:
     ) -> pl.DataFrame:
         """Return how often these answers match the experts', with a row for each of their raters.
 
-        The columns are `n`, `n_right` and, with intervals, `accuracy`, `within_one` for grades, and
-        `sensitivity` and `specificity` for yes/no. By default there is one answer an item, and all
-        count as one rater's.
+        `labels`, `items` and `raters` give each answer's class, item and rater, as positions. By
+        default there is one answer an item, and all count as one rater's.
+
+        The columns are `n` (answers on gold items), `n_right` and, each with `_low` and `_high`,
+        `accuracy`, `within_one` for grades, and `sensitivity` and `specificity` for yes/no.
         """
         truth = self.classes[items]
         units = self.units[items]

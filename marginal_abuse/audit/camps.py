@@ -7,6 +7,9 @@ is a product: r(a, b) = loading(a) · loading(b). For any two sets of raters, th
 
 however good either set is. Camps with different views have a likeness below 1. A split is proposed
 on half of the items and must hold on the other half, so that the search cannot fit one to chance.
+
+A rater's loading is how closely their votes follow a view. The two sets of a split are its sides,
+each a mask over the raters.
 """
 
 from itertools import pairwise
@@ -34,7 +37,10 @@ _GRID = np.linspace(-1, 1, 401)
 
 
 def find_camps(annotations: Annotations) -> Ints:
-    """Return each rater's camp, numbered from 1 by volume, or 0. Most crowds have no camps."""
+    """Return each rater's camp, or 0 if they are in none. Most crowds have no camps.
+
+    Camps are numbered from 1, the one with the most votes first.
+    """
     settled: list[Mask] = []
     pending = [np.full(annotations.n_raters, True)]
     while pending:
@@ -91,7 +97,10 @@ def _split(annotations: Annotations, members: Mask) -> tuple[Mask, Mask] | None:
 
 
 def _standardise(annotations: Annotations, members: Mask) -> _Votes | None:
-    """Return the votes of the members who can be placed in a camp, or None if they are too few."""
+    """Return the pair sums of the members who can be placed in a camp, or None if under four can.
+
+    `members` is a mask over the raters. Placing one takes `MIN_VOTES` shared votes, not all alike.
+    """
     others = Others(annotations, members)
     keep = others.trusted & others.shared
     scores = z_scores(annotations, keep, prior_votes=0)
@@ -108,7 +117,10 @@ def _standardise(annotations: Annotations, members: Mask) -> _Votes | None:
 
 
 def _second_view(votes: _Votes) -> Floats:
-    """Return the raters' loadings on the second factor, once one shared view is taken out."""
+    """Return each rater's loading on the second factor, once one shared view is taken out.
+
+    Its sign proposes the rater's side. All are 0 if no pattern stands out.
+    """
     products, overlap = votes
     degree = overlap @ np.ones_like(overlap.diagonal)
     linked = degree > 1e-9
@@ -188,7 +200,10 @@ def _likeness(
 
 
 def _jackknife(sums: PairSums, one: Mask, other: Mask) -> Floats:
-    """Return the total across two sets of raters, with each block of items left out in turn."""
+    """Return `_BLOCKS` totals of `sums` over pairs of raters, one from each of two sets.
+
+    Each total leaves out another block of items.
+    """
     products = [(m @ one) * (m @ other) - m.power(2) @ (one & other) for m in sums.matrices]
     by_item = np.sum(products, axis=0)
     blocks = np.random.default_rng(1).integers(_BLOCKS, size=len(by_item))
@@ -232,7 +247,10 @@ class Polychoric:
 
 
 def _step_coefficients(rates: Floats) -> Floats:
-    """Return the Hermite coefficients of a step that a normal value passes at these rates."""
+    """Return the Hermite coefficients of each rater's threshold, as [raters, powers].
+
+    The threshold is a step from 0 to 1, which a normal value passes at that rater's rate.
+    """
     threshold = -ndtri(rates.clip(1e-12, 1 - 1e-12))[:, None]
     density = np.exp(-(threshold**2) / 2) / np.sqrt(2 * np.pi)
     return density * eval_hermitenorm(_POWERS - 1, threshold) / np.sqrt(factorial(_POWERS))

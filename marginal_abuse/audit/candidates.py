@@ -4,6 +4,9 @@ Calderon, Reichart and Dror (2025). Each rater is left out in turn. On each of t
 rater and the candidate are scored against the remaining raters, and each wins unless the other
 scores higher. The candidate beats a rater if the rater's lead in wins is shown to be below epsilon,
 and passes if it beats at least half of the raters.
+
+A candidate is a model or a vendor whose labels are in the file as one rater's. The jury is the
+other raters' votes.
 """
 
 import logging
@@ -31,9 +34,22 @@ _NO_ANSWER = -1
 
 @dataclass(frozen=True)
 class Candidate:
-    """A candidate's result on one question. docs/auditing.md explains each figure.
+    """A candidate's result on one question. A rate is None if there is nothing to measure it on.
 
-    `raters` has a row for each of the `n_raters` raters who share enough items with it.
+    Attributes:
+        winning_rate: The share of the raters that it beat.
+        advantage_probability: The share of a rater's items that it wins, averaged over raters.
+        passed: Whether it beat at least half of the raters.
+        constant_passes: Whether always giving the commonest answer would pass on the same items.
+        epsilon: The lead in wins that a rater is allowed.
+        n_raters: How many raters share enough items with it to be compared.
+        n_items: How many of the raters' items it labelled.
+        agreement: How often it matches the raters' majority.
+        sensitivity: For yes or no, the same on the positive items.
+        specificity: For yes or no, the same on the negative items.
+        gold_n: How many of its items have an expert's label.
+        gold_accuracy: The share of those on which it is right.
+        raters: A row of `_contest` for each of the `n_raters`.
     """
 
     winning_rate: float | None
@@ -78,7 +94,10 @@ class OverallCandidate:
 def set_candidates_apart(
     questions: Questions, candidates: str | Sequence[str], epsilon: float
 ) -> tuple[Questions, dict[str, dict[str, Candidate]]]:
-    """Return the votes of everyone else, and each question's candidates with their results."""
+    """Return the votes of everyone else, and the results as {question: {candidate: result}}.
+
+    `candidates` has their names as raters.
+    """
     if not candidates:
         return questions, {}
     raters = questions.raters
@@ -107,8 +126,8 @@ def set_candidates_apart(
     others = Questions.of(kept)
     n_votes = questions.n_votes - others.n_votes
     n_items = questions.n_items - others.n_items
-    alone = f" So are {n_items:,} items that only they labelled." if n_items else ""
-    logger.info(f"The candidates' {n_votes:,} votes are left out of the other figures.{alone}")
+    items_note = f" So are {n_items:,} items that only they labelled." if n_items else ""
+    logger.info(f"The candidates' {n_votes:,} votes are left out of the other figures.{items_note}")
     return others, results
 
 
@@ -153,7 +172,12 @@ def _judge(jury: Others, answers: Ints, epsilon: float) -> Candidate:
 
 
 def _contest(jury: Others, answers: Ints, epsilon: float) -> pl.DataFrame:
-    """Return a row for each rater with enough items: who wins how often, and the test's result."""
+    """Return the candidate's contest with each rater who shares enough items with it, a row each.
+
+    `answers` has the candidate's class for each item. The columns are `rater`, `n_items`,
+    `rater_wins` and `candidate_wins` (shares of those items, with a tie a win for both), `p`
+    (corrected for the number of raters) and `beaten` (whether the candidate beat this rater).
+    """
     humans = jury.annotations
     theirs = answers[humans.item_index]
     shared = (theirs != _NO_ANSWER) & jury.shared
@@ -182,7 +206,11 @@ def _contest(jury: Others, answers: Ints, epsilon: float) -> pl.DataFrame:
 
 
 def _closeness(jury: Others, answers: np.ndarray) -> Floats:
-    """Return, for each vote, how close an answer in its place is to the other votes on the item."""
+    """Return, for each vote, how close an answer in its place is to the other votes on the item.
+
+    `answers` has a class for each vote. Higher is closer: for classes, it is the number of other
+    votes that match.
+    """
     humans = jury.annotations
     if humans.ordered:  # minus the sum of squared distances, but for a term that all share
         return answers * (2 * jury.total(humans.label_index) - jury.size * answers)
@@ -190,7 +218,10 @@ def _closeness(jury: Others, answers: np.ndarray) -> Floats:
 
 
 def _passes(raters: pl.DataFrame) -> bool:
-    """Return whether the candidate beat at least half of the raters, if there are any."""
+    """Return whether the candidate beat at least half of the raters, if there are any.
+
+    `raters` is from `_contest`.
+    """
     return 0 < len(raters) <= 2 * raters["beaten"].sum()
 
 

@@ -15,10 +15,11 @@ _PRIOR_VOTES = 2.0  # the weight of the crowd's overall class shares on each ite
 
 
 def item_doubts(annotations: Annotations, raters: pl.DataFrame) -> pl.DataFrame:
-    """Return each item's majority `label`, counts of its votes, `doubt` and `priority`.
+    """Return a row for each item: its majority `label`, and how much it needs another vote.
 
-    The rows are in the order of `annotations.items`. `raters` has `skill` and `flagged`, in the
-    order of `annotations.raters`.
+    The other columns are `n_votes`, `n_agreeing` (with the label), `n_flagged` (votes by flagged
+    raters), `doubt` and `priority`. The rows are in the order of `annotations.items`. `raters` is
+    from `rater_table`. Its `skill` is about 1 for a typical rater, and `flagged` marks the poor.
 
     A vote weighs its rater's skill, up to the typical rater's; a flagged rater's weighs nothing.
     The share of all possible raters who would pick an item's label over its strongest rival has a
@@ -71,9 +72,12 @@ def item_queue(
     context: Sequence[str],
     after: Iterable[pl.Series] = (),
 ) -> pl.DataFrame:
-    """Return the items beside their `doubts`, with a `rank` from 1, the most urgent first.
+    """Return the table of items.csv: a row for each item, the most urgent first.
 
-    `also_in` is from `find_leaks`. `after` holds further columns, which go after the text.
+    The columns are `rank` (from 1), `item`, `split`, those of `doubts`, `also_in`, `context`,
+    `text` and those of `after`. One that does not apply is left out. `doubts` has `doubt` and
+    `priority`, in the order of `items`. `also_in` is from `find_leaks`, and `context` names the
+    columns that are read beside the text.
     """
     table = items.select(
         "item", "^split$", *doubts, also_in=also_in, context=joined_context(items, context)

@@ -24,7 +24,10 @@ _FEW_RATERS = 60  # and up to here for intervals
 
 
 def strictness(raters: pl.DataFrame) -> str | None:
-    """Return the plot of how far above the others each judged rater votes, if that is known."""
+    """Return the plot of how far above the others each judged rater votes, or None if unknown.
+
+    `raters` is from `rater_table`.
+    """
     label = "Grades above the others' on the same items"
     if "positive_rate" in raters:
         label = "Positive rate above the others' on the same items, in points"
@@ -43,9 +46,11 @@ def strictness(raters: pl.DataFrame) -> str | None:
 def by_rater(
     raters: pl.DataFrame, column: str, title: str, label: str, guides: dict[float, str]
 ) -> "Axes":
-    """Return each rater's `column` and any interval: by name if they are few, or else by volume.
+    """Return a plot of each rater's `column` and any interval, marked by their verdict.
 
-    `guides` names some values of that column, which get a dashed line.
+    `raters` is from `rater_table`. The y axis has their names if they are few, or else their
+    numbers of votes. `label` is that of the x axis. `guides` names some values on it, which get a
+    dashed line.
     """
     axes = new_axes(5.6, 4, xlabel=label)
     axes.set_title(title, pad=16)

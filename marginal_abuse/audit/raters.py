@@ -2,6 +2,9 @@
 
 A strict rater votes higher than the others do on the very same items, and a lenient one lower. A
 vote is a number there: 0 or 1 for a yes/no question, and the grade's position on a scale.
+
+`verdicts.py` explains skill, and which raters are flagged as poor. A camp is a set of raters who
+share a view.
 """
 
 import numpy as np
@@ -31,10 +34,21 @@ def flagged_raters(annotations: Annotations | Questions) -> list[str]:
 
 
 def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
-    """Return each rater's rank, verdict, skill and rates against the others, as in raters.csv.
+    """Return a row for each of `annotations.raters`, in their order, as in raters.csv.
 
-    The rows are in the order of `annotations.raters`. Rank 1 is the best. `camps` is from
-    `find_camps`.
+    `camps` is from `find_camps`. The columns are those of `judge_raters`, and:
+
+    - `rank` (1 is the best), `group` (their camp, or null) and `n_votes`.
+    - `n_compared`, their votes on which the other unflagged raters have a majority, and
+      `agreement`, the share of those that match it.
+    - For yes or no: `positive_rate`, and `sensitivity` and `specificity` against that majority.
+    - For grades: `within_one`, the share within one grade of the others' median.
+    - For both, the columns of `_strictness`. A `consistent` verdict may become its `strict` or
+      `lenient`.
+    - `n_repeated`, the items that they saw more than once, and `repeat_consistency`, the share of
+      those that they always answered alike.
+
+    Each rate in that list has a 95% interval, as `<name>_low` and `<name>_high`.
     """
     judged = judge_raters(annotations, camps)
     others = Others(annotations, ~judged["flagged"].to_numpy())
@@ -87,7 +101,11 @@ def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
 
 
 def _strictness(others: Others) -> tuple[np.ndarray, Columns]:
-    """Return `strict`, `lenient` or `consistent` for each rater, and the figures behind that."""
+    """Return `strict`, `lenient` or `consistent` for each rater, and the columns behind that.
+
+    For yes or no, the column is `others_positive_rate` on the rater's shared items. For grades,
+    they are `mean_grade` and `others_mean_grade` on those items, and the columns of `_shifts`.
+    """
     votes = others.annotations
     size = others.size
     n_shared = others.n_shared
@@ -122,8 +140,9 @@ def _strictness(others: Others) -> tuple[np.ndarray, Columns]:
 def _shifts(others: Others, gaps: Floats, tail: float) -> tuple[Mask, Columns]:
     """Return which raters grade clearly above or below the others, and columns of the gaps.
 
-    The columns are `shift`, a rater's mean of `gaps`, and the ends of its 95% interval. `tail` is
-    the chance of a false alarm allowed for each rater, in each direction.
+    `gaps` has each vote's grade less the others' mean. The columns are `shift`, a rater's mean of
+    those, and its 95% interval, `shift_low` and `shift_high`. `tail` is the chance of a false alarm
+    allowed for each rater, in each direction.
     """
     votes = others.annotations
     n_shared = others.n_shared

@@ -3,6 +3,11 @@
 Each question's findings are worded once. With several questions, the overall findings are gathered
 from those, so a finding that a question gets alone cannot be lost among several.
 `report.yaml` has the tables' columns, and the words that depend on the kind of question.
+
+A flagged rater is one whom `verdicts.py` finds poor. A camp is a set of raters who share a view,
+and a background is a fact about each rater, such as their age. A candidate is a model or a vendor
+that is tested as a rater's stand-in. A leak is a text that is in two splits. "The vote" is each
+item's majority class or median grade.
 """
 
 from collections.abc import Iterator, Sequence
@@ -57,7 +62,7 @@ class _Point(NamedTuple):
 
 
 def findings(audit: Measurements) -> list[Finding]:
-    """Return what the terminal and the page say first, problems first."""
+    """Return the findings that open the terminal's report and the page, problems first."""
     if audit.lone:
         return _problems_first(_points(audit.lone))
     questions: dict[Finding, list[str]] = {}
@@ -160,11 +165,11 @@ def _candidates(summary: Summary) -> Iterator[_Point]:
         detail += " Fewer than three raters could be compared, which makes the result weak."
     headline = f"{len(passed)} of {counted(len(tested), 'candidate')} could stand in for a rater"
     yield _Point("note", headline, detail, "candidates", None)
-    if empty := [name for name in passed if tested[name].constant_passes]:
+    if weak := [name for name in passed if tested[name].constant_passes]:
         yield _Point(
             "problem",
             "A candidate's pass says little on these items",
-            f"Always giving the commonest answer would pass too, on the items of {listed(empty)}. "
+            f"Always giving the commonest answer would pass too, on the items of {listed(weak)}. "
             "Test on items among which the other answers are common, or lower --epsilon.",
             "candidates",
             "Always giving one answer would pass as a candidate",
@@ -304,7 +309,7 @@ def _gold(summary: Summary, raters: pl.DataFrame) -> Iterator[_Point]:
 
 
 def _rivals_to_the_vote(summary: Summary) -> dict[str, Figures]:
-    """Return the rates on the gold items of each aggregator that ran, but for the vote itself."""
+    """Return `Gold.judge_labels` of each aggregator that ran, by its name, but for `majority`."""
     return {t.method: t.gold for t in summary.aggregators if t.gold and t.method != "majority"}
 
 
@@ -418,7 +423,7 @@ def _aggregators(summary: Summary) -> Iterator[_Point]:
 
 
 def question_table(audit: Measurements) -> Table:
-    """Return one row for each question."""
+    """Return a table with a row for each question: its size, agreement and raters' verdicts."""
     rows = []
     for result in audit.results:
         summary = result.summary
@@ -443,7 +448,7 @@ def size(audit: Measurements) -> str:
 
 
 def candidate_table(summary: Summary) -> Table:
-    """Return a row for each candidate."""
+    """Return a table with a row for each candidate: whether it passed, and its figures."""
     rows = []
     for name, result in summary.candidates.items():
         outcome = "passed" if result.passed else "not passed"
@@ -459,14 +464,20 @@ def background_tables(summary: Summary) -> list[Table]:
 
 
 def gold_table(summary: Summary, gold: Figures) -> Table:
-    """Return how well a single vote, the vote and each aggregator match the experts."""
+    """Return a table of how well a single vote, the vote and each aggregator match the experts.
+
+    `gold` is the summary's own, from `Gold.describe`.
+    """
     labels = {"a single vote": gold["one_vote"], WORDS[summary.kind]["vote"]: gold["majority"]}
     rows = (dict(row, name=name) for name, row in (labels | _rivals_to_the_vote(summary)).items())
     return Table.formatted("Against the experts, with 95% intervals", rows, _COLUMNS["gold"])
 
 
 def worst_first(raters: pl.DataFrame, most: int) -> list[Figures]:
-    """Return the flagged, the suspect, then the rest by the most skill that they may well have."""
+    """Return up to `most` rows of a `rater_table`, as dicts, with the worst raters first.
+
+    The flagged lead, then the suspect, then the rest. Within each, the lowest `skill_high` leads.
+    """
     order = [~pl.col("flagged"), pl.col("verdict") != "suspect", "skill_high"]
     return raters.reverse().sort(order, maintain_order=True).head(most).to_dicts()
 

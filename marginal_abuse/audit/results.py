@@ -2,6 +2,10 @@
 
 Every question is measured in the same way, whether or not there are others. `Measurements` holds
 the list of them, and derives what concerns them all. `report.py` puts it in words.
+
+A flagged rater is one whom `verdicts.py` finds poor. A camp is a set of raters who share a view,
+and a background is a fact about each rater, such as their age. A candidate is a model or a vendor
+that is tested as a rater's stand-in. "The vote" is each item's majority class or median grade.
 """
 
 import logging
@@ -36,7 +40,16 @@ _MOST_CLASSES = 10  # on which backgrounds are compared
 
 @dataclass
 class Trial:
-    """How far an aggregator departs from the vote, or the `error` that kept it from running."""
+    """How far an aggregator departs from the vote, or the `error` that kept it from running.
+
+    Attributes:
+        method: The aggregator's name.
+        alarms: Its warnings that the labels may be wrong, each with `kind` and `message`.
+        prevalence: For yes or no, the share of items that it labels positive.
+        labels_changed: How many of its labels differ from the vote.
+        labels_moved_far: For grades, how many differ by more than one.
+        gold: How well its labels match the experts', from `Gold.judge_labels`.
+    """
 
     method: str
     alarms: list[Figures]
@@ -49,7 +62,37 @@ class Trial:
 
 @dataclass(frozen=True)
 class Summary:
-    """One question's figures, under the keys that docs/auditing.md explains for `audit.json`."""
+    """One question's figures, under the keys that docs/auditing.md explains for `audit.json`.
+
+    The fields from `n_items` to `prevalence` are those of `_counts`. A shared item has several
+    votes.
+
+    Attributes:
+        kind: `binary`, `classes` or `grades`.
+        context: The columns that are read beside the text.
+        judged: Whether at least `LEAST_POSITIVES` items have a label other than the commonest.
+        dropped: The rows that gave no vote, counted by reason.
+        columns: For the item, rater, label and text: the column taken, and one of its values.
+        mapping: The class that each label value was read as.
+        classes: Each one's `name`, `n_votes` and `n_items`.
+        n_single_vote: How many items have one vote.
+        n_unanimous: How many shared items have votes for only one class.
+        n_tied: How many items have a tied vote.
+        commonest_share: The share of the votes on shared items that give their commonest answer.
+        n_with_other_answer: How many shared items have a vote for any other.
+        votes_per_item: Its `min`, `median` and `max`. `votes_per_rater` has the same.
+        items_by_votes: The `n_items` that have each `n_votes`.
+        n_repeated: How many pairs of a rater and an item have several answers.
+        n_repeated_alike: How many of those have answers that all agree.
+        splits: From `_split_counts`.
+        leaks: Counts of the texts that splits share, from `find_leaks`.
+        verdicts: How many raters have each verdict.
+        flagged_raters: Their ids, the worst first.
+        groups: Each camp's figures, from `_camp`.
+        filters: The `_filter_costs`, and their `split`: `train`, or None for all votes.
+        gold: How well the votes match the experts, from `Gold.describe`.
+        rater_groups: From `compare_backgrounds`.
+    """
 
     kind: str
     context: list[str]
@@ -166,7 +209,11 @@ def audit_question(
     backgrounds: pl.DataFrame,
     candidates: Mapping[str, Candidate],
 ) -> QuestionAudit:
-    """Return everything that an audit measures on one question. `candidates` are tested already."""
+    """Return everything that an audit measures on the question called `name`.
+
+    `source` says which items form a unit. `aggregators` are those to try, by name. `backgrounds`
+    has `rater` and a column for each background. `candidates` are tested already.
+    """
     if name:
         logger.info("Auditing the question %r.", name)
     gold = None
@@ -192,7 +239,7 @@ def audit_question(
     items = item_queue(votes.items, doubts, also_in, votes.context)
 
     counts = votes.class_counts()
-    read = votes.report
+    read_report = votes.report
     per_item = counts.sum(axis=1)
     labelled = np.bincount(votes.majority(), minlength=votes.n_classes)
     shared = counts[per_item > 1]
@@ -200,17 +247,17 @@ def audit_question(
     classes = {"name": votes.classes, "n_votes": counts.sum(axis=0), "n_items": labelled}
     by_votes = pl.Series("n_votes", per_item).value_counts(name="n_items").sort("n_votes")
     repeated = alike = 0
-    if read.repeats is not None:
-        repeated, alike = read.repeats["repeated", "consistent"].sum().row(0)
+    if read_report.repeats is not None:
+        repeated, alike = read_report.repeats["repeated", "consistent"].sum().row(0)
     summary = Summary(
         kind=Task.of(votes).kind,
         context=list(votes.context),
-        simulated=read.simulated,
+        simulated=read_report.simulated,
         judged=bool(votes.n_items - labelled.max() >= LEAST_POSITIVES),
         **_counts(votes),
-        dropped=dict(read.dropped),
-        columns={role: list(taken) for role, taken in read.columns.items()},
-        mapping=dict(read.mapping),
+        dropped=dict(read_report.dropped),
+        columns={role: list(taken) for role, taken in read_report.columns.items()},
+        mapping=dict(read_report.mapping),
         classes=pl.DataFrame(classes).to_dicts(),
         n_single_vote=votes.n_items - len(shared),
         n_unanimous=int((np.count_nonzero(shared, axis=1) == 1).sum()),
@@ -240,7 +287,11 @@ def audit_question(
 
 
 def compare_backgrounds(votes: Annotations, backgrounds: pl.DataFrame) -> dict[str, Rows]:
-    """Return how the raters of each background vote, beside the others on the same items."""
+    """Return how the raters of each background vote, beside the others on the same items.
+
+    The result is {background: {group: figures}}, from `RaterGroups.by`. It is empty if
+    `backgrounds` has no column but `rater`.
+    """
     if backgrounds.width < 2:
         return {}
     labels = votes.label_index
@@ -291,7 +342,12 @@ def _try_aggregators(
 
 
 def _filter_costs(training: Annotations, flagged: list[str]) -> Figures:
-    """Return the cost of each usual rater filter that would remove anyone from these votes."""
+    """Return the cost of each usual rater filter that would remove anyone from these votes.
+
+    Beside the votes' `sizes`, `costs` has a row for each filter: its `kind`, its setting as
+    `value`, `raters_kept`, `votes_lost`, `items_lost` and `labels_changed`. `flagged` has the ids
+    of the flagged raters.
+    """
     volume = training.votes_per_rater()
     labels = training.majority()
     filters = [
@@ -323,12 +379,16 @@ def _filter_costs(training: Annotations, flagged: list[str]) -> Figures:
 
 
 def sizes(votes: Annotations | Questions) -> Figures:
-    """Return the numbers of items, raters and votes."""
+    """Return `n_items`, `n_raters` and `n_votes`."""
     return {"n_items": votes.n_items, "n_raters": votes.n_raters, "n_votes": votes.n_votes}
 
 
 def _counts(votes: Annotations) -> Figures:
-    """Return the figures that are given both for all the votes and for each split."""
+    """Return the `sizes`, `n_one_class_raters`, `krippendorff_alpha` and `prevalence` of votes.
+
+    A one-class rater always gave the same label. `prevalence` is the share of items whose vote is
+    positive, or None for classes and grades.
+    """
     return {
         **sizes(votes),
         "n_one_class_raters": int(uses_one_class(votes).sum()),
@@ -338,7 +398,10 @@ def _counts(votes: Annotations) -> Figures:
 
 
 def _split_counts(splits: dict[str, Annotations]) -> list[Figures]:
-    """Return each split's counts, and how many of its raters have no vote in training."""
+    """Return a row for each split: its name as `split`, its `_counts` and `n_unseen_raters`.
+
+    Those are its raters with no vote in training, or None if there is no training split.
+    """
     trained = set(splits["train"].raters) if "train" in splits else None
     return [
         {
@@ -351,7 +414,11 @@ def _split_counts(splits: dict[str, Annotations]) -> list[Figures]:
 
 
 def _camp(members: Annotations, number: int) -> Figures:
-    """Return a camp's raters, their agreement among themselves, and their mean vote."""
+    """Return a camp's number as `group`, with `raters`, `n_votes` and `krippendorff_alpha`.
+
+    `members` holds the camp's votes. Their mean is `positive_rate` for yes or no and `mean_grade`
+    for grades. Each is None otherwise.
+    """
     mean = float(members.label_index.mean())
     return {
         "group": number,
@@ -364,5 +431,5 @@ def _camp(members: Annotations, number: int) -> Figures:
 
 
 def _spread(counts: Ints) -> Figures:
-    """Return the least, the median and the most of some counts."""
+    """Return the `min`, `median` and `max` of some counts."""
     return {"min": int(counts.min()), "median": float(np.median(counts)), "max": int(counts.max())}

@@ -52,7 +52,10 @@ class Audit(Measurements):
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """The content of `audit.json`. A lone question's keys are at the top level."""
+        """The content of `audit.json`: `format_version`, `findings` and the fields of `Summary`.
+
+        With several questions, each one's is under `questions`, beside the figures on them all.
+        """
         if self.lone:
             content = asdict(self.lone.summary)
         else:
@@ -73,7 +76,7 @@ class Audit(Measurements):
         report.show(self)
 
     def write(self, out: str | PathLike[str], name: str = "your labels") -> None:
-        """Write the four files together. `name` says on the page which labels were audited."""
+        """Write the `FILES` together into the folder `out`. The page calls the labels `name`."""
         with replacing_files(Path(out)) as folder:
             summary, raters, items, page = (folder / file for file in FILES)
             write_json(summary, self.summary)

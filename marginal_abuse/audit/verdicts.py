@@ -14,6 +14,15 @@ has a lean of its own, so a rater who is always one grade off, or shuns the extr
 
 The file has three parts, in this order: the verdicts, the estimate of skill that they rest on, and
 the quick checks that choose which raters the others are first measured against.
+
+A rater with skill below `POOR` is poor, and any other is sound. Trusted raters are those whom the
+votes are compared with. These are the verdicts, of which the first four flag a rater:
+
+- `noisy`, `random`, `contrary`: shown to be poor, with some skill, about none, or clearly less.
+- `constant`: always gave one answer, where a sound rater would not have.
+- `suspect`: looks poor, but the evidence is too thin for a flag.
+- `consistent`: shown to be sound. `raters.py` may refine this to `strict` or `lenient`.
+- `unclear`: none of these is shown.
 """
 
 import math
@@ -78,9 +87,12 @@ _LEAN_PRIORS = np.stack(
 def judge_raters(annotations: Annotations, camps: Ints) -> pl.DataFrame:
     """Return a row for each of `annotations.raters`, in their order.
 
-    The columns are `rater`, `verdict`, `flagged`, `one_class`, `skill`, `skill_low` and
-    `skill_high`. A member of a camp (numbered from 1) is judged against that camp, so that a
-    minority's view is not taken for noise.
+    The columns are `rater`, `verdict`, `flagged`, `one_class` (always gave the same label),
+    `skill`, and its 95% interval, `skill_low` and `skill_high`.
+
+    `camps` is from `find_camps`: for each rater, the number of the set whose view they share, or 0.
+    A member of a camp is judged against that camp, so that a minority's view is not taken for
+    noise.
     """
     # A sound rater reaches a Bayes factor of B with a chance of at most 1/B (Markov's inequality).
     # Half of the allowed chance is shared equally, and half by votes, since the busy do most harm.
@@ -93,9 +105,9 @@ def judge_raters(annotations: Annotations, camps: Ints) -> pl.DataFrame:
 
 
 def _judge(annotations: Annotations, needed: Floats) -> pl.DataFrame:
-    """Return the verdicts, repeated until the set of trusted raters stops changing.
+    """Return the table of `judge_raters`, judging again until the trusted raters stay the same.
 
-    `needed` is the log Bayes factor that it takes to flag each rater.
+    It stops after `_ROUNDS`. `needed` is the log Bayes factor that it takes to flag each rater.
     """
     aside = _doubtful_raters(annotations)
     for _ in range(_ROUNDS):
@@ -111,7 +123,7 @@ def _judge(annotations: Annotations, needed: Floats) -> pl.DataFrame:
 
 
 def _verdicts(others: Others, needed: Floats) -> pl.DataFrame:
-    """Return each rater's verdict and skill, against one set of trusted raters."""
+    """Return the table of `judge_raters` against one set of trusted raters. See `_judge`."""
     one_class = uses_one_class(others.annotations)
     skills, evidence = _estimate_skill(others, one_class)
     surprise = one_class * _constant_evidence(others)
@@ -136,7 +148,10 @@ def _verdicts(others: Others, needed: Floats) -> pl.DataFrame:
 
 
 def _cleared(others: Others, evidence: Floats) -> Mask:
-    """Return who is very unlikely to be poor, given their votes and how common that is here."""
+    """Return a mask of the raters who are very unlikely to be poor, given how common that is here.
+
+    `evidence` is each rater's log Bayes factor for being poor.
+    """
     share = _SHARE_POOR
     for _ in range(100):  # expectation-maximisation
         chances = expit(evidence + logit(share))
@@ -166,8 +181,8 @@ def _constant_evidence(others: Others) -> Floats:
 def _estimate_skill(others: Others, one_class: Mask) -> tuple[dict[str, Floats], Floats]:
     """Return each rater's skill, and the log Bayes factor for its being below `POOR`, not above.
 
-    Skill comes as three columns: the posterior mean and the ends of its 95% credible interval.
-    `one_class` marks the raters who always gave the same label.
+    Skill comes as three columns: the posterior mean, `skill`, and its 95% credible interval,
+    `skill_low` and `skill_high`. `one_class` marks the raters who always gave the same label.
     """
     likelihood = _likelihood_of_skills(others)
     poor = _SKILLS < POOR
@@ -214,7 +229,8 @@ def _likelihood_of_skills(others: Others) -> Floats:
 def _log_likelihood(others: Others, chosen: Mask, height: np.ndarray) -> Floats:
     """Return the log-likelihood of each rater's votes on one yes/no choice, as [raters, skills].
 
-    `height` is how far each vote backs that choice, from 0 to 1.
+    `chosen` marks the votes that make the choice. `height` is how far each vote backs it, from 0 to
+    1.
     """
     annotations = others.annotations
     crowd = others.shared & others.trusted
@@ -242,7 +258,11 @@ def _log_likelihood(others: Others, chosen: Mask, height: np.ndarray) -> Floats:
 
 
 def _crowd_curve(bins: np.ndarray, chosen: Mask, rate: float) -> Floats:
-    """Return the crowd's chance of making a choice in each bin of support. It never falls."""
+    """Return the crowd's chance of making a choice in each bin of support. It never falls.
+
+    For each trusted vote, `bins` has the bin of the others' support, and `chosen` whether it made
+    the choice. `rate` is the overall share that did.
+    """
     seen = np.bincount(bins, minlength=_BINS)
     used = np.flatnonzero(seen)
     if not len(used):
@@ -254,7 +274,7 @@ def _crowd_curve(bins: np.ndarray, chosen: Mask, rate: float) -> Floats:
 
 
 def _doubtful_raters(annotations: Annotations) -> Mask:
-    """Return the raters to leave out, at first, of those whom everyone is measured against.
+    """Return a mask of the raters to leave out, at first, of those whom all are measured against.
 
     They plainly contradict the others, or their votes seem unrelated to theirs. Where half of the
     votes are coin flips, nobody agrees much with "the others", and a coin looks as good as anyone.
@@ -272,7 +292,11 @@ def _doubtful_raters(annotations: Annotations) -> Mask:
 
 
 def _contradicting(annotations: Annotations) -> Mask:
-    """Return who mostly opposes the majority. In a panel of three, they hide that two agree."""
+    """Return a mask of the raters who mostly oppose the majority of the others.
+
+    In a panel of three, such a rater hides that the other two agree. A rater who always gives one
+    answer is marked after `_PLAIN_MISSES` misses.
+    """
     labels = annotations.label_index
     majority = Others(annotations).majority()
     compared = per_rater(annotations, majority >= 0)
@@ -283,7 +307,10 @@ def _contradicting(annotations: Annotations) -> Mask:
 
 
 def _unrelated(annotations: Annotations, scores: Floats, trusted_raters: Mask) -> Mask:
-    """Return whose correlation with the trusted is under half the usual, and clearly below it."""
+    """Return a mask of the raters whose votes seem unrelated to those of the trusted.
+
+    Their correlation is under half the usual, and clearly below it. `scores` is from `z_scores`.
+    """
     others = Others(annotations, trusted_raters)
     totals = np.array([*map(others.total, scores)])
     shared = others.n_shared

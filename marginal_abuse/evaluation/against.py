@@ -1,6 +1,8 @@
 """Compare two scorers on the same test items: overall, by slice, and item by item.
 
-Every difference is our figure less the rival's.
+"Ours" is the scorer being evaluated, and "theirs" is the rival. Every difference is our figure less
+the rival's. A slice is the items that have one value in a column. The results become `against` in
+evaluation.json.
 """
 
 from collections.abc import Mapping, Sequence
@@ -47,6 +49,16 @@ def compare(
 ) -> Figures | None:
     """Return the figures of one decision's `against`, or None if the rival scored none of it.
 
+    The keys are those of `_overall`, `n_positive`, and these:
+
+    - `n_used`, `n_missing`: how many items are left out, because the rival had seen them or has no
+      score for them.
+    - `gold`: the comparison by the experts' labels, or None if there are none.
+    - `slices`: for each column, a list of comparisons, each with its slice's `value`.
+    - `own_threshold`: whether the rival has one. If not, it flags about as many items as we do.
+    - `decisions`: the `decision_metrics` of `ours` and `theirs`.
+    - `changed`: the `examples` that only one scorer flags.
+
     Args:
         test: The decision's predictions.
         flagged: Which of them we flag.
@@ -73,7 +85,7 @@ def compare(
     names = FIGURES if rival.probabilities else AUCS
 
     def part(rows: Any, truth: Labels, names: Sequence[str]) -> Figures:
-        """Return the comparison on some of the items, whose labels are `truth`."""
+        """Return `n_items`, `n_positive` and `_gaps` of some `rows`, whose labels are `truth`."""
         n_positive = int(truth.sum())
         few = min(n_positive, len(truth) - n_positive) < LEAST_UNITS  # and so get no interval
         items = Resampler.binary(truth, units[rows], n_resamples=1 if few else 1000)
@@ -116,10 +128,10 @@ def compare(
 def compare_means(
     test: Predictions, rivals: Mapping[str, Rival], incomplete: Sequence[str], confidence: float
 ) -> Figures:
-    """Return the figures of the overall `against`: mean AUCs over the questions both have in full.
+    """Return the `_overall` comparison of mean AUCs, over the questions that both have in full.
 
-    The rival lacks a decision of each `incomplete` question. If that is all of them, there are
-    only `name` and `status`.
+    `rivals` has the other scorer's scores by each decision's name. It lacks a decision of each
+    `incomplete` question. If that is all of them, there are only `name` and `status`.
     """
     name = next(iter(rivals.values())).name
     tasks = {key: task.state() for key, task in test.tasks.items() if key not in incomplete}
@@ -136,7 +148,7 @@ def compare_means(
 def clearly_worse_slices(against: Figures, confidence: float) -> list[tuple[str, str, Figures]]:
     """Return the slices on which the rival is better by more than luck among so many (Bonferroni).
 
-    Each is given as its column, its value and its figures for PR AUC.
+    `against` is from `compare`. Each slice is its column, its value and its `_gaps` for PR AUC.
     """
     tested = [
         (column, row["value"], row["pr_auc"])
@@ -152,7 +164,10 @@ def clearly_worse_slices(against: Figures, confidence: float) -> list[tuple[str,
 
 
 def _gaps(items: Resampler, scores: Any, names: Sequence[str], confidence: float) -> Figures:
-    """Return the named figures of both scorers, whose `scores` these are, and the differences."""
+    """Return `ours`, `theirs`, `difference`, its `interval` and `p`, under each figure's name.
+
+    `scores` is a pair: our scores and the rival's. `names` are the figures, such as `pr_auc`.
+    """
     ours, theirs = map(items.estimates, scores)
     gaps = {}
     for name in names:
@@ -166,7 +181,10 @@ def _gaps(items: Resampler, scores: Any, names: Sequence[str], confidence: float
 def _overall(
     name: str, test: Predictions, scores: Any, names: Sequence[str], confidence: float
 ) -> Figures:
-    """Return `_gaps` on all items, with a `status`: is our PR AUC clearly `better` or `worse`?"""
+    """Return `_gaps` on all items, with `n_items`, the rival's `name` and a `status`.
+
+    The status is `better` or `worse` if our PR AUC clearly is, and otherwise `unclear`.
+    """
     gaps = _gaps(test.resampler(), scores, names, confidence)
     low, high = gaps["pr_auc"]["interval"] or (0, 0)
     status = "better" if low > 0 else "worse" if high < 0 else "unclear"

@@ -63,7 +63,10 @@ def evaluate(
 def choose_thresholds(
     validation: Predictions, target: Target
 ) -> tuple[dict[str, Calibrator], dict[str, float | None]]:
-    """Return the calibrators and thresholds of an `Assessment`, by each decision's name."""
+    """Return two dicts by decision name: the calibrators, and the thresholds on their scale.
+
+    They are those that an `Assessment` would choose. A threshold is None if the data supports none.
+    """
     calibrators = {}
     thresholds = {}
     for name in validation.decisions:
@@ -160,20 +163,23 @@ class Assessment:
             np.add.at(confusion, (test.positions, answers), 1)
             parts.update(confusion=confusion.tolist(), gold=gold_distribution(test))
         confidence = self.target.confidence
-        followed = raters.agreement_by_group(test, answers, self.backgrounds, confidence)
+        group_agreement = raters.agreement_by_group(test, answers, self.backgrounds, confidence)
         return QuestionResult(
             name=name,
             task=task,
             decisions=decisions,
-            rater_groups=followed,
-            rater_group_findings=report.whom_it_follows(followed, confidence),
+            rater_groups=group_agreement,
+            rater_group_findings=report.whom_it_follows(group_agreement, confidence),
             **parts,
         )
 
     def _means(
         self, decisions: list[DecisionResult], validation: Predictions, test: Predictions
     ) -> Figures:
-        """Return the fields of a `Level` of several decisions: their verdict and mean figures."""
+        """Return `verdict`, `validation`, `test` and `against` for several decisions together.
+
+        These are the fields of a `Level`. The figures are means, and `against` is None.
+        """
         named = dict(zip(test.decisions, decisions, strict=True))
         return {
             "verdict": report.overall_verdict(named, self.target, self._frozen),
@@ -183,7 +189,11 @@ class Assessment:
         }
 
     def _decision(self, question: str, side: str) -> DecisionResult:
-        """Return one decision's evaluation. A split is empty if no rater answered there."""
+        """Return one decision's evaluation. A split is empty if no rater answered there.
+
+        `side` is the decision's name within its question, such as `at_least_high`. It is empty for
+        a yes/no question.
+        """
         name = dotted(question, side)
         target = self.target
         confidence = self.target.confidence
@@ -192,6 +202,7 @@ class Assessment:
         calibrator, choice = _calibrate(validation, target)
 
         def calibrated(items: Predictions) -> Predictions:
+            """Return the predictions with their scores calibrated."""
             return items.with_columns(score=calibrator(items.scores))
 
         scaled = calibrated(test)

@@ -2,6 +2,9 @@
 
 A group is the items that are about some people, and is checked for fairness. A slice is the items
 that have one value in any column.
+
+HateCheck is a public set of test cases for hate speech classifiers. Each case tests one
+"functionality", such as negation.
 """
 
 from typing import Any
@@ -47,15 +50,18 @@ def group_metrics(
 ) -> list[Figures]:
     """Return a row for each group in `column`, by name. Items in none make a last, null group.
 
-    An item is in several groups if its cell is a list, or names them with `|` in between. A
-    group's background is every other item. `bpsn_auc` ranks background positives against the
-    group's negatives (low: its harmless items get flagged); `bnsp_auc` ranks the group's positives
-    against background negatives (low: its abuse gets missed). `threshold` is on the scale of the
+    A row has `group`, the `_part_metrics` with `roc_auc` renamed `subgroup_auc`, `bpsn_auc`,
+    `bnsp_auc` and `overall_auc`, the ROC AUC of all items.
+
+    An item is in several groups if its cell is a list, or names them with `|` in between. A group's
+    background is every other item. `bpsn_auc` ranks background positives against the group's
+    negatives (low: its harmless items get flagged); `bnsp_auc` ranks the group's positives against
+    background negatives (low: its abuse gets missed). `threshold` is on the scale of the
     predictions' scores; without one, the figures that need it are null.
 
-    With a `confidence`, each false-positive rate is also held against that of the rest. A group is
-    `overflagged` if its rate is clearly the higher, allowing for the number of groups. The two
-    exact bounds are combined as Newcombe (1998) combines them.
+    With a `confidence`, a row also has `rest_false_positive_rate`, that of its background, and
+    `overflagged`: whether the group's rate is clearly the higher, allowing for the number of
+    groups. The two exact bounds are combined as Newcombe (1998) combines them.
     """
     labels = predictions.labels
     scores = predictions.scores
@@ -90,7 +96,10 @@ def group_metrics(
 
 
 def _part_metrics(labels: Labels, scores: Scores, threshold: float | None) -> Figures:
-    """Return the figures of one group's or slice's items."""
+    """Return `n_items`, `n_positive`, `roc_auc`, `pr_auc` and `mean_score` of a group or slice.
+
+    The keys of `_AT_THRESHOLD` follow, which are None without a threshold.
+    """
     flags = {} if threshold is None else decision_metrics(labels, scores >= threshold)
     return {
         **ranking_metrics(labels, scores),
@@ -100,7 +109,7 @@ def _part_metrics(labels: Labels, scores: Scores, threshold: float | None) -> Fi
 
 
 def _group_members(table: pl.DataFrame, column: str) -> Members:
-    """Return each group with its row numbers."""
+    """Return each group's name and row numbers, sorted by name. Rows in none are under None."""
     if column not in table:
         raise UserError(f"The predictions have no column {column!r}: {listed(table.columns, 30)}.")
     cells = table[column]
@@ -130,7 +139,7 @@ def default_slices(predictions: Predictions) -> list[str]:
 
 
 def slice_metrics(predictions: Predictions, column: str, threshold: float | None) -> list[Figures]:
-    """Return a row for each slice of `column`."""
+    """Return a row for each slice of `column`: its `value` and its `_part_metrics`."""
     labels = predictions.labels
     scores = predictions.scores
     return [
@@ -140,7 +149,10 @@ def slice_metrics(predictions: Predictions, column: str, threshold: float | None
 
 
 def slice_members(predictions: Predictions, column: str) -> Members:
-    """Return the rows with each value of `column`, or in each range if it holds many numbers."""
+    """Return each slice's name and row numbers. Rows with no value come last, under None.
+
+    A slice is one value of `column`, or a range if it holds many numbers or dates.
+    """
     table = predictions.table
     if column not in table or (values := _ordered(table[column])) is None:
         return _group_members(table, column)
@@ -154,7 +166,12 @@ def slice_members(predictions: Predictions, column: str) -> Members:
 def hatecheck_metrics(
     predictions: Predictions, threshold: float | None, confidence: float
 ) -> Figures:
-    """Return the figures on HateCheck (Röttger et al., ACL 2021), against its gold labels."""
+    """Return the figures on HateCheck (Röttger et al., ACL 2021), against its gold labels.
+
+    They are `n_items`, `n_positive`, `roc_auc`, `pr_auc`, `decisions` (the `decision_metrics` at
+    the threshold, or None), and the rows of `group_metrics` for `functionalities` and target
+    `groups`.
+    """
     table = predictions.table
     if missing := [name for name in HATECHECK_COLUMNS if name not in table]:
         raise UserError(f"These are not HateCheck's predictions: no column {listed(missing)}.")
@@ -192,7 +209,10 @@ def _ordered(cells: pl.Series) -> pl.Series | None:
 
 
 def _ranges(values: pl.Series) -> pl.Series:
-    """Return each value's range. Ranges hold about equally many items, and split no ties."""
+    """Return the name of each value's range, such as `3 to 7`.
+
+    Ranges hold about equally many items, and split no ties.
+    """
     if values.dtype.is_float():
         values = values.round_sig_figs(6)
     value = pl.col("value")
@@ -203,7 +223,11 @@ def _ranges(values: pl.Series) -> pl.Series:
 
 
 def worst_mistakes(test: Predictions, flagged: Mask) -> Figures:
-    """Return the flagged negatives scoring highest, and the missed positives scoring lowest."""
+    """Return the flagged negatives scoring highest, and the missed positives scoring lowest.
+
+    `false_positives` and `false_negatives` each list up to `_MOST_MISTAKES` of them, as `examples`.
+    `n_false_positives` and `n_false_negatives` count them all.
+    """
     positive = test.labels == 1
     scores = test.scores
     wrongly = flagged & ~positive
@@ -219,7 +243,12 @@ def worst_mistakes(test: Predictions, flagged: Mask) -> Figures:
 def examples(
     test: Predictions, chosen: Mask, priority: Scores, most: int | None = None, **columns: Any
 ) -> list[Figures]:
-    """Return the chosen items, highest priority first, with `columns` beside their scores."""
+    """Return a dict for each `chosen` item, highest `priority` first, and at most `most` of them.
+
+    Each has `item`, `score`, the `columns`, `label`, `positive_votes`, `n_votes`, `gold` and
+    `text`, with None for what is not known, and `context` if the model reads any. `chosen`,
+    `priority` and each of `columns` have an entry for every item of `test`.
+    """
     table = test.table
     votes = pl.col("votes").list
     rows = table.select(

@@ -30,24 +30,25 @@ _CURVE_POINTS = 200
 def compute_metrics(predictions: Predictions) -> Figures:
     """Return the figures against the majority vote. A score of 0.5 or more counts as positive.
 
-    `cross_entropy` (natural log) is against the shares of the votes. Classes and grades get the
-    figures of their whole distribution, and each decision's under `views`. Named questions are
-    listed under `questions`, beside the means over those that have enough items to be `judged`.
+    There are always `n_items`, `pr_auc`, `roc_auc` and `cross_entropy` (natural log), which is
+    against the shares of the votes. A yes/no question adds the other keys of `_of_decision`, and
+    classes or grades those of `_of_classes`. Named questions are listed under `questions`, beside
+    the means over those that have enough items to be `judged`.
     """
     if "" in predictions.decisions:
         return _of_decision(predictions)
     if "" in predictions.tasks:
         return _of_classes(predictions)
-    each = {}
+    by_question = {}
     for name, task in predictions.tasks.items():
         question = predictions.question(name)
         judged = any(can_be_judged(side.labels(question.positions)) for side in task.decisions)
-        each[name] = compute_metrics(question) | {"judged": judged}
-    counted = [figures for figures in each.values() if figures["judged"]]
+        by_question[name] = compute_metrics(question) | {"judged": judged}
+    counted = [figures for figures in by_question.values() if figures["judged"]]
     return {
         "n_items": len(predictions),
-        **_means(counted or each.values(), FIGURES),
-        "questions": each,
+        **_means(counted or by_question.values(), FIGURES),
+        "questions": by_question,
     }
 
 
@@ -61,7 +62,11 @@ def metrics_with_intervals(predictions: Predictions, confidence: float) -> Figur
 
 
 def gold_distribution(test: Predictions) -> Figures | None:
-    """Return what `gold_metrics` does, for the distribution over classes or grades."""
+    """Return the figures of classes or grades on the items with an expert's label, or None.
+
+    `n_items` counts those items. `experts` and `vote` judge the model by each kind of label, with
+    the keys of `_of_distribution`. `raters` has the `accuracy` of the vote against the experts.
+    """
     experts = test.by_experts()
     vote = test.select(test.has_gold)
     if not experts:
@@ -79,7 +84,11 @@ def gold_metrics(
 ) -> Figures | None:
     """Return a decision's figures on the items that have an expert's label, or None if none has.
 
-    `experts` and `vote` judge the model by each kind of label. `raters` judges the vote itself.
+    `experts` and `vote` judge the model by each kind of label. `raters` has the `decision_metrics`
+    of the vote against the experts. `n_items` and `n_positive` count these items, and `n_left_out`
+    the experts' items in other splits.
+
+    `flagged` marks the test items that reach the threshold, or is None if there is none.
     `n_labelled` counts the experts' items in all splits, or is 0 if that is not known.
     """
     experts = test.by_experts()
@@ -88,7 +97,7 @@ def gold_metrics(
         return None
 
     def figures(items: Predictions) -> Figures:
-        """Return the scores' metrics on these labels, with those of any flags as `decisions`."""
+        """Return `metrics_with_intervals`, with any flags' `bounded_metrics` as `decisions`."""
         decisions = None
         if flagged is not None:
             decisions = bounded_metrics(
@@ -111,7 +120,12 @@ def gold_metrics(
 
 
 def curves(labels: Labels, scores: Scores, prevalence: float | None) -> Figures | None:
-    """Return points of the PR and ROC curves, evenly spread along both axes, if there are any."""
+    """Return points of the PR and ROC curves, or None if the labels are all of one class.
+
+    `recall`, `false_positive_rate`, `precision` and `precision_at_prevalence` are parallel lists,
+    from the highest threshold down and evenly spread along both axes. The last is None without a
+    `prevalence`, the share of positives in deployment.
+    """
     if labels.all() or not labels.any():
         return None
     _, flagged, hits = sweep(labels, scores)
@@ -130,7 +144,11 @@ def curves(labels: Labels, scores: Scores, prevalence: float | None) -> Figures 
 
 
 def _of_classes(predictions: Predictions) -> Figures:
-    """Return the figures of one question with classes or grades."""
+    """Return the figures of one question with classes or grades.
+
+    They are `n_items`, those of `_of_distribution`, the decisions' mean `pr_auc` and `roc_auc`, and
+    `views`: by each decision's name, its `_of_decision` and `js_distance`.
+    """
     if not predictions:
         return {"n_items": 0, **dict.fromkeys(FIGURES)}
     views = {}
@@ -156,9 +174,10 @@ def _means(parts: Collection[Figures], names: Collection[str]) -> Figures:
 
 
 def _of_distribution(predictions: Predictions) -> Figures:
-    """Return how close the probabilities of classes or grades are to the raters' shares.
+    """Return how close the probabilities of classes or grades are to the raters' votes.
 
-    The Wasserstein distance is in grades.
+    `cross_entropy` and `js_distance` are against the votes' shares, and `accuracy` and `macro_f1`
+    against their majority. Grades also get `wasserstein`, a distance in grades.
     """
     from sklearn.metrics import f1_score  # slow to import, and a yes/no question never needs it
 
@@ -179,7 +198,11 @@ def _of_distribution(predictions: Predictions) -> Figures:
 
 
 def _of_decision(predictions: Predictions) -> Figures:
-    """Return the figures of one yes/no question."""
+    """Return the figures of one yes/no question.
+
+    They are `n_items`, `n_positive`, `roc_auc`, `pr_auc` and `cross_entropy`, and `f1`,
+    `precision`, `recall` and `accuracy` at a threshold of 0.5.
+    """
     labels = predictions.labels
     scores = predictions.scores
     at_half = decision_metrics(labels, scores >= 0.5)

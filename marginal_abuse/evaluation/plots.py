@@ -50,7 +50,7 @@ def single(decision: DecisionResult, target: Target, draw: Draw, **labels: str) 
 def panels(
     decisions: Sequence[DecisionResult], target: Target, draw: Draw, xlabel: str, ylabel: str
 ) -> "Figure":
-    """Return a small plot for each decision."""
+    """Return one figure with a small plot for each decision, which `draw` fills."""
     n_rows = math.ceil(len(decisions) / _N_COLUMNS)
     height = 2.3 * n_rows + 0.3
     figure = new_figure(11, height)
@@ -103,7 +103,7 @@ def draw_reliability(axes: "Axes", decision: DecisionResult, _target: Target) ->
 
 @plot
 def confusion(classes: Sequence[str], counts: list[list[int]]) -> "Axes":
-    """Return the items by the raters' class and the predicted one, shaded within each row."""
+    """Return a plot of `counts`, as [the raters' class, the model's], shaded within each row."""
     cells = np.array(counts)
     names = [shortened(name, 18) for name in classes]
     shares = cells / cells.sum(axis=1, keepdims=True).clip(1)
@@ -122,7 +122,10 @@ def confusion(classes: Sequence[str], counts: list[list[int]]) -> "Axes":
 
 @plot
 def doubt(uncertainty: Figures, **labels: Any) -> "Axes":
-    """Return the raters' disagreement in each fifth of the items, from the model's surest."""
+    """Return a plot of the raters' disagreement in each fifth of the items, the surest first.
+
+    `uncertainty` is from `raters.uncertainty`. `labels` are the title and axis labels.
+    """
     axes = new_axes(5.4, 3.6, **labels)
     for name, measure in uncertainty["measures"].items():
         bins = pl.DataFrame(measure["bins"])

@@ -114,7 +114,10 @@ class Predictions:
         return np.hstack([self._distribution("p", "score", name) for name in self.tasks])
 
     def resampler(self, n_resamples: int = 1000, gold: bool = False) -> Resampler:
-        """Return what judges scorers on these items: by the votes, or by the experts' labels."""
+        """Return a `Resampler` of these items, which gives any scores' figures with intervals.
+
+        It judges by the raters' votes or, with `gold`, by the experts' labels.
+        """
         questions = []
         for name, task in self.tasks.items():
             question = self.question(name)
@@ -126,14 +129,14 @@ class Predictions:
         return Resampler(questions, self.units, n_resamples)
 
     def inputs(self, context: Sequence[str] | None = None) -> pl.DataFrame:
-        """Return the text and the context columns that this model reads, or that another does."""
+        """Return `text` and the `context` columns, by default those that this model reads."""
         names = self.context if context is None else context
         # A column of the data whose name the predictions use themselves is stored under `data.`.
         stored = {name: f"data.{name}" if f"data.{name}" in self.table else name for name in names}
         return self.table.select("text", **stored)
 
     def answered(self, name: str) -> Mask:
-        """Return the items that have a vote on a question. Without labels, all count."""
+        """Return a mask of the items that have a vote on a question. Without labels, all count."""
         label = dotted(name, "label")
         if name and label in self.table:
             return self.table[label].is_not_null().to_numpy()
@@ -167,9 +170,9 @@ class Predictions:
         if not side.name:
             return question
         classes = question.tasks[""].classes
-        gone = [f"{kind}_{name}" for kind in ("p", "share") for name in classes]
-        gone += ["predicted", "vote_scores", "rater_variance", "rater_scores"]
-        table = question.table.drop(gone, strict=False).with_columns(
+        dropped_columns = [f"{kind}_{name}" for kind in ("p", "share") for name in classes]
+        dropped_columns += ["predicted", "vote_scores", "rater_variance", "rater_scores"]
+        table = question.table.drop(dropped_columns, strict=False).with_columns(
             pl.col("^(label|gold)$").is_in(side.classes).cast(pl.Int8),
             pl.col("^votes$").list.eval(pl.element().is_in(side.classes).cast(pl.Int8)),
             score=question._yes("", side),
@@ -190,7 +193,11 @@ class Predictions:
         return self.select(self.has_gold).with_columns(label=gold, **shares)
 
     def rows_to_rescore(self) -> Labels:
-        """Return the items that a bundle would score otherwise: it reads them whole, in float32."""
+        """Return the row numbers of the items that a bundle would score differently.
+
+        A bundle reads texts whole and in float32. So these are the truncated texts, or all rows if
+        they were scored at a lower precision.
+        """
         if self.metadata.get("precision", "32-true") not in ("32-true", "64-true"):
             return np.arange(len(self))
         is_known = self.table.schema.get("truncated") == pl.Boolean
@@ -277,7 +284,11 @@ class Predictions:
         return side.scores(self._distribution("p", "score", question))
 
     def _distribution(self, prefix: str, of_yes: str, question: str = "") -> Scores:
-        """Return the columns `<prefix>_<class>`, or for yes or no both sides of `of_yes`."""
+        """Return one question's probabilities or vote shares, as [items, classes].
+
+        They are the columns `<prefix>_<class>`. For yes or no, the column named `of_yes` has the
+        yes side, and the no side is 1 less that.
+        """
         task = self.tasks.get(question, Binary())
         if isinstance(task, Binary):
             return task.expand(self._numbers(dotted(question, of_yes)))
@@ -317,9 +328,11 @@ def prediction_table(
     table = items[rows].select("item")
     for name, task in tasks.items():
         scored = outputs[name]
-        more = {k: v for k, v in scored.items() if k not in _NOT_COLUMNS and "vote_" not in k}
+        further_columns = {
+            k: v for k, v in scored.items() if k not in _NOT_COLUMNS and "vote_" not in k
+        }
         part = pl.DataFrame(
-            {"row": scored["row"], **task.columns(task.expand(scored["score"])), **more}
+            {"row": scored["row"], **task.columns(task.expand(scored["score"])), **further_columns}
         )
         if questions is not None:
             labels = _labels(questions, name, task, scored)
@@ -337,32 +350,36 @@ def prediction_table(
 
 
 def _labels(questions: Questions, name: str, task: Task, outputs: Outputs) -> pl.DataFrame:
-    """Return a row for each scored item that has votes on this question."""
+    """Return a row for each scored item that has votes on this question.
+
+    The columns are `row` (its position among all items), the lists `raters` and `votes`, `label`,
+    the `_share_columns`, `n_votes` and, where they exist, `vote_scores` and `gold`.
+    """
     votes = questions.votes[name]
     places = questions.rows[name]
-    small = pl.Int8 if votes.n_classes < 128 else pl.Int32
-    cast = pl.DataFrame(
+    label_dtype = pl.Int8 if votes.n_classes < 128 else pl.Int32
+    vote_rows = pl.DataFrame(
         {
             "row": places[votes.item_index],
             "raters": votes.voters(),
-            "votes": pl.Series(votes.label_index, dtype=small),
+            "votes": pl.Series(votes.label_index, dtype=label_dtype),
         }
     ).filter(np.isin(places[votes.item_index], outputs["row"]))
     if "vote_scores" in outputs:
-        cast = cast.with_columns(vote_scores=outputs["vote_scores"])
-    each = {
+        vote_rows = vote_rows.with_columns(vote_scores=outputs["vote_scores"])
+    item_columns = {
         "row": places,
-        "label": pl.Series(votes.majority(), dtype=small),
+        "label": pl.Series(votes.majority(), dtype=label_dtype),
         **_share_columns(task, votes.class_shares()),
         "n_votes": votes.votes_per_item().astype(np.int32),
     }
     if votes.has_gold:
-        each["gold"] = votes.items["gold"]
-    return cast.group_by("row").agg(pl.all()).join(pl.DataFrame(each), "row")
+        item_columns["gold"] = votes.items["gold"]
+    return vote_rows.group_by("row").agg(pl.all()).join(pl.DataFrame(item_columns), "row")
 
 
 def _share_columns(task: Task, shares: Scores) -> dict[str, Scores]:
-    """Return the columns that hold the votes' shares, which are given as [items, classes]."""
+    """Return [items, classes] vote shares as `soft_label` for yes or no, or `share_<class>`."""
     if isinstance(task, Binary):
         return {"soft_label": shares[:, 1]}
     return {f"share_{name}": shares[:, k] for k, name in enumerate(task.classes)}

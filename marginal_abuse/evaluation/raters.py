@@ -13,12 +13,16 @@ _N_BINS = 5
 
 
 def rater_accuracy(predictions: Predictions) -> Figures | None:
-    """Return how often a score's side of 0.5 is a rater's vote: `overall`, and in `by_rater`.
+    """Return how often a score's side of 0.5 is a rater's vote, or None if there are no votes.
+
+    The keys are `floor_answer` (the commonest vote, `yes` or `no`), `overall`, and `by_rater`,
+    which has a row for each `rater`, the busiest first. `overall` and each row have `n_votes`,
+    `positive_rate` and four accuracies.
 
     `accuracy` uses the item's score and `head_accuracy` that rater's own head, if the model has
     heads. Two yardsticks stand beside them. `floor_accuracy` is that of always giving
-    `floor_answer`, the commonest vote. `others_accuracy` is how often the majority of the item's
-    other raters gives the same vote (a tie counts half).
+    `floor_answer`. `others_accuracy` is how often the majority of the item's other raters gives the
+    same vote (a tie counts half).
     """
     table = predictions.table
     if table.is_empty() or not {"raters", "votes"} <= set(table.columns):
@@ -57,6 +61,10 @@ def uncertainty(predictions: Predictions) -> Figures | None:
 
     Disagreement is the share of an item's pairs of raters who voted differently. Doubt is
     score · (1 − score), and also `rater_variance` if the model has a head for each rater.
+
+    `n_items` counts the items with several votes, and `n_disputed` those whose votes differ.
+    `measures` has the `_tracking` of each kind of doubt, under `score` and `rater_variance`. The
+    result is None if no item has two votes.
     """
     if not {"n_votes", "soft_label"} <= set(predictions.table.columns):
         return None
@@ -79,7 +87,12 @@ def uncertainty(predictions: Predictions) -> Figures | None:
 
 
 def _tracking(doubt: pl.Series, disagreement: pl.Series) -> Figures:
-    """Return the correlations of one measure of doubt, and the disagreement in each fifth of it."""
+    """Return how closely one measure of doubt follows the raters' disagreement, item by item.
+
+    `spearman` and `pearson` are their correlations, and `disputed_auc` is the doubt's ROC AUC at
+    finding items with any disagreement. `bins` has `fifth` (1 is the least doubt), `n_items` and
+    the mean `disagreement` for each fifth of the items.
+    """
     ranks = doubt.rank()
     fifth = ((ranks - 0.5) * _N_BINS // len(ranks)).cast(pl.Int64) + 1
     bins = disagreement.to_frame().group_by(fifth=fifth)
@@ -106,6 +119,10 @@ def agreement_by_group(
     test: Predictions, answers: Labels, backgrounds: pl.DataFrame | None, confidence: float
 ) -> dict[str, Rows]:
     """Return, for each background, how often the model's answer is the vote of each group.
+
+    A background is a fact about each rater, such as their age. The result is {background: {group:
+    figures}}, from `RaterGroups.by`. Its gaps are in `agreement`. A yes/no question adds `recall`
+    and `false_positive_rate` against the group's votes, and grades add `model_mean_grade`.
 
     Args:
         test: One question's predictions.

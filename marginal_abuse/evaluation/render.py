@@ -42,7 +42,10 @@ def write_page(
 
 
 def render_markdown(template: str, **values: Any) -> str:
-    """Return a bundle's README from its template. Give it no texts or raters' ids."""
+    """Return a bundle's README: the named template of `reports/templates`, filled with `values`.
+
+    Give it no texts or raters' ids.
+    """
     environment = page_environment().overlay(autoescape=False, finalize=_markdown)
     return environment.get_template(template).render(values, report=report)
 

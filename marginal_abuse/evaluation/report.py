@@ -3,6 +3,10 @@
 The first half writes the sentences that a result stores: its verdicts, and what it says of
 thresholds, other scorers and raters. The second half lays a finished result out as `Table`s.
 Headlines, columns' titles and the layouts of the small tables are in report.yaml.
+
+A verdict's grounds are the sentences that support it, and its cautions warn of anything else. A
+rival is another scorer that the model is compared with. A background is a fact about each rater,
+such as their age.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,7 +38,11 @@ WORDS = fixed_data(__file__)
 
 
 def verdict(decision: DecisionResult, target: Target, frozen: bool, scale_name: str) -> Verdict:
-    """Return the verdict on one decision. `scale_name` names its file of scores, if it has one."""
+    """Return the verdict on one decision.
+
+    `frozen` says that the encoder was not trained, which makes the model a preview. `scale_name`
+    names the file that the scores came from, if they did.
+    """
     status, cause = judge(decision, target)
     measured, _ = achieved(decision.threshold.test, target)
     headline = WORDS["headlines"][cause].format(
@@ -87,7 +95,10 @@ def overall_verdict(
 
 
 def outcome(decision: DecisionResult) -> str:
-    """Return a decision's verdict in a word or three, for a table."""
+    """Return a decision's verdict in a few words, for a table.
+
+    It is `fit`, `not fit`, `too few to judge`, `too few positives`, `unproven` or `no target`.
+    """
     status = decision.verdict.status
     if status in ("fit", "unfit"):
         return "fit" if status == "fit" else "not fit"
@@ -122,7 +133,11 @@ def summary_lines(result: EvaluationResult) -> list[str]:
 def _listings(
     sentences: Mapping[str, str], kinds: Mapping[str, str], **values: object
 ) -> list[str]:
-    """Return the sentence for each kind that some decisions are of, filled in with their names."""
+    """Return the sentence for each kind that some decisions are of, filled in with their names.
+
+    `sentences` has a format for each kind, and `kinds` has each decision's kind by its name.
+    `values` fill the formats' other fields.
+    """
     return [
         sentence.format(names=listed(names, 20), **values)
         for kind, sentence in sentences.items()
@@ -266,9 +281,10 @@ def threshold_line(decision: DecisionResult) -> str:
 def comparison(
     figures: Figures, notes: Sequence[str], n_used: int, n_items: int, target: Target
 ) -> Figures:
-    """Return a comparison's figures with its `headline` and `notes`.
+    """Return the `figures` of `against.compare` or `compare_means`, with `headline` and `notes`.
 
-    Of the `n_items` test items, `n_used` were left out because the rival had seen them.
+    The given `notes` come first. Of the `n_items` test items, `n_used` were left out because the
+    rival had seen them.
     """
     name = figures["name"]
     area = figures["pr_auc"]
@@ -301,7 +317,11 @@ def mean_comparison(
     n_items: int,
     target: Target,
 ) -> Figures:
-    """Return the same for several decisions' mean AUCs. Its notes say which of them differ."""
+    """Return the `figures` of `against.compare_means`, with a `headline` and `notes`.
+
+    The notes say on which decisions the scorers differ. `rivals` has the other scorer's scores by
+    each decision's name, and `n_items` counts the test items.
+    """
     name = figures["name"]
     statuses = {}
     for decision in decisions:
@@ -325,7 +345,11 @@ _MOST_NAMED = 4
 
 
 def worth_in_raters(worth: Figures, confidence: float) -> Figures:
-    """Return a survey equivalence in words: as `text`, `interval_text` and `sentence`."""
+    """Return in words how many raters the model is worth. `worth` is from `survey_equivalence`.
+
+    `text` is the number, such as `2.3` or `more than 4`, and `interval_text` is its interval. Both
+    are None if it cannot be measured. `sentence` says it in full.
+    """
     if not worth["curve"]:
         sentence = (
             f"The model's worth in raters cannot be measured. That takes {LEAST_ITEMS} test items "
@@ -350,15 +374,21 @@ def worth_in_raters(worth: Figures, confidence: float) -> Figures:
 
 
 def whom_it_follows(backgrounds: dict[str, Rows], confidence: float) -> list[Figures]:
-    """Return, for each background, the `headline` and `detail` on whom the model agrees with."""
-    findings = (group_finding(*each, "agreement", confidence) for each in backgrounds.items())
+    """Return, for each background, the `headline` and `detail` on whom the model agrees with.
+
+    `backgrounds` is from `raters.agreement_by_group`.
+    """
+    findings = (
+        group_finding(*background, "agreement", confidence) for background in backgrounds.items()
+    )
     return [{"headline": finding.headline, "detail": finding.detail} for finding in findings]
 
 
 def group_finding(column: str, rows: Rows, kind: str, confidence: float = 0.95) -> Finding:
-    """Return how the groups of raters of one background differ.
+    """Return a finding on how the groups of raters of one background differ.
 
-    `kind` says what their gaps are in: a question's kind, or `agreement` with a model.
+    `column` names the background, and `rows` is its part of `RaterGroups.by`. `kind` says what the
+    gaps are in: votes on a `binary`, `classes` or `grades` question, or `agreement` with a model.
     """
     name = listed([column])
     words = WORDS["rater groups"][kind]
@@ -429,7 +459,10 @@ _LONGEST_NAME = 80  # a longer value is a text, which may be abusive
 
 
 def table(name: str, figures: Figures, **words: str) -> Table:
-    """Return these figures as one of report.yaml's `tables`. Its headings may also name `words`."""
+    """Return the table that report.yaml lays out under `tables` as `name`, filled from `figures`.
+
+    `words` are further values for the fields of its title and header.
+    """
     layout = WORDS["tables"][name]
     rows = [
         [label, *cells]
@@ -518,14 +551,21 @@ def breakdown_table(
 
 
 def with_both_aucs(slices: list[Figures]) -> list[Figures]:
-    """Return a comparison's slices with each scorer's PR AUC, as `ours` and `theirs`."""
+    """Return a comparison's slices, with the keys under `pr_auc` copied to the top of each row.
+
+    A table can then show each scorer's PR AUC as `ours` and `theirs`.
+    """
     return [row | row["pr_auc"] for row in slices]
 
 
 def fairness_tables(
     decision: DecisionResult, groups: Figures, keys: Sequence[str], most: int | None = None
 ) -> Iterator[Table]:
-    """Yield a table for each of `groups`, all or some of a decision's, and for HateCheck's."""
+    """Yield a table for each of `groups`, all or some of a decision's, and for HateCheck's.
+
+    `groups` maps a column's name to its rows of `group_metrics`. `keys` and `most` are as in
+    `breakdown_table`.
+    """
     tables = [(f"Fairness by {column}", column, rows) for column, rows in groups.items() if rows]
     if decision.hatecheck:
         tables.append(("HateCheck by target group", "Target group", decision.hatecheck["groups"]))
@@ -536,7 +576,11 @@ def fairness_tables(
 
 
 def group_table(column: str, rows: Rows, confidence: float = 0.95) -> Table:
-    """Return the table of one background's groups of raters, in an audit or an evaluation."""
+    """Return the table of one background's groups of raters, in an audit or an evaluation.
+
+    It has a row for each group. `column` names the background, and `rows` is its part of
+    `RaterGroups.by`.
+    """
     records = []
     for group, row in rows.items():
         record: Figures = {"Group": group}
@@ -563,7 +607,8 @@ def group_table(column: str, rows: Rows, confidence: float = 0.95) -> Table:
 def _cell(figures: Figures, path: str, show: Callable[[float], str] = number) -> Cell | None:
     """Return the figure at a path such as `test.recall` as a cell, with any interval or bound.
 
-    Two scorers' difference is coloured if its interval leaves out zero.
+    A missing figure gives None. `show` formats the number, unless it is a rate or a count. Two
+    scorers' difference is coloured if its interval leaves out zero.
     """
     *levels, key = path.split(".")
     for level in levels:

@@ -76,7 +76,10 @@ class Level:
     against: Figures | None
 
     def shared_fields(self) -> Figures:
-        """Return these four fields by name. A level with one unnamed part takes that part's."""
+        """Return `verdict`, `validation`, `test` and `against`, by name.
+
+        A level with one unnamed part takes that part's.
+        """
         return {field.name: getattr(self, field.name) for field in fields(Level)}
 
 
@@ -87,6 +90,20 @@ class DecisionResult(Level):
     Attributes:
         question: Its question's name, which is empty for a question that was asked alone.
         side: Its own name, such as `at_least_high`, which is empty for a yes/no question.
+        judged: Whether test has enough positives and negatives for the figures to mean anything.
+        calibrator: Turns scores into probabilities. It was fitted on validation.
+        threshold: The least calibrated score to flag, with its figures.
+        slices: By column, the figures for each of its values, from `breakdowns.slice_metrics`.
+        groups: By column, the fairness figures of each group, from `breakdowns.group_metrics`.
+        private_groups: The columns of `groups` that describe raters.
+        hatecheck: The figures on the HateCheck test cases, from `breakdowns.hatecheck_metrics`.
+        gold: The figures by the experts' labels, from `metrics.gold_metrics`.
+        calibration: The `stats.metrics.reliability` of the `raw` and the `calibrated` scores.
+        raters: How often the model matches each rater, from `raters.rater_accuracy`.
+        survey_equivalence: How many raters the model is worth, from the module of that name.
+        uncertainty: How the model's doubt follows disagreement, from `raters.uncertainty`.
+        curves: Points of the PR and ROC curves, from `metrics.curves`.
+        mistakes: The worst false positives and negatives, from `breakdowns.worst_mistakes`.
     """
 
     question: str
@@ -113,7 +130,7 @@ class DecisionResult(Level):
 
     @property
     def public_groups(self) -> dict[str, list[Figures]]:
-        """The fairness tables, but for those by a rater's background, which no bundle may hold."""
+        """`groups` without the `private_groups`, which describe raters and no bundle may hold."""
         return {name: rows for name, rows in self.groups.items() if name not in self.private_groups}
 
 
@@ -196,7 +213,12 @@ class EvaluationResult(Level):
         return list(self.decisions[0].public_groups)
 
     def to_json(self) -> Figures:
-        """Return the content of evaluation.json."""
+        """Return the content of evaluation.json.
+
+        It has `format_version`, `as_shipped`, the `MODEL_KEYS`, `target`, the four fields of
+        `Level` and any `predictions_sha256`. Each question's `_question_json` is under `questions`,
+        or at the top level for a lone one.
+        """
         heading = {key: getattr(self, key) for key in MODEL_KEYS} | {"target": asdict(self.target)}
         questions = {q.name: _question_json(q, heading) for q in self.questions}
         content = {**version_of("evaluation"), "as_shipped": self.as_shipped, **heading}
@@ -217,7 +239,11 @@ class EvaluationResult(Level):
 
 
 def view_evaluations(summary: Figures) -> dict[tuple[str, str], Figures]:
-    """Return each decision's part of evaluation.json, by its question's name and its own."""
+    """Return each decision's part of evaluation.json, keyed by (question's name, its own name).
+
+    `summary` is the file's content, which calls decisions `views`. A part has the fields of
+    `DecisionResult`, but for those two names.
+    """
     return {
         (name, side): decision
         for name, question in _questions(summary).items()
@@ -236,12 +262,16 @@ def _sides(question: Figures) -> Figures:
 
 
 def _level_json(level: Level) -> Figures:
-    """Return the four keys that every level of the file has."""
+    """Return a level's `verdict`, `validation`, `test` and `against`, as plain values."""
     return level.shared_fields() | {"verdict": asdict(level.verdict)}
 
 
 def _question_json(question: QuestionResult, heading: Figures) -> Figures:
-    """Return a question's part of the file. It and its decisions each repeat the `heading`."""
+    """Return a question's part of the file: the fields of `QuestionResult`, as plain values.
+
+    Its name is left out. Its decisions are under `views`, or merged in if it is a yes/no question.
+    It and they each repeat the `heading`, which has the `MODEL_KEYS` and `target`.
+    """
     sides = {}
     for decision in question.decisions:
         content = sides[decision.side] = heading | vars(decision) | _level_json(decision)

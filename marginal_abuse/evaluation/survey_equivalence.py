@@ -18,9 +18,11 @@ _LARGEST_PANEL = 10
 
 
 def survey_equivalence(validation: Predictions, test: Predictions, confidence: float) -> Figures:
-    """Return the model's worth in raters as `value`, `low` and `high`, and the errors as `curve`.
+    """Return the model's worth in raters as `value`, with `low`, `high`, `most` and `curve`.
 
-    A figure that is above `most`, the largest panel, is None. With too few votes all are None.
+    `low` and `high` are the ends of its interval. A figure that is above `most`, the largest panel,
+    is None. `curve` has `n_raters`, `n_items`, `panel_error` and `model_error` for each size of
+    panel. With too few votes it is empty, and the rest are None.
     """
     sizes, yeses = _counts(test)
     val_sizes, val_yeses = _counts(validation)
@@ -58,7 +60,10 @@ def _counts(predictions: Predictions) -> Scores:
 
 
 def _chance_of_yes(validation: Predictions, sizes: Scores, yeses: Scores) -> Calibrator:
-    """Return the map from a score to the chance of one rater's yes, as against a majority's."""
+    """Return the map from a score to the chance of one rater's yes, as against a majority's.
+
+    `sizes` and `yeses` are the validation items' `_counts`.
+    """
     seats = np.minimum(sizes, 2 * _LARGEST_PANEL)  # an item with thousands of votes is one item
     ayes = np.rint(yeses * seats / sizes.clip(1))
     times = np.r_[ayes, seats - ayes].astype(np.int64)
@@ -69,7 +74,8 @@ def _chance_of_yes(validation: Predictions, sizes: Scores, yeses: Scores) -> Cal
 def _panel_errors(sizes: Scores, yeses: Scores, k: int) -> Scores:
     """Return each item's mean squared error when k of its votes predict another; 0 if too few.
 
-    A panel with j yeses predicts the share of hidden votes that are yes after such panels.
+    `sizes` and `yeses` count each item's votes and yeses. A panel with j yeses predicts the share
+    of hidden votes that are yes after such panels.
     """
     rows = sizes > max(k, 1)
     j = np.arange(k + 1)
@@ -103,7 +109,10 @@ def _mean(values: Scores, units: Labels, confidence: float) -> list[float]:
 
 
 def _crossing(leads: Scores) -> float | None:
-    """Return where the model's lead over panels of 0, 1, 2, … raters ends; None if never."""
+    """Return the panel size, interpolated, at which the model's lead ends; None if it never does.
+
+    `leads[k]` is the error of a panel of k raters less the model's.
+    """
     if leads[-1] > 0:
         return None
     if not len(ahead := np.flatnonzero(leads > 0)):

@@ -10,7 +10,8 @@ _NEAR_CHANCE = 0.6  # of ROC AUC
 def judge(decision: DecisionResult, target: Target) -> tuple[Status, str]:
     """Return a decision's status and its cause, by the first rule that applies.
 
-    Only evidence makes a model unfit. A lack of evidence leaves it unproven.
+    The cause is a key of `headlines` in report.yaml. Only evidence makes a model unfit. A lack of
+    evidence leaves it unproven.
     """
     threshold = decision.threshold
     auc = decision.test["roc_auc_interval"]
@@ -39,7 +40,11 @@ def judge(decision: DecisionResult, target: Target) -> tuple[Status, str]:
 
 
 def achieved(figures: Figures | None, target: Target) -> tuple[float | None, float]:
-    """Return the target's figure among some `bounded_metrics`, and the most that it may be."""
+    """Return the measured precision or recall, whichever the target is for, and its upper bound.
+
+    `figures` is from `bounded_metrics`. Precision is at the target's prevalence, if it has one. A
+    figure that was not measured gives (None, 1.0).
+    """
     if figures and target.precision and target.prevalence:
         figures = figures["at_prevalence"]
     if not figures or figures[target.figure] is None:

@@ -1,6 +1,6 @@
 """Findings and tables, and how they are shown: on a page, on a terminal, as Markdown or LaTeX.
 
-This room knows no result. Each room that reports words its own, in its `report.py`.
+This package knows no result. Each package that reports words its own, in its `report.py`.
 """
 
 from marginal_abuse.reports.elements import (

@@ -71,7 +71,7 @@ def shortened(name: str, most: int) -> str:
 
 
 def titled(name: str, text: str) -> str:
-    """Return the text after the name of its question or decision, if that has one."""
+    """Return `name: text`, or only the text if its question or decision has no name."""
     return f"{name}: {text}" if name else text
 
 
@@ -247,7 +247,10 @@ def _cell(value: object) -> Cell:
 
 
 def _filled(form: str | Sequence[str], row: Mapping[str, object]) -> Cell:
-    """Return a cell of formats filled in, as far as the row has the values."""
+    """Return a cell with the row's values in `form`: a format, or those of text and interval.
+
+    A value that is missing or None makes the text a dash, or leaves the interval out.
+    """
     known = {key: value for key, value in row.items() if value is not None}
     cell = Cell(DASH)
     text, interval = (form, "") if isinstance(form, str) else form

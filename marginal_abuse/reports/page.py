@@ -82,7 +82,7 @@ def legend_below(axes: "Axes") -> "Axes":
 
 @cache
 def page_environment() -> jinja2.Environment:
-    """Return the templates, with the filters and values that every page may use."""
+    """Return the Jinja environment of `templates/`, with the filters and values of every page."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,

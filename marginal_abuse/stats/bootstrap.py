@@ -13,6 +13,9 @@ A plain bootstrap is too sure of itself on little data, so three things are adde
 - One scorer's interval is not symmetric, because its figure has limits.
 
 `benchmarks/interval_coverage.py` measures the result.
+
+A scorer is anything that gives each item a score, such as a model. A figure's "draws" are its
+values in the resamples.
 """
 
 from collections import defaultdict
@@ -65,7 +68,7 @@ class Gap:
     limit: float
 
     def interval(self, confidence: float = 0.95) -> list[float] | None:
-        """Return the two-sided interval, or None if the items are too few."""
+        """Return the difference's two-sided interval as [low, high], or None if too few items."""
         if self.error is None:
             return None
         margin = float(stdtrit(self.df, (1 + confidence) / 2)) * self.error
@@ -99,7 +102,7 @@ class Estimate:
     n_wrong: float
 
     def interval(self, confidence: float = 0.95) -> list[float] | None:
-        """Return the two-sided interval, or None if the items are too few."""
+        """Return the figure's two-sided interval as [low, high], or None if too few items."""
         error = self._error(self.draws, self.influence, self.n_wrong)
         level = (1 + confidence) / 2
         if error is None:
@@ -113,7 +116,11 @@ class Estimate:
         return self._gap(other, self.influence, limit=1.0)
 
     def _ends(self, error: float, unseen: float, level: float) -> Iterable[Any]:
-        """Return the exact binomial interval of a rate with this error (Korn and Graubard)."""
+        """Return the low and high ends of the exact binomial interval of a rate with this error.
+
+        This is Korn and Graubard's method. `unseen` is how far a mistake that the sample lacks may
+        move the figure, and `level` is the one-sided confidence of each end.
+        """
         value = np.clip(self.value, 0, 1)
         trials = (value * (1 - value) + unseen) / error**2
         return clopper_pearson(value * trials, trials, level)
@@ -143,7 +150,10 @@ class Loss(Estimate):
         return self._gap(other, self.influence - other.influence, limit=np.inf)
 
     def _ends(self, error: float, unseen: float, level: float) -> Iterable[Any]:
-        """Return the exact Poisson interval with this error: a few mistakes may be all the loss."""
+        """Return the low and high ends of the exact Poisson interval with this error.
+
+        The loss is treated as a count, since a few mistakes may be all of it.
+        """
         scale = max(error**2 / (self.value + unseen), 1e-15)
         count = self.value / scale
         return scale * gammaincinv([count, count + 1], [1 - level, level])
@@ -232,7 +242,10 @@ class Resampler:
     def binary(
         cls, labels: ArrayLike, units: ArrayLike | None = None, n_resamples: int = 1000
     ) -> "Resampler":
-        """Return the resampler of one yes/no question. By default each item is a unit."""
+        """Return the resampler of one yes/no question. By default each item is a unit.
+
+        `labels` has a 0 or 1 for each item, and `units` any id of each item's unit.
+        """
         labels = np.asarray(labels, dtype=int)
         rows = np.arange(len(labels))
         truth = Truth(Binary(), rows, labels, np.eye(2)[labels])
@@ -271,7 +284,7 @@ class Resampler:
             )
         labels = [question.labels for question in self.questions]
         judged = any(map(can_be_judged, chain(*labels)))
-        each = [
+        question_estimates = [
             self._of_question(question, decisions, *arrays)
             for question, decisions, *arrays in zip(
                 self.questions, counted_decisions(labels), by_question, distributions, strict=True
@@ -280,18 +293,26 @@ class Resampler:
         ]
         nothing = Estimate(np.nan, np.full(self.n_resamples, np.nan), 0, 0.0, 0)
         return {
-            name: mean_of([e[name] for e in each if name in e] or [nothing]) for name in FIGURES
+            name: mean_of([e[name] for e in question_estimates if name in e] or [nothing])
+            for name in FIGURES
         }
 
     def _split(self, values: ArrayLike, widths: list[int]) -> list[Scores]:
-        """Return each question's columns, as [runs, items, columns]."""
+        """Return each question's columns of `values`, as [runs, items, columns].
+
+        `widths` has the number of columns of each question.
+        """
         runs = np.reshape(values, (-1, max(len(self.units), 1), sum(widths))).astype(float)
         return np.split(runs, np.cumsum(widths)[:-1], axis=2)
 
     def _of_question(
         self, question: Truth, decisions: list[int], scores: Scores, probabilities: Scores
     ) -> dict[str, Estimate]:
-        """Return one question's loss and, if it has any `decisions`, their mean AUCs."""
+        """Return one question's `cross_entropy`, and its decisions' mean `pr_auc` and `roc_auc`.
+
+        `decisions` has the positions of those that count. With none, the AUCs are left out.
+        `scores` is [runs, items, decisions], and `probabilities` is [runs, items, classes].
+        """
         rows = question.rows
         labels = question.labels
         units = self.units[question.rows]
@@ -336,12 +357,15 @@ class Resampler:
 
 
 def _distribution(question: Truth, scores: Scores) -> Scores:
-    """Return the probabilities of the classes that give these scores of the decisions."""
+    """Return [runs, items, classes] probabilities from [runs, items, decisions] scores."""
     if isinstance(question.task, Classes):
         return scores
     return -np.diff(scores, axis=-1, prepend=1.0, append=0.0)  # from "at least this grade"
 
 
 def _rarer(units: Units, positive: Scores | Labels) -> float:
-    """Return how many independent units the rarer of yes and no is worth."""
+    """Return how many independent units the rarer of yes and no is worth.
+
+    `positive` is each item's 0 or 1, or its share of yes.
+    """
     return min(effective_units(np.bincount(units, w)) for w in (positive, 1 - positive))

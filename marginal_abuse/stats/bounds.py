@@ -33,7 +33,10 @@ def p_value(hits: Any, trials: Any, rate: float) -> Scores:
 
 
 def effective_units(sizes: np.ndarray) -> float:
-    """Return how many units of equal size are worth as much as these sizes (Kish, 1965)."""
+    """Return how many units of equal size are worth as much as these sizes (Kish, 1965).
+
+    `sizes` has the number of items in each unit.
+    """
     return float(sizes.sum() ** 2 / np.sum(sizes**2)) if sizes.any() else 0.0
 
 
@@ -52,7 +55,10 @@ def effective_counts(hits: Any, trials: Any, hh: Any, ht: Any, tt: Any) -> tuple
 
 
 def rate_bounds(hit: Mask, units: Units, confidence: float) -> list[float]:
-    """Return one-sided lower and upper bounds on the share of these items that are hits."""
+    """Return [lower, upper] bounds on the share of these items that are hits.
+
+    Each bound is one-sided. `hit` and `units` have an entry for each item.
+    """
     h = np.bincount(units, hit)
     t = np.bincount(units)
     hits, trials = effective_counts(h.sum(), t.sum(), h @ h, h @ t, t @ t)
@@ -60,7 +66,11 @@ def rate_bounds(hit: Mask, units: Units, confidence: float) -> list[float]:
 
 
 def at_prevalence(precision: Any, measured_at: float, prevalence: float | None) -> Any:
-    """Return the precision that the same recall and false-positive rate give at `prevalence`."""
+    """Return the precision that the same recall and false-positive rate give at `prevalence`.
+
+    A prevalence is a share of positives, and `measured_at` is the one at which `precision` was
+    measured. With a `prevalence` of None, `precision` comes back as it is.
+    """
     if prevalence is None:
         return precision
     true = precision * prevalence / measured_at
@@ -74,10 +84,14 @@ def bounded_metrics(
     prevalence: float | None,
     units: Units | None = None,
 ) -> Figures:
-    """Return `decision_metrics`, with bounds on precision and recall.
+    """Return `decision_metrics`, with one-sided bounds on precision and recall.
 
-    The bounds hold if these labels played no part in choosing what to flag. The key
-    `at_prevalence` has the precision and its bounds at the given share of positives.
+    The bounds are `precision_lower`, `precision_upper`, `recall_lower` and `recall_upper`. They
+    hold if these labels played no part in choosing what to flag. By default each item is a unit.
+
+    The key `at_prevalence` has `precision`, its two bounds and `flagged_share`, as they would be if
+    `prevalence` were the share of positives. It is None without a prevalence, a flagged item or
+    both classes.
     """
     figures = decision_metrics(labels, flagged)
     positive = labels == 1

@@ -32,7 +32,10 @@ class Calibrator:
 
     @classmethod
     def fit(cls, labels: np.ndarray, scores: Floats) -> "Calibrator":
-        """Return the calibrator of the highest likelihood, or the default if there is one class."""
+        """Return the calibrator of the highest likelihood, or the default if there is one class.
+
+        `labels` has a 0 or 1 for each item, and `scores` its uncalibrated probability.
+        """
         from scipy.optimize import minimize  # scoring has no need of SciPy
 
         n_positive = int(labels.sum())
@@ -67,7 +70,7 @@ class Calibrator:
         return cls(float(slope / spread), float(intercept - slope * centre / spread), margin)
 
     def state(self) -> dict[str, Any]:
-        """Return the plain values that `from_state` reads."""
+        """Return `format_version`, `slope`, `intercept` and `margin`, for `from_state` to read."""
         return version_of("calibrator") | vars(self)
 
     @classmethod

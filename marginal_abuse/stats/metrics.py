@@ -66,7 +66,7 @@ class Ranking:
         }
 
     def among(self, items: Mask) -> Figures:
-        """Return both AUCs of some of the items. They are None unless those hold both classes."""
+        """Return `roc_auc` and `pr_auc` of the marked items. Both are None if they lack a class."""
         areas = self.aucs(items[None].astype(float))
         return {name: None if np.isnan(area) else float(area) for name, [area] in areas.items()}
 
@@ -104,9 +104,9 @@ def counted_decisions(questions: Sequence[Sequence[Labels]]) -> list[list[int]]:
 
 
 def mean_aucs(questions: Sequence[Sequence[tuple[Labels, Scores]]]) -> Figures:
-    """Return the AUCs' means over each question's counted decisions, and then over the questions.
+    """Return `pr_auc` and `roc_auc`, as means over `counted_decisions` and then over questions.
 
-    `questions` holds each decision's labels and scores.
+    `questions` holds, for each question, each decision's labels and scores.
     """
     counted = counted_decisions([[labels for labels, _ in pairs] for pairs in questions])
     areas = [[aucs(*pairs[k]) for k in ks] for pairs, ks in zip(questions, counted, strict=True)]
@@ -117,7 +117,11 @@ def mean_aucs(questions: Sequence[Sequence[tuple[Labels, Scores]]]) -> Figures:
 
 
 def decision_metrics(labels: Labels, flagged: Mask) -> Figures:
-    """Return the counts and rates of flagging these items."""
+    """Return how well the `flagged` items match the positive `labels`.
+
+    The counts are `n_flagged`, `true_positives` and `false_positives`. The rates are `precision`,
+    `recall`, `false_positive_rate`, `f1` and `accuracy`.
+    """
     n_items = len(labels)
     n_positive = int(labels.sum())
     n_flagged = int(flagged.sum())
@@ -136,7 +140,10 @@ def decision_metrics(labels: Labels, flagged: Mask) -> Figures:
 
 
 def sweep(labels: Labels, scores: Scores) -> tuple[Scores, Labels, Labels]:
-    """Return the distinct scores from the top, and how many items and positives reach each."""
+    """Return three arrays, with an entry for each distinct score from the highest down.
+
+    They hold the score, the number of items that score at least that, and the positives among them.
+    """
     values, which, counts = np.unique(-scores, return_inverse=True, return_counts=True)
     positives = np.bincount(which[labels == 1], minlength=len(values))
     return -values, np.cumsum(counts), np.cumsum(positives)
@@ -149,7 +156,11 @@ def cross_entropy(targets: Scores | Labels, scores: Scores) -> float | None:
 
 
 def reliability(labels: Labels, scores: Scores) -> Figures:
-    """Return the log loss, calibration error, Brier score and a reliability diagram's `bins`."""
+    """Return how well the scores serve as probabilities: `log_loss`, `ece`, `brier` and `bins`.
+
+    `ece` is the expected calibration error over ten bins of equal width. `bins` lists those that
+    hold an item, lowest first, each with `n_items`, `mean_score` and `positive_rate`.
+    """
     which = (10 * scores).astype(int).clip(max=9)
     counts, totals, positives = (np.bincount(which, w).tolist() for w in (None, scores, labels))
     return {

@@ -6,6 +6,9 @@ A group is a sample of people, so its figures are as uncertain as it has few rat
 votes they cast. Every interval therefore resamples raters, by leaving out each in turn (a
 jackknife), and a gap is tested by shuffling the backgrounds among the raters. No group is small
 enough to expose anyone.
+
+A background is a fact about each rater, such as their age, and a group is the raters who share a
+value of it. A group's gap is its mean less that of all other raters, on the same items.
 """
 
 import logging
@@ -65,7 +68,7 @@ class RaterEffects:
         self._system = LinearOperator((n_raters, n_raters), normal_equations, dtype=float)
 
     def of(self, values: Floats) -> Floats:
-        """Return each rater's effect on these values."""
+        """Return how far each rater raises or lowers `values`, which has a number for each vote."""
         return self._solve(np.bincount(self._raters, self._centred(values), len(self.information)))
 
     def shared_variance(self, values: Floats, weights: Floats) -> float:
@@ -120,7 +123,12 @@ class RaterGroups:
             self._by_rater[name] = sums / sizes.clip(1), sizes
 
     def by(self, backgrounds: pl.DataFrame) -> dict[str, Rows]:
-        """Return the groups of each column beside `rater`, as `rater_groups` in the JSON files."""
+        """Return each group's figures, as {background: {group: figures}}.
+
+        `backgrounds` has `rater` and a column for each background. `_rows` lists the figures. With
+        fewer than `LEAST_RATERS` raters there are no groups. This is `rater_groups` in the JSON
+        files.
+        """
         raters = pl.DataFrame({"rater": self._votes.raters})
         table = raters.join(backgrounds, "rater", "left", maintain_order="left").drop("rater")
         enough = len(raters) >= LEAST_RATERS
@@ -133,7 +141,12 @@ class RaterGroups:
         }
 
     def _rows(self, groups: list[str], alpha: float) -> Rows:
-        """Return each group's figures, given each rater's group."""
+        """Return each group's figures by its name, given each rater's group.
+
+        They are `n_raters`, `n_votes`, `shares` (of its votes, by class), `positive_rate`,
+        `mean_grade`, each of `means`, and the keys of `_gap`. A mean is None if it does not apply,
+        and otherwise has the ends of an `_interval`.
+        """
         votes = self._votes
         names = in_order(groups)
         rows = {}
@@ -156,7 +169,13 @@ class RaterGroups:
         return rows
 
     def _gap(self, members: Mask, figure: int, p: float, alpha: float) -> Figures:
-        """Return a group's gap to all other raters, and whether it is more than chance."""
+        """Return a group's `gap` to all other raters, with `gap_low`, `gap_high` and its test.
+
+        `members` marks the group's raters, and `figure` is a position among `compared`, whose key
+        comes back as `gap_class`. `n_shared_items` counts the items with votes from both sides.
+        `differs` says that `p` is at most `alpha` and the interval leaves out 0. The gap,
+        `gap_class` and `p` are None if the sides cannot be compared.
+        """
         votes = self._votes
         weights = self._weights
         effects = self._effects[figure]
@@ -179,7 +198,10 @@ class RaterGroups:
     def _interval(
         self, name: str, mean: float, variance: float, df: float, least: float, most: float
     ) -> Figures:
-        """Return a figure with Student's interval, as `name`, `name_low` and `name_high`."""
+        """Return a figure with Student's interval, as `name`, `name_low` and `name_high`.
+
+        All three are kept between `least` and `most`, and NaN becomes None.
+        """
         margin = stdtrit(max(df, 1), (1 + self._confidence) / 2) * np.sqrt(variance)
         clipped = np.clip([mean, mean - margin, mean + margin], least, most)
         values = [None if np.isnan(value) else round(float(value), 6) + 0.0 for value in clipped]
@@ -202,9 +224,10 @@ def _group_mean(values: Floats, weights: np.ndarray, members: Mask) -> tuple[flo
 
 
 def _shuffle_test(effects: Floats, weights: Floats, index: Labels) -> tuple[Floats, Floats]:
-    """Return the gaps in standard errors, as [groups, figures], and each group's p-value.
+    """Return the gaps' sizes in standard errors, as [groups, figures], and each group's p-value.
 
-    A p-value is the share of shuffles in which any group has a gap as clear on any figure
+    `effects` is [figures, raters]. `weights` has each rater's weight, and `index` their group's
+    number. A p-value is the share of shuffles in which any group has a gap as clear on any figure
     (Westfall and Young's method), so it allows for the number of both.
     """
     total = max(weights.sum(), 1e-12)

@@ -3,6 +3,9 @@
 Trying every threshold and keeping the lowest whose bound passes would overstate the confidence:
 one of many passes by luck. Thresholds are tested in a fixed order instead, and a failure ends the
 run of tests, which costs no correction for their number.
+
+An item is flagged if its score reaches the threshold. `alpha` is always the allowed chance of
+claiming a target that is not met.
 """
 
 import math
@@ -144,7 +147,8 @@ class _Evidence:
 def rules_out(labels: Labels, scores: Scores, target: Target, units: Units | None = None) -> bool:
     """Return whether precision is shown to be below the target at every useful threshold.
 
-    Every one of those tests must pass, so their number needs no correction.
+    A useful one catches at least `LEAST_RECALL` of the positives. Every one of those tests must
+    pass, so their number needs no correction.
     """
     if not target.precision or labels.all() or not labels.any():
         return False
@@ -257,7 +261,10 @@ def _too_few(evidence: _Evidence, rate: float, alpha: float) -> Choice:
 
 
 def _below(values: Scores, position: int) -> float:
-    """Return the point halfway to the next lower score, where rounding flips no decision."""
+    """Return the point halfway from `values[position]` to the next lower score, or 0 if none is.
+
+    There, rounding flips no decision. `values` has the distinct scores, highest first.
+    """
     if position + 1 == len(values):
         return 0.0
     upper, lower = values[position : position + 2]

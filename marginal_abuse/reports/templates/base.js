@@ -1,3 +1,4 @@
+// Sorts a table by a click on a heading, and filters its rows from a search box.
 "use strict";
 const collator = new Intl.Collator("en", { numeric: true });
 
