@@ -1,4 +1,4 @@
-"""Arrays that are computed once and shared by all ranks and later runs."""
+"""Arrays that are computed once and shared by all processes and later runs."""
 
 import hashlib
 import json
@@ -22,9 +22,11 @@ Arrays = dict[str, Any]
 def cached_arrays(
     kind: str, names: list[str], key: Any, compute: Callable[[], Arrays]
 ) -> tuple[Arrays, bool]:
-    """Return the arrays called `names` that `compute` gives, and whether they were in the cache.
+    """Return the arrays that `compute` gives, by name, and whether they were in the cache.
 
-    The first process to take the lock computes. The others wait, then read.
+    `kind` is the cache's subfolder, such as `tokens`, and `names` are the keys of what `compute`
+    returns. `key` is a JSON value that holds everything that the arrays depend on. The first
+    process to take the lock computes. The others wait, then read.
     """
     name = hashlib.sha256(json.dumps([__version__, key]).encode()).hexdigest()[:32]
     path = cache_folder() / kind / f"{name}.npz"

@@ -23,7 +23,7 @@ def listed(values: Iterable[object], most: int = 8) -> str:
 
 @contextmanager
 def silenced(name: str) -> Iterator[None]:
-    """Hide Python's warnings, and all but the errors of one logger."""
+    """Hide Python's warnings, and all but the errors of the logger called `name`."""
     logger = logging.getLogger(name)
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -61,15 +61,15 @@ def checked_stdout() -> Iterator[None]:
 
     Left to itself, Python drops the rest of a short write if its output is unbuffered.
     """
-    given = sys.stdout
-    redirected = given is not sys.__stdout__
-    given.flush()
+    stdout = sys.stdout
+    redirected = stdout is not sys.__stdout__
+    stdout.flush()
     if redirected:  # a notebook's stream, or the caller's own
         yield
-        given.flush()
+        stdout.flush()
         return
-    buffer = io.BufferedWriter(_StandardOutput(given.fileno(), "w", closefd=False))
-    stream = io.TextIOWrapper(buffer, given.encoding, given.errors, line_buffering=True)
+    buffer = io.BufferedWriter(_StandardOutput(stdout.fileno(), "w", closefd=False))
+    stream = io.TextIOWrapper(buffer, stdout.encoding, stdout.errors, line_buffering=True)
     with stream, redirect_stdout(stream):
         yield
 
@@ -82,7 +82,7 @@ def remove_partials(path: Path) -> None:
 def refuse_overwriting(
     inputs: Sequence[Path], outputs: Iterable[str | os.PathLike[str] | None]
 ) -> None:
-    """Refuse an output that is another output, or one of these existing files under any name."""
+    """Refuse an output that is another output, or one of the `inputs` under any name."""
     taken = set()
     for out in map(Path, filter(None, outputs)):
         if out.is_file() and any(map(out.samefile, inputs)):
@@ -123,7 +123,7 @@ def read_json(path: Path) -> Any:
 
 
 def sha256(path: Path) -> str:
-    """Return the hash of a file's bytes, which are never all in memory."""
+    """Return the SHA-256 of a file in hex digits, without reading it all into memory."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

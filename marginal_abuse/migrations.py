@@ -20,14 +20,18 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Stored = dict[str, Any]
+Stored = dict[str, Any]  # the content of a file, or a part of it, as plain values
 
 # Version 1 of every format knew one yes/no question, and no context.
 _YES_NO = {"kind": "binary", "classes": ["0", "1"]}
 
 
 def _checkpoint_1_to_2(ours: Stored) -> Stored:
-    """Return our part of a checkpoint, its crowd as that of one unnamed yes/no question."""
+    """Return this package's part of a checkpoint, as that of one unnamed yes/no question.
+
+    Its `crowd`, the facts about the training votes, moves to `crowds[""]`. There the
+    `positive_rate` becomes each class's share, in `shares`.
+    """
     if "crowd" not in ours:
         return ours  # it is incomplete, which `read_checkpoint` reports
     crowd = dict(ours["crowd"])
@@ -39,23 +43,27 @@ def _checkpoint_1_to_2(ours: Stored) -> Stored:
 
 
 def _predictions_1_to_2(metadata: Stored) -> Stored:
-    """Return the metadata, with the columns `unit` and `gold` marked as foreign.
+    """Return a predictions file's metadata, with `unit` and `gold` listed under `foreign`.
 
-    Version 1 wrote neither, so a column of that name came from the label file.
+    A foreign column came from the user's label file. Version 1 wrote neither of these itself.
     """
     return {"foreign": ["unit", "gold"]} | metadata
 
 
 def _evaluation_1_to_2(content: Stored) -> Stored:
-    """Return a yes/no evaluation, `judged` if its test split has five items of each class."""
+    """Return the evaluation with a yes/no `task`, and with `judged`.
+
+    That is true if its test split has at least five items of each class.
+    """
     n_items, n_positive = content["test"]["n_items"], content["test"]["n_positive"]
     return {"task": _YES_NO, "judged": min(n_positive, n_items - n_positive) >= 5} | content
 
 
 def with_later_keys(evaluation: Stored) -> Stored:
-    """Return an evaluation with the keys that its format gained without a new version.
+    """Return an evaluation with defaults for the keys that its format gained without a new version.
 
-    Every level gets all of them, and its reader takes those that it knows.
+    The parts under `questions` and `views` get all of them too. Each part's reader takes those that
+    it knows.
     """
     inner = {
         level: {name: with_later_keys(part) for name, part in evaluation[level].items()}
@@ -74,7 +82,7 @@ def with_later_keys(evaluation: Stored) -> Stored:
 
 
 def _bundle_1_to_2(manifest: Stored) -> Stored:
-    """Return the manifest as that of a yes/no question with no context."""
+    """Return a bundle's manifest as that of a yes/no question with no context."""
     return manifest | {
         "context": [],
         "tokenizer": manifest["tokenizer"] | {"separator": []},
@@ -112,12 +120,18 @@ MOVED_CLASSES = {
 
 
 def version_of(kind: str) -> dict[str, int]:
-    """Return the `format_version` entry with which this release writes one of `FORMATS`."""
+    """Return `{"format_version": n}`, with the version that this release writes of a format.
+
+    `kind` is a key of `FORMATS`.
+    """
     return {"format_version": len(FORMATS[kind]) + 1}
 
 
 def upgraded(kind: str, content: Any, name: object = None) -> Stored:
-    """Return what was stored in today's format, or refuse it. An error calls it `name`."""
+    """Return stored `content` in today's format. Refuse it if its version is absent or too new.
+
+    `kind` is a key of `FORMATS`. `name` is what an error calls the content, such as its path.
+    """
     name, steps = name or f"The {kind}", FORMATS[kind]
     version = content.get("format_version") if isinstance(content, dict) else None
     if type(version) is not int or version < 1:
@@ -145,9 +159,10 @@ def with_moved_classes(settings: Any) -> Any:
 
 
 def source_to_hand_on(source: Stored) -> Stored:
-    """Return a run's stored `Source`, less what only describes release 0.1's copy of a frame.
+    """Return the fields of a run's stored `Source`, fit for reading other labels in the same way.
 
-    That release did not record how the frame itself was read.
+    Release 0.1 saved a frame as a file with a `vote_label` column, and recorded only how to read
+    that copy. For such a run, `label`, `split`, `grades` and `questions` become None.
     """
     if "vote_label" not in str(source["label"] or source.get("questions")):
         return source
@@ -155,7 +170,10 @@ def source_to_hand_on(source: Stored) -> Stored:
 
 
 def history_from_hash_sets(record: Mapping[str, Any]) -> Stored:
-    """Return the state of a `History` from release 0.1's `items`, `kin` and `texts`, by split."""
+    """Return what `History.from_state` takes, from the hashes that release 0.1 stored.
+
+    `record` may have `items`, `kin` (groups) and `texts`. Each maps a split's name to its hashes.
+    """
     state: Stored = {"format_version": [1], "exact_only": ["items" in record or "texts" in record]}
     for old, kind in (("items", "item"), ("kin", "group"), ("texts", "exact")):
         state |= {f"{kind}/{split}": hashes for split, hashes in record.get(old, {}).items()}
@@ -165,9 +183,10 @@ def history_from_hash_sets(record: Mapping[str, Any]) -> Stored:
 
 
 def history_from_used_file(run: Path) -> Stored | None:
-    """Return the state of a `History` from a run's used.parquet, which release 0.1 wrote.
+    """Return what `History.from_state` takes, from the used.parquet of a run of release 0.1.
 
-    The file does not tell validation texts from training texts, so all count as training.
+    Return None if the file is absent or damaged. It does not tell validation texts from training
+    texts, so all count as training.
     """
     if (path := run / "used.parquet").is_file():
         import polars as pl  # a bundle loads this module, and scores without polars
@@ -181,7 +200,12 @@ def history_from_used_file(run: Path) -> Stored | None:
 
 
 def shipped_scores(predictions: Path) -> "pl.DataFrame | None":
-    """Return the bundle's scores for long texts, which release 0.1 kept beside the predictions."""
+    """Return the scores in the shipped.parquet that release 0.1 kept beside a predictions file.
+
+    They are the bundle's scores, with a row for each long text. The table has the file's score
+    columns, then `truncated` (false) and `n_windows` (1). Return None if the file is absent,
+    damaged, or was made from other predictions.
+    """
     if (path := predictions.with_name("shipped.parquet")).is_file():
         import polars as pl
 

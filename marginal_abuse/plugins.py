@@ -16,7 +16,7 @@ def class_path(cls: type) -> str:
 
 
 def import_class(path: str, base: type) -> Any:
-    """Return the subclass of `base` that the user named."""
+    """Return the subclass of `base` at a dotted `path`, such as `my_votes.AtLeast`."""
     module, _, name = path.rpartition(".")
     try:
         cls = getattr(importlib.import_module(module), name)

@@ -14,10 +14,10 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 def preset(kind: str, name: str) -> Path:
     """Return the path of the shipped config `configs/<kind>/<name>.yaml`."""
-    known = {path.stem: path for path in sorted((CONFIGS / kind).glob("*.yaml"))}
-    if name not in known:
-        raise UserError(f"There is no {kind} config {name!r}. There are {listed(known, 40)}.")
-    return known[name]
+    paths = {path.stem: path for path in sorted((CONFIGS / kind).glob("*.yaml"))}
+    if name not in paths:
+        raise UserError(f"There is no {kind} config {name!r}. There are {listed(paths, 40)}.")
+    return paths[name]
 
 
 def locate(config: str | PathLike[str]) -> Path:
@@ -29,5 +29,8 @@ def locate(config: str | PathLike[str]) -> Path:
 
 
 def fixed_data(module_file: str) -> Any:
-    """Return the content of the YAML file that is named as a module is. Every value is a string."""
+    """Return the content of the YAML file beside a module: labels.yaml for labels.py.
+
+    `module_file` is the module's `__file__`. Numbers and booleans stay strings.
+    """
     return yaml.load(Path(module_file).with_suffix(".yaml").read_bytes(), yaml.BaseLoader)

@@ -43,7 +43,7 @@ class RunFolder:
 
     @property
     def name(self) -> str:
-        """What reports call the run."""
+        """The folder's name, which is what reports call the run."""
         return self.path.resolve().name
 
     def predictions(self, split: str) -> Path:

@@ -85,7 +85,10 @@ def _stream_parquet(frames: Iterator[pl.DataFrame], file: BinaryIO) -> None:
 
 
 def _texts(frames: Iterable[pl.DataFrame], suffix: str) -> Iterator[str]:
-    """Yield the frames as JSON Lines, or as CSV or TSV in which nothing can run as a formula."""
+    """Yield the frames as text in the format of `suffix`: JSON Lines, CSV or TSV.
+
+    CSV and TSV get one header, and no cell that a spreadsheet would run as a formula.
+    """
     separator = "\t" if suffix == ".tsv" else ","
     for number, frame in enumerate(frames):
         if suffix == ".jsonl":
@@ -99,7 +102,10 @@ def _texts(frames: Iterable[pl.DataFrame], suffix: str) -> Iterator[str]:
 
 
 def _inert(column: pl.Series) -> pl.Series:
-    """Return a column with an apostrophe before each cell that would run as a formula."""
+    """Return a column with an apostrophe before each cell that would run as a formula.
+
+    Numbers are left alone, and lists and structs become JSON.
+    """
     if column.dtype.is_nested():
         cells = [None if cell is None else json.dumps(cell) for cell in column.to_list()]
         return pl.Series(column.name, cells, dtype=pl.String)

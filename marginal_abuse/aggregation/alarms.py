@@ -1,4 +1,8 @@
-"""Check a label model's output against the votes, and warn of signs that it is wrong."""
+"""Check a label model's output against the votes, and warn of signs that it is wrong.
+
+Throughout, `labels` has the position of the class that the model gives each item. A finding is a
+sentence or two for the user.
+"""
 
 import logging
 from collections import defaultdict
@@ -51,7 +55,10 @@ class Alarm(NamedTuple):
 
 
 def find_alarms(annotations: Annotations, model: LabelModel, probabilities: Floats) -> list[Alarm]:
-    """Return the alarms about a model's labels. Majority vote estimates nothing and raises none."""
+    """Return the alarms about a model's labels. Majority vote estimates nothing and raises none.
+
+    `probabilities` are the model's for these items, as [items, classes].
+    """
     if isinstance(model, VoteShare):
         return []
     labels = hard_labels(probabilities, annotations.ordered)
@@ -66,7 +73,10 @@ def find_alarms(annotations: Annotations, model: LabelModel, probabilities: Floa
 
 
 def log_alarms(alarms: Mapping[str, Sequence[Alarm]], question: str = "") -> None:
-    """Warn of each method's alarms. An alarm or advice that several share is printed once."""
+    """Warn of each method's alarms. An alarm or advice that several share is printed once.
+
+    `alarms` is keyed by the method's name. `question` is the question's name, if it has one.
+    """
     methods = defaultdict(list)
     for method, raised in alarms.items():
         for alarm in raised:
@@ -80,7 +90,7 @@ def log_alarms(alarms: Mapping[str, Sequence[Alarm]], question: str = "") -> Non
 
 
 def _class_sets(annotations: Annotations) -> tuple[list[str], Floats]:
-    """Return the titles of the sets of classes to watch, and their members as [sets, classes].
+    """Return the titles of the sets of classes to watch, and 0/1 for members as [sets, classes].
 
     Each class is a set. For grades, the sets are those above and those below each step.
     """
@@ -169,7 +179,7 @@ def _overlap(annotations: Annotations) -> str | None:
 
 
 def _team_shares(annotations: Annotations) -> Floats:
-    """Return the share of the votes in each set of raters that shared items connect."""
+    """Return each team's share of the votes. A team is the raters whom shared items connect."""
     raters = annotations.rater_index
     last_raters = raters[annotations.votes_per_item().cumsum() - 1]  # of each item
     pairs = raters, last_raters[annotations.item_index]

@@ -42,7 +42,14 @@ _METHODS = {
 
 @dataclass(frozen=True, eq=False)
 class Aggregation:
-    """A fitted model, its [items, classes] probabilities, their alarms, and its own remarks."""
+    """What one method made of one question's votes.
+
+    Attributes:
+        model: The fitted label model.
+        probabilities: Each item's probability of each class, as [items, classes].
+        alarms: Signs that these labels are wrong.
+        remarks: Sentences that the model has for the user, even when nothing is wrong.
+    """
 
     model: LabelModel
     probabilities: Floats
@@ -69,8 +76,8 @@ def get_aggregator(method: str, /, **settings: Any) -> Aggregator:
     try:
         signature.bind(**settings)
     except TypeError as error:
-        known = listed(signature.parameters) or "none"
-        raise UserError(f"Wrong settings for {method}: {error}. It takes {known}.") from error
+        accepted = listed(signature.parameters) or "none"
+        raise UserError(f"Wrong settings for {method}: {error}. It takes {accepted}.") from error
     return build(**settings)
 
 
@@ -120,7 +127,10 @@ class Labels:
 
     @property
     def items(self) -> pl.DataFrame:
-        """`item`, perhaps `split`, and each question's `label`, `n_votes` and `p_<class>`."""
+        """A row for each item: `item`, perhaps `split`, `label`, `n_votes` and `p_<class>`.
+
+        With several questions, each has its own of the last three, as `<question>.<column>`.
+        """
         tables = {name: self._labels(name) for name in self.questions.votes}
         return self.questions.items.select(
             by_name("item", "split", require_all=False), *side_by_side(tables, "row").drop("row")
@@ -128,7 +138,11 @@ class Labels:
 
     @property
     def raters(self) -> pl.DataFrame:
-        """Each rater's accuracy on each question, as the model estimates it."""
+        """A row for each rater: `rater`, `n_votes` and `accuracy`, as the model estimates it.
+
+        A yes/no question adds `sensitivity` and `specificity`. With several questions, each has its
+        own columns, as `<question>.<column>`.
+        """
         tables = {}
         for name, votes in self.questions.votes.items():
             result = self.results.get(name)
@@ -141,7 +155,11 @@ class Labels:
             write_table(self.items, None)
 
     def _labels(self, name: str) -> pl.DataFrame:
-        """Return one question's columns, and each item's `row`. A failed one has only counts."""
+        """Return `row`, `label`, `n_votes` and `p_<class>` for each item of the question `name`.
+
+        `row` is the item's position in `questions.items`. If the method failed on the question, the
+        label and the probabilities are null.
+        """
         votes = self.questions.votes[name]
         labels = pl.Series(votes.classes).clear(votes.n_items)
         probabilities = np.full((votes.n_items, votes.n_classes), np.nan)
@@ -158,9 +176,10 @@ class Labels:
 
 
 def side_by_side(tables: Mapping[str, pl.DataFrame], key: str) -> pl.DataFrame:
-    """Return the questions' tables joined on `key` and in its order, with `<name>.<column>`s.
+    """Return the questions' tables, given by name, joined on the column `key` and sorted by it.
 
-    A row that a question lacks has no votes, and its other cells are empty.
+    The other columns become `<question>.<column>`, unless the name is empty. In a row that a
+    question lacks, its `n_votes` is 0 and its other cells are null.
     """
     named = (
         table.select(key, pl.exclude(key).name.prefix(name and f"{name}."))
@@ -218,12 +237,12 @@ def aggregate_votes(
     results = {}
     errors = {}
     for name, votes in questions.votes.items():
-        known = votes.items["gold"] if gold is not None and votes.has_gold else None
+        gold_column = votes.items["gold"] if gold is not None and votes.has_gold else None
         if name and method == "with_text":  # so that its reports can be told apart
             logger.info(f"Question {name!r}:")
         try:
             results[name] = aggregate(
-                build(prior=priors.get(name), gold=known), votes, question=name
+                build(prior=priors.get(name), gold=gold_column), votes, question=name
             )
         except UserError as error:
             errors[name] = str(error)
@@ -242,7 +261,7 @@ def aggregate_votes(
 
 
 def _priors(prior: Prior | Mapping[str, Prior] | None, names: list[str]) -> Mapping[str, Prior]:
-    """Return the `prior` option by the name of its question."""
+    """Return {question: its prior} from the `prior` option. `names` are all the questions."""
     if prior is None:
         return {}
     if len(names) == 1:

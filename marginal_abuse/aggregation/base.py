@@ -46,22 +46,30 @@ class LabelModel(ABC):
         """Return class probabilities as [items, classes]. Items and raters may be new."""
 
     def rater_table(self, annotations: Annotations) -> pl.DataFrame:
-        """Return `rater`, `n_votes`, `accuracy` and, for yes/no, `sensitivity` and `specificity`.
+        """Return a row for each rater who voted: `rater`, `n_votes` and `accuracy`.
 
-        By default these are the rates expected under the model's own class probabilities.
+        A yes/no question adds `sensitivity` and `specificity`. By default these are the rates
+        expected under the model's own class probabilities.
         """
         return agreement_table(annotations, self.predict_proba(annotations))
 
     def review_alarms(self, raised: dict[str, str]) -> dict[str, str]:
-        """Return the alarms to raise, by kind: the general ones, changed or added to."""
+        """Return the warnings to give about this model's labels, as {kind: message}.
+
+        `raised` has those that the general checks in `alarms.py` found. A subclass may change them
+        or add its own.
+        """
         return raised
 
     def remarks_on(self, annotations: Annotations) -> list[str]:
-        """Return what a user should hear about these labels, even when nothing is wrong."""
+        """Return sentences about these items' labels to log, even when nothing is wrong."""
         return []
 
     def state(self) -> dict[str, Any]:
-        """Return the model as plain values, fit for JSON and for a weights-only checkpoint."""
+        """Return `format_version`, `class_path` and `init_args`, the constructor's arguments.
+
+        All are plain values, fit for JSON and for a weights-only checkpoint.
+        """
         names = inspect.signature(type(self)).parameters
         return {
             **version_of("label model"),
@@ -71,7 +79,7 @@ class LabelModel(ABC):
 
     @staticmethod
     def from_state(state: Mapping[str, Any]) -> "LabelModel":
-        """Return the model that `state` stored."""
+        """Return the model from the dict that its `state` method returned."""
         state = with_moved_classes(upgraded("label model", state))
         try:
             cls = import_stored_class(state["class_path"], LabelModel)
@@ -98,13 +106,19 @@ def check_steps(n_iter: int) -> None:
 
 
 def overturned(annotations: Annotations, probabilities: Floats) -> Mask:
-    """Return which items get a label that the vote could not give them, however its ties went."""
+    """Return which items get a label that the vote could not give them, however its ties went.
+
+    `probabilities` is a model's [items, classes], and the result is a mask over items.
+    """
     labels = hard_labels(probabilities, annotations.ordered)
     return ~winners(annotations)[labels, np.arange(len(labels))]
 
 
 def winners(annotations: Annotations) -> Mask:
-    """Return the labels that the vote could give, as its ties go either way: [classes, items]."""
+    """Return a mask [classes, items] of the labels that the majority or median vote could give.
+
+    An item has several where its vote is tied.
+    """
     counts = annotations.class_counts()
     if not annotations.ordered:
         return leading(counts)
@@ -114,14 +128,17 @@ def winners(annotations: Annotations) -> Mask:
 
 
 def median_range(counts: Floats | Ints) -> tuple[Ints, Ints]:
-    """Return each item's lower and upper middle vote. They differ where the median is tied."""
+    """Return the positions of each item's lower and upper middle grade, as two arrays [items].
+
+    `counts` is [items, grades]. The two differ where the median is tied.
+    """
     return counts.shape[1] - 1 - median(counts[:, ::-1]), median(counts)
 
 
 def agreement_table(annotations: Annotations, probabilities: Floats) -> pl.DataFrame:
-    """Return the rater table that follows from taking these class probabilities as the truth.
+    """Return the table of `LabelModel.rater_table`, with `probabilities` taken as the truth.
 
-    An item whose row is all zeros judges nobody.
+    They are [items, classes]. An item whose row is all zeros judges nobody.
     """
     items = annotations.item_index
     raters = annotations.rater_index
@@ -138,7 +155,10 @@ def agreement_table(annotations: Annotations, probabilities: Floats) -> pl.DataF
 
 
 def rates_table(annotations: Annotations, rates: Mapping[str, Any]) -> pl.DataFrame:
-    """Return a rater table with these columns after `rater` and `n_votes`. NaN becomes null."""
+    """Return a row for each rater: `rater`, `n_votes`, and a column for each of `rates`.
+
+    Each of those has a value for every one of `annotations.raters`. NaN becomes null.
+    """
     columns = {"rater": annotations.raters, "n_votes": annotations.votes_per_rater(), **rates}
     return pl.DataFrame(columns).fill_nan(None)
 

@@ -262,9 +262,11 @@ class Mixture:
         return (voted.reshape(-1, 1) * softmax(-4 * gaps**2)).reshape(len(voted), -1)
 
     def _anchored(self, posterior: Floats, classes: Floats) -> Floats:
-        """Return the weight with which each item counts for each state.
+        """Return the weight with which each item counts for each state, as [items, states].
 
-        Part of it goes to the anchor's class. Unlike a prior, this is not outweighed by more votes.
+        `posterior` is P(state | votes), and `classes` is its sum by class, as [items, classes].
+        Part of the weight goes to the anchor's class. Unlike a prior, this is not outweighed by
+        more votes.
         """
         if self.anchor is None:
             return posterior
@@ -274,7 +276,11 @@ class Mixture:
         return (pulled[:, :, None] * within_class).reshape(posterior.shape)
 
     def _m_step(self, weights: Floats) -> tuple[Floats, Floats]:
-        """Return the raters' counts plus prior as [raters, state, vote], and the states' shares."""
+        """Return the raters' counts plus prior as [raters, state, vote], and the states' shares.
+
+        `weights` is the result of `_anchored`. The other steps take these two results as `cells`
+        and `shares`.
+        """
         counts = count_votes(self.votes, weights, self.n_classes)
         counts = counts.reshape(-1, self.n_classes, self.n_subtypes, self.n_classes)
         prior = CELL_VOTES * self.n_classes * self.rater_prior.update(counts)
@@ -282,7 +288,7 @@ class Mixture:
         return cells, normalise(np.einsum("is->s", weights) + 1)
 
     def _e_step(self, cells: Floats, shares: Floats) -> tuple[Floats, float]:
-        """Return P(state | an item's votes), and the mean log-likelihood of an item."""
+        """Return P(state | votes) as [items, states], and the mean log-likelihood of an item."""
         scores = sum_evidence(self.votes, log(normalise(cells)))
         scores += log(shares)
         scores[self.known] += self.ruled_out
@@ -290,7 +296,7 @@ class Mixture:
         return posterior, float((row_max(scores) - np.log(row_max(posterior))).mean())
 
     def _held_out(self, cells: Floats, shares: Floats, weights: Floats) -> Floats:
-        """Return log P(an item's votes | any gold), with the item taken out of the counts."""
+        """Return each item's log P(its votes | any gold), with the item taken out of the counts."""
         items = self.annotations.item_index
         raters = self.annotations.rater_index
         columns = self.votes.indices  # each vote's (rater, class) cell
@@ -325,9 +331,10 @@ class RaterPrior:
         self._habit = np.ones((n_raters, n_classes))
 
     def update(self, counts: Floats) -> Floats:
-        """Move towards [raters, class, subtype, vote] counts, and return probabilities like them.
+        """Move the skills and habits towards `counts`, and return P(vote | rater, class, subtype).
 
-        One call is one sweep of iterative scaling, so it is meant to be called at every EM step.
+        Both arrays are [raters, class, subtype, vote]. One call is one sweep of iterative scaling,
+        so it is meant to be called at every EM step.
         """
         crowd = _crowd(counts)
         seen = np.einsum("rkmv->rkm", counts)[..., None]
@@ -349,13 +356,19 @@ class RaterPrior:
         return self._expected(crowd)
 
     def _expected(self, crowd: Floats) -> Floats:
-        """Return P(vote | rater, class, subtype) at the present skills and habits."""
+        """Return P(vote), as [raters, class, subtype, vote], at the present skills and habits.
+
+        `crowd` is the result of `_crowd`.
+        """
         skill = 1 + np.multiply.outer(self._skill - 1, np.eye(len(crowd))[:, None])
         return normalise(crowd * skill * self._habit[:, None, None])
 
 
 def _crowd(counts: Floats) -> Floats:
-    """Return the crowd's P(vote | class, subtype). Subtypes differ only in where errors go."""
+    """Return the crowd's P(vote | class, subtype), as [class, subtype, vote].
+
+    `counts` is [raters, class, subtype, vote]. Subtypes differ only in where errors go.
+    """
     pooled = counts.sum(axis=0)
     n_classes = counts.shape[-1]
     right = np.eye(n_classes)[:, None]
@@ -365,7 +378,7 @@ def _crowd(counts: Floats) -> Floats:
 
 
 def weighted_vote(annotations: Annotations) -> Floats:
-    """Return each item's winner as a 0/1 row, when raters who agree with the rest count more.
+    """Return 1 for each item's winner, as [items, classes], when agreeing raters count more.
 
     A rater's weight is one over their mean squared distance from the weighted shares (BWA: Li,
     Rubinstein and Cohn, WWW 2019). Every vote counts for its own class, so unlike a confusion
@@ -389,7 +402,11 @@ def weighted_vote(annotations: Annotations) -> Floats:
 
 
 def _stacking_weights(held_out: Floats) -> Floats:
-    """Return the two weights that maximise mean log(w · first + (1 − w) · second), by bisection."""
+    """Return the two mixtures' weights, w and 1 − w, found by bisection.
+
+    `held_out` is each item's log-likelihood under each, as [items, 2]. With those likelihoods as
+    first and second, the weights maximise mean log(w · first + (1 − w) · second).
+    """
     first, second = softmax(held_out).T
     weight = 0.5
     step = 0.25
@@ -401,7 +418,11 @@ def _stacking_weights(held_out: Floats) -> Floats:
 
 
 def _habits_alone(annotations: Annotations) -> Floats:
-    """Return log P(an item's votes) if raters ignored the items, each vote left out in turn."""
+    """Return each item's log P(its votes) if raters ignored the items.
+
+    A vote's chance is then how often its rater gave that class in their other votes, pulled towards
+    the crowd's rate.
+    """
     votes = vote_matrix(annotations)
     counts = votes.sum(axis=0).reshape(annotations.n_raters, -1)
     crowd = normalise(counts.sum(axis=0) + 1)

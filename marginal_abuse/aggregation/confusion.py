@@ -82,7 +82,11 @@ class ConfusionModel(LabelModel):
 def look_up(
     annotations: Annotations, raters: Sequence[str], known: Floats, other: Floats
 ) -> Floats:
-    """Return each voting rater's row of `known`, or `other` for one who is not in `raters`."""
+    """Return an entry of `known` for each of `annotations.raters`, in their order.
+
+    `known` has an entry, such as a confusion matrix, for each id in `raters`. A rater who is not
+    among those gets `other`.
+    """
     positions = annotations.rater_positions(raters)
     rows = known[positions]
     rows[positions < 0] = other
@@ -92,9 +96,10 @@ def look_up(
 def shrunk_model(
     annotations: Annotations, prior: Floats, confusion: Floats, crowd: Floats
 ) -> ConfusionModel:
-    """Return the model of these matrices, with a crowd-like and a random item added to each row.
+    """Return a `ConfusionModel` of these arrays, with each rater's matrix smoothed.
 
-    A moment estimate can be exactly 0, which would let one vote overrule all the others.
+    The arrays are as in that class. Each row gains one vote that follows the crowd, and one that is
+    random. A moment estimate can be exactly 0, which would let one vote overrule all the others.
     """
     seen = np.outer(annotations.votes_per_rater(), prior)[:, :, None]
     confusion = normalise(seen * confusion + crowd + 1 / len(crowd))
@@ -125,7 +130,10 @@ def check_prior(prior: float | Sequence[float] | None) -> None:
 
 
 def class_prior(annotations: Annotations, prior: float | Sequence[float] | None) -> Floats:
-    """Return the `prior` setting as [classes]. None is the share of items that each class wins."""
+    """Return each class's rate, as [classes], from the `prior` setting.
+
+    One number is the positive rate. None is the share of items that each class wins.
+    """
     if prior is None:
         leads = leading(annotations.class_counts())
         wins = leads @ (1 / leads.sum(axis=0))
@@ -153,7 +161,7 @@ def vote_matrix(annotations: Annotations) -> "scipy.sparse.csr_array":
 
 
 def rater_matrix(annotations: Annotations, values: ArrayLike = 1.0) -> "scipy.sparse.csr_array":
-    """Return a sparse [items, raters] matrix with a value, or 1, for each vote."""
+    """Return a sparse [items, raters] matrix that holds each vote's entry in `values`, or 1."""
     # The votes are in order of item already, so SciPy need not sort them.
     starts = np.append(0, annotations.votes_per_item()).cumsum(dtype=np.int32)
     cells = np.full(annotations.n_votes, values)
@@ -161,12 +169,20 @@ def rater_matrix(annotations: Annotations, values: ArrayLike = 1.0) -> "scipy.sp
 
 
 def count_votes(votes: "scipy.sparse.csr_array", weights: Floats, n_classes: int) -> Floats:
-    """Return [raters, k, vote] sums of [items, k] weights over each rater's votes: an M step."""
+    """Return the items' weights, summed over each rater's votes for each class: an M step.
+
+    `votes` is a `vote_matrix`, and `weights` is [items, k], such as each class's probability. The
+    result is [raters, k, vote].
+    """
     return (votes.T @ weights).reshape(-1, n_classes, weights.shape[1]).swapaxes(1, 2)
 
 
 def sum_evidence(votes: "scipy.sparse.csr_array", evidence: Floats) -> Floats:
-    """Return [items, k] sums of [raters, k, vote] evidence over each item's votes: an E step."""
+    """Return the evidence, summed over each item's votes: an E step.
+
+    `votes` is a `vote_matrix`, and `evidence` is [raters, k, vote], such as the logarithms of
+    confusion matrices. The result is [items, k].
+    """
     return votes @ evidence.swapaxes(1, 2).reshape(-1, evidence.shape[1])
 
 

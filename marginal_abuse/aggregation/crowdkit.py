@@ -71,7 +71,10 @@ class CrowdKit(Aggregator):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class RememberingModel(ConfusionModel):
-    """A confusion model that repeats a stored answer for a set of votes that it has seen."""
+    """A confusion model that repeats a stored answer for a set of votes that it has seen.
+
+    `patterns` has the class probabilities for each hash that `_vote_patterns` gave in fitting.
+    """
 
     patterns: dict[str, list[float]]
 
@@ -84,7 +87,10 @@ class RememberingModel(ConfusionModel):
 
 
 def to_frame(annotations: Annotations) -> "pd.DataFrame":
-    """Return the votes in crowd-kit's columns, as positions, which pandas groups fastest."""
+    """Return a row for each vote, with crowd-kit's columns `task`, `worker` and `label`.
+
+    They hold the positions of the item, the rater and the class, which pandas groups fastest.
+    """
     import pandas as pd
 
     columns = {
@@ -96,7 +102,10 @@ def to_frame(annotations: Annotations) -> "pd.DataFrame":
 
 
 def align(frame: "pd.DataFrame", rows: Sequence[Any], n_classes: int) -> Floats:
-    """Return a crowd-kit result with these rows and every class, and 0 for what it left out."""
+    """Return a crowd-kit frame as an array [rows, classes], with 0 for what it left out.
+
+    `rows` are the values of its index to take, in order.
+    """
     return frame.reindex(index=rows, columns=range(n_classes)).to_numpy(float, na_value=0)
 
 

@@ -43,6 +43,7 @@ class DawidSkene(Aggregator):
         # a vote, not once an item, and so can fall while EM still gains. The likelihood cannot.
         # No public hook sets the objective, so a test fails if this private one goes unused.
         def log_likelihood(data: Any, probas: Any, priors: Any, errors: Any) -> float:
+            """Return log P(all the votes) under crowd-kit's present `priors` and `errors`."""
             joint = _to_model(annotations, priors, errors).log_joint(annotations)
             return float(np.logaddexp.reduce(joint, axis=1).sum())
 

@@ -80,7 +80,11 @@ class FlyingSquid(Aggregator):
 
 
 def _loadings(annotations: Annotations, centred: Floats, n_pairs: Floats) -> Floats:
-    """Return each rater's √(p(1 − p)) · J, from votes with the rater's mean removed."""
+    """Return each rater's √(p(1 − p)) · J for one class, as [raters]. See `FlyingSquid`.
+
+    `centred` has a number for each vote: 1 if it is for the class and else 0, less its rater's
+    mean. `n_pairs` is `_partner_sums` of ones, which counts the items that raters share.
+    """
     items = annotations.item_index
     raters = annotations.rater_index
     others = annotations.votes_per_item()[items] - 1.0

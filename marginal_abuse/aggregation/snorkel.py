@@ -85,7 +85,12 @@ class Snorkel(Aggregator):
 def _pair_counts(
     annotations: Annotations, votes: "scipy.sparse.csr_array"
 ) -> tuple[PairSums | Floats, PairSums | Floats]:
-    """Return the matrices n · O and n, both zero where a = b. Wide ones are never formed."""
+    """Return how often two raters gave each pair of votes, and how many items they share.
+
+    These are n · O and n in `Snorkel`'s formula, both zero where a = b. The first is square over
+    the columns of `votes`, a `vote_matrix`, and the second is [raters, raters]. Wide ones come as
+    `PairSums`, and are never formed.
+    """
     if votes.shape[1] > NARROW:
         return PairSums(votes), PairSums(rater_matrix(annotations))
     co_votes = gram(votes)

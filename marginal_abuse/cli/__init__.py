@@ -91,7 +91,7 @@ def _run(name: str, args: list[str]) -> int:
 
 
 class _StderrHandler(logging.Handler):
-    """Looks standard error up for each record, because a progress bar replaces it."""
+    """Prints log records to the current `sys.stderr`, which a progress bar may have replaced."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""

@@ -62,37 +62,40 @@ class CommandParser(argparse.ArgumentParser):
     def keywords(self, args: Sequence[str]) -> dict[str, Any]:
         """Return the function's keyword arguments for a command line: only those that are given."""
         words, dotted = self._split_dotted(args)
-        given = vars(self.parse_intermixed_args(words))
-        name_lists = list(filter(None, map(given.get, self._name_lists)))
+        arguments = vars(self.parse_intermixed_args(words))
+        name_lists = list(filter(None, map(arguments.get, self._name_lists)))
         for parameter in self._positional:
-            if parameter.name not in given and parameter.default is Parameter.empty:
+            if parameter.name not in arguments and parameter.default is Parameter.empty:
                 # In `audit --rater_groups age labels.csv`, the list has taken the file's name.
-                takers = [names for names in name_lists if len(names) > 1]
-                if not takers:
+                longer_lists = [names for names in name_lists if len(names) > 1]
+                if not longer_lists:
                     self.error(f"the following arguments are required: {parameter.name.upper()}")
-                given[parameter.name] = takers[-1].pop()
+                arguments[parameter.name] = longer_lists[-1].pop()
         for names in name_lists:
             names[:] = [entry for word in names for entry in as_list(word)]
         for key, text in dotted.items():
             name, _, inner = key.partition(".")
             if _generics(self._kinds.get(name, []), Mapping):
                 try:
-                    given.setdefault(name, {})[inner] = _numbers_in(yaml.load(text, AsTyped))
+                    arguments.setdefault(name, {})[inner] = _numbers_in(yaml.load(text, AsTyped))
                 except yaml.YAMLError:
                     self.error(f"--{key} cannot be {text!r}.")
                 except TypeError:  # the option has a value that is no mapping
                     self.error(f"Give --{name} or --{key}, but not both.")
             elif name in ("model", "data", "trainer") and "settings" in self._kinds:
-                given.setdefault("settings", {})[key] = text  # `fit` checks these
+                arguments.setdefault("settings", {})[key] = text  # `fit` checks these
             else:
                 self.error(f"unrecognized arguments: --{key}")
         for name, cls in self._dataclasses.items():
-            fields = given.keys() & signature(cls).parameters
-            given[name] = cls(**{field: given.pop(field) for field in fields})
-        return given
+            fields = arguments.keys() & signature(cls).parameters
+            arguments[name] = cls(**{field: arguments.pop(field) for field in fields})
+        return arguments
 
     def _add_parameters(self, function: Callable[..., Any], group: Any, skip: int = 0) -> None:
-        """Add an option to a group of `--help` for each parameter but the first `skip`."""
+        """Add an option to a group of `--help` for each parameter but the first `skip`.
+
+        `group` is this parser, or one of its argument groups.
+        """
         helps = {entry.arg_name: entry.description for entry in parse(function.__doc__).params}
         for name, parameter in list(signature(function).parameters.items())[skip:]:
             hint = parameter.annotation
@@ -140,7 +143,11 @@ class CommandParser(argparse.ArgumentParser):
             add(type=partial(self._typed, parameter, text))
 
     def _split_dotted(self, args: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-        """Return the words that argparse can read, and the values of the flags that hold a dot."""
+        """Return the words that argparse can read, and the dotted flags, which it cannot.
+
+        The flags are a dict such as `{"settings.n_iter": "500"}`. Among the words, `--resume false`
+        becomes `--no_resume`, and `--data.source.label x` becomes `--label=x`.
+        """
         words: list[str] = []
         dotted = {}
         rest = list(args)
@@ -168,7 +175,10 @@ class CommandParser(argparse.ArgumentParser):
         return words, dotted
 
     def _typed(self, parameter: Parameter, described: str, text: str) -> Any:
-        """Return an option's text as a value of its parameter's type."""
+        """Return an option's text as a value of its parameter's type.
+
+        `described` is the option's help, which an error repeats.
+        """
         from jsonargparse import ArgumentError, ArgumentParser  # it would slow `--help` down
 
         kinds = self._kinds[parameter.name]
@@ -198,13 +208,13 @@ class CommandParser(argparse.ArgumentParser):
 
 
 def _members(hint: Any) -> list[Any]:
-    """Return the types that a union allows, apart from None."""
+    """Return the types that a union allows, apart from None. Any other type comes back alone."""
     kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
     return [kind for kind in kinds if kind is not NoneType]
 
 
 def _generics(kinds: list[Any], base: type) -> list[Any]:
-    """Return the types that are a `base` of something, as `list[int]` is an `Iterable`."""
+    """Return those of the types that are a `base` of something, as `list[int]` is an `Iterable`."""
     return [
         kind for kind in kinds if isclass(origin := get_origin(kind)) and issubclass(origin, base)
     ]

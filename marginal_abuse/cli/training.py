@@ -21,7 +21,11 @@ _EPILOG = (
 
 
 def main(name: str, args: Sequence[str]) -> None:
-    """Run one of the four commands. LightningCLI's options become layers, in their order."""
+    """Run the command `name`, which is one of the four, with the words that follow it in `args`.
+
+    Each of LightningCLI's options becomes a layer: a dict of one setting, which overrides the
+    layers before it. The command's function gets them as `configs`.
+    """
     function = getattr(training, name)
     parser = CommandParser(name, function, positional=1 if name == "fit" else 2)
     parser.epilog = _EPILOG

@@ -2,6 +2,8 @@
 
 `Annotations` holds the votes on one question. `Questions` holds several of those over one table
 of items. Every reader produces them, and everything else in the package starts from them.
+
+An item's context is what a model reads beside its text, such as the post that it replies to.
 """
 
 import hashlib
@@ -97,10 +99,11 @@ class Annotations:
         label_index: Index,
         **attributes: Any,
     ) -> "Annotations":
-        """Return votes with their items, raters and votes sorted.
+        """Return the votes as `Annotations`, with their items, raters and votes sorted.
 
-        Each pair of item and rater must occur at most once. Raters with no vote are left out.
-        `attributes` are the other fields, such as `ordered`.
+        The arguments are the class's attributes, in any order of rows, and `attributes` are the
+        others, such as `ordered`. Each pair of item and rater must occur at most once. Raters with
+        no vote are left out.
         """
         by_item = _item_order(items)
         by_name = sorted(_occurring(rater_index), key=raters.__getitem__)
@@ -149,7 +152,7 @@ class Annotations:
         return self.items.schema.get("gold") == pl.Int64
 
     def require_binary(self, purpose: str) -> None:
-        """Refuse labels that have no positive class."""
+        """Refuse labels that are not yes/no. `purpose` names what needs them, for the message."""
         if not self.is_binary:
             raise UserError(
                 f"{purpose} needs binary labels, and these are {listed(self.classes)}. "
@@ -163,9 +166,11 @@ class Annotations:
         return counts.reshape(self.n_items, self.n_classes)
 
     def votes_per_item(self) -> Ints:
+        """Return each item's number of votes, in the order of `items`."""
         return np.bincount(self.item_index, minlength=self.n_items)
 
     def votes_per_rater(self) -> Ints:
+        """Return each rater's number of votes, in the order of `raters`."""
         return np.bincount(self.rater_index, minlength=self.n_raters)
 
     def class_shares(self) -> Floats:
@@ -177,7 +182,10 @@ class Annotations:
         return self.class_shares()[:, 1]
 
     def majority(self) -> Ints:
-        """Return each item's most frequent class or median grade. A tie goes to the later one."""
+        """Return the position in `classes` of each item's most frequent class or median grade.
+
+        A tie goes to the later one.
+        """
         return hard_labels(self.class_counts(), self.ordered)
 
     def voters(self) -> pl.Series:
@@ -185,9 +193,9 @@ class Annotations:
         return pl.Series("rater", self.raters, pl.String).gather(self.rater_index)
 
     def rater_positions(self, vocabulary: Sequence[str]) -> Ints:
-        """Return each rater's position in another list of ids, or -1 if it is not there."""
-        known = {rater: position for position, rater in enumerate(vocabulary)}
-        return np.array([known.get(rater, -1) for rater in self.raters], dtype=np.int64)
+        """Return each rater's position in `vocabulary`, a list of ids, or -1 if it is absent."""
+        positions = {rater: position for position, rater in enumerate(vocabulary)}
+        return np.array([positions.get(rater, -1) for rater in self.raters], dtype=np.int64)
 
     def select_split(self, split: str) -> "Annotations":
         """Return the items of one split, with their votes and raters."""
@@ -219,7 +227,10 @@ class Annotations:
         return self.select_votes(keep[self.rater_index])
 
     def with_items(self, items: pl.DataFrame) -> "Annotations":
-        """Return the same votes with a changed item table, row for row, sorted again."""
+        """Return the same votes with `items` as their item table, sorted again.
+
+        Its rows must be the same items as those of the present table, in the same order.
+        """
         attributes = {field.name: getattr(self, field.name) for field in fields(self)}
         attributes["items"] = items
         return self.build(**attributes)
@@ -246,6 +257,8 @@ class Annotations:
         """Return the `task, worker, label` frame that crowd-kit takes; `load` reads it back.
 
         Where ids restart in each split, a task is `split/id`.
+
+        It has a row for each vote, with the item's id, the rater's id and the class's name.
         """
         columns = {
             "task": with_unique_ids(self.items)["item"].gather(self.item_index),
@@ -280,7 +293,8 @@ class Questions:
             return votes
         votes = {"": votes} if isinstance(votes, Annotations) else dict(votes)
         tables = [
-            each.items.drop("gold") if each.has_gold else each.items for each in votes.values()
+            question.items.drop("gold") if question.has_gold else question.items
+            for question in votes.values()
         ]
         if len(tables) == 1:  # its items are in order already
             return cls(tables[0], votes, dict.fromkeys(votes, np.arange(len(tables[0]))))
@@ -289,8 +303,8 @@ class Questions:
         items = items[_item_order(items)]
         places = items[keys].with_row_index()
         rows = {}
-        for name, each in votes.items():
-            placed = each.items[keys].join(
+        for name, question in votes.items():
+            placed = question.items[keys].join(
                 places, keys, "left", nulls_equal=True, maintain_order="left"
             )
             rows[name] = placed["index"].to_numpy().astype(np.int64)
@@ -306,7 +320,7 @@ class Questions:
 
     @property
     def only(self) -> Annotations:
-        """The one question, where several would make no sense."""
+        """The votes on the only question. It is an error if there are several."""
         if len(self.votes) > 1:
             raise UserError(
                 f"These labels answer several questions, {listed(self.votes)}, but only one can "
@@ -320,12 +334,12 @@ class Questions:
 
     @property
     def n_votes(self) -> int:
-        return sum(each.n_votes for each in self.votes.values())
+        return sum(question.n_votes for question in self.votes.values())
 
     @property
     def raters(self) -> list[str]:
         """The ids of those who voted on any question, sorted."""
-        return sorted({rater for each in self.votes.values() for rater in each.raters})
+        return sorted({rater for question in self.votes.values() for rater in question.raters})
 
     @property
     def n_raters(self) -> int:
@@ -334,10 +348,12 @@ class Questions:
     @cached_property
     def backgrounds(self) -> pl.DataFrame | None:
         """The facts about every question's raters, as in `Annotations`."""
-        known = [each.backgrounds for each in self.votes.values() if each.backgrounds is not None]
-        if not known:
+        tables = [
+            votes.backgrounds for votes in self.votes.values() if votes.backgrounds is not None
+        ]
+        if not tables:
             return None
-        raters = pl.concat(known, how="diagonal").group_by("rater")
+        raters = pl.concat(tables, how="diagonal").group_by("rater")
         return raters.agg(pl.all().drop_nulls().first()).sort("rater")
 
     @cached_property
@@ -345,33 +361,36 @@ class Questions:
         """A hash of every question's name and `Annotations.fingerprint`. It must never change."""
         if "" in self.votes:
             return self.first.fingerprint
-        named = [[name, each.fingerprint] for name, each in self.votes.items()]
+        named = [[name, question.fingerprint] for name, question in self.votes.items()]
         return hashlib.sha256(json.dumps(named).encode()).hexdigest()
 
     def gold_items(self) -> Mask:
-        """Return which items have a gold label on some question."""
-        known = np.zeros(self.n_items, dtype=bool)
-        for name, each in self.votes.items():
-            if each.has_gold:
-                known[self.rows[name]] |= each.items["gold"].is_not_null().to_numpy()
-        return known
+        """Return a mask over `items`: those that have a gold label on some question."""
+        is_gold = np.zeros(self.n_items, dtype=bool)
+        for name, question in self.votes.items():
+            if question.has_gold:
+                is_gold[self.rows[name]] |= question.items["gold"].is_not_null().to_numpy()
+        return is_gold
 
     def select_split(self, split: str) -> "Questions":
         """Return the items of one split, with their votes on every question."""
-        return self.of({name: each.select_split(split) for name, each in self.votes.items()})
+        return self.of({name: votes.select_split(split) for name, votes in self.votes.items()})
 
     def select_items(self, keep: Mask) -> "Questions":
         """Return the items that a mask over `items` keeps."""
         return self.of(
-            {name: each.select_items(keep[self.rows[name]]) for name, each in self.votes.items()}
+            {name: votes.select_items(keep[self.rows[name]]) for name, votes in self.votes.items()}
         )
 
     def with_items(self, items: pl.DataFrame) -> "Questions":
-        """Return the same votes with a changed item table, row for row, sorted again."""
+        """Return the same votes with `items` as their item table, sorted again.
+
+        Its rows must be the same items as those of the present table, in the same order.
+        """
         changed = {}
-        for name, each in self.votes.items():
-            gold = [each.items["gold"]] if each.has_gold else []
-            changed[name] = each.with_items(items[self.rows[name]].with_columns(gold))
+        for name, question in self.votes.items():
+            gold = [question.items["gold"]] if question.has_gold else []
+            changed[name] = question.with_items(items[self.rows[name]].with_columns(gold))
         return self.of(changed)
 
 
@@ -383,9 +402,9 @@ def with_unique_ids(items: pl.DataFrame) -> pl.DataFrame:
 
 
 def hard_labels(probabilities: Floats | Ints, ordered: bool = False) -> Ints:
-    """Return the position of each item's likeliest class or median grade. Ties go to the later.
+    """Return the position of each item's likeliest class or, if `ordered`, its median grade.
 
-    Counts of votes will do as well as probabilities.
+    `probabilities` is [items, classes], and counts of votes will do as well. Ties go to the later.
     """
     if ordered:
         return median(probabilities)
@@ -393,20 +412,26 @@ def hard_labels(probabilities: Floats | Ints, ordered: bool = False) -> Ints:
 
 
 def leading(scores: Floats | Ints) -> Mask:
-    """Return which classes have or share an item's top score, as [classes, items]."""
+    """Return a mask [classes, items] of each item's top classes, from scores [items, classes]."""
     by_class = np.ascontiguousarray(scores.T)  # NumPy is slow to reduce many short rows
     # The margin keeps the order of a floating-point sum from deciding a tie.
     return by_class >= by_class.max(axis=0) - 1e-12
 
 
 def median(weights: Floats | Ints) -> Ints:
-    """Return the median grade of each row of counts or probabilities. A tie goes to the higher."""
+    """Return the position of each item's median grade. A tie goes to the higher.
+
+    `weights` are counts or probabilities, as [items, grades].
+    """
     below = weights.cumsum(axis=1)
     return (below[:, :-1] <= below[:, -1:] * (0.5 + 1e-9)).sum(axis=1)
 
 
 def joined_context(items: pl.DataFrame, columns: Sequence[str]) -> pl.Series | None:
-    """Return each item's context cells, one to a line; or None if there are no such columns."""
+    """Return a string for each item: its cells in the context `columns`, one to a line.
+
+    Empty cells are left out. Return None if `columns` is empty.
+    """
     if not columns:
         return None
     cells = pl.col(columns).cast(pl.String).replace("", None)
@@ -419,14 +444,17 @@ def has_text(items: pl.DataFrame) -> Mask:
 
 
 def text_inputs(items: pl.DataFrame, context: Sequence[str]) -> list[Input]:
-    """Return what an encoder reads of each item: its text, then its context if there is any."""
+    """Return what an encoder reads of each item: `(text,)`, or `(text, joined context)`.
+
+    `context` names the context columns. If it names any, every item gets a pair.
+    """
     texts = items["text"].fill_null("")
     before = joined_context(items, context)
     return list(zip(texts) if before is None else zip(texts, before, strict=True))
 
 
 def _item_order(items: pl.DataFrame) -> Ints:
-    """Return the rows in order of split and id, with 9 before 10."""
+    """Return the row numbers that sort the items by split and id, with 9 before 10."""
     keys = [pl.col("item").str.len_bytes(), pl.col("item")]
     if "split" in items:
         keys.insert(0, pl.col("split").replace_strict(SPLITS, range(3), default=3))
@@ -439,7 +467,7 @@ def _occurring(index: Index) -> Index:
 
 
 def _positions(order: Index | list[int], size: int) -> Index:
-    """Return where each old position lies in `order`, or -1 if it is left out."""
+    """Return where each number from 0 to `size` − 1 lies in `order`, or -1 if it is absent."""
     positions = np.full(size, -1, dtype=np.int32)
     positions[order] = np.arange(len(order))
     return positions

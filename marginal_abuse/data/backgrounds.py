@@ -32,9 +32,10 @@ _NAMES = {RATER: "rater", "rater": "rater_original"}  # of the columns, in a tab
 
 
 def constant_columns(rows: pl.DataFrame, named: Mask) -> pl.DataFrame | None:
-    """Return the backgrounds among the further columns: those with one value for each rater.
+    """Return a table of backgrounds from the user's columns that have one value for each rater.
 
-    `named` marks the rows that have an id in `RATER`.
+    `rows` has a row for each answer, and `named` marks those that have an id in `RATER`. Return
+    None if there is no such column, or only one rater.
     """
     further = [
         name
@@ -52,15 +53,16 @@ def constant_columns(rows: pl.DataFrame, named: Mask) -> pl.DataFrame | None:
 
 
 def backgrounds_among_items(questions: Questions) -> list[str]:
-    """Return the backgrounds that the items have too, only because most items have one rater.
+    """Return the names of backgrounds that are columns of the items only by accident.
 
-    A rater's age is then constant within each item, and must not pass for a fact about it.
+    If most items have one rater, a rater's age is constant within each item. It must not pass for
+    a fact about the item.
     """
     votes = max(questions.votes.values(), key=lambda question: question.n_votes)
-    known = questions.backgrounds
-    if known is None or not 2 * votes.n_raters <= votes.n_votes < 1.5 * votes.n_items:
+    backgrounds = questions.backgrounds
+    if backgrounds is None or not 2 * votes.n_raters <= votes.n_votes < 1.5 * votes.n_items:
         return []
-    return [name for name in map(kept_name, known.columns[1:]) if name in votes.items]
+    return [name for name in map(kept_name, backgrounds.columns[1:]) if name in votes.items]
 
 
 def with_backgrounds(questions: Questions, source: Source) -> Questions:
@@ -69,13 +71,15 @@ def with_backgrounds(questions: Questions, source: Source) -> Questions:
         logger.warning(f"There is no file {source.backgrounds}, so its backgrounds are left out.")
     elif source.backgrounds is not None:
         table = _read_file(source, questions.raters)
-        if (known := questions.backgrounds) is not None:
-            known = known.drop(table.columns[1:], strict=False)
-            table = table.join(known, "rater", "left", maintain_order="left")
-        votes = {name: replace(each, backgrounds=table) for name, each in questions.votes.items()}
+        if (facts := questions.backgrounds) is not None:
+            facts = facts.drop(table.columns[1:], strict=False)
+            table = table.join(facts, "rater", "left", maintain_order="left")
+        votes = {
+            name: replace(question, backgrounds=table) for name, question in questions.votes.items()
+        }
         questions = replace(questions, votes=votes)
-    if (known := questions.backgrounds) is not None:
-        varied = [c.name for c in known.drop("rater") if c.drop_nulls().n_unique() > 1]
+    if (facts := questions.backgrounds) is not None:
+        varied = [c.name for c in facts.drop("rater") if c.drop_nulls().n_unique() > 1]
         if varied and 2 * questions.n_raters <= questions.n_votes:
             logger.info(
                 f"These columns describe the raters: {listed(varied, 20)}. To compare raters by "
@@ -87,15 +91,22 @@ def with_backgrounds(questions: Questions, source: Source) -> Questions:
 def chosen_backgrounds(
     questions: Questions | None, source: Source, names: str | Sequence[str]
 ) -> pl.DataFrame:
-    """Return `rater` and the named backgrounds. With no `questions`, only the file is read."""
+    """Return a table of backgrounds with only the facts in `names`.
+
+    With no `questions`, only the file `source.backgrounds` is read.
+    """
     if is_missing(source.backgrounds):
         raise UserError(f"There is no file {source.backgrounds}, which `backgrounds` names.")
     table = _read_file(source, None) if questions is None else questions.backgrounds
     table = pl.DataFrame(schema={"rater": pl.String}) if table is None else table
-    known = table.columns[1:]
-    matches = {name: matching_columns(known, name) for name in as_list(names, known)}
+    fact_names = table.columns[1:]
+    matches = {name: matching_columns(fact_names, name) for name in as_list(names, fact_names)}
     if missing := [name for name in matches if len(matches[name]) != 1]:
-        has = f"The backgrounds are {listed(known, 30)}" if known else "These labels have none"
+        has = (
+            f"The backgrounds are {listed(fact_names, 30)}"
+            if fact_names
+            else "These labels have none"
+        )
         raise UserError(
             f"{listed(missing)} is not among the raters' backgrounds. {has}. A column of the label "
             "file counts as one only if it has the same value in all of a rater's rows. You can "
@@ -105,7 +116,11 @@ def chosen_backgrounds(
 
 
 def _read_file(source: Source, raters: list[str] | None) -> pl.DataFrame:
-    """Return the file's row for each of these raters, or for each rater that it names."""
+    """Return the file `source.backgrounds` as a table of backgrounds.
+
+    It has a row for each of `raters`, with nulls where the file lacks one. If `raters` is None, it
+    has one for each rater in the file.
+    """
     given = source.backgrounds
     rows = read_table(given, source.encoding)
     with naming(name := given if isinstance(given, str) else "The table of backgrounds"):

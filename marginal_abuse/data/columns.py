@@ -67,7 +67,10 @@ def filled(cells: Iterable[str | None]) -> list[str]:
 
 
 def usual_columns(columns: Iterable[str], role: str) -> list[str]:
-    """Return the columns with the role's most usual names, perhaps after a prefix like `Input.`."""
+    """Return those of the columns that have the role's most usual names; perhaps none.
+
+    A name also counts after a prefix like `Input.`.
+    """
     ranks = {column: rank for column in columns if (rank := _rank(column, role))}
     best = min(ranks.values(), default=0)
     return [column for column in ranks if ranks[column] == best]
@@ -82,7 +85,9 @@ def _rank(column: str, role: str) -> int:
 
 
 def find_header(rows: Sequence[Sequence[str]], source: Source) -> tuple[int, set[str]]:
-    """Return the header's position, and the roles that it names. Every row holds something.
+    """Return the header's position in `rows`, and the roles that it names.
+
+    `rows` are a file's first rows that hold something, each as a list of cells.
 
     The table starts at the first row that is as full as the rows below it. A later row is the
     header only if it names more roles than one text could.
@@ -113,7 +118,7 @@ def roles_named(cells: Iterable[str], source: Source) -> set[str]:
 
 
 def named_by(columns: Sequence[str], setting: Any) -> list[list[str]]:
-    """Return the columns that match each of a setting's names or globs."""
+    """Return a list of the matching columns for each name or glob in a setting's value."""
     return [
         matching_columns(columns, name) or globbed_columns(columns, name)
         for name in as_list(setting, columns)
@@ -178,9 +183,10 @@ def named_context(columns: Iterable[str], source: Source, strict: bool = True) -
 
 
 def borrowing(source: Source, like: Source | None, columns: Sequence[str] | None = None) -> Source:
-    """Return `source`, with the column names that it lacks taken from `like`.
+    """Return `source`, with the column settings that it lacks taken from `like`.
 
-    Given the `columns` of a table, only the names that occur among them are taken.
+    These are `item`, `text`, and one of `rater`, `raters` and `items`. Given the `columns` of a
+    table, only the names that occur among them are taken.
     """
     if like is None:
         return source
@@ -197,12 +203,15 @@ def borrowing(source: Source, like: Source | None, columns: Sequence[str] | None
 
 
 def kept_name(column: str) -> str:
-    """Return a column's name in a table of items, where `item`, `split` and `text` are taken."""
+    """Return a column's name in a table of items: `item`, `split` and `text` gain `_original`."""
     return f"{column}_original" if column in _RESERVED else column
 
 
 def only_column(candidates: Sequence[str], role: str) -> str | None:
-    """Return the only candidate. Two are refused, since a guess could be silently wrong."""
+    """Return the only candidate for a role's column, or None if there is none.
+
+    Two are refused, since a guess could be silently wrong.
+    """
     if len(candidates) > 1:
         raise UserError(
             f"The {role} could be in any of {listed(candidates, 30)}. "

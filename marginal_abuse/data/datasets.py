@@ -64,8 +64,9 @@ def fetch(source: Source) -> Source:
 
 
 def germs_records(folder: Path) -> list[dict[str, Any]]:
-    """Return GerMS's items as records that hold their votes.
+    """Return a record for each item of the data set `germs`, whose files are in `folder`.
 
+    Each has the item's own fields, its votes under `annotations`, and a `split` of train or test.
     The test items' labels are in a file of their own, in the order of their raters.
     """
 

@@ -46,7 +46,7 @@ def with_gold(questions: Questions, source: Source) -> Questions:
 
 
 def gold_classes(annotations: Annotations, gold: Any) -> Ints:
-    """Return each item's gold class as a position, or -1.
+    """Return the position in `annotations.classes` of each item's gold label, or -1 for none.
 
     `gold` is as in `Source`, or is the column that `with_gold` gave these items.
     """
@@ -58,11 +58,11 @@ def gold_classes(annotations: Annotations, gold: Any) -> Ints:
 
 
 def read_gold(source: Source, questions: Collection[str]) -> dict[str, pl.DataFrame]:
-    """Return the filled rows of `source.gold`, for each question that has some.
+    """Return {question: its gold labels}, for those of the named `questions` that have some.
 
-    It is a file, a frame or a mapping. The rows have `item`, `label` and perhaps `split`. Each of
-    several questions takes the column of its name. A lone question takes the column of true
-    labels, or else the one that `source.label` names.
+    Each table has the strings `item`, `label` and perhaps `split`. `source.gold` is a file, a frame
+    or a mapping. Each of several questions takes the column of its name. A lone question takes the
+    column of true labels, or else the one that `source.label` names.
     """
     gold: Any = source.gold
     label = source.label if isinstance(source.label, str) else None
@@ -109,19 +109,19 @@ def _gold_positions(annotations: Annotations, table: pl.DataFrame) -> pl.Series:
     """Return each item's gold class as a position, or null, from one of `read_gold`'s tables."""
     keys = [name for name in ("item", "split") if name in table and name in annotations.items]
     positions = _class_positions(annotations, sorted(set(table["label"])))
-    known = table.select(*keys, pl.col("label").replace_strict(positions, return_dtype=pl.Int64))
-    known = known.drop_nulls().unique(maintain_order=True)
-    if known.is_empty():
+    gold = table.select(*keys, pl.col("label").replace_strict(positions, return_dtype=pl.Int64))
+    gold = gold.drop_nulls().unique(maintain_order=True)
+    if gold.is_empty():
         raise UserError(_NO_LABELS)
-    if twice := _repeated(known):
+    if twice := _repeated(gold):
         raise UserError(f"These items have two gold labels: {listed(twice)}.")
 
-    items = annotations.items[keys].join(known, keys, "left", maintain_order="left")
+    items = annotations.items[keys].join(gold, keys, "left", maintain_order="left")
     matched = items.drop_nulls()
     if matched.is_empty():
         raise UserError(
             "None of the gold items has votes. Check that their ids are those of the label file. "
-            f"They are {listed(known['item'])}."
+            f"They are {listed(gold['item'])}."
         )
     if unclear := _repeated(matched):
         raise UserError(
@@ -129,7 +129,7 @@ def _gold_positions(annotations: Annotations, table: pl.DataFrame) -> pl.Series:
             "Give the gold labels as a table with a `split` column."
         )
     logger.info(f"Read {len(matched):,} gold labels.")
-    if n_left := len(known) - len(matched):
+    if n_left := len(gold) - len(matched):
         logger.info(f"{n_left:,} more are left out, because their items have no votes.")
     return items["label"]
 
@@ -140,16 +140,19 @@ def _repeated(table: pl.DataFrame) -> list[str]:
 
 
 def _class_positions(annotations: Annotations, labels: list[str]) -> dict[str, int | None]:
-    """Return each gold label's class, read as a value of the votes or as a class's name."""
+    """Return {gold label: its class's position}, with None for a label that means "missing".
+
+    The labels are all read as values that the votes use, or all as the classes' names.
+    """
     classes = annotations.classes
     readings = []
     names = {name: name for name in classes} | (_WORDS if annotations.is_binary else {})
     for meanings in (annotations.report.mapping, names):
         with silenced(map_labels.__module__):  # no file holds this mixture of values
             codes = map_labels(dict.fromkeys([*meanings, *labels], 1), Source()).codes
-        known = {codes[value]: classes.index(name) for value, name in meanings.items()}
-        if all(codes[label] in (*known, EMPTY) for label in labels):
-            readings.append({label: known.get(codes[label]) for label in labels})
+        position_of = {codes[value]: classes.index(name) for value, name in meanings.items()}
+        if all(codes[label] in (*position_of, EMPTY) for label in labels):
+            readings.append({label: position_of.get(codes[label]) for label in labels})
     if not readings:
         raise UserError(
             f"The gold labels {listed(labels)} must all be classes ({listed(classes)}), "

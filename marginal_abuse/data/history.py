@@ -2,6 +2,10 @@
 
 A history holds hashes, and no text. They still let anyone confirm that a known text was in the
 data, so a history stays in its run's folder and does not go into a bundle.
+
+Throughout, `items` is a table like `Annotations.items`. `context` names its columns that a model
+reads beside the text, and `group` its column of groups, if any. `same_text.py` says what exact and
+near copies are. A checkpoint's data record is the dict in which it describes its training data.
 """
 
 import logging
@@ -41,7 +45,8 @@ from marginal_abuse.runs import RunFolder
 
 logger = logging.getLogger(__name__)
 
-Lookup = list[tuple[str, pl.Series]]  # kinds of hash, each with a string for every item
+# Pairs of a kind of hash, as in `History.hashes`, and the string to hash for every item.
+Lookup = list[tuple[str, pl.Series]]
 TRAIN, VAL, TEST, UNKNOWN = range(4)  # where an item was seen
 
 _KEYS = {"exact": exact_keys, "near": near_keys}
@@ -93,15 +98,19 @@ class History:
         return "exact/train" in self.hashes
 
     def split_of(self, items: pl.DataFrame, context: Sequence[str] = ()) -> Ints:
-        """Return the split in which each item was seen: under its id or, failing that, any id."""
+        """Return where each item was seen: `TRAIN`, `VAL`, `TEST` or `UNKNOWN`.
+
+        An item is looked for under its id and text or, failing that, by its text alone.
+        """
         by_id = _id_keys(items, context)
         by_old_id = [_id_keys(table, context) for table in self._unedited(items, context)]
         return self._look_up(items, [by_id, *self._by_text(items, context), *by_old_id])
 
     def split_of_group(self, items: pl.DataFrame, group: str | None) -> Ints:
-        """Return the first split that held each item's group or, if it has none, its id.
+        """Return the first of `TRAIN`, `VAL` and `TEST` that held each item's group, or `UNKNOWN`.
 
-        Its text may have been rewritten since, or a new export may only have reused the name.
+        An item with no group is looked for by its id. Texts are not compared: one may have been
+        rewritten since, or a new export may only have reused the name.
         """
         return self._look_up(items, [[("group", _group_keys(items, group))]])
 
@@ -115,7 +124,10 @@ class History:
         return self._look_up(items, lookups, among=(VAL, TEST)) != UNKNOWN
 
     def state(self) -> dict[str, Ints]:
-        """Return the arrays that a file holds, or a checkpoint's data record under `history`."""
+        """Return the arrays that a file holds, or a checkpoint's data record under `history`.
+
+        They are the `hashes` by name, and `format_version` and `exact_only` with one number each.
+        """
         header = version_of("history") | {"exact_only": self.exact_only}
         return {name: np.array([n], np.int64) for name, n in header.items()} | dict(self.hashes)
 
@@ -169,7 +181,10 @@ class History:
     def _look_up(
         self, items: pl.DataFrame, lookups: list[Lookup], among: Sequence[int] = (TRAIN, VAL, TEST)
     ) -> Ints:
-        """Return the first split that holds each item, by the first lookup that finds it at all."""
+        """Return the first split of `among` that holds each item, or `UNKNOWN`.
+
+        The `lookups` are tried in order, and the first that finds an item decides.
+        """
         splits = np.full(len(items), UNKNOWN)
         kinds = {name.partition("/")[0] for name in self.hashes}
         for lookup in lookups:
@@ -221,7 +236,11 @@ def require_history(history: History | None, name: object, unseen: bool = False)
 
 
 def labels_of_run(run: RunFolder, fingerprint: str | None) -> Questions | None:
-    """Return the labels that a run was trained on, split as they were. None if they changed."""
+    """Return the labels that a run was trained on, read again and split as they were.
+
+    `fingerprint` is the `Questions.fingerprint` that the run stored. Return None if the labels no
+    longer match it, or cannot be read.
+    """
     try:
         source = Source.of(run.config)
         with silenced("marginal_abuse.data"):  # `fit` said how these labels are read
@@ -245,16 +264,21 @@ def _split_as_scored(run: RunFolder, labels: Questions) -> Questions:
 
 
 def _text_keys(kind: str, items: pl.DataFrame, context: Sequence[str]) -> Lookup:
-    """Return the keys to look for, since either of two models may be the one that reads context."""
+    """Return the lookup of the items' `exact` or `near` copies, as `kind` says.
+
+    It has the bare texts, and a second entry in case only one of two models reads context: the
+    texts with their `context` or, if there is none, the bare texts as `<kind>_reply`.
+    """
     bare = _KEYS[kind](items)
     other = (kind, _KEYS[kind](items, context)) if context else (f"{kind}_reply", bare)
     return [(kind, bare), other]
 
 
 def _id_keys(items: pl.DataFrame, context: Sequence[str]) -> Lookup:
-    """Return the items' ids with their texts and contexts: as written, then in their other forms.
+    """Return the lookup of the items by their ids, each joined to its text and context.
 
-    Ids that restart in each split may gain or lose its name.
+    The first entry has the ids as written. The others have them without and with the prefix
+    `split/`, which ids that restart in each split may gain or lose.
     """
     ids = items["item"]
     words = "\0" + items["text"].fill_null("")
@@ -267,7 +291,7 @@ def _id_keys(items: pl.DataFrame, context: Sequence[str]) -> Lookup:
 
 
 def _group_keys(items: pl.DataFrame, group: str | None) -> pl.Series:
-    """Return each item's group or, if it has none, its id."""
+    """Return `group <name>` for each item or, if it has no group, `item <id>`."""
     names = "item " + items["item"]
     if not group:
         return names

@@ -21,8 +21,8 @@ from marginal_abuse.presets import fixed_data
 
 logger = logging.getLogger(__name__)
 
-EMPTY = -1
-SKIPPED = -2
+EMPTY = -1  # the code of a value that is blank or means "missing"
+SKIPPED = -2  # the code of a value that the setting `skip` names
 MOST_CLASSES = 200
 _WORDS = fixed_data(__file__)
 FORMULA_ERRORS = _WORDS["formula_errors"]
@@ -32,7 +32,13 @@ _NUMBER = re.compile(r"[+-]?([0-9]{1,20}([.,][0-9]{0,20})?|[.,][0-9]{1,20})([eE]
 
 
 class LabelMapping(NamedTuple):
-    """The classes, each value's position among them (or `EMPTY` or `SKIPPED`), and a summary."""
+    """Which class each label value stands for.
+
+    Attributes:
+        classes: The class names.
+        codes: For each value as it was written, its class's position, or `EMPTY` or `SKIPPED`.
+        summary: For each label that counts, under its commonest spelling, its class's name.
+    """
 
     classes: tuple[str, ...]
     codes: dict[str, int]
@@ -40,7 +46,7 @@ class LabelMapping(NamedTuple):
 
 
 def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
-    """Return the mapping of the distinct label values, which come with their numbers of rows."""
+    """Return which class each label value stands for. `counts` is {value: its number of rows}."""
     if len(counts) > 100 * MOST_CLASSES:
         raise _too_many(counts)
     source = with_label_lists(source, counts)
@@ -104,13 +110,16 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
 
 
 def with_label_lists(source: Source, values: Collection[str]) -> Source:
-    """Return the source with each bare `a,b` read as two labels, unless `values` has it as one."""
-    known = [value.replace(THEN, "/") for value in values]
+    """Return the source with `positive`, `negative`, `grades`, `options` and `skip` as lists.
+
+    A bare `a,b` is read as two labels, unless it is one of `values`, the labels in the data.
+    """
+    spellings = [value.replace(THEN, "/") for value in values]
     # A number may be typed with a decimal comma.
-    known += [value.replace(".", ",") for value in values if _NUMBER.fullmatch(value)]
+    spellings += [value.replace(".", ",") for value in values if _NUMBER.fullmatch(value)]
     if is_yes_no(values):
-        known += ["0,0", "1,0"]
-    lists = {name: as_list(getattr(source, name), known) for name in (*MAPPING, "skip")}
+        spellings += ["0,0", "1,0"]
+    lists = {name: as_list(getattr(source, name), spellings) for name in (*MAPPING, "skip")}
     return Source.of(source, **lists)
 
 
@@ -133,7 +142,10 @@ def as_scale(classes: Sequence[str]) -> list[str] | None:
 
 
 def _graded(names: dict[str, str], grades: list[str], skip: set[str]) -> dict[str, int]:
-    """Return each grade's position, by its key. `names` has the labels that occur, by theirs."""
+    """Return {a grade's `label_key`: its position in `grades`}, or refuse a label that is no grade.
+
+    `names` has the labels that occur, by their keys. `skip` has the keys of the skipped labels.
+    """
     positions = {label_key(grade): position for position, grade in enumerate(grades)}
     if not 2 <= len(positions) == len(grades) <= MOST_CLASSES:
         raise UserError(
@@ -175,7 +187,12 @@ def _paths_below(values: list[str], answers: Iterable[str]) -> list[str]:
 
 
 def _choices(value: str, named: set[str], alone: set[str]) -> list[str]:
-    """Return the options in one answer. `alone` has the known ones, if labels are made binary."""
+    """Return the options that one answer ticks, such as `a` and `b` for `[a, b]`.
+
+    `named` has the keys of the labels that the settings name, which are never split. `alone` has
+    the keys of all known labels, and a comma splits an answer only into those. It is empty unless
+    `positive` or `negative` is given.
+    """
     if label_key(value) in named or _NUMBER.fullmatch(value.strip()):
         return [value]
     if (values := parse_list(value)) is not None:
@@ -186,7 +203,11 @@ def _choices(value: str, named: set[str], alone: set[str]) -> list[str]:
 
 
 def _binary(names: dict[str, str], given: dict[str, list[str]]) -> dict[str, int]:
-    """Return 1 for each positive label and 0 for each other. `names` has the labels, by key."""
+    """Return {a label's key: 1 if it is positive, else 0}.
+
+    `names` has the labels that occur, by their keys. `given` has the values of the settings
+    `positive`, `negative` and `skip`, by those names.
+    """
     digits = _PLAIN if names.keys() <= _PLAIN.keys() else {}  # then `yes` also names a label `1`
 
     def same(value: str) -> str:

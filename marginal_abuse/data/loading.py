@@ -70,8 +70,8 @@ def load_questions(source: Any, **fields: Any) -> Questions:
     source, data = _resolve(source, fields)
     if is_simulated(source.path):
         logger.info("The data is simulated.")
-        made = simulate_named(str(source.path)).votes
-        data = Questions.of({name: replace(made[name], context=()) for name in made})
+        simulated = simulate_named(str(source.path)).votes
+        data = Questions.of({name: replace(simulated[name], context=()) for name in simulated})
     if isinstance(data, Annotations | Questions):
         questions = _as_asked(Questions.of(data), source)
     else:
@@ -136,7 +136,7 @@ def stream_texts(
             f"{resolved.path} has no column named `text`, so each line is read as one text."
         )
         resolved = replace(resolved, format="txt")
-    done: Counter[str | None] = Counter()
+    rows_read: Counter[str | None] = Counter()
     file = None
     for part in read_batches(data, borrowing(resolved, like), voting=False, streaming=True):
         settings = borrowing(resolved, like, part.rows.columns)
@@ -151,8 +151,8 @@ def stream_texts(
         # A later batch of records may lack a field.
         layout.rows = pl.concat([first, layout.rows], how="diagonal")
         rows = select_roles(layout, roles, settings)
-        numbers = pl.row_index() + done[part.split] + 1 if numbered else pl.lit("")
-        done[part.split] += len(rows)
+        numbers = pl.row_index() + rows_read[part.split] + 1 if numbered else pl.lit("")
+        rows_read[part.split] += len(rows)
         item = ITEM if ITEM in rows else numbers.cast(pl.String)
         cells = {kept_name(name): rows[name] for name in context} | _named_columns(rows, beside)
         yield rows.select(item=item, text=TEXT).with_columns(**cells).fill_null("")
@@ -181,8 +181,10 @@ def storable(data: Any, folder: Path, **fields: Any) -> Source:
         grades = votes.classes if votes.ordered else []
         asked.append({"name": name, "label": label, "grades": grades})
         if votes.has_gold:
-            known = votes.items.drop_nulls("gold")
-            golds.append(known.select(*keys, classes[known["gold"]].alias(name or "label")))
+            gold_items = votes.items.drop_nulls("gold")
+            golds.append(
+                gold_items.select(*keys, classes[gold_items["gold"]].alias(name or "label"))
+            )
 
     def saved(name: str, table: pl.DataFrame) -> str:
         """Write a table in the folder, and return its path."""
@@ -210,7 +212,7 @@ def storable(data: Any, folder: Path, **fields: Any) -> Source:
 
 
 def _as_asked(questions: Questions, source: Source) -> Questions:
-    """Return votes that are read already, with the questions and context that `source` names."""
+    """Return `questions`, cut down to those that `source.label` picks, with its `context`."""
     votes = questions.votes
     names = picked_questions(votes, source) if len(votes) > 1 else list(votes)
     context = tuple(context_columns(questions.items, source)) or questions.first.context
@@ -238,7 +240,7 @@ def _is_list_of_texts(source: Source, like: Source | None) -> bool:
 
 
 def _named_columns(rows: pl.DataFrame, names: Sequence[str]) -> dict[str, pl.Series]:
-    """Return the columns that match these names, each under the name that was asked for."""
+    """Return {name: the first column that matches it}, for those of `names` that match one."""
     columns = user_columns(rows.columns)
     return {name: rows[hits[0]] for name in names if (hits := matching_columns(columns, name))}
 
@@ -249,7 +251,10 @@ def _first_question(source: Source) -> Source:
 
 
 def _resolve(given: Any, fields: dict[str, Any]) -> tuple[Source, Any]:
-    """Return the full `Source`, and the path or the object that holds the data."""
+    """Return the full `Source`, and the path or the object that holds the data.
+
+    `given` and `fields` are `load`'s arguments. A named data set is downloaded if need be.
+    """
     source = Source.of(given, **fields)
     if source.format not in (None, *_FORMATS):
         raise UserError(f"There is no format {source.format!r}. There are {listed(_FORMATS, 30)}.")

@@ -2,6 +2,10 @@
 
 This drives `readers` over all the files, joins a second file of texts, works out which settings
 belong to which question, and has `votes` turn each question's rows into `Annotations`.
+
+`data` is the path or the frame that holds the rows. `voting` says whether votes are read, or only
+texts. A role is what a column holds: the item, the rater, the label or the text. Names such as
+`ITEM` are the internal columns in `columns.py`.
 """
 
 import logging
@@ -63,7 +67,14 @@ _FOLDER_ADVICE = (
 
 @dataclass
 class Answers:
-    """One question's rows, the columns that they were taken from, and the settings that apply."""
+    """One question's answers, before they become votes.
+
+    Attributes:
+        rows: A row for each answer, with `ITEM`, `RATER`, `LABEL` and `TEXT` where the data has
+            them, and its further columns.
+        taken: For each role, where it was taken from and one of its values.
+        source: The settings that apply to this question.
+    """
 
     rows: pl.DataFrame
     taken: Taken
@@ -110,7 +121,10 @@ def read_votes(source: Source, data: Any) -> Questions:
 
 
 def read_texts(source: Source, data: Any, like: Source | None) -> pl.DataFrame:
-    """Return a row for each item, with its text and no labels. `like` may lend its column names."""
+    """Return a row for each item: `item`, perhaps `split`, `text` and the further columns.
+
+    `like` is the source of other data. It lends the column names that `source` does not give.
+    """
     files = _read_files(borrowing(source, like), data, voting=False)
     source = borrowing(source, like, _column_names(files))
     texts = _answers(files, _read_second_file(source), source, voting=False)
@@ -166,7 +180,10 @@ def _answers(
 
 
 def _read_files(source: Source, data: Any, voting: bool) -> list[TablePart]:
-    """Return one table for all the files that one tool wrote, or that have one header."""
+    """Return the data's tables. Files that one tool wrote, or that have one header, share one.
+
+    The columns `SPLIT` and `FILE` then say where a row is from, where that is needed.
+    """
     groups: dict[Any, list[Any]] = {}
     batches = read_batches(data, source, voting)
     for (file, split), parts in groupby(batches, attrgetter("file", "split")):
@@ -275,7 +292,7 @@ def sources_by_question(source: Source) -> dict[str, Source]:
 
 
 def picked_questions(names: Collection[str], source: Source) -> list[str]:
-    """Return the questions that `label` names, or else all."""
+    """Return those of the questions' `names` that `source.label` picks, or else all."""
     wanted = as_list(source.label, names)
     refuse_repeated(wanted)
     if unknown := without(wanted, names):
@@ -291,6 +308,9 @@ def _share_settings(read: dict[str, Answers], shared: Source) -> None:
 
     A shared setting fits the questions that use one of its labels. One that fits no question stays
     with all of them, where it is refused.
+
+    `read` has each question's answers, whose `source` is replaced in place. `shared` has the
+    settings that were given for all questions.
     """
     values = {name: read[name].rows[LABEL].drop_nulls().unique() for name in read}
     every = pl.concat(values.values()).to_list()
@@ -327,7 +347,10 @@ def _share_settings(read: dict[str, Answers], shared: Source) -> None:
 
 
 def _by_option(answers: Answers) -> dict[str, Answers]:
-    """Return a yes/no question for each of `options`; with none, the answers under no name."""
+    """Return {option: the answers, read as yes/no on it}, for each of the setting `options`.
+
+    Without that setting, return `{"": answers}`.
+    """
     rows = answers.rows
     source = answers.source
     if not source.options:

@@ -3,6 +3,9 @@
 Exact copies differ at most in case and spacing. They share a split, and are labelled only once.
 Near copies may also differ in punctuation, symbols, mentions, links and Unicode's variant forms.
 A model that has learnt from a text is not judged on a near copy of it.
+
+`items` is a table with a `text` column. `context` names its columns that a model reads beside the
+text, such as the post that it replies to.
 """
 
 import hashlib
@@ -19,9 +22,10 @@ _PUNCTUATION_OR_SPACE = r"[\p{P}\s\p{Cf}\p{Variation_Selector}]"
 
 
 def exact_text(texts: pl.Series) -> pl.Series:
-    """Return what the exact copies of each text share, or null for an empty text.
+    """Return each text in lower case with single spaces, or null for an empty text.
 
-    Splits are drawn by this and stored runs hold hashes of it, so it must never change.
+    Exact copies share this form. Splits are drawn by it and stored runs hold hashes of it, so it
+    must never change.
     """
     spaced = texts.str.to_lowercase().str.replace_all(r"\s\s+|[^\S ]", " ")
     return spaced.str.strip_chars().replace("", None)

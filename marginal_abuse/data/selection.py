@@ -63,9 +63,10 @@ def subsample(
     votes_per_item: int | None = None,
     seed: int = 0,
 ) -> Annotations:
-    """Return a share of the items, stratified by majority label, with at most so many votes each.
+    """Return a `fraction` of the items, each with at most `votes_per_item` of its votes.
 
-    With one seed, a smaller sample is a part of every larger one.
+    The sample is stratified by majority label. With one seed, a smaller sample is a part of every
+    larger one.
     """
     if not 0 < fraction <= 1:
         raise UserError(f"The fraction of items is {fraction}; it must be above 0 and at most 1.")

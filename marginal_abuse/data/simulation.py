@@ -199,19 +199,25 @@ def simulate_named(path: str) -> Simulation:
 
 
 def _skills(random: Generator, mean: float, size: int) -> Floats:
-    """Return each rater's chance of a right vote, between a coin's and 1."""
+    """Return `size` raters' chances of a right vote, from 0.5 to 1, drawn around `mean`."""
     share = 2 * mean - 1
     return 0.5 + 0.5 * random.beta(6 * share, 6 * (1 - share), size)
 
 
 def _cut_points(random: Generator, n_raters: int, grades: int) -> Floats:
-    """Return each rater's cuts: halfway between the grades, moved by their strictness."""
+    """Return each rater's cut-points between grades, in logits, as [raters, grades − 1].
+
+    They ascend, and lie halfway between the grades, moved by the rater's strictness.
+    """
     moved = random.normal(0, 0.8, (n_raters, 1)) + random.normal(0, 0.3, (n_raters, grades - 1))
     return np.sort(GRADE_STEP * (np.arange(1, grades) - 0.5) + moved, axis=1)
 
 
 def _panels(random: Generator, share: Floats, n_items: int, size: int) -> Index:
-    """Return `size` different raters for each item, drawn by their shares of the work."""
+    """Return the positions of `size` different raters for each item, as [items, size].
+
+    They are drawn by `share`, each rater's share of the work.
+    """
     panels = np.empty((n_items, size), dtype=np.int32)
     # Redrawing would be slow, so sort by random keys.
     if size > 20 or np.sort(share)[-size:].sum() > 0.8:
@@ -231,7 +237,10 @@ def _panels(random: Generator, share: Floats, n_items: int, size: int) -> Index:
 
 
 def _invent_items(random: Generator, truth: Mask, dissent: Floats) -> pl.DataFrame:
-    """Return a table of items. `dissent` is each item's share of votes against its truth."""
+    """Return a row for each item: `item`, `text`, `topic`, `group` and `day`.
+
+    `truth` marks the rude items, and `dissent` is each item's share of votes against its truth.
+    """
     size = len(truth)
 
     def pick(kind: str, chance: float = 1.0) -> pl.Series:
@@ -267,7 +276,10 @@ def _sentence(*parts: pl.Series) -> pl.Expr:
 
 
 def _as_replies(random: Generator, items: pl.DataFrame) -> pl.DataFrame:
-    """Return the items with the `post` that each answers. A third have their clues only there."""
+    """Return the items as replies, with the text that each answers in a new column `post`.
+
+    A third of the replies only agree with their post, so that only the post shows their class.
+    """
     aside = _phrases(random, "aside", len(items))
     agrees = pl.Series(random.random(len(items)) < 1 / 3)
     return items.with_columns(

@@ -161,7 +161,8 @@ class Source:
     def of(cls, given: Any = None, **changes: Any) -> "Source":
         """Return the source that a `Source`, a path, a set's name or a data config stands for.
 
-        `changes` override its fields. A frame has only those.
+        `changes` override its fields. If `given` is a frame or None, only they are set. A data
+        config is a YAML file with the fields under `data.source`.
         """
         if isinstance(given, str | os.PathLike):
             named = cls._configured(locate(given)) if cls.is_config(given) else {"path": given}
@@ -178,7 +179,10 @@ class Source:
 
     @staticmethod
     def fields_in(config: str | bytes) -> dict[str, Any] | None:
-        """Return the fields that a config's text sets, as typed; or None if it has no source."""
+        """Return {field: value} from a config's YAML text, or None if it has no `data.source`.
+
+        Numbers and booleans stay the strings that were typed.
+        """
         level = yaml.load(config, AsTyped)
         asked: dict[str, Any] = {}
         for key in ("data", "source", ""):  # `questions` may stand at any of these depths
@@ -236,7 +240,10 @@ def as_list(given: Any, known: Iterable[str] = ()) -> list[str]:
 
 
 def question_list(given: Any) -> list[dict[str, Any]]:
-    """Return `questions` as a list of dicts with a `name`, from a mapping, a list or their YAML."""
+    """Return the setting `questions` as a list of dicts, from a mapping, a list or their YAML.
+
+    Each has a `name`, and any of `label`, `skip`, `positive`, `negative`, `grades` and `options`.
+    """
     if isinstance(given, str):
         try:
             given = yaml.load("questions:\n" + indent(given, " "), AsTyped)["questions"]

@@ -130,7 +130,10 @@ def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | Non
 
 
 def with_splits(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
-    """Return the rows with the data's own split column as `SPLIT`: train, val or test."""
+    """Return the rows, with the data's own split column moved to the internal column `SPLIT`.
+
+    Its values become train, val or test. Rows with no such column come back as they are.
+    """
     names = user_columns(rows.columns)
     if source.split and source.split != "none":
         name: str | None = named_column(names, "split", source.split)
@@ -163,18 +166,18 @@ def keeps_own_splits(questions: Questions, source: Source) -> bool:
 
 
 def item_units(questions: Questions, source: Source) -> Ints:
-    """Return `split_units` of the questions' items, with the context that they were read with."""
+    """Return the number of each item's unit, with the context that the questions were read with."""
     return split_units(questions.items, replace(source, context=list(questions.first.context)))
 
 
 def unit_names(items: pl.DataFrame, source: Source) -> pl.Series:
-    """Return, for each item, the first id among the items of its group or with its text."""
+    """Return the name of each item's unit, which is the id of the first item in that unit."""
     units = split_units(items, source)
     return items["item"][np.unique(units, return_index=True)[1][units]]
 
 
 def _folds(items: pl.DataFrame, source: Source, n_folds: int) -> Ints:
-    """Return each item's fold. No label is looked at, so none can reach its own fold's model."""
+    """Return each item's fold, from 0. No label is read, so none can reach its fold's model."""
     units = split_units(items, source)
     sizes = np.bincount(units)
     if len(sizes) < max(n_folds, 4):
@@ -203,7 +206,10 @@ def _tied_to_gold(questions: Questions, source: Source) -> Mask:
 
 
 def _draw(pool: Questions, shares: dict[str, float], source: Source) -> Ints:
-    """Return each item's split, as a position in `SPLITS`. `shares` has the splits to cut out."""
+    """Return the split of each item in `pool`, as a position in `SPLITS`.
+
+    `shares` has the share of the items for each split to cut out, by its name. The rest train.
+    """
     if source.time:  # copies of a text may part, since a later repost is a fair test
         times = time_ranks(_column(pool.items, "time", source.time))
         ties = _column(pool.items, "group", source.group) if source.group else pl.Series(times)
@@ -259,7 +265,8 @@ def _draw(pool: Questions, shares: dict[str, float], source: Source) -> Ints:
 def _warn_of_imbalance(counts: Floats, classes: Sequence[str], largest: int) -> None:
     """Warn if large units left a split with far too much or too little of a class.
 
-    `counts` has the number of items, as [splits, classes].
+    `counts` has the number of items, as [splits, classes], and `largest` is that of the largest
+    unit.
     """
     usual = counts.sum(axis=0) / max(counts.sum(), 1)
     expected = counts.sum(axis=1, keepdims=True) * usual
@@ -275,7 +282,11 @@ def _warn_of_imbalance(counts: Floats, classes: Sequence[str], largest: int) -> 
 
 
 def _cut(sizes: Ints, shares: dict[str, float]) -> Ints:
-    """Return each unit's split: dealt out in order, at least one each, and the rest to training."""
+    """Return each unit's split, as a position in `SPLITS`. `sizes` are their numbers of items.
+
+    Each split in `shares` takes the next units until it has its share of the items, and at least
+    one. The rest train.
+    """
     splits = np.zeros_like(sizes)
     start = 0
     for dealt, (split, share) in enumerate(shares.items()):
@@ -302,9 +313,10 @@ def split_units(items: pl.DataFrame, source: Source) -> Ints:
 
 
 def _linked(keys: list[pl.Series], n_items: int) -> Ints:
-    """Return a number for each item, which it shares with all that any chain of equal keys reaches.
+    """Return each item's unit, as a number. Items that any chain of equal keys joins share one.
 
-    A null key equals no other. The numbers are given out in the order of the items.
+    Each of `keys` is a column with a value for every item, and a null equals no other. The numbers
+    are given out in the order of the items.
     """
     from scipy.sparse import coo_array, csgraph, eye_array
 

@@ -4,6 +4,9 @@ Such a row has a `kind`: `new` (picked by a model, so no fair sample), `test` (d
 `again` (a further vote on a known item). Reading links these rows to the earlier labels, and leaves
 two columns on the items. Splitting goes by those: it draws the earlier items' splits as if nothing
 had been added, so that a model from before can still be compared with the next.
+
+`rows` has a row for each answer, with the internal columns of `columns.py`, such as `ITEM` and
+`KIND`. `items` has a row for each item. `words` names the columns of the text and its context.
 """
 
 import logging
@@ -46,7 +49,7 @@ BOOKKEEPING = (_MARK, _LATER)  # ours, and no facts about an item or a rater
 def separate_suggested(
     files: list[TablePart], source: Source
 ) -> Iterator[tuple[TablePart, Source]]:
-    """Yield each table's suggested rows and its other rows, with the settings that read them.
+    """Yield (rows, the settings that read them), with each table's suggested rows on their own.
 
     Suggested rows have `suggest`'s own `item` and `text`, whatever the other rows call theirs.
     """
@@ -84,9 +87,11 @@ def separate_suggested(
 
 
 def link_suggested(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
-    """Return the rows, in which suggested ones have their item and split.
+    """Return the rows, with each `again` row given the id and split of the item that it is about.
 
-    Those that add a vote to a known item come last.
+    Those rows come last, and one whose item is not there counts as `new`. The other suggested rows
+    get their split, if the data has a column for it. The new column `suggested_as` says `new`,
+    `test` or null for each row's item. Data with no suggested rows comes back as it is.
     """
     context = named_context(rows.columns, source, strict=False)
     if source.suggestions not in (None, "none"):
@@ -127,7 +132,7 @@ def is_requeried(rows: pl.DataFrame) -> Mask:
 def with_requeried_raters(
     items: pl.DataFrame, index: Index, raters: pl.Series, later: Mask
 ) -> pl.DataFrame:
-    """Return the items with a column of who voted only because they were suggested again.
+    """Return the items with `later_raters`: who voted only because of `again`, one id to a line.
 
     `index`, `raters` and `later` are each row's item, its rater, and `is_requeried`.
     """
@@ -146,13 +151,18 @@ def _holds(table: pl.DataFrame, column: str, kinds: Sequence[str]) -> Mask:
 
 
 def _suggest_columns(table: pl.DataFrame, *names: str) -> dict[str, str]:
-    """Return those of `suggest`'s columns that came back, perhaps as `Kind` or `Input.kind`."""
+    """Return {name: the table's column for it}, for those of `names` that match exactly one.
+
+    `suggest`'s column `kind` may come back from a labelling tool as `Kind` or `Input.kind`.
+    """
     matches = {name: matching_columns(user_columns(table.columns), name) for name in names}
     return {name: columns[0] for name, columns in matches.items() if len(columns) == 1}
 
 
 def _kinds(table: pl.DataFrame, ours: dict[str, str]) -> pl.Series | None:
     """Return each row's kind or null; or None, if the table has no `kind` that `suggest` wrote.
+
+    `ours` is the result of `_suggest_columns` for this table.
 
     Our rows have a number as `priority`, and only our three words as `kind`. Where the priority
     was dropped, the whole column must hold only those, and not the same one in every row.
@@ -197,7 +207,7 @@ def _marked_by_file(rows: pl.DataFrame, source: Source, context: list[str]) -> p
 
 
 def _matching_rows(rows: pl.DataFrame, known: pl.DataFrame, words: list[str]) -> pl.Series:
-    """Return each row's row in `known`: one with its id and text, or else its text; or null.
+    """Return each row's position in `known`: by its id and text, or else its text; or null.
 
     A row that has no text is found by its id. This asks for the very text that `suggest` wrote,
     and not for a copy as in `same_text`. So case counts, and only what a labelling tool or a
@@ -245,7 +255,11 @@ def was_suggested(items: pl.DataFrame, *kinds: str) -> Mask:
 
 
 def set_apart(items: pl.DataFrame, for_folds: bool) -> Mask:
-    """Return which items take no part in the draw: the suggested ones, if there are others."""
+    """Return a mask of the items that take no part in drawing the splits: the suggested ones.
+
+    If all were suggested, only those of the kind `test` are set apart, unless the draw is
+    `for_folds` of a cross-validation.
+    """
     if for_folds or not was_suggested(items).all():
         return was_suggested(items)
     logger.warning(
@@ -257,9 +271,10 @@ def set_apart(items: pl.DataFrame, for_folds: bool) -> Mask:
 
 
 def place_suggested(splits: pl.Series, items: pl.DataFrame, units: Ints) -> pl.Series:
-    """Return the splits with the suggested items' nulls filled: `test` is tested, `new` trains.
+    """Return each item's split, with the suggested items' nulls filled: `test` tests, `new` trains.
 
-    One that shares a text or a group with an item on the other side can do neither, and stays null.
+    `splits` has each item's split so far, and `units` the number of its unit. An item whose unit
+    has an item in another split can do neither, and stays null.
     """
     waiting = splits.is_null().to_numpy()
     counts = {}
@@ -298,9 +313,10 @@ def apply_holdout_rules(split: Questions) -> Questions:
 
 
 def first_votes(questions: Questions, among: pl.Expr | bool = True) -> Questions:
-    """Return the items without the votes that `again` brought, on all items or `among` some.
+    """Return the questions without the votes that `again` brought.
 
-    An item that has no other votes keeps them.
+    `among` is a condition on the items' columns, and only the items that meet it lose votes. An
+    item that has no other votes keeps them.
     """
     if _LATER not in questions.items:
         return questions

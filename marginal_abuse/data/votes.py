@@ -2,6 +2,11 @@
 
 Rows become items, label values become classes, and a rater's repeated answers become one vote.
 Each row that gives no vote is counted, with the reason.
+
+Throughout, `rows` has a row for each answer. Its columns `ITEM`, `RATER`, `LABEL` and so on are the
+internal ones in `columns.py`, and the others are the user's further columns. `answers` are the rows
+in which a rater answered an item more than once. They also have `pair` (a number for the item and
+rater), `label` (the class's position) and `later` (whether `suggest` asked for the vote).
 """
 
 import logging
@@ -61,7 +66,8 @@ def rows_to_annotations(
 ) -> Annotations:
     """Return the votes in one question's rows.
 
-    `taken` has each role's column and one of its values, for the `ReadReport`.
+    `taken` is {role: (its column, one of its values)}, for the `ReadReport`. `question` is the
+    question's name, for the log.
     """
     has_id = ~rows[ITEM].is_in(_NO_ID)
     dropped = Counter({"no item id": len(rows) - int(has_id.sum())})
@@ -169,14 +175,21 @@ def _resolve_repeats(answers: pl.DataFrame, rule: str | None) -> Mask:
 
 
 def _consistency(answers: pl.DataFrame) -> pl.DataFrame:
-    """Return each `rater`'s counts of items: those `repeated`, and of these the `consistent`."""
+    """Return a row for each rater: `rater`, `repeated` and `consistent`.
+
+    These count the items that they answered more than once, and those of them on which all of their
+    answers agree.
+    """
     pairs = answers.group_by("pair", rater=RATER).agg(same=pl.col("label").n_unique() == 1)
     counts = pairs.group_by("rater").agg(repeated=pl.len(), consistent=pl.col("same").sum())
     return counts.cast({pl.UInt32: pl.Int64}).sort("rater")
 
 
 def _log(votes: Annotations, skipped: str, n_items: int, question: str) -> None:
-    """Say what was read of `n_items` items, and warn of signs that it was misread."""
+    """Say what was read of `n_items` items, and warn of signs that it was misread.
+
+    `n_items` includes those with no vote, and `skipped` is the text from `_skipped`.
+    """
     about = f"{question}: " if question else ""
     mapping = votes.report.mapping
     if votes.is_binary:
@@ -219,9 +232,10 @@ def _log(votes: Annotations, skipped: str, n_items: int, question: str) -> None:
 
 
 def item_table(rows: pl.DataFrame, source: Source) -> tuple[pl.DataFrame, Index]:
-    """Return the items in order of appearance, and each row's position among them.
+    """Return a table of the items in order of appearance, and each row's position in it.
 
-    A further column is kept if it is constant within every item, so it describes the item.
+    It has `item`, and `split` and `text` if the rows do. A further column is kept if it is constant
+    within every item, so it describes the item.
     """
     keys = [name for name in (ITEM, SPLIT) if name in rows]
     index, first = _factorize(rows[keys])
@@ -258,7 +272,10 @@ def item_table(rows: pl.DataFrame, source: Source) -> tuple[pl.DataFrame, Index]
 
 
 def _factorize(keys: pl.DataFrame) -> tuple[Index, Index]:
-    """Return a number for each row, which equal rows share, and the first row of each number."""
+    """Return each row's number among the distinct rows, and where each of those first occurs.
+
+    The distinct rows are numbered from 0, in order of appearance.
+    """
     # An item's rows are usually together, so only the first of each such run is looked up.
     joined = keys.to_struct()
     starts = joined.ne_missing(joined.shift())
@@ -304,7 +321,11 @@ def _texts(rows: pl.DataFrame, name: str, index: Index, first: Index) -> pl.Seri
 
 
 def _rater_ids(rows: pl.DataFrame, source: Source) -> pl.Series:
-    """Return each row's rater, as the column `RATER`. An id that is missing stays so."""
+    """Return the id of each row's rater, as the column `RATER`. An id that is missing stays so.
+
+    With no column of raters, the id is the file's name, `row <n>` or `all`. With a `rater_scope` of
+    file or column, that place's name goes before the id.
+    """
     scope = None
     if source.by_file:
         names = {file: _short_name(file) for file in rows[FILE].unique()}
@@ -360,7 +381,7 @@ def _refuse_clashes(answers: pl.DataFrame, source: Source) -> None:
 
 
 def _anonymous_ids(answers: pl.DataFrame) -> pl.Series:
-    """Return ids for the unknown people behind an item's votes: `all`, `all (2)` and so on."""
+    """Return a rater id for each of the `answers`: `all`, `all (2)` and so on within an item."""
     logger.warning(
         "The raters of these votes are unknown, so every row or cell counts as a vote of its "
         "own. Figures about single raters, and methods that model them, mean little here."

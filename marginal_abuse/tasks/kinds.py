@@ -35,7 +35,7 @@ class Decision:
     classes: tuple[int, ...]
 
     def scores(self, probabilities: Floats) -> Floats:
-        """Return each item's probability of yes, from [items, classes]."""
+        """Return each item's probability of yes, as [items], from [items, classes]."""
         return probabilities[:, self.classes].sum(axis=1).clip(0, 1)
 
     def labels(self, positions: NDArray[np.integer]) -> Positions:
@@ -60,12 +60,12 @@ class Task(ABC):
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Task":
-        """Return the task that `state` stored."""
+        """Return the task from the dict that its `state` method returned."""
         kinds = {task.kind: task for task in (Binary, Classes, Grades)}
         return kinds[state["kind"]](tuple(state["classes"]))
 
     def state(self) -> dict[str, Any]:
-        """Return the task as plain values, as checkpoints and bundles store it."""
+        """Return `kind` and the list of `classes`, as checkpoints and bundles store them."""
         return {"kind": self.kind, "classes": list(self.classes)}
 
     @property
@@ -74,7 +74,7 @@ class Task(ABC):
 
     @property
     def n_scores(self) -> int:
-        """How many of a head's outputs depend on the text."""
+        """How many numbers a head computes from the text, to make its logits of."""
         return self.n_logits
 
     @property
@@ -88,20 +88,29 @@ class Task(ABC):
 
     @abstractmethod
     def logits(self, probabilities: Floats) -> Floats:
-        """Return the logits that `link` turns into this one distribution, which holds no zero."""
+        """Return the logits [classes − 1] that `link` turns into probabilities [classes].
+
+        No probability may be zero.
+        """
 
     @abstractmethod
     def score(self, probabilities: Floats) -> Floats:
-        """Return one number from 0 to 1 to sort the items by."""
+        """Return a number from 0 to 1 to sort by, as [items], from [items, classes]."""
 
     def decide(self, probabilities: Floats) -> Positions:
-        """Return each item's likeliest class or median grade. A tie goes to the later."""
+        """Return the position of each item's likeliest class or median grade, as [items].
+
+        `probabilities` is [items, classes]. A tie goes to the later class.
+        """
         from marginal_abuse.data.annotations import hard_labels
 
         return hard_labels(probabilities, self.ordered)
 
     def compact(self, probabilities: Floats) -> Floats:
-        """Return probabilities as models and poolings pass them on: for yes/no, only P(yes)."""
+        """Return probabilities [..., classes] in the form in which models pass them on.
+
+        For yes/no that is only P(yes), without the last axis. Otherwise they are unchanged.
+        """
         return probabilities
 
     def expand(self, compact: Floats) -> Floats:
@@ -109,7 +118,11 @@ class Task(ABC):
         return compact
 
     def columns(self, probabilities: Floats) -> dict[str, NDArray[Any]]:
-        """Return the output columns `score`, `predicted` and `p_<class>`; for yes/no, `score`."""
+        """Return the output columns by name, each as [items], from [items, classes].
+
+        They are `score`, `predicted` (a class's name) and `p_<class>` for each class. A yes/no
+        question has only `score`.
+        """
         return {
             "score": self.score(probabilities),
             "predicted": np.array(self.classes)[self.decide(probabilities)],
@@ -153,7 +166,7 @@ class Grades(Task):
 
     @property
     def n_scores(self) -> int:
-        """One, from which cut-points make the logits."""
+        """One. The head makes each grade's logit from it and that grade's cut-point."""
         return 1
 
     @property
@@ -217,10 +230,13 @@ def grade_probabilities(at_least: Floats) -> Floats:
 
 
 def _per_class(logits: Logits) -> Floats:
-    """Return zeros [..., classes], laid out by class: NumPy is slow on many short rows."""
+    """Return zeros [..., classes] for logits [..., classes − 1].
+
+    In memory they are laid out by class, since NumPy is slow on many short rows.
+    """
     return np.moveaxis(np.zeros((logits.shape[-1] + 1, *logits.shape[:-1])), 0, -1)
 
 
 def dotted(*names: str) -> str:
-    """Return a column's or key's name, as `question.decision.column`, without empty parts."""
+    """Return the names that are not empty, joined by dots, as in `question.decision.column`."""
     return ".".join(filter(None, names))

@@ -59,7 +59,7 @@ class Pooling:
         return scores
 
     def state(self) -> dict[str, Any]:
-        """Return the pooling as plain values, which `from_state` takes."""
+        """Return `kind`, `weights`, `bias`, `label_model` and `task`, as plain values."""
         return {
             "kind": self.kind,
             "weights": None if self.weights is None else self.weights.tolist(),
@@ -70,7 +70,7 @@ class Pooling:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Pooling":
-        """Return the pooling that `state` stored."""
+        """Return the pooling from the dict that its `state` method returned."""
         if model := state["label_model"]:
             from marginal_abuse.aggregation import LabelModel  # slow, and rarely needed to score
 
@@ -80,7 +80,11 @@ class Pooling:
 
 
 def head_votes(logits: Logits) -> Annotations:
-    """Return each head's yes or no on each text, as if the heads were raters."""
+    """Return each head's yes or no on each text, as if the heads were raters.
+
+    `logits` is [texts, heads], and one above 0 is a yes. The ids of the items and raters are the
+    numbers of the rows and columns.
+    """
     n_items, n_heads = logits.shape
     items, heads = np.indices(logits.shape, np.int32).reshape(2, -1)
     return Annotations(

@@ -31,9 +31,9 @@ SIZE_LIMITS = {
     "bytes in one line or JSON document": 128 * 2**20,
     "values in one JSON document": 10_000_000,
 }
-Record = dict[str, Any]
-Row = dict[str, str | None]
-Rows = pl.DataFrame | list[Record]
+Record = dict[str, Any]  # a JSON object, which may be nested
+Row = dict[str, str | None]  # a flat record: each column's cell
+Rows = pl.DataFrame | list[Record]  # a batch, as a parser gives it
 
 AND = "\x1f"  # between the values of a list in one cell, such as a rater's several choices
 THEN = "\x1e"  # between the levels of a path through a taxonomy
@@ -45,7 +45,7 @@ _SPELLED = {"[": "[", "]": "],", "None": "None,", "null": "None,", "nan": "None,
 
 
 def check_size(amount: float, what: str) -> None:
-    """Refuse an amount that is past one of the `SIZE_LIMITS`."""
+    """Refuse an amount that is past its limit. `what` is a key of `SIZE_LIMITS`."""
     allowed = os.environ.get("MARGINAL_ABUSE_MEMORY_GB") or "4"
     if not allowed.isdecimal():
         raise UserError(f"MARGINAL_ABUSE_MEMORY_GB must be a whole number, and is {allowed!r}.")
@@ -110,7 +110,10 @@ def is_objects(value: Any) -> bool:
 
 
 def flatten(record: Record, prefix: str = "", depth: int = 1) -> Row:
-    """Return a record's cells. A nested field is named `outer.inner`."""
+    """Return a record's cells by column. A nested field is named `outer.inner`.
+
+    `prefix` goes before every name. `depth` is the record's own level of nesting.
+    """
     if depth > MOST_NESTING:
         raise UserError(TOO_DEEP)
     row: Row = {}
@@ -123,7 +126,11 @@ def flatten(record: Record, prefix: str = "", depth: int = 1) -> Row:
 
 
 def cell(value: Any, depth: int = 1) -> str | None:
-    """Return a value as a string, or None if it is missing."""
+    """Return a value as a string, or None if it is missing.
+
+    The values of a list or an object are joined by `AND`, but a list of spans or of editing steps
+    stays JSON. `depth` is the value's level of nesting.
+    """
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bool):

@@ -49,7 +49,15 @@ _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 
 
 class TablePart(NamedTuple):
-    """Some rows, the file that they are from, and their split if a name says it."""
+    """Some rows, and where they are from.
+
+    Attributes:
+        rows: A table of strings.
+        file: The file's name, as messages give it.
+        split: train, val or test, if the name of the file, its folder or its sheet says so.
+        tool: The labelling tool whose records the rows were made from, or `nested` for other
+            records that hold their votes. Otherwise None.
+    """
 
     rows: pl.DataFrame
     file: str
@@ -60,20 +68,21 @@ class TablePart(NamedTuple):
 def read_batches(
     given: Any, source: Source, voting: bool, streaming: bool = False
 ) -> Iterator[TablePart]:
-    """Yield every row of a file, a folder, standard input (`-`) or a frame, some at a time.
+    """Yield every row of `given`, some at a time: a file, a folder, `-` or a frame.
 
-    A record that holds votes gives a row for each if `voting`, and otherwise one for its item.
-    Data is refused before it fills the memory, unless the caller is `streaming` and keeps none.
+    `-` is standard input. `voting` says whether the caller wants votes, or only texts: a record
+    that holds votes gives a row for each if so, and otherwise one for its item. Data is refused
+    before it fills the memory, unless the caller is `streaming` and keeps none.
     """
-    done: Counter[str] = Counter()
+    rows_read: Counter[str] = Counter()
     n_rows = 0
     n_bytes = 0.0
     names = set()
     for file, split, rows in _open(given, source):
         with naming(file):
             table, tool = records_to_table(rows, source, voting)
-            check_cells(table, done[file])
-            done[file] += len(table)
+            check_cells(table, rows_read[file])
+            rows_read[file] += len(table)
             if not streaming and file != _FRAME:  # a frame is in memory already
                 n_rows += len(table)
                 n_bytes += table.estimated_size()
@@ -96,7 +105,7 @@ def read_table(given: Any, encoding: str | None = None) -> pl.DataFrame:
 
 
 def item_column(table: pl.DataFrame) -> str:
-    """Return the column of item ids, found by its usual names."""
+    """Return the name of the column of item ids, found by its usual names."""
     if column := only_column(usual_columns(table.columns, "item"), "item"):
         return column
     raise UserError(f"There is no column of item ids. The columns are {listed(table.columns, 30)}.")
@@ -120,7 +129,10 @@ def input_files(source: Source, *others: Any) -> list[Path]:
 
 @contextmanager
 def naming(what: object, advice: str = "") -> Iterator[None]:
-    """Put a file's name before any error in the block, and make a failed read a `UserError`."""
+    """Put `what`, such as a file's name, before any `UserError` in the block, and `advice` after.
+
+    A failed read becomes a `UserError` too.
+    """
     try:
         yield
     except UserError as error:
@@ -131,14 +143,17 @@ def naming(what: object, advice: str = "") -> Iterator[None]:
 
 
 def _path_and_sheet(given: str | os.PathLike[str]) -> tuple[Path, str | None]:
-    """Return the file and the sheet in `book.xlsx#Votes`, unless a file has that whole name."""
+    """Return the file and the sheet in `book.xlsx#Votes`.
+
+    The sheet is None if there is no `#`, or if a file has that whole name.
+    """
     path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's raises for `~$book.xlsx`)
     name, _, sheet = path.name.rpartition("#")
     return (path.parent / name, sheet) if name and not os.path.exists(path) else (path, None)  # noqa: PTH110
 
 
 def _open(given: Any, source: Source) -> _Batches:
-    """Yield the rows of a frame, of standard input, or of each file at a path."""
+    """Yield (file name, split, rows) from a frame, standard input, or each file at a path."""
     if not isinstance(given, str | os.PathLike):
         with naming(_FRAME):
             for split, rows in read_frame(given, source):
@@ -151,14 +166,17 @@ def _open(given: Any, source: Source) -> _Batches:
         with naming(given):
             path, sheet = _path_and_sheet(given)
             files = _files_at(path, source)
-        for each, split in files.items():
-            name = os.fspath(given if each == path else each)
-            with naming(name), each.open("rb") as file:
+        for file_path, split in files.items():
+            name = os.fspath(given if file_path == path else file_path)
+            with naming(name), file_path.open("rb") as file:
                 yield from _read(file, name, split, source, sheet)
 
 
 def _files_at(path: Path, source: Source) -> dict[Path, str | None]:
-    """Return a file, or the data files in a folder and its split folders, each with its split."""
+    """Return {file: its split or None}, for a file or for the data files in a folder.
+
+    Subfolders that are named after a split are searched too.
+    """
     if not path.is_dir():
         return {path: None}
     # The gold file is not set apart, because an expert may be one of the raters too.
@@ -175,9 +193,10 @@ def _files_at(path: Path, source: Source) -> dict[Path, str | None]:
 
 
 def _data_files(names: Iterable[Path], source: Source) -> dict[Path, str | None]:
-    """Return the data files among these, in order, each with the split that its name says.
+    """Return {file: the split that its name says}, for the data files among `names`, in order.
 
-    The name of the file's folder counts too. If no name says a split, all are read.
+    The name of the file's folder counts too. If no name says a split, all files come back, with
+    None. If only some do, the others are left out, unless files tell raters apart.
     """
     splits = {
         file: split_named("/".join(file.parts[-2:]))
@@ -200,7 +219,11 @@ def _data_files(names: Iterable[Path], source: Source) -> dict[Path, str | None]
 def _read(
     file: Any, name: str, split: str | None, source: Source, sheet: str | None = None
 ) -> _Batches:
-    """Yield one file's rows, whatever its type."""
+    """Yield (file name, split, rows) from one open binary file, whatever its type.
+
+    `name` and `split` are the file's own. A part of it, such as a sheet, may have others. `sheet`
+    picks one sheet of a workbook.
+    """
     in_archive = isinstance(file, ZipExtFile)
     if file.peek(4).startswith(_GZIP):
         file = gzip.GzipFile(fileobj=file)
@@ -246,7 +269,7 @@ def _read(
 
 
 def _read_archive(archive: ZipFile, name: str, split: str | None, source: Source) -> _Batches:
-    """Yield the rows of an archive's only file, or else of its files as those of a folder."""
+    """Yield what `_read` does, from an archive's only file, or from its files as from a folder."""
     members = {Path(n): n for n in archive.namelist() if not re.search("/$|^__MACOSX", n)}
     splits = dict.fromkeys(members, split)
     if len(members) != 1:

@@ -2,6 +2,9 @@
 
 A batch is a table of strings or, where the data is nested, a list of records. Nothing here knows
 of votes. The settings only help to find the header and to name a `ClassLabel`'s classes.
+
+A role is what a column holds: the item, the rater, the label or the text. Where a function takes a
+file's `name`, that is for messages.
 """
 
 import codecs
@@ -46,7 +49,7 @@ from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
-_SplitRows = Iterator[tuple[str | None, Rows]]  # batches, each after its split if it has one
+_SplitRows = Iterator[tuple[str | None, Rows]]  # pairs of a split (or None) and a batch
 
 BLOCK_BYTES = 2**22  # of text, read at a time
 BATCH_BYTES = 2**22  # of a Parquet file's rows, once unpacked
@@ -64,7 +67,7 @@ _FILLED_CELL = rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]{1,4})[A-Z]*+([0-9]{1,10})[
 
 
 def read_text(file: IO[bytes], name: str, source: Source) -> _SplitRows:
-    """Yield the rows of a list of texts, of JSON or of CSV, each batch after its split."""
+    """Yield (split or None, batch) from a text file: JSON, CSV, or one text a line."""
     blocks = _text_blocks(file, name, source.encoding)
     head = next(blocks, "").removeprefix("\ufeff")
     if source.format == "txt":
@@ -145,7 +148,10 @@ def _detect(block: bytes, name: str) -> str:
 
 @dataclass
 class _CsvParser:
-    """Parses blocks of lines with polars, or with `csv` where polars would drop a stray quote."""
+    """Parses blocks of lines with polars, or with `csv` where polars would drop a stray quote.
+
+    `names` are the columns, and `lines_read` counts the file's lines so far, with the header's.
+    """
 
     separator: str
     names: list[str]
@@ -155,7 +161,7 @@ class _CsvParser:
     held: str = ""  # the start of a row that goes on in the next block
 
     def parse(self, block: str, last: bool) -> pl.DataFrame:
-        """Return the rows that end in this block, without the empty ones."""
+        """Return the rows that end in this block, without the empty ones. `last` ends the file."""
         text = self.held + block
         width = len(self.names)
         data = text.encode()
@@ -192,7 +198,10 @@ class _CsvParser:
         return self.parse(block, last)
 
     def _regular_lines(self, data: bytes, line_ends: Index) -> int:
-        """Return the number of first lines that are whole rows, or 0 if there is a stray quote."""
+        """Return the number of first lines that are whole rows, or 0 if there is a stray quote.
+
+        `line_ends` has the position of each line feed in `data`.
+        """
         if not self.quote or b'"' not in data:
             return len(line_ends)
         quotes = _positions(data, '"')
@@ -205,7 +214,10 @@ class _CsvParser:
         return int(np.flatnonzero(ends_row).max(initial=-1)) + 1
 
     def _by_csv(self, lines: list[str], last: bool) -> tuple[list[list[str]], int]:
-        """Return the whole rows, and the number of lines that they take."""
+        """Return the whole rows as lists of cells, and the number of lines that they take.
+
+        A row that is cut short is an error only in the `last` block.
+        """
         reader = csv.reader(
             lines,
             delimiter=self.separator,
@@ -241,7 +253,10 @@ def _positions(data: bytes, character: str) -> Index:
 
 
 def _sniff(head: str, source: Source) -> _CsvParser:
-    """Return a parser for the separator that gives the first likely header, above a table."""
+    """Return a CSV parser with the separator and the header that `head`, a file's start, has.
+
+    Each separator is tried. The one under which a likely header comes earliest wins.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_BYTES + 1))
     options = []
     for separator in ("\t" if source.format == "tsv" else ",\t;|") + _ONE_COLUMN:
@@ -304,7 +319,10 @@ _DECODER = json.JSONDecoder(
 
 
 def json_values(text: str, lines_before: int = 0) -> Iterator[Any]:
-    """Yield each JSON value in a text: one for JSON, many for JSON Lines."""
+    """Yield each JSON value in a text: one for JSON, many for JSON Lines.
+
+    `lines_before` is the number of the file's lines above this text, for an error's line number.
+    """
     check_size(sum(map(text.count, ",[{")), "values in one JSON document")
     end = 0
     try:
@@ -326,7 +344,7 @@ def json_value(text: str | None) -> Any:
 
 
 def _read_json(text: str, blocks: Iterator[str], source: Source) -> _SplitRows:
-    """Yield lists of records, each after its split's name if the file is an object of splits.
+    """Yield (split, records). The split is None unless the file is an object of splits.
 
     `text` is the start of the file, and `blocks` are the rest.
     """
@@ -385,7 +403,11 @@ def _unwrapped(top: Record, source: Source) -> list[Record]:
 
 
 def read_workbook(content: bytes, source: Source, sheet: str | None) -> dict[str, pl.DataFrame]:
-    """Return, by name, the given sheet, or else those whose headers name the most roles."""
+    """Return {sheet name: its rows below the header, as a table of strings}.
+
+    It has only `sheet`, if that is given. Otherwise it has the sheets whose headers name the most
+    roles.
+    """
     import fastexcel
 
     tables = {}
@@ -433,7 +455,7 @@ def check_extent(workbook: ZipFile) -> None:
 
 
 def read_frame(data: Any, source: Source) -> _SplitRows:
-    """Yield a Python object's rows, each part after its split if it is a mapping of splits."""
+    """Yield (split, rows) from a frame or the like. The split is None unless it maps splits."""
     if isinstance(data, Mapping) and data and all(hasattr(part, "shape") for part in data.values()):
         for name, part in data.items():
             if not (split := split_named(name)):
@@ -484,7 +506,10 @@ def _frame_rows(data: Any, source: Source) -> Rows:
 
 
 def _from_polars(data: Any, classes: Sequence[pl.Expr] = ()) -> Rows:
-    """Return a table that polars can take as strings if every column is flat, else as records."""
+    """Return any table that polars can take: as strings if every column is flat, else as records.
+
+    `classes` are the expressions from `_class_names`, which are applied first.
+    """
     frame = pl.DataFrame(data).with_columns(classes)
     if not any(dtype.is_nested() or dtype == pl.Object for dtype in frame.dtypes):
         frame.columns = distinct_names(frame.columns)

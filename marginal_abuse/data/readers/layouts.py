@@ -2,6 +2,9 @@
 
 These are a column for each rater or item, numbered groups of columns, a 0/1 column for each option,
 and votes nested inside a record. The exports of particular labelling tools are in `tools`.
+
+A role is what a column holds: the `item`, `rater`, `label` or `text`. A name that starts with a
+space, such as `DROPPED`, is one of the internal columns in `data/columns.py`.
 """
 
 import logging
@@ -64,7 +67,8 @@ class Layout:
         roles: The columns that could be the `item`, `rater`, `label` or `text`, where the layout
             knows. Other roles are guessed from the usual names, and the user's word beats both.
         internal: Columns that describe an answer or the tool, and never the item.
-        classes: `positive` and `negative` for the layout's own question, if it has any.
+        classes: The settings `positive` and `negative`, if the tool itself says what its labels
+            mean.
         built: The roles whose columns are built already, each with where it came from.
         tool: The name of the labelling tool's format, if it is one.
         wording: Each column's question, if a survey has them below its header.
@@ -84,20 +88,26 @@ class Layout:
         return user_columns(self.rows.columns)
 
     def build(self, role: str, values: pl.Series, origin: Iterable[str] = ()) -> None:
-        """Add a role's column, which was made from the columns in `origin` or else the header."""
+        """Add `values` as a role's internal column.
+
+        `origin` names the columns that they were made from. Without it, they came from the header.
+        """
         self.rows = self.rows.with_columns(values.alias(f" {role}"))
         self.built[role] = listed(origin, 12) or "the header"
 
 
 def joint_id(parts: Iterable[pl.Series]) -> pl.Series:
-    """Return one id from several columns. It is null if they are all empty."""
+    """Return each row's cells in several columns, joined by ` | `. Null if they are all empty."""
     cells = [part.fill_null("") for part in parts]
     empty = pl.all_horizontal(map(is_blank, cells))
     return pl.select(pl.when(~empty).then(pl.concat_str(cells, separator=" | "))).to_series()
 
 
 def mark_dropped(table: pl.DataFrame, which: pl.Series, reason: str | pl.Series) -> pl.DataFrame:
-    """Return the table with these rows marked as skipped, unless they have a reason already."""
+    """Return the table with `reason` in `DROPPED`, in the rows where the mask `which` is true.
+
+    Such a row gives no vote. One that has a reason already keeps it.
+    """
     before = table.get_column(DROPPED, default=None)
     return table.with_columns(
         pl.coalesce(before, pl.when(which).then(pl.lit(reason))).alias(DROPPED)
@@ -108,7 +118,10 @@ def mark_dropped(table: pl.DataFrame, which: pl.Series, reason: str | pl.Series)
 
 
 def combine_columns(layout: Layout, source: Source, voting: bool) -> None:
-    """Give the layout one column for each role for which the settings name several."""
+    """Give the layout one column for each role for which the settings name several.
+
+    The layout is changed in place. `voting` says whether votes are read, or only texts.
+    """
     table = layout.rows
     names = layout.names
     keys = [key for key in as_list(source.item, names) if key != "none" and "*" not in key]
@@ -146,7 +159,11 @@ def combine_columns(layout: Layout, source: Source, voting: bool) -> None:
 
 
 def _melt(layout: Layout, groups: ColumnsByRole, source: Source) -> None:
-    """Give the layout a row for each filled cell in each role's group of columns."""
+    """Turn groups of columns into rows, in place: `label_1` and `label_2` become two rows.
+
+    `groups` has each role's columns, with partners at the same position. A position whose cells are
+    all empty gives no row. A row with no filled position stays, marked as `NOT_RATED`.
+    """
     table = layout.rows
     labels = groups.get("label", [])
     cells = {role: pl.concat(table[group]) for role, group in groups.items()}
@@ -208,7 +225,11 @@ def _matches(layout: Layout, role: str, glob: str, source: Source) -> list[str]:
 
 
 def _paired(groups: ColumnsByRole, globs: dict[str, str]) -> ColumnsByRole:
-    """Return each role's columns, ordered so that partners are at the same position."""
+    """Return each role's columns, ordered so that partners are at the same position.
+
+    `globs` has each role's pattern. Partners, such as `coder_2` and `rude_2`, have the same part of
+    their names matched by its wildcards.
+    """
     keyed = {}  # each role's columns, by the part of the name that the glob's wildcards match
     for role, names in groups.items():
         fixed = re.split(r"\*|\?|\[[^]]*\]", glob_form(globs[role]))
@@ -230,7 +251,7 @@ def _paired(groups: ColumnsByRole, globs: dict[str, str]) -> ColumnsByRole:
 
 
 def _option_columns(layout: Layout, question: str) -> dict[str, str]:
-    """Return the option in each column such as `tone.rude`, `tone:::rude` or `tone [rude]`.
+    """Return {column: option} for a question's columns, such as `tone.rude` or `tone [rude]`.
 
     There are none if the question has a column itself, as `OUTPUT:hate` beside `OUTPUT:hate_race`.
     """
@@ -243,7 +264,10 @@ def _option_columns(layout: Layout, question: str) -> dict[str, str]:
 
 
 def merge_options(table: pl.DataFrame, options: dict[str, str], source: Source) -> pl.Series | None:
-    """Return one answer a row from a 0/1 column for each option; None if they are not 0/1."""
+    """Return each row's ticked options, joined by `AND`, from a 0/1 column for each option.
+
+    `options` is {column: option}. Return None if there are fewer than two, or they are not 0/1.
+    """
     if len(options) < 2:
         return None
     ticked = []
@@ -264,7 +288,10 @@ def merge_options(table: pl.DataFrame, options: dict[str, str], source: Source) 
 
 
 def with_unticked(table: pl.DataFrame, questions: Sequence[str], source: Source) -> pl.DataFrame:
-    """Return the table with `NOTHING_TICKED` where a tool left a row of check boxes empty."""
+    """Return the table with `NOTHING_TICKED` where a tool left a row of check boxes empty.
+
+    `questions` names the columns of answers to look at.
+    """
     asked = table.get_column(DROPPED, default=nulls(len(table))).is_null()
     return table.with_columns(_or_nothing(table[name], asked, source, 0.5) for name in questions)
 
@@ -274,7 +301,8 @@ def _or_nothing(answers: pl.Series, asked: pl.Series, source: Source, seldom: fl
 
     Exports do not say whether options were check boxes or radio buttons, where nothing ticked is
     no answer. They count as boxes if an answer ticks several, if every option is positive, or if
-    more than the share `seldom` tick none and no option is a `no` or a number.
+    more than the share `seldom` tick none and no option is a `no` or a number. `asked` marks the
+    rows whose rater saw the question, and only those are filled.
     """
     unticked = asked & is_blank(answers)
     options = set(lower(answers.filter(asked & ~unticked).unique()))
@@ -299,19 +327,19 @@ def _or_nothing(answers: pl.Series, asked: pl.Series, source: Source, seldom: fl
 
 
 def nested_record(record: Record, source: Source) -> tuple[Row, list[Record]]:
-    """Return the item's fields and a row for each vote, from a record that holds its votes."""
-    held = held_votes(record, source)
-    if len(held) > 1 and source.label:
-        parts = ".".join(as_list(source.label, held)).split(".")
-        held = {name: held[name] for name in held if name in parts} or held
-    if len(held) > 1:
+    """Return the item's cells, and a list with each vote's, from a record that holds its votes."""
+    votes_in = held_votes(record, source)
+    if len(votes_in) > 1 and source.label:
+        parts = ".".join(as_list(source.label, votes_in)).split(".")
+        votes_in = {name: votes_in[name] for name in votes_in if name in parts} or votes_in
+    if len(votes_in) > 1:
         raise UserError(
-            f"The votes could be in any of {listed(held)}. "
-            f"Choose one with the `label` setting, as in '{next(iter(held))}.label'."
+            f"The votes could be in any of {listed(votes_in)}. "
+            f"Choose one with the `label` setting, as in '{next(iter(votes_in))}.label'."
         )
-    holders = list(held)
-    votes = [flatten(v, f"{name}.") for name in held for v in held[name]]
-    if not held and (holders := rater_lists(record, source)):
+    holders = list(votes_in)
+    votes = [flatten(v, f"{name}.") for name in votes_in for v in votes_in[name]]
+    if not votes_in and (holders := rater_lists(record, source)):
         holders += [
             n for n in record if isinstance(record[n], list) and with_role([n], "label", source)
         ]
@@ -320,11 +348,11 @@ def nested_record(record: Record, source: Source) -> tuple[Row, list[Record]]:
 
 
 def held_votes(record: Record, source: Source) -> dict[str, list[Record]]:
-    """Return the votes in each field that holds some.
+    """Return {field: its votes, as a record each}, for the fields of a record that hold votes.
 
     Such a field is a list of objects, an object of parallel lists, or an object by rater.
     """
-    held = {}
+    votes_in = {}
     for name, part in record.items():
         if not (isinstance(part, list | dict) and part):
             continue
@@ -333,16 +361,16 @@ def held_votes(record: Record, source: Source) -> dict[str, list[Record]]:
             if is_objects(part) and any(
                 with_role(vote, "rater", source) or (usual and "id" in vote) for vote in part
             ):
-                held[name] = part
+                votes_in[name] = part
         elif all(isinstance(v, list) for v in part.values()) and with_role(part, "rater", source):
-            held[name] = by_vote(part, record)
+            votes_in[name] = by_vote(part, record)
         elif usual and not source.raters:
-            held[name] = [
+            votes_in[name] = [
                 {"rater": rater, **(vote if isinstance(vote, dict) else {"label": vote})}
                 for rater, vote in part.items()
                 if vote is not None
             ]
-    return held
+    return votes_in
 
 
 def rater_lists(record: Record, source: Source) -> list[str]:
@@ -358,7 +386,10 @@ def rater_lists(record: Record, source: Source) -> list[str]:
 
 
 def by_vote(lists: dict[str, list[Any]], record: Record) -> list[Record]:
-    """Return a record's votes, from parallel lists of which the first has the raters."""
+    """Return a dict for each vote, with its value from each of the parallel `lists`.
+
+    The first list has the raters. `record` only serves to name the item in an error.
+    """
     raters, *others = map(len, lists.values())
     if unequal := set(others) - {raters}:
         item = next(map(record.get, usual_columns(record, "item")), None)
@@ -367,7 +398,10 @@ def by_vote(lists: dict[str, list[Any]], record: Record) -> list[Record]:
 
 
 def with_role(names: Collection[str], role: str, source: Source) -> list[str]:
-    """Return the names that the user gave for a role, or else its usual names or their plurals."""
+    """Return those of `names` that the user gave for a role, or else that are usual for it.
+
+    Failing both, a plural of a usual name counts.
+    """
     given = as_list(getattr(source, role), names)
     if named := [name for key in given for name in matching_columns(names, key.split(".")[-1])]:
         return named

@@ -1,4 +1,8 @@
-"""Choose the columns of the item, rater, label and text, and check those that are guessed."""
+"""Choose the columns of the item, rater, label and text, and check those that are guessed.
+
+These four are the roles. `voting` says whether votes are read, or only texts. Names such as `ITEM`
+are the internal columns in `data/columns.py`.
+"""
 
 import re
 
@@ -32,7 +36,7 @@ from marginal_abuse.data.source import Source
 from marginal_abuse.errors import UserError, listed
 
 Roles = dict[str, str]  # for each role that has one, its column
-Taken = dict[str, tuple[str, str]]  # for each role, its column and an example value
+Taken = dict[str, tuple[str, str]]  # for each role, its origin in words and an example value
 
 _SAMPLE = 2000
 _SENTENCE = r"\S\s+\S+\s+\S|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{5}"
@@ -46,7 +50,10 @@ _ADVICE = {
 
 
 def find_roles(layout: Layout, source: Source, voting: bool) -> Roles:
-    """Return the column of each role that has one. Unless `voting`, only a text is needed."""
+    """Return {role: column name} for the roles that have a column.
+
+    Votes need an item, a label and usually a rater. Unless `voting`, only a text is needed.
+    """
     context = named_context(layout.names, source, strict=False)
     roles = {
         role: name
@@ -79,7 +86,12 @@ def find_roles(layout: Layout, source: Source, voting: bool) -> Roles:
 
 
 def select_roles(layout: Layout, roles: Roles, source: Source) -> pl.DataFrame:
-    """Return the roles' columns under their internal names, and the items' further columns."""
+    """Return the layout's rows, with the columns that the later steps of reading need.
+
+    These are `ITEM`, `RATER`, `LABEL` and `TEXT` for the roles that were found, the data's further
+    columns under their own names, and whichever of `SPLIT`, `DROPPED`, `FILE`, `COLUMN`, `ROW` and
+    `KIND` the layout has.
+    """
     table = layout.rows
     names = layout.names
     context = named_context(names, source, strict=False)
@@ -116,7 +128,7 @@ def select_roles(layout: Layout, roles: Roles, source: Source) -> pl.DataFrame:
 
 
 def examples(layout: Layout, roles: Roles) -> Taken:
-    """Return where each role was taken from, with its first value."""
+    """Return {role: (where it was taken from, in words; its first filled value)}, to log."""
     taken = {}
     for role in filter(roles.get, ROLES):
         name = roles[role]
@@ -128,7 +140,10 @@ def examples(layout: Layout, roles: Roles) -> Taken:
 
 
 def _column(layout: Layout, role: str, source: Source, context: list[str]) -> str | None:
-    """Return the user's column for a role, else the layout's, else the one with a usual name."""
+    """Return the user's column for a role, else the layout's, else the one with a usual name.
+
+    Return its name, or None if there is none. The `context` columns are never guessed.
+    """
     names = layout.names
     known = layout.roles.get(role)
     given = getattr(source, role)
@@ -158,7 +173,11 @@ def _column(layout: Layout, role: str, source: Source, context: list[str]) -> st
 
 
 def _vote_columns(layout: Layout, source: Source) -> list[str]:
-    """Return the columns of raters and labels, where texts are read from a table of votes."""
+    """Return the columns of raters and labels, for a caller that reads only texts.
+
+    The list is empty unless the table holds votes. If the texts were built from several columns, it
+    is just `TEXT`.
+    """
     names = layout.names
     if source.raters:
         return globbed_columns(names, source.raters)
@@ -193,7 +212,10 @@ def _check_text(rows: pl.DataFrame, roles: Roles, others: list[str], voting: boo
 
 
 def _is_note(rows: pl.DataFrame, name: str, roles: Roles) -> bool:
-    """Return whether each rater of an item has a value of their own. A rated text is shared."""
+    """Return whether the column `name` holds raters' notes: a value for each vote.
+
+    A rated text, by contrast, is shared by all of an item's raters.
+    """
     if not roles.keys() >= {"item", "rater"}:
         return False
     table = rows.select(item=roles["item"], rater=roles["rater"], note=name)

@@ -6,6 +6,9 @@ and the statuses of rows that are no votes.
 
 Label Studio, Prodigy, Argilla and the LeWiDi tasks have records. Each has two functions in
 `RECORD_TOOLS`: one recognises a record, and the other returns its item's fields and its answers.
+
+A role is what a column holds: the `item`, `rater`, `label` or `text`. A name that starts with a
+space, such as `RATER`, is an internal column. `DROPPED` says why a row is no vote.
 """
 
 import json
@@ -89,7 +92,9 @@ _SHARED = (RATER, DROPPED, _STATUS)
 
 
 def records_to_table(rows: Rows, source: Source, voting: bool) -> tuple[pl.DataFrame, str | None]:
-    """Return a batch as a table, and the tool's name if the batch is a tool's records.
+    """Return a batch as a table of strings, and the name of the tool whose records it held.
+
+    The name is `nested` for other records that hold their votes, and otherwise None.
 
     A record gives a row for each of its answers if `voting`, and otherwise one for its item.
     """
@@ -107,7 +112,11 @@ def records_to_table(rows: Rows, source: Source, voting: bool) -> tuple[pl.DataF
 
 
 def _unfolded(items: Iterable[Answered], tool: str, voting: bool) -> pl.DataFrame:
-    """Return a row for each answer, with its item's fields. `items` reads records as it goes."""
+    """Return a row for each answer, or for each item if it has none or the caller is not `voting`.
+
+    The columns are `RATER`, `_PLACE`, the item's fields, and the answer's fields. Those get the
+    prefix `_ASKED`, unless they are `_SHARED`. `items` reads records as it goes.
+    """
     rows: list[Row] = []
     try:
         for fields, answers in items:
@@ -124,7 +133,10 @@ def _unfolded(items: Iterable[Answered], tool: str, voting: bool) -> pl.DataFram
 
 
 def find_layout(table: pl.DataFrame, tool: str | None, source: Source, voting: bool) -> Layout:
-    """Return the layout of what `records_to_table` gave, with one column for each role."""
+    """Return the layout of what `records_to_table` gave, with one column for each role.
+
+    `table` and `tool` are its two results. `voting` says whether votes are read, or only texts.
+    """
     layout = Layout(table)
     if tool:
         layout = _of_records(table, tool, source)
@@ -169,6 +181,8 @@ def _by_question(flags: list[str]) -> dict[str, dict[str, str]]:
     """Return {question: {column: option}} for columns named `Answer.question.option`.
 
     An option may hold dots too, so the question is the longest name that columns share.
+
+    `flags` names the columns that hold only true and false.
     """
 
     def stems(name: str) -> list[str]:
@@ -204,12 +218,14 @@ def toloka_table(table: pl.DataFrame, source: Source) -> Layout:
 def appen_table(table: pl.DataFrame, source: Source) -> Layout:
     """Return the layout of Appen's full report, whose own columns start with `_`."""
     item = _named(table, "_unit id")
-    theirs = _named(table, "(?!_|.*_gold$).*")
-    with_gold = [name for name in theirs if plain(f"{name}_gold") in map(plain, table.columns)]
-    questions = _filled(table, with_gold) or _questions(table, item, theirs)
+    users_columns = _named(table, "(?!_|.*_gold$).*")
+    with_gold = [
+        name for name in users_columns if plain(f"{name}_gold") in map(plain, table.columns)
+    ]
+    questions = _filled(table, with_gold) or _questions(table, item, users_columns)
     table = table.with_columns(table[name].str.replace_all("\n", AND) for name in questions)
     table = with_unticked(table, questions, source)
-    layout = _tool_layout(table, item, "_worker id", questions, without(theirs, questions))
+    layout = _tool_layout(table, item, "_worker id", questions, without(users_columns, questions))
     layout.internal = without(layout.internal, _named(table, "_golden"))
     return layout
 
@@ -226,21 +242,25 @@ def label_studio_table(table: pl.DataFrame, source: Source) -> Layout:
         question = name.removesuffix(".choices")
         single = table.get_column(question, default=table[name])
         table = table.with_columns(single.fill_null(table[name]).alias(question)).drop(name)
-    theirs = without(user_columns(table.columns), _named(table, _STUDIO_COLUMNS))
-    theirs = [name for name in theirs if not table[name].str.contains(_SPANS).any()]
-    for name in theirs:  # in CSV, several choices are JSON
+    candidates = without(user_columns(table.columns), _named(table, _STUDIO_COLUMNS))
+    candidates = [name for name in candidates if not table[name].str.contains(_SPANS).any()]
+    for name in candidates:  # in CSV, several choices are JSON
         packed = table[name].filter(table[name].str.contains(_PACKED_CHOICES)).unique()
         table = table.with_columns(table[name].replace({t: cell(json_value(t)) for t in packed}))
     # A task that nobody rated has a row with no annotation. An upload that has a question's name
     # is written as `_data_<name>`.
     rater = "annotator" if _named(table, "annotator") else "annotator id"
     unrated = is_blank(joint_id(table[_named(table, f"{rater}|annotation id") or item]))
-    asked = without(theirs, _filled(table.filter(unrated), theirs) + _named(table, "_data_.*"))
+    asked = without(
+        candidates, _filled(table.filter(unrated), candidates) + _named(table, "_data_.*")
+    )
     questions = _questions(table, item, asked)
     table = mark_dropped(table, unrated, NOT_RATED)
     if _named(table, "annotation id|lead time"):  # without these, it may not be Label Studio's
         table = with_unticked(table, questions, source)
-    uploaded = [name for name in without(theirs, questions) if f"_data_{name}" not in theirs]
+    uploaded = [
+        name for name in without(candidates, questions) if f"_data_{name}" not in candidates
+    ]
     return _tool_layout(table, item, rater, questions, uploaded)
 
 
@@ -275,7 +295,7 @@ TABLE_TOOLS = {
 
 
 def _table_tool(table: pl.DataFrame) -> str | None:
-    """Return the tool whose own columns are all there, or None."""
+    """Return the key in `TABLE_TOOLS` of the tool whose own columns are all there, or None."""
     if (ids := _named(table, " id")) and _named(table, "annotator"):
         is_timed = _named(table, "lead time")
         if not is_timed and usual_columns(without(table.columns, ids), "item"):
@@ -312,8 +332,8 @@ def _tool_layout(
 def _questions(table: pl.DataFrame, item: list[str], columns: list[str]) -> list[str]:
     """Return those of the columns that may hold answers, and not uploaded data.
 
-    They are the ones that differ within an item. If none does, or only sparse ones do, they are all
-    that are filled and not named like a text or an id.
+    They are the ones that differ within an item, whose id is in the column `item[0]`. If none does,
+    or only sparse ones do, they are all that are filled and not named like a text or an id.
     """
     columns = _filled(table, columns)
     counts = {name: (~is_blank(table[name])).sum() for name in columns}
@@ -402,12 +422,16 @@ def prodigy_record(task: Record) -> Answered:
 
 
 def _prodigy_answers(task: Record, sessions: Any = None) -> list[Record]:
-    """Return a row for each rater of a task: their id, and their answer or why it is dropped.
+    """Return a dict for each rater of a task: `RATER`, and {question: answer} or `DROPPED`.
 
-    A review gives the rows of the versions that it reviews. `sessions` are one version's raters.
+    A review gives the dicts of the versions that it reviews. `sessions` are one version's raters.
     """
     if versions := task.get("versions"):  # a review, whose own answer is no rater's vote
-        return [row for each in versions for row in _prodigy_answers(each, each.get("sessions"))]
+        return [
+            row
+            for version in versions
+            for row in _prodigy_answers(version, version.get("sessions"))
+        ]
     verdict = task.get("answer")
     view = str(task.get("_view_id"))
     answer: Row = {}
@@ -460,7 +484,10 @@ def argilla_record(record: Record) -> Answered:
 
 
 def _argilla_responses(record: Record) -> Iterator[tuple[str, Record]]:
-    """Yield each question with a `user_id`, `value` and `status`, from any of Argilla's forms."""
+    """Yield (question, response) from any of Argilla's forms.
+
+    A response is a dict with `user_id`, `value` and `status`.
+    """
     responses = record.get("responses") or _argilla_1_questions(record)
     if isinstance(responses, list):  # as the server has them
         for response in responses:
@@ -480,7 +507,7 @@ def _argilla_responses(record: Record) -> Iterator[tuple[str, Record]]:
 
 
 def _argilla_1_questions(record: Record) -> Record:
-    """Return the fields that hold a question's responses, as in Argilla 1."""
+    """Return {question: its responses}, where each question is a field, as in Argilla 1."""
     questions = {}
     for name, given in record.items():
         first = given[0] if is_objects(given) else given
@@ -535,7 +562,10 @@ LAYOUTS = ("long", "wide", "nested", *{**RECORD_TOOLS, **TABLE_TOOLS})
 
 
 def _of_records(table: pl.DataFrame, tool: str, source: Source) -> Layout:
-    """Return the layout of a tool's records, with the steps that need them all at once."""
+    """Return the layout of a table that `_unfolded` made from the records of `tool`.
+
+    The steps that need all the records at once are done here.
+    """
     fields = user_columns(table.columns)
     asked = [name.removeprefix(_ASKED) for name in table.columns if name.startswith(_ASKED)]
     names = {_ASKED + name: f"answer.{name}" if name in fields else name for name in asked}
@@ -579,7 +609,10 @@ def _of_records(table: pl.DataFrame, tool: str, source: Source) -> Layout:
 
 
 def _listed(name: str, value: str | None) -> Any:
-    """Return a cell, as a list if it holds Argilla's responses as pandas prints them."""
+    """Return a cell of the column `name`, as a list if it holds Argilla's responses.
+
+    pandas prints those as text. A list of spans or rankings may give None.
+    """
     if ".responses" not in name or not value:
         return value
     values = parse_list(value)
