@@ -1,6 +1,9 @@
 """Any Hugging Face encoder, as a module from token ids to one vector a text.
 
 An encoder comes with its tokenizer from the hub or a folder, or is made untrained.
+
+That vector is the text's features, and `width` is its length. The readout is how it is made from
+the tokens' vectors: `Readout` lists the ways.
 """
 
 import hashlib
@@ -35,6 +38,7 @@ class Encoder(nn.Module):
     """A transformer, and the way its token vectors become one."""
 
     def __init__(self, model: Any, readout: Readout = "mean") -> None:
+        """Wrap a transformers `model`, in place. For `native`, it must be a sequence classifier."""
         super().__init__()
         config = model.config
         self.config_json = json.dumps(_settings(config.to_json_string(use_diff=False)), indent=2)
@@ -79,7 +83,11 @@ class Encoder(nn.Module):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> Tensor:
-        """Return float32 features [texts, width]. A mean leaves out the context, of type 0."""
+        """Return float32 features [texts, width] from inputs of [texts, tokens].
+
+        `token_type_ids` is 0 on a context, such as a parent comment, and 1 on the text that follows
+        it. A mean leaves out the context.
+        """
         typed = token_type_ids is not None and getattr(self.model.config, "type_vocab_size", 0) > 1
         mask = attention_mask
         two_layers = self.readout == "middle_and_last"
@@ -105,7 +113,10 @@ class Encoder(nn.Module):
 
     @torch.inference_mode()
     def features(self, inputs: Sequence[NDArray[np.int64]]) -> NDArray[np.float32]:
-        """Return `forward` of NumPy arrays, wherever the weights are. This is a `Backend`."""
+        """Return features [texts, width] from `forward`'s arguments, with NumPy arrays for both.
+
+        It works wherever the weights are. This is a `Backend`.
+        """
         device = self.model.device
         return self(*(torch.from_numpy(array).to(device) for array in inputs)).cpu().numpy()
 
@@ -133,7 +144,7 @@ class Encoder(nn.Module):
 
     @contextmanager
     def _probing(self) -> Iterator[dict[str, Tensor]]:
-        """Yield the inputs for a made-up text, with gradients on and dropout off."""
+        """Yield `input_ids` and `attention_mask` of a dummy text, with gradients and no dropout."""
         training = self.training
         try:
             with torch.inference_mode(False), torch.enable_grad():
@@ -143,7 +154,7 @@ class Encoder(nn.Module):
             self.train(training)
 
     def _freeze(self, output: Tensor, used: bool) -> None:
-        """Freeze the weights that `output` is computed from, or else all the others."""
+        """Freeze the weights that `output` is computed from if `used`, or else all the others."""
         if output.requires_grad:
             output.sum().backward()
         for parameter in self.parameters():
@@ -169,7 +180,7 @@ class QuickDropout(nn.Dropout):
 
 
 def load_pretrained(name: str, readout: Readout) -> tuple[Encoder, Tokenizer]:
-    """Return the model of a hub name or folder, in float32 whatever the stored type."""
+    """Return (encoder, tokenizer) from a hub name or folder. The weights are always float32."""
     try:
         with quiet_transformers():  # missing weights get a warning of our own
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -209,7 +220,11 @@ def load_pretrained(name: str, readout: Readout) -> tuple[Encoder, Tokenizer]:
 
 
 def _fit_tokenizer(name: str, source: Any, size: int | None) -> Tokenizer:
-    """Return a copy of the tokenizer that gives only the `size` ids that the model has."""
+    """Return a copy of the Hugging Face tokenizer `source` that gives only ids below `size`.
+
+    `size` is that of the model's vocabulary, if known. `name` is the model's, for the error if the
+    two do not belong together.
+    """
     size = size or len(source)
     # Gemma 3 has a token for images past its embeddings. In a text, a special token stays text.
     beyond = [token.content for i, token in source.added_tokens_decoder.items() if i >= size]
@@ -226,7 +241,7 @@ def _fit_tokenizer(name: str, source: Any, size: int | None) -> Tokenizer:
 
 
 def make_scratch(texts: Sequence[str], readout: Readout) -> tuple[Encoder, Tokenizer]:
-    """Return a tiny untrained BERT, whose vocabulary is the commonest words of these texts."""
+    """Return (a tiny untrained BERT, a tokenizer that knows the commonest words of `texts`)."""
     normalizer = tokenizers.normalizers.BertNormalizer()
     splitter = tokenizers.pre_tokenizers.BertPreTokenizer()
     counts = Counter(
@@ -253,7 +268,10 @@ def make_scratch(texts: Sequence[str], readout: Readout) -> tuple[Encoder, Token
 
 
 def length_limit(encoder: Encoder) -> int | None:
-    """Return the most tokens that the model takes. Tokenizers often report a wrong limit."""
+    """Return the most tokens that the model takes, or None if it has no limit.
+
+    It is read from the model, because tokenizers often report a wrong one.
+    """
     positions: Any = getattr(encoder.model.config, "max_position_embeddings", None)
     if positions is None or positions <= 0:  # relative positions
         return None
@@ -311,7 +329,7 @@ def weights_hash(module: nn.Module) -> str:
 
 
 def _settings(config_json: str) -> dict[str, Any]:
-    """Return a config without what names a folder on this machine, or code to fetch and run."""
+    """Return a model's JSON config as a dict, less keys that name a local folder or code to run."""
     return json.loads(
         config_json,
         object_hook=lambda settings: {

@@ -2,6 +2,10 @@
 
 Every text that is encoded outside a Trainer, by a `Scorer` or by `TextFeatures`, goes through
 `Batching.run`, on the device from `choose_device`. Importing this module loads no torch.
+
+A text's features are the encoder's vector for it, and `width` is that vector's length. A row is one
+text's token ids, and a pass is one call of the encoder on some rows. An `Input` is (text,) or
+(text, context).
 """
 
 import logging
@@ -66,7 +70,7 @@ class Batching:
 
     @classmethod
     def on(cls, device: str, rows: int, width: int) -> "Batching":
-        """Return the limits that suit a device, for an encoder whose features are this wide."""
+        """Return the limits that suit a device, for at most `rows` rows and features this wide."""
         if device != "cpu":
             return cls(rows, multiple=CUDA_MULTIPLE if device.startswith("cuda") else 1)
         threads = chosen_threads() or os.cpu_count() or 1
@@ -75,7 +79,10 @@ class Batching:
         return cls(rows, _TOKENS * threads * cheaper, _PADDING * threads * cheaper**2)
 
     def split(self, lengths: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
-        """Yield the positions of each pass's rows, longest first so that memory is reused."""
+        """Yield, for each pass, its rows' positions in `lengths`, which counts each row's tokens.
+
+        The longest come first, so that memory is reused.
+        """
         order = np.argsort(-lengths, kind="stable")
         while len(order):
             longest = lengths[order[: self.rows]]
@@ -87,7 +94,11 @@ class Batching:
     def run(
         self, backend: Backend, tokens: Tokens, pad_id: int, max_length: int
     ) -> NDArray[np.floating]:
-        """Return the features of one row of tokens or more, in their order, as [rows, width]."""
+        """Return the features [rows, width] of all the rows of `tokens`, in their order.
+
+        There must be a row. `backend` runs each pass, whose rows are padded with `pad_id`, never
+        past `max_length` tokens.
+        """
         features = None
         for rows in self.split(tokens.lengths):
             output = backend(tokens.inputs(rows, pad_id, self.multiple, max_length))
@@ -100,7 +111,10 @@ class Batching:
 
 @dataclass(frozen=True, eq=False)
 class TextFeatures:
-    """What an encoder that is left as it is makes of texts, as float32 [texts, width]."""
+    """A fixed encoder with its tokenizer, which turns texts into float32 features.
+
+    It reads the first `max_length` tokens of each text.
+    """
 
     encoder: "Encoder"
     tokenizer: Tokenizer
@@ -114,9 +128,10 @@ class TextFeatures:
         texts: Sequence[str] = (),
         device: str = "auto",
     ) -> "TextFeatures":
-        """Return the encoder as `--model.frozen` reads it, by default on a GPU if there is one.
+        """Return the `TextFeatures` of a Hugging Face name or folder, by default on any GPU.
 
-        The encoder `scratch` is untrained, always the same, and knows the words of `texts`.
+        As with `--model.frozen`, the features are the means of the middle and last layers, side by
+        side. The encoder `scratch` is untrained, always the same, and knows the words of `texts`.
         """
         import torch
 
@@ -138,7 +153,7 @@ class TextFeatures:
         return cls(model, tokenizer, min(max_length, length_limit(model) or max_length))
 
     def cached(self, inputs: list[Input]) -> NDArray[np.float32]:
-        """Return the features, from the cache if these texts have been encoded before."""
+        """Return features [inputs, width], from the cache if these texts were encoded before."""
         from marginal_abuse.encoding.encoder import weights_hash
 
         distinct = sorted(set(inputs))  # so that every split and fold of some data shares one file
@@ -156,7 +171,7 @@ class TextFeatures:
         return arrays["features"][[place[text] for text in inputs]]
 
     def computed(self, inputs: list[Input]) -> NDArray[np.float32]:
-        """Return the features without the cache, for texts that are seen only once."""
+        """Return features [inputs, width] without the cache, for texts that are seen only once."""
         encoder = self.encoder.eval()
         if not inputs:
             return np.empty((0, encoder.width), dtype=np.float32)

@@ -2,6 +2,9 @@
 
 `Tokenizer` can be stored as text. `read_windows` gives overlapping rows that cover a text of any
 length, and training reads the first of them.
+
+A row, or window, is what the encoder reads at once: at most `max_length` tokens. A context, such as
+a parent comment, comes before the text in its row, and the two are then `paired`.
 """
 
 import hashlib
@@ -99,10 +102,11 @@ class Tokens:
     def inputs(
         self, rows: NDArray[np.integer], pad_id: int, multiple: int = 1, max_length: int = 2**62
     ) -> list[NDArray[np.int64]]:
-        """Return what an encoder takes: some rows' ids and attention mask, padded to the longest.
+        """Return what an encoder takes for the rows at these positions: [ids, attention mask].
 
-        That length is rounded up to a `multiple`, but not past `max_length`. If there is context,
-        a third array has the token types: 0 on the context, and 1 from the text on.
+        Each is [rows, tokens], and the ids are padded with `pad_id` to the longest row. That length
+        is rounded up to a `multiple`, but not past `max_length`. If there is context, a third array
+        has the token types: 0 on the context, and 1 from the text on.
         """
         longest = self.lengths[rows].max()
         columns = np.arange(min(longest + -longest % multiple, max_length))
@@ -181,14 +185,17 @@ class Tokenizer:
         return [*self.prefix, *ids, *self.suffix] or [self.pad_id]
 
     def room(self, max_length: int, paired: bool = False) -> int:
-        """Return how many of a text's own tokens fit in a row."""
+        """Return how many tokens of text and context fit in a row, beside the special ones."""
         separator = len(self.separator) if paired else 0
         return max_length - len(self.prefix) - len(self.suffix) - separator
 
     def encode(
         self, texts: Sequence[str], max_length: int, contexts: Sequence[str] | None = None
     ) -> Tokens:
-        """Return one row a text, after any context. Longer texts lose their end."""
+        """Return one row of token ids a text, after its context if `contexts` has one for each.
+
+        A text that does not fit in `max_length` tokens loses its end.
+        """
         paired = contexts is not None
         if self.room(max_length, paired) < 1:
             raise UserError(f"A max_length of {max_length} tokens leaves no room for the text.")
@@ -234,6 +241,9 @@ def read_windows(
     In that row a long text leaves no room for its context. So the windows that follow go over the
     whole text again, and give the end of the context up to a quarter of their room. A context
     that does not fit loses its beginning: what came last is nearest to the text.
+
+    `contexts` has one string for each text, if there is any. With `truncate`, a text gets only its
+    first window.
     """
     room = tokenizer.room(max_length, contexts is not None)
     separator = [] if contexts is None else tokenizer.separator
@@ -269,7 +279,7 @@ def slide(tokens: Iterator[int], room: int) -> Iterator[list[int]]:
 
 
 def _token_streams(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[Iterator[int]]:
-    """Yield each text's tokens. Texts are tokenised many at once, apart from the huge ones."""
+    """Yield an iterator of token ids for each text. All but huge ones are tokenised in bulk."""
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         batch = texts[start : start + _TEXTS_AT_ONCE]
         rows = tokenizer.split(["" if len(text) > _PIECE else text for text in batch])
@@ -284,7 +294,10 @@ def _in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[int]:
 
 
 def warn_of_unreadable_texts(tokenizer: Tokenizer, tokens: Tokens, split: str) -> None:
-    """Warn if many of a split's texts are empty, or lose their meaning to unknown tokens."""
+    """Warn if many of a split's texts are empty, or lose their meaning to unknown tokens.
+
+    `tokens` has a row for each text, and `split` is the split's name, for the message.
+    """
     starts = tokens.starts if len(tokens.starts) else len(tokenizer.prefix)
     firsts = tokens.offsets[:-1] + starts
     ends = tokens.offsets[1:] - len(tokenizer.suffix)

@@ -1,6 +1,11 @@
 """`Classifier`, the LightningModule that every method subclasses.
 
 It builds the layers, runs them, optimises them, scores a split, and saves and loads itself.
+
+Features are the encoder's vector for a text, and `width` is their number. A question has one head,
+or one for each rater. With K classes or grades a head gives K − 1 logits, so for yes/no it gives
+one. A question's logits are [items, heads × (K − 1)], head by head. For grades, a head computes one
+score, and cut-points make its logits from that.
 """
 
 import math
@@ -135,7 +140,7 @@ class Classifier(LightningModule, ABC):
         return self.alike_heads(width, 1)
 
     def check_questions(self, tasks: dict[str, Task]) -> None:
-        """Refuse questions that this method cannot learn."""
+        """Refuse questions that this method cannot learn. `tasks` has their kinds, by name."""
         if not self.any_question and (other := [t for t in tasks.values() if t != Binary()]):
             raise UserError(
                 f"{type(self).__name__} learns yes/no questions only, and one here has the "
@@ -145,18 +150,25 @@ class Classifier(LightningModule, ABC):
 
     @abstractmethod
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """Return the batch's loss, from `batch.mean_over_items` or `batch.mean_over_votes`."""
+        """Return the batch's loss as a scalar, from one question's logits.
+
+        Reduce it with `batch.mean_over_items` or `batch.mean_over_votes`.
+        """
 
     def pool(self) -> Pooling:
         """Return the rule that makes one score from the heads' logits."""
         return Pooling(task=self.task)
 
     def describe(self, logits: Logits, batch: Batch) -> Outputs:
-        """Return a batch's columns in the predictions."""
+        """Return one question's columns in the predictions, by name, for a batch's logits.
+
+        Here that is only `score`: [items] of P(yes), or [items, classes] for classes and grades. A
+        method may add more.
+        """
         return {"score": self.pool()(logits)}
 
     def head_groups(self) -> Groups:
-        """Return this question's own parameters, with their learning rates."""
+        """Return this question's parameters, less its cut-points, as (parameters, rate) pairs."""
         elsewhere = ("encoder.", "others.", "cuts.")
         parameters = [p for name, p in self.named_parameters() if not name.startswith(elsewhere)]
         return [(parameters, self.hparams["head_learning_rate"])]
@@ -179,7 +191,10 @@ class Classifier(LightningModule, ABC):
         return self.spec.tokenizer
 
     def build(self, spec: TrainingSpec, encoder: Encoder, starts: Mapping[str, Line] = {}) -> None:
-        """Put a new head for each question on an encoder. It starts as in `starts`, if there."""
+        """Put a new head for each of the spec's questions on an encoder.
+
+        `starts` has, by question, the weights and biases that a head should start from.
+        """
         self.spec = spec
         self.encoder = encoder
         wanted = self.hparams["max_length"]
@@ -191,9 +206,10 @@ class Classifier(LightningModule, ABC):
     def build_head(
         self, question: str, crowd: Crowd, width: int, start: Line | None = None
     ) -> None:
-        """Make this instance the one that answers a question.
+        """Make this instance the one that answers the named `question`, whose raters are `crowd`.
 
-        With no `start`, its head gives an average text the classes' shares of the votes.
+        `start` is the weights and biases to start from. With none, its head gives an average text
+        the classes' shares of the votes.
         """
         self.question = question
         self.crowd = crowd
@@ -211,7 +227,10 @@ class Classifier(LightningModule, ABC):
         self.cuts: Any = CutPoints(self._start_logits, self.n_heads) if cut else nn.Identity()
 
     def alike_heads(self, width: int, n_heads: int) -> nn.Linear:
-        """Return heads that start equal, so that raters' names and order change nothing."""
+        """Return one linear layer from `width` features to `n_heads` × `task.n_scores` outputs.
+
+        The heads start equal, so that raters' names and order change nothing.
+        """
         size = self.task.n_scores
         weights = torch.randn(size, width) * 0.02
         if self._start:
@@ -227,7 +246,10 @@ class Classifier(LightningModule, ABC):
 
     @torch.no_grad()
     def linear_head(self) -> Line:
-        """Return `whole_head` as one layer, found from unit vectors. Exact if that is linear."""
+        """Return `whole_head` as one layer: (weights [logits, width], biases [logits]).
+
+        They are found from unit vectors, and are exact if the head is linear.
+        """
         head = deepcopy(self.whole_head()).double().eval()
         units = torch.eye(self.width).double()
         bias = head(0 * units[:1])[0]
@@ -236,22 +258,26 @@ class Classifier(LightningModule, ABC):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> Tensor:
-        """Return every question's logits, side by side."""
+        """Return logits [items, logits], with the questions side by side as in `members`.
+
+        The arguments are [items, tokens]. `token_type_ids` is 0 on a context and 1 on the text
+        after it.
+        """
         return self.head_logits(self.encoder(input_ids, attention_mask, token_type_ids))
 
     def head_logits(self, features: Tensor) -> Tensor:
-        """Return `forward`'s logits from the encoder's features."""
+        """Return `forward`'s logits from the encoder's features [items, width]."""
         device = "cpu" if features.is_meta else features.device.type  # `meta` has no autocast
         with torch.autocast(device, enabled=False):  # half-precision logits tie
             features = features.to(self.dtype)
             return torch.cat([member.whole_head()(features) for member in self.members], dim=1)
 
     def split_logits(self, logits: Tensor) -> list[Tensor]:
-        """Return each question's part of `forward`'s logits."""
+        """Return `forward`'s logits as a tensor [items, heads × (K − 1)] for each question."""
         return list(logits.split([m.n_heads * m.task.n_logits for m in self.members], dim=1))
 
     def all_logits(self, batch: Batch) -> list[Tensor]:
-        """Return each question's logits, from cached features if the batch has them."""
+        """Return a batch's logits as `split_logits` does, from cached features if it has them."""
         if batch.features is not None:
             return self.split_logits(self.head_logits(batch.features))
         segments = [] if batch.token_type_ids is None else [batch.token_type_ids]
@@ -278,7 +304,10 @@ class Classifier(LightningModule, ABC):
         self.stage = None
 
     def configure_optimizers(self) -> Any:
-        """Return AdamW, with rates that rise and then fall to zero. Only matrices decay."""
+        """Return ([AdamW], [its schedule]), as Lightning takes them.
+
+        The rates rise and then fall to zero. Only matrices decay.
+        """
         usual_rate = min(1e-3, 1e-4 * (384 / self.width) ** 1.5)  # wide encoders need small steps
         rated = [(list(self.encoder.parameters()), self.hparams["learning_rate"] or usual_rate)]
         for member in self.members:
@@ -317,16 +346,22 @@ class Classifier(LightningModule, ABC):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the mean of the questions' losses."""
-        each = zip(self.members, self.all_logits(batch), batch.questions, strict=True)
-        return torch.stack([member.loss(logits, votes) for member, logits, votes in each]).mean()
+        by_question = zip(self.members, self.all_logits(batch), batch.questions, strict=True)
+        return torch.stack(
+            [member.loss(logits, votes) for member, logits, votes in by_question]
+        ).mean()
 
     # Scoring a split
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Outputs:
-        """Return a batch's columns. At the end, `outputs` holds the whole split, in its order."""
+        """Return a batch's arrays by name: each item's `row` in the split, and `describe`'s.
+
+        A named question's start with `<name>.`. After the last batch, `outputs` holds the whole
+        split, in its order.
+        """
         columns: Outputs = {"row": batch.row.cpu().numpy()}
-        each = zip(self.members, self.all_logits(batch), batch.questions, strict=True)
-        for member, logits, votes in each:
+        by_question = zip(self.members, self.all_logits(batch), batch.questions, strict=True)
+        for member, logits, votes in by_question:
             described = member.describe(logits.float().cpu().numpy(), votes)
             if self.stage == "fit":  # items × raters is large, and nothing would write it
                 described.pop("rater_scores", None)

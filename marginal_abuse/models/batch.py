@@ -1,4 +1,7 @@
-"""What a model takes in, a `Batch`, and what it gives back for a whole split, its `Outputs`."""
+"""What a model takes in, a `Batch`, and what it gives back for a whole split, its `Outputs`.
+
+A rank is one of the processes that train or score together.
+"""
 
 from typing import Any, NamedTuple
 
@@ -67,7 +70,7 @@ class Batch(NamedTuple):
         return [self, *self.others]
 
     def mean_over_items(self, losses: Tensor) -> Tensor:
-        """Return the average of one loss an item.
+        """Return the average of `losses` [items], as a scalar.
 
         Both averages divide by a constant. So every item or vote counts the same, however a
         step is spread over ranks and accumulated batches.
@@ -75,11 +78,16 @@ class Batch(NamedTuple):
         return (losses * self.item_weight).sum()
 
     def mean_over_votes(self, losses: Tensor) -> Tensor:
-        """Return the average of one loss a vote."""
+        """Return the average of `losses` [votes], as a scalar."""
         return losses.sum() * self.vote_weight
 
     def labels(self) -> Outputs:
-        """Return what a model's outputs need beside them: the rows, to be sorted, and the truth."""
+        """Return the arrays that a model's outputs need beside them, to be sorted and judged.
+
+        `row` is each item's row in its split, and `vote_row` that of each vote's item. `majority`
+        is the position of each item's majority class, and `answered` whether the item counts for
+        this question.
+        """
         columns = {
             "row": self.row,
             "vote_row": self.row[self.vote_item],
@@ -90,9 +98,10 @@ class Batch(NamedTuple):
 
 
 def gathered(parts: list[Outputs]) -> Outputs:
-    """Return the outputs of every rank's batches in the split's own order, less the fillers.
+    """Return the arrays of every rank's batches, joined by name, in the split's own order.
 
-    Each part must hold its `Batch.labels`, and every rank must call this.
+    `parts` has the outputs of each of this rank's batches, which must hold its `Batch.labels`.
+    Fillers are dropped. Every rank must call this.
     """
     if distributed.is_available() and distributed.is_initialized():
         ranks: list[Any] = [None] * distributed.get_world_size()
@@ -117,7 +126,11 @@ def check_scores(outputs: Outputs) -> None:
 
 
 def ranking_metrics(questions: list[tuple[Task, Outputs]]) -> dict[str, float]:
-    """Return the mean ROC AUC and PR AUC, as `compute_metrics` does, if they are defined."""
+    """Return `roc_auc` and `pr_auc`, averaged over decisions and then over questions.
+
+    `questions` has each one's task and `gathered` outputs. The means are those of
+    `compute_metrics`, and one that is undefined is left out.
+    """
     labelled_scores = []
     for task, outputs in questions:
         kept = outputs["answered"]

@@ -54,7 +54,7 @@ class Crowd:
 
     @classmethod
     def of(cls, votes: Annotations) -> "Crowd":
-        """Return the crowd that cast these votes."""
+        """Return the raters who cast these votes, with their counts and the classes' shares."""
         shares = votes.class_counts().sum(0) / votes.n_votes
         sizes = votes.votes_per_rater().tolist()
         return cls(list(votes.raters), sizes, shares.tolist(), Task.of(votes))
@@ -85,7 +85,7 @@ class TrainingSpec:
 
     @classmethod
     def read(cls, checkpoint: Stored) -> "TrainingSpec":
-        """Return the spec in a checkpoint."""
+        """Return the spec that `write` stored in a checkpoint's dict."""
         stored = checkpoint[KEY]
         return cls(
             {
@@ -110,7 +110,11 @@ class TrainingSpec:
 
 
 def read_checkpoint(path: str | Path) -> Stored:
-    """Return a checkpoint's content in today's format, without running any code from it.
+    """Return a checkpoint's dict in today's format, without running any code from it.
+
+    It has the weights in `state_dict`, the model's arguments in `hyper_parameters`, and the data
+    module's under `DATA_SETTINGS`. Under `KEY` are the method's `class_path`, `encoder_config`,
+    `tokenizer`, `crowds`, `context`, `precision` and `data`, which is the spec's `data_record`.
 
     It may name only a method and aggregators, of this package or a plug-in.
     """
@@ -145,12 +149,12 @@ def read_checkpoint(path: str | Path) -> Stored:
 
 
 def plain_values(value: Any) -> Any:
-    """Return a setting as plain values. An aggregator becomes its class path and arguments."""
+    """Return a setting as JSON values. An aggregator becomes its `class_path` and `init_args`."""
     return json.loads(json.dumps(value, default=_plain_form))
 
 
 def _plain_form(value: Any) -> Any:
-    """Return what stands in for a value that JSON cannot hold."""
+    """Return a JSON value for an enum, a NumPy value, a path or an aggregator. Refuse others."""
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, np.generic | np.ndarray):
@@ -172,7 +176,7 @@ def _plain_form(value: Any) -> Any:
 
 
 def revive(value: Any) -> Any:
-    """Return the settings that `plain_values` was given. Only aggregators are created."""
+    """Return stored settings with each dict that has a `class_path` made an aggregator again."""
     if not isinstance(value, dict):
         return value
     if "class_path" in value:
@@ -181,7 +185,10 @@ def revive(value: Any) -> Any:
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield the single values in nested settings, each with its dotted name."""
+    """Yield (dotted name, value) for each single value in nested dicts and lists.
+
+    Each name starts with `name` and a dot, and has a list's positions in it as keys.
+    """
     if value and isinstance(value, dict | list):
         for key, entry in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(entry, f"{name}.{key}")

@@ -1,4 +1,7 @@
-"""Rater heads and a dense layer over them, trained together."""
+"""Rater heads and a dense layer over them, trained together.
+
+"The paper" is Shin and Schoenauer Sebag's, which docs/methods.md cites.
+"""
 
 from typing import Any
 
@@ -26,12 +29,14 @@ class DoubleLoss(LearnedPooling):
             raise UserError(f"beta must be at least 0, not {beta}.")
 
     def make_head(self, width: int) -> nn.Module:
+        """Return the raters' heads, and add the dense layer's weight for each and its bias."""
         # The layer averages its inputs, so that a step's size does not grow with the raters.
         self.dense_weight = nn.Parameter(torch.ones(len(self.crowd.raters)))
         self.dense_bias = nn.Parameter(torch.zeros(()))
         return super().make_head(width)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Return L as a scalar, from the raters' logits [items, raters]."""
         pooled = (logits * self.dense_weight).mean(1) + self.dense_bias
         losses = binary_cross_entropy_with_logits(pooled, batch.majority, reduction="none")
         loss = super().loss(logits, batch) + self.hparams["beta"] * batch.mean_over_items(losses)
@@ -40,5 +45,6 @@ class DoubleLoss(LearnedPooling):
         return loss
 
     def learned_pooling(self) -> Pooling:
+        """Return the dense layer as a `Pooling`, with its present weights."""
         weights = self.dense_weight.detach().cpu().double().numpy()
         return Pooling("dense", weights / len(weights), self.dense_bias.item())

@@ -8,7 +8,10 @@ from marginal_abuse.tasks import Classes, Task
 
 
 def log_probabilities(task: Task, logits: Tensor) -> Tensor:
-    """Return the logarithm of `task.link`: [..., classes] from [..., classes − 1]."""
+    """Return each class's log-probability [..., classes], from logits [..., classes − 1].
+
+    This is the logarithm of `task.link`, with gradients.
+    """
     if isinstance(task, Classes):
         return pad(logits, (1, 0)).log_softmax(-1)
     # σ(a) − σ(b) = σ(a) · σ(−b) · (1 − exp(b − a)), which stays exact far out in the tails.

@@ -1,4 +1,7 @@
-"""A head for each rater (Davani, Díaz and Prabhakaran, 2022)."""
+"""A head for each rater (Davani, Díaz and Prabhakaran, 2022).
+
+"The paper" below is another, by Shin and Schoenauer Sebag, which docs/methods.md cites.
+"""
 
 from abc import abstractmethod
 from typing import Any, Literal
@@ -30,6 +33,7 @@ class MultiRater(Classifier):
         super().__init__(**kwargs)
 
     def make_head(self, width: int) -> nn.Module:
+        """Return a module from features [items, width] to [items, raters × `task.n_scores`]."""
         # One matrix, because DDP refuses separate heads that a batch leaves unused.
         heads = self.alike_heads(width, len(self.crowd.raters))
         return SoftmaxHeads(heads, len(self.crowd.raters)) if self.has_softmax else heads
@@ -46,10 +50,19 @@ class MultiRater(Classifier):
         return self.cuts.penalty() if isinstance(self.cuts, CutPoints) else 0.0
 
     def pool(self) -> Pooling:
+        """Return the pooling that the settings name, with all raters weighed alike."""
         return Pooling(self.hparams["pooling"], task=self.task)
 
     def describe(self, logits: Logits, batch: Batch) -> Outputs:
-        """Return the pooled score, the heads' variance, and the score of each vote's own head."""
+        """Return one question's columns in the predictions, by name, for a batch's logits.
+
+        Returns:
+            `score`: The pooled P(yes) [items], or [items, classes] for classes and grades.
+            `rater_variance`: The variance of the heads' scores, [items].
+            `vote_scores`: For each vote, its own rater's score, or the pooled one if they have no
+                head.
+            `rater_scores`: Every head's score, [items, raters], if that setting allows it.
+        """
         task = self.task
         pooled = self.pool()(logits)
         scores = task.score(task.expand(pooled))
@@ -81,6 +94,7 @@ class SoftmaxHeads(nn.Module):
     """A logit for each rater and class. This returns their differences from the first class."""
 
     def __init__(self, positive: nn.Linear, n_heads: int) -> None:
+        """`positive` has the logits of every class but the first, whose own start at zero."""
         super().__init__()
         self.positive = positive
         self.negative = nn.utils.skip_init(nn.Linear, positive.in_features, n_heads)
@@ -88,6 +102,7 @@ class SoftmaxHeads(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor) -> Tensor:
+        """Return [items, raters × `task.n_scores`] from features [items, width]."""
         others = self.positive(features).unflatten(1, (self.negative.out_features, -1))
         return (others - self.negative(features)[:, :, None]).flatten(1)
 

@@ -1,4 +1,8 @@
-"""Poolings that are fitted on the heads' training predictions, with the network frozen."""
+"""Poolings that are fitted on the heads' training predictions, with the network frozen.
+
+The first step trains a head for each rater. The second, here, learns to make one score of the
+heads' logits.
+"""
 
 import logging
 from abc import abstractmethod
@@ -42,16 +46,19 @@ class SecondStep(LearnedPooling):
 
     @abstractmethod
     def fit_pooling(self, logits: Logits, majority: Positions) -> Pooling:
-        """Return the pooling fitted on logits [items, heads] and the items' majority votes."""
+        """Return the pooling fitted on logits [items, heads] and majority votes [items], 0 or 1."""
 
     def load_first_step(self, fingerprint: str) -> None:
-        """Take the first step's weights, and ask the next validation to fit the pooling."""
+        """Take the first step's weights, and ask the next validation to fit the pooling.
+
+        `fingerprint` is the hash of the present data and splits. The first step's must be the same.
+        """
         path = self.hparams["first_step"]
         checkpoint = read_checkpoint(path)
         stored = {"frozen": False} | checkpoint["hyper_parameters"]  # which the earliest lack
         wanted = class_path(MultiTask if self.has_softmax else MultiLabel)
-        if (held := checkpoint[KEY]["class_path"]) != wanted:
-            raise UserError(f"first_step must hold a {wanted}, and {path} holds a {held}.")
+        if (stored_class := checkpoint[KEY]["class_path"]) != wanted:
+            raise UserError(f"first_step must hold a {wanted}, and {path} holds a {stored_class}.")
         if checkpoint[KEY]["data"]["fingerprint"] != fingerprint:
             raise UserError(f"{path} was trained on other data or splits than these.")
         for name in ("encoder", "readout", "max_length", "frozen"):
@@ -60,6 +67,7 @@ class SecondStep(LearnedPooling):
         self._is_due = True
 
     def learned_pooling(self) -> Pooling:
+        """Return the pooling that was fitted last, or refuse if none was."""
         if self._pooling is None:
             raise UserError(
                 f"This checkpoint was saved before its pooling was fitted. Use {BEST}, resume "
@@ -102,6 +110,7 @@ class TwoStep(SecondStep):
     """
 
     def fit_pooling(self, logits: Logits, majority: Positions) -> Pooling:
+        """Return a logistic regression of the majority votes on the heads' logits."""
         from sklearn.linear_model import LogisticRegression
 
         if majority.min() == majority.max():
@@ -124,6 +133,7 @@ class LabelModelPooling(SecondStep):
         self._alarmed: set[str] = set()  # the pooling is fitted again before each validation
 
     def fit_pooling(self, logits: Logits, majority: Positions) -> Pooling:
+        """Return the aggregator's model of the heads' yes/no decisions. `majority` is not used."""
         aggregator = self.hparams["aggregator"] or DawidSkene()
         fitted = aggregate(aggregator, head_votes(logits), quiet=True)
         new = [alarm for alarm in fitted.alarms if alarm.kind not in self._alarmed]

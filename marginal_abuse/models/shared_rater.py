@@ -47,6 +47,7 @@ class SharedRater(MultiRater):
         return SharedHead(self.alike_heads(width, 1), len(self.crowd.raters), self.hparams["rank"])
 
     def _penalty(self) -> Tensor:
+        """Return the negative log prior of the raters' terms, times `shrinkage`, as a scalar."""
         prior = self.hparams["shrinkage"] * (self.head.penalty() + super()._penalty())
         if self.hparams["frozen"]:  # or all the scales would grow, to escape the ridge penalty
             votes = self.head.log_scale.new_tensor(self.crowd.n_votes)
@@ -54,10 +55,12 @@ class SharedRater(MultiRater):
         return prior
 
     def pool(self) -> Pooling:
+        """Return the pooling that the settings name, with raters weighed by their votes."""
         weights = np.array(self.crowd.n_votes, dtype=np.float64)
         return Pooling(self.hparams["pooling"], weights, task=self.task)
 
     def head_groups(self) -> Groups:
+        """Return two (parameters, rate) pairs: the layers that give z and v, and raters' terms."""
         shared = [p for module in self.head.children() for p in module.parameters()]
         return [
             (shared, self.hparams["head_learning_rate"]),
@@ -69,6 +72,7 @@ class SharedHead(nn.Module):
     """Every rater's logit: `score` is z, `log_scale` log a, `shift` b, `tastes` u, `topics` v."""
 
     def __init__(self, score: nn.Linear, n_raters: int, rank: int) -> None:
+        """`score` is the layer from features to z, and `rank` the size of u and v."""
         super().__init__()
         self.score = score
         self.log_scale = nn.Parameter(torch.zeros(n_raters))
@@ -78,6 +82,7 @@ class SharedHead(nn.Module):
             self.tastes = nn.Parameter(torch.zeros(rank, len(self.shift)))
 
     def forward(self, features: Tensor) -> Tensor:
+        """Return [items, raters × the outputs of `score`] from features [items, width]."""
         scaled = self.score(features)[:, None] * self.log_scale.exp()[:, None]
         logits = scaled.flatten(1) + self.shift
         return logits if self.topics is None else logits + self.topics(features) @ self.tastes

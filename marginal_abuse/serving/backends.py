@@ -1,4 +1,7 @@
-"""The runtimes that can run a bundle's encoder. Each is imported only if it is chosen."""
+"""The runtimes that can run a bundle's encoder. Each is imported only if it is chosen.
+
+A backend is `torch`, or ONNX Runtime on a graph in float32 (`onnx`) or in 8-bit integers (`int8`).
+"""
 
 import logging
 import os
@@ -22,7 +25,10 @@ ONNX_EXTRA = "pip install 'marginal-abuse[onnx]'"
 
 
 def choose_backend(bundle: Bundle, name: str, device: str) -> str:
-    """Return the backend to use: for `auto`, the fastest at hand. Refuse one that cannot run."""
+    """Return `torch`, `onnx` or `int8`: the backend in `name`, or for `auto` the fastest at hand.
+
+    Refuse one that cannot run this bundle on this device.
+    """
     if name not in BACKENDS:
         raise UserError(f"There is no backend {name!r}. Choose from {listed(BACKENDS)}.")
     graphs = [backend for backend in ("int8", "onnx") if GRAPHS[backend] in bundle.files.entries]
@@ -48,7 +54,11 @@ def choose_backend(bundle: Bundle, name: str, device: str) -> str:
 
 
 def load_backend(bundle: Bundle, name: str, device: str) -> Backend:
-    """Return a function that runs one pass of the bundle's encoder."""
+    """Return a function that runs the bundle's encoder on the backend called `name`.
+
+    It takes the arrays named in `INPUTS`, each [rows, tokens], and gives features [rows, width].
+    For a bundle's `plugin`, it gives every question's class probabilities instead.
+    """
     if name != "torch":
         return _load_graph(bundle, GRAPHS[name])
     module = bundle.plugin or load_encoder(bundle)
@@ -59,7 +69,7 @@ def load_backend(bundle: Bundle, name: str, device: str) -> Backend:
 
 
 def self_contained(bundle: Bundle, backend: str) -> Bundle:
-    """Return a copy for other machines, with the backend's files in memory and no history."""
+    """Return a copy of the bundle to pickle, with the backend's files in memory and no history."""
     names = [CONFIG, ENCODER] if backend == "torch" else [GRAPHS[backend]]
     files = bundle.files
     if not bundle.plugin and f"{names[0]}.data" not in files.entries:  # a huge graph stays put
@@ -77,7 +87,7 @@ def import_onnxruntime() -> Any:
 
 
 def _load_graph(bundle: Bundle, name: str) -> Backend:
-    """Return a function that runs one of the bundle's ONNX graphs on the CPU."""
+    """Return a function from token arrays to features, by the ONNX file `name`, on the CPU."""
     if f"{name}.data" in bundle.files.entries:  # the weights of a graph past 1.5 GB
         bundle.files.source(f"{name}.data")  # checks them; the runtime finds them by itself
     graph = bundle.files.source(name)

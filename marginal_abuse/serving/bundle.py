@@ -2,6 +2,9 @@
 
 A bundle holds an encoder, a linear head and a pooling for each question, and a calibrator and a
 threshold for each decision. The folder holds no code and no pickle.
+
+The manifest is its bundle.json. Features are the encoder's vector for a text, and `width` is their
+number. A window is as much of a text as the encoder reads at once.
 """
 
 from collections.abc import Mapping
@@ -62,7 +65,7 @@ class Head:
         return self.pooling.task
 
     def logits(self, features: NDArray[np.floating], out: Floats | None = None) -> Floats:
-        """Return the logits [texts, logits] in float64, written into `out` if that is given."""
+        """Return float64 logits [texts, logits] from features [texts, width], in `out` if given."""
         logits = np.matmul(features.astype(np.float64), self.weight.T, out=out)
         logits += self.bias
         return logits
@@ -79,7 +82,7 @@ class Head:
         return self.task.expand(np.concatenate(scores))
 
     def _blocks(self, rows: NDArray[np.floating], n_logits: int) -> list[NDArray[np.floating]]:
-        """Return runs of rows, each for as many texts as have this many logits between them."""
+        """Return `rows` cut into consecutive blocks, of as many texts as give `n_logits` logits."""
         step = max(n_logits // len(self.bias), 1)
         return np.split(rows, range(step, len(rows), step))
 
@@ -158,7 +161,10 @@ class Bundle:
     plugin: Any = None
 
     def history(self) -> History | None:
-        """Return the items that the model has seen. A run knows them, and a new bundle does not."""
+        """Return the items that the model has seen, or None if that is not recorded.
+
+        A run knows them, and a new bundle does not.
+        """
         if self.data_record:
             return History.of_run(RunFolder(self.path.parent), self.data_record)
         if self.files.has(HISTORY) and isinstance(path := self.files.source(HISTORY), Path):
@@ -166,7 +172,10 @@ class Bundle:
         return None
 
     def write(self, **record: Any) -> None:
-        """Write the rest beside the encoder's files in `path`. `record` joins the manifest."""
+        """Write the tokenizer, the heads and the manifest beside the encoder's files in `path`.
+
+        `record` holds further keys for the manifest.
+        """
         (self.path / _TOKENIZER).mkdir(exist_ok=True)
         self.tokenizer.save(self.path / _TOKENIZER)
         tensors = {
@@ -195,7 +204,7 @@ class Bundle:
 
     @staticmethod
     def read(folder: Path) -> "Bundle":
-        """Return the bundle in a folder, or say what is wrong with it."""
+        """Return the bundle in a folder, or raise a `UserError` that says what is wrong with it."""
         path = folder / MANIFEST
         if not folder.is_dir():
             raise UserError(f"There is no folder {folder}. Give one that `fit` or `export` wrote.")
@@ -210,10 +219,11 @@ class Bundle:
             raise UserError(f"{path} is damaged ({error!r}). Copy or export it again.") from error
 
     def _questions(self) -> dict[str, Any]:
-        """Return each question's pooling, calibrators and thresholds, as the manifest has them.
+        """Return the manifest's keys that describe the questions.
 
-        Named questions are under `questions`, and named decisions under `views`. A lone one with
-        the empty name has no level to itself.
+        A question has a `pooling`, and a decision has a `calibrator` and a `threshold`. Named
+        questions are under `questions`, and named decisions under `views`. A lone one with the
+        empty name has no level to itself.
         """
         questions = {}
         for question, head in self.heads.items():
@@ -229,7 +239,7 @@ class Bundle:
         return questions.get("", {"questions": questions})
 
     def _with_questions(self, stored: dict[str, Any]) -> "Bundle":
-        """Return a copy with the heads, calibrators and thresholds that `_questions` describes."""
+        """Return a copy with heads, calibrators and thresholds, from what `_questions` `stored`."""
         tensors = safetensors.numpy.load(self.files.content(HEAD))
         heads = {}
         calibrators = {}
@@ -267,7 +277,7 @@ def check_destination(out: Path, overwrite: bool) -> None:
 
 
 def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Bundle:
-    """Return a manifest's bundle. The manifest has no checksum, so its values are checked."""
+    """Return the bundle in a folder. Its `manifest` has no checksum, so its values are checked."""
     renamed = manifest.get("renamed", {})
     entries = {
         renamed.get(name, name): StoredFile(folder.absolute() / name, checksum)

@@ -1,4 +1,8 @@
-"""Turn a checkpoint into a `Bundle` in memory. This alone in `serving` imports Lightning."""
+"""Turn a checkpoint into a `Bundle` in memory. This alone in `serving` imports Lightning.
+
+A plug-in is a user's own method. If it is more than an encoder, linear heads and a pooling, a
+bundle's files cannot hold it, and a `MethodRunner` scores for it.
+"""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -26,6 +30,7 @@ class MethodRunner(torch.nn.Module):
     """A checkpoint's model, run by its own code. It scores for a plug-in that no bundle holds."""
 
     def __init__(self, path: Path, checkpoint: dict[str, Any], settings: dict[str, Any]) -> None:
+        """Build the model in the `checkpoint` read from `path`. `settings` override its own."""
         super().__init__()
         self.path = path
         self._checkpoint = checkpoint
@@ -41,12 +46,18 @@ class MethodRunner(torch.nn.Module):
 
     @torch.inference_mode()
     def logits(self, inputs: Sequence[NDArray[np.int64]]) -> list[NDArray[np.float32]]:
-        """Return each question's logits for some rows of tokens."""
+        """Return an array [rows, the logits of all its heads] for each question.
+
+        `inputs` are token ids, the attention mask and perhaps token types, each [rows, tokens].
+        """
         logits = self.model(*(torch.from_numpy(array).to(self.model.device) for array in inputs))
         return [part.numpy() for part in self.model.split_logits(logits.float().cpu())]
 
     def features(self, inputs: Sequence[NDArray[np.int64]]) -> Floats:
-        """Return every question's probabilities, side by side. This is the plug-in's `Backend`."""
+        """Return probabilities [rows, classes], with every question's classes side by side.
+
+        This takes the place of a bundle's encoder and heads. `inputs` are as in `logits`.
+        """
         batch = Batch.unlabelled(*map(torch.from_numpy, inputs[:2]))
         probabilities = [
             member.task.expand(member.describe(logits, batch)["score"].astype(np.float64))
@@ -101,9 +112,10 @@ def as_bundle(runner: MethodRunner) -> Bundle:
 
 @torch.no_grad()
 def why_not_plain(runner: MethodRunner) -> str | None:
-    """Return how a method goes beyond an encoder, linear heads and a `Pooling`, if it does.
+    """Return None if a method is just an encoder, linear heads and a `Pooling`, or else why not.
 
-    A plug-in may override any step, so each is tried on made-up inputs.
+    The reason is a clause for a message. A plug-in may override any step, so each is tried on
+    made-up inputs.
     """
     model = runner.model
     n_rows = 64

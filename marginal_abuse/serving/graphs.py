@@ -71,7 +71,10 @@ def write_int8_graph(source: Path, path: Path) -> None:
 
 
 def _multiply_in_integers(graph: ir.Graph, node: ir.Node, name: str, weight: Any) -> None:
-    """Replace a product: scale each token to 8 bits, multiply, and scale the product back."""
+    """Replace a product: scale each token to 8 bits, multiply, and scale the product back.
+
+    `node` is a MatMul by the matrix `weight`. The new constants' names start with `name`.
+    """
     constant = partial(_constant, graph)
     insert = partial(_insert, graph, node)
     step = constant("int8.step", np.float32(1 / 127))
@@ -144,14 +147,17 @@ def _reads_first_token(node: ir.Node) -> bool:
 def _insert(
     graph: ir.Graph, user: ir.Node, op_type: str, *inputs: ir.Value | None, **options: Any
 ) -> ir.Value:
-    """Return the output of a new node, which goes before its `user`."""
+    """Add a node of `op_type` on `inputs`, just before the node `user`, and return its output."""
     node = ir.node(op_type, inputs, **options)
     graph.insert_before(user, node)
     return node.outputs[0]
 
 
 def _constant(graph: ir.Graph, name: str, value: Any) -> ir.Value:
-    """Return a named constant. Nodes share it, so that the runtime merges their equal steps."""
+    """Return the graph's constant called `name`, which is added with this `value` if it is new.
+
+    Nodes share it, so that the runtime merges their equal steps.
+    """
     if name not in graph.initializers:
         graph.register_initializer(ir.Value(name=name, const_value=ir.tensor(np.asarray(value))))
     return graph.initializers[name]

@@ -1,6 +1,9 @@
 """What a `Scorer` reads from a run's stored predictions and evaluation. Nothing is written.
 
 The functions that need scores take a `Predict`. Importing this module loads no torch.
+
+A run's evaluation is what `evaluate` wrote, with its calibrators and thresholds. A raw score is the
+model's own, before calibration. A context is the columns that a model reads before each text.
 """
 
 import logging
@@ -53,7 +56,7 @@ def load_predictions(run: RunFolder, split: str) -> Predictions:
 
 
 def scored_pooling(run: RunFolder) -> str | None:
-    """Return the pooling of the raters' heads that a run was last scored with, if there is one."""
+    """Return the name of the pooling that a run was last scored with, such as `vote`, or None."""
     if split := next(iter(prediction_digests(run)), None):
         return Predictions.load(run.predictions(split)).metadata.get("pooling")
     if not run.evaluation.is_file():
@@ -64,7 +67,11 @@ def scored_pooling(run: RunFolder) -> str | None:
 
 
 def rescored(predictions: Predictions, predict: Predict, everything: bool = False) -> Predictions:
-    """Return the predictions with new scores in their `rows_to_rescore`, or in every row."""
+    """Return a copy of the predictions with the scores that `predict` gives to whole texts.
+
+    Only rows that were truncated or scored in half precision change, unless `everything` is set.
+    The column `truncated` becomes false, and `long_text` marks the texts past the length limit.
+    """
     rows = np.arange(len(predictions)) if everything else predictions.rows_to_rescore()
     if not len(rows):
         return predictions
@@ -80,7 +87,11 @@ def rescored(predictions: Predictions, predict: Predict, everything: bool = Fals
 
 
 def checked_sample(validation: Predictions, bundle: Bundle, predict: Predict) -> pl.DataFrame:
-    """Return some validation texts of all lengths, once the model is known to score them so."""
+    """Check that the model gives the stored validation scores, and return the texts tried.
+
+    They are a table of `text` and any context columns, with up to 64 rows from the shortest text to
+    the longest. `predict` scores with the `bundle`. Other weights or scores raise a `UserError`.
+    """
     if validation.metadata.get("weights") != bundle.record["weights"]:
         raise UserError(
             f"The run's predictions come from other weights than those of {bundle.path}. Run "
@@ -137,12 +148,12 @@ def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
 
 
 def _inputs(predictions: Predictions) -> pl.DataFrame:
-    """Return the texts and contexts that were scored."""
+    """Return a table of the `text` and any context columns, with a row for each scored item."""
     if "text" not in predictions.table:
         raise UserError("The predictions hold no texts. Run `validate` and `test` again.")
     return predictions.inputs()
 
 
 def _long_texts(table: pl.DataFrame) -> pl.Series:
-    """Return which texts are past the length limit, whether they were cut or read whole."""
+    """Return, for each row, whether its text is past the length limit, cut or not."""
     return table["long_text" if "long_text" in table else "truncated"]

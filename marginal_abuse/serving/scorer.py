@@ -1,4 +1,9 @@
-"""`Scorer`: the one way from texts to scores, probabilities and flags, for a run or a bundle."""
+"""`Scorer`: the one way from texts to scores, probabilities and flags, for a run or a bundle.
+
+The encoder reads a limited number of tokens at once, so a longer text is read in overlapping parts,
+its windows. A raw score is the model's own, and a probability is that score calibrated. A context
+is the columns, such as a parent comment, that some models read before each text.
+"""
 
 import logging
 import zipfile
@@ -182,9 +187,9 @@ class Scorer:
     def probabilities(self, texts: Iterable[str | None], contexts: Any = None) -> Floats:
         """Return, for each text, the calibrated chance that the raters' majority would say yes.
 
-        Thresholds are on this scale. A model that makes several decisions (it has classes, grades
-        or several questions) gives [texts, decisions], in the order of `thresholds`. The arguments
-        are those of `table`.
+        Thresholds are on this scale. A lone yes/no question gives [texts]. A model that makes
+        several decisions (it has classes, grades or several questions) gives [texts, decisions], in
+        the order of `thresholds`. The arguments are those of `table`.
         """
         return self._by_decision("probability", texts, contexts)
 
@@ -198,7 +203,7 @@ class Scorer:
         return self._by_decision("flagged", texts, contexts)
 
     def missing_thresholds(self) -> str | None:
-        """Return the start of a message that says which decisions cannot be flagged, if any."""
+        """Return a sentence that names the decisions with no threshold, or None if all have one."""
         if not (lacking := [name for name, value in self.thresholds.items() if value is None]):
             return None
         which = f" for {listed(lacking)}" if any(lacking) else ""
@@ -255,13 +260,17 @@ class Scorer:
         )
 
     def distributions(self, items: pl.DataFrame) -> dict[str, Floats]:
-        """Return each question's raw probabilities as [items, classes], for `predict`'s items."""
+        """Return each question's uncalibrated probabilities [items, classes], by its name.
+
+        `items` is as in `predict`. A long text gets those of its highest-scoring window.
+        """
         return self._answer_items(items).distributions
 
     def rescore(self, predictions: "Predictions", everything: bool = False) -> "Predictions":
-        """Return this model's stored predictions with the scores that it ships: of whole texts.
+        """Return this model's stored predictions, scored as a bundle would: whole, in float32.
 
-        Only the rows that were truncated or in half precision are scored, unless `everything` is.
+        Only the rows that were truncated or in half precision are scored, unless `everything` is
+        set.
         """
         from marginal_abuse.serving.runs import rescored
 
@@ -276,7 +285,10 @@ class Scorer:
         return self.bundle
 
     def _by_decision(self, column: str, texts: Iterable[str | None], contexts: Any) -> NDArray[Any]:
-        """Return a column of `table` for each decision: [texts, decisions], or flat for one."""
+        """Return a column of `table` for each decision: [texts, decisions], or flat for one.
+
+        `column` is `probability` or `flagged`.
+        """
         table = self.table(texts, contexts)
         if cut := table["truncated"].sum():
             logger.warning(f"{cut:,} of {len(table):,} texts were truncated.")
@@ -284,14 +296,17 @@ class Scorer:
         return values[:, 0] if self.decisions == [""] else values
 
     def _answer_items(self, items: pl.DataFrame, truncate: bool | None = None) -> "_Answers":
-        """Return `_answer` for a frame's `text` and context columns."""
+        """Return the raw scores of a frame's `text`, read after its context columns."""
         items = items.cast({name: pl.String for name in ("text", *self.context) if name in items})
         return self._answer(items["text"], items if self.context else None, truncate)
 
     def _answer(
         self, texts: Iterable[str | None], contexts: Any, truncate: bool | None = None
     ) -> "_Answers":
-        """Return the model's answers. This is the one loop by which it scores texts."""
+        """Return the texts' raw scores, gathered from their windows. All scoring comes here.
+
+        `texts` and `contexts` are as in `table`, and `truncate` as in `predict`.
+        """
         bundle = self.bundle
         strings = as_texts(texts)
         rows = zip(*context_cells(contexts, self.context, len(strings)), strict=True)
@@ -326,6 +341,9 @@ class _Answers:
         columns: Each question's `score` and, for classes and grades, `predicted` and `p_<class>`.
         highest: Each decision's highest score in any window, so that one class in one part of a
             text does not hide another class in another part.
+        n_windows: How many windows each text was read in.
+        truncated: Whether part of each text went unread.
+        context_truncated: Whether any of each text's windows lacked part of the context.
     """
 
     def __init__(
@@ -336,7 +354,8 @@ class _Answers:
         Args:
             tasks: The questions.
             probabilities: A row for each window, with every question's classes side by side.
-            marks: Each window's `owner`, `truncated` and `context_truncated`.
+            marks: For each window, its text's position, whether that text was cut, and whether its
+                context was.
         """
         owners, truncated, context_truncated = np.array(marks, np.int64).reshape(-1, 3).T
         self.n_windows = np.bincount(owners)
@@ -360,7 +379,10 @@ class _Answers:
 
 
 def as_texts(texts: Iterable[str | None], what: str = "text") -> list[str]:
-    """Return the texts that a program gave as strings. A missing value becomes an empty one."""
+    """Return the texts that a program gave as strings. A missing value becomes an empty one.
+
+    `what` is the word for one of them in error messages.
+    """
     if isinstance(texts, str | bytes):
         raise UserError(f"Give a list of {what}s, even of one: [{what}].")
     if hasattr(texts, "columns"):  # iterating a frame would score its column names
@@ -377,7 +399,11 @@ def as_texts(texts: Iterable[str | None], what: str = "text") -> list[str]:
 
 
 def context_cells(given: Any, columns: Sequence[str], n_texts: int) -> list[list[str]]:
-    """Return the values of each context column that the model reads, in its order."""
+    """Return a list of `n_texts` strings for each of the context `columns` that a model reads.
+
+    `given` is the caller's `contexts`, as in `Scorer.table`. A missing value becomes an empty
+    string.
+    """
     if given is not None and not columns:
         raise UserError("This model was trained without context, so give it the texts alone.")
     if not (hasattr(given, "columns") or isinstance(given, Mapping)):

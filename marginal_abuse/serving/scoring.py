@@ -83,7 +83,10 @@ def score(
 
 
 def ready_scorer(bundle: str | os.PathLike[str] | Scorer, scoring: dict[str, Any]) -> Scorer:
-    """Return the scorer, loaded unless that is done. Warn if it cannot flag texts."""
+    """Return `bundle` if it is a `Scorer`, or else load it with the arguments in `scoring`.
+
+    Warn if it lacks a threshold, and so cannot flag texts.
+    """
     if isinstance(bundle, Scorer) and scoring:
         raise UserError(f"The scorer is loaded already. Give {', '.join(scoring)} to Scorer.load.")
     scorer = bundle if isinstance(bundle, Scorer) else Scorer.load(bundle, **scoring)
@@ -93,7 +96,10 @@ def ready_scorer(bundle: str | os.PathLike[str] | Scorer, scoring: dict[str, Any
 
 
 def _scored(scorer: Scorer, batches: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    """Yield each batch's rows of scores, and log the totals at the end."""
+    """Yield tables of `item` and the columns of `Scorer.table`, and log the totals at the end.
+
+    Each of the `batches` has `item`, `text` and the model's context columns, in that order.
+    """
     totals: Counter[str] = Counter()
     for batch in batches:
         for rows in batch.iter_slices(_ROWS_AT_ONCE) if len(batch) else [batch]:

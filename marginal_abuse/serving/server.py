@@ -30,6 +30,10 @@ class Server(AbstractContextManager["Server"]):
     """
 
     def __init__(self, app: Any, listener: socket.socket, timeout: float) -> None:
+        """Start serving what `create_app` made, on a socket that is listening already.
+
+        `timeout` is the most seconds that a request may take, and so bounds the wait to stop.
+        """
         import uvicorn
 
         from marginal_abuse.serving.web.app import GentleServer
@@ -123,18 +127,20 @@ def serve(
 
     key = _key(api_key)
     scorer = ready_scorer(bundle, scoring)
-    moderated = CATEGORIES.decisions(scorer.tasks, categories)
-    analysed = ATTRIBUTES.decisions(scorer.tasks, attributes)
+    category_decisions = CATEGORIES.decisions(scorer.tasks, categories)
+    attribute_decisions = ATTRIBUTES.decisions(scorer.tasks, attributes)
     service = Service(scorer, limits)
     listener = _listen(host, port)
-    app = create_app(service, moderated, analysed, key)  # last: from here on, it must be closed
+    app = create_app(
+        service, category_decisions, attribute_decisions, key
+    )  # last: from here on, it must be closed
 
     logger.info(f"Scoring with the {scorer.backend} backend.")
-    if obstacle := why_no_moderations(moderated, scorer.thresholds):
+    if obstacle := why_no_moderations(category_decisions, scorer.thresholds):
         logger.warning(f"{MODERATIONS} will refuse requests. {obstacle}")
     else:
-        logger.info(f"{MODERATIONS} answers {CATEGORIES.describe(moderated)}.")
-    logger.info(f"{ANALYZE} answers {ATTRIBUTES.describe(analysed)}.")
+        logger.info(f"{MODERATIONS} answers {CATEGORIES.describe(category_decisions)}.")
+    logger.info(f"{ANALYZE} answers {ATTRIBUTES.describe(attribute_decisions)}.")
     if scorer.context:
         logger.warning(
             f"The model reads {listed(scorer.context)} before each text. /score requires it, but "
@@ -146,7 +152,7 @@ def serve(
 
 
 def _key(given: str | None) -> str | None:
-    """Return the key that clients must send, if there is one."""
+    """Return the API key that clients must send: the `given` one, the environment's, or None."""
     key = os.environ.get(KEY_VARIABLE) if given is None else given
     if key is None:
         return None
@@ -160,7 +166,7 @@ def _key(given: str | None) -> str | None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Return a socket that listens at the address, or say why there is none."""
+    """Return a socket that listens at the address, or raise a `UserError` that says why not."""
     if not host or not 0 <= port < 2**16:  # an empty host would mean every address
         raise UserError(f"Give a host and a port from 0 to 65535, not {host!r} and {port}.")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET

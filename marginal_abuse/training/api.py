@@ -110,13 +110,21 @@ def fit(
 
 @dataclass(frozen=True)
 class SplitResults:
-    """The folder that `validate`, `test` or `predict` wrote, and its figures."""
+    """The folder that `validate`, `test` or `predict` wrote, and its figures.
+
+    Attributes:
+        folder: Holds predictions.parquet and, except after `predict`, metrics.json.
+        metrics: Figures by name, such as `n_items` and `pr_auc`. Those of each named question are
+            under `questions`, and those of each decision under `views`. `predict` gives only
+            `n_items`.
+    """
 
     folder: Path
     metrics: dict[str, Any]
 
     @property
     def predictions(self) -> Predictions:
+        """The scored items, read from the folder."""
         return Predictions.load(self.folder / PREDICTIONS)
 
     def show(self) -> None:
@@ -129,7 +137,10 @@ class SplitResults:
 
 
 def _scoring_function(command: str, summary: str) -> Callable[..., SplitResults]:
-    """Return `validate`, `test` or `predict`, which take the same arguments."""
+    """Return the function `validate`, `test` or `predict`, which take the same arguments.
+
+    `command` is its name, and `summary` the first line of its help.
+    """
 
     def function(
         run: Place | None = None,
@@ -187,7 +198,11 @@ predict = _scoring_function(
 def _source_to_score(
     command: str, data: Any, fields: dict[str, Any], folder: Path
 ) -> dict[str, Any]:
-    """Return the fields of `Source` that override a checkpoint's. A frame is saved in `folder`."""
+    """Return the fields of `Source`, by name, that override those stored in a checkpoint.
+
+    `data` is what the user asked `command` to score, and `fields` are the user's own fields. If
+    `data` is a frame, it is saved in `folder`, and the result points to that file.
+    """
     if data is None:
         return fields
     if isinstance(data, str | os.PathLike) and not Source.is_config(data):
@@ -199,5 +214,5 @@ def _source_to_score(
 
 
 def _is_frame(data: Any) -> bool:
-    """Return whether this holds the data, and does not just say where they are."""
+    """Return whether `data` is the data themselves, and not a path, a `Source` or None."""
     return not isinstance(data, Source | str | os.PathLike | None)

@@ -1,4 +1,9 @@
-"""Cut a split into batches of texts of like length, and deal them out to the ranks."""
+"""Cut a split into batches of texts of like length, and deal them out to the ranks.
+
+A rank is one of the processes that train or score together, and `world_size` is their number. A row
+is an item's position in its split. A filler is a dummy item, with row -1, for a rank that has run
+out of items.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -28,11 +33,12 @@ class Batches(Dataset[Batch]):
 
     Attributes:
         split: The items, with their votes and targets.
-        tokens: A row for each item.
-        spec: That of the model to feed.
+        tokens: A row of token ids for each item.
+        spec: The questions, raters and tokenizer of the model to feed.
         batch_size: What a batch's loss is divided by.
         multiple: A batch's length is padded to a multiple of this.
-        features: A frozen encoder's, if they were cached. They take the place of the tokens.
+        features: A frozen encoder's vectors [items, width], if they were cached. They take the
+            place of the tokens.
         max_length: Padding stops at this length.
     """
 
@@ -68,6 +74,7 @@ class _Answers:
     """One question's votes and targets for all of a split's items, and for a filler after them."""
 
     def __init__(self, split: Split, name: str, crowd: Crowd, batch_size: float) -> None:
+        """Lay out the question called `name`. `crowd` has its raters, in the heads' order."""
         task = crowd.task
         n_items = len(split.items)
         counts, majority = np.zeros((2, n_items + 1), dtype=int)
@@ -98,7 +105,12 @@ class _Answers:
         )
 
     def of(self, rows: Ints) -> dict[str, Any]:
-        """Return the fields of a `Batch` that do not come from the texts."""
+        """Return the keyword arguments of `Batch` for these rows that do not come from the texts.
+
+        `row`, `target`, `majority`, `share` and `item_weight` have an entry for each item.
+        `vote_item`, `vote_rater` and `vote_label` have one for each vote. `vote_weight` is a
+        number.
+        """
         counts = self._counts[rows]
         vote_item = np.arange(len(rows)).repeat(counts)
         votes = np.arange(len(vote_item)) + (self._ends[rows] - counts.cumsum())[vote_item]
@@ -123,10 +135,19 @@ def training_batches(
     accumulation: int,
     epoch: int,
 ) -> list[Ints]:
-    """Return the rows of one rank's batches in an epoch. Every rank has as many batches.
+    """Return one rank's batches in an epoch, each an array of rows. Every rank gets as many.
 
     The items of an optimiser step depend only on the seed, the epoch and the global batch size,
     not on how ranks and accumulation divide them. A rank's part of the last step may be empty.
+
+    Args:
+        lengths: The number of tokens in each item of the split.
+        batch_size: The most items in a batch.
+        seed: The run's seed.
+        rank: This process's number, from 0.
+        world_size: The number of processes.
+        accumulation: How many batches a rank adds up for one optimiser step.
+        epoch: The epoch's number, from 0.
     """
     random = np.random.default_rng([seed, epoch])
     step_size = batch_size * world_size * accumulation
@@ -142,7 +163,11 @@ def training_batches(
 def scoring_batches(
     lengths: Ints, rows: Ints, batch_size: int, rank: int, world_size: int
 ) -> list[Ints]:
-    """Return one rank's batches of these rows. The batches are the same for any number of ranks."""
+    """Return one rank's share of `rows`, as an array of rows for each batch.
+
+    `lengths` is the number of tokens in each item of the split. The batches are the same for any
+    number of ranks. Empty ones are added so that every rank has as many.
+    """
     batches = _cut(rows[np.argsort(-lengths[rows], kind="stable")], batch_size)
     # So that a limit on batches takes a fair sample, and not the longest texts.
     np.random.default_rng(0).shuffle(batches)
@@ -170,5 +195,5 @@ class RankSampler(DistributedSampler[Any]):
 
 
 def _cut(rows: Ints, size: int) -> list[Ints]:
-    """Return the rows in runs of this size. The last may be shorter."""
+    """Return the rows cut into consecutive arrays of this size. The last may be shorter."""
     return np.split(rows, range(size, len(rows), size))

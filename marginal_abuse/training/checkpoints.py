@@ -1,7 +1,7 @@
 """Write best.ckpt and last.ckpt safely: whole or not at all, one run to a folder, and on a signal.
 
-With several processes, the ranks must stay in agreement, so that one rank's stop or failure never
-leaves the others waiting. The helpers for that come first.
+With several processes, or ranks, all must stay in agreement, so that one rank's stop or failure
+never leaves the others waiting. The helpers for that come first.
 """
 
 import logging
@@ -74,7 +74,10 @@ def leave_groups() -> None:
 
 
 def batch_plan(trainer: Trainer) -> Stored:
-    """Return the trainer's settings that decide the batches, which a resumed run must keep."""
+    """Return the trainer's settings that decide the batches, which a resumed run must keep.
+
+    The keys are `processes`, `trainer.accumulate_grad_batches` and `trainer.limit_train_batches`.
+    """
     return {
         "processes": count_ranks(trainer),
         "trainer.accumulate_grad_batches": trainer.accumulate_grad_batches,
@@ -114,17 +117,17 @@ class RunLock(Callback):
             self._lock.acquire()
         except Timeout as error:
             raise UserError(f"Another process is training in {run}.") from error
-        held = sorted(path.name for path in run.path.glob("*.ckpt"))
-        if held and not self.may_continue:
+        ckpts = sorted(path.name for path in run.path.glob("*.ckpt"))
+        if ckpts and not self.may_continue:
             raise UserError(
-                f"{run} already holds {listed(held)}. Pass --resume to go on with that run, or "
+                f"{run} already holds {listed(ckpts)}. Pass --resume to go on with that run, or "
                 "choose another --out."
             )
         # A kill between the first best.ckpt and the first last.ckpt leaves only the former.
-        restart = held == [BEST] and run.config.is_file() and run.config.read_text() == self.config
-        if held and not (self.resumed or restart):
+        restart = ckpts == [BEST] and run.config.is_file() and run.config.read_text() == self.config
+        if ckpts and not (self.resumed or restart):
             raise UserError(
-                f"Cannot resume: {run} already holds {listed(held)} of a run with other settings. "
+                f"Cannot resume: {run} already holds {listed(ckpts)} of a run with other settings. "
                 "Choose another --out."
             )
         remove_partials(run.best)
@@ -146,7 +149,10 @@ class AtomicIO(TorchCheckpointIO):
 
 
 def save(trainer: Trainer, path: Path, weights_only: bool = False) -> None:
-    """Write a checkpoint. A failure on rank 0 is raised on every rank."""
+    """Write a checkpoint. A failure on rank 0 is raised on every rank.
+
+    With `weights_only`, it lacks the optimiser's state, and so cannot be resumed.
+    """
     failure = None
     try:
         trainer.save_checkpoint(path, weights_only=weights_only)
@@ -240,18 +246,23 @@ class Checkpoints(Checkpoint):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: Stored
     ) -> None:
+        """Store the `plan`, which a resumed run must keep, and the trainer's `schedule`."""
         checkpoint[KEY] = {  # the module's own hook runs later, and adds to this
             "plan": batch_plan(trainer) | {"seed_everything": self.seed},
             "schedule": {name: getattr(trainer, name) for name in SCHEDULE},
         }
 
     def _stored_best(self) -> float:
-        """Return the score in best.ckpt, which may be newer than the last.ckpt that is resumed."""
+        """Return the validation PR AUC in best.ckpt, or minus infinity if there is none.
+
+        That file may be newer than the last.ckpt that is resumed.
+        """
         path = self.run.best
         score = read_checkpoint(path)[KEY]["val_pr_auc"] if path.exists() else None
         return -math.inf if score is None else score
 
     def _note_signal(self, number: int, frame: Any) -> None:
+        """Remember a signal, for `_save_if_due` to act on."""
         if number == self._signal == signal.SIGINT:  # pressed twice: stop now
             raise KeyboardInterrupt
         self._signal = number
@@ -273,6 +284,7 @@ class Checkpoints(Checkpoint):
             raise SystemExit(128 + number)
 
     def _save_last(self, trainer: Trainer) -> None:
+        """Write last.ckpt, unless it was written at this step already."""
         if trainer.global_step != self._saved_step:
             save(trainer, self.run.last)
             self._saved_at = time.monotonic()

@@ -62,11 +62,14 @@ class RunConfig(Mapping[str, Any]):
         return type(self)(self._settings | dict(options_in(changes)))
 
     def under(self, prefix: str) -> dict[str, Any]:
-        """Return the settings whose names start with a prefix, such as `trainer.`, without it."""
+        """Return the settings that start with a prefix such as `trainer.`, keyed without it."""
         return {k.removeprefix(prefix): v for k, v in self.items() if k.startswith(prefix)}
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the settings nested as in config.yaml, without those that belong to one call."""
+        """Return the settings nested as in config.yaml, without `ckpt_path` and `resume`.
+
+        A class, such as the model, becomes a dict of its `class_path` and its `init_args`.
+        """
         nested: dict[str, Any] = {}
         for name, value in self.items():
             *parents, last = name.split(".")
@@ -85,7 +88,7 @@ class RunConfig(Mapping[str, Any]):
 
 
 def diff(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Return the two values of each setting that differs.
+    """Return (its value in `a`, its value in `b`) for each setting that differs, by its name.
 
     A setting that only one side has is no difference: an older release may not have known it.
     """
@@ -93,7 +96,7 @@ def diff(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[Any, Any
 
 
 def enough_epochs(n_items: int, step_size: int, least: int = USUAL_EPOCHS) -> int:
-    """Return how many epochs to train for when the user does not say.
+    """Return how many epochs to train on `n_items` when the user does not say: `least` or more.
 
     Two passes over a small data set are too few steps for an encoder to learn, so it gets more.
     `step_size` is the number of items in one optimiser step, over all devices. docs/results.md has
@@ -109,12 +112,15 @@ def given(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def options_in(layer: Layer) -> Iterator[Option]:
-    """Yield a layer's settings under dotted names, each class before its own arguments."""
+    """Yield (dotted name, value) for a layer's settings, each class before its own arguments."""
     return _flatten("" if isinstance(layer, Mapping) else "config", layer, Path())
 
 
 def _flatten(name: str, value: Any, folder: Path) -> Iterator[Option]:
-    """Yield the options in one value. `folder` is that of the config file that holds it."""
+    """Yield (dotted name, value) for each setting in `value`, which was given under `name`.
+
+    `folder` is that of the config file that holds the value. Paths of further configs start there.
+    """
     if name in _IN_FILES and isinstance(value, str | os.PathLike):
         yield from _read(name, os.fspath(value), folder)
     elif name in _GROUPS and isinstance(value, Mapping):
@@ -126,7 +132,11 @@ def _flatten(name: str, value: Any, folder: Path) -> Iterator[Option]:
 
 
 def _read(name: str, value: str, folder: Path) -> Iterator[Option]:
-    """Yield the options in a file or in inline YAML. A model may also be a class's name."""
+    """Yield (dotted name, value) for each setting in the config that was given under `name`.
+
+    `value` is a path, relative to `folder`, or inline YAML. For `model`, it may also be a class's
+    name.
+    """
     path = locate(folder / os.path.expanduser(value))  # noqa: PTH111 (Path raises on `~nobody`)
     if name == "model" and ":" not in value and not path.is_file():
         yield name, value

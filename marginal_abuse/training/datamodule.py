@@ -1,4 +1,8 @@
-"""The Lightning data module: it prepares the labels, builds a new model for them, and feeds it."""
+"""The Lightning data module: it prepares the labels, builds a new model for them, and feeds it.
+
+A rank is one of the processes that train or score together. A model's spec is its `TrainingSpec`:
+the questions, raters, tokenizer and data that it was built for.
+"""
 
 import logging
 import os
@@ -86,11 +90,15 @@ class RaterDataModule(LightningDataModule):
 
     @cached_property
     def prepared(self) -> TrainingData:
-        """What the model learns from."""
+        """The training items with their targets, and each question's training raters."""
         return prepare(self.settings, self.labels, self.seed, self._earlier, self._device)
 
     def split(self, name: str) -> Split:
-        """Return `train`, `val`, `test`, or `predict`: every text, labelled or not."""
+        """Return the items of the split `train`, `val`, `test` or `predict`.
+
+        `train` has votes and targets, and `val` and `test` have votes. `predict` has every text of
+        the source, and no votes.
+        """
         spec = self._spec
         source = self.settings.source
         fold = self.settings.fold
@@ -116,7 +124,7 @@ class RaterDataModule(LightningDataModule):
         self._features = dict(zip(inputs, reader.cached(inputs), strict=True))
 
     def batches(self, name: str) -> Batches:
-        """Return a split, tokenised and mapped to the raters' heads."""
+        """Return the `split` of this name, tokenised. Index it with rows to get a `Batch`."""
         spec = self.model.spec
         length = self.model.max_length
         earlier = self._batches.get(name)
@@ -206,7 +214,11 @@ class RaterDataModule(LightningDataModule):
             model.build(spec, encoder)
 
     def _start_afresh(self, warm_history: History | None = None) -> None:
-        """Drop all that was made for one model. The next may go on from one with a history."""
+        """Drop the splits, batches and features that were made for one model.
+
+        If the next model goes on from an earlier one, `warm_history` has the items that that one
+        saw.
+        """
         self._warm_history = warm_history
         self._batches: dict[str, Batches] = {}
         self._features = {}
@@ -215,19 +227,22 @@ class RaterDataModule(LightningDataModule):
 
     @property
     def _spec(self) -> TrainingSpec | None:
-        """That of the model, once there is one and it is built."""
+        """The attached model's spec, or None if there is no model or it is not built yet."""
         return getattr(self.model, "spec", None) if hasattr(self, "model") else None
 
     @property
     def _earlier(self) -> History | None:
-        """The history that the splits follow, if they cannot be drawn from the settings alone."""
+        """The items seen by a model that this one learns from, which the splits must respect.
+
+        It is None if there is no such model, and the splits follow from the settings alone.
+        """
         record = self._spec.data_record if self._spec else {}
         return History.of_record(record) if record.get("inherited") else self._warm_history
 
     # The loaders
 
     def train_dataloader(self) -> Loader:
-        """Return this rank's batches. Each pass goes on from the last batch that was trained on."""
+        """Return a loader of this rank's batches. It goes on from the last batch trained on."""
         trainer: Any = self.trainer
         batches = self.batches("train")
         in_epoch = partial(
@@ -239,19 +254,22 @@ class RaterDataModule(LightningDataModule):
             trainer.world_size,
             trainer.accumulate_grad_batches,
         )
-        whole = len(in_epoch(0))
+        n_batches = len(in_epoch(0))
         limit = trainer.limit_train_batches
-        used = min(whole, limit) if isinstance(limit, int) else int(whole * limit)
+        n_used = min(n_batches, limit) if isinstance(limit, int) else int(n_batches * limit)
 
         def remaining() -> list[Ints]:
-            """Return this rank's batches that are still to come in the present epoch."""
-            epoch, done = divmod(self.state_dict()["batches_done"], max(used, 1))
+            """Return the rows of each batch that this rank has yet to train on in this epoch."""
+            epoch, done = divmod(self.state_dict()["batches_done"], max(n_used, 1))
             return in_epoch(epoch)[done:]
 
-        return self._loader(batches, RankSampler(whole, remaining))
+        return self._loader(batches, RankSampler(n_batches, remaining))
 
     def scoring_loader(self, name: str, most: int | None = None) -> Loader:
-        """Return this rank's share of a split's items, or of a sample of at `most` so many."""
+        """Return a loader of this rank's share of the split called `name`.
+
+        With `most`, the ranks share a random sample of no more than that many items.
+        """
         trainer: Any = self.trainer
         batches = self.batches(name)
         lengths = batches.tokens.lengths
@@ -271,6 +289,7 @@ class RaterDataModule(LightningDataModule):
         return self.scoring_loader("predict")
 
     def _loader(self, batches: Batches, sampler: RankSampler) -> Loader:
+        """Return a loader that yields a `Batch` for each array of rows from the sampler."""
         return DataLoader(
             batches,
             batch_size=None,
@@ -282,7 +301,7 @@ class RaterDataModule(LightningDataModule):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Return how many batches this rank has trained on."""
+        """Return `batches_done`: how many batches this rank has trained on, over all epochs."""
         trainer: Any = self.trainer
         counted = trainer.fit_loop.epoch_loop.batch_progress.total.processed
         # Lightning may start the loader before it has restored its own counters.

@@ -1,4 +1,7 @@
-"""Take a trained model's scores as the targets, on labelled and unlabelled texts alike."""
+"""Take a trained model's scores as the targets, on labelled and unlabelled texts alike.
+
+That model is called the teacher. A context is the columns that a model reads before each text.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -22,7 +25,13 @@ logger = logging.getLogger(__name__)
 def teach(teacher: Scorer, training: Questions, history: History, unlabelled: str | None) -> Split:
     """Return the training texts and the unlabelled ones, with the teacher's scores as targets.
 
-    A near copy of any validation or test text in the `history` is left out.
+    Each question's targets are [items] of P(yes), or [items, classes] for classes and grades.
+
+    Args:
+        teacher: The model that scores the texts.
+        training: The training items and their votes.
+        history: The items of every split. A near copy of a validation or test text is left out.
+        unlabelled: The path of a file of further texts, if any. They come after the training items.
     """
     context = training.first.context
     tasks = {name: Task.of(votes) for name, votes in training.votes.items()}
@@ -39,12 +48,12 @@ def teach(teacher: Scorer, training: Questions, history: History, unlabelled: st
     training = training.select_items(~copies)
     items = training.items
     if unlabelled:
-        more = _new_texts(unlabelled, items, context, history)
-        items = pl.concat([items, more], how="diagonal_relaxed")
+        new_texts = _new_texts(unlabelled, items, context, history)
+        items = pl.concat([items, new_texts], how="diagonal_relaxed")
     inputs = _named(items["text", *context], teacher.context)
 
     def compute() -> Arrays:
-        """Return the teacher's compact probabilities for each question, as `of <name>`."""
+        """Return each question's targets, under the key `of <name>`."""
         logger.info(f"The teacher scores {len(items):,} texts, once.")
         scores = teacher.distributions(inputs)
         return {f"of {name}": task.compact(scores[name]) for name, task in tasks.items()}
@@ -56,7 +65,10 @@ def teach(teacher: Scorer, training: Questions, history: History, unlabelled: st
 
 
 def read_unlabelled(texts: object, context: Sequence[str], **reading: Any) -> pl.DataFrame:
-    """Return the `text` and the context columns of a file or a frame."""
+    """Return a table with `text` and the `context` columns, and a row for each row of `texts`.
+
+    `texts` is a file or a frame. `reading` holds fields of `Source`, such as `text` or `encoding`.
+    """
     batches = stream_texts(texts, lines=True, context=list(context), **reading)
     parts = [batch.drop("item") for batch in batches]
     if not any(has_text(part).any() for part in parts):
@@ -65,14 +77,18 @@ def read_unlabelled(texts: object, context: Sequence[str], **reading: Any) -> pl
 
 
 def _named(table: pl.DataFrame, context: Sequence[str]) -> pl.DataFrame:
-    """Return a table of a text and its context, with these names for the context's columns."""
+    """Return the table with its first column renamed `text`, and the rest as in `context`."""
     return table.rename(dict(zip(table.columns, ["text", *context], strict=True)))
 
 
 def _new_texts(
     path: str, labelled: pl.DataFrame, context: Sequence[str], history: History
 ) -> pl.DataFrame:
-    """Return a file's texts, less those that are empty, held out, labelled or repeated."""
+    """Return a table of a file's `text` and `context` columns, with only the texts that are new.
+
+    It leaves out repeats, empty texts, those of the `labelled` items, and the validation and test
+    texts in `history`.
+    """
     with silenced("marginal_abuse.data"):  # `distil` named the columns as it made this copy
         table = read_unlabelled(path, context)
     keys = text_hashes(table, context)

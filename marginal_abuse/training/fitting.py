@@ -1,4 +1,9 @@
-"""Train the model that a `RunConfig` describes, or resume it."""
+"""Train the model that a `RunConfig` describes, or resume it.
+
+Most models are trained in optimiser steps. Two kinds take none. A frozen model leaves its encoder
+as it is, and its head is solved directly. A model with a `first_step` takes that checkpoint's
+weights, and fits only its pooling. A rank is one of the processes that train together.
+"""
 
 import logging
 import os
@@ -37,7 +42,11 @@ _FREE = ("model.rater_scores", "model.compile", "data.source.", "data.unseen")
 
 @plain_messages()
 def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windows") -> RunFolder:
-    """Train, score the splits in `score`, and return the run. Every rank calls this."""
+    """Train, score the splits named in `score`, and return the run's folder.
+
+    `long_texts` says how a text past the length limit is scored: whole, in `windows`, or with
+    `truncate` by its start. Every rank calls this.
+    """
     cli = RunCLI(config.items())
     model = cli.model
     data = cli.datamodule
@@ -97,8 +106,8 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
             best = read_checkpoint(run.best) if trainer.is_global_zero else {}
             model.restore(trainer.strategy.broadcast(best))
         # As `validate` would score, with none of what was meant for training.
-        kept = ("accelerator", "devices", "num_nodes", "enable_progress_bar")
-        cli.trainer_arguments = {name: arguments[name] for name in kept}
+        scoring_arguments = ("accelerator", "devices", "num_nodes", "enable_progress_bar")
+        cli.trainer_arguments = {name: arguments[name] for name in scoring_arguments}
         if trainer.world_size > 1:
             cli.trainer_arguments["plugins"] = trainer.strategy.cluster_environment  # type: ignore[attr-defined]
         for split in score:
@@ -107,7 +116,10 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
 
 
 def _locate(config: RunConfig, has_steps: bool) -> RunLock:
-    """Return the lock on the run's folder, which also names any checkpoint to resume."""
+    """Return the lock on the run's folder, not yet taken. It also names any checkpoint to resume.
+
+    Only a model that `has_steps` of an optimiser has a last.ckpt to resume from.
+    """
     folder = config["trainer.default_root_dir"]
     resume = config["resume"]
     if config["ckpt_path"]:
@@ -121,7 +133,7 @@ def _locate(config: RunConfig, has_steps: bool) -> RunLock:
 
 
 def _restore(cli: RunCLI, trainer: Trainer, path: Path) -> int:
-    """Give the model a checkpoint's weights, and return the epochs that its run was set for.
+    """Give `cli.model` a checkpoint's weights, and return its run's `max_epochs`, or 0 if unset.
 
     Refuse if the batches or the optimiser's state would no longer be the same.
     """

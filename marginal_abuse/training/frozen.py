@@ -1,4 +1,4 @@
-"""Solve a method's head on features that never change.
+"""Solve a method's head on features that never change: those of a frozen encoder.
 
 The head is fitted to convergence by L-BFGS under a ridge penalty. The penalty starts strong and is
 relaxed for as long as that helps on the validation items. After a warm start it pulls towards the
@@ -31,7 +31,7 @@ Spectrum = tuple[Tensor, Tensor]  # the variances and axes of the standardised f
 
 
 def solve(model: Classifier, training: Batches, validation: Batches) -> None:
-    """Set each question's head. Both splits must hold their features."""
+    """Fit each question's head, in place. Both splits must hold the encoder's cached features."""
     assert training.features is not None
     features = torch.from_numpy(training.features).to(model.device)
     if not any(member.is_warm for member in model.eval().members):
@@ -48,7 +48,8 @@ def solve(model: Classifier, training: Batches, validation: Batches) -> None:
 def _in_parts(model: Classifier, batches: Batches, n_logits: int) -> list[list[Batch]]:
     """Return a split in a few large parts, whose losses average to the whole split's.
 
-    A part has a batch for each question, which holds the standardised features.
+    `result[part][question]` is a `Batch` that holds the standardised features. `n_logits` is the
+    most logits that any question has for one item. The more there are, the smaller the parts.
     """
     n_items = len(batches.split.items)
     parts = []
@@ -64,7 +65,10 @@ def _in_parts(model: Classifier, batches: Batches, n_logits: int) -> list[list[B
 def _solve_head(
     model: Classifier, spectrum: Spectrum, batches: list[Batch], held_out: list[Batch]
 ) -> None:
-    """Follow the ridge path for one question, and keep the head that does best on `held_out`."""
+    """Fit one question's head under ever weaker penalties, and keep the one best on `held_out`.
+
+    `batches` are the question's training items, and `held_out` its validation items.
+    """
     parameters = [p for group, _ in model.head_groups() for p in group]
     parameters += model.cuts.parameters()
     # Each parameter, and what it is shrunk to.
@@ -106,6 +110,15 @@ class _Move:
         strength: float,
         spectrum: Spectrum,
     ) -> None:
+        """Start a move of zero from the parameter's present value.
+
+        Args:
+            parameter: One of the head's weights or biases.
+            anchor: The value that the penalty pulls it towards.
+            n_heads: How many heads the question has: one, or one for each rater.
+            strength: The weight of the ridge penalty.
+            spectrum: The variances and axes of the standardised features.
+        """
         variances, self._axes = spectrum
         self._anchor = anchor
         self.parameter = parameter
@@ -132,7 +145,10 @@ class _Move:
         self.parameter.grad = torch.zeros_like(self.value)
 
     def penalty(self, n_items: int) -> Tensor:
-        """Return the ridge penalty on the value's distance from the anchor."""
+        """Return the ridge penalty on the value's distance from the anchor, as a scalar.
+
+        `n_items`, the number of training items, sets the small penalty on raters' biases.
+        """
         mean = (rows := self._by_head(self.value - self._anchor)).mean(0)
         # Biases are shrunk a little too, or a rater who always said no would have no finite one.
         weight = self._ridge * _ROW_PENALTY or 1 / (4 * n_items)
@@ -179,7 +195,10 @@ def _minimise(model: Classifier, moves: list[_Move], batches: list[Batch]) -> No
 
 @torch.no_grad()
 def _cross_entropy(model: Classifier, batches: list[Batch]) -> float:
-    """Return the loss of the heads' mean probability on the raters' shares, for any method."""
+    """Return the cross-entropy of the heads' mean probability against the shares of the votes.
+
+    It is summed over the batches, each weighted as in its loss, and is defined for any method.
+    """
     task = model.task
     total = 0.0
     for batch in batches:

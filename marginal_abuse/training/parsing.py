@@ -1,4 +1,9 @@
-"""Resolve layers of settings into a `RunConfig`, and make its objects, with LightningCLI."""
+"""Resolve layers of settings into a `RunConfig`, and make its objects, with LightningCLI.
+
+A layer is a config file or a mapping of settings, and a later layer overrides an earlier. An option
+is one setting, as (dotted name, value). A warm start is a run or a bundle that training goes on
+from.
+"""
 
 import json
 import re
@@ -62,7 +67,7 @@ def resolve(layers: Iterable[Layer], command: str = "fit") -> RunConfig:
 
 
 def _options(layers: Iterable[Layer]) -> Iterator[Option]:
-    """Yield the layers' options. An aggregator's short name, or one itself, becomes its class."""
+    """Yield the layers' options in order. An aggregator becomes its class path and arguments."""
     for layer in layers:
         for name, value in options_in(layer):
             is_word = isinstance(value, str) and re.fullmatch("[a-z_]+", value)
@@ -72,9 +77,11 @@ def _options(layers: Iterable[Layer]) -> Iterator[Option]:
 
 
 def _starting_layers(chosen: RunConfig) -> list[Layer]:
-    """Return what lies under a new run's settings: a method if they name none, and a warm start's.
+    """Return the layers to put under `chosen`, the user's settings for a new run.
 
-    So a named method never inherits part of the default, and chosen targets are never ignored.
+    The last holds what a warm start hands on, and is empty without one. A method's settings come
+    before it, but only if the user chose no model, aggregator or kind of target. So a named method
+    never inherits part of the default, and chosen targets are never ignored.
     """
     start = chosen.get("model.warm_start")
     method, kept = kept_settings(start, chosen) if start else (None, {})
@@ -87,7 +94,12 @@ def _starting_layers(chosen: RunConfig) -> list[Layer]:
 
 
 def _stored_layer(checkpoint: Stored, command: str, labels: str | None) -> Stored:
-    """Return a checkpoint's settings, less those that belong to another file than `labels`."""
+    """Return a checkpoint's settings as a layer: `model`, `data` and `seed_everything`.
+
+    For the `command` `fit`, it has `trainer` too. `labels` is the path of the data that the user
+    gave, if any. If that is not the file of training, the settings that belong to that file are
+    dropped.
+    """
     stored = checkpoint[KEY]
     data = checkpoint[DATA_SETTINGS]
     source = data["source"]
@@ -155,10 +167,10 @@ class RunCLI(LightningCLI):
         self.trainer_arguments = dict(self.config_init.trainer.items())
 
     def changes_since(self, checkpoint: Stored) -> dict[str, tuple[Any, Any]]:
-        """Return the stored and the present value of each setting that has changed."""
+        """Return (the checkpoint's value, the present one) of each changed setting, by its name."""
 
         def comparable(layer: Stored) -> Stored:
-            """Return a layer's settings by option, with the default aggregator spelt out."""
+            """Return a layer's settings by dotted name, with the default aggregator spelt out."""
             aggregator = layer["data"]["aggregator"] or MajorityVote()  # which None stands for
             return dict(_options([layer, {"data.aggregator": aggregator}]))
 
@@ -178,7 +190,7 @@ class _Parser(LightningArgumentParser):
 
 
 def _as_arguments(options: Iterable[Option]) -> list[str]:
-    """Return the options as a command line.
+    """Return the options as command-line arguments, such as `--data.batch_size=16`.
 
     Labels and raters' ids are read here and then quoted, since YAML would read `[010]` as `[8]`.
     """

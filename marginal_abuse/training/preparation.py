@@ -1,6 +1,9 @@
 """From labels to what a run learns from: split them, filter the raters, and make the targets.
 
 Aggregators and filters see the training split only. Evaluation uses every rater's vote.
+
+A target is what the model should predict for an item. A teacher is a trained model whose scores are
+the targets, and a warm start is a model that training goes on from.
 """
 
 import inspect
@@ -87,7 +90,10 @@ class DataSettings:
             )
 
     def plain(self) -> dict[str, Any]:
-        """Return the settings as a checkpoint stores them, with paths that work from any folder."""
+        """Return the settings by name as JSON values, as a checkpoint stores them.
+
+        Paths are made absolute, and `num_workers` is left out.
+        """
         settings = vars(self) | {"source": _resolved(asdict(self.source.with_defaults()))}
         del settings["num_workers"]  # which suits one machine
         return plain_values(_resolved(settings))
@@ -105,9 +111,12 @@ class TrainingData(NamedTuple):
     Attributes:
         questions: All the labels, with their splits.
         train: The training items that pass the filters, with their targets.
-        crowds: Each question's kind and training raters.
-        record: What a checkpoint keeps of the data: its fingerprint and sizes, how its labels were
-            read, and the `History` of this model and of those that it learns from.
+        crowds: Each question's kind and training raters, by its name.
+        record: What a checkpoint keeps of the data. `fingerprint` is their hash, and `simulated` is
+            true of simulated data. `history` has the items seen by this model and by those that it
+            learns from, and `inherited` says whether there are such models. `sides` has the answer
+            that each label of a yes/no question was read as. `training` has `n_items`, `n_votes`
+            and `n_raters`.
     """
 
     questions: Questions
@@ -119,7 +128,7 @@ class TrainingData(NamedTuple):
 def prepare(
     settings: DataSettings, labels: Questions, seed: int, earlier: History | None, device: str
 ) -> TrainingData:
-    """Return what a run with these settings and this seed learns from.
+    """Return the split labels, the training targets and raters, and the record of the data.
 
     Args:
         settings: The `--data.*` settings.
@@ -165,7 +174,11 @@ def prepare(
 def _training_votes(
     settings: DataSettings, questions: Questions, seed: int, goes_on: bool
 ) -> Questions:
-    """Return the training split after its sampling and its rater filters."""
+    """Return the training split's votes, after its sampling and its rater filters.
+
+    `goes_on` says that the run learns from an earlier model. Excluding an unknown rater then only
+    warns.
+    """
     training = questions.select_split("train")
     kept = {}
     require_two_classes(training, "training split")
@@ -209,7 +222,12 @@ def _training_votes(
 
 
 def _targets(settings: DataSettings, training: Questions, name: str) -> Floats:
-    """Return one question's targets. Among several, one with little to learn only warns."""
+    """Return the targets of the question called `name`, for the items with votes on it.
+
+    They are [items] of P(yes), or [items, classes] for classes and grades. Unless `settings.soft`,
+    each number is 0 or 1. A question with little to learn is refused, but among several it only
+    warns.
+    """
     votes = training.votes[name]
     if name:  # so that the aggregator's messages can be told apart
         logger.info(f"Question {name!r}:")
@@ -233,10 +251,10 @@ def _targets(settings: DataSettings, training: Questions, name: str) -> Floats:
 
 
 def cached_probabilities(aggregator: Aggregator, annotations: Annotations) -> Floats:
-    """Return the aggregator's class probabilities, computed once for all ranks and later runs.
+    """Return the aggregator's probabilities [items, classes], computed once and then cached.
 
-    What it said is repeated when the cache answers. The key covers its code, and the files and
-    folders that its settings name, so that an edit to any of them takes effect.
+    Its remarks and alarms are logged again when the cache answers. The key covers its code, and the
+    files and folders that its settings name, so that an edit to any of them takes effect.
     """
 
     def compute() -> Arrays:

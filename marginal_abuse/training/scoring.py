@@ -2,6 +2,8 @@
 
 A Trainer scores the start of every text, on as many devices as it has. A `Scorer` then reads the
 long texts whole, so that what is written is what a bundle would give.
+
+A rank is one of the processes that score together.
 """
 
 import logging
@@ -39,9 +41,10 @@ _FIXED = r"model$|(model|data)\.(encoder|readout|frozen|aggregator|soft)\b"
 def score_checkpoint(
     config: RunConfig, command: str, out: Place | None, long_texts: str
 ) -> tuple[Path, Figures]:
-    """Run `validate`, `test` or `predict`, and return the folder and the metrics that it wrote.
+    """Run the `command` `validate`, `test` or `predict` on the checkpoint that `config` names.
 
-    Every rank calls this.
+    Return (the folder that was written, the metrics of `score_split`). That folder is `out`, or by
+    default the split's own in the run. `long_texts` is as in `score_split`. Every rank calls this.
     """
     cli = RunCLI(config.items(), command)
     path = Path(config["ckpt_path"])
@@ -60,7 +63,20 @@ def score_checkpoint(
 
 
 def score_split(cli: RunCLI, checkpoint: Path, name: str, out: Path, long_texts: str) -> Figures:
-    """Score a split with `cli.model`, which has the checkpoint's weights. Return the metrics."""
+    """Score a split with `cli.model`, and write its predictions and metrics.
+
+    Args:
+        cli: The model, the data module and the trainer's arguments.
+        checkpoint: The file whose weights the model has already.
+        name: The split: `val`, `test` or `predict`.
+        out: The folder to write.
+        long_texts: `windows` scores a text past the length limit whole; `truncate`, by its start.
+
+    Returns:
+        The figures of `compute_metrics` by name, such as `n_items` and `pr_auc`. `n_truncated`
+        counts the texts past the length limit, and the `gold_` figures are against experts' labels,
+        if there are any. For `predict`, there is only `n_items`.
+    """
     model = cli.model
     data = cli.datamodule
     trainer = scoring_trainer(cli.trainer_arguments, out.parent)
@@ -100,7 +116,7 @@ def score_split(cli: RunCLI, checkpoint: Path, name: str, out: Path, long_texts:
 
 
 def _predictions(data: RaterDataModule, name: str) -> Predictions:
-    """Return the model's latest outputs, beside a split's items and votes."""
+    """Return the model's latest scores, beside the items and votes of the split called `name`."""
     model = data.model
     batches = data.batches(name)
     settings = data.settings
@@ -148,7 +164,11 @@ def _predictions(data: RaterDataModule, name: str) -> Predictions:
 
 
 def _against_gold(predictions: Predictions) -> Figures:
-    """Return the figures on the experts' items, and how often the raters' vote is right there."""
+    """Return one question's figures against the experts' labels, or an empty dict if it has none.
+
+    The keys are those of `compute_metrics` with the prefix `gold_`, less `views`.
+    `gold_vote_accuracy` is the share of the experts' items on which the raters' majority is right.
+    """
     if not (experts := predictions.by_experts()):
         return {}
     figures = compute_metrics(experts)

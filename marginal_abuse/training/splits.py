@@ -29,12 +29,14 @@ class Split:
     """The items that a model trains on or scores.
 
     Attributes:
-        items: One row an item.
+        items: One row an item, with its id in `item`, its `text` and any further columns.
         context: The columns that are read before the text.
         questions: The votes, unless the items are unlabelled.
-        targets: In training, each question's targets, as `Task.compact` gives them.
-        distilled: Whether the targets are a teacher's. They then cover all the items, of which the
-            unlabelled ones come last. Otherwise they cover those with votes on the question.
+        targets: In training, each question's targets by its name: [items] of P(yes), or
+            [items, classes] for classes and grades.
+        distilled: Whether the targets are another model's scores. They then cover all the items, of
+            which the unlabelled ones come last. Otherwise they cover those with votes on the
+            question.
     """
 
     items: pl.DataFrame
@@ -45,23 +47,29 @@ class Split:
 
     @classmethod
     def of(cls, votes: Questions | Annotations, targets: dict[str, Any] | None = None) -> Self:
-        """Return the split of labelled items."""
+        """Return a `Split` of all the items that these votes are on."""
         questions = Questions.of(votes)
         return cls(questions.items, questions.first.context, questions, targets)
 
     def inputs(self) -> list[Input]:
-        """Return each item's text, with its context if there is one."""
+        """Return (text,) for each item, or (text, joined context) if there is context."""
         return text_inputs(self.items, self.context)
 
 
 def split_labels(
     labels: Questions, source: Source, fold: list[int] | None, earlier: History | None
 ) -> Questions:
-    """Return the labels with their splits, moved so that nothing `earlier` used is held out.
+    """Return the labels with a `split` for each item, so that nothing `earlier` used is held out.
 
     If the splits are drawn by chance, every known item goes back to its earlier split, with the new
     items of its text or group. So does one that is known only by its id or its group. Splits that
     the user chose change no more than they must.
+
+    Args:
+        labels: The votes, as they were read.
+        source: Says how to split them.
+        fold: `[k, K]` to test on fold k of K, or None for the usual splits.
+        earlier: The items seen by a model that this one learns from, if there is one.
     """
     if "text" not in labels.items.columns:
         raise UserError(
@@ -71,21 +79,23 @@ def split_labels(
     if earlier is None:
         return questions
     items = questions.items
-    now = items["split"].replace_strict(SPLITS, range(len(SPLITS))).to_numpy()
-    was = earlier.split_of(items, questions.first.context)
+    present_splits = items["split"].replace_strict(SPLITS, range(len(SPLITS))).to_numpy()
+    earlier_splits = earlier.split_of(items, questions.first.context)
     drawn = not (fold or source.time or keeps_own_splits(labels, source))
     if drawn:
         # If a new export has only reused an id or a group's name, no harm is done: the item takes
         # one random split in place of another. A suggested item is surely new, whatever its id.
-        by_group = (was == UNKNOWN) & (bool(source.group) | ~was_suggested(items))
-        was = np.where(by_group, earlier.split_of_group(items, source.group), was)
+        by_group = (earlier_splits == UNKNOWN) & (bool(source.group) | ~was_suggested(items))
+        earlier_splits = np.where(
+            by_group, earlier.split_of_group(items, source.group), earlier_splits
+        )
         units = split_units(items, source)
         first = np.full(len(items), UNKNOWN)
-        np.minimum.at(first, units, was)
-        splits = np.where(first[units] == UNKNOWN, now, first[units])
+        np.minimum.at(first, units, earlier_splits)
+        splits = np.where(first[units] == UNKNOWN, present_splits, first[units])
     else:
-        splits = np.minimum(now, was)
-    moved = splits != now
+        splits = np.minimum(present_splits, earlier_splits)
+    moved = splits != present_splits
     if not moved.any():
         return questions
     if drawn:
@@ -107,28 +117,34 @@ def split_labels(
 def held_out(
     name: str, questions: Questions, has_splits: bool, record: dict[str, Any]
 ) -> Questions:
-    """Return the `val` or `test` items for the model whose data record this is.
+    """Return the items, with their votes, that may judge a trained model in one split.
 
     If the labels have changed since training, and bring no splits of their own, these are all the
     items but those that training had in its other splits. Drawing the splits again would move
     training items into the test split, and would use only a part of a file that is meant for
     evaluation as a whole.
+
+    Args:
+        name: `val` or `test`.
+        questions: All the labels, as they are split now.
+        has_splits: Whether those splits came with the labels, and were not drawn here.
+        record: The model's `data_record`, with the fingerprint and history of its data.
     """
     if questions.fingerprint == record["fingerprint"]:
         return questions.select_split(name)
     has_gold = questions.gold_items().any()  # which moves items, and perhaps training items
     if has_splits:
         questions = questions.select_split(name)
-    was = History.of_record(record).split_of(questions.items, questions.first.context)
+    earlier_splits = History.of_record(record).split_of(questions.items, questions.first.context)
     if has_splits and not has_gold:
         logger.warning(
-            f"{_CHANGED} It trained on {np.sum(was == TRAIN):,} of the {questions.n_items:,} items "
-            "to evaluate."
+            f"{_CHANGED} It trained on {np.sum(earlier_splits == TRAIN):,} of the "
+            f"{questions.n_items:,} items to evaluate."
         )
         return questions
-    keep = was == SPLITS.index(name)
+    keep = earlier_splits == SPLITS.index(name)
     if name == "test" or not keep.any():  # new items go to one split, so the two never overlap
-        keep |= was == UNKNOWN
+        keep |= earlier_splits == UNKNOWN
         keep &= ~was_suggested(questions.items, NEW)  # those are no fair sample
     logger.warning(
         f"{_CHANGED} Evaluating {keep.sum():,} items, and leaving out {np.sum(~keep):,} that were "
@@ -139,7 +155,10 @@ def held_out(
 
 
 def require_two_classes(questions: Questions, what: str) -> None:
-    """Refuse a split in which every item has the same label on every question."""
+    """Refuse a split in which every item has the same label on every question.
+
+    `what` names the split in the message, such as `training split`.
+    """
     if not questions.n_items:
         raise UserError(f"The {what} has no items.")
     if any(len(np.unique(votes.majority())) > 1 for votes in questions.votes.values()):

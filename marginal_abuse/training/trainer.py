@@ -1,4 +1,8 @@
-"""Make Lightning's Trainer from the user's settings, with our callbacks, loggers and messages."""
+"""Make Lightning's Trainer from the user's settings, with our callbacks, loggers and messages.
+
+`settings` are the keyword arguments of a Trainer. A rank is one of the processes that train
+together.
+"""
 
 import atexit
 import logging
@@ -100,7 +104,10 @@ class TypedTrainer(Trainer):
 
 
 def fitting_trainer(settings: Arguments, lock: Callback, checkpoints: Checkpoints) -> Trainer:
-    """Return a Trainer that logs and saves in a run's folder."""
+    """Return a Trainer that logs and saves in the run folder of `checkpoints`.
+
+    `lock` is the callback that keeps other runs out of that folder.
+    """
     run = checkpoints.run
     if 0 in (settings["max_epochs"], settings["max_steps"], settings["limit_train_batches"]):
         raise UserError("With max_epochs, max_steps or limit_train_batches 0, nothing is trained.")
@@ -121,13 +128,19 @@ def fitting_trainer(settings: Arguments, lock: Callback, checkpoints: Checkpoint
 
 
 def scoring_trainer(settings: Arguments, folder: Path) -> Trainer:
-    """Return a Trainer that writes nothing, but to the loggers that the settings name."""
+    """Return a Trainer that writes nothing, but to the loggers that the settings name.
+
+    `folder` is its `default_root_dir`.
+    """
     ours = {"logger": _listed(settings.get("logger")) or False, "enable_checkpointing": False}
     return _trainer(settings | ours, folder)
 
 
 def _trainer(settings: Arguments, folder: Path, *extra: Callback) -> Trainer:
-    """Return a Trainer with some more callbacks, or refuse settings that would not work."""
+    """Return a Trainer with the `extra` callbacks, or refuse settings that would not work.
+
+    `folder` is its `default_root_dir`.
+    """
     if settings.get("overfit_batches"):
         raise UserError("trainer.overfit_batches is not supported. Use --data.train_fraction.")
     if str(settings.get("precision")) in ("16-true", "bf16-true"):
@@ -158,20 +171,24 @@ def _trainer(settings: Arguments, folder: Path, *extra: Callback) -> Trainer:
 
 
 def _slurm_environment(settings: Arguments) -> list[ClusterEnvironment]:
-    """Return the plugins that make Slurm's tasks the ranks only if `srun` started several."""
+    """Return the plugins to add: one that hides Slurm from Lightning in a job of one task, or none.
+
+    So Slurm's tasks are the ranks only if `srun` started several. Refuse settings that do not match
+    those tasks.
+    """
     if not SLURMEnvironment.detect() or TorchElasticEnvironment.detect():
         return []
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return [LightningEnvironment()]
     tasks, nodes = (int(os.environ[f"SLURM_{name}"]) for name in ("STEP_NUM_TASKS", "NNODES"))
-    each = tasks // nodes
+    per_node = tasks // nodes
     devices = str(settings["devices"])
-    fits = settings["num_nodes"] == nodes and not (devices.isdecimal() and int(devices) != each)
+    fits = settings["num_nodes"] == nodes and not (devices.isdecimal() and int(devices) != per_node)
     if not (fits and "SLURM_NTASKS_PER_NODE" in os.environ):
         raise UserError(
             f"srun started {tasks} tasks on {nodes} nodes, and each task trains on one device. "
-            f"Give srun --ntasks-per-node {each}, and this command --trainer.devices {each} "
-            f"--trainer.num_nodes {nodes}."
+            f"Give srun --ntasks-per-node {per_node}, and this command --trainer.devices "
+            f"{per_node} --trainer.num_nodes {nodes}."
         )
     return []
 
@@ -267,6 +284,7 @@ class DieOnSignal(Callback):
     """Outside training there is nothing to save, and Lightning's handlers ignore or deadlock."""
 
     def _restore(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Outside training, let the signals other than Ctrl-C end the process at once."""
         if not _is_training(trainer) and threading.current_thread() is threading.main_thread():
             for number in set(SIGNALS) - {signal.SIGINT}:
                 signal.signal(number, signal.SIG_DFL)
@@ -282,6 +300,7 @@ class ResumableBar(TQDMProgressBar):
         self.on_train_epoch_start(self.trainer)  # Lightning skips this in mid-epoch
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+        """Return the figures that the bar shows, by name, such as `loss`."""
         return dict(trainer.progress_bar_metrics)
 
 

@@ -1,4 +1,9 @@
-"""Go on from the model in a run or a bundle, with new items and new raters."""
+"""Go on from the model in a run or a bundle, with new items and new raters.
+
+That is a warm start. A layer is a nested dict of settings, which the user's own override. A readout
+is how an encoder makes one vector of a text's tokens, and a model's members are its instances that
+answer one question each.
+"""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -36,9 +41,12 @@ _READING = ("label", "skip", "rater_scope", "context", "group", *_MEANING, *_SPL
 
 
 def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]:
-    """Return two layers for a warm start: the earlier method, and the other settings that it keeps.
+    """Return two layers from the run or bundle at `start`: (its method, the other kept settings).
 
-    `chosen` has the user's settings. A bundle does not say how it was trained, so it has no method.
+    The method has the class and arguments under `model`, and `aggregator` and `soft` under `data`.
+    It is None for a bundle, which does not say how it was trained. The other layer has the
+    encoder's settings under `model` and, from a run, the rater filters and the `source` under
+    `data`. `chosen` has the user's settings.
     """
     if _is_bundle(start):
         settings = _picked(Bundle.read(Path(start)).record, _OF_THE_ENCODER)
@@ -63,7 +71,11 @@ def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]
 
 
 def kept_source(stored: Stored, chosen: Stored) -> Stored:
-    """Return the fields of a stored `Source` that say what labels mean and how items split."""
+    """Return the fields of a `stored` `Source` that say what labels mean and how items split.
+
+    All three dicts hold fields by name. Those that the user has `chosen` anew are left out, and so
+    are those that could contradict them.
+    """
     path = stored["path"]
     names = set(_READING)
     stored = source_to_hand_on(stored)
@@ -95,7 +107,10 @@ class WarmStart:
     """
 
     def __init__(self, path: str, new: Classifier, unseen: bool) -> None:
-        """Load a run or a bundle, and refuse a `new` model that cannot take its encoder."""
+        """Load a run or a bundle, and refuse a `new` model that cannot take its encoder.
+
+        `unseen` is the user's word that a model with no history never saw the new items.
+        """
         self._path = path
         self._old = None
         if _is_bundle(path):
@@ -146,13 +161,13 @@ class WarmStart:
             if name not in heads:
                 logger.warning(f"{head} starts afresh: the earlier model has no such question.")
             elif name not in shared:
-                was = heads[name].task
-                now = new.task
+                old_task = heads[name].task
+                new_task = new.task
                 logger.warning(
-                    f"{head} starts afresh: the earlier model's answers are {listed(was.classes)} "
-                    f"({was.kind}), and these labels' are {listed(now.classes)} ({now.kind}). If "
-                    "the question is the same, say which labels are --positive, or which are the "
-                    "--grades."
+                    f"{head} starts afresh: the earlier model's answers are "
+                    f"{listed(old_task.classes)} ({old_task.kind}), and these labels' are "
+                    f"{listed(new_task.classes)} ({new_task.kind}). If the question is the same, "
+                    "say which labels are --positive, or which are the --grades."
                 )
             elif name in members and _transfer_head(members[name], new):
                 if new.n_heads > 1:
@@ -184,7 +199,10 @@ class WarmStart:
 
 
 def _mean_head(head: Head) -> Line:
-    """Return the one head whose logits are the average of all the raters' heads' logits."""
+    """Return (weights [logits, width], biases [logits]) of the average of the raters' heads.
+
+    Raters are weighed as the pooling weighs them, or alike under a dense pooling.
+    """
     shares = None if head.pooling.kind == "dense" else head.pooling.weights
     weight, bias = (
         np.average(part.reshape(-1, head.task.n_logits, *part.shape[1:]), 0, shares)
@@ -223,7 +241,7 @@ def _transfer_head(old: Classifier, new: Classifier) -> bool:
 
 
 def _head_state(member: Classifier) -> dict[str, torch.Tensor]:
-    """Return the tensors that belong to one question."""
+    """Return one question's part of the `state_dict`: without the encoder or other questions."""
     state = member.state_dict().items()
     return {name: value for name, value in state if not name.startswith(("encoder.", "others."))}
 
@@ -233,7 +251,7 @@ def _is_bundle(path: str) -> bool:
 
 
 def _checkpoint_in(path: str) -> Path:
-    """Return the checkpoint that a run folder or a file stands for."""
+    """Return the path of a run folder's best.ckpt, or `path` itself if that is a file."""
     file = RunFolder(Path(path)).best if Path(path).is_dir() else Path(path)
     if not file.is_file():
         raise UserError(f"A warm start needs a run or a bundle, and there is no {file}.")

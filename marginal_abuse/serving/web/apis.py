@@ -1,6 +1,9 @@
 """The three APIs that score texts: the server's own, OpenAI's moderations, and Perspective's.
 
 Each has its request, its route, and its reply. `error_body` words a refusal as each does.
+
+A `Result` is one text's row of `Scorer.table`, as a dict. OpenAI calls what it scores categories,
+and Perspective calls them attributes. Each is answered by one of the model's decisions.
 """
 
 import json
@@ -43,7 +46,11 @@ def _reply(content: Any) -> Response:
 
 
 def error_body(path: str, refusal: Refusal) -> dict[str, Any]:
-    """Return a refusal in the shape of the API that a path belongs to."""
+    """Return the JSON body of a refusal, in the shape of the API that a URL's `path` belongs to.
+
+    OpenAI's has an `error` with `message`, `type`, `param` and `code`. Perspective's has an `error`
+    with `code`, `message`, `status` and perhaps `details`. The server's own has only `detail`.
+    """
     status = refusal.status
     message = refusal.message
     version = path.removeprefix("/").partition("/")[0]
@@ -61,7 +68,11 @@ def error_body(path: str, refusal: Refusal) -> dict[str, Any]:
 
 
 def _post(router: APIRouter, path: str, summary: str, **shown: Any) -> Callable[..., object]:
-    """Return the decorator of a route. The API page shows its reply's `example` and `schema`."""
+    """Return the decorator that adds a POST route at `path`.
+
+    The API page shows its `summary`, and what is `shown` of its reply: an `example` and perhaps a
+    `schema`.
+    """
     refused = {"application/json": {"example": error_body(path, busy())}}
     return router.post(
         path,
@@ -102,7 +113,7 @@ def add_score(router: APIRouter, service: Service) -> None:
 
 
 def _schema(sample: Result) -> dict[str, Any]:
-    """Return the JSON schema of a reply, whose columns depend on the model's questions."""
+    """Return the JSON schema of the reply to /score, whose results have the keys of `sample`."""
     columns = {}
     for name, value in sample.items():
         kind = _JSON_TYPES.get(type(value), "boolean")  # a flag is None if it has no threshold
@@ -120,7 +131,7 @@ class Part(BaseModel):
 
 
 def _form(given: Any) -> str:
-    """Return the tag of the form that `input` takes, so that an error names only that form."""
+    """Return the form that `input` takes, `(text)`, `(texts)` or `(parts)`, for errors to name."""
     if not isinstance(given, list):
         return "(text)"
     return "(parts)" if given and isinstance(given[0], dict) else "(texts)"
@@ -156,7 +167,11 @@ class ModerationRequest(BaseModel):
 def why_no_moderations(
     categories: Mapping[str, str], thresholds: Mapping[str, float | None]
 ) -> str | None:
-    """Return why `flagged` cannot be given, if so. A null there would pass for "harmless"."""
+    """Return None if moderations can flag texts, or else a message that says why they cannot.
+
+    A null flag would pass for "harmless". `categories` names the decision behind each category, and
+    `thresholds` has each decision's threshold, if any.
+    """
     if not categories:
         return "None of the model's decisions answers as a category. --categories chooses them."
     lacking = [name for name, decision in categories.items() if thresholds[decision] is None]
@@ -173,9 +188,9 @@ def why_no_moderations(
 
 def add_moderations(router: APIRouter, service: Service, categories: Mapping[str, str]) -> None:
     """Add OpenAI's route. `categories` names the decision that answers as each category."""
-    shown = _moderations([service.sample], categories)
+    example_reply = _moderations([service.sample], categories)
 
-    @_post(router, MODERATIONS, "Moderate texts, as OpenAI's API does", example=shown)
+    @_post(router, MODERATIONS, "Moderate texts, as OpenAI's API does", example=example_reply)
     async def moderations(
         body: Annotated[ModerationRequest, Body(examples=[{"input": EXAMPLE}])], request: Request
     ) -> Response:
@@ -188,7 +203,11 @@ def add_moderations(router: APIRouter, service: Service, categories: Mapping[str
 
 
 def _moderations(results: list[Result], categories: Mapping[str, str]) -> dict[str, Any]:
-    """Return some texts' results in OpenAI's shape."""
+    """Return OpenAI's reply: an `id`, the `model`, and `results` with an entry for each text.
+
+    An entry's `flagged` says whether any category is. Its `categories` (the flags),
+    `category_scores` (the probabilities) and `category_applied_input_types` are keyed by category.
+    """
     moderated = []
     for result in results:
         flags, scores = (
@@ -256,10 +275,10 @@ class AnalyzeRequest(_Message):
 def add_analyze(router: APIRouter, service: Service, attributes: Mapping[str, str]) -> None:
     """Add Perspective's routes. `attributes` names the decision that answers as each attribute."""
     example = {"comment": {"text": EXAMPLE}, "requestedAttributes": {a: {} for a in attributes}}
-    shown = _analysis(AnalyzeRequest.model_validate(example), service.sample, attributes)
+    example_reply = _analysis(AnalyzeRequest.model_validate(example), service.sample, attributes)
     offer = f"This server scores {listed(attributes, 30) or 'nothing'}; --attributes sets that."
 
-    @_post(router, ANALYZE, "Analyse a comment, as the Perspective API does", example=shown)
+    @_post(router, ANALYZE, "Analyse a comment, as the Perspective API does", example=example_reply)
     async def analyze(
         body: Annotated[AnalyzeRequest, Body(examples=[example])], request: Request
     ) -> Response:
@@ -282,7 +301,11 @@ def add_analyze(router: APIRouter, service: Service, attributes: Mapping[str, st
 
 
 def _contexts(entries: Sequence[str], columns: Sequence[str]) -> dict[str, list[str]] | None:
-    """Return an entry for each column, in order. The last takes any further ones, a line each."""
+    """Return a request's context `entries` as `{column: [text]}`, or None with no `columns`.
+
+    The model's context columns take an entry each, in order. The last takes any further ones, a
+    line each.
+    """
     if not columns:
         return None
     last = len(columns) - 1
@@ -293,7 +316,12 @@ def _contexts(entries: Sequence[str], columns: Sequence[str]) -> dict[str, list[
 def _analysis(
     body: AnalyzeRequest, result: Result, attributes: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Return one text's result in Perspective's shape, for the attributes that were requested."""
+    """Return Perspective's reply to the request `body`, from its text's `result`.
+
+    It has `attributeScores`, `languages`, `detectedLanguages` and `clientToken`, less any that is
+    empty. A requested attribute that reaches its `scoreThreshold` has its probability in
+    `summaryScore`, and again in `spanScores`, as one span over the whole text.
+    """
     end = len(body.comment.text.encode("utf-16-le", "surrogatepass")) // 2  # spans count in UTF-16
     scores = {}
     for name, asked in body.requested_attributes.items():

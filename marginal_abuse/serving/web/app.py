@@ -39,7 +39,14 @@ _HEADERS = {401: {"www-authenticate": 'Bearer realm="marginal-abuse"'}, 429: _RE
 def create_app(
     service: Service, categories: Mapping[str, str], attributes: Mapping[str, str], key: str | None
 ) -> FastAPI:
-    """Return the application. With a `key`, the routes that score or count need it."""
+    """Return the application, with the routes of all three APIs, /healthz and /metrics.
+
+    Args:
+        service: Scores the texts.
+        categories: The decision that answers as each of OpenAI's categories.
+        attributes: The decision that answers as each of Perspective's attributes.
+        key: The API key that the scoring routes and /metrics need, if any.
+    """
     app = FastAPIOffline(  # its API page loads no script from another host
         title="marginal-abuse",
         version=__version__,
@@ -70,7 +77,7 @@ def create_app(
 
 
 def _refuse(path: str, refusal: Refusal) -> Response:
-    """Return a refusal as the response that the path's API would give."""
+    """Return a refusal as the HTTP response that the API at this URL `path` would give."""
     body = json.dumps(apis.error_body(path, refusal))
     return Response(body, refusal.status, _HEADERS.get(refusal.status), "application/json")
 
@@ -83,7 +90,7 @@ async def _handle(request: Request, error: Exception) -> Response:
 
 
 def _as_refusal(error: Exception) -> Refusal:
-    """Return an error in our own words, since FastAPI's replies would quote the input."""
+    """Return an error as a `Refusal` in our own words, since FastAPI's would quote the input."""
     if isinstance(error, Refusal):
         return error
     if isinstance(cause := error.__cause__, json.JSONDecodeError):
@@ -193,7 +200,10 @@ class Guard:
             )
 
     async def _read(self, receive: Receive, body: bytearray, deadline: float) -> None:
-        """Read into `body`. A chunked one states no length, so bytes are counted as they come."""
+        """Read into `body`. A chunked one states no length, so bytes are counted as they come.
+
+        `deadline` is the time on the event loop's clock by which it must have arrived.
+        """
         limits = self.service.limits
         more = True
         try:

@@ -1,4 +1,8 @@
-"""What the APIs share: from a request's texts, through one queue, to rows of `Scorer.table`."""
+"""What the APIs share: from a request's texts, through one queue, to rows of `Scorer.table`.
+
+A text's result is its row, as a dict with keys such as `score`, `probability` and `flagged`. A
+context is the columns that some models read before each text.
+"""
 
 import asyncio
 import logging
@@ -50,13 +54,16 @@ class Refusal(Exception):
 
 
 def busy() -> Refusal:
-    """Return the reply to a request for which there is no room."""
+    """Return the refusal, with status 429, of a request for which there is no room."""
     message = "The server's queue is full. Try again in a moment."
     return Refusal(429, message, "rate_limit_exceeded")
 
 
 def failure(error: BaseException) -> Refusal:
-    """Log an unforeseen error and return its reply. A library's message may quote a text."""
+    """Log an unforeseen error, and return a refusal with status 500.
+
+    A library's message may quote a text, so only a `UserError`'s is logged.
+    """
     what = str(error) if isinstance(error, UserError) else type(error).__name__
     where = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     logger.error(f"A request failed: {what}\n{where}")
@@ -99,11 +106,14 @@ class Service:
         del self.scorer  # FastAPI caches the routes, so they and this object outlive the server
 
     def no_context(self, n_texts: int) -> dict[str, list[str]] | None:
-        """Return contexts that say that the texts have none."""
+        """Return an empty string for each text under each context column, or None if none."""
         return {name: [""] * n_texts for name in self.scorer.context} or None
 
     async def score(self, request: Request, texts: Sequence[str], contexts: Any) -> list[Result]:
-        """Return each text's result. The work is dropped if the client goes or time runs out."""
+        """Return each text's result. The work is dropped if the client goes or time runs out.
+
+        `contexts` is as in `Scorer.table`. A request that cannot be scored raises a `Refusal`.
+        """
         if not (rows := self._rows(texts, contexts)):
             return []
         if (queued := self._queued()) and queued + len(rows) > self.limits.max_queue:
@@ -134,7 +144,7 @@ class Service:
                 self._jobs.remove(job)
 
     def _rows(self, texts: Sequence[str], contexts: Any) -> list[Row]:
-        """Return each text with its context, once they are known to be within the limits."""
+        """Return (text, *its context's cells) for each text. Refuse a request past the limits."""
         limits = self.limits
         if len(texts) > limits.max_texts:
             raise Refusal(
@@ -193,7 +203,10 @@ class Service:
                 job.answer.set_result(job.results)
 
     def _results(self, rows: Sequence[Row]) -> Iterator[Result] | Refusal:
-        """Return the rows' results, counted in the metrics, or the reply to their failure."""
+        """Return an iterator of the rows' results, or a `Refusal` if scoring them fails.
+
+        The results are counted in the metrics.
+        """
         texts, *cells = zip(*rows, strict=True)
         contexts = dict(zip(self.scorer.context, cells, strict=True)) or None
         try:
@@ -205,7 +218,10 @@ class Service:
 
 
 class Metrics:
-    """One server's metrics, in a registry of their own. No label's value comes from a request."""
+    """One server's Prometheus metrics, which metrics.yaml describes, in a registry of their own.
+
+    No label's value comes from a request.
+    """
 
     def __init__(self, scorer: Scorer) -> None:
         self.registry = registry = CollectorRegistry()
@@ -229,7 +245,7 @@ class Metrics:
         self._n_texts = 0
 
     def count(self, results: Sequence[Result]) -> None:
-        """Add one batch."""
+        """Count one batch's texts, probabilities and flags."""
         self._n_texts += len(results)
         self._texts.inc(len(results))
         self._batches.observe(len(results))

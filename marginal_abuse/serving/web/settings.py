@@ -70,7 +70,14 @@ class Naming:
     spell: Callable[[str], str]
 
     def decisions(self, tasks: Mapping[str, Task], given: Names) -> dict[str, str]:
-        """Return, for each name that the API will offer, the decision that answers it."""
+        """Return the name of the decision that answers each name that the API will offer.
+
+        Args:
+            tasks: The model's questions, by name.
+            given: The user's choice. A mapping gives the question or decision behind each name. A
+                list gives names for the model's one question. With None, every yes/no or graded
+                question is offered.
+        """
         # A graded question stands for "above the lowest grade". Nothing says which class is bad.
         questions = {
             name: dotted(name, task.decisions[0].name)
@@ -89,22 +96,24 @@ class Naming:
                 self.lone if len(tasks) == 1 else self.spell(name): decision
                 for name, decision in questions.items()
             }
-        every = [dotted(name, each.name) for name, task in tasks.items() for each in task.decisions]
-        known = questions | {decision: decision for decision in every}
+        decisions = [
+            dotted(name, choice.name) for name, task in tasks.items() for choice in task.decisions
+        ]
+        known = questions | {decision: decision for decision in decisions}
         if not isinstance(given, Mapping):
             names = as_list(given)
             if names and (len(tasks) > 1 or not questions):
                 raise UserError(
                     f"Say which decision answers as each name, as in --{self.setting} "
-                    f"'{{{names[0]}: {every[0]}}}'. The model has {listed(every, 30)}."
+                    f"'{{{names[0]}: {decisions[0]}}}'. The model has {listed(decisions, 30)}."
                 )
             return {name: decision for name in names for decision in questions.values()}
         for name, decision in given.items():
             if decision not in known:
                 advice = (
                     f"It has one question, so give a list of names: '[{name}]'."
-                    if every == [""]
-                    else f"After each name, put one of {listed(every, 30)}."
+                    if decisions == [""]
+                    else f"After each name, put one of {listed(decisions, 30)}."
                 )
                 raise UserError(
                     f"--{self.setting} gives {name!r} the decision {decision!r}, which the model "
@@ -113,7 +122,7 @@ class Naming:
         return {name: known[decision] for name, decision in given.items()}
 
     def describe(self, decisions: Mapping[str, str]) -> str:
-        """Return the names on offer, for a message."""
+        """Return the result of `decisions` as words for a message, such as `hate (from slur)`."""
         shown = [f"{name} (from {by})" if by else name for name, by in decisions.items()]
         return ", ".join(shown) or f"nothing, until --{self.setting} names a decision"
 
