@@ -162,7 +162,8 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of all that decides the tokens, as a key for caches."""
-        content = [self.files.get("tokenizer.json", self.files), self.prefix, self.suffix]
+        vocabulary = self.files.get("tokenizer.json", self.files)
+        content = [vocabulary, self.prefix, self.separator, self.suffix]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     @cached_property

@@ -55,7 +55,7 @@ def spread(values: Any) -> Spread:
 def t_test(a: Spread, b: Spread) -> float | None:
     """Return the p-value of Student's two-sided test over seeds, or None if they do not vary.
 
-    This is the paper's test. It takes the test items as given.
+    Shin and Schoenauer Sebag (2022) use this test. It takes the test items as given.
     """
     if a.sd is None or b.sd is None or a.sd + b.sd < 1e-10:
         return None
