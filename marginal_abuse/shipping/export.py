@@ -267,7 +267,7 @@ def _without_outdated_claims(
 
     Intervals that ignored groups are computed again from the run's `test` predictions. If the
     evaluation used other scores than a bundle gives, as for long texts, it gains a caution, and
-    `fit` becomes `unproven`.
+    a verdict of `fit` becomes `unproven`. An up-to-date evaluation is returned as it is.
     """
     if "n_units" not in result.decisions[0].test:  # its intervals ignored groups
         intervals = metrics_with_intervals(test, result.target.confidence)

@@ -5,7 +5,9 @@ one of many passes by luck. Thresholds are tested in a fixed order instead, and 
 run of tests, which costs no correction for their number.
 
 An item is flagged if its score reaches the threshold. `alpha` is always the allowed chance of
-claiming a target that is not met.
+claiming a target that is not met. A threshold *shows* a precision if a one-sided test at that level
+finds its precision to be higher. `units` numbers each item's unit, such as its group. With None,
+the items are independent.
 """
 
 import math
@@ -162,7 +164,7 @@ def rules_out(labels: Labels, scores: Scores, target: Target, units: Units | Non
 def choose_threshold(
     labels: Labels, scores: Scores, target: Target, units: Units | None = None
 ) -> Choice:
-    """Return the threshold for a target, from the validation split's labels, scores and units."""
+    """Return a `Choice`: the threshold that meets the target on validation, or why none does."""
     if not len(labels):
         return Choice(obstacle="no items", positives_needed=1)
     if labels.all():
@@ -187,7 +189,11 @@ def choose_threshold(
 
 
 def _for_precision(labels: Labels, evidence: _Evidence, target: Target) -> Choice:
-    """Return the lowest threshold that shows the target precision."""
+    """Return a `Choice` with the lowest threshold that shows the target precision.
+
+    If none does, it has no `value`, and its obstacle is `too few` positives or else the model's
+    `mistakes`. It then has `rate`, and `supported` if a lower target would be of use.
+    """
     alpha = 1 - target.confidence
     rate = _on_these_items(target.least, labels, target)
     if (lowest := _lowest_passing(evidence, rate, alpha)) is not None:
@@ -214,7 +220,7 @@ def _on_these_items(precision: float, labels: Labels, target: Target) -> float:
 
 
 def _lowest_passing(evidence: _Evidence, rate: float, alpha: float) -> int | None:
-    """Return the position of the lowest threshold that shows this precision, if any does.
+    """Return the index in `evidence.values` of the lowest threshold that shows `rate`, or None.
 
     These are fixed-sequence tests of "precision ≤ rate", from the top score down.
     One mistake among the few highest scores would end a single run of tests. So start j, at twice
@@ -252,7 +258,7 @@ def _least_trials(rate: float, alpha: float) -> int:
 
 
 def _too_few(evidence: _Evidence, rate: float, alpha: float) -> Choice:
-    """Return no threshold, with how many positives it would take to show this rate."""
+    """Return a `Choice` with no threshold, and how many positives it would take to show `rate`."""
     needed = _least_trials(rate, alpha)
     halfway = (1 + rate) / 2
     trials = np.geomspace(needed, 100 * needed, 400)

@@ -59,7 +59,10 @@ class Split:
 def split_labels(
     labels: Questions, source: Source, fold: list[int] | None, earlier: History | None
 ) -> Questions:
-    """Return the labels with a `split` for each item, so that nothing `earlier` used is held out.
+    """Return the labels with a `split` for each item, given what an `earlier` model has seen.
+
+    Its training items stay in training, and its validation items never become test items. An item
+    from `suggest` that would have to change its split is left out of the result.
 
     If the splits are drawn by chance, every known item goes back to its earlier split, with the new
     items of its text or group. So does one that is known only by its id or its group. Splits that
@@ -119,10 +122,14 @@ def held_out(
 ) -> Questions:
     """Return the items, with their votes, that may judge a trained model in one split.
 
-    If the labels have changed since training, and bring no splits of their own, these are all the
-    items but those that training had in its other splits. Drawing the splits again would move
-    training items into the test split, and would use only a part of a file that is meant for
-    evaluation as a whole.
+    - If the labels are those of training, these are the items of that split.
+    - If they have changed and bring their own splits, it is their split of that name, even if the
+      model trained on some of it. If there are gold labels, the next rule then narrows it.
+    - Otherwise, these are the items that were in that split during training. New items, except
+      those from `suggest`, join `test`, and also `val` if it would be empty without them.
+
+    Drawing the splits again would move training items into the test split, and would use only a
+    part of a file that is meant for evaluation as a whole.
 
     Args:
         name: `val` or `test`.
