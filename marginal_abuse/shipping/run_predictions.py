@@ -55,17 +55,24 @@ def run_assessment(run: RunFolder, hatecheck: Place | None = None) -> Assessment
             f"threshold from one says nothing of the other. {advice}"
         )
     if "text" in validation.table and "text" in test.table:
-        tested, used = (
-            split.inputs().hstack(split.table[["item"]]) for split in (test, validation)
-        )
-        if shared := len(tested.join(used, tested.columns, "semi", nulls_equal=True)):
-            logger.warning(
-                f"{shared:,} of the {len(test):,} test items are validation items too. The "
-                "threshold and calibration were fitted on them, so the test figures are optimistic."
-            )
+        test = _without_validation_items(test, validation)
     cases = _load_hatecheck(Path(hatecheck), test) if hatecheck else _find_hatecheck(run, test)
     validation, test = as_shipped(run, validation, test)
     return Assessment(validation, test, hatecheck=cases)
+
+
+def _without_validation_items(test: Predictions, validation: Predictions) -> Predictions:
+    """Return the test items but for those that set the threshold, which may not judge it too."""
+    tested, used = (split.inputs().hstack(split.table[["item"]]) for split in (test, validation))
+    shared = tested.hash_rows().is_in(used.hash_rows().implode()).to_numpy()
+    if shared.all():
+        raise UserError(
+            "Every test item is a validation item too, so none is left to judge the threshold by. "
+            "Run `validate` and `test` on different items, or on a file with a `split` column."
+        )
+    if shared.any():
+        logger.warning(f"Leaving out {shared.sum():,} test items that are validation items too.")
+    return test.select(~shared)
 
 
 def load_split(run: RunFolder, split: str) -> Predictions:

@@ -150,7 +150,7 @@ def held_out(
         )
         return questions
     keep = earlier_splits == SPLITS.index(name)
-    if name == "test" or not keep.any():  # new items go to one split, so the two never overlap
+    if name == "test" or not keep.any():
         keep |= earlier_splits == UNKNOWN
         keep &= ~was_suggested(questions.items, NEW)  # those are no fair sample
     logger.warning(

@@ -58,9 +58,13 @@ def hatecheck(weights="abc"):
 
 
 def write_run(run, val=None, test=None):
-    """A run folder after `validate` and `test`."""
-    (predictions(seed=1) if val is None else val).save(run / "val" / "predictions.parquet")
-    (predictions(seed=2) if test is None else test).save(run / "test" / "predictions.parquet")
+    """A run folder after `validate` and `test`. Ids that the test items have too get a `v`."""
+    val = predictions(seed=1) if val is None else val
+    test = predictions(seed=2) if test is None else test
+    if set(val.table["item"]) & set(test.table["item"]):
+        val = val.with_columns(item="v" + val.table["item"])
+    val.save(run / "val" / "predictions.parquet")
+    test.save(run / "test" / "predictions.parquet")
     return run
 
 

@@ -206,3 +206,15 @@ def test_a_model_with_questions_and_context_equals_its_bundle_and_its_checkpoint
             assert view["against"]["n_items"] == view["test"]["n_items"]
             assert view["against"]["cross_entropy"]["difference"] == pytest.approx(0, abs=1e-5)
     assert len(found) == 4
+
+
+def test_items_that_set_the_threshold_do_not_judge_it(tmp_path):
+    run, test = RunFolder(write_run(tmp_path)), predictions(seed=2)
+    texts = [f"text {row}" if row < 50 else f"other {row}" for row in range(600)]
+    predictions(seed=1).with_columns(text=texts).save(run.predictions("val"))
+    found = shipping.evaluate(run).summary
+    assert found["test"]["n_items"] == 550
+    assert found["test"]["pr_auc"] == compute_metrics(test.select(np.arange(600) >= 50))["pr_auc"]
+    test.save(run.predictions("val"))
+    with pytest.raises(UserError, match="Every test item is a validation item too"):
+        shipping.evaluate(run)
