@@ -69,7 +69,7 @@ INPUTS = {
     "votes.csv": "item,rater,label\n1,a,1\n1,b,0\n2,a,1\n2,b,1\n3,a,0\n3,b,0\n",
     "raters.csv": "rater,age\na,20\nb,30\n",
     "changed.csv": "item,label\n1,1\n",
-    "run/config.yaml": "",
+    "run/config.yaml": "data: {source: {path: votes.csv}}\n",
     "lists/next.csv": "item,kind,text\n4,test,hello\n",
 }
 INPUTS |= dict.fromkeys(["labels/raters.csv", "splits/train/a.csv"], INPUTS["votes.csv"])

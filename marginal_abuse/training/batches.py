@@ -5,6 +5,7 @@ is an item's position in its split. A filler is a dummy item, with row -1, for a
 out of items.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +49,7 @@ class Batches(Dataset[Batch]):
     batch_size: float
     multiple: int = 1
     features: Features | None = None
-    max_length: int = 0
+    max_length: int = sys.maxsize
 
     def __post_init__(self) -> None:
         crowds = self.spec.crowds.items()

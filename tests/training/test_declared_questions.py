@@ -26,7 +26,7 @@ def test_the_documented_policy_is_trained_shipped_and_scored(cli, tmp_path, monk
         rules=pl.Series(["", "insult", "threat", "insult|threat"]).gather(grade),
     ).write_csv("labels.csv")
     Path("policy.yaml").write_text(CONFIG)
-    Path("new_replies.csv").write_text("id,post,text\na,who wants cake,not from you\n")
+    Path("new_replies.csv").write_text("id,post,reply\na,who wants cake,not from you\n")
     small = {"fit": ["--model.encoder=scratch", "--trainer.max_steps=3"]}
     for line in COMMANDS.splitlines():
         command = shlex.split(line)[1:]
