@@ -1,10 +1,32 @@
 import shutil
+import sys
 
 import pytest
 
 from marginal_abuse.cli import main
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.presets import preset
+
+PLUGINS = """
+from torch import nn
+from marginal_abuse.models import Baseline
+
+class Deep(Baseline):
+    def make_head(self, width):
+        return nn.Sequential(nn.Linear(width, 4), nn.Tanh(), nn.Linear(4, 1))
+
+class Squared(Baseline):
+    def describe(self, logits, batch):
+        return {"score": self.pool()(logits) ** 2}
+
+class Shifted(Baseline):
+    def forward(self, input_ids, attention_mask):
+        return super().forward(input_ids, attention_mask) + 1
+
+class Stacked(Baseline):
+    def make_head(self, width):
+        return nn.Sequential(nn.Dropout(0.5), nn.Linear(width, 4), nn.Linear(4, 1))
+"""
 
 
 def _fit(folder, *options, method="majority_soft", steps=4, encoder="scratch"):
@@ -54,3 +76,12 @@ def bundle(exported, tmp_path):
 def stored():
     """The checkpoint's own predictions on a run's test split."""
     return lambda run: Predictions.load(run / "test" / "predictions.parquet").table
+
+
+@pytest.fixture
+def plugins(tmp_path, monkeypatch):
+    """The name of an importable module that holds the methods in `PLUGINS`."""
+    (tmp_path / "serving_plugins.py").write_text(PLUGINS)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "serving_plugins", raising=False)
+    return "serving_plugins"

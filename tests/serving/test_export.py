@@ -1,7 +1,6 @@
 import errno
 import json
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,26 +16,6 @@ from marginal_abuse.serving.bundle import Bundle
 from marginal_abuse.shipping import export
 
 METHODS = sorted(path.stem for path in preset("method", "majority").parent.glob("*.yaml"))
-PLUGINS = """
-from torch import nn
-from marginal_abuse.models import Baseline
-
-class Deep(Baseline):
-    def make_head(self, width):
-        return nn.Sequential(nn.Linear(width, 4), nn.Tanh(), nn.Linear(4, 1))
-
-class Squared(Baseline):
-    def describe(self, logits, batch):
-        return {"score": self.pool()(logits) ** 2}
-
-class Shifted(Baseline):
-    def forward(self, input_ids, attention_mask):
-        return super().forward(input_ids, attention_mask) + 1
-
-class Stacked(Baseline):
-    def make_head(self, width):
-        return nn.Sequential(nn.Dropout(0.5), nn.Linear(width, 4), nn.Linear(4, 1))
-"""
 
 
 def difference(bundle, table, backend="auto"):
@@ -193,13 +172,8 @@ def test_predictions_of_other_settings_or_weights_are_refused(cli, fit, run, tmp
         ("Stacked", None),
     ],
 )
-def test_a_plugin_exports_exactly_or_not_at_all(
-    cli, fit, stored, tmp_path, monkeypatch, name, refusal
-):
-    (tmp_path / "serving_plugins.py").write_text(PLUGINS)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "serving_plugins", raising=False)
-    run = fit(tmp_path / "run", f"--model=serving_plugins.{name}")
+def test_a_plugin_exports_exactly_or_not_at_all(cli, fit, stored, tmp_path, plugins, name, refusal):
+    run = fit(tmp_path / "run", f"--model={plugins}.{name}")
     result = cli("export", run, "--out", tmp_path / "out" / "bundle")
     if refusal:
         assert (result.status, refusal in result.err) == (2, True)

@@ -3,7 +3,6 @@
 import multiprocessing
 import pickle
 import shutil
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from operator import methodcaller
 from pathlib import Path
@@ -25,22 +24,6 @@ from marginal_abuse.tasks.pooling import Pooling
 RELEASED = Path(__file__).parent.parent / "compatibility"
 TEXTS = ["you are a fool", "", "have a good day", "so rude " * 40]
 ITEMS = pl.DataFrame({"text": TEXTS, "post": TEXTS[::-1]})
-PLUGINS = """
-from torch import nn
-from marginal_abuse.models import Baseline
-
-class Deep(Baseline):
-    def make_head(self, width):
-        return nn.Sequential(nn.Linear(width, 4), nn.Tanh(), nn.Linear(4, 1))
-
-class Squared(Baseline):
-    def describe(self, logits, batch):
-        return {"score": self.pool()(logits) ** 2}
-
-class Shifted(Baseline):
-    def forward(self, input_ids, attention_mask):
-        return super().forward(input_ids, attention_mask) + 1
-"""
 
 
 def snapshot(folder):
@@ -105,12 +88,9 @@ def test_an_old_run_scores_as_its_stored_bundle():
 
 @pytest.mark.parametrize("name", ["Deep", "Squared", "Shifted"])
 def test_a_plugin_that_no_bundle_holds_is_scored_by_its_own_code(
-    cli, fit, stored, tmp_path, monkeypatch, name
+    cli, fit, stored, tmp_path, plugins, name
 ):
-    (tmp_path / "scored_plugins.py").write_text(PLUGINS)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "scored_plugins", raising=False)
-    run = fit(tmp_path / "run", f"--model=scored_plugins.{name}")
+    run = fit(tmp_path / "run", f"--model={plugins}.{name}")
     for command in ("validate", "test"):
         assert cli(command, "--ckpt_path", run / "best.ckpt").status == 0
     short = stored(run).filter(~pl.col("long_text"))
