@@ -189,7 +189,7 @@ def history_from_used_file(run: Path) -> Stored | None:
     texts, so all count as training.
     """
     if (path := run / "used.parquet").is_file():
-        import polars as pl  # a bundle loads this module, and scores without polars
+        import polars as pl  # `Calibrator` imports this module, and needs NumPy alone
 
         try:
             used = np.frombuffer(b"".join(pl.read_parquet(path, glob=False)["key"]), dtype="<i8")
