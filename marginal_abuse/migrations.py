@@ -75,7 +75,8 @@ def with_later_keys(evaluation: Stored) -> Stored:
         "private_groups": [],
         "rater_groups": {},
         "rater_group_findings": [],
-        **dict.fromkeys(("gold", "against", "mistakes", "survey_equivalence")),
+        "prevalence": evaluation["target"]["prevalence"],
+        **dict.fromkeys(("gold", "new_items", "against", "mistakes", "survey_equivalence")),
         **evaluation,
         **inner,
     }

@@ -29,6 +29,7 @@ class RunFolder:
         self.history = self.path / "history.safetensors"  # hashes of the items that the model saw
         self.logs = self.path / "logs"
         self.evaluation = self.path / "evaluation" / EVALUATION  # its report is beside it
+        self.gold = self.evaluation.with_name("gold.parquet")  # what `evaluate --gold` was given
 
     @classmethod
     def of(cls, given: str | os.PathLike[str]) -> "RunFolder":

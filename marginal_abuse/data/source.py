@@ -26,7 +26,11 @@ DEFAULTS: dict[str, Any] = {
     "test_fraction": 0.15,
     "split_seed": 0,
 }
-_CHOICES = {"repeats": ("merge", "last", "error"), "rater_scope": ("file", "column", "all")}
+_CHOICES = {
+    "repeats": ("merge", "last", "error"),
+    "rater_scope": ("file", "column", "all"),
+    "gold_sample": ("random", "picked"),
+}
 _OF_A_QUESTION = ("name", "label", "skip", *MAPPING)
 _WORD = r"(?:[^\W_]|,)"  # a letter, a digit or a comma
 
@@ -48,6 +52,9 @@ class Source:
         texts: A second file with the texts, joined on the item id.
         gold: A table of `item,label` from experts. Training leaves these items out, and results
             are reported against them too. In `aggregate`, bayesian and with_text learn from them.
+        gold_sample: `random` if the gold items are a random sample. Half of them then go to
+            validation, where they set the threshold if they hold enough positives. By default
+            `picked`: all are tested, and the raters' vote sets the threshold.
         backgrounds: A second file with a row for each rater: their id, and facts such as age or
             team. `--rater_groups` compares raters by these. No model reads them.
         suggestions: The file that `suggest` wrote, or a folder of such files, if your labelling
@@ -95,6 +102,7 @@ class Source:
     encoding: str | None = None
     texts: str | None = None
     gold: str | None = None
+    gold_sample: str | None = None
     backgrounds: str | None = None
     suggestions: str | None = None
     # The columns, and who gave each vote

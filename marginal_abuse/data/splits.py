@@ -32,7 +32,7 @@ from marginal_abuse.data.columns import (
     user_columns,
 )
 from marginal_abuse.data.datasets import DATA_SETS
-from marginal_abuse.data.same_text import exact_text
+from marginal_abuse.data.same_text import exact_text, hashed
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.suggested_rows import (
     NEW,
@@ -61,8 +61,9 @@ def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | Non
     The data's own splits are kept, and one that it lacks is taken out of its training split.
     `source.time` or `source.group` replaces them, unless `source.split` names their column too.
     Otherwise the split is seeded, stratified by majority label, and keeps equal texts together.
-    With `fold=(k, K)`, fold k of K is the test split instead. Items with gold labels are tested.
-    Several questions are split together. What `suggest` asked for is placed afterwards.
+    With `fold=(k, K)`, fold k of K is the test split instead. Items with gold labels are tested,
+    but half of a random sample of them validates. Several questions are split together. What
+    `suggest` asked for is placed afterwards.
     """
     if isinstance(annotations, Annotations):
         return assign_splits(Questions.of(annotations), source, fold).first
@@ -92,9 +93,13 @@ def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | Non
         tied = _tied_to_gold(questions, source)
         if tied.mean() <= _MOST_GOLD:
             splits = splits.set(pl.Series(tied), "test")
+            where = "They all go to the test split."
+            if source.gold_sample == "random":
+                splits = splits.set(pl.Series(tied & _in_first_half(items, source)), "val")
+                where = "They are divided between the validation and test splits."
             logger.info(
                 f"{tied.sum():,} items have a gold label, or share a text or a group with one that "
-                "has. They all go to the test split."
+                f"has. {where}"
             )
         else:
             logger.warning(
@@ -203,6 +208,12 @@ def _tied_to_gold(questions: Questions, source: Source) -> Mask:
     """Return which items have a gold label, or share a unit with one that has."""
     units = item_units(questions, source)
     return np.isin(units, units[questions.gold_items()])
+
+
+def _in_first_half(items: pl.DataFrame, source: Source) -> Mask:
+    """Return which items are in a random half of the units, which further items do not change."""
+    keys = hashed(f"{source.split_seed}/" + unit_names(items, source))
+    return np.array([key[0] % 2 == 0 for key in keys])
 
 
 def _draw(pool: Questions, shares: dict[str, float], source: Source) -> Ints:

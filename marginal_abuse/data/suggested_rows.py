@@ -40,7 +40,8 @@ logger = logging.getLogger(__name__)
 TEST, NEW, AGAIN = _KINDS = ("test", "new", "again")
 _MARK = "suggested_as"  # a column of items: new, test or null
 _LATER = "later_raters"  # a column of items: who voted because of `again`, one to a line
-BOOKKEEPING = (_MARK, _LATER)  # ours, and no facts about an item or a rater
+CAME_LATER = "came_later"
+BOOKKEEPING = (_MARK, _LATER, CAME_LATER)  # ours, and no facts about an item or a rater
 
 
 # While reading

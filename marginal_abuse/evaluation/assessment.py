@@ -27,6 +27,7 @@ from marginal_abuse.evaluation.metrics import (
     gold_distribution,
     gold_metrics,
     metrics_with_intervals,
+    new_item_metrics,
 )
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.evaluation.summary import (
@@ -42,6 +43,7 @@ from marginal_abuse.evaluation.survey_equivalence import survey_equivalence
 from marginal_abuse.stats.bounds import bounded_metrics
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.stats.metrics import (
+    LEAST_POSITIVES,
     Figures,
     Mask,
     Scores,
@@ -49,8 +51,16 @@ from marginal_abuse.stats.metrics import (
     decision_metrics,
     reliability,
 )
-from marginal_abuse.stats.thresholds import Choice, Target, choose_threshold, rules_out
+from marginal_abuse.stats.thresholds import (
+    Choice,
+    Target,
+    choose_threshold,
+    recall_by_target,
+    rules_out,
+)
 from marginal_abuse.tasks import dotted
+
+_LEAST_GOLD = 20  # validation items on each side, for the experts to set a threshold with no target
 
 
 def evaluate(
@@ -70,17 +80,36 @@ def choose_thresholds(
     calibrators = {}
     thresholds = {}
     for name in validation.decisions:
-        calibrators[name], choice = _calibrate(validation.decision(name), target)
+        calibrators[name], choice, _ = _calibrate(validation.decision(name), target)
         thresholds[name] = choice.value
     return calibrators, thresholds
 
 
-def _calibrate(validation: Predictions, target: Target) -> tuple[Calibrator, Choice]:
-    """Return one decision's calibrator, and its threshold on the calibrated scale."""
-    labels = validation.labels
-    scores = validation.scores
-    calibrator = Calibrator.fit(labels, scores)
-    return calibrator, choose_threshold(labels, calibrator(scores), target, validation.units)
+def _calibrate(validation: Predictions, target: Target) -> tuple[Calibrator, Choice, bool]:
+    """Return (one decision's calibrator, its threshold on that scale, whether experts set them).
+
+    The experts' labels do if they are a random sample, with the positives that the target needs.
+    """
+    if validation.metadata.get("gold_sample") == "random":
+        experts = validation.by_experts()
+        calibrator, choice = _fitted(experts, target)
+        is_enough = can_be_judged(experts.labels, LEAST_POSITIVES if target.least else _LEAST_GOLD)
+        if is_enough and not choice.positives_needed:
+            return calibrator, choice, True
+    return *_fitted(validation, target), False
+
+
+def _fitted(items: Predictions, target: Target) -> tuple[Calibrator, Choice]:
+    """Return the calibrator and the threshold that these items' labels give."""
+    scored = items.select(items.is_scored)
+    calibrator = Calibrator.fit(scored.labels, scored.scores)
+    scores = _calibrated(items, calibrator).scores
+    return calibrator, choose_threshold(items.labels, scores, target, items.units)
+
+
+def _calibrated(items: Predictions, calibrator: Calibrator) -> Predictions:
+    """Return the predictions with their scores calibrated, and 0 where there is no score."""
+    return items.with_columns(score=np.where(items.is_scored, calibrator(items.scores), 0))
 
 
 @dataclass(eq=False)
@@ -91,6 +120,8 @@ class Assessment:
         validation: Labelled predictions, which set the calibrators and the thresholds.
         test: Labelled predictions of the same model, which are only measured.
         target: What every threshold must achieve. By default, the best F1.
+        prevalence: A share of positives at which to show precision too, in place of the target's.
+            It moves no threshold.
         slices: Columns of `test` to break the figures down by; by default, its categories.
         groups: Columns of `test` that name the groups an item is about, for fairness.
         hatecheck: The same model's predictions on HateCheck.
@@ -106,6 +137,7 @@ class Assessment:
     validation: Predictions
     test: Predictions
     target: Target = field(default_factory=Target)
+    prevalence: float | None = None
     slices: Sequence[str] | None = None
     groups: Sequence[str] = ()
     hatecheck: Predictions | None = None
@@ -139,7 +171,20 @@ class Assessment:
         cautions.extend(self.notes)
         whole |= {key: test.metadata.get(key) for key in MODEL_KEYS} | {"frozen": self._frozen}
         return EvaluationResult(
-            questions=questions, target=target, as_shipped=not n_unlike, **whole
+            questions=questions,
+            target=target,
+            prevalence=self._shown.prevalence,
+            as_shipped=not n_unlike,
+            **whole,
+        )
+
+    @property
+    def _shown(self) -> Target:
+        """The target, with the prevalence at which figures are shown."""
+        return (
+            self.target
+            if self.prevalence is None
+            else replace(self.target, prevalence=self.prevalence)
         )
 
     @property
@@ -155,7 +200,9 @@ class Assessment:
         if "" in test.decisions:
             [decision] = decisions
             parts: Figures = decision.shared_fields() | {"gold": decision.gold}
-            answers = _flags(decision.calibrator(test.scores), decision.threshold.value).astype(int)
+            answers = _flags(
+                _calibrated(test, decision.calibrator).scores, decision.threshold.value
+            ).astype(int)
         else:
             parts = self._means(decisions, self.validation.question(name), test)
             answers = task.decide(test.probabilities)
@@ -182,7 +229,9 @@ class Assessment:
         """
         named = dict(zip(test.decisions, decisions, strict=True))
         return {
-            "verdict": report.overall_verdict(named, self.target, self._frozen),
+            "verdict": report.overall_verdict(
+                named, self.target, self._shown.prevalence, self._frozen
+            ),
             "validation": _without_parts(compute_metrics(validation)),
             "test": _without_parts(metrics_with_intervals(test, self.target.confidence)),
             "against": None,
@@ -199,16 +248,12 @@ class Assessment:
         confidence = self.target.confidence
         validation = self.validation.decision(name)
         test = self.test.decision(name)
-        calibrator, choice = _calibrate(validation, target)
-
-        def calibrated(items: Predictions) -> Predictions:
-            """Return the predictions with their scores calibrated."""
-            return items.with_columns(score=calibrator(items.scores))
-
-        scaled = calibrated(test)
+        calibrator, choice, by_experts = _calibrate(validation, target)
+        scaled = _calibrated(test, calibrator)
         labels = test.labels
         value = choice.value
         flagged = _flags(scaled.scores, value)
+        decided = None if value is None else flagged
         slices = self.slices
         # The items' columns that describe their raters, such as a site, are private.
         named = [] if self.backgrounds is None else self.backgrounds.columns[1:]
@@ -217,75 +262,106 @@ class Assessment:
             slices = [c for c in default_slices(test) if c not in (*self.groups, *private)]
         hatecheck = comparison = None
         if self.hatecheck:
-            cases = calibrated(self.hatecheck.decision(name))
+            cases = _calibrated(self.hatecheck.decision(name), calibrator)
             hatecheck = hatecheck_metrics(cases, value, confidence)
         if self.against and (rival := self.against.get(name)):
             answered = self.test.answered(question)
             columns = [*slices, *self.groups]
-            if figures := compare(test, flagged, rival, answered, columns, confidence):
-                comparison = report.comparison(
-                    figures, rival.notes, figures["n_used"], len(test), target
-                )
+            if gaps := compare(test, flagged, rival, answered, columns, confidence):
+                comparison = report.comparison(gaps, rival.notes, gaps["n_used"], len(test), target)
+        figures = metrics_with_intervals(test, confidence) | {"n_units": len(set(test.units))}
+        if not test.is_scored.all():
+            figures["scored"] = metrics_with_intervals(test.select(test.is_scored), confidence)
         worth = survey_equivalence(validation, test, confidence)
         measured = DecisionResult(
             verdict=Verdict("unproven", "", [], []),  # until it has been judged by the rest
             validation=compute_metrics(validation),
-            test=metrics_with_intervals(test, confidence) | {"n_units": len(set(test.units))},
+            test=figures,
             against=comparison,
             question=question,
             side=side,
             judged=can_be_judged(labels),
             calibrator=calibrator,
-            threshold=self._threshold(name, choice, calibrated(validation), scaled),
+            threshold=self._threshold(
+                name, choice, _calibrated(validation, calibrator), scaled, by_experts
+            ),
             slices={column: slice_metrics(scaled, column, value) for column in slices},
             groups={c: group_metrics(scaled, c, value, confidence) for c in self.groups},
             private_groups=[column for column in self.groups if column in private],
             hatecheck=hatecheck,
-            gold=gold_metrics(
-                test, None if value is None else flagged, target, self.n_gold.get(question, 0)
-            ),
+            gold=gold_metrics(test, decided, self._shown, self.n_gold.get(question, 0)),
+            new_items=new_item_metrics(test, decided, self._shown),
             calibration={
-                "raw": reliability(labels, test.scores),
-                "calibrated": reliability(labels, scaled.scores),
+                kind: reliability(items.labels, items.scores)
+                for kind, items in zip(
+                    ("raw", "calibrated"), _judging(by_experts, test, scaled), strict=True
+                )
             },
             raters=raters.rater_accuracy(test),
             survey_equivalence=worth | report.worth_in_raters(worth, confidence),
             uncertainty=raters.uncertainty(test),
-            curves=curves(labels, test.scores, target.prevalence),
+            curves=curves(labels, test.scores, self._shown.prevalence),
             mistakes=worst_mistakes(scaled, flagged),
         )
         verdict = report.verdict(measured, target, self._frozen, self.scale_name)
         return replace(measured, verdict=verdict)
 
     def _threshold(
-        self, name: str, choice: Choice, validation: Predictions, test: Predictions
+        self,
+        name: str,
+        choice: Choice,
+        validation: Predictions,
+        test: Predictions,
+        by_experts: bool,
     ) -> Threshold:
         """Return the threshold with its figures, from both splits' calibrated predictions."""
         target = self.target
         value = choice.value
-        reason = report.threshold_reason(choice, validation.labels, target)
-        chosen = value, reason, choice.positives_needed
-        scores = np.r_[validation.scores, test.scores]
+        all_scores = np.r_[validation.scores, test.scores]
+        validation, test = _judging(by_experts, validation, test)
+        threshold = Threshold(
+            value,
+            report.threshold_reason(choice, validation.labels, target, by_experts),
+            choice.positives_needed,
+            by_experts=by_experts,
+            recall_by_target=recall_by_target(
+                validation.labels, validation.scores, target, validation.units
+            ),
+        )
         if value is None:  # nothing is chosen, so the test items may add their evidence
             labels = np.r_[validation.labels, test.labels]
+            scores = np.r_[validation.scores, test.scores]
             units = np.r_[validation.units, test.units + len(validation)]
-            threshold = Threshold(*chosen, ruled_out=rules_out(labels, scores, target, units))
+            threshold = replace(threshold, ruled_out=rules_out(labels, scores, target, units))
         else:
-            threshold = Threshold(
-                *chosen,
+            threshold = replace(
+                threshold,
                 validation=decision_metrics(validation.labels, validation.scores >= value),
                 test=bounded_metrics(
                     test.labels,
                     test.scores >= value,
                     target.confidence,
-                    target.prevalence,
+                    self._shown.prevalence,
                     test.units,
                 ),
             )
         if name not in self.original_scores:
             return threshold
-        least = None if value is None else float(self.original_scores[name][scores >= value].min())
-        return FileThreshold(**vars(threshold), original=least)
+        cut = None if value is None else _round_cut(self.original_scores[name], all_scores >= value)
+        return FileThreshold(**vars(threshold), original=cut)
+
+
+def _judging(by_experts: bool, *splits: Predictions) -> list[Predictions]:
+    """Return the splits with the labels that a threshold rests on: the experts', or the votes."""
+    return [split.by_experts() if by_experts else split for split in splits]
+
+
+def _round_cut(scores: Scores, flagged: Mask) -> float:
+    """Return a short number in the middle of the gap between the flagged scores and the others."""
+    least = float(scores[flagged].min())
+    highest = max(scores[scores < least], default=least)
+    middles = (float(f"{(highest + least) / 2:.{digits}g}") for digits in range(1, 17))
+    return next((middle for middle in middles if highest < middle <= least), least)
 
 
 def _flags(calibrated: Scores, threshold: float | None) -> Mask:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from marginal_abuse.data.suggested_rows import CAME_LATER
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.stats.bootstrap import FIGURES
 from marginal_abuse.stats.bounds import at_prevalence, bounded_metrics
@@ -13,6 +14,7 @@ from marginal_abuse.stats.metrics import (
     Labels,
     Mask,
     Scores,
+    aucs,
     can_be_judged,
     class_losses,
     cross_entropy,
@@ -98,15 +100,7 @@ def gold_metrics(
 
     def figures(items: Predictions) -> Figures:
         """Return `metrics_with_intervals`, with any flags' `bounded_metrics` as `decisions`."""
-        decisions = None
-        if flagged is not None:
-            decisions = bounded_metrics(
-                items.labels,
-                flagged[test.has_gold],
-                target.confidence,
-                target.prevalence,
-                items.units,
-            )
+        decisions = _at_threshold(items, flagged, test.has_gold, target)
         return metrics_with_intervals(items, target.confidence) | {"decisions": decisions}
 
     return {
@@ -117,6 +111,35 @@ def gold_metrics(
         "vote": figures(vote),
         "raters": decision_metrics(experts.labels, vote.labels == 1),
     }
+
+
+def new_item_metrics(test: Predictions, flagged: Mask | None, target: Target) -> Figures | None:
+    """Return a decision's figures on the test items that came later, if only some of them did.
+
+    They are the `ranking_metrics`, `decisions` (the `bounded_metrics` of `flagged`, or None without
+    a threshold) and `earlier_pr_auc`, which is that of the other test items.
+    """
+    if CAME_LATER not in test.table:
+        return None
+    is_new = test.table[CAME_LATER].to_numpy()
+    if is_new.all() or not is_new.any():
+        return None
+    new = test.select(is_new)
+    return ranking_metrics(new.labels, new.scores) | {
+        "decisions": _at_threshold(new, flagged, is_new, target),
+        "earlier_pr_auc": aucs(test.labels[~is_new], test.scores[~is_new])["pr_auc"],
+    }
+
+
+def _at_threshold(
+    items: Predictions, flagged: Mask | None, rows: Mask, target: Target
+) -> Figures | None:
+    """Return the `bounded_metrics` of `items`, whose flags are these `rows` of `flagged`."""
+    if flagged is None:
+        return None
+    return bounded_metrics(
+        items.labels, flagged[rows], target.confidence, target.prevalence, items.units
+    )
 
 
 def curves(labels: Labels, scores: Scores, prevalence: float | None) -> Figures | None:

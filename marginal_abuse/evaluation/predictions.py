@@ -39,6 +39,7 @@ COLUMNS = (
     "unit",
     "gold",
     "predicted",
+    "unscored",
 )
 
 
@@ -54,14 +55,16 @@ class Predictions:
             `vote_scores` (parallel to `votes`: that rater's head, or the item's score if the
             rater has none) and perhaps `rater_scores` (every head, in the order of
             `metadata["raters"]`). `unit` names the items that belong together, and `gold` is an
-            expert's label or null. Then the data's own columns, such as `text`.
+            expert's label or null. `unscored` marks the items that a file of scores left out, which
+            count as not flagged. Then the data's own columns, such as `text`.
             For classes or grades, `label`, `votes` and `gold` are positions among the classes,
             `share_<class>` takes the place of `soft_label`, and there are `predicted` and
             `p_<class>`. With named questions, each one's columns start with `<name>.`.
         metadata: Plain values: `split`, `method`, `encoder`, `weights` (a hash that tells two
             checkpoints apart), `data_fingerprint`, `simulated`, `frozen`, `raters`, `context` (the
             columns the model read beside the text), `backgrounds` (the columns that describe an
-            item's raters) and `questions` (each one's `Task`, by name).
+            item's raters), `gold_sample` (as in `Source`) and `questions` (each one's `Task`, by
+            name).
             `shipped` says that long texts were scored in windows, as a bundle scores them. Each
             named decision then has `<decision>.score`, from its own highest window.
     """
@@ -229,6 +232,13 @@ class Predictions:
     def soft_labels(self) -> Scores:
         """Each item's share of positive votes, or its label if the shares are not known."""
         return self.shares[:, 1]
+
+    @property
+    def is_scored(self) -> Mask:
+        """Which items the scorer gave a score. No threshold flags any other."""
+        if self.table.schema.get("unscored") == pl.Boolean:
+            return ~self.table["unscored"].to_numpy()
+        return np.ones(len(self), dtype=bool)
 
     @property
     def has_gold(self) -> Mask:

@@ -1,6 +1,7 @@
 """Show an evaluation on the terminal, as a page or as a model card. `report.py` words it."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ def write_page(
         out,
         result=result,
         name=name,
+        target=replace(result.target, prevalence=result.prevalence),  # as the figures are shown
         checkpoint=checkpoint and shlex.quote(str(checkpoint)),
         changed_file=CHANGED,
         report=report,
@@ -65,6 +67,8 @@ def print_evaluation(result: EvaluationResult) -> None:
     if result.is_plural:
         report.decisions_table(result).without(_PAGE_ONLY).show(intervals=())
         print_parts(f"{report.MEAN_NOTE} The report gives the reasons behind each verdict.", "")
+    if (targets := report.targets_table(result)).rows:
+        targets.show()
     for question in result.questions:
         if question.confusion and question.test["n_items"]:
             report.distribution_table(question).show(intervals=())

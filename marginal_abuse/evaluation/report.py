@@ -43,15 +43,15 @@ def verdict(decision: DecisionResult, target: Target, frozen: bool, scale_name: 
     `frozen` says that the encoder was not trained, which makes the model a preview. `scale_name`
     names the file that the scores came from, if they did.
     """
-    status, cause = judge(decision, target)
-    measured, _ = achieved(decision.threshold.test, target)
-    headline = WORDS["headlines"][cause].format(
-        target=target, measured=measured, least_recall=share(LEAST_RECALL)
-    )
+    status, cause, figures = judge(decision, target)
+    headline = WORDS["headlines"][cause].format(target=target, least_recall=share(LEAST_RECALL))
+    where = "On test, by the experts' labels" if decision.threshold.by_experts else "On test"
+    headline += _precision_and_recall(WORDS["measured on"].get(cause, where), [figures], target)
     grounds = list(_grounds(decision, target, scale_name))
     cautions = list(_faults(decision, target))
     test = decision.test
-    if decision.threshold.test and test["n_items"] and target.prevalence is None:
+    decided = decision.threshold.test
+    if decided and test["n_items"] and not decided["at_prevalence"]:
         cautions.append(
             f"This precision is for items that are {test['n_positive'] / test['n_items']:.1%} "
             "positive, as in the test split. If positives are rarer in your live content, it will "
@@ -60,10 +60,37 @@ def verdict(decision: DecisionResult, target: Target, frozen: bool, scale_name: 
     return _verdict(status, headline, grounds, cautions, frozen)
 
 
+def _precision_and_recall(where: str, parts: Sequence[Figures | None], target: Target) -> str:
+    """Return a headline's second sentence, after a space, or nothing if nothing was measured.
+
+    `parts` has the `bounded_metrics` of each decision. Several give a range.
+    """
+
+    def span(figure: str) -> str:
+        """Return the least and the greatest precision or recall, in words."""
+        measured = (achieved(part, figure, target.prevalence)[0] for part in parts)
+        values = [value for value in measured if value is not None]
+        ends = (min(values), max(values)) if values else ()
+        return " to ".join(dict.fromkeys(map(percent, ends)))
+
+    if not (recall := span("recall")):
+        return ""
+    flags = "it flags nothing"
+    if precision := span("precision"):
+        flags = f"{precision} of its flags are right"
+        if target.prevalence:
+            flags += f" at {share(target.prevalence)} prevalence"
+        flags += " (precision)"
+    return f" {where}, {flags}, and it catches {recall} of the positives (recall)."
+
+
 def overall_verdict(
-    decisions: Mapping[str, DecisionResult], target: Target, frozen: bool
+    decisions: Mapping[str, DecisionResult], target: Target, prevalence: float | None, frozen: bool
 ) -> Verdict:
-    """Return one verdict on several decisions, given by name. Its status is the worst of theirs."""
+    """Return one verdict on several decisions, given by name. Its status is the worst of theirs.
+
+    `prevalence` is the share of positives at which their precision is shown, if any.
+    """
     statuses = [decision.verdict.status for decision in decisions.values()]
     status = min(statuses, key=get_args(Status).index)
     n_fit = statuses.count("fit")
@@ -79,16 +106,20 @@ def overall_verdict(
     else:
         opening = "Not shown fit to ship" if "unproven" in statuses else "Not fit to ship"
         headline = f"{opening} for {target} on any {of_them}"
+    measured = [decision.threshold.test for decision in decisions.values() if decision.judged]
+    headline += _precision_and_recall("On test", measured, target)
     outcomes = {name: outcome(decision) for name, decision in decisions.items()}
     grounds = _listings(WORDS["outcomes"], outcomes, least=LEAST_POSITIVES)
     cautions = [
-        f"Every decision is measured at {share(target.prevalence)} prevalence, though their "
+        f"Every decision is measured at {share(prevalence)} prevalence, though their "
         "real shares of positives may differ."
-        if target.prevalence
+        if prevalence
         else "Each precision is for the test split's share of positives. If positives are rarer "
         "in your live content, it will be lower."
     ]
     for name, decision in decisions.items():
+        if judge(decision, target)[1] in WORDS["measured on"]:  # which the table does not show
+            grounds.append(f"{name}: {decision.verdict.headline}")
         if decision.judged:
             cautions += [f"{name}: {line}" for line in _faults(decision, target)]
     return _verdict(status, headline, grounds, cautions, frozen)
@@ -169,17 +200,22 @@ def _grounds(decision: DecisionResult, target: Target, scale_name: str) -> Itera
                 f"On the scale of {scale_name}, that means scores of {threshold.original!r} or "
                 "more."
             )
-        cells = {name: _cell(test, name) for name in ("precision", "recall")}
-        if measured := [f"{name} is {cell}" for name, cell in cells.items() if cell]:
-            yield f"On test, {' and '.join(measured)}, with {share(target.confidence)} confidence."
-        if not test["n_flagged"]:
-            yield "No test item reaches the threshold."
-        if target.prevalence and (deployed := test["at_prevalence"]):
+        if measured := _with_bounds(test):
+            yield f"On test, {measured}, with {share(target.confidence)} confidence."
+        if deployed := test["at_prevalence"]:
             yield (
-                f"At {share(target.prevalence)} prevalence, precision is "
+                f"At {share(deployed['prevalence'])} prevalence, precision is "
                 f"{deployed['precision']:.1%} (at least {deployed['precision_lower']:.1%}), and "
                 f"{deployed['flagged_share']:.2%} of items are flagged."
             )
+    if new := decision.new_items:
+        line = (
+            f"{new['n_items']:,} test items are new, with {new['n_positive']:,} positives. PR AUC "
+            f"is {number(new['pr_auc'])} on them, and {number(new['earlier_pr_auc'])} on the rest."
+        )
+        if measured := _with_bounds(new["decisions"] or {}):
+            line += f" On them, {measured}."
+        yield line
     if gold := decision.gold:
         line = (
             f"{gold['n_items']:,} test items have experts' labels, and the raters' vote agrees "
@@ -201,18 +237,24 @@ def _grounds(decision: DecisionResult, target: Target, scale_name: str) -> Itera
         yield worth["sentence"]
 
 
+def _with_bounds(figures: Figures) -> str:
+    """Return a clause with the precision and the recall of `bounded_metrics`, where they exist."""
+    cells = {name: _cell(figures, name) for name in ("precision", "recall")}
+    return " and ".join(f"{name} is {cell}" for name, cell in cells.items() if cell)
+
+
 def _faults(decision: DecisionResult, target: Target) -> Iterator[str]:
     """Yield a caution for each thing that is wrong, whether or not the target is met."""
-    auc = decision.test["roc_auc_interval"]
+    auc = decision.ranking_interval
     if auc and auc[1] < 0.5:
         yield "Negative items score above positive ones. Is the scale, or `positive`, reversed?"
     if decision.threshold.value is None:
         return
-    measured, most = achieved(decision.gold and decision.gold["experts"]["decisions"], target)
-    if most < target.least:
+    if judge(decision, target)[1] == "experts disagree":
         yield (
-            f"Judged by the experts, {target.figure} is only {measured:.1%}, clearly below the "
-            "target. The threshold and the verdict rest on the raters' vote."
+            "The raters' vote set the threshold. The experts' labels can set it if they are a "
+            "random sample with enough positives. To say that they are, give `--gold_sample "
+            "random` with the labels."
         )
     tables = {f"By {column!r}": rows for column, rows in decision.public_groups.items()}
     if decision.hatecheck:
@@ -232,16 +274,17 @@ def _faults(decision: DecisionResult, target: Target) -> Iterator[str]:
 # Thresholds
 
 
-def threshold_reason(choice: Choice, labels: Labels, target: Target) -> str:
+def threshold_reason(
+    choice: Choice, labels: Labels, target: Target, by_experts: bool = False
+) -> str:
     """Return how a threshold was chosen on these validation labels, or why none was."""
     shown = f"{target} with {share(target.confidence)} confidence"
-    if choice.obstacle is None:
-        if not target.least:
-            return f"No target was given, so this threshold has {target} on validation."
-        which = "lowest" if target.precision else "highest"
-        return f"This is the {which} threshold at which the validation split shows {shown}."
-    if choice.obstacle != "too few":
-        reason = WORDS["obstacles"][choice.obstacle].format(shown)
+    if choice.obstacle is None and not target.least:
+        reason = f"No target was given, so this threshold has {target} on validation."
+    elif choice.obstacle is None:
+        reason = f"It is the best threshold at which validation shows {shown}."
+    elif choice.obstacle != "too few":
+        reason = WORDS["obstacles"][choice.obstacle].format(shown, scored=choice.scored_share)
     else:
         reason = (
             f"Too few positives: the validation split has {labels.sum():,} among "
@@ -263,7 +306,10 @@ def threshold_reason(choice: Choice, labels: Labels, target: Target) -> str:
             f"so there the target means {choice.rate:.2%} precision."
         )
     if choice.supported:
-        reason += f" These data support a target of {choice.supported}%."
+        most, recall = choice.supported
+        reason += f" These data support a target of {most}%, which catches {recall:.0%} there."
+    if by_experts:
+        reason += f" This goes by the experts' labels on {len(labels):,} validation items."
     return reason
 
 
@@ -489,7 +535,7 @@ def distribution_table(question: QuestionResult) -> Table:
 
 def decisions_table(result: EvaluationResult) -> Table:
     """Return a row for each decision, on test, and a last one for their mean."""
-    prevalence = result.target.prevalence
+    prevalence = result.prevalence
     records = []
 
     def cells(figures: Figures) -> Figures:
@@ -515,6 +561,26 @@ def decisions_table(result: EvaluationResult) -> Table:
         records.append(record)
     records.append({"Decision": "Mean", "Verdict": "", **cells(vars(result))})
     return replace(Table.of("Each decision, on test", records).without_empty(), highlight=-1)
+
+
+def targets_table(result: EvaluationResult) -> Table:
+    """Return the share of the validation positives that each target precision would catch."""
+    caught = {d.name or "Caught": d.threshold.recall_by_target for d in result.decisions}
+    targets = sorted({target for recalls in caught.values() for target in recalls})
+    rows = [
+        [name, *(_catch(recalls.get(target)) for target in targets)]
+        for name, recalls in caught.items()
+        if recalls
+    ]
+    title = "What each target would catch of the positives, on validation"
+    return Table(title, ["Target precision", *(f"#{target}" for target in targets)], rows)
+
+
+def _catch(recall: float | None) -> Cell | None:
+    """Return a cell of `targets_table`, which marks a recall that is never fit to ship."""
+    if recall is None:
+        return None
+    return Cell(percent(recall, 0), "too few" if recall < LEAST_RECALL else "")
 
 
 def breakdown_table(

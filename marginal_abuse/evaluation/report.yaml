@@ -1,22 +1,37 @@
 # The fixed words and table layouts of report.py. Names in braces are filled in there.
 
-# A decision's verdict, by the cause that verdict.py gives.
+# A decision's verdict, by the cause that verdict.py gives. Its precision and recall follow.
 headlines:
   near chance: "Not fit to ship: on test, it is at best barely better than chance."
   ruled out: "Not fit to ship for {target}: it clearly falls short at every threshold that catches
     {least_recall} of the positives or more."
   too few positives: "Not shown fit to ship: too few positives to support {target}."
-  clearly short: "Not fit to ship for {target}: it reaches only {measured:.1%} on test."
+  clearly short: "Not fit to ship for {target}: it clearly falls short."
+  catches too few: "Not fit to ship for {target}: it catches under {least_recall} of the positives."
+  short on new items: "Not fit to ship for {target}: it clearly falls short on the new test items."
   maybe chance: "Not shown fit to ship: on test, it is not clearly better than chance."
   no target: "No target was given, so there is no verdict on shipping."
   no threshold: "Not shown fit to ship for {target}: no threshold is shown to reach it, but it is
     not ruled out."
   unmeasured: "Not shown fit to ship: the test split cannot measure {target}."
-  maybe short: "Not shown fit to ship for {target}: validation supports it, but test gives
-    {measured:.1%}, a shortfall that chance could explain."
-  flags all: "Not fit to ship for {target}: the threshold flags every item."
-  must flag all: "Not shown fit to ship for {target}: the threshold flags every item."
+  maybe short: "Not shown fit to ship for {target}: validation supports it, but test falls short,
+    perhaps by chance."
+  may catch too few: "Not shown fit to ship for {target}: it may catch under {least_recall} of the
+    positives."
+  catches too few new items: "Not shown fit to ship for {target}: it catches too few of the new test
+    items."
+  experts disagree: "Not shown fit to ship for {target}: the raters' vote supports it, but the
+    experts' labels do not."
+  flags most: "Not fit to ship for {target}: flagging every item would meet so low a target, and the
+    threshold flags most negatives."
+  flags all: "Not shown fit to ship for {target}: the threshold flags every item."
   met: "Fit to ship for {target}."
+
+# Where a headline's precision and recall were measured, by its cause, if not on the whole test.
+measured on:
+  short on new items: &new On those
+  catches too few new items: *new
+  experts disagree: By those
 
 # The decisions that have each `outcome`, in the grounds of an overall verdict.
 outcomes:
@@ -32,6 +47,7 @@ obstacles:
   no negatives: The validation split has no negative item to tell positives from.
   no positives: The validation split has no positive item.
   mistakes: Too many of the highest scores on validation belong to negative items to show {}.
+  unscored: "Only {scored:.0%} of the positives on validation have a score, too few to show {}."
 
 # How a comparison's headline starts, by its status.
 compared:

@@ -5,7 +5,7 @@ questions under `questions`, and the decisions of classes or grades under `views
 level that has one unnamed part. Only this module knows that. docs/evaluating.md has its keys.
 """
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,6 +42,8 @@ class Threshold:
         ruled_out: Whether no threshold can reach the target.
         validation: The figures at the threshold. They have no bounds, since these items chose it.
         test: The same on test, with bounds.
+        by_experts: Whether the experts' labels chose it and measure it, in place of the votes.
+        recall_by_target: What each usual target precision would catch on validation.
     """
 
     value: float | None
@@ -50,6 +52,8 @@ class Threshold:
     ruled_out: bool = False
     validation: Figures | None = None
     test: Figures | None = None
+    by_experts: bool = False
+    recall_by_target: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ class Level:
 
         A level with one unnamed part takes that part's.
         """
-        return {field.name: getattr(self, field.name) for field in fields(Level)}
+        return {each.name: getattr(self, each.name) for each in fields(Level)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +102,8 @@ class DecisionResult(Level):
         private_groups: The columns of `groups` that describe raters.
         hatecheck: The figures on the HateCheck test cases, from `breakdowns.hatecheck_metrics`.
         gold: The figures by the experts' labels, from `metrics.gold_metrics`.
+        new_items: The figures on the test items that came with later labels, from
+            `metrics.new_item_metrics`.
         calibration: The `stats.metrics.reliability` of the `raw` and the `calibrated` scores.
         raters: How often the model matches each rater, from `raters.rater_accuracy`.
         survey_equivalence: How many raters the model is worth, from the module of that name.
@@ -116,6 +122,7 @@ class DecisionResult(Level):
     private_groups: list[str]
     hatecheck: Figures | None
     gold: Figures | None
+    new_items: Figures | None
     calibration: Figures
     raters: Figures | None
     survey_equivalence: Figures | None
@@ -127,6 +134,12 @@ class DecisionResult(Level):
     def name(self) -> str:
         """Such as `severity.at_least_high`. Empty for a yes/no question that was asked alone."""
         return dotted(self.question, self.side)
+
+    @property
+    def ranking_interval(self) -> list[float] | None:
+        """The interval of ROC AUC on the test items that have a score, if they are enough."""
+        interval: list[float] | None = self.test.get("scored", self.test)["roc_auc_interval"]
+        return interval
 
     @property
     def public_groups(self) -> dict[str, list[Figures]]:
@@ -159,12 +172,15 @@ class EvaluationResult(Level):
     """All that an evaluation found. Its fields of `MODEL_KEYS` are the predictions' metadata.
 
     Attributes:
+        prevalence: The share of positives at which precision is also shown: the one that was asked
+            for, or else the target's.
         as_shipped: Whether every text was scored as a bundle scores it.
         predictions_sha256: For a run, the hash of each split's file of predictions.
     """
 
     questions: list[QuestionResult]
     target: Target
+    prevalence: float | None
     weights: str | None
     method: str | None
     encoder: str | None
@@ -215,13 +231,14 @@ class EvaluationResult(Level):
     def to_json(self) -> Figures:
         """Return the content of evaluation.json.
 
-        It has `format_version`, `as_shipped`, the `MODEL_KEYS`, `target`, the four fields of
-        `Level` and any `predictions_sha256`. Each question's `_question_json` is under `questions`,
-        or at the top level for a lone one.
+        It has `format_version`, `as_shipped`, `prevalence`, the `MODEL_KEYS`, `target`, the four
+        fields of `Level` and any `predictions_sha256`. Each question's `_question_json` is under
+        `questions`, or at the top level for a lone one.
         """
         heading = {key: getattr(self, key) for key in MODEL_KEYS} | {"target": asdict(self.target)}
         questions = {q.name: _question_json(q, heading) for q in self.questions}
         content = {**version_of("evaluation"), "as_shipped": self.as_shipped, **heading}
+        content["prevalence"] = self.prevalence
         content |= questions.get("") or {"questions": questions}
         if self.predictions_sha256:
             content["predictions_sha256"] = self.predictions_sha256
@@ -235,7 +252,9 @@ class EvaluationResult(Level):
             questions = [_read_question(*named) for named in _questions(content).items()]
             return _read(cls, content, questions=questions, target=Target(**content["target"]))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{path} is damaged ({error!r}). Run `evaluate` again.") from error
+            raise UserError(
+                f"{path} is damaged ({error!r}). Delete it, and run `evaluate` with your target."
+            ) from error
 
 
 def view_evaluations(summary: Figures) -> dict[tuple[str, str], Figures]:
@@ -289,7 +308,7 @@ def _question_json(question: QuestionResult, heading: Figures) -> Figures:
 
 def _read(level: Any, content: Figures, **given: Any) -> Any:
     """Return a `Level` of this class. Its fields that are not `given` come from `content`."""
-    stored = {field.name: content[field.name] for field in fields(level) if field.name in content}
+    stored = {each.name: content[each.name] for each in fields(level) if each.name in content}
     return level(**stored | given | {"verdict": Verdict(**content["verdict"])})
 
 

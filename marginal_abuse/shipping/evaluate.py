@@ -10,6 +10,7 @@ import polars as pl
 
 from marginal_abuse.data import Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
+from marginal_abuse.data.gold import gold_table
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation import EvaluationResult, Target
@@ -22,6 +23,8 @@ from marginal_abuse.serving.bundle import MANIFEST
 from marginal_abuse.serving.runs import prediction_digests
 from marginal_abuse.shipping import run_predictions
 from marginal_abuse.shipping.external_scores import file_assessment, load_rivals, model_assessment
+from marginal_abuse.shipping.score_files import Missing
+from marginal_abuse.stats.thresholds import share
 from marginal_abuse.tables import write_table
 from marginal_abuse.training.config import Place, given
 
@@ -53,23 +56,25 @@ def evaluate(
     *,
     target_precision: float | None = None,
     target_recall: float | None = None,
-    confidence: float = 0.95,
+    confidence: float | None = None,
     prevalence: float | None = None,
     slices: Sequence[str] | None = None,
-    groups: Sequence[str] = (),
+    groups: Sequence[str] | None = None,
     rater_groups: str | Sequence[str] = (),
     hatecheck: Place | None = None,
     against: Any = None,
     gold: Any = None,
     scores: Any = None,
+    missing: Missing | None = None,
     unseen: bool = False,
     out: Place | None = None,
     **source: Any,
 ) -> Evaluation:
     """Choose a model's threshold on validation items, and measure it on test items.
 
-    With no target, the threshold is the one with the best F1. Each grade, class and question gets
-    a threshold of its own, for the same target.
+    A run keeps its target, `groups` and `gold` until you give new ones. With no target, the
+    threshold is the one with the best F1. Each grade, class and question gets a threshold of its
+    own, for the same target.
 
     Args:
         model: The run folder that `fit` wrote or, with labels, a run or a bundle. With `scores`
@@ -78,9 +83,9 @@ def evaluate(
             is chosen afresh on them, and the model keeps the one that it has.
         target_precision: The least precision to accept, such as 0.9.
         target_recall: The least recall to accept, such as 0.8.
-        confidence: How sure every bound and interval must be.
+        confidence: How sure every bound and interval must be. By default 0.95.
         prevalence: The share of your live content that is positive, such as 0.02. Precision is
-            also reported at that share, and a target precision must hold at it.
+            also shown at that share. A target precision that is given with it must hold at it.
         slices: Columns to break the figures down by. By default, those with few values.
         groups: Columns that say whom an item is about, to check for unfair flags.
         rater_groups: Show whose votes the model follows, by facts about the raters such as age or
@@ -89,12 +94,18 @@ def evaluate(
         against: A scorer to compare with: another run, a bundle, or a table of `item,score`.
         gold: Experts' labels, as a table of `item,label`.
         scores: A table of `item,score`, to evaluate in place of a model.
+        missing: What it means if a table of scores lacks some items: `unflagged` counts them as not
+            flagged, and `skip` leaves them out.
         unseen: Your word that a model which does not record its training items, such as a bundle,
             never saw these items. A model that does is then asked about texts only, not groups.
         out: The folder to write to. By default RUN/evaluation or, with labels, runs/evaluation.
         **source: How to read the labels. A run alone takes only `backgrounds`.
     """
-    target = Target(target_precision, target_recall, confidence, prevalence)
+    asked = Target(
+        target_precision,
+        target_recall,
+        **given({"confidence": confidence, "prevalence": prevalence}),
+    )
     if scores is not None:
         if labels is not None:
             raise UserError("Give a model or --scores, not both. To compare them, use --against.")
@@ -102,6 +113,10 @@ def evaluate(
     run = _run_alone(model, source) if labels is None else None
     if hatecheck and not run:
         raise UserError("--hatecheck is for a run's own predictions, and cannot go with labels.")
+    stored = EvaluationResult.read(run.evaluation) if run and run.evaluation.is_file() else None
+    target = _target(asked, stored, confidence)
+    if groups is None:
+        groups = stored.public_groups if stored else ()
     folder = Path(out or (run.evaluation.parent if run else "runs/evaluation"))
     if gold is not None:
         source["gold"] = gold
@@ -118,9 +133,7 @@ def evaluate(
         if rater_groups or backgrounds is not None:
             backgrounds = run_predictions.run_backgrounds(run, reading, rater_groups)
         run_predictions.complete_predictions(run)
-        splits = run_predictions.run_assessment(run, hatecheck)
-        if gold is not None:
-            splits = run_predictions.with_gold_tested(run, splits, reading)
+        splits = run_predictions.run_assessment(run, hatecheck, gold)
     else:
         scorer = _load_model(model, folder) if scores is None else None
         if scorer and scorer.context and not reading.context:
@@ -130,11 +143,16 @@ def evaluate(
         if scorer:
             splits = model_assessment(RunFolder.of(model), scorer, votes, reading, unseen)
         else:
-            splits = file_assessment(scores, votes, reading)
+            splits = file_assessment(scores, votes, reading, missing)
     if against is not None:
-        splits.against = load_rivals(against, splits.test, reading.group, unseen)
+        splits.against = load_rivals(against, splits.test, reading.group, unseen, missing)
     result = replace(
-        splits, target=target, slices=slices, groups=groups, backgrounds=backgrounds
+        splits,
+        target=target,
+        prevalence=prevalence,
+        slices=slices,
+        groups=groups,
+        backgrounds=backgrounds,
     ).result()
 
     name = splits.scale_name
@@ -143,18 +161,42 @@ def evaluate(
         name = run.name
         result = replace(result, predictions_sha256=prediction_digests(run))
         checkpoint = run.best if run.best.is_file() else None
-        if checkpoint and target != Target() and not _is_shipped_from(folder, run):
+        if checkpoint and asked.least and not _is_shipped_from(folder, run):
             logger.warning(
                 "`export` will not use this threshold. For that, evaluate without --out."
             )
     with replacing_files(folder, outdated=[CHANGED]) as scratch:
         write_page(result, scratch / REPORT, name, checkpoint)
         write_json(scratch / EVALUATION, result.to_json())
+        if run and gold is not None:
+            write_table(gold_table(gold), scratch / run.gold.name)
         if result.against:
             write_table(_changed_items(result), scratch / CHANGED)
         written = ", ".join(str(folder / path.name) for path in sorted(scratch.iterdir()))
     logger.info(f"Wrote {written}.")
     return Evaluation(folder, **vars(result))
+
+
+def _target(asked: Target, stored: EvaluationResult | None, confidence: float | None) -> Target:
+    """Return the target that sets the thresholds: a new one, or else that of a run's evaluation.
+
+    `asked` has the user's settings, and `confidence` is None unless they gave that too.
+    """
+    if asked.least:
+        return asked
+    kept = stored.target if stored else Target()
+    if not kept.least:
+        return replace(kept, confidence=asked.confidence)
+    if confidence not in (None, kept.confidence):
+        flags = f"--target_{kept.figure} {kept.least:g} --confidence {confidence:g}"
+        if kept.prevalence:
+            flags += f" --prevalence {kept.prevalence:g}"
+        raise UserError(
+            f"The run's threshold is set for {kept}, with {share(kept.confidence)} confidence. "
+            f"Another confidence would move it. To do that, give: {flags}"
+        )
+    logger.info(f"Keeping the run's target of {kept}.")
+    return kept
 
 
 def _run_alone(path: Place, source: dict[str, Any]) -> RunFolder:
@@ -171,8 +213,8 @@ def _run_alone(path: Place, source: dict[str, Any]) -> RunFolder:
     if fields := source.keys() - {"backgrounds"}:
         hint = " For fairness by group, the option is --groups." if "group" in fields else ""
         raise UserError(
-            f"{listed(sorted(fields))} can be set only with labels, as in `evaluate MODEL LABELS` "
-            f"or --scores: a run keeps the labels and the split that it was trained with.{hint}"
+            f"{listed(sorted(fields))} can be set only with labels, as in `fit` or `evaluate MODEL "
+            f"LABELS`: a run keeps the labels and the split that it was trained with.{hint}"
         )
     if not run.path.is_dir():
         raise UserError(

@@ -17,6 +17,7 @@ from marginal_abuse.evaluation import Assessment, EvaluationResult, Predictions,
 from marginal_abuse.evaluation.metrics import metrics_with_intervals
 from marginal_abuse.evaluation.render import render_markdown
 from marginal_abuse.evaluation.report import not_as_shipped, threshold_line
+from marginal_abuse.evaluation.verdict import judge
 from marginal_abuse.files import file_names, replacing_files
 from marginal_abuse.reports import titled
 from marginal_abuse.runs import RunFolder
@@ -183,8 +184,10 @@ def _try_int8(
         validation,
         scorer.rescore(splits.test, everything=True),
         float32.target,
+        float32.prevalence,
         slices=(),
         groups=float32.public_groups,
+        n_gold=splits.n_gold,
         hatecheck=splits.hatecheck and scorer.rescore(splits.hatecheck, everything=True),
     ).result()
     if lack := _what_int8_lacks(float32, result):
@@ -239,8 +242,6 @@ def _what_int8_lacks(float32: EvaluationResult, int8: EvaluationResult) -> str |
     for before, after in zip(float32.decisions, int8.decisions, strict=True):
         if after.threshold.value is None and before.threshold.value is not None:
             return "none of its thresholds meets the target on validation"
-        if (before.gold or {}).get("n_items") != (after.gold or {}).get("n_items"):
-            return "it cannot be tested on the labels of `evaluate --gold`"
         if before.hatecheck and not after.hatecheck:
             return "it cannot be tested on the cases of `evaluate --hatecheck`"
     return None
@@ -266,22 +267,26 @@ def _without_outdated_claims(
     """Return an old evaluation with its thresholds, but no claim that the bundle may not meet.
 
     Intervals that ignored groups are computed again from the run's `test` predictions. If the
-    evaluation used other scores than a bundle gives, as for long texts, it gains a caution, and
-    a verdict of `fit` becomes `unproven`. An up-to-date evaluation is returned as it is.
+    evaluation used other scores than a bundle gives, as for long texts, it gains a caution. Then,
+    or if its figures are not fit by today's rules, a verdict of `fit` becomes `unproven`. An
+    up-to-date evaluation is returned as it is.
     """
     if "n_units" not in result.decisions[0].test:  # its intervals ignored groups
         intervals = metrics_with_intervals(test, result.target.confidence)
         result = replace(result, test=result.test | intervals)
-    splits = (Predictions.load(run.predictions(split)) for split in ("val", "test"))
-    if result.as_shipped or not (count := sum(len(split.rows_to_rescore()) for split in splits)):
-        return result
-    caution = not_as_shipped(count)
-    advice = "Run `evaluate` again, and then `export`."
-    logger.warning(f"In {run.evaluation}, {caution} {advice}")
     verdict = result.verdict
-    if caution not in verdict.cautions:
-        verdict.cautions.append(caution)
-    if verdict.status == "fit":
-        headline = f"Not shown fit to ship: long texts were judged by their start. {advice}"
+    advice = "Run `evaluate` again, and then `export`."
+    doubt = None
+    splits = (Predictions.load(run.predictions(split)) for split in ("val", "test"))
+    if not result.as_shipped and (count := sum(len(split.rows_to_rescore()) for split in splits)):
+        doubt = "long texts were judged by their start"
+        caution = not_as_shipped(count)
+        logger.warning(f"In {run.evaluation}, {caution} {advice}")
+        if caution not in verdict.cautions:
+            verdict.cautions.append(caution)
+    elif any(judge(decision, result.target)[0] != "fit" for decision in result.decisions):
+        doubt = "the stored verdict is from an earlier release, whose rules were laxer"
+    if doubt and verdict.status == "fit":
+        headline = f"Not shown fit to ship: {doubt}. {advice}"
         verdict = replace(verdict, status="unproven", headline=headline)
     return replace(result, verdict=verdict)

@@ -35,6 +35,7 @@ from marginal_abuse.shipping.run_predictions import (
     load_split,
 )
 from marginal_abuse.shipping.score_files import (
+    Missing,
     ScoreFile,
     match_columns,
     wanted_columns,
@@ -143,13 +144,23 @@ class MatchedModel:
 # Evaluating it on labels
 
 
-def file_assessment(scores: Any, labels: Questions, source: Source) -> Assessment:
+def file_assessment(
+    scores: Any, labels: Questions, source: Source, missing: Missing | None = None
+) -> Assessment:
     """Return the labels with a file's scores, divided into validation and test.
 
     `scores` is the file's path, or a frame. `source` says how the labels were read and are split.
+    `missing` says what to make of items with no score. Without it, they are refused.
     """
     file = ScoreFile(scores, _tasks(labels), labels.items, labels.first.context)
-    return _assessment(file, labels, source, [])
+    if missing is None:
+        items = np.arange(labels.n_items)
+        needed = {name: np.isin(items, rows) for name, rows in labels.rows.items()}
+        if {"val", "test"} <= _given_splits(labels, source):
+            is_held_out = (labels.items["split"] != "train").to_numpy()
+            needed = {name: voted_on & is_held_out for name, voted_on in needed.items()}
+        file.refuse_gaps(needed)
+    return _assessment(file, labels, source, [], missing)
 
 
 def model_assessment(
@@ -193,10 +204,12 @@ def _assessment(
     labels: Questions,
     source: Source,
     notes: list[str],
+    missing: Missing | None = None,
 ) -> Assessment:
-    """Return the labelled items that have scores, as validation and test predictions.
+    """Return the labelled items as validation and test predictions.
 
-    Sentences on what was left out are added to `notes`, which the result holds.
+    Items with no score are left out, unless `missing` is `unflagged`. Sentences that say so are
+    added to `notes`, which the result holds.
     """
     tasks = _answered(scorer, labels, notes)
     kept = {}
@@ -213,18 +226,23 @@ def _assessment(
         "questions": {name: task.state() for name, task in tasks.items()},
         "context": labels.first.context,
         "backgrounds": backgrounds_among_items(labels),
-        "shipped": not scales,  # a model's decisions keep their own highest windows
+        "gold_sample": source.gold_sample,
+        "shipped": True,  # each decision has a column of its own
     }
     n_gold = {} if source.gold is None else gold_counts(labels, source)
     labels = labels.with_items(labels.items.with_row_index(_ROW))
     for name, task in tasks.items():
         absent = scores[labels.rows[name], wanted_columns({name: task})[0]].is_nan()
-        kept[name] = labels.votes[name].select_items(~absent.to_numpy())
+        kept[name] = labels.votes[name]
         if absent.any():
+            fate = "count as not flagged"
+            if missing != "unflagged":
+                kept[name] = kept[name].select_items(~absent.to_numpy())
+                fate = "were left out"
             about = f" for {name!r}" if name else ""
             notes.append(
                 f"{absent.sum():,} of the {len(absent):,} labelled items have no score{about} in "
-                f"{scorer.name}, and were left out."
+                f"{scorer.name}, and {fate}."
             )
     labels = _divide(Questions.of(kept), source)
     if n_training := (labels.items["split"] == "train").sum():
@@ -239,7 +257,8 @@ def _assessment(
             original[name] = scale.original[np.concatenate(rows)]
             notes += [note for note in scale.notes if note not in notes]
             if scale.is_ranking:  # so that 0.5 and cross-entropy mean what they should
-                calibrator = Calibrator.fit(parts[0].votes[name].majority(), scale.scaled[rows[0]])
+                known = ~np.isnan(ranks := scale.scaled[rows[0]])
+                calibrator = Calibrator.fit(parts[0].votes[name].majority()[known], ranks[known])
                 scores = scores.with_columns(pl.Series(column, calibrator(scale.scaled)))
     validation, test = (Predictions(_table(p, tasks, scores, source), metadata) for p in parts)
     return Assessment(
@@ -286,22 +305,31 @@ def _table(
     `part` is that split's labels. `scores` covers all splits, and an item's `_ROW` is its row
     there.
     """
-    # An item with no score for a question has no votes on it either.
-    scores = scores[part.items[_ROW]].fill_nan(0)
+    scores = scores[part.items[_ROW]]
     items = part.items.drop(_ROW)
     outputs = {}
     columns = {"unit": unit_names(items, source)}
     for name, task in tasks.items():
         answers = scores[wanted_columns({name: task})].to_numpy()
-        compact = answers[:, 0] if isinstance(task, Binary) else answers
-        outputs[name] = {"row": np.arange(len(items)), "score": compact}
-        columns |= scores[[dotted(name, d.name, "score") for d in task.decisions]].to_dict()
+        unscored = np.isnan(answers[:, 0])
+        if isinstance(task, Binary):
+            compact = np.nan_to_num(answers[:, 0])
+        else:
+            compact = np.nan_to_num(answers, nan=1 / len(task.classes))
+        outputs[name] = {"row": np.arange(len(items)), "score": compact, "unscored": unscored}
+        decisions = [dotted(name, decision.name, "score") for decision in task.decisions]
+        columns |= scores[decisions].fill_nan(0).to_dict()
     return prediction_table(items, part, tasks, outputs, **columns)
+
+
+def _given_splits(labels: Questions, source: Source) -> set[str]:
+    """Return the names of the splits that come with the labels, and that the settings keep."""
+    return set(labels.items["split"]) if keeps_own_splits(labels, source) else set()
 
 
 def _divide(labels: Questions, source: Source) -> Questions:
     """Return the labels in the data's validation and test splits or, lacking those, in halves."""
-    given = set(labels.items["split"]) if keeps_own_splits(labels, source) else set()
+    given = _given_splits(labels, source)
     if {"val", "test"} <= given:
         return assign_splits(labels, source)
     share = 0.5 if source.test_fraction is None else source.test_fraction
@@ -322,7 +350,11 @@ def _divide(labels: Questions, source: Source) -> Questions:
 
 
 def load_rivals(
-    given: Any, test: Predictions, group: str | None = None, unseen: bool = False
+    given: Any,
+    test: Predictions,
+    group: str | None = None,
+    unseen: bool = False,
+    missing: Missing | None = None,
 ) -> dict[str, Rival]:
     """Return another scorer's scores for the test items, by each decision that both have.
 
@@ -331,16 +363,22 @@ def load_rivals(
         test: Our predictions for the test items.
         group: The column by which those items were split from the rest.
         unseen: The user's word that the model never saw these items. See `MatchedModel.used`.
+        missing: What to make of items that a file has no score for. Without it, they are refused.
     """
     if isinstance(given, str | os.PathLike) and RunFolder.of(given).path.is_dir():
         return _model_rivals(RunFolder.of(given), test, group, unseen)
     file = ScoreFile(given, test.tasks, test.table, test.context)
     rivals = {}
     none = np.zeros(len(test), dtype=bool)
+    if missing is None:
+        file.refuse_gaps({name: test.answered(name) for name in test.tasks})
     for decision, match in file.matches.items():
         column = file.columns[dotted(decision, "score")]
         scores = column.scaled
         notes = column.notes
+        if missing == "unflagged" and (count := np.isnan(scores).sum()):
+            scores = np.nan_to_num(scores)
+            notes.append(f"{count:,} test items have no score in {file.name}, and count as 0.")
         values = np.unique(scores[~np.isnan(scores)])
         flagged = None
         if len(values) == 2:

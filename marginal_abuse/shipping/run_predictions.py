@@ -42,10 +42,11 @@ def complete_predictions(run: RunFolder) -> None:
             getattr(training, command)(run, settings={"model.pooling": pooling} if pooling else {})
 
 
-def run_assessment(run: RunFolder, hatecheck: Place | None = None) -> Assessment:
+def run_assessment(run: RunFolder, hatecheck: Place | None = None, gold: Any = None) -> Assessment:
     """Return a run's validation and test predictions, once they are known to be one model's.
 
     `hatecheck` is a predictions file or its folder: by default RUN/predict, if that is HateCheck.
+    `gold` has experts' labels for the test items: by default, those that `evaluate` was last given.
     """
     validation, test = (load_split(run, split) for split in _COMMANDS)
     if difference := _difference(validation, test):
@@ -58,7 +59,10 @@ def run_assessment(run: RunFolder, hatecheck: Place | None = None) -> Assessment
         test = _without_validation_items(test, validation)
     cases = _load_hatecheck(Path(hatecheck), test) if hatecheck else _find_hatecheck(run, test)
     validation, test = as_shipped(run, validation, test)
-    return Assessment(validation, test, hatecheck=cases)
+    splits = Assessment(validation, test, hatecheck=cases)
+    if gold is None and run.gold.is_file():
+        gold = run.gold
+    return splits if gold is None else _with_gold_tested(run, splits, run_source(run, gold=gold))
 
 
 def _without_validation_items(test: Predictions, validation: Predictions) -> Predictions:
@@ -147,7 +151,7 @@ def run_backgrounds(run: RunFolder, source: Source, names: Any) -> pl.DataFrame:
     return chosen_backgrounds(labels, source, names)
 
 
-def with_gold_tested(run: RunFolder, splits: Assessment, source: Source) -> Assessment:
+def _with_gold_tested(run: RunFolder, splits: Assessment, source: Source) -> Assessment:
     """Return the splits with the source's gold labels on test. Other items shaped the model."""
     test = splits.test
     labels = labels_of_run(run, test.metadata.get("data_fingerprint")) or _known_items(splits)

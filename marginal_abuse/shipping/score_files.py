@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -16,7 +16,7 @@ import polars as pl
 from marginal_abuse.data.columns import plain, split_named, usual_columns
 from marginal_abuse.data.readers.files import item_column, naming, read_table
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.stats.metrics import Scores
+from marginal_abuse.stats.metrics import Mask, Scores
 from marginal_abuse.tasks import Binary, Classes, Decision, Task, dotted, sigmoid
 
 # Patterns for the name of a lone column of scores, the likeliest first.
@@ -24,6 +24,8 @@ _NAMES = ("score", "probability", "prob", "logit", "prediction", ".*score", ".*"
 _EMPTY = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 _WORDS = {"yes": "1", "true": "1", "no": "0", "false": "0"}
 _WIDEST_LOGIT = 20  # beyond about 37, the sigmoid would make different scores equal
+
+Missing = Literal["unflagged", "skip"]  # what it means that a file has no score for an item
 
 
 class Match(NamedTuple):
@@ -106,6 +108,7 @@ class ScoreFile:
         self.name = Path(given).name if isinstance(given, str | os.PathLike) else "the given table"
         table = read_table(given)
         self.columns = {}
+        self._tasks = tasks
         with naming(self.name):
             keys, cells = _keys(table, context)
             self.matches = match_columns(cells.columns, tasks) or _match_any(cells.columns, tasks)
@@ -113,6 +116,20 @@ class ScoreFile:
                 for scores in _read(cells, keys.to_series(), decision, match):
                     rows = keys.with_columns(score=scores).drop_nulls("score")
                     self.columns[scores.name] = ScoreColumn(self.name, rows, items)
+
+    def refuse_gaps(self, needed: Mapping[str, Mask]) -> None:
+        """Ask what it means if an item has no score. `needed` marks those to check, by question."""
+        for question, items in needed.items():
+            for decision in self._tasks[question].decisions:
+                column = self.columns.get(dotted(question, decision.name, "score"))
+                if column and (count := np.isnan(column.scaled[items]).sum()):
+                    about = f" on {question!r}" if question else ""
+                    raise UserError(
+                        f"{self.name} has no score{about} for {count:,} of the {items.sum():,} "
+                        "items to evaluate. Say what that means, since it changes the result:\n"
+                        "  --missing unflagged  if the scorer failed on them, or refused them\n"
+                        "  --missing skip       if you left them out, whatever their content"
+                    )
 
 
 def match_columns(columns: Sequence[str], tasks: Mapping[str, Task]) -> dict[str, Match]:

@@ -90,8 +90,8 @@ def bounded_metrics(
     hold if these labels played no part in choosing what to flag. By default each item is a unit.
 
     The key `at_prevalence` has `precision`, its two bounds and `flagged_share`, as they would be if
-    `prevalence` were the share of positives. It is None without a prevalence, a flagged item or
-    both classes.
+    `prevalence`, which it also has, were the share of positives. It is None without a prevalence, a
+    flagged item or both classes.
     """
     figures = decision_metrics(labels, flagged)
     positive = labels == 1
@@ -103,6 +103,7 @@ def bounded_metrics(
     if prevalence and flagged.any() and 0 < (rate := float(positive.mean())) < 1:
         names = ("precision", "precision_lower", "precision_upper")
         deployed = {name: at_prevalence(figures[name], rate, prevalence) for name in names}
+        deployed["prevalence"] = prevalence
         deployed["flagged_share"] = (
             prevalence * figures["recall"] + (1 - prevalence) * figures["false_positive_rate"]
         )

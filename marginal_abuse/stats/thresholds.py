@@ -4,14 +4,13 @@ Trying every threshold and keeping the lowest whose bound passes would overstate
 one of many passes by luck. Thresholds are tested in a fixed order instead, and a failure ends the
 run of tests, which costs no correction for their number.
 
-An item is flagged if its score reaches the threshold. `alpha` is always the allowed chance of
-claiming a target that is not met. A threshold *shows* a precision if a one-sided test at that level
-finds its precision to be higher. `units` numbers each item's unit, such as its group. With None,
-the items are independent.
+An item is flagged if its score reaches the threshold. A score of 0 stands for an item that was not
+scored, which no threshold flags. `alpha` is always the allowed chance of claiming a target that is
+not met. A threshold *shows* a precision if a one-sided test at that level finds its precision to be
+higher. `units` numbers each item's unit, such as its group. With None, the items are independent.
 """
 
 import math
-from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -29,6 +28,8 @@ from marginal_abuse.stats.bounds import (
 from marginal_abuse.stats.metrics import Labels, Scores, sweep
 
 LEAST_RECALL = 0.1  # a threshold that catches fewer of the positives is of no use
+_USUAL_PERCENTS = (30, 50, 60, 70, 80, 90, 95)  # target precisions that a user may choose among
+_Obstacle = Literal["no items", "no negatives", "no positives", "too few", "mistakes", "unscored"]
 
 
 @dataclass(frozen=True)
@@ -97,36 +98,41 @@ class Choice:
         positives_needed: If they are too few, how many would do for a model that makes no mistake.
         positives_likely: The same, for one that makes half the mistakes that the target allows.
         n_positive_units: How many independent positives the items are worth.
+        scored_share: If too few of the positives have a score for a target recall, their share.
         rate: What a target precision that was missed means at these items' share of positives.
-        supported: The highest target precision, in percent, that these items do support.
+        supported: If a target precision was missed, or catches too few, the highest one that these
+            items show to catch `LEAST_RECALL`: (that target in percent, the recall that it has).
     """
 
     value: float | None = None
-    obstacle: Literal["no items", "no negatives", "no positives", "too few", "mistakes"] | None = (
-        None
-    )
+    obstacle: _Obstacle | None = None
     positives_needed: int | None = None
     positives_likely: float = 0
     n_positive_units: float = 0
+    scored_share: float = 1
     rate: float | None = None
-    supported: int | None = None
+    supported: tuple[int, float] | None = None
 
 
 class _Evidence:
     """What the items show at each threshold, from the top score down.
 
     Attributes:
-        values: The thresholds, which are the distinct scores.
+        values: The thresholds, which are the distinct scores above 0.
         flagged: The number of items that each flags.
         hits: The number of positives among those.
+        caught: Their share of all positives.
         precision: Its hits and trials at each threshold, counted in independent items.
         recall: The same for recall.
         worth: How many independent items the flagged ones are worth, whatever their labels.
         n_positive_units: How many independent items all the positives are worth.
     """
 
-    def __init__(self, labels: Labels, scores: Scores, units: Units | None) -> None:
-        self.values, self.flagged, self.hits = sweep(labels, scores)
+    def __init__(self, labels: Labels, scores: Scores, target: Target, units: Units | None) -> None:
+        self._labels = labels
+        self._target = target
+        self._all_scored = scores.all()
+        self.values, self.flagged, self.hits = sweep(labels[scores > 0], scores[scores > 0])
         order = np.argsort(-scores, kind="stable")
         hit = labels[order]
         unit = order if units is None else units[order]
@@ -141,115 +147,158 @@ class _Evidence:
         hh, ht, tt, hp = (np.cumsum(step, dtype=float)[self.flagged - 1] for step in steps)
         self.worth = self.flagged**2 / tt
         self.precision = effective_counts(self.hits, self.flagged, hh, ht, tt)
-        n_positive = max(self.hits[-1], 1)
+        n_positive = max(labels.sum(), 1)
         pp = max(positives @ positives, 1)
         self.recall = effective_counts(self.hits, n_positive, hh, hp, pp)
+        self.caught = self.hits / n_positive
+
+    def cut(self, position: int) -> float:
+        """Return the threshold for flagging the scores down to `values[position]`.
+
+        It rises past the negatives at the end of those, and falls past the positives that come
+        next, since neither step costs anything. It then lies halfway to the next score, where
+        rounding flips no decision. If it flags every item, it is 0.
+        """
+        false = self.flagged - self.hits
+        last_gain = self.hits.searchsorted(self.hits[position])
+        last = false.searchsorted(false[last_gain], "right") - 1
+        if last + 1 == len(false) and self._all_scored:
+            return 0.0
+        upper, lower = np.append(self.values, 0)[last : last + 2]
+        return float(max((upper + lower) / 2, np.nextafter(lower, 1)))
+
+    def rate(self, precision: float) -> float:
+        """Return what a precision in deployment means at these items' share of positives."""
+        prevalence = self._target.prevalence
+        if prevalence is None or not self._labels.any():
+            return precision
+        return min(at_prevalence(precision, prevalence, self._labels.mean()), 1 - 1e-12)
+
+    def beats_chance(self, precision: float) -> bool:
+        """Return whether a precision in deployment is above that of flagging everything."""
+        return bool(self.rate(precision) > self._labels.mean())
+
+    def lowest_passing(self, precision: float) -> int | None:
+        """Return the index in `values` of the lowest threshold that shows a precision, or None.
+
+        These are fixed-sequence tests, from the top score down. One mistake among the few highest
+        scores would end a single run of tests. So start j, at twice as many flagged items as the
+        one before, adds alpha / (j(j+1)) to the level, and a failure forfeits only the level
+        gathered so far. The shares sum to alpha. The starts do not depend on which items are
+        positive.
+        """
+        rate = self.rate(precision)
+        alpha = 1 - self._target.confidence
+        lowest = None
+        level = 0.0
+        flagged = self.flagged
+        hits, trials = self.precision
+        size = _least_trials(rate, alpha / 2)
+        start = 1
+        if not (enough := self.worth >= size).any():
+            return None
+        first = enough.argmax()
+        if first and flagged[first - 1] >= size:  # in groups, it takes more to be worth so many
+            size = int(flagged[first])
+        while size <= flagged[-1]:
+            level += alpha / (start * (start + 1))
+            first, last = np.searchsorted(flagged, [size, 2 * size])
+            passed = p_value(hits[first:last], trials[first:last], rate) <= level
+            if run := passed.cumprod().sum():  # the tests before the first failure
+                lowest = first + run - 1
+            if not passed.all():
+                level = 0.0
+            size = 2 * size
+            start = start + 1
+        return lowest
 
 
 def rules_out(labels: Labels, scores: Scores, target: Target, units: Units | None = None) -> bool:
-    """Return whether precision is shown to be below the target at every useful threshold.
+    """Return whether the target is shown to be missed at every useful threshold.
 
     A useful one catches at least `LEAST_RECALL` of the positives. Every one of those tests must
     pass, so their number needs no correction.
     """
-    if not target.precision or labels.all() or not labels.any():
+    if not target.least or labels.all() or not labels.any():
         return False
-    evidence = _Evidence(labels, scores, units)
-    (hits, trials) = evidence.precision
-    rate = _on_these_items(target.precision, labels, target)
+    evidence = _Evidence(labels, scores, target, units)
+    hits, trials = evidence.precision if target.precision else evidence.recall
+    rate = evidence.rate(target.precision) if target.precision else target.least
     below = p_value(trials - hits, trials, 1 - rate) <= 1 - target.confidence
-    return bool(below[evidence.hits >= LEAST_RECALL * evidence.hits[-1]].all())
+    return bool(below[evidence.caught >= LEAST_RECALL].all())
 
 
 def choose_threshold(
     labels: Labels, scores: Scores, target: Target, units: Units | None = None
 ) -> Choice:
     """Return a `Choice`: the threshold that meets the target on validation, or why none does."""
-    if not len(labels):
+    if not scores.any():
         return Choice(obstacle="no items", positives_needed=1)
     if labels.all():
         return Choice(obstacle="no negatives")
-    evidence = _Evidence(labels, scores, units)
+    evidence = _Evidence(labels, scores, target, units)
     alpha = 1 - target.confidence
     if target.precision:
-        return _for_precision(labels, evidence, target)
+        return _for_precision(evidence, target.precision, alpha)
     if target.recall:
         # Recall only grows as the threshold falls, so one run of tests from the bottom is exact.
         passed = p_value(*evidence.recall, target.recall) <= alpha
         if run := passed[::-1].cumprod().sum():
-            return Choice(_below(evidence.values, len(passed) - run))
+            return Choice(evidence.cut(len(passed) - run))
+        if labels[scores == 0].any():
+            return Choice(obstacle="unscored", scored_share=evidence.caught[-1])
         return _too_few(evidence, target.recall, alpha)
     if not labels.any():
         return Choice(obstacle="no positives", positives_needed=1)
     hits = evidence.hits
     precision = at_prevalence(hits / evidence.flagged, labels.mean(), target.prevalence)
-    recall = hits / hits[-1]
-    half_f1 = precision * recall / np.where(hits, precision + recall, 1)
-    return Choice(_below(evidence.values, half_f1.argmax()))
+    half_f1 = precision * evidence.caught / np.where(hits, precision + evidence.caught, 1)
+    return Choice(evidence.cut(half_f1.argmax()))
 
 
-def _for_precision(labels: Labels, evidence: _Evidence, target: Target) -> Choice:
-    """Return a `Choice` with the lowest threshold that shows the target precision.
+def recall_by_target(
+    labels: Labels, scores: Scores, target: Target, units: Units | None = None
+) -> dict[str, float]:
+    """Return the share of these positives that each usual target precision would catch.
+
+    The keys are such as `80%`. A target that has no threshold, or that flagging everything meets,
+    is left out. `target` gives the confidence and the prevalence.
+    """
+    if labels.all() or not labels.any():
+        return {}
+    evidence = _Evidence(labels, scores, target, units)
+    return {
+        f"{percent}%": float(evidence.caught[lowest])
+        for percent in _USUAL_PERCENTS
+        if evidence.beats_chance(percent / 100)
+        and (lowest := evidence.lowest_passing(percent / 100)) is not None
+    }
+
+
+def _for_precision(evidence: _Evidence, precision: float, alpha: float) -> Choice:
+    """Return a `Choice` with the threshold that catches the most, of those that show `precision`.
 
     If none does, it has no `value`, and its obstacle is `too few` positives or else the model's
-    `mistakes`. It then has `rate`, and `supported` if a lower target would be of use.
+    `mistakes`. It then has `rate`.
     """
-    alpha = 1 - target.confidence
-    rate = _on_these_items(target.least, labels, target)
-    if (lowest := _lowest_passing(evidence, rate, alpha)) is not None:
-        return Choice(_below(evidence.values, lowest))
-
-    def fails(percent: int) -> bool:
-        """Return whether no threshold shows a precision of this many per cent."""
-        lower = _on_these_items(percent / 100, labels, target)
-        return _lowest_passing(evidence, lower, alpha) is None
-
-    most = bisect_left(range(1, math.ceil(100 * target.least)), True, key=fails)
-    useful = most / 100 > (target.prevalence or labels.mean())  # better than flagging everything
-    choice = Choice(obstacle="mistakes")
-    if evidence.n_positive_units < _least_trials(rate, alpha / 2):
-        choice = _too_few(evidence, rate, alpha / 2)
-    return replace(choice, rate=rate, supported=most if useful else None)
-
-
-def _on_these_items(precision: float, labels: Labels, target: Target) -> float:
-    """Return what a precision in deployment means at these items' share of positives."""
-    if target.prevalence is None or not labels.any():
-        return precision
-    return min(at_prevalence(precision, target.prevalence, labels.mean()), 1 - 1e-12)
-
-
-def _lowest_passing(evidence: _Evidence, rate: float, alpha: float) -> int | None:
-    """Return the index in `evidence.values` of the lowest threshold that shows `rate`, or None.
-
-    These are fixed-sequence tests of "precision ≤ rate", from the top score down.
-    One mistake among the few highest scores would end a single run of tests. So start j, at twice
-    as many flagged items as the one before, adds alpha / (j(j+1)) to the level, and a failure
-    forfeits only the level gathered so far. The shares sum to alpha. The starts do not depend on
-    which items are positive.
-    """
-    lowest = None
-    level = 0.0
-    flagged = evidence.flagged
-    (hits, trials) = evidence.precision
-    size = _least_trials(rate, alpha / 2)
-    start = 1
-    if not (enough := evidence.worth >= size).any():
-        return None
-    first = enough.argmax()
-    if first and flagged[first - 1] >= size:  # in groups, it takes more items to be worth so many
-        size = int(flagged[first])
-    while size <= flagged[-1]:
-        level += alpha / (start * (start + 1))
-        first, last = np.searchsorted(flagged, [size, 2 * size])
-        passed = p_value(hits[first:last], trials[first:last], rate) <= level
-        if run := passed.cumprod().sum():  # the tests before the first failure
-            lowest = first + run - 1
-        if not passed.all():
-            level = 0.0
-        size = 2 * size
-        start = start + 1
-    return lowest
+    rate = evidence.rate(precision)
+    if (lowest := evidence.lowest_passing(precision)) is not None:
+        choice = Choice(evidence.cut(lowest))
+    elif evidence.n_positive_units < _least_trials(rate, alpha / 2):
+        choice = replace(_too_few(evidence, rate, alpha / 2), rate=rate)
+    else:
+        choice = Choice(obstacle="mistakes", rate=rate)
+    # The bound, so that a target which is suggested catches enough on other items too.
+    catches_enough = p_value(*evidence.recall, LEAST_RECALL) <= alpha
+    if lowest is not None and catches_enough[lowest]:
+        return choice
+    for percent in reversed(range(1, math.ceil(100 * precision))):
+        if not evidence.beats_chance(percent / 100):
+            break
+        lowest = evidence.lowest_passing(percent / 100)
+        if lowest is not None and catches_enough[lowest]:
+            return replace(choice, supported=(percent, evidence.caught[lowest]))
+    return choice
 
 
 def _least_trials(rate: float, alpha: float) -> int:
@@ -264,14 +313,3 @@ def _too_few(evidence: _Evidence, rate: float, alpha: float) -> Choice:
     trials = np.geomspace(needed, 100 * needed, 400)
     likely = halfway * trials[np.argmax(p_value(halfway * trials, trials, rate) <= alpha)]
     return Choice(None, "too few", needed, likely, evidence.n_positive_units)
-
-
-def _below(values: Scores, position: int) -> float:
-    """Return the point halfway from `values[position]` to the next lower score, or 0 if none is.
-
-    There, rounding flips no decision. `values` has the distinct scores, highest first.
-    """
-    if position + 1 == len(values):
-        return 0.0
-    upper, lower = values[position : position + 2]
-    return float(max((upper + lower) / 2, np.nextafter(lower, 1)))

@@ -158,6 +158,7 @@ def _predictions(data: RaterDataModule, name: str) -> Predictions:
         "raters": raters.get("", raters or None),
         "questions": {question: task.state() for question, task in model.spec.tasks.items()},
         "context": list(split.context),
+        "gold_sample": settings.source.gold_sample,
         "backgrounds": backgrounds_among_items(data.questions) if split.questions else [],
     }
     return Predictions(table, metadata)

@@ -82,7 +82,7 @@ def kept_source(stored: Stored, chosen: Stored) -> Stored:
     if path and (read_as := Path(path).parent / READ_AS).is_file():
         stored = read_json(read_as)  # the votes of a frame were saved with their labels mapped
     elif chosen.get("path") and str(Path(chosen["path"]).resolve()) == path:
-        names.add("gold")  # whose ids are that file's
+        names |= {"gold", "gold_sample"}  # whose ids are that file's
     # Part of an earlier answer could contradict a new one, as `negative` could `positive`.
     for together in (_MEANING, _SPLIT_BY):
         if given(chosen).keys() & together:

@@ -40,7 +40,8 @@ def run(tmp_path):
 def test_a_vendors_file_gives_the_paired_difference_and_the_items_that_changed_sides(cli, run):
     vendor = run.parent / "vendor.csv"
     WORSE.table.select("item", "score")[50:].reverse().write_csv(vendor)
-    result = cli("evaluate", run, "--against", vendor)
+    assert "no score for 50 of the 600 items" in cli("evaluate", run, "--against", vendor).err
+    result = cli("evaluate", run, "--against", vendor, "--missing", "skip")
     assert "Better than vendor.csv" in result.out
     assert "50 of the 600 test items were left out" in result.out
     found = json.loads((run / "evaluation/evaluation.json").read_text())["against"]

@@ -71,11 +71,11 @@ def test_row_order_changes_no_decision_and_no_interval():
     ("val_noise", "test", "precision", "status", "words"),
     [
         (0.8, predictions(seed=2), 0.8, "fit", "Fit to ship for 80% precision"),
-        (0.8, predictions(seed=2, noise=4), 0.8, "unfit", "reaches only"),
+        (0.8, predictions(seed=2, noise=4), 0.8, "unfit", "clearly falls short"),
         (0.8, scored([1] * 7 + [0] * 43, [0.99] * 10 + [0.01] * 40), 0.8, "unproven", "70.0%"),
         (0.8, predictions(seed=2, noise=100), 0.8, "unfit", "chance"),
         (0.8, scored([0, 0], [0.1, 0.9]), 0.8, "unproven", "cannot measure"),
-        (0.8, predictions(seed=2), 0.1, "unfit", "flags every item"),
+        (0.8, predictions(seed=2), 0.1, "unfit", "flags most negatives"),
         (4, predictions(seed=2, noise=4), 0.75, "unproven", "not ruled out"),
         (4, predictions(seed=2, noise=4), 0.9, "unfit", "at every threshold"),
     ],
@@ -198,7 +198,7 @@ def test_the_function_writes_what_it_returns_and_shows_it_briefly(run):
     assert (found.status, found.summary) == ("fit", stored(run))
     assert f"{found.threshold:.4g} or more" in repr(found)
     assert [decision.threshold.value for decision in found.decisions] == [found.threshold]
-    assert len(repr(found)) < 600
+    assert len(repr(found)) < 700
     assert len(repr(predictions())) < 100
 
 

@@ -22,8 +22,8 @@ SCORES = ITEMS.select("item", "score")
 GOLD = ITEMS[::4].select("item", label=(pl.col("soft_label") > 0.3).cast(pl.Int8))
 
 
-def divided(votes=VOTES, scores=SCORES, **fields):
-    return file_assessment(scores, load_questions(votes, **fields), Source(**fields))
+def divided(votes=VOTES, scores=SCORES, missing=None, **fields):
+    return file_assessment(scores, load_questions(votes, **fields), Source(**fields), missing)
 
 
 def test_scores_need_no_run_and_their_threshold_is_on_their_own_scale(cli, tmp_path, monkeypatch):
@@ -36,11 +36,11 @@ def test_scores_need_no_run_and_their_threshold_is_on_their_own_scale(cli, tmp_p
     flags = (
         "--scores vendor.csv labels.csv --positive toxic --target_recall 0.8 --against other.csv"
     )
-    result = cli("evaluate", *flags.split())
+    result = cli("evaluate", *flags.split(), "--missing", "skip")
     assert "Fit to ship for 80% recall" in result.out
     assert "20 of the 400 labelled items have no score" in result.out
     found = json.loads((tmp_path / "runs/evaluation/evaluation.json").read_text())
-    test = divided(scores=logits).test
+    test = divided(scores=logits, missing="skip").test
     assert (found["validation"]["n_items"] + len(test), found["test"]["n_items"]) == (
         380,
         len(test),
@@ -111,14 +111,3 @@ def test_gold_given_after_training_judges_on_test_items_alone(cli, tmp_path):
     assert gold["experts"]["pr_auc"] == pytest.approx(expected)
     with pytest.raises(UserError, match="None of the 50 gold items is in the test split"):
         shipping.evaluate(tmp_path, gold=GOLD[:50])
-
-
-def test_a_target_that_the_experts_refute_is_a_caution(tmp_path):
-    test = predictions(seed=2)
-    strict = test.with_columns(gold=(test.soft_labels == 1).astype(int))
-    found = shipping.evaluate(write_run(tmp_path, test=strict), target_precision=0.8)
-    assert found.status == "fit"
-    assert "Judged by the experts, precision is only" in " ".join(
-        found.summary["verdict"]["cautions"]
-    )
-    assert "gold" not in found.summary["slices"]

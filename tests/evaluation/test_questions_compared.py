@@ -41,7 +41,7 @@ def run(tmp_path):
 def test_a_file_as_score_writes_it_is_compared_on_the_questions_that_it_has(cli, run):
     theirs = WORSE.table.select(SCORE_COLUMNS).drop("^topic.*$")[:290]
     theirs.rename(lambda name: name.upper().replace("_", " ")).write_csv(run / "theirs.csv")
-    result = cli("evaluate", run, "--against", run / "theirs.csv")
+    result = cli("evaluate", run, "--against", run / "theirs.csv", "--missing", "skip")
     assert "theirs.csv has no scores for 'topic.is_faith'" in result.out
     found = json.loads((run / "evaluation/evaluation.json").read_text())
     high = view_evaluations(found)["severity", "at_least_high"]["against"]

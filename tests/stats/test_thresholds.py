@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 from scipy.stats import binom, binomtest
-from sklearn.metrics import f1_score, precision_score
+from sklearn.metrics import f1_score, precision_score, recall_score
 
 from benchmarks.threshold_coverage import Scenario, simulate
 from marginal_abuse.evaluation.report import threshold_reason
 from marginal_abuse.stats.bounds import bounded_metrics
-from marginal_abuse.stats.thresholds import Target, choose_threshold
+from marginal_abuse.stats.thresholds import Target, choose_threshold, recall_by_target
 from tests.evaluation.synthetic import predictions
 
 REPEATS = 300
@@ -69,16 +69,50 @@ def test_the_positives_said_to_be_needed_are_just_enough(target, needed):
 def test_a_few_mistakes_at_the_very_top_do_not_end_the_search():
     labels, scores = perfect(500)
     labels[:3] = 0
-    assert (scores >= choose_threshold(labels, scores, Target(precision=0.9)).value).sum() > 500
+    assert (scores >= choose_threshold(labels, scores, Target(precision=0.9)).value).sum() == 500
 
 
 def test_a_weak_model_is_told_which_target_it_supports():
     run = predictions(2000, noise=4)
     declined = choose_threshold(run.labels, run.scores, Target(precision=0.95))
     assert (declined.value, declined.positives_needed) == (None, None)
+    most, recall = declined.supported
     reason = threshold_reason(declined, run.labels, Target(precision=0.95))
-    most = int(reason.removesuffix("%.").split()[-1]) / 100
-    assert choose_threshold(run.labels, run.scores, Target(precision=most)).value
+    assert f"support a target of {most}%, which catches {recall:.0%}" in reason
+    value = choose_threshold(run.labels, run.scores, Target(precision=most / 100)).value
+    assert recall_score(run.labels, run.scores >= value) == pytest.approx(recall)
+
+
+@pytest.mark.parametrize("precision", [0.9, 0.99])
+def test_no_target_is_suggested_that_catches_under_a_tenth(precision):
+    # 55 clear positives, and then the other 945 among as many negatives, above 3,000 more.
+    labels = np.r_[np.ones(55), np.tile([0, 1], 945), np.zeros(3000)].astype(int)
+    scores = np.linspace(0.99, 0.01, len(labels))
+    most, recall = choose_threshold(labels, scores, Target(precision)).supported
+    assert most < 70
+    assert recall > 0.1
+    caught = recall_by_target(labels, scores, Target())
+    assert caught["30%"] == 1 > caught["50%"] > caught["60%"] > 0.1 > caught["90%"]
+
+
+@pytest.mark.parametrize("goal", [{}, {"precision": 0.7}, {"recall": 0.7}])
+@pytest.mark.parametrize("group", [1, 5])
+def test_no_other_threshold_is_better_in_one_way_and_as_good_in_the_other(goal, group):
+    rng = np.random.default_rng(0)
+    for separation in np.linspace(2, 9, 30):
+        scenario = Scenario(Target(**goal), 500, 0.3, separation, step=0.25, group=group)
+        labels, scores = scenario.draw(rng)
+        flagged = scores >= choose_threshold(labels, scores, scenario.target, scenario.units).value
+        assert labels[scores == scores[flagged].min()].any()
+        assert not labels[scores == scores[~flagged].max()].all()
+
+
+@pytest.mark.parametrize("goal", [{}, {"precision": 0.3}, {"recall": 0.1}])
+def test_no_threshold_flags_an_item_that_has_no_score(goal):
+    labels, scores = perfect(100)
+    labels, scores = np.r_[labels, np.ones(400, int)], np.r_[scores, np.zeros(400)]
+    flagged = scores >= choose_threshold(labels, scores, Target(**goal)).value
+    assert np.flatnonzero(flagged).tolist() == list(range(100))
 
 
 def test_the_default_has_the_best_f1_and_sits_between_two_scores():
