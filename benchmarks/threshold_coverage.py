@@ -67,6 +67,8 @@ SCENARIOS = [
     Scenario(Target(precision=0.5, prevalence=0.1), 2000, 0.37, 2.0, group=20),
     Scenario(Target(recall=0.8), 2000, 0.37, 1.6, group=20),
     Scenario(Target(recall=0.8), 1000, 0.37, 1.6, group=20, shared=0.95),
+    Scenario(Target(precision=0.9), 200, 0.3, 4.5),  # a gap, in which the threshold may move
+    Scenario(Target(recall=0.9), 200, 0.3, 4.5),
 ]
 
 

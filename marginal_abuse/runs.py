@@ -30,6 +30,7 @@ class RunFolder:
         self.logs = self.path / "logs"
         self.evaluation = self.path / "evaluation" / EVALUATION  # its report is beside it
         self.gold = self.evaluation.with_name("gold.parquet")  # what `evaluate --gold` was given
+        self.new_items = self.evaluation.with_name("new_items.parquet")  # found by `--against`
 
     @classmethod
     def of(cls, given: str | os.PathLike[str]) -> "RunFolder":

@@ -29,6 +29,7 @@ class Rival:
         probabilities: Whether the scores are probabilities, and so have a cross-entropy.
         used: The items that are left out because it was trained or validated on them.
         notes: What the reader must know of these scores.
+        unknown: The items that it never met in any split, if it records that.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Rival:
     probabilities: bool
     used: Mask
     notes: list[str]
+    unknown: Mask | None = None
 
 
 def compare(

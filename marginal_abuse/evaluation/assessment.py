@@ -122,6 +122,8 @@ class Assessment:
         target: What every threshold must achieve. By default, the best F1.
         prevalence: A share of positives at which to show precision too, in place of the target's.
             It moves no threshold.
+        thresholds: By each decision's name, one that was chosen earlier on these validation
+            predictions and for this target. It stays as it is.
         slices: Columns of `test` to break the figures down by; by default, its categories.
         groups: Columns of `test` that name the groups an item is about, for fairness.
         hatecheck: The same model's predictions on HateCheck.
@@ -138,6 +140,7 @@ class Assessment:
     test: Predictions
     target: Target = field(default_factory=Target)
     prevalence: float | None = None
+    thresholds: Mapping[str, float | None] = field(default_factory=dict)
     slices: Sequence[str] | None = None
     groups: Sequence[str] = ()
     hatecheck: Predictions | None = None
@@ -249,6 +252,8 @@ class Assessment:
         validation = self.validation.decision(name)
         test = self.test.decision(name)
         calibrator, choice, by_experts = _calibrate(validation, target)
+        if choice.value and self.thresholds.get(name):
+            choice = replace(choice, value=self.thresholds[name])
         scaled = _calibrated(test, calibrator)
         labels = test.labels
         value = choice.value

@@ -1,7 +1,7 @@
 """The `evaluate` command: is a model fit to ship, and at which threshold?"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,17 @@ from marginal_abuse.data import Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
 from marginal_abuse.data.gold import gold_table
 from marginal_abuse.data.readers.files import input_files
+from marginal_abuse.data.suggested_rows import CAME_LATER
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.evaluation import EvaluationResult, Target
+from marginal_abuse.evaluation import EvaluationResult, Predictions, Target
+from marginal_abuse.evaluation.against import Rival
 from marginal_abuse.evaluation.render import CHANGED, REPORT, print_evaluation, write_page
 from marginal_abuse.evaluation.report import summary_lines
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
 from marginal_abuse.runs import EVALUATION, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import MANIFEST
-from marginal_abuse.serving.runs import prediction_digests
+from marginal_abuse.serving.runs import is_current, prediction_digests
 from marginal_abuse.shipping import run_predictions
 from marginal_abuse.shipping.external_scores import file_assessment, load_rivals, model_assessment
 from marginal_abuse.shipping.score_files import Missing
@@ -129,11 +131,16 @@ def evaluate(
     )
 
     backgrounds = source.get("backgrounds")
+    kept = {}  # by file name, the tables on which the run's later verdicts rest too
     if run:
         if rater_groups or backgrounds is not None:
             backgrounds = run_predictions.run_backgrounds(run, reading, rater_groups)
         run_predictions.complete_predictions(run)
         splits = run_predictions.run_assessment(run, hatecheck, gold)
+        if stored and stored.target == target and stored.as_shipped and not asked.least:
+            splits.thresholds = stored.thresholds if is_current(stored, run) else {}
+        if gold is not None:
+            kept[run.gold.name] = gold_table(gold)
     else:
         scorer = _load_model(model, folder) if scores is None else None
         if scorer and scorer.context and not reading.context:
@@ -146,6 +153,9 @@ def evaluate(
             splits = file_assessment(scores, votes, reading, missing)
     if against is not None:
         splits.against = load_rivals(against, splits.test, reading.group, unseen, missing)
+        if run and (ids := _new_items(splits.test, splits.against)) is not None:
+            splits.test = run_predictions.with_new_items(splits.test, ids)
+            kept[run.new_items.name] = ids.to_frame()
     result = replace(
         splits,
         target=target,
@@ -168,8 +178,8 @@ def evaluate(
     with replacing_files(folder, outdated=[CHANGED]) as scratch:
         write_page(result, scratch / REPORT, name, checkpoint)
         write_json(scratch / EVALUATION, result.to_json())
-        if run and gold is not None:
-            write_table(gold_table(gold), scratch / run.gold.name)
+        for file_name, table in kept.items():
+            write_table(table, scratch / file_name)
         if result.against:
             write_table(_changed_items(result), scratch / CHANGED)
         written = ", ".join(str(folder / path.name) for path in sorted(scratch.iterdir()))
@@ -197,6 +207,17 @@ def _target(asked: Target, stored: EvaluationResult | None, confidence: float | 
         )
     logger.info(f"Keeping the run's target of {kept}.")
     return kept
+
+
+def _new_items(test: Predictions, rivals: Mapping[str, Rival]) -> pl.Series | None:
+    """Return the ids of the test items that came after the other model was trained, or None.
+
+    It is None unless that model knows only some of them, or if the run has marked its own.
+    """
+    unknown = next(iter(rivals.values())).unknown
+    if CAME_LATER in test.table or unknown is None or unknown.all() or not unknown.any():
+        return None
+    return test.table["item"].filter(unknown)
 
 
 def _run_alone(path: Place, source: dict[str, Any]) -> RunFolder:

@@ -184,7 +184,7 @@ def _try_int8(
         validation,
         scorer.rescore(splits.test, everything=True),
         float32.target,
-        float32.prevalence,
+        prevalence=float32.prevalence,
         slices=(),
         groups=float32.public_groups,
         n_gold=splits.n_gold,

@@ -18,7 +18,7 @@ from marginal_abuse.data import Questions, Source, assign_splits
 from marginal_abuse.data.annotations import Mask, text_inputs
 from marginal_abuse.data.backgrounds import backgrounds_among_items
 from marginal_abuse.data.columns import matching_columns
-from marginal_abuse.data.history import TEST, History, require_history
+from marginal_abuse.data.history import TEST, UNKNOWN, History, require_history
 from marginal_abuse.data.splits import keeps_own_splits, unit_names
 from marginal_abuse.data.suggested_rows import NEW, apply_holdout_rules, was_suggested
 from marginal_abuse.errors import UserError, listed
@@ -448,6 +448,7 @@ def _model_rivals(
     certified: Any = model.scorer.bundle if is_bundle else None
     if folder.evaluation.is_file():  # a run has thresholds once it is evaluated
         certified = current_evaluation(folder)
+    unknown = model.history and model.history.split_of(items, source.context) == UNKNOWN
     rivals = {}
     for decision, match in model.matches.items():
         scores = np.full(len(test), np.nan)
@@ -459,5 +460,5 @@ def _model_rivals(
         if certified and not match.ranking and certified.thresholds[match.name] is not None:
             calibrated = certified.calibrators[match.name](np.nan_to_num(scores))
             flagged = calibrated >= certified.thresholds[match.name]
-        rivals[decision] = Rival(name, scores, flagged, not match.ranking, used, notes)
+        rivals[decision] = Rival(name, scores, flagged, not match.ranking, used, notes, unknown)
     return rivals

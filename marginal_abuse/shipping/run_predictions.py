@@ -17,6 +17,8 @@ from marginal_abuse.data import Annotations, Questions, Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
 from marginal_abuse.data.gold import read_gold, with_gold
 from marginal_abuse.data.history import labels_of_run
+from marginal_abuse.data.readers.files import read_table
+from marginal_abuse.data.suggested_rows import CAME_LATER
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation import Assessment, EvaluationResult, Predictions, Target
 from marginal_abuse.evaluation.breakdowns import HATECHECK_COLUMNS
@@ -59,10 +61,17 @@ def run_assessment(run: RunFolder, hatecheck: Place | None = None, gold: Any = N
         test = _without_validation_items(test, validation)
     cases = _load_hatecheck(Path(hatecheck), test) if hatecheck else _find_hatecheck(run, test)
     validation, test = as_shipped(run, validation, test)
+    if run.new_items.is_file():
+        test = with_new_items(test, read_table(run.new_items)["item"])
     splits = Assessment(validation, test, hatecheck=cases)
     if gold is None and run.gold.is_file():
         gold = run.gold
     return splits if gold is None else _with_gold_tested(run, splits, run_source(run, gold=gold))
+
+
+def with_new_items(test: Predictions, ids: pl.Series) -> Predictions:
+    """Return the test predictions, in which the items with these ids are marked as new."""
+    return test.with_columns(**{CAME_LATER: test.table["item"].is_in(ids.implode())})
 
 
 def _without_validation_items(test: Predictions, validation: Predictions) -> Predictions:

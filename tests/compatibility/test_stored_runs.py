@@ -50,9 +50,19 @@ def test_the_run_evaluates_as_it_did(cli, run, keep_predictions):
     assert result.status == 0, result.err
     found = read_json(run / "evaluation/evaluation.json")
     assert found["verdict"]["status"] == stored["verdict"]["status"]
-    assert found["threshold"]["value"] == pytest.approx(stored["threshold"]["value"], abs=1e-4)
+    now, then = (each["threshold"]["validation"] for each in (found, stored))
+    assert now["false_positives"] == then["false_positives"]
+    assert now["true_positives"] >= then["true_positives"]
     for figure in ("n_items", "pr_auc", "cross_entropy"):
         assert found["test"][figure] == pytest.approx(stored["test"][figure], abs=1e-4)
+
+
+def test_looking_at_the_run_keeps_its_threshold(cli, run):
+    stored = read_json(run / "evaluation/evaluation.json")
+    assert cli("evaluate", run).status == 0
+    found = read_json(run / "evaluation/evaluation.json")
+    assert found["target"] == stored["target"]
+    assert found["threshold"]["value"] == stored["threshold"]["value"]
 
 
 def test_the_studys_recommended_run_exports(cli, tmp_path):

@@ -10,6 +10,7 @@ from sklearn.metrics import precision_score, recall_score
 
 from marginal_abuse import shipping
 from marginal_abuse.data import Source, assign_splits, load_questions
+from marginal_abuse.data.history import History
 from marginal_abuse.data.suggested_rows import CAME_LATER
 from marginal_abuse.evaluation import Assessment, Target
 from marginal_abuse.runs import RunFolder
@@ -188,6 +189,18 @@ def test_new_test_items_are_judged_apart(noise, status):
     assert found.new_items["decisions"]["precision"] == precision
     assert (f"{precision:.1%}" in found.verdict.headline) == (status == "unfit")
     assert CAME_LATER not in found.slices
+
+
+def test_an_earlier_model_shows_which_items_are_new_and_the_verdict_remembers(tmp_path):
+    old, new = predictions(1500, seed=2), predictions(120, seed=3, noise=12)
+    earlier = RunFolder(write_run(tmp_path / "earlier", test=old))
+    History.of(old.table.with_columns(split=pl.lit("test"))).save(earlier.history)
+    added = new.table.with_columns(item="new" + pl.col("item"), text="new" + pl.col("text"))
+    run = write_run(tmp_path / "run", test=type(old)(pl.concat([old.table, added]), old.metadata))
+    assert shipping.evaluate(run, target_precision=0.8).status == "fit"
+    for options in ({"against": earlier}, {}):
+        [found] = shipping.evaluate(run, **options).decisions
+        assert (found.verdict.status, found.new_items["n_items"]) == ("unfit", 120)
 
 
 # Gold labels

@@ -76,6 +76,15 @@ def test_an_evaluation_of_cut_texts_no_longer_certifies(old_run, tmp_path):
     assert "Run \\`evaluate\\` again" in (bundle.path / "README.md").read_text()
 
 
+def test_a_stored_fit_that_catches_too_few_is_not_shipped_as_fit(run, tmp_path):
+    evaluate(run, target_recall=0.05)
+    older = read_json(path := run / "evaluation/evaluation.json")
+    older["verdict"] |= {"status": "fit", "headline": "Fit to ship."}
+    older["threshold"]["test"]["recall"] = 0.055
+    write_json(path, older)
+    assert export(run, tmp_path / "bundle").status == "unproven"
+
+
 def test_a_run_equals_its_own_bundle_on_long_texts(old_run, tmp_path):
     bundle = export(old_run, tmp_path / "bundle").path
     other = shutil.copytree(old_run, tmp_path / "other")

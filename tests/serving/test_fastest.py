@@ -76,7 +76,8 @@ def test_what_int8s_evaluation_lacks_is_said(cli, run, stored, tmp_path, monkeyp
         return cli("export", run, "--out", tmp_path / name, "--int8", "--int8_tolerance=1").err
 
     evaluate(run, gold=stored(run).select("item", "label"))
-    assert "cannot be tested on the labels of `evaluate --gold`" in warnings("gold")
+    assert "Consider leaving --int8 out" not in warnings("gold")
+    assert "test items have experts' labels" in (tmp_path / "gold/README.md").read_text()
     assessment, strict = exporting.Assessment, Target(precision=0.999)
     monkeypatch.setattr(
         exporting, "Assessment", lambda val, test, _, **more: assessment(val, test, strict, **more)

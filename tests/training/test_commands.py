@@ -353,6 +353,17 @@ def test_a_method_that_has_moved_is_found_by_its_row(cli, trained, monkeypatch):
     assert predictions(trained, "val").table.equals(before)
 
 
+def test_a_random_sample_of_gold_sets_a_runs_threshold(cli, fit_args, votes, tmp_path):
+    items = votes["item"].unique(maintain_order=True)[:80]
+    pl.DataFrame({"item": items, "label": [0, 1] * 40}).write_csv(tmp_path / "gold.csv")
+    gold = ("--gold", tmp_path / "gold.csv", "--gold_sample", "random")
+    assert cli(*fit_args(tmp_path / "run", "majority", *gold)).status == 0
+    result = cli("evaluate", tmp_path / "run", "--target_recall", 0.5)
+    assert "On test, by the experts' labels" in result.out
+    validation = predictions(tmp_path / "run", "val").table.drop_nulls("gold")
+    assert f"the experts' labels on {len(validation)} validation items" in result.out
+
+
 def test_gold_items_leave_training_and_are_reported_beside_the_vote(cli, fit_args, votes, tmp_path):
     items = votes.filter(split="train")["item"].unique(maintain_order=True)[:20]
     gold = pl.DataFrame({"item": items, "label": [0, 1] * 10})
