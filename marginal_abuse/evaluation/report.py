@@ -49,7 +49,7 @@ def verdict(decision: DecisionResult, target: Target, frozen: bool, scale_name: 
     headline += _precision_and_recall(WORDS["measured on"].get(cause, where), [figures], target)
     grounds = list(_grounds(decision, target, scale_name))
     cautions = list(_faults(decision, target))
-    test = decision.test
+    test = (decision.threshold.by_experts and decision.gold) or decision.test
     decided = decision.threshold.test
     if decided and test["n_items"] and not decided["at_prevalence"]:
         cautions.append(

@@ -14,6 +14,7 @@ import numpy as np
 
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation import Assessment, EvaluationResult, Predictions, compute_metrics
+from marginal_abuse.evaluation.assessment import choose_thresholds
 from marginal_abuse.evaluation.metrics import metrics_with_intervals
 from marginal_abuse.evaluation.render import render_markdown
 from marginal_abuse.evaluation.report import not_as_shipped, threshold_line
@@ -168,7 +169,8 @@ def _try_int8(
 ) -> tuple[dict[str, Any], EvaluationResult | None]:
     """Return what `_int8_trial` measured, and int8's own evaluation for the same target.
 
-    If it loses more than `tolerance` of PR AUC, its files are removed and the evaluation is None.
+    If it loses more than `tolerance` of PR AUC, or a threshold that float32 has, its files are
+    removed and the evaluation is None. Only validation decides that.
 
     `splits` holds the checkpoint's predictions, and `float32` is their evaluation.
     """
@@ -176,6 +178,12 @@ def _try_int8(
     logger.info(f"Measuring int8 on {len(splits.validation):,} validation texts.")
     validation = scorer.rescore(splits.validation, everything=True)
     trial = _int8_trial(splits.validation, validation, tolerance)
+    _, thresholds = choose_thresholds(validation, float32.target)
+    if trial["accepted"] and any(
+        thresholds[name] is None and value is not None for name, value in float32.thresholds.items()
+    ):
+        logger.warning("int8 is left out: none of its thresholds meets the target on validation.")
+        trial |= {"accepted": False, "misses_target": True}
     if not trial["accepted"]:
         _remove_graph(bundle, "int8")
         return trial, None
@@ -190,8 +198,8 @@ def _try_int8(
         n_gold=splits.n_gold,
         hatecheck=splits.hatecheck and scorer.rescore(splits.hatecheck, everything=True),
     ).result()
-    if lack := _what_int8_lacks(float32, result):
-        logger.warning(f"int8 is the bundle's default, but {lack}. Consider leaving --int8 out.")
+    if float32.decisions[0].hatecheck and not splits.hatecheck:
+        logger.warning("int8 cannot be tested on the cases of `evaluate --hatecheck`.")
     return trial, result
 
 
@@ -232,19 +240,6 @@ def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> di
             f"is {tolerance:g}."
         )
     return trial
-
-
-def _what_int8_lacks(float32: EvaluationResult, int8: EvaluationResult) -> str | None:
-    """Return a clause that names a threshold or a test that only float32 has, or None.
-
-    It never compares test figures, which must not sway the user's choice.
-    """
-    for before, after in zip(float32.decisions, int8.decisions, strict=True):
-        if after.threshold.value is None and before.threshold.value is not None:
-            return "none of its thresholds meets the target on validation"
-        if before.hatecheck and not after.hatecheck:
-            return "it cannot be tested on the cases of `evaluate --hatecheck`"
-    return None
 
 
 def _announce(evaluation: EvaluationResult) -> None:

@@ -71,15 +71,18 @@ def test_a_failed_conversion_stops_only_an_export_that_asked_for_it(
 
 
 @pytest.mark.usefixtures("_wide")
-def test_what_int8s_evaluation_lacks_is_said(cli, run, stored, tmp_path, monkeypatch):
-    def warnings(name):
-        return cli("export", run, "--out", tmp_path / name, "--int8", "--int8_tolerance=1").err
+def test_int8_is_tested_on_gold_and_never_costs_a_threshold(
+    cli, run, stored, tmp_path, monkeypatch
+):
+    def card(name):
+        cli("export", run, "--out", tmp_path / name, "--int8", "--int8_tolerance=1")
+        return (tmp_path / name / "README.md").read_text()
 
     evaluate(run, gold=stored(run).select("item", "label"))
-    assert "Consider leaving --int8 out" not in warnings("gold")
-    assert "test items have experts' labels" in (tmp_path / "gold/README.md").read_text()
-    assessment, strict = exporting.Assessment, Target(precision=0.999)
-    monkeypatch.setattr(
-        exporting, "Assessment", lambda val, test, _, **more: assessment(val, test, strict, **more)
-    )
-    assert "none of its thresholds meets the target" in warnings("target")
+    assert "test items have experts' labels" in card("gold")
+    assert Scorer.load(tmp_path / "gold").backend == "int8"
+    choose, strict = exporting.choose_thresholds, Target(precision=0.999)
+    monkeypatch.setattr(exporting, "choose_thresholds", lambda items, _: choose(items, strict))
+    assert "left out, because none of its thresholds meets the target" in card("target")
+    scorer = Scorer.load(tmp_path / "target")
+    assert (scorer.backend, scorer.threshold is None) == ("onnx", False)
