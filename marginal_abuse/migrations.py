@@ -100,13 +100,15 @@ def _bundle_2_to_3(manifest: Stored) -> Stored:
     return manifest | {"on_int8": None, "renamed": renamed}
 
 
-# Each format's steps, from version 1 up. Audits and budgets are written, but never read.
+# Each format's steps, from version 1 up. A step that is `dict` changes nothing: its version keeps
+# older releases from misreading a new key, such as a task's `harmless`.
+# Audits and budgets are written, but never read.
 FORMATS: dict[str, list[Callable[[Stored], Stored]]] = {
     "audit": [dict],
     "budget": [],
-    "bundle": [_bundle_1_to_2, _bundle_2_to_3],
+    "bundle": [_bundle_1_to_2, _bundle_2_to_3, dict],
     "calibrator": [],
-    "checkpoint": [_checkpoint_1_to_2],
+    "checkpoint": [_checkpoint_1_to_2, dict],
     "evaluation": [_evaluation_1_to_2],
     "history": [],
     "label model": [],

@@ -1,10 +1,13 @@
 """The names of the files in a run's folder. No other module spells them."""
 
 import os
+import shlex
 import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+
+from marginal_abuse.errors import UserError
 
 BEST = "best.ckpt"
 LAST = "last.ckpt"
@@ -27,6 +30,7 @@ class RunFolder:
         self.last = self.path / LAST
         self.config = self.path / "config.yaml"
         self.history = self.path / "history.safetensors"  # hashes of the items that the model saw
+        self.unfinished = self.path / "unfinished"  # an empty file, there until training ends
         self.logs = self.path / "logs"
         self.evaluation = self.path / "evaluation" / EVALUATION  # its report is beside it
         self.gold = self.evaluation.with_name("gold.parquet")  # what `evaluate --gold` was given
@@ -34,9 +38,21 @@ class RunFolder:
 
     @classmethod
     def of(cls, given: str | os.PathLike[str]) -> "RunFolder":
-        """Return a run, given by its folder or by its best.ckpt."""
+        """Return a run, given by its folder or by its best.ckpt, or refuse one that is unfinished.
+
+        Whatever takes a run as a model opens it here, or through `checkpoint_of`.
+        """
         path = Path(given)
-        return cls(path.parent if path.name == BEST and not path.is_dir() else path)
+        run = cls(path.parent if path.name == BEST and not path.is_dir() else path)
+        if run.is_unfinished:
+            raise UserError(
+                f"{run} has not finished training. If its `fit` is still running, wait for it. If "
+                "it was stopped, finish it from the folder that it was started in:\n"
+                f"  marginal-abuse fit --config {shlex.quote(str(run.config))} "
+                f"--out {shlex.quote(str(run))} --resume\n"
+                "If it diverged, train a new run with a lower --model.learning_rate."
+            )
+        return run
 
     @classmethod
     def new(cls) -> "RunFolder":
@@ -47,6 +63,15 @@ class RunFolder:
     def name(self) -> str:
         """The folder's name, which is what reports call the run."""
         return self.path.resolve().name
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether training has begun, and has not ended by its own rule, such as its last epoch."""
+        config = self.config.read_bytes() if self.config.is_file() and self.last.exists() else b""
+        # Release 0.1, known by these two settings, left no mark but wrote used.parquet as it ended.
+        if b"backgrounds:" in config and b"harmless:" not in config:
+            return not (self.path / "used.parquet").exists()
+        return self.unfinished.exists()
 
     def predictions(self, split: str) -> Path:
         """Return the file of scores for `val`, `test` or `predict`."""
@@ -65,3 +90,10 @@ class RunFolder:
         return str(self.path)
 
     __str__ = __fspath__
+
+
+def checkpoint_of(given: str | os.PathLike[str]) -> Path:
+    """Return a run folder's best.ckpt, or a checkpoint's own path. Refuse an unfinished run's."""
+    path = Path(given)
+    run = RunFolder.of(path.parent if path.name == LAST else path)
+    return run.best if path.is_dir() else path

@@ -71,6 +71,8 @@ class Annotations:
         context: The columns of `items` that a model reads beside the text.
         backgrounds: Facts about the raters, if there are any: `rater`, and a column of strings
             for each fact. It may also list raters who have no vote here.
+        harmless: Among unordered classes, the one that needs no flag, if the user named it. It is
+            the first, so a tie goes against it, as it does against no.
     """
 
     items: pl.DataFrame
@@ -83,6 +85,7 @@ class Annotations:
     ordered: bool = False
     context: tuple[str, ...] = ()
     backgrounds: pl.DataFrame | None = None
+    harmless: str | None = None
 
     def __post_init__(self) -> None:
         for array in (self.item_index, self.rater_index, self.label_index):
@@ -235,6 +238,18 @@ class Annotations:
         attributes["items"] = items
         return self.build(**attributes)
 
+    def with_classes(self, classes: tuple[str, ...], **attributes: Any) -> "Annotations":
+        """Return the same votes and gold labels, numbered by their positions in `classes`.
+
+        Those must include the present ones. `attributes` are others to change, such as `ordered`.
+        """
+        places = [classes.index(label) for label in self.classes]
+        items = self.items
+        if self.has_gold:
+            items = items.with_columns(pl.col("gold").replace(dict(enumerate(places))))
+        label_index = np.take(places, self.label_index)
+        return replace(self, items=items, classes=classes, label_index=label_index, **attributes)
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the ids, splits, texts, context and votes, whatever the file's layout.
@@ -244,6 +259,8 @@ class Annotations:
         digest = hashlib.sha256(json.dumps([self.raters, self.classes]).encode())
         if self.ordered:
             digest.update(b"ordered")
+        if self.harmless:
+            digest.update(b"harmless")
         for name in ("item", "split", "text", *self.context):
             if name in self.items:
                 column = self.items[name].fill_null("")

@@ -24,9 +24,11 @@ from marginal_abuse.data.columns import (
     named_context,
     user_columns,
     usual_columns,
+    without,
 )
 from marginal_abuse.data.datasets import DATA_SETS, fetch, germs_records, is_simulated
 from marginal_abuse.data.gold import with_gold
+from marginal_abuse.data.labels import label_key
 from marginal_abuse.data.readers.files import is_missing, naming, read_batches
 from marginal_abuse.data.readers.roles import examples, find_roles, select_roles
 from marginal_abuse.data.readers.tools import LAYOUTS, find_layout
@@ -76,7 +78,7 @@ def load_questions(source: Any, **fields: Any) -> Questions:
         questions = _as_asked(Questions.of(data), source)
     else:
         questions = read_votes(source, data)
-    questions = with_backgrounds(questions, source)
+    questions = with_backgrounds(_with_harmless(questions, source), source)
     if source.gold is None:
         return questions
     return with_gold(questions, source)
@@ -179,7 +181,8 @@ def storable(data: Any, folder: Path, **fields: Any) -> Source:
         cells = {"vote_rater": votes.voters(), label: classes[votes.label_index]}
         answers.append(votes.items[keys][votes.item_index].with_columns(**cells))
         grades = votes.classes if votes.ordered else []
-        asked.append({"name": name, "label": label, "grades": grades})
+        reading = {"label": label, "grades": grades, "harmless": votes.harmless}
+        asked.append({"name": name, **reading})
         if votes.has_gold:
             gold_items = votes.items.drop_nulls("gold")
             golds.append(
@@ -198,7 +201,7 @@ def storable(data: Any, folder: Path, **fields: Any) -> Source:
         settings["backgrounds"] = saved("backgrounds", facts.rename({"rater": "vote_rater"}))
     # The side files are left out, since they may be frames too.
     write_json(folder / READ_AS, {k: v for k, v in vars(source).items() if k not in SIDE_FILES})
-    settings |= {"questions": asked} if len(asked) > 1 else {"label": label, "grades": grades}
+    settings |= {"questions": asked} if len(asked) > 1 else reading
     return Source(
         saved("labels", questions.items.join(pl.concat(answers, how="align"), keys)),
         item="item",
@@ -220,6 +223,29 @@ def _as_asked(questions: Questions, source: Source) -> Questions:
         return questions
     votes = {name: replace(votes[name], context=context) for name in names}
     return Questions.of(votes if len(votes) > 1 else votes[names[0]])
+
+
+def _with_harmless(questions: Questions, source: Source) -> Questions:
+    """Return the questions with the class that the settings name as `harmless` marked, and first.
+
+    One that is given for all questions applies to those that have such a class, and one must.
+    """
+    sources = sources_by_question(source)
+    unmatched = {settings.harmless for settings in sources.values()} - {None}
+    marked = dict(questions.votes)
+    for name, votes in marked.items():
+        wanted = sources.get(name, source).harmless
+        named = [label for label in votes.classes if label_key(label) == label_key(wanted or "")]
+        if named and not (votes.is_binary or votes.ordered):
+            classes = (*named, *without(votes.classes, named))
+            marked[name] = votes.with_classes(classes, harmless=named[0])
+            unmatched.discard(wanted)
+    if unmatched:
+        raise UserError(
+            f"`harmless` is {listed(unmatched)}, which is no class of {marked}. It names one of "
+            "several classes in no order, so leave it out for yes or no and for grades."
+        )
+    return replace(questions, votes=marked)
 
 
 def _is_list_of_texts(source: Source, like: Source | None) -> bool:

@@ -31,7 +31,7 @@ _CHOICES = {
     "rater_scope": ("file", "column", "all"),
     "gold_sample": ("random", "picked"),
 }
-_OF_A_QUESTION = ("name", "label", "skip", *MAPPING)
+_OF_A_QUESTION = ("name", "label", "skip", "harmless", *MAPPING)
 _WORD = r"(?:[^\W_]|,)"  # a letter, a digit or a comma
 
 # YAML turns `[yes]` into a boolean and `[-1]` into a number before a Source sees them.
@@ -81,10 +81,12 @@ class Source:
         negative: The labels that it should not flag. By default, all the others.
         skip: Labels that should not count as votes, such as `unsure`.
         grades: The label values as a scale, lowest first, such as `none,mild,severe`.
+        harmless: If the labels are classes in no order: the one that needs no flag, such as
+            `normal`. `score` is then the probability of any other. Without it there is no `score`.
         options: If raters could tick several options: the options that should each become a yes/no
             question, such as `insult,threat`, or `all`.
         questions: Several questions by name, each with its own `label` (by default its name),
-            `positive`, `negative`, `skip`, `grades` or `options`, as in YAML.
+            `positive`, `negative`, `skip`, `grades`, `harmless` or `options`, as in YAML.
         split: The column that says train, val or test; `none` ignores the data's own splits.
         time: A column of times to split by. The latest items are the test split.
         group: A column to split by, such as an author or thread. A group stays in one split.
@@ -120,6 +122,7 @@ class Source:
     negative: LabelValues = None
     skip: LabelValues = None
     grades: LabelValues = None
+    harmless: str | None = None
     options: LabelValues = None
     questions: list[dict[str, str | list[str]]] | dict[str, Any] | str | None = None
     # The split
@@ -250,7 +253,7 @@ def as_list(given: Any, known: Iterable[str] = ()) -> list[str]:
 def question_list(given: Any) -> list[dict[str, Any]]:
     """Return the setting `questions` as a list of dicts, from a mapping, a list or their YAML.
 
-    Each has a `name`, and any of `label`, `skip`, `positive`, `negative`, `grades` and `options`.
+    Each has a `name`, and any of `label`, `skip`, `harmless` and the settings in `MAPPING`.
     """
     if isinstance(given, str):
         try:
@@ -278,7 +281,9 @@ def question_list(given: Any) -> list[dict[str, Any]]:
             )
         questions.append(
             {
-                key: str(value).strip() if key in ("name", "label") else _normalised(key, value)
+                key: str(value).strip()
+                if key in ("name", "label", "harmless")
+                else _normalised(key, value)
                 for key, value in entry.items()
                 if value not in (None, "", [])
             }

@@ -202,7 +202,7 @@ def _log(votes: Annotations, skipped: str, n_items: int, question: str) -> None:
     elif votes.ordered:
         labels = f"the grades are {listed(votes.classes, 20)}, lowest first"
     else:
-        labels = f"the classes are {listed(votes.classes, 20)}"
+        labels = f"the classes are {listed(votes.classes, 20)}; --harmless names a harmless one"
     read = f"Read {votes.n_votes:,} votes by {votes.n_raters:,} raters on {votes.n_items:,} items."
     if question:  # one line each, and no warning, since a rater may skip one of several
         logger.info(f"{about}{read} Labels: {labels}. {skipped}".rstrip())

@@ -59,7 +59,8 @@ class Predictions:
             count as not flagged. Then the data's own columns, such as `text`.
             For classes or grades, `label`, `votes` and `gold` are positions among the classes,
             `share_<class>` takes the place of `soft_label`, and there are `predicted` and
-            `p_<class>`. With named questions, each one's columns start with `<name>.`.
+            `p_<class>`. Classes of which none was named harmless have no `score`.
+            With named questions, each one's columns start with `<name>.`.
         metadata: Plain values: `split`, `method`, `encoder`, `weights` (a hash that tells two
             checkpoints apart), `data_fingerprint`, `simulated`, `frozen`, `raters`, `context` (the
             columns the model read beside the text), `backgrounds` (the columns that describe an
@@ -73,7 +74,7 @@ class Predictions:
     metadata: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        scores = [dotted(name, "score") for name in self.tasks]
+        scores = [dotted(name, "score") for name, task in self.tasks.items() if not task.presumed]
         if missing := [name for name in ("item", *scores) if name not in self.table]:
             raise UserError(f"The predictions have no column {listed(missing)}.")
         for values in map(self._numbers, scores):

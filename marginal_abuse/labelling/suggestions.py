@@ -203,7 +203,7 @@ def _check_fits(scorer: Scorer, labels: Questions) -> None:
         raise UserError(
             f"The model answers {_described(scorer.tasks)}, but the labels hold "
             f"{_described(tasks)}. Read them with the settings that trained the model, such as "
-            "--label, --positive or --grades."
+            "--label, --positive, --grades or --harmless."
         )
     if scorer.context and len(labels.first.context) != len(scorer.context):
         raise UserError(

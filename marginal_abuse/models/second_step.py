@@ -18,7 +18,7 @@ from marginal_abuse.models.batch import gathered
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.models.multi_rater import LearnedPooling, MultiLabel, MultiTask
 from marginal_abuse.plugins import class_path
-from marginal_abuse.runs import BEST
+from marginal_abuse.runs import BEST, checkpoint_of
 from marginal_abuse.tasks.kinds import Logits, Positions
 from marginal_abuse.tasks.pooling import Pooling, head_votes
 
@@ -54,7 +54,7 @@ class SecondStep(LearnedPooling):
         `fingerprint` is the hash of the present data and splits. The first step's must be the same.
         """
         path = self.hparams["first_step"]
-        checkpoint = read_checkpoint(path)
+        checkpoint = read_checkpoint(checkpoint_of(path))
         stored = {"frozen": False} | checkpoint["hyper_parameters"]  # which the earliest lack
         wanted = class_path(MultiTask if self.has_softmax else MultiLabel)
         if (stored_class := checkpoint[KEY]["class_path"]) != wanted:

@@ -95,7 +95,8 @@ def checked_sample(validation: Predictions, bundle: Bundle, predict: Predict) ->
     if validation.metadata.get("weights") != bundle.record["weights"]:
         raise UserError(
             f"The run's predictions come from other weights than those of {bundle.path}. Run "
-            "`validate` and `test` again, with that as --ckpt_path, and then `evaluate`."
+            f"`validate {bundle.path}` and `test {bundle.path}`, with the run's val and test "
+            "folders as --out, and then `evaluate`."
         )
     inputs = _inputs(validation)
     order = inputs["text"].fill_null("").str.len_chars().arg_sort().to_numpy()

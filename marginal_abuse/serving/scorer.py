@@ -6,7 +6,6 @@ is the columns, such as a parent comment, that some models read before each text
 """
 
 import logging
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -26,7 +25,7 @@ from marginal_abuse.data.source import Source
 from marginal_abuse.encoding.features import Batching, choose_device
 from marginal_abuse.encoding.tokenizer import Tokens, read_windows
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.runs import RunFolder
+from marginal_abuse.runs import checkpoint_of
 from marginal_abuse.serving.backends import choose_backend, load_backend, self_contained
 from marginal_abuse.serving.bundle import Bundle, Floats
 from marginal_abuse.tasks import Task, dotted
@@ -111,12 +110,11 @@ class Scorer:
                 thresholds, one number replaces them all, and '{threat: 0.8}' those that it names.
         """
         path = Path(bundle)
-        if (best := RunFolder(path).best).is_file():
-            path = best
-        if path.suffix == ".ckpt" or zipfile.is_zipfile(path):
+        checkpoint = checkpoint_of(path)
+        if path.suffix == ".ckpt" or checkpoint.is_file():
             from marginal_abuse.serving.checkpoints import as_bundle, load_method
 
-            model = as_bundle(load_method(path))
+            model = as_bundle(load_method(checkpoint))
         else:
             model = Bundle.read(path)
         scorer = cls(model, backend, device, batch_size, long_texts)
@@ -215,8 +213,9 @@ class Scorer:
         `score` is the model's own and `probability` is that score calibrated. `flagged` is
         `probability >= threshold`, and is null if there is no threshold. Classes and grades add
         `predicted` and `p_<class>`, and have a `flagged` and a `probability` for each class, as in
-        `is_spam.flagged` or `at_least_high.flagged`. A named question's columns start with
-        `<name>.`. With context there is `context_truncated`.
+        `is_spam.flagged` or `at_least_high.flagged`, but for a harmless one. Classes of which none
+        was named `harmless` have no `score`. A named question's columns start with `<name>.`. With
+        context there is `context_truncated`.
 
         Args:
             texts: A missing text counts as an empty one.
@@ -338,7 +337,7 @@ class _Answers:
 
     Attributes:
         distributions: Each question's [texts, classes], from each text's highest-scoring window.
-        columns: Each question's `score` and, for classes and grades, `predicted` and `p_<class>`.
+        columns: Each question's `Task.columns`, from that window.
         highest: Each decision's highest score in any window, so that one class in one part of a
             text does not hide another class in another part.
         n_windows: How many windows each text was read in.

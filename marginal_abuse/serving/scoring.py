@@ -39,7 +39,7 @@ def score(
 
     The columns are item, score (the model's own), flagged, truncated, probability (the score,
     calibrated) and n_windows. Classes and grades add predicted and p_CLASS, and each of several
-    questions has its own columns.
+    questions has its own columns. Classes have a score only if `fit` was given --harmless.
 
     Args:
         bundle: The folder that `export` or `fit` wrote. In Python, a loaded `Scorer` too.

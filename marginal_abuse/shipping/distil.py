@@ -9,7 +9,7 @@ from typing import Any
 
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.runs import RunFolder
+from marginal_abuse.runs import RunFolder, checkpoint_of
 from marginal_abuse.serving.bundle import MANIFEST, Bundle
 from marginal_abuse.tables import write_parquet
 from marginal_abuse.training import fit
@@ -88,7 +88,7 @@ def distil(
         max_length = bundle.max_length
         data: dict[str, Any] = {"source": {"context": context}}
     else:
-        teacher = RunFolder(teacher).best if teacher.is_dir() else teacher
+        teacher = checkpoint_of(teacher)
         stored = read_checkpoint(teacher)
         context = stored[KEY]["context"]
         max_length = stored["hyper_parameters"]["max_length"]

@@ -457,7 +457,7 @@ def _model_rivals(
             scores[fair & tested] = match.scores(stored.table)[rows[fair & tested]].clip(0, 1)
         if scored is not None:
             scores[new] = scored[dotted(decision, "score")]
-        if certified and not match.ranking and certified.thresholds[match.name] is not None:
+        if certified and not match.ranking and certified.thresholds.get(match.name) is not None:
             calibrated = certified.calibrators[match.name](np.nan_to_num(scores))
             flagged = calibrated >= certified.thresholds[match.name]
         rivals[decision] = Rival(name, scores, flagged, not match.ranking, used, notes, unknown)

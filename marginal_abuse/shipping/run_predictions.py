@@ -26,7 +26,7 @@ from marginal_abuse.runs import PREDICTIONS, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.runs import checked_sample, is_current, load_predictions, scored_pooling
 from marginal_abuse.tasks import dotted
-from marginal_abuse.training.config import Place
+from marginal_abuse.training.config import Place, given
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,9 @@ def complete_predictions(run: RunFolder) -> None:
         if run.best.is_file() and not run.predictions(split).is_file():
             logger.info(f"{run} has no {split} predictions. Running `{command}`.")
             pooling = scored_pooling(run)
-            getattr(training, command)(run, settings={"model.pooling": pooling} if pooling else {})
+            getattr(training, command)(
+                run, out=run.path / split, settings=given({"model.pooling": pooling})
+            )
 
 
 def run_assessment(run: RunFolder, hatecheck: Place | None = None, gold: Any = None) -> Assessment:
@@ -216,7 +218,11 @@ def _advice(run: RunFolder, *splits: str, pooling: str | None = None) -> str:
     if not run.best.is_file():
         return "New predictions cannot be made, because the folder has no best.ckpt."
     arguments = shlex.quote(str(run)) + (f" --model.pooling {pooling}" if pooling else "")
-    return "Run:" + "".join(f"\n  marginal-abuse {_COMMANDS[name]} {arguments}" for name in splits)
+    return "Run:" + "".join(
+        f"\n  marginal-abuse {_COMMANDS[name]} {arguments} "
+        f"--out {shlex.quote(str(run.path / name))}"
+        for name in splits
+    )
 
 
 def _load_hatecheck(path: Path, test: Predictions) -> Predictions:

@@ -5,8 +5,9 @@ A `Task` links a head's logits to the probabilities of a question's classes, and
 or two grades, are the yes/no case.
 """
 
+import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -18,6 +19,10 @@ if TYPE_CHECKING:  # `data` imports polars, and a calibrator needs this module w
 Floats = NDArray[np.float64]
 Logits = NDArray[np.floating]  # float32 from a network, or float64 from a bundle's head
 Positions = NDArray[np.int64]
+_SOUNDS_HARMLESS = (
+    r"(?i)(no|not|non|nothing)([\W_].*)?|non-?toxic|none|neither|normal|neutral|ok|okay|fine|clean"
+    r"|safe|benign|harmless|innocuous|acceptable|appropriate|allow|allowed|civil|ham"
+)
 
 
 @dataclass(frozen=True)
@@ -45,9 +50,20 @@ class Decision:
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """What a question's answers are, and how logits become their probabilities."""
+    """What a question's answers are, and how logits become their probabilities.
+
+    Attributes:
+        classes: The answers' names.
+        harmless: Among unordered classes, the one that the user named as harmless. It is the first.
+        presumed: If they named none, a class whose name sounds harmless, or else the commonest.
+            That is a guess, so it only ranks a long text's windows and the raters' heads: it sets
+            no flag, and the question has no `score`. Release 0.1's models have neither, and rank by
+            the first class.
+    """
 
     classes: tuple[str, ...]
+    harmless: str | None = None
+    presumed: str | None = field(default=None, compare=False)
     kind: ClassVar[str]
     ordered: ClassVar[bool] = False
 
@@ -56,17 +72,25 @@ class Task(ABC):
         """Return the task of the question that these votes answer."""
         if votes.is_binary:
             return Binary()
-        return Grades(votes.classes) if votes.ordered else Classes(votes.classes)
+        if votes.ordered:
+            return Grades(votes.classes)
+        if votes.harmless:
+            return Classes(votes.classes, votes.harmless)
+        by_name = [name for name in votes.classes if re.fullmatch(_SOUNDS_HARMLESS, name)]
+        commonest = votes.classes[votes.class_counts().sum(0).argmax()]
+        return Classes(votes.classes, presumed=min(by_name, default=commonest))
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Task":
         """Return the task from the dict that its `state` method returned."""
         kinds = {task.kind: task for task in (Binary, Classes, Grades)}
-        return kinds[state["kind"]](tuple(state["classes"]))
+        fields = state | {"classes": tuple(state["classes"])}
+        return kinds[fields.pop("kind")](**fields)
 
     def state(self) -> dict[str, Any]:
-        """Return `kind` and the list of `classes`, as checkpoints and bundles store them."""
-        return {"kind": self.kind, "classes": list(self.classes)}
+        """Return `kind`, the list of `classes`, and any `harmless` or `presumed`, to be stored."""
+        fields = {name: value for name, value in vars(self).items() if value}
+        return {"kind": self.kind, **fields, "classes": list(self.classes)}
 
     @property
     def n_logits(self) -> int:
@@ -121,10 +145,10 @@ class Task(ABC):
         """Return the output columns by name, each as [items], from [items, classes].
 
         They are `score`, `predicted` (a class's name) and `p_<class>` for each class. A yes/no
-        question has only `score`.
+        question has only `score`, and classes of which none is known to be harmless lack it.
         """
-        return {
-            "score": self.score(probabilities),
+        columns = {} if self.presumed else {"score": self.score(probabilities)}
+        return columns | {
             "predicted": np.array(self.classes)[self.decide(probabilities)],
             **{f"p_{name}": probabilities[:, k] for k, name in enumerate(self.classes)},
         }
@@ -137,7 +161,11 @@ class Classes(Task):
 
     @property
     def decisions(self) -> list[Decision]:
-        return [Decision(f"is_{name}", name, (k,)) for k, name in enumerate(self.classes)]
+        return [
+            Decision(f"is_{name}", name, (k,))
+            for k, name in enumerate(self.classes)
+            if name != self.harmless
+        ]
 
     def link(self, logits: Logits) -> Floats:
         odds = _per_class(logits)
@@ -151,8 +179,9 @@ class Classes(Task):
         return np.log(probabilities[1:] / probabilities[0])
 
     def score(self, probabilities: Floats) -> Floats:
-        """Return the probability of any class but the first."""
-        return probabilities[..., 1:].sum(axis=-1).clip(0, 1)
+        """Return the probability of any class but the `presumed` one, or else the first."""
+        left_out = self.classes.index(self.presumed or self.classes[0])
+        return np.delete(probabilities, left_out, axis=-1).sum(axis=-1).clip(0, 1)
 
 
 class Grades(Task):

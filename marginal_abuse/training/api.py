@@ -16,7 +16,7 @@ from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.presets import preset
 from marginal_abuse.reports import Table
-from marginal_abuse.runs import PREDICTIONS, RunFolder
+from marginal_abuse.runs import PREDICTIONS, RunFolder, checkpoint_of
 from marginal_abuse.tables import write_table
 from marginal_abuse.training.config import SOURCE, Layer, Place, given
 
@@ -158,7 +158,8 @@ def _scoring_function(command: str, summary: str) -> Callable[..., SplitResults]
             run: A run folder, whose best.ckpt is used, or a checkpoint file.
             data: Other labels or texts than those of training: a file, a folder, the name of a
                 public data set or a data config. In Python, also a frame.
-            out: Where to write. By default RUN/val, RUN/test or RUN/predict.
+            out: Where to write. By default RUN/val, RUN/test or RUN/predict. Results for other
+                labels, weights or settings get a folder beside that, and change nothing.
             long_texts: A text past the length limit gets the highest score of its `windows`, as
                 from a bundle, or with `truncate` that of its start.
             configs: Config files, or mappings of settings. Later ones override earlier ones.
@@ -171,10 +172,9 @@ def _scoring_function(command: str, summary: str) -> Callable[..., SplitResults]
         from marginal_abuse.training.parsing import resolve
         from marginal_abuse.training.scoring import score_checkpoint
 
-        checkpoint = RunFolder(Path(run)).best if run and Path(run).is_dir() else run
         with tempfile.TemporaryDirectory() as folder:
             fields = _source_to_score(command, data, given(source), Path(folder))
-            named = given({"ckpt_path": checkpoint, "data.source": fields})
+            named = given({"ckpt_path": run and checkpoint_of(run), "data.source": fields})
             config = resolve([_ONE_DEVICE, *configs, settings or {}, named], command)
             return SplitResults(*score_checkpoint(config, command, out, long_texts))
 

@@ -26,7 +26,7 @@ from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import remove_partials, replacing, write_text
 from marginal_abuse.migrations import Stored
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
-from marginal_abuse.runs import BEST, RunFolder
+from marginal_abuse.runs import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -89,11 +89,14 @@ def batch_plan(trainer: Trainer) -> Stored:
 class RunLock(Callback):
     """Holds a run's folder, refuses to overwrite another run, and writes config.yaml.
 
+    It marks the run as unfinished, until `fitting.train` removes the mark.
+
     Attributes:
         run: The folder.
         may_continue: Whether the folder's checkpoints belong to this very run.
         resumed: The checkpoint that the run goes on from, if any.
-        config: The resolved settings as YAML, which are known once the data is prepared.
+        config: The text of config.yaml: the labels' fingerprint and the resolved settings. They
+            are known once the data is prepared.
     """
 
     run: RunFolder
@@ -107,28 +110,40 @@ class RunLock(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         on_first_rank(trainer, self._claim)
 
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, _: Stored) -> None:
+        """Training has moved on, so even a run that had finished is not, and its scores are old."""
+        if trainer.is_global_zero:
+            write_text(self.run.unfinished, "")
+            for split in ("val", "test"):
+                self.run.predictions(split).unlink(missing_ok=True)
+                self.run.metrics(split).unlink(missing_ok=True)
+
     def close(self) -> None:
         self._lock.release()
 
     def _claim(self) -> None:
-        """Take the lock, and refuse a folder whose checkpoints belong to another run."""
+        """Take the lock, and refuse a folder whose checkpoints or results are another run's."""
         run = self.run
         try:
             self._lock.acquire()
         except Timeout as error:
             raise UserError(f"Another process is training in {run}.") from error
         ckpts = sorted(path.name for path in run.path.glob("*.ckpt"))
-        if ckpts and not self.may_continue:
+        held = ckpts or [split for split in ("val", "test") if run.predictions(split).exists()]
+        if held and not self.may_continue:
             raise UserError(
-                f"{run} already holds {listed(ckpts)}. Pass --resume to go on with that run, or "
+                f"{run} already holds {listed(held)}. Pass --resume to go on with that run, or "
                 "choose another --out."
             )
-        # A kill between the first best.ckpt and the first last.ckpt leaves only the former.
-        restart = ckpts == [BEST] and run.config.is_file() and run.config.read_text() == self.config
-        if ckpts and not (self.resumed or restart):
+        if run.is_unfinished or not ckpts:
+            write_text(run.unfinished, "")
+            if not self.resumed:  # it was killed before its first last.ckpt, so it starts afresh
+                run.best.unlink(missing_ok=True)
+        # Only the very same training may take the place of a finished run.
+        elif not (self.resumed or (run.config.is_file() and run.config.read_text() == self.config)):
             raise UserError(
-                f"Cannot resume: {run} already holds {listed(ckpts)} of a run with other settings. "
-                "Choose another --out."
+                f"Cannot resume: {run} already holds {listed(ckpts)} of a run with other settings "
+                "or labels. Choose another --out."
             )
         remove_partials(run.best)
         remove_partials(run.last)

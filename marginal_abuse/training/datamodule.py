@@ -189,7 +189,9 @@ class RaterDataModule(LightningDataModule):
         model.check_questions(tasks)
         if spec:
             if (spec.tasks, bool(spec.context)) != (tasks, bool(train.context)):
-                raise UserError("This model was built for other questions, classes or context.")
+                raise UserError(
+                    "This model was built for other questions, classes, `harmless` or context."
+                )
             for name, crowd in crowds.items():
                 new = sorted(set(crowd.raters) - set(spec.crowds[name].raters))
                 if new and isinstance(model, MultiRater):

@@ -38,7 +38,8 @@ def teach(teacher: Scorer, training: Questions, history: History, unlabelled: st
     if (teacher.tasks, len(teacher.context)) != (tasks, len(context)):
         raise UserError(
             f"The teacher {teacher.bundle.path} was trained for other questions, classes or "
-            f"context than these labels have. It reads {len(teacher.context)} context columns."
+            f"context than these labels have. It reads {len(teacher.context)} context columns. "
+            "Read the labels with its settings, such as --positive, --grades or --harmless."
         )
     if (copies := history.held_out(training.items, context)).any():
         logger.info(

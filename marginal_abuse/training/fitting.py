@@ -83,7 +83,7 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
         usual = enough_epochs(len(data.prepared.train.items), size, least)
         trainer.fit_loop.max_epochs = epochs_before if epochs_before > 0 else usual
         config |= {"trainer.max_epochs": trainer.max_epochs}
-    lock.config = config.to_yaml()
+    lock.config = f"# The labels' fingerprint is {data.questions.fingerprint}.\n{config.to_yaml()}"
 
     with closing(lock), redirect_stdout(sys.stderr):  # where Lightning draws its progress
         if has_steps:
@@ -99,7 +99,14 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
         if arguments["fast_dev_run"]:  # which writes no checkpoint
             return run
         history = History.of_record(model.spec.data_record)
-        on_first_rank(trainer, lambda: history.save(run.history))
+
+        def finish() -> list[str]:
+            """Record the run as finished, and return the splits that are still to be scored."""
+            history.save(run.history)
+            run.unfinished.unlink(missing_ok=True)
+            return [split for split in score if not run.predictions(split).exists()]
+
+        score = on_first_rank(trainer, finish)
         if not trainer.limit_val_batches:  # the user has turned validation off
             score = [split for split in score if split != "val"]
         if score and has_steps:  # only the first rank need see the run's folder

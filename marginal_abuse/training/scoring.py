@@ -8,6 +8,7 @@ A rank is one of the processes that score together.
 
 import logging
 import re
+import shutil
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -24,6 +25,7 @@ from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.runs import METRICS, PREDICTIONS, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.checkpoints import as_bundle, load_method
+from marginal_abuse.serving.runs import scored_pooling
 from marginal_abuse.stats.metrics import Figures
 from marginal_abuse.training.checkpoints import on_first_rank
 from marginal_abuse.training.config import Place, RunConfig
@@ -35,6 +37,8 @@ logger = logging.getLogger(__name__)
 
 # Overriding one of these would misread the weights, or misname the method.
 _FIXED = r"model$|(model|data)\.(encoder|readout|frozen|aggregator|soft)\b"
+# With another value of one of these, the results are not the run's own. Pooling is judged apart.
+_OTHER_RESULTS = r"model\.(?!pooling$|rater_scores|compile)|data\.source\.(gold|group)"
 
 
 @plain_messages()
@@ -44,12 +48,14 @@ def score_checkpoint(
     """Run the `command` `validate`, `test` or `predict` on the checkpoint that `config` names.
 
     Return (the folder that was written, the metrics of `score_split`). That folder is `out`, or by
-    default the split's own in the run. `long_texts` is as in `score_split`. Every rank calls this.
+    default the split's own in the run, if the results are the run's own, or else one beside it.
+    `long_texts` is as in `score_split`. Every rank calls this.
     """
     cli = RunCLI(config.items(), command)
     path = Path(config["ckpt_path"])
     checkpoint = read_checkpoint(path)
-    for name, (before, now) in cli.changes_since(checkpoint).items():
+    changes = cli.changes_since(checkpoint)
+    for name, (before, now) in changes.items():
         if re.match(_FIXED, name):
             raise UserError(f"The checkpoint's {name} is {before}, and cannot become {now}.")
     if bool(context := checkpoint[KEY]["context"]) != bool(config["data.source.context"]):
@@ -58,7 +64,37 @@ def score_checkpoint(
     cli.model.restore(checkpoint)
     name = "val" if command == "validate" else command
     run = RunFolder(Path(config["trainer.default_root_dir"] or path.parent))
-    folder = Path(out or run.predictions(name).parent)
+
+    # `evaluate` and `export` read the run's own folders, so only the run's own results go there.
+    folder = run.path / name
+    data = cli.datamodule
+    data.attach(cli.model, training=False)
+    pooling = config.get("model.pooling")
+    if out or name == "predict" or not run.best.is_file():
+        folder = Path(out or folder)
+    elif (
+        data.questions.fingerprint != checkpoint[KEY]["data"]["fingerprint"]
+        or not path.samefile(run.best)
+        or any(re.match(_OTHER_RESULTS, setting) for setting in changes)
+        or config[f"trainer.limit_{name}_batches"]
+        or config["trainer.fast_dev_run"]
+    ):
+        folder = run.path / f"{name}-other-{RunFolder.new().name}"
+        logger.info(
+            f"These are not the run's own labels, weights or settings, so the results go to "
+            f"{folder}. To have `evaluate` and `export` use them, give --out {run.path / name}."
+        )
+    elif scored_pooling(run) not in (None, pooling):
+        validated = run.path / f"val-with-{pooling}"
+        if name == "test" and validated.is_dir():  # the two together are the way to ship a pooling
+            shutil.copytree(validated, run.path / "val", dirs_exist_ok=True)
+            logger.warning(f"After `validate` and `test` with it, {run} ships {pooling} pooling.")
+        else:
+            folder = run.path / f"{name}-with-{pooling}"
+            logger.info(
+                f"{run} keeps its pooling, so the results go to {folder}. To ship this one, run "
+                f"`validate` and then `test` with --model.pooling {pooling}."
+            )
     return folder, score_split(cli, path, name, folder, long_texts)
 
 

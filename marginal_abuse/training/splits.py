@@ -5,7 +5,7 @@ or one that learnt from it.
 """
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -195,15 +195,5 @@ def as_trained(questions: Questions, tasks: dict[str, Task]) -> Questions:
                 f"The model's classes are {listed(task.classes)}, and these labels have "
                 f"{listed(votes.classes)}. Read them with the `positive` or `grades` of training."
             )
-        places = [task.classes.index(label) for label in votes.classes]
-        items = votes.items
-        if votes.has_gold:
-            items = items.with_columns(pl.col("gold").replace(dict(enumerate(places))))
-        renumbered[name] = replace(
-            votes,
-            items=items,
-            classes=task.classes,
-            ordered=task.ordered,
-            label_index=np.take(places, votes.label_index),
-        )
+        renumbered[name] = votes.with_classes(task.classes, ordered=task.ordered)
     return Questions.of(renumbered)

@@ -24,7 +24,7 @@ from marginal_abuse.migrations import Stored, source_to_hand_on
 from marginal_abuse.models.base import Classifier, Line
 from marginal_abuse.models.checkpoint import DATA_SETTINGS, KEY, TrainingSpec, read_checkpoint
 from marginal_abuse.reports import titled
-from marginal_abuse.runs import RunFolder
+from marginal_abuse.runs import RunFolder, checkpoint_of
 from marginal_abuse.serving.backends import load_encoder
 from marginal_abuse.serving.bundle import MANIFEST, Bundle, Head
 from marginal_abuse.training.config import SOURCE, RunConfig, given
@@ -45,7 +45,7 @@ def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]
 
     The method has the class and arguments under `model`, and `aggregator` and `soft` under `data`.
     It is None for a bundle, which does not say how it was trained. The other layer has the
-    encoder's settings under `model` and, from a run, the rater filters and the `source` under
+    encoder's settings under `model`, and, from a run, the rater filters and the `source` under
     `data`. `chosen` has the user's settings.
     """
     if _is_bundle(start):
@@ -53,7 +53,7 @@ def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]
         if settings.get("frozen") and settings["readout"] == "middle_and_last":
             settings["readout"] = "mean"  # which a frozen model reads as both
         return None, {"model": settings}
-    checkpoint = read_checkpoint(_checkpoint_in(start))
+    checkpoint = read_checkpoint(checkpoint_of(start))
     model = checkpoint["hyper_parameters"]
     data = checkpoint[DATA_SETTINGS]
     for name in ("first_step", "warm_start", "compile"):
@@ -77,16 +77,17 @@ def kept_source(stored: Stored, chosen: Stored) -> Stored:
     are those that could contradict them.
     """
     path = stored["path"]
-    names = set(_READING)
+    names = {*_READING, "harmless"}
     stored = source_to_hand_on(stored)
     if path and (read_as := Path(path).parent / READ_AS).is_file():
         stored = read_json(read_as)  # the votes of a frame were saved with their labels mapped
     elif chosen.get("path") and str(Path(chosen["path"]).resolve()) == path:
         names |= {"gold", "gold_sample"}  # whose ids are that file's
     # Part of an earlier answer could contradict a new one, as `negative` could `positive`.
-    for together in (_MEANING, _SPLIT_BY):
-        if given(chosen).keys() & together:
-            names -= set(together)
+    if given(chosen).keys() & _MEANING:
+        names -= {*_MEANING, "harmless"}
+    if given(chosen).keys() & _SPLIT_BY:
+        names -= set(_SPLIT_BY)
     if chosen.get("questions"):
         names -= {"label"}
     return _picked(stored, sorted(names - chosen.keys()))
@@ -121,7 +122,7 @@ class WarmStart:
             self.encoder = load_encoder(bundle)
             self.tokenizer = bundle.tokenizer
         else:
-            old = self._old = Classifier.load_from_checkpoint(checkpoint := _checkpoint_in(path))
+            old = self._old = Classifier.load_from_checkpoint(checkpoint := checkpoint_of(path))
             history = History.of_run(RunFolder(checkpoint.parent), old.spec.data_record)
             name = old.hparams["encoder"]
             self.encoder = old.encoder
@@ -167,7 +168,8 @@ class WarmStart:
                     f"{head} starts afresh: the earlier model's answers are "
                     f"{listed(old_task.classes)} ({old_task.kind}), and these labels' are "
                     f"{listed(new_task.classes)} ({new_task.kind}). If the question is the same, "
-                    "say which labels are --positive, or which are the --grades."
+                    "say which labels are --positive, which are the --grades, or which is "
+                    "--harmless, as for that model."
                 )
             elif name in members and _transfer_head(members[name], new):
                 if new.n_heads > 1:
@@ -248,11 +250,3 @@ def _head_state(member: Classifier) -> dict[str, torch.Tensor]:
 
 def _is_bundle(path: str) -> bool:
     return Path(path, MANIFEST).is_file()
-
-
-def _checkpoint_in(path: str) -> Path:
-    """Return the path of a run folder's best.ckpt, or `path` itself if that is a file."""
-    file = RunFolder(Path(path)).best if Path(path).is_dir() else Path(path)
-    if not file.is_file():
-        raise UserError(f"A warm start needs a run or a bundle, and there is no {file}.")
-    return file

@@ -147,7 +147,7 @@ def test_no_threshold_is_made_up(cli, run, tmp_path):
 
 
 def test_the_pooling_of_the_predictions_is_exported(cli, run, stored, tmp_path):
-    cli("validate", "--ckpt_path", run / "best.ckpt", "--model.pooling", "vote")
+    cli("validate", run, "--model.pooling=vote", "--out", run / "val")
     assert "different pooling" in cli("export", run, "--out", tmp_path / "bundle").err
     shutil.rmtree(run / "test")
     assert cli("export", run, "--out", tmp_path / "bundle").status == 0
@@ -156,8 +156,8 @@ def test_the_pooling_of_the_predictions_is_exported(cli, run, stored, tmp_path):
 
 
 def test_predictions_of_other_settings_or_weights_are_refused(cli, fit, run, tmp_path):
-    for command in ("validate", "test"):
-        cli(command, "--ckpt_path", run / "best.ckpt", "--model.max_length", 128)
+    for command, split in (("validate", "val"), ("test", "test")):
+        cli(command, run, "--model.max_length", 128, "--out", run / split)
     assert "stored validation scores" in cli("export", run, "--out", tmp_path / "bundle").err
     shutil.copy(fit(tmp_path / "other", method="multi_label") / "best.ckpt", run)
     assert "other weights" in cli("export", run, "--out", tmp_path / "bundle").err

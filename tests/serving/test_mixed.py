@@ -37,8 +37,9 @@ VIEWS = [
 ANSWERS = [
     "rude.score",
     *(f"severity.{name}" for name in ("score", "predicted", "p_0", "p_1", "p_2", "p_3")),
-    *(f"target.{name}" for name in ("score", "predicted", *(f"p_{own}" for own in CLASSES))),
+    *(f"target.{name}" for name in ("predicted", *(f"p_{own}" for own in CLASSES))),
 ]
+ONE_OF_EACH = ["rude.score", "severity.score", "target.p_person"]
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +68,7 @@ def scorer(mixed):
 
 
 def raw(scorer, texts, contexts):
-    return scorer.table(texts, contexts)[[dotted(q, "score") for q in scorer.tasks]].to_numpy()
+    return scorer.table(texts, contexts)[ONE_OF_EACH].to_numpy()
 
 
 def assert_close(found, expected):
@@ -123,7 +124,7 @@ def test_the_card_has_a_row_for_each_view_and_no_contexts(mixed, table):
 
 def test_contexts_in_any_form_give_a_column_of_scores_for_each_question(table, scorer):
     texts, posts = table["text"], table["post"]
-    expected = table.select(f"{name}.score" for name in scorer.tasks).to_numpy()
+    expected = table[ONE_OF_EACH].to_numpy()
     for contexts in (table, table[["post"]].to_pandas(), {"Post": posts.to_list()}, iter(posts)):
         np.testing.assert_allclose(raw(scorer, texts, contexts), expected, atol=1e-5)
     assert np.abs(raw(scorer, texts, posts.reverse()) - expected).max() > 1e-4
@@ -188,6 +189,8 @@ def test_a_long_text_gets_each_questions_and_each_views_highest_window(mixed, ta
     each = windows.table(map(" ".join, parts), [" ".join(words[:2])] * len(parts))
     found = windows.table([" ".join(words)], [" ".join(words[:2])])
     assert found["n_windows"].item() == each["n_windows"].sum() == 5
+    # No class of `target` is named harmless, or sounds so, and `general` is the commonest.
+    each = each.with_columns((1 - pl.col("target.p_general")).alias("target.score"))
     for question in windows.tasks:
         own = [name for name in ANSWERS if name.startswith(question)]
         assert_close(found[own], each[each[f"{question}.score"].arg_max()][own])

@@ -160,7 +160,7 @@ def test_a_damaged_or_missing_file_is_named(bundle, name, backend):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 4}, "Upgrade"),
+        ({"format_version": 99}, "Upgrade"),
         ({"threshold": 50}, "damaged.*threshold"),
         ({"max_length": 2}, "damaged.*max_length"),
         ({"files": None}, "damaged"),

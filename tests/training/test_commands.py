@@ -200,14 +200,10 @@ def test_a_separate_test_file_is_evaluated_whole_but_for_training_items(
     )
     everything = pl.concat([votes, renamed, new], how="vertical_relaxed")
     everything.drop("split").write_csv(tmp_path / "new.csv")
-    result = cli(
-        "test", "--ckpt_path", trained / "best.ckpt", "--data.source.path", tmp_path / "new.csv"
-    )
+    result = cli("test", trained, tmp_path / "new.csv", "--out", trained / "test")
     assert len(predictions(trained)) == 37 + 10
     assert "leaving out 144" in result.err
-    cli(
-        "validate", "--ckpt_path", trained / "best.ckpt", "--data.source.path", tmp_path / "new.csv"
-    )
+    cli("validate", trained, tmp_path / "new.csv", "--out", trained / "val")
     assert len(predictions(trained, "val")) == 31
 
 

@@ -128,7 +128,7 @@ def test_a_teacher_pools_its_heads_as_its_bundle_would(trained):
         return len(np.unique(learnt_by(trained, student).targets[""]))
 
     assert n_targets() > 7
-    validate(trained, settings={"model.pooling": "vote"})
+    validate(trained, out=trained / "val", settings={"model.pooling": "vote"})
     assert n_targets() <= 7  # the shares of six heads
 
 

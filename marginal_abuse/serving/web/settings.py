@@ -11,7 +11,7 @@ import yaml
 
 from marginal_abuse.data.source import as_list
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.tasks import Grades, Task, dotted
+from marginal_abuse.tasks import Task, dotted
 
 logger = logging.getLogger(__name__)
 
@@ -75,21 +75,22 @@ class Naming:
         Args:
             tasks: The model's questions, by name.
             given: The user's choice. A mapping gives the question or decision behind each name. A
-                list gives names for the model's one question. With None, every yes/no or graded
-                question is offered.
+                list gives names for the model's one question. With None, every question is
+                offered that has grades or one decision.
         """
-        # A graded question stands for "above the lowest grade". Nothing says which class is bad.
+        # A graded question stands for "above the lowest grade", and two classes of which one is
+        # harmless for the other. Otherwise no one decision speaks for a question's classes.
         questions = {
             name: dotted(name, task.decisions[0].name)
             for name, task in tasks.items()
-            if isinstance(task, Grades)
+            if task.ordered or len(task.decisions) == 1
         }
         if given is None:
             if len(tasks) > 1 and (left_out := [name for name in tasks if name not in questions]):
                 example = dotted(left_out[0], tasks[left_out[0]].decisions[-1].name)
                 logger.warning(
-                    f"The {self.setting} leave out {listed(left_out)}, since nothing says which "
-                    f"class is harmful. To offer one, name it: --{self.setting} "
+                    f"The {self.setting} leave out {listed(left_out)}, since no one class speaks "
+                    f"for such a question. To offer one, name it: --{self.setting} "
                     f"'{{{self.lone}: {example}}}'."
                 )
             return {
