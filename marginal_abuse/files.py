@@ -8,9 +8,10 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ _SCRATCH = re.compile(r"(?<![^/])\.([^/]*)\.[0-9a-f]{8}(?:\.old)?\.partial(?![^/
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path beside `path`, and move it into place if the block succeeds."""
-    with _naming_errors(path):
+    with naming_errors(path), sole_writer(path):
         if path.exists() and not (path.is_file() or path.is_dir()):
             yield path  # a pipe or a device cannot be replaced
             return
@@ -39,7 +40,7 @@ def replacing_files(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path
 
     The files named in `outdated` are removed in the same step. Any other file is left alone.
     """
-    with _naming_errors(folder):
+    with naming_errors(folder), sole_writer(folder):
         folder = folder.resolve()
         remove_partials(folder)
         # Inside a folder that exists, since its parent may be read-only or on another disk.
@@ -53,6 +54,42 @@ def replacing_files(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path
                 _swap(scratch, folder, outdated)
             else:
                 scratch.rename(folder)
+
+
+@contextmanager
+def sole_writer(out: Path | str | None, wait: bool = True) -> Iterator[None]:
+    """Keep other processes and threads from writing the file or folder `out` during the block.
+
+    Without `wait`, refuse if one is at work. None, `-` and /dev/null are not locked.
+    """
+    from filelock import FileLock, Timeout
+
+    with ExitStack() as stack:
+        try:
+            if out and str(out) not in ("-", os.devnull):
+                path = Path(out).resolve()
+                marker = path.parent / f".{path.name}.lock"
+                lock = FileLock(marker, is_singleton=True)
+                if not lock.is_locked:  # by an outer block
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    marker.touch()  # under /proc, filelock would try for ever
+                    stack.enter_context(lock.acquire(blocking=wait))
+                    stack.callback(_remove, marker)
+        except Timeout:
+            raise UserError(
+                f"Another command is writing {out}. Wait for it, or choose another name."
+            ) from None
+        except OSError:
+            pass  # a read-only folder may hold a writable one; if not, the write itself says why
+        yield
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """Yield a folder that only its owner can read. A failed write in the block is a `UserError`."""
+    place = f"in the temporary folder {tempfile.gettempdir()}, which TMPDIR can move"
+    with naming_errors(place), tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
 
 
 @contextmanager
@@ -139,21 +176,26 @@ class _StandardOutput(io.FileIO):
     """Standard output, on which a failed write is a `UserError`."""
 
     def write(self, data: Any) -> int:
-        with _naming_errors("to standard output"):
+        with naming_errors("to standard output"):
             return super().write(data)
 
 
 @contextmanager
-def _naming_errors(path: Path | str) -> Iterator[None]:
+def naming_errors(path: Path | str) -> Iterator[None]:
     """Make a failed write in the block a `UserError` that names the path."""
     try:
         yield
-    except BrokenPipeError:
+    except (BrokenPipeError, UserError):
         raise
-    except OSError as error:
+    except Exception as error:
+        # Libraries that are written in Rust, such as tokenizers, raise classes of their own.
+        if not (isinstance(error, OSError) or "(os error " in str(error)):
+            raise
         shown = Path(_SCRATCH.sub(r"\1", str(path)))  # the name that the user gave
         kept = " The previous file is unchanged." if os.path.isfile(shown) else ""  # noqa: PTH113
-        raise UserError(f"Cannot write {shown}: {error.strerror or error}.{kept}") from error
+        raise UserError(
+            f"Cannot write {shown}: {getattr(error, 'strerror', None) or error}.{kept}"
+        ) from error
 
 
 @contextmanager

@@ -3,10 +3,12 @@ import os
 import resource
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
 
+from marginal_abuse.cli import main
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import replacing_files, write_text
 
@@ -146,3 +148,57 @@ def test_a_write_that_stops_short_is_status_2_with_the_cause(tmp_path, args, unb
     assert result.stderr.endswith(f"{named}: File too large.\n")
     assert "Traceback" not in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["printed"]
+
+
+def in_another_thread(action):
+    """A lock belongs to its thread, so this stands for a second process."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(action).result()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "aggregate votes.csv --out new/labels.csv",
+        "aggregate votes.csv --rater_table new/raters.csv",
+        "audit votes.csv --methods majority --out new/audit",
+    ],
+)
+def test_of_two_commands_with_one_output_only_the_first_succeeds(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    fill(tmp_path, {"votes.csv": INPUTS["votes.csv"]})
+    second, open_file = [], Path.open
+
+    def overtaken(path, *args, **kwargs):  # the first is reading, and has written nothing yet
+        if path.name == "votes.csv" and not second:
+            second.append("started")
+            second.append(in_another_thread(lambda: main(command.split())))
+        return open_file(path, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", overtaken)
+    assert (main(command.split()), second) == (0, ["started", 2])
+    assert [*map(str, Path("new").iterdir())] == command.split()[-1:]
+
+
+def test_a_second_writer_in_python_waits_and_removes_nothing_of_the_first(tmp_path):
+    def second():
+        with replacing_files(tmp_path / "out") as scratch:
+            fill(scratch, {"a.json": "second"})
+
+    with ThreadPoolExecutor(1) as pool, replacing_files(tmp_path / "out") as scratch:
+        fill(scratch, NEW)
+        wait([pool.submit(second)], timeout=0.2)  # time enough to do harm; it must not matter
+    assert content(tmp_path) == {f"out/{k}": v for k, v in (NEW | {"a.json": "second"}).items()}
+
+
+def test_caches_are_private_also_those_of_an_earlier_release(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("MARGINAL_ABUSE_CACHE", str(tmp_path))
+    fill(tmp_path, {f"{kind}/old.npz": "" for kind in ("tokens", "labels", "scores", "mine")})
+    for folder in (tmp_path, *tmp_path.iterdir()):
+        folder.chmod(0o755)
+    assert cli("aggregate", VOTES, "--method=with_text", "--settings.encoder=scratch").status == 0
+    modes = {path.name: path.stat().st_mode & 0o777 for path in (tmp_path, *tmp_path.iterdir())}
+    private = dict.fromkeys(("tokens", "features", "labels", "scores"), 0o700)
+    assert modes == private | {"mine": 0o755, tmp_path.name: 0o755}
+    new = [path for path in tmp_path.glob("*/*") if path.name != "old.npz"]
+    assert [path.stat().st_mode & 0o777 for path in new] == [0o600] * 2

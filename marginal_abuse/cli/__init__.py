@@ -5,9 +5,11 @@ signature. If the function's result has a `show()` method, that prints it.
 """
 
 import logging
+import os
 import pkgutil
 import shlex
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +18,7 @@ import yaml
 
 from marginal_abuse import __version__
 from marginal_abuse.errors import UserError
-from marginal_abuse.files import checked_stdout
+from marginal_abuse.files import checked_stdout, sole_writer
 
 PROGRAM = "marginal-abuse"
 
@@ -68,26 +70,45 @@ def _run(name: str, args: list[str]) -> int:
     logger.handlers = [_StderrHandler()]
     logger.propagate = False
     logger.setLevel(logging.INFO)
+    threading.excepthook = _thread_failed
     if "" not in sys.path and (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)  # finds plug-ins, whichever way the program was started
-    if name in _LIGHTNING_COMMANDS:
-        pkgutil.resolve_name("marginal_abuse.cli.training:main")(name, args)
-        return 0
 
     from marginal_abuse.cli.options import CommandParser
+    from marginal_abuse.cli.training import lightning_keywords
 
     function = pkgutil.resolve_name(f"marginal_abuse.{COMMANDS[name].function}")
-    keywords = CommandParser(name, function, COMMANDS[name].positional).keywords(args)
+    parser = CommandParser(name, function, COMMANDS[name].positional)
+    if name in _LIGHTNING_COMMANDS:
+        keywords = lightning_keywords(name, parser, args)
+        if any(os.environ.get(rank, "0") != "0" for rank in ("RANK", "LOCAL_RANK", "SLURM_PROCID")):
+            logger.setLevel(logging.ERROR)  # the first process says and writes it all
+            function(**keywords)
+            return 0
+    else:
+        keywords = parser.keywords(args)
     if name == "score":  # stream the rows, where Python would gather them in a frame
         keywords.setdefault("out", "-")
     if name == "compare":  # its page shows how to run the study again
         keywords["command"] = shlex.join([PROGRAM, name, *args])
-    result = function(**keywords)
+    # Otherwise two commands could both succeed, and one's result would be lost. A study and a run
+    # have locks of their own, which let a second `compare` wait, and several ranks train.
+    out = None if name in ("compare", "distil", "fit") else keywords.get("out")
+    with sole_writer(out, wait=False), sole_writer(keywords.get("rater_table"), wait=False):
+        result = function(**keywords)
     if name == "serve":
         result.wait()
     elif hasattr(result, "show"):
         result.show()
     return getattr(result, "exit_status", 0)
+
+
+def _thread_failed(failure: threading.ExceptHookArgs) -> None:
+    """Print a thread's traceback, unless it met a full disk or the like, as TensorBoard's may."""
+    if isinstance(failure.exc_value, OSError):
+        print(f"warning: {failure.exc_value}", file=sys.stderr)
+    else:
+        threading.__excepthook__(failure)
 
 
 class _StderrHandler(logging.Handler):

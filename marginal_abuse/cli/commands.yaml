@@ -25,12 +25,15 @@ fit:
 validate:
   function: training:validate
   summary: Measure a trained model on the validation items
+  positional: 2
 test:
   function: training:test
   summary: Measure a trained model on the test items
+  positional: 2
 predict:
   function: training:predict
   summary: Score texts with a trained model, before it is exported
+  positional: 2
 evaluate:
   function: shipping:evaluate
   summary: Choose the threshold for flagging, and report whether a model is fit to use

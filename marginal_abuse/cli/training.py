@@ -1,12 +1,9 @@
 """`fit`, `validate`, `test` and `predict`, which take LightningCLI's options beside their own."""
 
-import logging
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from marginal_abuse import training
 from marginal_abuse.cli.options import CommandParser
 
 # How the options that LightningCLI reads begin.
@@ -20,14 +17,12 @@ _EPILOG = (
 )
 
 
-def main(name: str, args: Sequence[str]) -> None:
-    """Run the command `name`, which is one of the four, with the words that follow it in `args`.
+def lightning_keywords(name: str, parser: CommandParser, args: Sequence[str]) -> dict[str, Any]:
+    """Return the keyword arguments of `name`, which is one of the four, from the words in `args`.
 
     Each of LightningCLI's options becomes a layer: a dict of one setting, which overrides the
     layers before it. The command's function gets them as `configs`.
     """
-    function = getattr(training, name)
-    parser = CommandParser(name, function, positional=1 if name == "fit" else 2)
     parser.epilog = _EPILOG
     words: list[str] = []
     layers: list[dict[str, Any]] = [{"trainer.devices": "auto"}]
@@ -46,11 +41,4 @@ def main(name: str, args: Sequence[str]) -> None:
                 words.insert(0, value)
             else:
                 layers.append({flag.removeprefix("--"): None if value == "null" else value})
-    keywords = parser.keywords(words)
-
-    is_first = all(os.environ.get(n, "0") == "0" for n in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
-    if not is_first:  # the first process says it all
-        logging.getLogger("marginal_abuse").setLevel(logging.ERROR)
-    result = function(**keywords, configs=layers)
-    if is_first:
-        result.show()
+    return parser.keywords(words) | {"configs": layers}

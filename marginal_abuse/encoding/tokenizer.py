@@ -11,7 +11,6 @@ import hashlib
 import json
 import logging
 import re
-import tempfile
 from array import array
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,6 +25,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from marginal_abuse.errors import UserError
+from marginal_abuse.files import temporary_folder
 from marginal_abuse.text import mend_surrogates
 
 logger = logging.getLogger(__name__)
@@ -138,9 +138,9 @@ class Tokenizer:
     @classmethod
     def from_transformers(cls, source: Any) -> "Tokenizer":
         """Return a copy of a Hugging Face tokenizer, once it is known to give the same tokens."""
-        with tempfile.TemporaryDirectory() as folder:
+        with temporary_folder() as folder:
             source.save_pretrained(folder)
-            paths = sorted(path for path in Path(folder).iterdir() if path.is_file())
+            paths = sorted(filter(Path.is_file, folder.iterdir()))
             files = {path.name: path.read_bytes().decode("latin-1") for path in paths}
         if type(source).__name__ in ("BertweetTokenizer", "PhobertTokenizer"):
             files["bpe.codes"] = _restore_merges(source).encode().decode("latin-1")
@@ -223,8 +223,8 @@ class Tokenizer:
             return backend
         from transformers import AutoTokenizer
 
-        with tempfile.TemporaryDirectory() as folder:
-            self.save(Path(folder))
+        with temporary_folder() as folder:
+            self.save(folder)
             return AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, split_special_tokens=True, model_max_length=10**30
             )

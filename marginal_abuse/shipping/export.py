@@ -113,6 +113,7 @@ def export(
     evaluation = run_predictions.current_evaluation(run, splits)
     evaluation = _without_outdated_claims(evaluation, run, splits.test)
     with replacing_files(out, outdated=file_names(out)) as folder:
+        check_destination(out, overwrite)  # another export may have come first
         bundle = reference.write(_calibrated(reference.bundle, evaluation), folder)
         if wants_onnx and can_convert:
             try:

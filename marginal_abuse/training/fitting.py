@@ -17,6 +17,7 @@ from lightning import Trainer
 
 from marginal_abuse.data.history import History
 from marginal_abuse.errors import UserError
+from marginal_abuse.files import naming_errors
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.models.second_step import SecondStep
 from marginal_abuse.runs import LAST, RunFolder
@@ -85,7 +86,8 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
         config |= {"trainer.max_epochs": trainer.max_epochs}
     lock.config = f"# The labels' fingerprint is {data.questions.fingerprint}.\n{config.to_yaml()}"
 
-    with closing(lock), redirect_stdout(sys.stderr):  # where Lightning draws its progress
+    # Lightning draws its progress on standard output, and its loggers write in the run's folder.
+    with closing(lock), redirect_stdout(sys.stderr), naming_errors(run.path):
         if has_steps:
             precision = torch.get_float32_matmul_precision()
             if trainer.strategy.root_device.type == "cuda":  # use its tensor cores, in TF32
