@@ -25,6 +25,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 from transformers.utils.logging import set_tqdm_hook
 
 from marginal_abuse.encoding import Readout
+from marginal_abuse.encoding.features import chosen_threads
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, listed, silenced
 
@@ -40,6 +41,8 @@ class Encoder(nn.Module):
     def __init__(self, model: Any, readout: Readout = "mean") -> None:
         """Wrap a transformers `model`, in place. For `native`, it must be a sequence classifier."""
         super().__init__()
+        # torch knows the process's affinity, but not a container's quota.
+        torch.set_num_threads(min(torch.get_num_threads(), chosen_threads()))
         config = model.config
         self.config_json = json.dumps(_settings(config.to_json_string(use_diff=False)), indent=2)
         width = 0

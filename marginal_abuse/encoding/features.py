@@ -47,9 +47,14 @@ def choose_device(name: str) -> str:
 
 
 def chosen_threads() -> int:
-    """Return the threads that `OMP_NUM_THREADS` asks for, or 0, which means every core."""
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    return int(threads) if threads.isdecimal() else 0
+    """Return the threads that `OMP_NUM_THREADS` asks for, or else the cores that we were given.
+
+    Those are the physical cores, unless the process's affinity or its container's quota is lower.
+    """
+    from joblib import cpu_count
+
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked if asked.isdecimal() else 0) or cpu_count(only_physical_cores=True)
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ class Batching:
         """Return the limits that suit a device, for at most `rows` rows and features this wide."""
         if device != "cpu":
             return cls(rows, multiple=CUDA_MULTIPLE if device.startswith("cuda") else 1)
-        threads = chosen_threads() or os.cpu_count() or 1
+        threads = chosen_threads()
         # A token's memory goes with the width, and its work with the square of the width.
         cheaper = max(_WIDTH / width, 1)
         return cls(rows, _TOKENS * threads * cheaper, _PADDING * threads * cheaper**2)

@@ -93,7 +93,7 @@ def _load_graph(bundle: Bundle, name: str) -> Backend:
     graph = bundle.files.source(name)
     runtime = import_onnxruntime()
     options = runtime.SessionOptions()
-    options.intra_op_num_threads = chosen_threads()
+    options.intra_op_num_threads = chosen_threads()  # with 0, it would take the host's cores
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle between passes
     try:
         session = runtime.InferenceSession(

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,9 @@ def write_standard(reference: Reference, bundle: Bundle, folder: Path) -> dict[s
         layer = classifier.get_submodule(last_layer(classifier))
         layer.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
         classifier.save_pretrained(folder)
-        _add_former_keys(folder / "config.json")
+        _configure_servers(folder, bundle.max_length)
+        for weights in folder.glob("*.safetensors"):  # safetensors ignores the umask
+            shutil.copymode(folder / "config.json", weights)
         _write_tokenizer(bundle, folder)
         gaps = np.abs(_probabilities(folder, reference, softmax) - expected)[_comparable(reference)]
     if not (gap := gaps.max(initial=0)) <= _TOLERANCE:
@@ -127,9 +130,12 @@ def _classifier(model: Classifier, labels: list[str], softmax: bool) -> Any:
     return classifier
 
 
-def _add_former_keys(path: Path) -> None:
-    """Add the settings that other servers read, and that transformers 5 renamed or dropped."""
-    config = read_json(path)
+def _configure_servers(folder: Path, max_length: int) -> None:
+    """Add the settings that other servers read, and that transformers 5 does not write."""
+    # text-embeddings-inference takes its length limit from here, and not from the tokenizer.
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": max_length})
+    config = read_json(path := folder / "config.json")
+    config["num_labels"] = len(config["id2label"])  # or it gives ModernBERT's head one output
     if config["model_type"] == "modernbert":
         ropes = config["rope_parameters"]
         config["global_rope_theta"] = ropes["full_attention"]["rope_theta"]

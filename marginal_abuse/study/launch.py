@@ -84,8 +84,7 @@ class Fitter:
 
         from marginal_abuse.training import fit
 
-        if threads := chosen_threads():
-            torch.set_num_threads(threads)  # torch read it before the fork
+        torch.set_num_threads(chosen_threads())  # torch read it before the fork
         fit(
             configs=[run.settings],
             settings={"trainer.enable_progress_bar": False, "trainer.devices": 1},
@@ -190,7 +189,7 @@ def worker_slots(
     devices = [str(names[gpu]) for gpu in (range(n_gpus) if gpus is None else gpus)]
     cores = cpu_count()
     workers = workers or len(devices) or max(min(cores, 2), cores // 4)
-    threads = max(1, min(cores // workers, chosen_threads() or cores))
+    threads = max(1, min(cores // workers, chosen_threads()))
     pools = dict.fromkeys(
         ("OMP_NUM_THREADS", "POLARS_MAX_THREADS", "RAYON_NUM_THREADS"), str(threads)
     )

@@ -54,6 +54,10 @@ def test_stock_transformers_gives_the_bundles_probabilities(
     assert config["architectures"][0].endswith("ForSequenceClassification")
     assert {"id2label", "label2id", "pad_token_id", "max_position_embeddings"} <= set(config)
     assert ("local_rope_theta" in config) == (kind == "modernbert")
+    assert config["num_labels"] == 1  # this and the next are for text-embeddings-inference
+    assert read_json(bundle / "transformers/sentence_bert_config.json") == {"max_seq_length": 16}
+    (usual := tmp_path / "usual").touch()
+    assert {path.stat().st_mode for path in bundle.rglob("*.*")} == {usual.stat().st_mode}
     assert read_json(bundle / "transformers/tokenizer.json")["padding"] is None
     assert AutoTokenizer.from_pretrained(bundle / "transformers").model_max_length == 16
 
@@ -77,7 +81,7 @@ def test_questions_of_every_kind_with_context(cli, fit, stored, encoder_folder, 
             np.testing.assert_allclose(found[label], one / (one + first), atol=1e-5)
         else:
             np.testing.assert_allclose(found[label], ours[f"{label}.probability"], atol=1e-5)
-    assert len(found.columns) > 3
+    assert read_json(bundle / "transformers/config.json")["num_labels"] == len(found.columns) > 3
     readme = (bundle / "transformers/README.md").read_text()
     listed = json.loads(readme.split("```json")[1].split("```")[0])
     thresholds = Scorer.load(bundle).thresholds

@@ -104,7 +104,7 @@ def test_each_gpu_trains_one_run_at_a_time(lab, monkeypatch):
     [(2, None, 0, (2, 1)), (16, None, 0, (4, 4)), (16, None, 2, (2, 8)), (2, 5, 0, (5, 1))],
 )
 def test_threads_are_divided_among_the_workers(monkeypatch, cores, workers, n_gpus, expected):
-    monkeypatch.setattr("joblib.cpu_count", lambda: cores)
+    monkeypatch.setattr("joblib.cpu_count", lambda **_: cores)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     slots = worker_slots(workers, None, n_gpus)
