@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +11,8 @@ from marginal_abuse.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+gc.set_threshold(50_000)  # with torch loaded, the usual 700 spends a twentieth of the time there
 
 ROOT = Path(__file__).parent.parent
 if data := os.environ.get("MARGINAL_ABUSE_DATA"):  # tests change folder

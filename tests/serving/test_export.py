@@ -1,10 +1,12 @@
 import errno
 import json
+import pickle
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 from safetensors.numpy import load_file
 from sklearn.metrics import average_precision_score
@@ -115,7 +117,7 @@ def test_a_yes_no_bundle_keeps_the_keys_of_version_1(exported):
 
 
 def test_the_card_calls_a_frozen_run_a_preview(fit, exported, tmp_path):
-    bundle = export(fit(tmp_path / "run", "--model.frozen=true"), tmp_path / "bundle")
+    bundle = export(fit(tmp_path / "run", "--model.frozen=true"), tmp_path / "b", onnx=False)
     assert "This model is a preview" in (bundle.path / "README.md").read_text()
     assert "preview" not in (exported[1] / "README.md").read_text().lower()
 
@@ -172,12 +174,22 @@ def test_predictions_of_other_settings_or_weights_are_refused(cli, fit, run, tmp
         ("Stacked", None),
     ],
 )
-def test_a_plugin_exports_exactly_or_not_at_all(cli, fit, stored, tmp_path, plugins, name, refusal):
+def test_a_plugin_exports_exactly_or_is_scored_by_its_own_code(
+    cli, fit, stored, tmp_path, plugins, name, refusal
+):
     run = fit(tmp_path / "run", f"--model={plugins}.{name}")
+    for command in ("validate", "test") if refusal else ():
+        assert cli(command, "--ckpt_path", run / "best.ckpt").status == 0
     result = cli("export", run, "--out", tmp_path / "out" / "bundle")
     if refusal:
         assert (result.status, refusal in result.err) == (2, True)
         assert not list(tmp_path.glob("out/*"))
+        short = stored(run).filter(~pl.col("long_text"))
+        scorer = pickle.loads(pickle.dumps(Scorer.load(run)))
+        assert len(short)
+        assert scorer.history is None
+        assert scorer.bundle.plugin.model.spec.data_record == {}
+        assert np.allclose(scorer.table(short["text"])["score"], short["score"], atol=1e-5)
     else:
         assert difference(tmp_path / "out" / "bundle", stored(run)) < 1e-5
 

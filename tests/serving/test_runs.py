@@ -86,21 +86,6 @@ def test_an_old_run_scores_as_its_stored_bundle():
         _ = run.threshold
 
 
-@pytest.mark.parametrize("name", ["Deep", "Squared", "Shifted"])
-def test_a_plugin_that_no_bundle_holds_is_scored_by_its_own_code(
-    cli, fit, stored, tmp_path, plugins, name
-):
-    run = fit(tmp_path / "run", f"--model={plugins}.{name}")
-    for command in ("validate", "test"):
-        assert cli(command, "--ckpt_path", run / "best.ckpt").status == 0
-    short = stored(run).filter(~pl.col("long_text"))
-    scorer = pickle.loads(pickle.dumps(Scorer.load(run)))
-    assert len(short)
-    assert scorer.history is None
-    assert scorer.bundle.plugin.model.spec.data_record == {}
-    assert np.allclose(scorer.table(short["text"])["score"], short["score"], atol=1e-5)
-
-
 @pytest.mark.parametrize(("name", "chosen"), [("cpu", "cpu"), ("auto", "cuda"), ("gpu", "cuda")])
 def test_scores_and_features_are_on_the_device_that_is_named(run, monkeypatch, name, chosen):
     moves = []
