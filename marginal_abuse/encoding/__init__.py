@@ -1,5 +1,6 @@
 """Texts to feature vectors: what training and serving share. `tokenizer` needs no torch."""
 
+import os
 from typing import Literal
 
 Readout = Literal["mean", "first", "middle_and_last", "native"]
@@ -9,3 +10,14 @@ head, up to its last layer."""
 
 SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 """The encoder for work that should take minutes on a CPU. It reads English."""
+
+
+def chosen_threads() -> int:
+    """Return the threads that `OMP_NUM_THREADS` asks for, or else the cores that we were given.
+
+    Those are the physical cores, unless the process's affinity or its container's quota is lower.
+    """
+    from joblib import cpu_count
+
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked if asked.isdecimal() else 0) or cpu_count(only_physical_cores=True)

@@ -24,8 +24,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils.logging import set_tqdm_hook
 
-from marginal_abuse.encoding import Readout
-from marginal_abuse.encoding.features import chosen_threads
+from marginal_abuse.encoding import Readout, chosen_threads
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, listed, silenced
 

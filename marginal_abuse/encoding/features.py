@@ -10,7 +10,6 @@ text's token ids, and a pass is one call of the encoder on some rows. An `Input`
 
 import logging
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
@@ -20,7 +19,7 @@ from numpy.typing import NDArray
 
 from marginal_abuse.caching import Arrays, cached_arrays
 from marginal_abuse.data.annotations import Input
-from marginal_abuse.encoding import SMALL_ENCODER
+from marginal_abuse.encoding import SMALL_ENCODER, chosen_threads
 from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, Tokenizer, Tokens
 
 if TYPE_CHECKING:
@@ -44,17 +43,6 @@ def choose_device(name: str) -> str:
     import torch
 
     return "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def chosen_threads() -> int:
-    """Return the threads that `OMP_NUM_THREADS` asks for, or else the cores that we were given.
-
-    Those are the physical cores, unless the process's affinity or its container's quota is lower.
-    """
-    from joblib import cpu_count
-
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return int(asked if asked.isdecimal() else 0) or cpu_count(only_physical_cores=True)
 
 
 @dataclass(frozen=True)

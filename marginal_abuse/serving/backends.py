@@ -10,7 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from marginal_abuse.encoding.features import Backend, chosen_threads
+from marginal_abuse.encoding import chosen_threads
+from marginal_abuse.encoding.features import Backend
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.serving.bundle import CONFIG, ENCODER, GRAPHS, Bundle, Files
 

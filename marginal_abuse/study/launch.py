@@ -30,7 +30,7 @@ from typing import Any
 import submitit
 
 from marginal_abuse.data import Source
-from marginal_abuse.encoding.features import chosen_threads
+from marginal_abuse.encoding import chosen_threads
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import read_json, write_json
 from marginal_abuse.plugins import import_class
