@@ -75,7 +75,14 @@ class Campaign:
         labels = Questions.of(self.labels(bought))
         waiting = self.votes.items.filter(~self.tested & (bought == 0))
         with empty_pool(["item", "text"]) as pool:
-            pool.add([waiting], labels.items, (), None, 0, self.seed)
+            pool.add(
+                [waiting],
+                labels.items,
+                (),
+                None,
+                Source(val_fraction=0, test_fraction=0),
+                self.seed,
+            )
             table = choose(labels, *model, pool, n, test_share=0)
         return np.flatnonzero(self.votes.items["item"].is_in(table["item"].implode()))
 

@@ -161,6 +161,15 @@ def with_moved_classes(settings: Any) -> Any:
     }
 
 
+def with_earlier_draw(source: Stored) -> Stored:
+    """Return the fields of a `Source`, with `draw` set if they were stored before it existed.
+
+    Every split was stratified then. A run stores all fields, unlike a config that a user writes.
+    """
+    was_stored = source.keys() >= {"format", "raters", "time", "split_seed"}
+    return {"draw": "stratified"} | source if was_stored else source
+
+
 def source_to_hand_on(source: Stored) -> Stored:
     """Return the fields of a run's stored `Source`, fit for reading other labels in the same way.
 

@@ -17,7 +17,7 @@ from marginal_abuse.text import FORMULA
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 _NUMBER = r"^[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?$"
 _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
-_ROWS_AT_ONCE = 250_000
+_BYTES_AT_ONCE = 2**24
 
 
 def write_table(frame: pl.DataFrame, out: Path | None) -> None:
@@ -25,7 +25,8 @@ def write_table(frame: pl.DataFrame, out: Path | None) -> None:
     if out is not None and _suffix(out) == ".parquet":
         write_parquet(frame, out)
     else:
-        write_tables(frame.iter_slices(_ROWS_AT_ONCE) if len(frame) else [frame], out)
+        n_rows = int(len(frame) * _BYTES_AT_ONCE // (frame.estimated_size() + 1)) + 1
+        write_tables(frame.iter_slices(n_rows) if len(frame) else [frame], out)
 
 
 def write_parquet(frame: pl.DataFrame, out: Path, metadata: dict[str, str] | None = None) -> None:

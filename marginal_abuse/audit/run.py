@@ -12,11 +12,12 @@ from marginal_abuse.aggregation import get_aggregator
 from marginal_abuse.audit import plots, report
 from marginal_abuse.audit.candidates import set_candidates_apart
 from marginal_abuse.audit.results import Measurements, audit_question, sizes
-from marginal_abuse.data import Questions, Source, assign_splits, load_questions
+from marginal_abuse.data import Questions, Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.data.source import as_list
-from marginal_abuse.data.splits import fixed_group
+from marginal_abuse.data.splits import fixed_group, split_items
+from marginal_abuse.data.suggested_rows import refuse_answered
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
 from marginal_abuse.migrations import version_of
@@ -26,6 +27,10 @@ from marginal_abuse.tables import write_table
 logger = logging.getLogger(__name__)
 
 FILES = ("audit.json", "raters.csv", "items.csv", "report.html")
+_ITEM_COLUMNS = as_list(  # all that items.csv may have, whatever the options
+    "rank,item,split,question,label,n_votes,n_agreeing,n_flagged,doubt,priority,also_in,"
+    "context,text"
+)
 METHODS = ("majority", "dawid_skene", "snorkel", "flyingsquid", "bayesian")
 
 
@@ -77,6 +82,7 @@ class Audit(Measurements):
 
     def write(self, out: str | PathLike[str], name: str = "your labels") -> None:
         """Write the `FILES` together into the folder `out`. The page calls the labels `name`."""
+        refuse_answered(Path(out, "items.csv"), _ITEM_COLUMNS, Path(out, FILES[-1]))
         with replacing_files(Path(out)) as folder:
             summary, raters, items, page = (folder / file for file in FILES)
             write_json(summary, self.summary)
@@ -134,7 +140,7 @@ def audit(
     questions, tested = set_candidates_apart(questions, candidates, epsilon)
     # The leaks that matter are those of the split to be used.
     if reading.time or reading.group or fixed_group(reading):
-        questions = assign_splits(questions, reading)
+        questions = split_items(questions, reading)
     results = [
         audit_question(name, votes, reading, aggregators, backgrounds, tested.get(name, {}))
         for name, votes in questions.votes.items()

@@ -50,7 +50,7 @@ logger = logging.getLogger(__name__)
 
 READ_AS = "read_as.json"  # beside the saved votes: the settings that the frame was read with
 _FORMATS = ("csv", "tsv", "xlsx", "parquet", "json", "jsonl", "txt", *LAYOUTS)
-_SPLITTING = ("time", "group", "val_fraction", "test_fraction", "split_seed", "gold_sample")
+_SPLITTING = ("time", "group", "val_fraction", "test_fraction", "split_seed", "draw", "gold_sample")
 
 
 def load(source: Any, **fields: Any) -> Annotations:

@@ -9,7 +9,9 @@ text, such as the post that it replies to.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
 
 import polars as pl
 
@@ -21,6 +23,23 @@ _NOT_A_WORD = r"[^\p{L}\p{M}\p{N}]|[\p{Variation_Selector}\x{307}]"
 _PUNCTUATION_OR_SPACE = r"[\p{P}\s\p{Cf}\p{Variation_Selector}]"
 
 
+def _in_parts(convert: Callable[[pl.Series], pl.Series]) -> Callable[[pl.Series], pl.Series]:
+    """Return `convert`, applied to some megabytes at a time, since each step copies the texts."""
+
+    @wraps(convert)
+    def converted(texts: pl.Series) -> pl.Series:
+        step = rows_at_once(texts.str.len_bytes().max())
+        return pl.concat(convert(texts[k : k + step]) for k in range(0, len(texts) or 1, step))
+
+    return converted
+
+
+def rows_at_once(longest: Any) -> int:
+    """Return how many texts take little memory together, if none has over `longest` bytes."""
+    return max(2**23 // (longest or 1), 1)
+
+
+@_in_parts
 def exact_text(texts: pl.Series) -> pl.Series:
     """Return each text in lower case with single spaces, or null for an empty text.
 
@@ -31,6 +50,7 @@ def exact_text(texts: pl.Series) -> pl.Series:
     return spaced.str.strip_chars().replace("", None)
 
 
+@_in_parts
 def near_text(texts: pl.Series) -> pl.Series:
     """Return what the near copies of each text share, or null for an empty text.
 
@@ -66,6 +86,7 @@ def text_hashes(items: pl.DataFrame, context: Sequence[str] = ()) -> pl.Series:
     return hashed(exact_keys(items, context))
 
 
+@_in_parts
 def hashed(keys: pl.Series) -> pl.Series:
     """Return eight bytes for each string, which are the same on any machine and in any release."""
     digests = [hashlib.blake2b(key.encode(), digest_size=8).digest() for key in keys]

@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.migrations import with_earlier_draw
 from marginal_abuse.presets import locate
 
 MAPPING = ("positive", "negative", "grades", "options")  # these decide a question's kind
@@ -30,6 +31,7 @@ _CHOICES = {
     "repeats": ("merge", "last", "error"),
     "rater_scope": ("file", "column", "all"),
     "gold_sample": ("random", "picked"),
+    "draw": ("stable", "stratified"),
 }
 _OF_A_QUESTION = ("name", "label", "skip", "harmless", *MAPPING)
 _WORD = r"(?:[^\W_]|,)"  # a letter, a digit or a comma
@@ -58,7 +60,7 @@ class Source:
         backgrounds: A second file with a row for each rater: their id, and facts such as age or
             team. `--rater_groups` compares raters by these. No model reads them.
         suggestions: The file that `suggest` wrote, or a folder of such files, if your labelling
-            tool dropped its columns `item` and `kind`. `none` says that `kind` is your own column.
+            tool dropped the ids or the texts. `none` treats suggested items like any others.
         item: The column of item ids, or a list of columns that are the id together, such as
             `thread,turn`. Without one, rows with the same text are one item.
         rater: The column of rater ids. Give `file` if each file is one rater's, or `none` if nobody
@@ -95,6 +97,9 @@ class Source:
         test_fraction: The share of items for testing, if the data has no such split. By default
             0.15.
         split_seed: The seed of the split. By default 0.
+        draw: `stable` (the default) splits each item by its own text or group, so that it stays in
+            its split when labels are added. `stratified` gives each split its exact share of each
+            class, and is the default for named and simulated sets.
     """
 
     # The files
@@ -132,6 +137,7 @@ class Source:
     val_fraction: float | None = None
     test_fraction: float | None = None
     split_seed: int | None = None
+    draw: str | None = None
 
     def __post_init__(self) -> None:
         given = {k: _normalised(k, v) for k, v in vars(self).items() if v is not None}
@@ -203,7 +209,7 @@ class Source:
             if settings.get("questions"):
                 asked = {"questions": question_list(settings["questions"])}
             level = settings.get(key)
-        return settings | asked
+        return with_earlier_draw(settings) | asked
 
     @classmethod
     def _configured(cls, path: Path) -> dict[str, Any]:

@@ -1,13 +1,19 @@
 """Divide items into train, val and test, whatever the order of rows and the raters' names.
 
 A unit is a set of items that must share a split: a group, a time, or the exact copies of a text.
-Stored runs find their splits by drawing them again, so no draw here may ever change.
+
+There are two random draws. The stable one goes by an item's *lot*, a hash of its own text or group,
+so no other item and no vote has a say in its split. The stratified one shuffles the units of each
+class, so its shares are exact, but one more label deals all of them again.
+
+Stored runs find their splits by drawing them again, so neither draw may ever change.
 """
 
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from itertools import product
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
@@ -31,8 +37,8 @@ from marginal_abuse.data.columns import (
     split_named,
     user_columns,
 )
-from marginal_abuse.data.datasets import DATA_SETS
-from marginal_abuse.data.same_text import exact_text, hashed
+from marginal_abuse.data.datasets import DATA_SETS, is_simulated
+from marginal_abuse.data.same_text import exact_keys, exact_text, hashed, near_keys
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.suggested_rows import (
     NEW,
@@ -41,6 +47,7 @@ from marginal_abuse.data.suggested_rows import (
     place_suggested,
     set_apart,
     was_suggested,
+    with_came_later,
 )
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.presets import fixed_data
@@ -52,6 +59,7 @@ _LARGE_UNIT = 0.15  # a share of the items, as large as a usual test split
 _MOST_GOLD = 0.5  # the share of the items that may be tested for the sake of gold labels
 _MOST_IMBALANCE = 1.5  # between a class's share of one split and its share of all items
 _ENOUGH_TO_TELL = 20  # items of that class that the split should have
+_UNITS_A_FOLD = 20  # with fewer, lots would make the folds too unequal, so they are dealt
 _TIMES = fixed_data(__file__)
 
 
@@ -60,14 +68,23 @@ def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | Non
 
     The data's own splits are kept, and one that it lacks is taken out of its training split.
     `source.time` or `source.group` replaces them, unless `source.split` names their column too.
-    Otherwise the split is seeded, stratified by majority label, and keeps equal texts together.
+    Otherwise the split is seeded, keeps equal texts together, and is drawn as `source.draw` says.
     With `fold=(k, K)`, fold k of K is the test split instead. Items with gold labels are tested,
     but half of a random sample of them validates. Several questions are split together. What
     `suggest` asked for is placed afterwards.
     """
     if isinstance(annotations, Annotations):
         return assign_splits(Questions.of(annotations), source, fold).first
-    questions = annotations
+    return apply_holdout_rules(split_items(annotations, source, fold))
+
+
+def split_items(
+    questions: Questions, source: Source, fold: Sequence[int] | None = None
+) -> Questions:
+    """Return every item and vote, split as in `assign_splits`, which then leaves some out.
+
+    The `split` of an item that can be in none is null.
+    """
     source = replace(source.with_defaults(), context=list(questions.first.context))
     if "split" in questions.items and (fold or not keeps_own_splits(questions, source)):
         logger.info(
@@ -76,6 +93,7 @@ def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | Non
         questions = questions.with_items(with_unique_ids(questions.items).drop("split"))
     items = questions.items
     splits = items.get_column("split", default=pl.Series(["train"] * len(items)))
+    is_free = splits.eq_missing("train")  # the data itself does not hold these out
     suggested = set_apart(items, bool(fold))
     splits = splits.set(pl.Series(suggested), None)
     if fold:
@@ -125,13 +143,66 @@ def assign_splits(annotations: Labels, source: Source, fold: Sequence[int] | Non
                 f"items {how}: {sizes}."
             )
     if suggested.any():
-        splits = place_suggested(splits, items, split_units(items, source))
+        splits = place_suggested(splits, items, _drawn_units(items, source)[1])
         if source.time and was_suggested(items, NEW).any():
             logger.warning(
                 "Items that `suggest` marked as `new` are used for training, even those that are "
                 "later than the test items."
             )
-    return apply_holdout_rules(questions.with_items(items.with_columns(split=splits)))
+    if source.group and "text" in items and _is_stable(source):
+        splits = _without_parted_copies(splits, exact_keys(items, source.context or ()), is_free)
+    items = with_came_later(items, suggested)
+    return questions.with_items(items.with_columns(split=splits))
+
+
+def item_lots(items: pl.DataFrame, source: Source) -> Floats:
+    """Return a number from 0 to 1 for each item, which is as good as random.
+
+    It follows from `split_seed` and the item's group, or else its text and context, or else its id.
+    Near copies of a text have one lot, so what a labelling tool does to spacing or punctuation does
+    not change it.
+    """
+    keys = "item " + items["item"]
+    if "text" in items:
+        keys = near_keys(items, context_columns(items, source)).replace("", None).fill_null(keys)
+    if source.group:
+        groups = _column(items, "group", source.group).cast(pl.String).replace("", None)
+        keys = ("group " + groups).fill_null(keys)
+    return np.frombuffer(b"".join(hashed(f"{source.split_seed} " + keys)), "<u8") / 2**64
+
+
+def split_by_lot(lots: Floats, source: Source) -> Ints:
+    """Return each lot's split, as a position in `SPLITS`. The lowest lots are tested."""
+    return 2 - np.digitize(lots, np.cumsum([source.test_fraction or 0, source.val_fraction or 0]))
+
+
+def _is_stable(source: Source) -> bool:
+    """Return whether items are split by their lots. Named and simulated sets never gain labels."""
+    is_closed = source.path in DATA_SETS or is_simulated(source.path)
+    return not source.time and (source.draw == "stable" if source.draw else not is_closed)
+
+
+def _drawn_units(items: pl.DataFrame, source: Source) -> tuple[Floats | None, Ints]:
+    """Return each unit's lot, ascending, and each item's unit. Only the stable draw has lots."""
+    if _is_stable(source):
+        return np.unique(item_lots(items, source), return_inverse=True)
+    return None, split_units(items, source)
+
+
+def _without_parted_copies(splits: pl.Series, texts: pl.Series, among: pl.Series) -> pl.Series:
+    """Return the splits, with null for each item whose text another group has in a later split.
+
+    If such groups were joined instead, one new item could move a whole old group. `texts` are the
+    items' `exact_keys`, and only the items that `among` marks are compared.
+    """
+    rank = pl.col("split").replace_strict(SPLITS, range(len(SPLITS)))
+    table = pl.DataFrame({"split": splits, "text": texts.set(~among, "")})
+    parted = table.select((rank < rank.max().over("text")) & (pl.col("text") != "")).to_series()
+    if parted.any():
+        logger.info(
+            f"{parted.sum():,} items are left out, because a held-out group has the same text."
+        )
+    return splits.set(parted, None)
 
 
 def with_splits(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
@@ -183,13 +254,16 @@ def unit_names(items: pl.DataFrame, source: Source) -> pl.Series:
 
 def _folds(items: pl.DataFrame, source: Source, n_folds: int) -> Ints:
     """Return each item's fold, from 0. No label is read, so none can reach its fold's model."""
-    units = split_units(items, source)
+    lots, units = _drawn_units(items, source)
     sizes = np.bincount(units)
     if len(sizes) < max(n_folds, 4):
         raise UserError(
             f"Cannot make {n_folds} folds of {len(items):,} items: with equal texts and groups "
             f"kept together, there are only {len(sizes)} to share out."
         )
+    if lots is not None and len(lots) >= _UNITS_A_FOLD * n_folds:
+        # A lot's first digits say whether it validates, so later ones give its fold.
+        return (lots[units] * 2**32).astype(np.int64) % n_folds
     order = np.random.default_rng(source.split_seed).permutation(len(sizes))
     folds = np.empty_like(sizes)
     filled = np.zeros(n_folds, dtype=int)
@@ -226,7 +300,7 @@ def _draw(pool: Questions, shares: dict[str, float], source: Source) -> Ints:
         ties = _column(pool.items, "group", source.group) if source.group else pl.Series(times)
         units = _linked([ties], pool.n_items)
     else:
-        units = split_units(pool.items, source)
+        lots, units = _drawn_units(pool.items, source)
     sizes = np.bincount(units)
     if len(sizes) <= len(shares):
         raise UserError(
@@ -253,14 +327,32 @@ def _draw(pool: Questions, shares: dict[str, float], source: Source) -> Ints:
             "items. They all go to one split, which skews the splits' sizes and figures. Remove "
             "the copies, or group by something finer."
         )
-    order = np.random.default_rng(source.split_seed).permutation(len(sizes))
     tallies = []  # for each question, how many of a unit's items have each label
     for name, votes in pool.votes.items():
         tallies.append(np.zeros((len(sizes), votes.n_classes), np.int32))
         np.add.at(tallies[-1], (units[pool.rows[name]], votes.majority()), 1)
-    tally = np.hstack(tallies)
+    if lots is None:
+        splits = _stratified(sizes, np.hstack(tallies), shares, source)
+    else:
+        wanted = [0, *map(SPLITS.index, shares)]
+        splits = split_by_lot(lots, source)
+        splits[~np.isin(splits, wanted)] = 0
+        _top_up(splits, wanted, tallies)
+    if sizes.max() >= 10:
+        counts = np.eye(len(SPLITS))[splits].T @ tallies[0]
+        _warn_of_imbalance(counts, pool.first.classes, sizes.max())
+    return splits[units]
+
+
+def _stratified(sizes: Ints, tally: Ints, shares: dict[str, float], source: Source) -> Ints:
+    """Return each unit's split, as a position in `SPLITS`, with every class cut by `shares`.
+
+    `sizes` are the units' numbers of items, and `tally` has them by label, as [units, labels].
+    """
+    splits = np.zeros_like(sizes)
+    order = np.random.default_rng(source.split_seed).permutation(len(sizes))
     # A unit is dealt with the rarest class that it holds, so that every split gets some of it.
-    strata = np.where(tally > 0, tally.sum(axis=0), pool.n_items + 1).argmin(axis=1)
+    strata = np.where(tally > 0, tally.sum(axis=0), sizes.sum() + 1).argmin(axis=1)
     if not fixed_group(source):
         for stratum in np.unique(strata):
             members = order[strata[order] == stratum]
@@ -268,9 +360,25 @@ def _draw(pool: Questions, shares: dict[str, float], source: Source) -> Ints:
                 splits[members] = _cut(sizes[members], shares)
     if not splits.any():  # too few units to stratify
         splits[order] = _cut(sizes[order], shares)
-    counts = np.eye(len(SPLITS))[splits].T @ tallies[0]
-    _warn_of_imbalance(counts, pool.first.classes, sizes.max())
-    return splits[units]
+    return splits
+
+
+def _top_up(splits: Ints, wanted: list[int], tallies: list[Any]) -> None:
+    """Lend a unit to each `wanted` split that chance left without two classes, in place.
+
+    A model can be neither trained nor judged on one class. Those two are the commonest of the best
+    balanced question. `tallies` has each question's items, as [units, classes].
+    """
+    tally = max(tallies, key=lambda tally: np.sort(tally.sum(axis=0))[-2:][0])
+    for label, split in product(np.argsort(tally.sum(axis=0), kind="stable")[-2:], wanted):
+        holds = tally[:, label] > 0
+        counts = np.bincount(splits[holds], minlength=len(SPLITS))
+        if not counts[split] and counts.max() > 1:
+            splits[np.argmax(holds & (splits == counts.argmax()))] = split
+            logger.info(
+                f"By chance the {SPLITS[split]} split lacks a class, so it borrows one text or "
+                "group until more labels give it its own."
+            )
 
 
 def _warn_of_imbalance(counts: Floats, classes: Sequence[str], largest: int) -> None:

@@ -1,37 +1,47 @@
 """The answers to what `suggest` asked for, which must not bias the judging of a model.
 
 Such a row has a `kind`: `new` (picked by a model, so no fair sample), `test` (drawn at random) or
-`again` (a further vote on a known item). Reading links these rows to the earlier labels, and leaves
-two columns on the items. Splitting goes by those: it draws the earlier items' splits as if nothing
-had been added, so that a model from before can still be compared with the next.
+`again` (a further vote on a known item). No earlier item's split depends on that: see the stable
+draw in `splits.py`. `suggest` also picks only texts that this draw would train on. The kinds keep
+picked items from judging wherever else they could, as in folds. They come from the column `kind`,
+from the lists that `Source.suggestions` names, or from the *record*: a hidden file with the labels,
+in which `suggest` notes a hash of each new text.
 
 `rows` has a row for each answer, with the internal columns of `columns.py`, such as `ITEM` and
 `KIND`. `items` has a row for each item. `words` names the columns of the text and its context.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from marginal_abuse.data.annotations import Index, Ints, Mask, Questions
 from marginal_abuse.data.columns import (
+    FILE,
     ITEM,
     KIND,
     SPLIT,
     TEXT,
     globbed_columns,
+    last_part,
     matching_columns,
+    named_by,
     named_context,
     split_named,
     user_columns,
     without,
 )
-from marginal_abuse.data.readers.cells import is_blank, lower, nulls, trimmed
+from marginal_abuse.data.readers.cells import is_blank, lower, nulls
 from marginal_abuse.data.readers.files import TablePart, naming, read_table
+from marginal_abuse.data.same_text import hashed, near_keys
 from marginal_abuse.data.source import Source
-from marginal_abuse.errors import UserError, listed
+from marginal_abuse.errors import UserError, listed, silenced
+from marginal_abuse.files import read_json
+from marginal_abuse.tables import write_parquet
 from marginal_abuse.text import FORMULA
 
 logger = logging.getLogger(__name__)
@@ -40,8 +50,64 @@ logger = logging.getLogger(__name__)
 TEST, NEW, AGAIN = _KINDS = ("test", "new", "again")
 _MARK = "suggested_as"  # a column of items: new, test or null
 _LATER = "later_raters"  # a column of items: who voted because of `again`, one to a line
-CAME_LATER = "came_later"
+CAME_LATER = "came_later"  # a column of items: suggested, or unknown to the earlier model
 BOOKKEEPING = (_MARK, _LATER, CAME_LATER)  # ours, and no facts about an item or a rater
+_RECORD = ".suggested"  # how a record's name ends
+
+
+# While suggesting
+
+
+def refuse_answered(sheet: Path, ours: Collection[str], page: Path | None = None) -> None:
+    """Refuse to write over a sheet in which any column but those named in `ours` is filled in.
+
+    A name also counts after a prefix, as in `hate.label`. A sheet that no longer reads as a table
+    is refused too, since anything may be in it. So is one that is newer than a `page` that we
+    wrote after it, since our own columns may have been corrected.
+    """
+    if not (sheet.is_file() and sheet.stat().st_size):
+        return
+    problem = f"{sheet} may hold answers, so it is not overwritten"
+    with naming(problem, " Move it, or give another --out."), silenced("marginal_abuse.data"):
+        if sheet.suffix.lower() == ".json":  # Label Studio puts answers beside a task's `data`
+            filled = {
+                name
+                for task in read_json(sheet)
+                for name in (*task, *task.get("data", ()))
+                if name != "data"
+            }
+        else:
+            filled = {column.name for column in read_table(sheet) if not is_blank(column).all()}
+        if added := [n for n in sorted(filled) if n not in ours and last_part(n) not in ours]:
+            raise UserError(f"Its column {listed(added)} is filled in.")
+        if page and page.is_file() and sheet.stat().st_mtime > page.stat().st_mtime:
+            raise UserError("It has been edited.")
+
+
+def record_suggested(table: pl.DataFrame, context: Sequence[str], labels: str) -> None:
+    """Add a list's new texts to the record of the file or folder `labels`, as hashes."""
+    table = table.filter(pl.col("kind") != AGAIN)
+    rows = pl.DataFrame([hashed(near_keys(table, context)), table["kind"]])
+    try:
+        write_parquet(pl.concat([rows, *_records(labels)]).unique(), _record_path(labels))
+    except (OSError, UserError) as error:
+        logger.warning(
+            f"Cannot note the list beside the labels ({error}). If your labelling tool drops the "
+            "column `kind`, give the list as --suggestions to later commands."
+        )
+
+
+def _record_path(labels: str) -> Path:
+    """Return where the record of a file or a folder of labels is, or would be."""
+    path = Path(labels).expanduser()
+    return path / _RECORD if path.is_dir() else path.with_name(f".{path.name}{_RECORD}")
+
+
+def _records(labels: str) -> list[pl.DataFrame]:
+    """Return the tables of `key` and `kind` in a file's record, or in all records in a folder."""
+    own = _record_path(labels)
+    paths = own.parent.glob(f"*{_RECORD}") if own.name == _RECORD else [own]
+    return [pl.read_parquet(path, glob=False) for path in paths if os.path.isfile(path)]  # noqa: PTH113
 
 
 # While reading
@@ -57,8 +123,13 @@ def separate_suggested(
     for part in files:
         table = part.rows
         ours = _suggest_columns(part.rows, "item", "text", "kind", "priority")
-        if source.suggestions == "none" or (kinds := _kinds(table, ours)) is None:
-            yield part, source
+        if source.suggestions == "none" or (kinds := _kinds(table, ours, len(files) == 1)) is None:
+            lost = {  # a list that lost its `kind` still has our names, and not the labels' own
+                role: ours[role]
+                for role in ours.keys() & {"item", "text"}
+                if len(files) > 1 and not any(named_by(table.columns, getattr(source, role)))
+            }
+            yield part, Source.of(source, **lost)
             continue
         marked = table.filter(kinds.is_not_null())
         others = table.filter(kinds.is_null())
@@ -98,14 +169,18 @@ def link_suggested(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
     if source.suggestions not in (None, "none"):
         with naming(source.suggestions):
             rows = _marked_by_file(rows, source, context)
-    if KIND not in rows or ITEM not in rows:
+    if source.suggestions == "none" or ITEM not in rows:
         return rows
     words = [name for name in (TEXT, *context) if name in rows]
+    groups = matching_columns(user_columns(rows.columns), source.group) if source.group else []
+    if source.path and TEXT in rows:
+        rows = _marked_by_record(rows, source.path, context)
+    rows = rows.with_columns(_unescaped_column(rows, name) for name in {ITEM, *words, *groups})
+    if KIND not in rows:
+        return rows
     kind = pl.col(KIND)
     split = _split_column(rows, source)
     keys = [ITEM]
-    written = pl.col(ITEM, *words)
-    rows = rows.with_columns(pl.when(kind.is_null()).then(written).otherwise(_unescaped(written)))
     if split:
         keys.append(split)
         placed = kind.replace({NEW: "train", AGAIN: "train"})
@@ -160,23 +235,37 @@ def _suggest_columns(table: pl.DataFrame, *names: str) -> dict[str, str]:
     return {name: columns[0] for name, columns in matches.items() if len(columns) == 1}
 
 
-def _kinds(table: pl.DataFrame, ours: dict[str, str]) -> pl.Series | None:
+def _kinds(table: pl.DataFrame, ours: dict[str, str], is_all: bool) -> pl.Series | None:
     """Return each row's kind or null; or None, if the table has no `kind` that `suggest` wrote.
 
-    `ours` is the result of `_suggest_columns` for this table.
+    `ours` is the result of `_suggest_columns` for this table, which `is_all` of the data or not.
 
-    Our rows have a number as `priority`, and only our three words as `kind`. Where the priority
-    was dropped, the whole column must hold only those, and not the same one in every row.
+    Our rows have only our three words as `kind`, and as `priority` a number in any form, or none.
+    Beside other words, they must have one. One kind for all of the data, with no priority, is taken
+    for the user's own.
     """
     if "kind" not in ours:
         return None
     kinds = lower(table[ours["kind"]]).replace("", None)
-    if (priority := ours.get("priority")) and not is_blank(table[priority]).all():
-        is_number = trimmed(table[priority]).str.contains(r"^[0-9]+([.,][0-9]+)?$")
+    priorities = table.get_column(ours.get("priority", ""), default=nulls(len(table)))
+    is_number = priorities.fill_null("").str.contains("[0-9]")
+    if not (kinds.is_in(_KINDS).all() and (is_number | is_blank(priorities)).all()):
         kinds = kinds.set(~is_number, None)
-    elif kinds.n_unique() < 2:
+    elif is_all and kinds.n_unique() < 2 and not is_number.any():
         return None
     return kinds if kinds.count() and kinds.is_in(_KINDS).all() else None
+
+
+def _marked_by_record(rows: pl.DataFrame, labels: str, context: list[str]) -> pl.DataFrame:
+    """Return the rows, with a kind where they have none and their text is in the labels' record."""
+    if not (records := _records(labels)):
+        return rows
+    known = dict(pl.concat(records).sort("kind", descending=True).rows())  # `new` beats `test`
+    keys = hashed(near_keys(rows.with_columns(text=TEXT), context))
+    kinds = pl.Series(KIND, map(known.get, keys), pl.String)
+    if not kinds.count():
+        return rows
+    return rows.with_columns(rows.get_column(KIND, default=kinds).fill_null(kinds))
 
 
 def _marked_by_file(rows: pl.DataFrame, source: Source, context: list[str]) -> pl.DataFrame:
@@ -247,7 +336,30 @@ def _unescaped(cells: pl.Expr) -> pl.Expr:
     return pl.when(bare.str.contains(FORMULA)).then(bare).otherwise(cells)
 
 
+def _unescaped_column(rows: pl.DataFrame, name: str) -> pl.Expr:
+    """Return a column without the apostrophes that we added. The user's own stay.
+
+    One is ours in a suggested row, where the cell also occurs without it, or in a file of a folder
+    in which every cell that needs one has it.
+    """
+    cells = pl.col(name)
+    if not rows[name].str.starts_with("'").any():
+        return cells
+    is_ours = _unescaped(cells).is_in(cells.implode())
+    if KIND in rows:
+        is_ours |= pl.col(KIND).is_not_null()
+    if FILE in rows:
+        is_ours |= ~cells.str.contains(FORMULA).any().over(FILE)
+    return pl.when(is_ours.all().over(name)).then(_unescaped(cells)).otherwise(cells)
+
+
 # While splitting
+
+
+def with_came_later(items: pl.DataFrame, later: Mask) -> pl.DataFrame:
+    """Return the items with `CAME_LATER` true for these and the suggested ones, if any."""
+    later = later | was_suggested(items)
+    return items.with_columns(pl.Series(CAME_LATER, later)) if later.any() else items
 
 
 def was_suggested(items: pl.DataFrame, *kinds: str) -> Mask:

@@ -51,7 +51,7 @@ def frozen_features(
     from marginal_abuse.encoding.features import TextFeatures
 
     inputs = text_inputs(labels.items, labels.first.context)
-    reader = TextFeatures.load(encoder, texts=[part for each in inputs for part in each])
+    reader = TextFeatures.load(encoder, texts=[part[:20_000] for each in inputs for part in each])
     return reader.cached(inputs), reader.computed
 
 

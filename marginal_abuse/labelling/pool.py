@@ -13,6 +13,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,9 @@ from rich.console import Console
 from rich.progress import track
 
 from marginal_abuse.data.annotations import Input
-from marginal_abuse.data.same_text import near_text, text_hashes
+from marginal_abuse.data.same_text import near_text, rows_at_once, text_hashes
+from marginal_abuse.data.source import Source
+from marginal_abuse.data.splits import item_lots, split_by_lot
 from marginal_abuse.errors import UserError
 from marginal_abuse.tasks.kinds import Floats
 
@@ -51,18 +54,20 @@ def empty_pool(columns: Sequence[str]) -> Iterator["Pool"]:
 class Pool:
     """Distinct texts. Pages of them have `schema`: `KEY`, `priority`, and the pool's `columns`.
 
-    A text's side is `test` if it is reserved for testing, `train` if its group trains, and
-    otherwise `free`. Reserved texts are never ranked, so later rounds still draw their test items
-    from texts that no model has picked over.
+    A text's side is the split that it would get as a labelled item, or `free` if that is training
+    and no labelled group ties it there. Those of `val` and `test` are *reserved*: they are never
+    ranked. So a picked text trains even if its mark is lost, and later rounds still draw their test
+    items from texts that no model has picked over.
 
     In the database, `cells` is a text's row as JSON, and `lot` is its place in a random order. A
-    page is a frame of up to `_PAGE` texts.
+    page is a frame of up to `_PAGE` texts, and fewer if some are huge.
     """
 
     def __init__(self, database: sqlite3.Connection, columns: Sequence[str]) -> None:
         self._database = database
         self.columns = columns
         self.n_texts = 0
+        self._page = _PAGE
         self.schema = {KEY: pl.Binary, "priority": pl.Float64} | dict.fromkeys(columns, pl.String)
         database.executescript(
             "CREATE TABLE texts (key BLOB PRIMARY KEY, cells TEXT, side TEXT, lot REAL);"
@@ -75,7 +80,7 @@ class Pool:
         labelled: pl.DataFrame,
         context: Sequence[str],
         group: str | None,
-        test_share: float,
+        source: Source,
         seed: int,
     ) -> None:
         """Keep the texts, but for those that are empty, labelled, or in a group that validates.
@@ -85,9 +90,10 @@ class Pool:
             labelled: The labelled items, with their `split`.
             context: The columns that are read before a text.
             group: The column whose values stay on one side of the split, if any.
-            test_share: The share of the texts, or of their groups, to reserve for testing.
-            seed: Decides which those are.
+            source: How the labels are split, which decides the texts' sides.
+            seed: Decides their random order.
         """
+        source = replace(source.with_defaults(), context=list(context), group=group)
         known = set(text_hashes(labelled, context))
         counts = Counter[str]()
         splits = dict(labelled[group, "split"].rows()) if group else {}
@@ -95,10 +101,10 @@ class Pool:
         for batch in batches:
             rows = []
             groups = batch[group] if group else [""] * len(batch)
-            entries = zip(
-                text_hashes(batch, context), batch[self.columns].iter_rows(), groups, strict=True
-            )
-            for key, cells, name in entries:
+            sides = np.take(["free", "val", "test"], split_by_lot(item_lots(batch, source), source))
+            keys = text_hashes(batch, context)
+            entries = zip(keys, batch[self.columns].iter_rows(), groups, sides, strict=True)
+            for key, cells, name, drawn in entries:
                 if not cells[1].strip():
                     counts["are empty"] += 1
                 elif key in known:
@@ -106,9 +112,9 @@ class Pool:
                 elif (side := splits.get(name)) == "val":
                     counts["share a group with validation items"] += 1
                 else:
-                    drawn = "test" if _lot(name.encode() or key, seed) < test_share else "free"
                     content = json.dumps(cells, ensure_ascii=False)
-                    rows.append((key, content, side or drawn, _lot(key, seed)))
+                    self._page = min(self._page, rows_at_once(len(content)))
+                    rows.append((key, content, side or str(drawn), _lot(key, seed)))
             counts["repeat another"] += len(rows)
             self._database.executemany(
                 "INSERT INTO texts VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE "
@@ -128,12 +134,13 @@ class Pool:
     def at_random(self, reserved_only: bool = False) -> Iterator[pl.DataFrame]:
         """Yield pages of the texts that may be tested, in a random order that no model affects.
 
-        The reserved texts come first, and then the free ones, unless `reserved_only`. `priority` is
-        null.
+        Those of the side `test` come first, then `val`, and then the free ones, unless
+        `reserved_only`. `priority` is null.
         """
-        sides = "side = 'test'" if reserved_only else "side != 'train'"
+        sides = "side IN ('val', 'test')" if reserved_only else "side != 'train'"
         return self._pages(
-            f"SELECT key, NULL, cells FROM texts WHERE {sides} ORDER BY side = 'free', lot, key"
+            f"SELECT key, NULL, cells FROM texts WHERE {sides} "
+            "ORDER BY side != 'test', side = 'free', lot, key"
         )
 
     def best_first(
@@ -146,7 +153,7 @@ class Pool:
         `priority` gives a number for each row of a page. With `most`, only that many texts are
         ranked, drawn at random.
         """
-        chosen = "texts WHERE side != 'test'"
+        chosen = "texts WHERE side IN ('free', 'train')"
         if most:
             self._database.create_function("drawn", 1, lambda key: _lot(b"sample" + key, seed))
             chosen = f"(SELECT * FROM {chosen} ORDER BY drawn(key) LIMIT {most:d})"
@@ -154,7 +161,7 @@ class Pool:
             logger.info(f"Ranking {n_texts:,} texts. --sample N ranks only N, drawn at random.")
         pages = self._pages(f"SELECT key, NULL, cells FROM {chosen} ORDER BY lot, key")
         stderr = Console(stderr=True)
-        n_pages = math.ceil(n_texts / _PAGE)
+        n_pages = math.ceil(n_texts / self._page)
         hidden = n_pages < 2 or not stderr.is_terminal
         for page in track(pages, "Ranking", n_pages, console=stderr, disable=hidden):
             scores = zip(page[KEY], priority(page), strict=True)
@@ -171,7 +178,7 @@ class Pool:
     def _pages(self, query: str) -> Iterator[pl.DataFrame]:
         """Yield pages with `schema` for a query that selects a key, a priority and the cells."""
         cursor = self._database.execute(query)
-        while rows := cursor.fetchmany(_PAGE):
+        while rows := cursor.fetchmany(self._page):
             page = [(key, priority, *json.loads(cells)) for key, priority, cells in rows]
             yield pl.DataFrame(page, self.schema, orient="row")
 
@@ -222,13 +229,14 @@ def _grams(inputs: Sequence[Input]) -> list[Any]:
     hasher = HashingVectorizer(
         analyzer="char",
         ngram_range=(4, 4),
-        preprocessor=lambda text: f"\0\0{text[:_MOST_CHARACTERS]}\0\0",  # so any text has a 4-gram
+        preprocessor=lambda text: f"\0\0{text}\0\0",  # so any text has a 4-gram
         binary=True,
         alternate_sign=False,
         dtype=np.float32,
     )
     parts = zip(*inputs, strict=True)
-    return [hasher.transform(near_text(pl.Series(part)).fill_null("")) for part in parts]
+    starts = (near_text(pl.Series(part)).fill_null("").str.head(_MOST_CHARACTERS) for part in parts)
+    return [*map(hasher.transform, starts)]
 
 
 def _alike(ours: list[Any], theirs: list[Any]) -> Any:

@@ -6,7 +6,6 @@ frozen features that measures it.
 
 import json
 import logging
-import shlex
 from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
@@ -75,14 +74,10 @@ class Suggestions:
         """Print the list, unless it went to a file, and say what to do with it."""
         if self.out is None:
             write_table(self.table, None)
-        file = shlex.quote(str(self.out or "THIS_LIST.csv"))
         logger.info(
             f"{self}\nHave each row labelled, and give any that is marked `again` to a rater who "
             "has not seen it. Then put the new labels in one folder with the old, and give that "
-            "folder to any command.\n"
-            "The columns `item` and `kind` must come back with the labels, so that the random "
-            "texts are only tested on and the others only train. If your tool drops them, add "
-            f"--suggestions {file}."
+            "folder to any command. Keep the columns `item`, `kind` and `text` if your tool can."
         )
 
 

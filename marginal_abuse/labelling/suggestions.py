@@ -10,6 +10,7 @@ that needs another vote) or `test` (drawn at random).
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,11 @@ import polars as pl
 from marginal_abuse.data import Questions, Source, assign_splits, load_questions, stream_texts
 from marginal_abuse.data import history as seen
 from marginal_abuse.data.annotations import Input, Ints, has_text, text_inputs
-from marginal_abuse.data.columns import named_column
+from marginal_abuse.data.columns import named_column, without
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.data.same_text import text_hashes
 from marginal_abuse.data.splits import fixed_group, item_units
-from marginal_abuse.data.suggested_rows import AGAIN, NEW, TEST
+from marginal_abuse.data.suggested_rows import AGAIN, NEW, TEST, record_suggested, refuse_answered
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting, write_json
@@ -87,7 +88,7 @@ def suggest(
         test_share: The share of the list that is drawn at random, to be tested on.
         sample: To save time, rank only this many of the new texts, drawn at random.
         encoder: The quick model's frozen encoder; all-MiniLM-L6-v2 by default.
-        seed: Decides which texts are kept for testing. Use the same one in every round.
+        seed: Decides the order in which texts are drawn for testing.
         **source: Fields of `Source` for the labels, such as `positive="toxic"`.
     """
     settings = Source.of(labels, **source)
@@ -127,10 +128,16 @@ def suggest(
         columns.append(group := named_column(votes.items.columns, "group", group))
     if clash := {"kind", "priority"} & set(columns):
         raise UserError(f"The list has its own column {listed(clash)}. Rename that of the labels.")
+    # A Label Studio project that shows `$comment` refuses a task without that field.
+    origin = votes.first.report.columns.get("text", ("",))[0]  # a column's name is in quotes
+    aliases = without(re.findall(r"^'(.+?)'", origin), columns)
+    sheet_columns = [*columns, *aliases, "kind", "priority"]
+    if path:
+        refuse_answered(path, sheet_columns)
     with empty_pool(list(dict.fromkeys(columns))) as pool:
         if unlabelled is not None:  # before the encoder runs, since the file may be wrong
             batches = _new_texts(unlabelled, roles, settings, context, group)
-            pool.add(batches, votes.items, context, group, test_share, seed)
+            pool.add(batches, votes.items, context, group, settings, seed)
         if scorer:
             model = _trained_model(scorer, votes.select_split("train"))
         else:
@@ -145,7 +152,10 @@ def suggest(
             "or nearly repeat a text that is labelled or on the list."
         )
     if path:
-        _write(table, path, settings.text)
+        refuse_answered(path, sheet_columns)  # again, since ranking may have taken an hour
+        _write(table, path, aliases)
+    if unlabelled is not None and input_files(Source(settings.path)):
+        record_suggested(table, context, str(settings.path))
     return Suggestions(table, path)
 
 
@@ -166,31 +176,29 @@ def _new_texts(
     fields = roles | {"context": Source.of(given).context or list(context)}
     beside = [group] if group else []
     batches = stream_texts(given, like=labels, lines=True, beside=beside, numbered=False, **fields)
-    for number, batch in enumerate(batches):
+    for batch in batches:
         batch = batch.rename(dict(zip(batch.columns[2:], context, strict=False)))
         if group and group not in batch:
-            batch = batch.with_columns(pl.lit("").alias(group))
-            if number == 0:
-                logger.warning(
-                    f"The unlabelled texts have no column {group!r}, so each counts as a group of "
-                    "its own. If some belong to the labels' groups, the next test result will be "
-                    "too good."
+            if labels.group:
+                raise UserError(
+                    f"The unlabelled texts have no column {group!r}, so some could join a group on "
+                    "the other side of the split. Add that column, and leave it empty for a text "
+                    "that belongs to no group."
                 )
+            batch = batch.with_columns(pl.lit("").alias(group))  # a named set's, which none is in
         yield from batch.iter_slices()
 
 
-def _write(table: pl.DataFrame, out: Path, text_column: str | None) -> None:
+def _write(table: pl.DataFrame, out: Path, aliases: list[str]) -> None:
     """Write the list as a table or, to a .json file, as Label Studio's tasks.
 
-    `text_column` is the labels' own name for the text, under which a task holds it too.
+    A task holds the text under the names in `aliases` too.
     """
-    if out.suffix.lower() != ".json":
+    if out.suffix.lower() == ".json":
+        table = table.with_columns(table["text"].alias(name) for name in aliases)
+        write_json(out, [{"data": row} for row in table.to_dicts()])
+    else:
         write_table(table, out)
-        return
-    # A project that shows `$comment` refuses a task without that field.
-    if text_column and text_column not in table and "*" not in text_column:
-        table = table.with_columns(table["text"].alias(text_column))
-    write_json(out, [{"data": row} for row in table.to_dicts()])
 
 
 # The model whose doubts are followed.

@@ -334,8 +334,9 @@ def _divide(labels: Questions, source: Source) -> Questions:
         return assign_splits(labels, source)
     share = 0.5 if source.test_fraction is None else source.test_fraction
     split = source.split if {"train", "test"} <= given else "none"
+    draw = source.draw or "stratified"  # nothing is trained, so no item need stay in its half
     labels = assign_splits(
-        labels, replace(source, split=split, val_fraction=0, test_fraction=share)
+        labels, replace(source, split=split, val_fraction=0, test_fraction=share, draw=draw)
     )
     splits = labels.items["split"].replace("train", "val")
     if splits.n_unique() < 2:

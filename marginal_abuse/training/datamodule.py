@@ -239,7 +239,9 @@ class RaterDataModule(LightningDataModule):
         It is None if there is no such model, and the splits follow from the settings alone.
         """
         record = self._spec.data_record if self._spec else {}
-        return History.of_record(record) if record.get("inherited") else self._warm_history
+        if record.get("inherited"):  # an older record does not tell its own items from those
+            return History.of_record(record.get("earlier", record))
+        return self._warm_history
 
     # The loaders
 

@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -157,6 +158,9 @@ def _restore(cli: RunCLI, trainer: Trainer, path: Path) -> int:
                 f"Cannot resume: {name} was {before!r} and is now {now!r}. Start a new run in "
                 "another folder."
             )
+    if draws := changes.get("data.source.draw"):  # the default may have changed since it began
+        settings = cli.datamodule.settings
+        cli.datamodule.settings = replace(settings, source=replace(settings.source, draw=draws[0]))
     crowds = cli.model.restore(checkpoint).spec.crowds
     cli.datamodule.attach(cli.model, training=False, device=trainer.strategy.root_device)
     data = cli.datamodule.prepared

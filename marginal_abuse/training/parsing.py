@@ -19,7 +19,7 @@ from marginal_abuse.aggregation import MajorityVote, get_aggregator
 from marginal_abuse.data import Source
 from marginal_abuse.data.source import SIDE_FILES, as_list
 from marginal_abuse.errors import UserError
-from marginal_abuse.migrations import Stored
+from marginal_abuse.migrations import Stored, with_earlier_draw
 from marginal_abuse.models import Baseline, Classifier
 from marginal_abuse.models.checkpoint import (
     DATA_SETTINGS,
@@ -101,8 +101,8 @@ def _stored_layer(checkpoint: Stored, command: str, labels: str | None) -> Store
     dropped.
     """
     stored = checkpoint[KEY]
-    data = checkpoint[DATA_SETTINGS]
-    source = data["source"]
+    source = with_earlier_draw(checkpoint[DATA_SETTINGS]["source"])
+    data = checkpoint[DATA_SETTINGS] | {"source": source}
     if labels and source["path"] and Path(labels).resolve() != Path(source["path"]).resolve():
         if command == "predict":  # a file of texts need share nothing else with the labels
             source = {"context": source.get("context")}

@@ -114,9 +114,9 @@ class TrainingData(NamedTuple):
         crowds: Each question's kind and training raters, by its name.
         record: What a checkpoint keeps of the data. `fingerprint` is their hash, and `simulated` is
             true of simulated data. `history` has the items seen by this model and by those that it
-            learns from, and `inherited` says whether there are such models. `sides` has the answer
-            that each label of a yes/no question was read as. `training` has `n_items`, `n_votes`
-            and `n_raters`.
+            learns from, `inherited` says whether there are such models, and `earlier` has their
+            `history` alone. `sides` has the answer that each label of a yes/no question was read
+            as. `training` has `n_items`, `n_votes` and `n_raters`.
     """
 
     questions: Questions
@@ -158,7 +158,8 @@ def prepare(
     record = {
         "fingerprint": questions.fingerprint,
         "simulated": questions.first.report.simulated,
-        "history": {name: torch.tensor(hashes) for name, hashes in history.state().items()},
+        "history": _tensors(history),
+        "earlier": earlier and {"history": _tensors(earlier)},
         "inherited": earlier is not None,
         "sides": {  # the answer that each label of a yes/no question was read as
             name: {label_key(label): side for label, side in votes.report.mapping.items()}
@@ -169,6 +170,11 @@ def prepare(
     }
     crowds = {name: Crowd.of(votes) for name, votes in train.questions.votes.items()}
     return TrainingData(questions, train, crowds, record)
+
+
+def _tensors(history: History) -> dict[str, torch.Tensor]:
+    """Return a history's state as a checkpoint holds it."""
+    return {name: torch.tensor(hashes) for name, hashes in history.state().items()}
 
 
 def _training_votes(

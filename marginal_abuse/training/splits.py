@@ -13,9 +13,14 @@ import polars as pl
 
 from marginal_abuse.data import Annotations, Questions, Source, assign_splits
 from marginal_abuse.data.annotations import SPLITS, Input, text_inputs, with_unique_ids
-from marginal_abuse.data.history import TRAIN, UNKNOWN, History
+from marginal_abuse.data.history import UNKNOWN, History
 from marginal_abuse.data.splits import keeps_own_splits, split_units
-from marginal_abuse.data.suggested_rows import NEW, apply_holdout_rules, was_suggested
+from marginal_abuse.data.suggested_rows import (
+    NEW,
+    apply_holdout_rules,
+    was_suggested,
+    with_came_later,
+)
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.tasks.kinds import Floats, Task
 
@@ -61,12 +66,15 @@ def split_labels(
 ) -> Questions:
     """Return the labels with a `split` for each item, given what an `earlier` model has seen.
 
-    Its training items stay in training, and its validation items never become test items. An item
-    from `suggest` that would have to change its split is left out of the result.
+    Its training items stay in training, and its validation items never become test items. The items
+    that it does not know are marked as `CAME_LATER`.
 
     If the splits are drawn by chance, every known item goes back to its earlier split, with the new
     items of its text or group. So does one that is known only by its id or its group. Splits that
     the user chose change no more than they must.
+
+    An item is left out of the result if `suggest` asked for it for another split, or if its group
+    is held out and its text has shaped the earlier model.
 
     Args:
         labels: The votes, as they were read.
@@ -84,37 +92,34 @@ def split_labels(
     items = questions.items
     present_splits = items["split"].replace_strict(SPLITS, range(len(SPLITS))).to_numpy()
     earlier_splits = earlier.split_of(items, questions.first.context)
-    drawn = not (fold or source.time or keeps_own_splits(labels, source))
-    if drawn:
+    is_later = earlier_splits == UNKNOWN
+    if fold or source.time or keeps_own_splits(labels, source):
+        splits = np.minimum(present_splits, earlier_splits)
+    else:
         # If a new export has only reused an id or a group's name, no harm is done: the item takes
         # one random split in place of another. A suggested item is surely new, whatever its id.
-        by_group = (earlier_splits == UNKNOWN) & (bool(source.group) | ~was_suggested(items))
-        earlier_splits = np.where(
-            by_group, earlier.split_of_group(items, source.group), earlier_splits
-        )
+        by_group = earlier.split_of_group(items, source.group)
+        if not source.group:
+            by_group[~is_later | was_suggested(items)] = UNKNOWN
         units = split_units(items, source)
         first = np.full(len(items), UNKNOWN)
-        np.minimum.at(first, units, earlier_splits)
+        np.minimum.at(first, units, np.minimum(earlier_splits, by_group))
         splits = np.where(first[units] == UNKNOWN, present_splits, first[units])
-    else:
-        splits = np.minimum(present_splits, earlier_splits)
-    moved = splits != present_splits
-    if not moved.any():
-        return questions
-    if drawn:
-        logger.info("Items that the earlier model knew keep their split.")
-    else:
-        logger.warning(
-            f"{moved.sum():,} validation or test items trained the earlier model or chose its "
-            "checkpoint, so they cannot judge this one. They go back to their earlier split."
+        if source.group:  # a text that two groups share moves neither of them
+            splits = np.where(by_group == UNKNOWN, splits, by_group)
+    items = with_came_later(items, is_later)
+    if (moved := splits != present_splits).any():
+        logger.info(
+            f"{moved.sum():,} items change to the split in which the earlier model met them, their "
+            "text or their group. None that shaped that model may judge this one."
         )
-    items = with_unique_ids(items).with_columns(split=pl.Series(SPLITS).gather(splits))
-    if (tied := was_suggested(items) & moved).any():  # `suggest` chose their side
+        items = with_unique_ids(items).with_columns(split=pl.Series(SPLITS).gather(splits))
+    if (torn := (moved & was_suggested(items)) | (earlier_splits < splits)).any():
         logger.warning(
-            f"{tied.sum():,} suggested items are left out, because the earlier model met their "
-            "text or their group in another split."
+            f"{torn.sum():,} items are left out, because the earlier model met their text or their "
+            "group in another split."
         )
-    return apply_holdout_rules(questions.select_items(~tied).with_items(items.filter(~tied)))
+    return apply_holdout_rules(questions.select_items(~torn).with_items(items.filter(~torn)))
 
 
 def held_out(
@@ -123,8 +128,8 @@ def held_out(
     """Return the items, with their votes, that may judge a trained model in one split.
 
     - If the labels are those of training, these are the items of that split.
-    - If they have changed and bring their own splits, it is their split of that name, even if the
-      model trained on some of it. If there are gold labels, the next rule then narrows it.
+    - If they have changed and bring their own splits, it is their split of that name, without the
+      items that the model met in an earlier one.
     - Otherwise, these are the items that were in that split during training. New items, except
       those from `suggest`, join `test`, and also `val` if it would be empty without them.
 
@@ -139,18 +144,13 @@ def held_out(
     """
     if questions.fingerprint == record["fingerprint"]:
         return questions.select_split(name)
-    has_gold = questions.gold_items().any()  # which moves items, and perhaps training items
     if has_splits:
         questions = questions.select_split(name)
     earlier_splits = History.of_record(record).split_of(questions.items, questions.first.context)
-    if has_splits and not has_gold:
-        logger.warning(
-            f"{_CHANGED} It trained on {np.sum(earlier_splits == TRAIN):,} of the "
-            f"{questions.n_items:,} items to evaluate."
-        )
-        return questions
     keep = earlier_splits == SPLITS.index(name)
-    if name == "test" or not keep.any():
+    if has_splits:
+        keep = earlier_splits >= SPLITS.index(name)
+    elif name == "test" or not keep.any():
         keep |= earlier_splits == UNKNOWN
         keep &= ~was_suggested(questions.items, NEW)  # those are no fair sample
     logger.warning(

@@ -248,12 +248,11 @@ def test_several_questions_with_context():
         return table.with_columns(post=pl.lit("=a post"), rude="label").rename({"label": "hate"})
 
     fields = {"label": ["hate", "rude"], "context": "post"}
-    data = pl.concat(
-        [asking(OLD), asking(ANSWERS).with_columns(post=pl.lit("'=a post"))], how="diagonal"
-    )
-    before, after = (
-        assign_splits(load_questions(each, **fields), Source()) for each in (asking(OLD), data)
-    )
+    before = assign_splits(load_questions(asking(OLD), **fields), Source())
+    held_out = before.items.filter(pl.col("split") != "train")["item"].implode()
+    answers = asking(ANSWERS.remove(pl.col("item").is_in(held_out)))
+    data = pl.concat([asking(OLD), answers.with_columns(post=pl.lit("'=a post"))], how="diagonal")
+    after = assign_splits(load_questions(data, **fields), Source())
     assert set(after.items["item", "split"].rows()) > set(before.items["item", "split"].rows())
     assert (after.n_votes, set(after.items["post"])) == (2 * len(data), {"=a post"})
 

@@ -54,7 +54,7 @@ def test_row_order_and_rater_names_change_nothing(seed):
 
 
 def test_splits_are_stratified_and_keep_texts_groups_and_times():
-    split = assign_splits(CROWD, Source())
+    split = assign_splits(CROWD, Source(draw="stratified"))
     for name, share in (("train", 0.7), ("val", 0.15), ("test", 0.15)):
         positives = (split.select_split(name).positive_share() >= 0.5).sum()
         assert positives == pytest.approx(share * (CROWD.positive_share() >= 0.5).sum(), abs=1.5)
@@ -85,7 +85,8 @@ def test_the_draws_are_those_that_stored_runs_were_made_with(settings, fold, rel
     questions = simulate(300, questions=3, context=1).questions
     assert questions.fingerprint.startswith("c042ead69275")
     assert subsample(questions.first, 0.5, 2).fingerprint.startswith("3b39d58e0a79")
-    assert assign_splits(questions, Source(**settings), fold).fingerprint.startswith(released)
+    for source in (Source(draw="stratified", **settings), Source("simulated", **settings)):
+        assert assign_splits(questions, source, fold).fingerprint.startswith(released)
 
 
 def test_a_missing_split_comes_out_of_train():

@@ -60,8 +60,9 @@ def chosen(chances, n, labels=USUAL, **options):
         return {"": Binary().expand(np.array([known[text] for text in texts["text"]]))}
 
     texts = pl.DataFrame({"item": "", "text": list(chances)})
+    held_out = {"test_fraction": options.setdefault("test_share", 0), "val_fraction": 0}
     with empty_pool(["item", "text"]) as pool:
-        pool.add([texts], split.items, (), None, options.setdefault("test_share", 0), 0)
+        pool.add([texts], split.items, (), None, Source(**held_out), 0)
         return choose(split, answer, answer(split.select_split("train").items), pool, n, **options)
 
 
@@ -245,16 +246,17 @@ def test_several_questions_with_context_from_the_quick_model_a_run_and_a_bundle(
 
 
 def test_no_vote_is_asked_for_that_a_warm_start_would_not_train_on(cli):
-    """More items change the drawn split, but a warm start keeps the earlier one."""
+    """Another seed draws other splits, but a warm start keeps the earlier one."""
     USUAL[:90].write_csv("earlier.csv")
     fit = ["--model.encoder=scratch", "--model.frozen=true", "--data.source.positive=toxic"]
+    fit += ["--split_seed=1"]
     assert cli("fit", "--data.source.path=earlier.csv", *fit, "--trainer.default_root_dir=run").out
 
-    def training(labels):
-        split = assign_splits(load(labels, positive="toxic"), Source())
+    def training(labels, seed=0):
+        split = assign_splits(load(labels, positive="toxic"), Source(split_seed=seed))
         return set(split.select_split("train").items["item"])
 
-    held_out = set(USUAL["item"][:90]) - training(USUAL[:90])
+    held_out = set(USUAL["item"][:90]) - training(USUAL[:90], seed=1)
     assert held_out & training(USUAL)
     for labels in (USUAL, USUAL.with_columns(pl.col("text") + ".")):
         table = suggest(labels, n=120, run="run", positive="toxic").table

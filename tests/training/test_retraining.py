@@ -78,9 +78,36 @@ def test_known_raters_keep_their_terms_and_items_their_splits(cli, labels, earli
         assert texts(run, split) - old_texts
     tested = texts(run, "test")
     result = cli("test", "--ckpt_path", run.best, "--trainer.devices=1")
+    later = pl.read_parquet(run.predictions("test")).filter("came_later")
+    assert set(later["text"]) == tested - old_texts
     assert (texts(run, "test"), "not the labels" in result.err) == (tested, False)
     assert cli("evaluate", run, "--against", earlier).status == 0
     assert read_json(run.evaluation)["against"]["n_items"] == len(tested)
+
+
+def test_a_run_from_before_the_stable_draw_keeps_its_splits(cli, labels, tmp_path):
+    labels[0].write_csv(path := tmp_path / "labels.csv")
+    options = {"encoder": "scratch", "settings": STILL, "score": BOTH, "draw": "stratified"}
+    run = training.fit(path, out=tmp_path / "run", **options)
+    tested = texts(run, "test")
+    for file in (run.best, run.last):
+        checkpoint = torch.load(file, weights_only=True)
+        del checkpoint["datamodule_hyper_parameters"]["source"]["draw"]
+        torch.save(checkpoint, file)
+    run.config.write_text(re.sub(r" *draw: stratified\n", "", run.config.read_text()))
+    assert Source.of(run.config).draw == "stratified"
+    result = cli("test", run)
+    assert (texts(run, "test"), "not the labels" in result.err) == (tested, False)
+    result = cli(
+        "fit",
+        path,
+        "--out",
+        run,
+        "--resume",
+        *(f"--{k}={v}" for k, v in STILL.items()),
+        "--encoder=scratch",
+    )
+    assert result.status == 0, result.err
 
 
 def test_a_third_model_still_knows_what_trained_the_first(labels, earlier, tmp_path):
@@ -287,7 +314,7 @@ def test_a_vote_that_a_model_asked_for_never_judges_after_a_warm_start(labels, e
     votes = labels[1]
     again = votes.unique("item").with_columns(rater=pl.lit("extra"), kind=pl.lit("again"))
     both = pl.concat([votes, again.with_columns(priority=0.5)], how="diagonal")
-    data = RaterDataModule.from_frame(both)
+    data = RaterDataModule.from_frame(both, Source(split_seed=1))
     drawn = set(data.split("test").items["item"])
     data.attach(Baseline(warm_start=str(earlier)), training=True)
     assert set(data.split("test").items["item"]) != drawn
@@ -310,7 +337,7 @@ def test_new_items_follow_their_group_without_the_old_labels(labels, tmp_path):
     votes = labels[1].with_columns(thread=place % 50, day=place // 100 % 3)
     for day in range(2):
         votes.filter(day=day).write_csv(tmp_path / f"{day}.csv")
-    grouped = {"data.source.group": "thread"}
+    grouped = {"data.source.group": "thread", "data.source.draw": "stratified"}
     first = training.fit(
         tmp_path / "0.csv",
         out=tmp_path / "0",
