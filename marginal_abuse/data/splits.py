@@ -103,6 +103,7 @@ def split_items(
     present = set(splits.unique())
     if was_suggested(items).all():  # an item that a model picked is never tested
         present.add("test")
+        source = replace(source, draw="stratified")  # every picked item's lot says train
     if "train" not in present:
         logger.warning("The data has no training split. Set `split` to none to split it afresh.")
         return questions

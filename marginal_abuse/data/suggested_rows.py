@@ -350,7 +350,8 @@ def _unescaped_column(rows: pl.DataFrame, name: str) -> pl.Expr:
         is_ours |= pl.col(KIND).is_not_null()
     if FILE in rows:
         is_ours |= ~cells.str.contains(FORMULA).any().over(FILE)
-    return pl.when(is_ours.all().over(name)).then(_unescaped(cells)).otherwise(cells)
+    own = rows.remove(is_ours)[name].implode()
+    return pl.when(cells.is_in(own)).then(cells).otherwise(_unescaped(cells))
 
 
 # While splitting
@@ -375,11 +376,6 @@ def set_apart(items: pl.DataFrame, for_folds: bool) -> Mask:
     """
     if for_folds or not was_suggested(items).all():
         return was_suggested(items)
-    logger.warning(
-        "All of these items came from `suggest`, so some that a model picked must be used for "
-        "validation, and a threshold set on them may not hold. Put the earlier labels in the "
-        "same folder, and give that folder."
-    )
     return was_suggested(items, TEST)
 
 

@@ -24,6 +24,7 @@ from marginal_abuse.data.history import History, require_history
 from marginal_abuse.data.labels import label_key
 from marginal_abuse.data.reading import about
 from marginal_abuse.data.source import SIDE_FILES, as_list
+from marginal_abuse.data.suggested_rows import was_suggested
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import sha256
 from marginal_abuse.models.checkpoint import Crowd, leaves, plain_values
@@ -143,6 +144,12 @@ def prepare(
         teacher = Scorer.load(path, backend="torch", device=device, long_texts="truncate")
         earlier = require_history(teacher.history, path, settings.unseen) | (earlier or History())
     questions = split_labels(labels, settings.source, settings.fold, earlier)
+    if was_suggested(questions.select_split("val").items).any() and not settings.source.draw:
+        raise UserError(
+            "All of these items came from `suggest`, and a threshold would not hold if it were set "
+            "on those that a model picked. Put the earlier labels in the same folder, and give "
+            "that folder. To validate on picked items anyway, add --draw stratified."
+        )
     context = questions.first.context
     history = History.of(questions.items, context, settings.source.group) | (earlier or History())
 

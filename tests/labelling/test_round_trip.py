@@ -74,9 +74,9 @@ def asked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("round")
     (folder / "labels").mkdir()
     OLD.rename({"text": "comment"}).write_csv(folder / "labels/round1.csv")
-    new = POOL["item", "text"]
+    new = POOL[:120]["item", "text"]
     table = suggest(
-        folder / "labels", new, n=150, encoder="scratch", out=folder / "next.json"
+        folder / "labels", new, n=120, test_share=0.08, encoder="scratch", out=folder / "next.json"
     ).table
     assert set(table["kind"]) == {"new", "again", "test"}
     return folder, table
@@ -112,7 +112,8 @@ def test_answers_that_lost_their_kind_land_where_they_were_meant_to(listed, past
         assert set(load("labels").items["text"]) == {*OLD["text"], *listed["text"]}
     if has_record:
         picked = listed.filter(kind="new")["item"]
-        assert {splits("labels", (k, 2))[item] for k in (0, 1) for item in picked} == {"train"}
+        for fold in (0, 1):
+            assert set(map(splits("labels", (fold, 2)).get, picked)) == {"train"}
         items = assign_splits(load("labels"), Source()).items
         assert set(items.filter("came_later")["item"]) == set(listed["item"]) - set(OLD["item"])
 
@@ -123,6 +124,16 @@ def test_a_list_of_one_kind_keeps_its_marks_whatever_became_of_its_priority(tmp_
     answers = POOL.with_columns(kind=pl.lit("new"), priority=pl.lit(priority))
     answers.drop([] if priority else "priority").write_csv(tmp_path / "second.csv")
     assert splits(tmp_path) == splits(OLD) | dict.fromkeys(POOL["item"], "train")
+
+
+def test_picked_items_alone_set_no_threshold(cli, listed):
+    listed.filter(pl.col("kind") != "again").with_columns(label=pl.row_index() % 2).write_csv(
+        "a.csv"
+    )
+    command = ["fit", "a.csv", "--encoder=scratch", "--frozen", "--out=run"]
+    result = cli(*command)
+    assert (result.status, "Put the earlier labels" in result.err) == (2, True)
+    assert cli(*command, "--draw=stratified").status == 0
 
 
 def test_a_users_own_apostrophes_stay(tmp_path):
@@ -147,7 +158,7 @@ def test_a_list_is_overwritten_only_until_it_holds_an_answer(cli, listed, suffix
         *tasks, last = json.loads(out.read_bytes())
         out.write_text(json.dumps([*tasks, last | {"annotations": [{"result": []}]}]))
     else:
-        write_table(blank.with_columns(blank["label"].scatter(149, "1")), out)
+        write_table(blank.with_columns(blank["label"].scatter(119, "1")), out)
     answered = out.read_bytes()
     result = cli(*command)
     assert (result.status, "is filled in" in result.err, out.read_bytes()) == (2, True, answered)

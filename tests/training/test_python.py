@@ -133,7 +133,7 @@ def test_fit_takes_every_flag_of_a_source(cli, layout):
     flags = {field.name: f"my_{field.name}" for field in fields(Source)}
     flags |= {"encoding": "cp1250", "rater_scope": "file", "repeats": "last", "split_seed": "3"}
     flags |= {"val_fraction": "0.2", "test_fraction": "0.3", "questions": "{rude: {label: a}}"}
-    flags["draw"] = "stratified"
+    flags |= {"draw": "stratified", "gold_sample": "random"}
     for name in {"path", "rater", "raters", "items"} - {layout}:
         del flags[name]
     words = [word for name, value in flags.items() for word in (f"--{name}", value)]
