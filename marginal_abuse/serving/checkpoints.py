@@ -18,7 +18,7 @@ from marginal_abuse.encoding.encoder import weights_hash
 from marginal_abuse.errors import UserError
 from marginal_abuse.models import Batch, Classifier
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
-from marginal_abuse.runs import RunFolder
+from marginal_abuse.runs import BEST, RunFolder
 from marginal_abuse.serving.bundle import CONFIG, ENCODER, Bundle, Files, Floats, Head
 from marginal_abuse.serving.runs import scored_pooling
 from marginal_abuse.tasks.pooling import Pooling
@@ -66,17 +66,18 @@ class MethodRunner(torch.nn.Module):
         return np.hstack(probabilities)
 
 
-def load_method(checkpoint: Path, **settings: Any) -> MethodRunner:
-    """Return a checkpoint's model, with `settings` in place of the stored ones.
-
-    By default, a run's best model gets the pooling that it was evaluated with.
-    """
+def read_as_shipped(checkpoint: Path) -> dict[str, Any]:
+    """Return what `read_checkpoint` does. A run's best model gets the pooling that it ships."""
     stored = read_checkpoint(checkpoint)
-    run = RunFolder(checkpoint.parent)
-    pools = checkpoint == run.best and "pooling" in stored["hyper_parameters"]
-    if pools and "pooling" not in settings and (pooling := scored_pooling(run)):
-        settings["pooling"] = pooling
-    return MethodRunner(checkpoint, stored, settings)
+    settings = stored["hyper_parameters"]
+    if checkpoint.name == BEST and "pooling" in settings:
+        settings["pooling"] = scored_pooling(RunFolder(checkpoint.parent)) or settings["pooling"]
+    return stored
+
+
+def load_method(checkpoint: Path, **settings: Any) -> MethodRunner:
+    """Return a checkpoint's model, with `settings` in place of those of `read_as_shipped`."""
+    return MethodRunner(checkpoint, read_as_shipped(checkpoint), settings)
 
 
 def as_bundle(runner: MethodRunner) -> Bundle:

@@ -9,6 +9,7 @@ model's own, before calibration. A context is the columns that a model reads bef
 import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -57,8 +58,9 @@ def load_predictions(run: RunFolder, split: str) -> Predictions:
 
 def scored_pooling(run: RunFolder) -> str | None:
     """Return the name of the pooling that a run was last scored with, such as `vote`, or None."""
-    if split := next(iter(prediction_digests(run)), None):
-        return Predictions.load(run.predictions(split)).metadata.get("pooling")
+    for split in ("val", "test"):
+        with suppress(UserError):  # a file that is absent or damaged can be made again
+            return Predictions.load(run.predictions(split)).metadata.get("pooling")
     if not run.evaluation.is_file():
         return None
     # An evaluation names its pooling only in `method`, as in "MultiLabel, vote pooling".

@@ -24,9 +24,9 @@ from marginal_abuse.evaluation import Assessment, EvaluationResult, Predictions,
 from marginal_abuse.evaluation.breakdowns import HATECHECK_COLUMNS
 from marginal_abuse.runs import PREDICTIONS, RunFolder
 from marginal_abuse.serving import Scorer
-from marginal_abuse.serving.runs import checked_sample, is_current, load_predictions, scored_pooling
+from marginal_abuse.serving.runs import checked_sample, is_current, load_predictions
 from marginal_abuse.tasks import dotted
-from marginal_abuse.training.config import Place, given
+from marginal_abuse.training.config import Place
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +40,7 @@ def complete_predictions(run: RunFolder) -> None:
     for split, command in _COMMANDS.items():
         if run.best.is_file() and not run.predictions(split).is_file():
             logger.info(f"{run} has no {split} predictions. Running `{command}`.")
-            pooling = scored_pooling(run)
-            getattr(training, command)(
-                run, out=run.path / split, settings=given({"model.pooling": pooling})
-            )
+            getattr(training, command)(run, out=run.path / split)
 
 
 def run_assessment(run: RunFolder, hatecheck: Place | None = None, gold: Any = None) -> Assessment:

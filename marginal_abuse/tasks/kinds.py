@@ -84,7 +84,7 @@ class Task(ABC):
     def from_state(state: dict[str, Any]) -> "Task":
         """Return the task from the dict that its `state` method returned."""
         kinds = {task.kind: task for task in (Binary, Classes, Grades)}
-        fields = state | {"classes": tuple(state["classes"])}
+        fields: dict[str, Any] = state | {"classes": tuple(state["classes"])}
         return kinds[fields.pop("kind")](**fields)
 
     def state(self) -> dict[str, Any]:

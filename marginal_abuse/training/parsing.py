@@ -25,12 +25,12 @@ from marginal_abuse.models.checkpoint import (
     DATA_SETTINGS,
     KEY,
     plain_values,
-    read_checkpoint,
     revive,
 )
 from marginal_abuse.plugins import class_path
 from marginal_abuse.presets import preset
 from marginal_abuse.runs import BEST
+from marginal_abuse.serving.checkpoints import read_as_shipped
 from marginal_abuse.training.checkpoints import SCHEDULE
 from marginal_abuse.training.config import SOURCE, Layer, Option, RunConfig, diff, options_in
 from marginal_abuse.training.datamodule import RaterDataModule
@@ -52,7 +52,7 @@ def resolve(layers: Iterable[Layer], command: str = "fit") -> RunConfig:
     chosen = RunConfig(dict(options))
     below: list[Layer]
     if path := chosen.get("ckpt_path"):
-        below = [_stored_layer(read_checkpoint(path), command, chosen.get(f"{SOURCE}path"))]
+        below = [_stored_layer(read_as_shipped(Path(path)), command, chosen.get(f"{SOURCE}path"))]
     elif command == "fit" or "help" in chosen:
         below = _starting_layers(chosen)
     else:

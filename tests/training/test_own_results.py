@@ -159,6 +159,14 @@ def test_other_results_go_beside_the_runs_own(cli, tested, votes, tmp_path, comm
     assert str(written.parent) in result.err
 
 
+def test_a_pooling_is_shipped_by_validate_and_test_and_stays_so(tested):
+    for command in (training.validate, training.test):
+        command(tested, settings={"model.pooling": "vote"})
+    (tested / "val/predictions.parquet").write_text("damaged")
+    again = training.validate(tested)
+    assert (again.folder, again.predictions.metadata["pooling"]) == (tested / "val", "vote")
+
+
 def test_the_runs_own_labels_are_known_wherever_they_lie(tested, labels, tmp_path):
     assert training.test(tested, shutil.copy(labels, tmp_path)).folder == tested / "test"
 

@@ -244,7 +244,7 @@ def test_a_warm_start_resumes_and_refuses_another_encoder(cli, labels, earlier, 
     assert "4 known raters. Each new rater (1 in" in cli(*command, "--trainer.max_epochs=1").err
     result = cli(*command, "--trainer.max_epochs=2")
     assert result.status == 0, result.err
-    assert "there is no" in cli(*command, "--model.warm_start", tmp_path / "none").err
+    assert "There is no" in cli(*command, "--model.warm_start", tmp_path / "none").err
 
 
 def test_excluded_raters_train_nothing_and_still_judge(labels):
