@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 import torch
+from huggingface_hub import constants
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -25,12 +26,12 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 from transformers.utils.logging import set_tqdm_hook
 
 from marginal_abuse.encoding import Readout, chosen_threads
+from marginal_abuse.encoding.revisions import SCRATCH, split_revision
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, listed, silenced
 
 logger = logging.getLogger(__name__)
 
-SCRATCH = "scratch"
 _BERT_LIKE = ("bert", "camembert", "distilbert", "roberta", "xlm-roberta")
 
 
@@ -182,25 +183,27 @@ class QuickDropout(nn.Dropout):
 
 
 def load_pretrained(name: str, readout: Readout) -> tuple[Encoder, Tokenizer]:
-    """Return (encoder, tokenizer) from a hub name or folder. The weights are always float32."""
+    """Return (encoder, tokenizer) from a folder or a hub name, which may end in `@REVISION`.
+
+    The weights are always float32.
+    """
+    place, revision = split_revision(name)
+    options: Any = {"revision": revision, "trust_remote_code": False}
     try:
         with quiet_transformers():  # missing weights get a warning of our own
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(place, **options)
             # A folder that holds the encoder alone, as of T5, loads as the whole of its kind.
             config.is_encoder_decoder |= getattr(type(config), "is_encoder_decoder", False)
-            source = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            source = AutoTokenizer.from_pretrained(place, **options)
             model, loading = _model_class(readout).from_pretrained(
-                name,
-                config=config,
-                dtype=torch.float32,
-                trust_remote_code=False,
-                output_loading_info=True,
+                place, config=config, dtype=torch.float32, output_loading_info=True, **options
             )
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        # The hub's advice, as for a gated model, takes several lines. Others list every model.
+        reason = error if isinstance(error, OSError) else str(error).strip().partition("\n")[0]
         raise UserError(
             f"Cannot load the encoder {name!r}. Give a Hugging Face model's name, a folder that "
-            f"holds one, or {SCRATCH!r}. ({reason})"
+            f"holds one, or {SCRATCH!r}. Downloads are kept in {constants.HF_HUB_CACHE}. ({reason})"
         ) from error
     encoder = Encoder(model, readout)
     tokenizer = _fit_tokenizer(name, source, getattr(encoder.model.config, "vocab_size", None))

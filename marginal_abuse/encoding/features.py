@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from marginal_abuse.caching import Arrays, cached_arrays
 from marginal_abuse.data.annotations import Input
 from marginal_abuse.encoding import SMALL_ENCODER, chosen_threads
+from marginal_abuse.encoding.revisions import SCRATCH
 from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, Tokenizer, Tokens
 
 if TYPE_CHECKING:
@@ -128,12 +129,7 @@ class TextFeatures:
         """
         import torch
 
-        from marginal_abuse.encoding.encoder import (
-            SCRATCH,
-            length_limit,
-            load_pretrained,
-            make_scratch,
-        )
+        from marginal_abuse.encoding.encoder import length_limit, load_pretrained, make_scratch
 
         with torch.random.fork_rng([]):  # a run's own random numbers must not move
             torch.default_generator.manual_seed(0)

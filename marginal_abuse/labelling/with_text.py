@@ -33,6 +33,7 @@ from marginal_abuse.data.annotations import (
 )
 from marginal_abuse.data.splits import split_units
 from marginal_abuse.encoding import SMALL_ENCODER
+from marginal_abuse.encoding.revisions import pinned
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.labelling.graded_response import GradedResponse, GradedResponseFitter
 from marginal_abuse.labelling.head import Features, RidgeHead, Whitening, cross_fit
@@ -101,7 +102,7 @@ class WithText(Aggregator):
 
         targets = crowd.with_gold(annotations, annotations.class_shares())[readable]
         words = set(chain(*inputs)) if self.encoder == "scratch" else ()
-        encoding = self.encoder, self.max_length, sorted(words)
+        encoding = pinned(self.encoder), self.max_length, sorted(words)
         whitening = Whitening(features := _features(*encoding, inputs))
         fit = cross_fit(Task.of(annotations), whitening(features), targets, units[readable])
         weights = whitening.axes @ fit.head.weights

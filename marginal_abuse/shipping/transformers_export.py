@@ -83,7 +83,12 @@ def write_standard(reference: Reference, bundle: Bundle, folder: Path) -> dict[s
             "Export without --transformers, or `distil` it into BERT, RoBERTa or ModernBERT."
         )
     readme = render_markdown(
-        "transformers.md", bundle=bundle, labels=labels, thresholds=thresholds, softmax=softmax
+        "transformers.md",
+        bundle=bundle,
+        labels=labels,
+        thresholds=thresholds,
+        softmax=softmax,
+        encoder=model.hparams["encoder"],
     )
     (folder / CARD).write_text(readme, encoding="utf-8")
     return {"n_texts": len(gaps), "largest_difference": gap}

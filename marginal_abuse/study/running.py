@@ -209,7 +209,7 @@ class _Runner:
         for folder, run in by_folder.items():
             folder.reset_if_damaged()
             if not folder.finished:
-                folder.prepare(run.config)
+                folder.prepare(self._store.with_commits(run.config))
                 may_ship = not run.trial and run.fold is None
                 data = run.cell.data
                 jobs.append(

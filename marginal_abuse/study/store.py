@@ -2,6 +2,7 @@
 
 study.json            the format version
 runs/KEY/             a `fit` folder, with settings.json, log.txt, and done.json or failed.json
+encoders.json         the commit that each hub encoder had when the folder first used it
 studies/NAME/         each study's plan and results; the latest results are also at the top
 
 KEY is a hash of a run's settings, data and seed.
@@ -191,6 +192,14 @@ class Store:
             return lock.acquire()
         except OSError as error:
             raise UserError(f"Cannot write to {self.root}: {error.strerror or error}.") from error
+
+    def with_commits(self, config: RunConfig) -> RunConfig:
+        """Return a run's config, with each hub encoder pinned as for the folder's other runs."""
+        path = self.root / "encoders.json"
+        pins = read_json(path) if path.exists() else {}
+        config = config.with_commits(pins)
+        write_json(path, pins)
+        return config
 
     def save_plan(self, name: str, total: int, runs: list[dict[str, str]]) -> None:
         """Record a study's runs so far (`key`, `cell`, `method`, `label`), for `--status`.

@@ -13,6 +13,7 @@ from typing import Any, Self
 import yaml
 
 from marginal_abuse.data import Source
+from marginal_abuse.encoding.revisions import pinned
 from marginal_abuse.errors import UserError
 from marginal_abuse.presets import locate
 
@@ -64,6 +65,22 @@ class RunConfig(Mapping[str, Any]):
     def under(self, prefix: str) -> dict[str, Any]:
         """Return the settings that start with a prefix such as `trainer.`, keyed without it."""
         return {k.removeprefix(prefix): v for k, v in self.items() if k.startswith(prefix)}
+
+    def with_commits(self, pins: dict[str, str]) -> Self:
+        """Return a copy in which each hub encoder that a run would load is pinned to a commit.
+
+        `pins` has the pinned names to use, by the names as given. Any new ones are added to it.
+        """
+        inherits = self.get("model.warm_start") or self.get("model.first_step")
+        settings = [] if inherits else ["model.encoder"]
+        if str(self.get("data.aggregator")).endswith(".WithText"):
+            settings.append("data.aggregator.encoder")
+        for setting in settings:
+            name = self[setting]
+            if name not in pins and (with_commit := pinned(name)) != name:
+                pins[name] = with_commit
+            self |= {setting: pins.get(name, name)}
+        return self
 
     def to_dict(self) -> dict[str, Any]:
         """Return the settings nested as in config.yaml, without `ckpt_path` and `resume`.

@@ -20,8 +20,9 @@ from marginal_abuse.data.annotations import Input, Ints
 from marginal_abuse.data.columns import context_columns
 from marginal_abuse.data.history import History
 from marginal_abuse.data.splits import keeps_own_splits
-from marginal_abuse.encoding.encoder import SCRATCH, load_pretrained, make_scratch
+from marginal_abuse.encoding.encoder import load_pretrained, make_scratch
 from marginal_abuse.encoding.features import TextFeatures, cached_tokens
+from marginal_abuse.encoding.revisions import SCRATCH
 from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, warn_of_unreadable_texts
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.models import Batch, Classifier, MultiRater

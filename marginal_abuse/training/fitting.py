@@ -49,13 +49,20 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
     `long_texts` says how a text past the length limit is scored: whole, in `windows`, or with
     `truncate` by its start. Every rank calls this.
     """
+    first_step = config.get("model.first_step")
+    has_steps = not (first_step or config["model.frozen"])
+    lock = _locate(config, has_steps)
+    record = (RunFolder(lock.resumed.parent) if lock.resumed else lock.run).config
+    if record.is_file():  # a run keeps the commits that it began with, or its lack of them
+        names = map(str, RunConfig.of(record).values())
+        config = config.with_commits({name.rpartition("@")[0] or name: name for name in names})
+    elif not lock.resumed:
+        config = config.with_commits({})
     cli = RunCLI(config.items())
     model = cli.model
     data = cli.datamodule
     arguments = cli.trainer_arguments
     data.seed = int(config["seed_everything"])
-    first_step = config.get("model.first_step")
-    has_steps = not (first_step or config["model.frozen"])
     if config["model.frozen"]:  # solving a head needs neither several devices nor half precision
         if any(int(os.environ.get(name, 1)) > 1 for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")):
             raise UserError(
@@ -64,7 +71,6 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
             )
         arguments |= {"devices": 1, "num_nodes": 1, "strategy": "auto", "precision": "32-true"}
 
-    lock = _locate(config, has_steps)
     run = lock.run
     checkpoints = Checkpoints(run, config["checkpoint_minutes"], data.seed)
     trainer = fitting_trainer(arguments, lock, checkpoints)

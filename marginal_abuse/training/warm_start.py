@@ -128,7 +128,9 @@ class WarmStart:
             self.encoder = old.encoder
             self.tokenizer = old.tokenizer
             self._heads = {m.question: Head(*m.linear_head(), m.pool()) for m in old.members}
-        if new.encoder_was_given and new.hparams["encoder"] != name:
+        if not new.encoder_was_given:
+            new.hparams["encoder"] = name
+        elif new.hparams["encoder"] not in (name, name.rpartition("@")[0]):
             raise UserError(
                 f"A warm start keeps the encoder of {path}, which is {name}. Leave --encoder out, "
                 "or use `distil` to move a model to another encoder."
@@ -138,7 +140,6 @@ class WarmStart:
                 f"{path} has the readout {self.encoder.readout!r}, and a warm start cannot change "
                 f"it to {new.readout!r}. `distil` makes a model with the native one."
             )
-        new.hparams["encoder"] = name
         self.history = require_history(history, path, unseen)
 
     def build(self, model: Classifier, spec: TrainingSpec) -> None:

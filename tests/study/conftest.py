@@ -75,6 +75,8 @@ def lab(tmp_path, cli, monkeypatch):
     monkeypatch.syspath_prepend(HERE)
     monkeypatch.setenv("PYTHONPATH", str(HERE), prepend=os.pathsep)
     monkeypatch.setenv("FAKE_TRAINER", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # the stand-in's encoders are on no hub
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     trainer = importlib.import_module("fake_trainer").FakeTrainer
     monkeypatch.setattr("marginal_abuse.study.launch.Fitter", trainer)
     # A process has one fork server. Without torch in it, each later real run would import torch.

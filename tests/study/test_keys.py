@@ -2,6 +2,8 @@
 
 import shutil
 
+from marginal_abuse.files import read_json, write_text
+
 
 def to_train(lab, *args):
     return int(lab.compare("--seeds", 1, "--dry-run", *args).out.partition(" runs to train")[0])
@@ -23,3 +25,15 @@ def test_a_local_encoder_counts_by_its_content(lab):
     assert to_train(lab, "--encoder", copy) == 0
     (copy / "model.safetensors").write_text("tuned again")
     assert to_train(lab, "--encoder", copy) == 2
+
+
+def test_a_study_keeps_the_commit_that_it_began_with(lab, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(lab.folder))
+    repository = lab.folder / "models--team--tiny"
+    for seeds, commit in enumerate(["1" * 40, "2" * 40], 1):  # the hub's `main` moves on
+        write_text(repository / "snapshots" / commit / "config.json", "{}")
+        write_text(repository / "refs/main", commit)
+        assert lab.compare("--seeds", seeds, "--encoder", "team/tiny").status == 0
+    used = [read_json(path)["model"]["encoder"] for path in lab.out.glob("runs/*/settings.json")]
+    assert used == [f"team/tiny@{'1' * 40}"] * 4
+    assert len(lab.trained()) == 4
