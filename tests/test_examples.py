@@ -114,6 +114,7 @@ def prepared(tmp_path_factory):
         items.select("item", "text").write_csv("comments.csv")
         share = (pl.col("label") == "toxic").mean() * 0.9 + 0.05
         table.group_by("item").agg(score=share).sort("item").write_csv("vendor.csv")
+        items.select("item", "label")[::3].write_csv("people.csv")
         teams = {"rater": RATERS, "team": ["a"] * 4 + ["b"] * 4, "age": ["young", "old"] * 4}
         pl.DataFrame(teams).write_csv("raters.csv")
         abuse = pl.Series(["insult", "threat", "unsure"] * len(table))[: len(table)]

@@ -12,7 +12,7 @@ from marginal_abuse.data import Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
 from marginal_abuse.data.gold import gold_table
 from marginal_abuse.data.readers.files import input_files
-from marginal_abuse.data.suggested_rows import CAME_LATER
+from marginal_abuse.data.suggested_rows import CAME_LATER, refuse_answered
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation import EvaluationResult, Predictions, Target
 from marginal_abuse.evaluation.against import Rival
@@ -125,10 +125,7 @@ def evaluate(
     reading = (
         run_predictions.run_source(run, **given(source)) if run else Source.of(labels, **source)
     )
-    # Such as a changed.csv to which experts have added their labels.
-    refuse_overwriting(
-        input_files(reading, scores, against), [folder / EVALUATION, folder / CHANGED]
-    )
+    _protect_files(folder, input_files(reading, scores, against))
 
     backgrounds = source.get("backgrounds")
     kept = {}  # by file name, the tables on which the run's later verdicts rest too
@@ -185,6 +182,15 @@ def evaluate(
         written = ", ".join(str(folder / path.name) for path in sorted(scratch.iterdir()))
     logger.info(f"Wrote {written}.")
     return Evaluation(folder, **vars(result))
+
+
+def _protect_files(folder: Path, inputs: Sequence[Path]) -> None:
+    """Refuse to write over an input, or over a changed.csv to which people have added answers."""
+    refuse_overwriting(inputs, [folder / EVALUATION, folder / CHANGED])
+    if (folder / CHANGED).is_file():
+        written = folder / EVALUATION
+        ours = _changed_items(EvaluationResult.read(written)) if written.is_file() else []
+        refuse_answered(folder / CHANGED, [cells.name for cells in ours if cells.count()])
 
 
 def _target(asked: Target, stored: EvaluationResult | None, confidence: float | None) -> Target:

@@ -449,7 +449,8 @@ def _model_rivals(
     certified: Any = model.scorer.bundle if is_bundle else None
     if folder.evaluation.is_file():  # a run has thresholds once it is evaluated
         certified = current_evaluation(folder)
-    unknown = model.history and model.history.split_of(items, source.context) == UNKNOWN
+    history = model.history
+    unknown = history.split_of(items, source.context) == UNKNOWN if history else None
     rivals = {}
     for decision, match in model.matches.items():
         scores = np.full(len(test), np.nan)

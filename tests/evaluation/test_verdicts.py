@@ -73,6 +73,16 @@ def test_only_a_new_target_moves_the_threshold(cli, run):
     assert thresholds[""] < before[1][""]
 
 
+@pytest.mark.parametrize("column", ["gold", "expert"])
+def test_answers_in_the_list_of_changed_items_are_never_lost(cli, run, column):
+    shipping.evaluate(run, against=predictions(seed=2, noise=3).table["item", "score"])
+    sheet = run / "evaluation/changed.csv"
+    pl.read_csv(sheet).with_columns(pl.lit("yes").alias(column)).write_csv(sheet)
+    result = cli("evaluate", run)
+    assert (result.status, "may hold answers" in result.err) == (2, True)
+    assert (pl.read_csv(sheet)[column] == "yes").all()
+
+
 # Precision and recall together
 
 

@@ -90,7 +90,7 @@ def test_a_run_equals_its_own_bundle_on_long_texts(old_run, tmp_path):
     other = shutil.copytree(old_run, tmp_path / "other")
     (other / "test/shipped.parquet").unlink()
     for rival in (bundle, other):
-        found = evaluate(old_run, target_recall=0.5, against=rival, unseen=True)
+        found = evaluate(old_run, against=rival, unseen=True)
         assert found.summary["against"]["changed"] == []
 
 
