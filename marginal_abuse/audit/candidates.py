@@ -238,7 +238,7 @@ def _as_if_alone(humans: Annotations, names: Sequence[str]) -> Annotations:
         report = replace(report, repeats=report.repeats.filter(~pl.col("rater").is_in(names)))
     if humans.ordered or humans.is_binary or used.all():
         return replace(humans, report=report)
-    mapping = map_labels(dict.fromkeys(compress(humans.classes, used), 1), Source())
+    mapping = map_labels(dict.fromkeys(compress(humans.classes, used), 1), Source(doubts="ignore"))
     codes = pl.Series(values=[*map(mapping.codes.get, humans.classes)], dtype=pl.Int32)
     items = humans.items
     if humans.has_gold:

@@ -316,7 +316,9 @@ class Questions:
         if len(tables) == 1:  # its items are in order already
             return cls(tables[0], votes, dict.fromkeys(votes, np.arange(len(tables[0]))))
         keys = [name for name in ("item", "split") if name in tables[0]]
-        items = pl.concat(tables, how="diagonal").unique(keys, keep="first")
+        items = tables[0]
+        for table in tables[1:]:  # one at a time, since all together may not fit in memory
+            items = pl.concat([items, table], how="diagonal").unique(keys, keep="first")
         items = items[_item_order(items)]
         places = items[keys].with_row_index()
         rows = {}

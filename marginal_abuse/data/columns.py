@@ -30,6 +30,7 @@ KIND = " kind"  # why `suggest` asked for a row, if it did
 FILE = " file"
 COLUMN = " column"
 ROW = " row"
+HEADING = " heading"  # the name of the column that a label was in, where many columns hold labels
 
 _RESERVED = ("item", "split", "text")  # in a table of items
 HEAD_ROWS = 40  # the header is looked for in this many first rows
@@ -113,7 +114,9 @@ def roles_named(cells: Iterable[str], source: Source) -> set[str]:
     """Return the roles that a row's first cells name, by their usual names or by the settings."""
     names = [cell.strip() for cell in islice(cells, 100) if len(cell) < 80]
     return {role for role in ROLES if usual_columns(names, role)} | {
-        role for role in (*ROLES, "raters", "items") if any(named_by(names, getattr(source, role)))
+        role
+        for role in (*ROLES, "raters", "items", "counts")
+        if any(named_by(names, getattr(source, role)))
     }
 
 

@@ -46,3 +46,31 @@ skipped:
 # What a check box's cell may hold, in lower case. These are plain words.
 ticked: ["true", "1", "1.0", "1,0", "yes", "on", "x", "checked"]
 unticked: ["", "false", "0", "0.0", "0,0", "no", "off", "unchecked", "na", "nan"]
+
+# The whole name of a row of computed values, as in `Grand total` or `Mean (n=12)`.
+summary row: >-
+  (?ix) ^\W* ((grand|column|col|overall|item|vote)\s?)?
+  ( (sub)?totals?|totale|totaal|sums?|summe|somme|suma|(ins)?gesamt|counts?|overall|n|Σ|%
+  | means?|avg|averages?|mittelwert|durchschnitt|moyenne|promedio|median|mode|majority|consensus
+  | sd|std|st(d|andard)?[\s._]*dev(iation)?|variance|agreement|percent(age)? )
+  ( \s?\(.*\) | [\s_] (of\s|per\s|all\s)?
+  (votes?|count|scores?|ratings?|labels?|items?|result|yes|positives?|flagged|toxic|abusive|rude) )?
+  \W* $
+
+# Such a column's name, as in `r_majority`, `labelMean` or `n_raters`. A sentence is none.
+summary heading: >-
+  (?x) ^ (\S+\s+){0,2} (
+  (?i: (\S*[^a-z\s])?
+  ( maj|mode|median|consensus|final|gold|truth|agg(regated?)?|adjudicated|overall|mehrheit
+  | sum|summe|somme|gesamt|mean|avg|mittelwert|moyenne|sd|std|stdev|var|agreement|percent|pct )
+  (\s?(votes?|label|score))? ([^a-z\s]\S*)?
+  | \S* (majority|total|average) \S* (\s(votes?|label|score))? )
+  | \S*[a-z](Mean|Avg|Sum|Median|Final|Gold|SD)
+  ) $
+  | (?i: ^ (n|num)?[\W_]? (count|raters|annotators|votes) $ )
+
+# The part of a summary's name that says which statistic it is.
+sum: (?i)total|totaal|sum|somme|gesamt|Σ|count|raters|annotators|votes
+mean: (?i)mean|avg|average|mittelwert|durchschnitt|moyenne|promedio
+median: (?i)median
+majority: (?i)maj|mode|consensus|final|gold|truth|agg|adjudicated|overall|mehrheit

@@ -154,7 +154,9 @@ def _class_positions(annotations: Annotations, labels: list[str]) -> dict[str, i
     names = {name: name for name in classes} | (_WORDS if annotations.is_binary else {})
     for meanings in (annotations.report.mapping, names):
         with silenced(map_labels.__module__):  # no file holds this mixture of values
-            codes = map_labels(dict.fromkeys([*meanings, *labels], 1), Source()).codes
+            codes = map_labels(
+                dict.fromkeys([*meanings, *labels], 1), Source(doubts="ignore")
+            ).codes
         position_of = {codes[value]: classes.index(name) for value, name in meanings.items()}
         if all(codes[label] in (*position_of, EMPTY) for label in labels):
             readings.append({label: position_of.get(codes[label]) for label in labels})

@@ -242,7 +242,7 @@ def labels_of_run(run: RunFolder, fingerprint: str | None) -> Questions | None:
     longer match it, or cannot be read.
     """
     try:
-        source = Source.of(run.config)
+        source = Source.of(run.config, doubts="ignore")  # the fingerprint settles any doubt
         with silenced("marginal_abuse.data"):  # `fit` said how these labels are read
             labels = assign_splits(load_questions(source), source)
             if labels.fingerprint != fingerprint:  # a warm start's splits cannot be drawn again

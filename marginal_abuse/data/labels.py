@@ -13,9 +13,12 @@ from decimal import Decimal
 from itertools import chain, combinations
 from typing import NamedTuple
 
+import polars as pl
+
 from marginal_abuse.data.annotations import BINARY
+from marginal_abuse.data.columns import without
 from marginal_abuse.data.readers.cells import AND, NOTHING_TICKED, THEN, cell, parse_list
-from marginal_abuse.data.source import MAPPING, Source, as_list
+from marginal_abuse.data.source import MAPPING, Source, as_list, flag
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.presets import fixed_data
 
@@ -28,6 +31,8 @@ _WORDS = fixed_data(__file__)
 FORMULA_ERRORS = _WORDS["formula_errors"]
 _PLAIN = _WORDS["plain"]
 _MISSING = {*_WORDS["missing"], *map(str.lower, FORMULA_ERRORS)}
+_ABSTENTION = re.compile(_WORDS["abstention"])
+_BRACKETED = r"^\[(.*)\]$|^\((.*,.*)\)$"  # a list of bare words, or a tuple
 _NUMBER = re.compile(r"[+-]?([0-9]{1,20}([.,][0-9]{0,20})?|[.,][0-9]{1,20})([eE][+-]?0?[0-9])?")
 
 
@@ -66,23 +71,25 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
         given["negative"].append(NOTHING_TICKED)
 
     # A value is a set of choices, each known by its key and named by its commonest spelling.
-    alone = named | _keys(counts) if has_sides else set()
+    alone = named | _keys(counts) if has_sides or source.asks else set()
     missing = _MISSING - named | {""}
     choices = {}
     spellings = Counter[str]()
     for value, count in counts.items():
-        parts = _choices(value, named, alone)
+        parts = _choices(value, named, alone, f"[|\n{AND}]" if has_sides else AND)
         choices[value] = _keys(parts) - missing
         spellings.update(dict.fromkeys(map(_shown, parts), count))
     spelled = {label_key(name): name for name in sorted(spellings, key=lambda n: (spellings[n], n))}
     names = {key: spelled[key] for key in sorted(spelled.keys() - missing - skip, key=_order)}
 
+    several = [value for value in counts if len(choices[value] - skip) > 1]
     if grades:
         classes = tuple(map(_shown, grades))
         code = _graded(names, grades, skip)
     elif has_sides or names.keys() <= _PLAIN.keys():
         classes = BINARY
-        code = _binary(names, given)
+        is_tick_any = several or re.search(f"{THEN}|\\(none\\)", "".join(counts))
+        code = _binary(names, given, source.asks and not is_tick_any)
     else:
         classes = tuple(names.values())
         code = {key: place for place, key in enumerate(names)}
@@ -90,23 +97,40 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
             raise _too_many(classes)
         words = [name for name in classes if not _NUMBER.fullmatch(name)]
         if words and set(classes) == {*words, *BINARY}:
-            logger.warning(
-                f"The labels are 0 and 1, apart from {listed(words)}, which is read as a class of "
-                "its own. If it is a mistake or should not count, correct it or add it to `skip`."
+            doubt = (
+                f"The labels are 0 and 1, apart from {listed(words)}. Correct that, or give "
+                f"{flag('skip', given['skip'] + words)} if it is no vote."
             )
-    several = [value for value in counts if len(choices[value] - skip) > 1]
-    if several and (grades or classes != BINARY):
-        example = _choices(several[0], named, alone)
+            if source.asks and any(map(_ABSTENTION.fullmatch, words)):
+                raise UserError(f"{doubt} If it is a class of its own, give --doubts ignore.")
+            logger.warning(f"{doubt} It is read as a class of its own.")
+    if several and not has_sides and (source.asks or classes != BINARY):
         raise UserError(
-            f"Some answers hold several choices, such as {listed(example)}. "
+            f"Some answers hold several choices, such as {listed(sorted(choices[several[0]]))}. "
             "Name those that count as positive with the `positive` setting, or make a yes/no "
-            "question of each with --options all."
+            "question of each with --options all. If they are several people's votes, give --rater "
+            "none, or give --raters a pattern if each has a column."
         )
     codes = {
         value: max((code.get(key, SKIPPED) for key in keys), default=EMPTY)
         for value, keys in choices.items()
     }
     return LabelMapping(classes, codes, {names[key]: classes[code[key]] for key in names})
+
+
+def separated(column: pl.Series) -> dict[str, str]:
+    """Return {cell: its values, joined by `AND`}, for a column of labels that may hold lists.
+
+    A comma may belong to a label, so it separates only where nothing else does.
+    """
+    values = column.drop_nulls().unique()
+    lists = {value: parsed for value in values if (parsed := parse_list(value)) is not None}
+    cells = {value: cell(lists.get(value, value)) or "" for value in values}
+    marks = (mark for mark in _WORDS["separators"] if re.search(mark, "\0".join(cells.values())))
+    mark = AND if lists else next(marks, AND)
+    return {
+        value: re.sub(mark, AND, re.sub(_BRACKETED, r"\1\2", text)) for value, text in cells.items()
+    }
 
 
 def with_label_lists(source: Source, values: Collection[str]) -> Source:
@@ -186,27 +210,30 @@ def _paths_below(values: list[str], answers: Iterable[str]) -> list[str]:
     return below
 
 
-def _choices(value: str, named: set[str], alone: set[str]) -> list[str]:
+def _choices(value: str, named: set[str], alone: set[str], always: str) -> list[str]:
     """Return the options that one answer ticks, such as `a` and `b` for `[a, b]`.
 
     `named` has the keys of the labels that the settings name, which are never split. `alone` has
-    the keys of all known labels, and a comma splits an answer only into those. It is empty unless
-    `positive` or `negative` is given.
+    the keys of all known labels, and a comma or `#` splits an answer only into those. `always` is a
+    pattern for the marks that split it in any case.
     """
     if label_key(value) in named or _NUMBER.fullmatch(value.strip()):
         return [value]
     if (values := parse_list(value)) is not None:
         return (cell(values) or "").split(AND)
-    if len(parts := re.split("[,;]", value)) > 1 and _keys(parts) <= alone:
+    if len(parts := re.split("[,;#|]", value)) > 1 and _keys(parts) <= alone:
         return parts  # any other comma may belong to an option's name
-    return re.split(f"[|\n{AND}]" if alone else AND, value)
+    return re.split(always, value)
 
 
-def _binary(names: dict[str, str], given: dict[str, list[str]]) -> dict[str, int]:
+def _binary(names: dict[str, str], given: dict[str, list[str]], asks: bool) -> dict[str, int]:
     """Return {a label's key: 1 if it is positive, else 0}.
 
     `names` has the labels that occur, by their keys. `given` has the values of the settings
     `positive`, `negative` and `skip`, by those names.
+
+    With one side given, the labels left over are the other side. If `asks`, several such labels
+    are refused where one is like `unsure`, or where `positive` leaves words.
     """
     digits = _PLAIN if names.keys() <= _PLAIN.keys() else {}  # then `yes` also names a label `1`
 
@@ -221,13 +248,7 @@ def _binary(names: dict[str, str], given: dict[str, list[str]]) -> dict[str, int
     positive = sets["positive"]
     negative = sets["negative"]
     unnamed = [name for name in names.values() if same(name) not in positive | negative]
-    if positive and negative:
-        if unnamed:
-            raise UserError(
-                f"The label {listed(unnamed)} is neither positive nor negative. "
-                "Correct it, or add it to `positive`, `negative` or `skip`."
-            )
-    elif positive or negative:
+    if bool(positive) != bool(negative):
         side = "positive" if positive else "negative"
         absent = [value for value in given[side] if same(value) not in {*names, *digits}]
         if absent == given[side]:
@@ -235,15 +256,24 @@ def _binary(names: dict[str, str], given: dict[str, list[str]]) -> dict[str, int
                 f"The {side} value {listed(absent)} never occurs. The labels are "
                 f"{listed(names.values(), 20)}. Write several values as [a,b]."
             )
-        if mixed := [
-            name for name in unnamed if _keys(re.split("[,;]", label_key(name))) & sets[side]
-        ]:
-            raise UserError(
-                f"The label {listed(mixed)} holds a {side} value among other words. Add it to "
-                f"`{side}`, or give both `positive` and `negative` in full."
-            )
         if absent:
             logger.warning(f"The {side} value {listed(absent)} never occurs.")
+    unsure = list(filter(_ABSTENTION.fullmatch, unnamed))
+    kindred = [name for name in unnamed if _keys(re.split(_WORDS["qualifier"], name)) & positive]
+    is_doubtful = unsure or (positive and not all(map(_NUMBER.match, map(same, unnamed))))
+    if (
+        (unnamed and positive and negative)
+        or (asks and len(unnamed) > 1 and is_doubtful)
+        or any(re.search("[,;#]", name) for name in kindred)
+    ):
+        lists = given | {"skip": given["skip"] + unsure, "positive": given["positive"] + kindred}
+        rest = "negative" if positive else "positive"
+        lists[rest] = lists[rest] + without(unnamed, unsure + kindred)
+        raise UserError(
+            f"The labels {listed(unnamed, 20)} are neither positive nor negative. Correct any that "
+            "is mistyped, and say what the others mean. These lists are a guess from their names, "
+            f"so check them: {' '.join(flag(side, lists[side]) for side in lists if lists[side])}"
+        )
     if negative:
         return {key: int(same(key) not in negative) for key in names}
     return {key: int(same(key) in (positive or {"1"})) for key in names}

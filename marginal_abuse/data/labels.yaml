@@ -25,3 +25,15 @@ scales:
     - severe|very (?!low).*|always
     - extreme.*|critical
   - [strongly disagree, disagree, neutral|neither.*, agree, strongly agree]
+
+# What may stand between the values in one cell. The first pattern that occurs in a column counts.
+separators: ['\x1f', ' *\| *', '\n', ' *; *', ' *, *', '\b#\b', '(?<=\d) +(?=-?\d)']
+
+# A label by which a rater gives no verdict.
+abstention: >-
+  (?ix) \W+ | (un|not[\s_-])(sure|clear|certain|known|decided|rated|labell?ed|applicable)
+  | skip(ped)? | maybe | idk | dk | tbd | abstain(ed)? | ambiguous
+  | (i\s)?(can|do|don)\W?\s?(no)?t[\s_](tell|say|know|decide|judge)
+
+# What to take from a label to leave the labels that it is akin to, as `very toxic` is to `toxic`.
+qualifier: '(?i)[,;#]|^(?:very|highly|extremely|severe|severely|strongly|mild|mildly|slightly|somewhat)[\s_-]'

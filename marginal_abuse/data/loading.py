@@ -206,6 +206,7 @@ def storable(data: Any, folder: Path, **fields: Any) -> Source:
         saved("labels", questions.items.join(pl.concat(answers, how="align"), keys)),
         item="item",
         rater="vote_rater",
+        doubts="ignore",  # any were settled when the frame was read
         text="text" if "text" in questions.items else None,
         context=list(questions.first.context),
         suggestions="none" if source.suggestions == "none" else None,

@@ -26,20 +26,22 @@ from marginal_abuse.data.columns import (
     ITEM,
     KIND,
     LABEL,
+    ROW,
     SPLIT,
     TEXT,
     borrowing,
     named_context,
+    roles_named,
     user_columns,
+    usual_columns,
     without,
 )
-from marginal_abuse.data.labels import is_yes_no, label_key, map_labels, with_label_lists
+from marginal_abuse.data.labels import is_yes_no, label_key, map_labels, separated, with_label_lists
 from marginal_abuse.data.readers.cells import (
     AND,
     NOTHING_TICKED,
     THEN,
-    cell,
-    parse_list,
+    check_size,
 )
 from marginal_abuse.data.readers.files import TablePart, naming, read_batches
 from marginal_abuse.data.readers.roles import Taken, examples, find_roles, select_roles
@@ -61,7 +63,8 @@ logger = logging.getLogger(__name__)
 
 _MARKS = f"[][,;|'\"\n{AND}{THEN}]"  # that may stand between the choices in one answer
 _FOLDER_ADVICE = (
-    " Every file in a folder is read as votes. If this one holds the texts, give it as --texts."
+    " Every file in a folder is read as votes. If this one holds the texts, give it as --texts. "
+    "If it holds no votes, move it out of the folder."
 )
 
 
@@ -112,6 +115,12 @@ def read_votes(source: Source, data: Any) -> Questions:
                 questions.append(("_".join(filter(None, (name, option))), by_option))
     refuse_repeated([name for name, _ in questions])
 
+    if len(questions) > 1:
+        ids = questions[0][1].rows[ITEM]
+        with naming(f"There are {len(questions):,} questions", " Or ask fewer of them at a time."):
+            check_size(len(ids) * len(questions), "answers (rows × questions)")
+            check_size(ids.n_unique() * len(questions), "items × questions")
+
     votes = {}
     for name, answers in questions if len(questions) > 1 else [("", questions[0][1])]:
         with naming(source.path or "The table"), about(name):
@@ -130,9 +139,6 @@ def read_texts(source: Source, data: Any, like: Source | None) -> pl.DataFrame:
     texts = _answers(files, _read_second_file(source), source, voting=False)
     log_columns(texts.taken)
     rows = texts.rows
-    if ITEM not in rows:
-        numbers = (pl.row_index(ITEM) + 1).cast(pl.String)
-        rows = rows.with_columns(numbers.over(SPLIT) if SPLIT in rows else numbers)
     with naming(source.path or "The table"):
         if (nameless := rows[ITEM] == "").any() and texts.taken["item"] != texts.taken["text"]:
             raise UserError(f"Row {nameless.arg_true()[0] + 1:,} has no item id.")
@@ -160,6 +166,8 @@ def _answers(
     taken: Taken = {}
     for part, settings in separate_suggested(files, source):
         is_one_of_several = voting and source.path not in (None, part.file) and not texts
+        if is_one_of_several and usual_columns(part.rows.columns, "rater"):
+            settings = replace(settings, counts=None)  # such as later answers, beside counts
         with naming(part.file, _FOLDER_ADVICE if is_one_of_several else ""):
             layout = find_layout(part.rows, part.tool, settings, voting)
             roles = find_roles(layout, settings, voting)
@@ -173,6 +181,15 @@ def _answers(
         parts = [_join_texts(pl.concat(parts, how="diagonal"), texts)]
         taken["text"] = texts.taken["text"]
     rows = link_suggested(pl.concat(parts + suggested, how="diagonal", rechunk=True), source)
+    if ITEM not in rows:  # the same row is the same item in each rater's file
+        numbers = pl.col(ROW).rle_id() if ROW in rows else pl.row_index()
+        scope = FILE if source.rater == "file" else SPLIT
+        numbers = (numbers + 1).cast(pl.String).alias(ITEM)
+        rows = rows.with_columns(numbers.over(scope) if scope in rows else numbers)
+    if SPLIT in rows and rows[SPLIT].has_nulls():
+        # A file whose name says no split adds votes to the others' items, or items to training.
+        theirs = pl.min(SPLIT).over([name for name in (ITEM, TEXT) if name in rows])
+        rows = rows.with_columns(pl.coalesce(SPLIT, theirs, pl.lit("train")))
     is_mapped = source.positive or source.negative or source.grades
     if layout.classes and roles.get("label") in layout.roles["label"] and not is_mapped:
         source = Source.of(source, **layout.classes)
@@ -186,12 +203,14 @@ def _read_files(source: Source, data: Any, voting: bool) -> list[TablePart]:
     """
     groups: dict[Any, list[Any]] = {}
     batches = read_batches(data, source, voting)
+    has_splits = False
     for (file, split), parts in groupby(batches, attrgetter("file", "split")):
         tables, _, _, tools = zip(*parts, strict=True)
         table = pl.concat(tables, how="diagonal")
         tool = next(filter(None, tools), None)
         group = groups.setdefault((tool, tool or tuple(table.columns)), [])
         if split:
+            has_splits = True
             table = table.with_columns(pl.lit(split).alias(SPLIT))
         if source.by_file or source.path not in (None, file):
             table = table.with_columns(pl.lit(file).alias(FILE))
@@ -201,6 +220,15 @@ def _read_files(source: Source, data: Any, voting: bool) -> list[TablePart]:
         names, tables = zip(*group, strict=True)
         name = str(data) if source.path and len(groups) == 1 and len(names) > 1 else names[0]
         table = pl.concat(tables, how="diagonal")
+        roles = roles_named(table.columns, source)
+        is_wanted = roles - {"item", "text"} and roles != {"rater"} if voting else "text" in roles
+        if has_splits and not (SPLIT in table or tool or is_wanted):
+            logger.warning(
+                f"{listed(names)} is not read, since it has no column of "
+                f"{'labels' if voting else 'texts'}. Its columns are "
+                f"{listed(user_columns(table.columns))}."
+            )
+            continue
         if voting and (table := _without_repeated_headers(table)).is_empty():
             raise UserError(f"{name}: It has no rows of data.")
         files.append(TablePart(table, name, None, tool))
@@ -285,7 +313,11 @@ def sources_by_question(source: Source) -> dict[str, Source]:
         name = entry.pop("name")
         if entry.keys() & MAPPING:  # its own reading replaces the shared one entirely
             entry = dict.fromkeys(MAPPING) | entry
-        sources[name] = replace(source, questions=None, **{"label": name} | entry)
+        entry = {"label": name} | entry
+        is_paired = "*" in f"{source.item}{source.text}"
+        if source.rater == "none" and "*" in entry["label"] and not is_paired:
+            entry["raters"] = entry["label"]  # a column for each question and seat
+        sources[name] = replace(source, questions=None, **entry)
     if source.questions:
         sources = {name: sources[name] for name in picked_questions(sources, source)}
     return sources if len(sources) > 1 else {"": next(iter(sources.values()), source)}
@@ -360,15 +392,13 @@ def _by_option(answers: Answers) -> dict[str, Answers]:
             "`options` makes a yes/no question of each option, so give no `positive` or `grades` "
             "with it."
         )
-    values = rows[LABEL].drop_nulls().unique().to_list()
-    options = as_list(source.options, values)
-    lists = {value: parsed for value in values if (parsed := parse_list(value)) is not None}
-    cells = {value: cell(lists.get(value, value)) or NOTHING_TICKED for value in values}
-    # A comma may belong to an option's name, so it separates only where nothing else does.
-    marks = (mark for mark in f"{AND}|\n;," if mark in "".join(cells.values()))
-    mark = AND if lists else next(marks, AND)
+    cells = separated(rows[LABEL])
+    options = as_list(source.options, cells)
     named = set(map(label_key, options))
-    cells = {v: c if label_key(c) in named else c.replace(mark, AND) for v, c in cells.items()}
+    cells = {
+        value: value if label_key(value) in named else choices or NOTHING_TICKED
+        for value, choices in cells.items()
+    }
     if options == ["all"]:
         ticks = set(AND.join(cells.values()).split(AND)) - {NOTHING_TICKED}
         options = list(map_labels(dict.fromkeys(ticks, 1), Source(skip=source.skip)).summary)
@@ -376,6 +406,8 @@ def _by_option(answers: Answers) -> dict[str, Answers]:
         raise UserError("No answer ticks an option.")
     rows = rows.with_columns(rows[LABEL].replace(cells))
     return {
-        name: Answers(rows, answers.taken, replace(source, options=None, positive=[name]))
+        name: Answers(
+            rows, answers.taken, replace(source, options=None, positive=[name], doubts="ignore")
+        )
         for name in options
     }

@@ -20,11 +20,11 @@ from marginal_abuse.data.annotations import (
     Questions,
     ReadReport,
 )
+from marginal_abuse.data.readers.cells import check_size
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.presets import fixed_data
 
 GRADE_STEP = 3.0  # in logits, between the severities of neighbouring grades
-_MOST_VOTES = 100_000_000
 _SKIPPED = 0.1  # of the answers to every question but the first
 _WORDS = fixed_data(__file__)
 _CUES = _WORDS["cues"]
@@ -97,7 +97,7 @@ def simulate(
     for name, value, low, high in (
         ("n_raters", n_raters, 1, MOST_RATERS),
         ("votes_per_item", votes_per_item, 1, n_raters),
-        ("n_items", n_items, 1, _MOST_VOTES // max(votes_per_item * questions, 1)),
+        ("n_items", n_items, 1, 2**31),
         ("prevalence", prevalence, 0, 1),
         ("n_spammers", n_spammers, 0, n_raters),
         ("seed", seed, 0, 2**63),
@@ -110,6 +110,8 @@ def simulate(
     ):
         if not low <= value <= high:
             raise UserError(f"The simulator's `{name}` is {value}; it must be {low} to {high:,}.")
+    check_size(n_items * questions, "simulated items × questions")
+    check_size(n_items * votes_per_item * questions, "answers (rows × questions)")
 
     random = np.random.default_rng(seed)
     spammer = random.permutation(n_raters) < n_spammers
@@ -221,6 +223,7 @@ def _panels(random: Generator, share: Floats, n_items: int, size: int) -> Index:
     panels = np.empty((n_items, size), dtype=np.int32)
     # Redrawing would be slow, so sort by random keys.
     if size > 20 or np.sort(share)[-size:].sum() > 0.8:
+        check_size(n_items * len(share), "simulated items × raters")
         step = max(1, 2_000_000 // len(share))
         for start in range(0, n_items, step):
             block = panels[start : start + step]

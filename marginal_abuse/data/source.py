@@ -6,6 +6,7 @@ Its docstring is the `--help` of every command that reads labels.
 import csv
 import os
 import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
@@ -32,6 +33,7 @@ _CHOICES = {
     "rater_scope": ("file", "column", "all"),
     "gold_sample": ("random", "picked"),
     "draw": ("stable", "stratified"),
+    "doubts": ("ask", "ignore"),
 }
 _OF_A_QUESTION = ("name", "label", "skip", "harmless", *MAPPING)
 _WORD = r"(?:[^\W_]|,)"  # a letter, a digit or a comma
@@ -62,7 +64,8 @@ class Source:
         suggestions: The file that `suggest` wrote, or a folder of such files, if your labelling
             tool dropped the ids or the texts. `none` treats suggested items like any others.
         item: The column of item ids, or a list of columns that are the id together, such as
-            `thread,turn`. Without one, rows with the same text are one item.
+            `thread,turn`. Without one, rows with the same text are one item. With `none` and no
+            text, the rows are numbered from 1.
         rater: The column of rater ids. Give `file` if each file is one rater's, or `none` if nobody
             knows who gave the votes.
         label: The column of labels. A list, such as `hate,threat`, is several questions. If each
@@ -75,12 +78,14 @@ class Source:
             `label_[0-9]*`.
         items: If each rater has a row and each item a column, as in a survey: a list of the items'
             columns, or a pattern such as `Q[0-9]*`.
+        counts: If each column holds the number of votes for one class: a list of those columns, or
+            a pattern such as `n_*`. Their names are the labels, and the raters are unknown.
         rater_scope: If several files or columns use the same rater ids: `file` or `column` if an id
             is another person in each, or `all` if it is the same person everywhere.
         repeats: What to do when a rater answered an item more than once: `merge` (the default: take
             their most frequent answer, or none if there is a tie), `last` or `error`.
         positive: The labels that the model should flag, such as `toxic,hateful`.
-        negative: The labels that it should not flag. By default, all the others.
+        negative: The labels that it should not flag. It is needed if several other words occur.
         skip: Labels that should not count as votes, such as `unsure`.
         grades: The label values as a scale, lowest first, such as `none,mild,severe`.
         harmless: If the labels are classes in no order: the one that needs no flag, such as
@@ -89,6 +94,8 @@ class Source:
             question, such as `insult,threat`, or `all`.
         questions: Several questions by name, each with its own `label` (by default its name),
             `positive`, `negative`, `skip`, `grades`, `harmless` or `options`, as in YAML.
+        doubts: `ask` (the default) stops where the values suggest that these settings misread the
+            file, as when the raters' columns look like counts. `ignore` reads on.
         split: The column that says train, val or test; `none` ignores the data's own splits.
         time: A column of times to split by. The latest items are the test split.
         group: A column to split by, such as an author or thread. A group stays in one split.
@@ -120,6 +127,7 @@ class Source:
     context: LabelValues = None
     raters: Columns = None
     items: Columns = None
+    counts: Columns = None
     rater_scope: str | None = None
     repeats: str | None = None
     # The questions
@@ -130,6 +138,7 @@ class Source:
     harmless: str | None = None
     options: LabelValues = None
     questions: list[dict[str, str | list[str]]] | dict[str, Any] | str | None = None
+    doubts: str | None = None
     # The split
     split: str | None = None
     time: str | None = None
@@ -142,12 +151,15 @@ class Source:
     def __post_init__(self) -> None:
         given = {k: _normalised(k, v) for k, v in vars(self).items() if v is not None}
         vars(self).update(given)  # the class is frozen
-        if self.raters and (self.items or self.rater not in (None, "none")):
+        layouts = (self.raters, self.counts, self.items or self.rater not in (None, "none"))
+        if sum(map(bool, layouts)) > 1:
             raise UserError(
-                "Give only one of `raters` (a column for each rater), `items` (a row for each "
-                "rater) and `rater` (a row for each vote). Only `rater: none` may be given with "
-                "`raters`."
+                "Give only one of `raters` (a column for each rater), `counts` (a column for each "
+                "class), `items` (a row for each rater) and `rater` (a row for each vote). Only "
+                "`rater: none` may be given with `raters` or `counts`."
             )
+        if self.counts:
+            vars(self)["rater"] = "none"
         try:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
@@ -169,6 +181,11 @@ class Source:
     def by_file(self) -> bool:
         """Whether files tell raters apart."""
         return "file" in (self.rater, self.rater_scope)
+
+    @property
+    def asks(self) -> bool:
+        """Whether to stop where the values suggest that these settings misread the file."""
+        return self.doubts != "ignore"
 
     def with_defaults(self) -> "Source":
         """Return the source with the `DEFAULTS` filled in, to store it or to compare it."""
@@ -256,6 +273,12 @@ def as_list(given: Any, known: Iterable[str] = ()) -> list[str]:
     return [cell.strip() for row in rows for cell in row if cell.strip()]
 
 
+def flag(setting: str, values: Iterable[str]) -> str:
+    """Return the flag that gives a setting this list, ready to paste into a shell."""
+    cells = (f'"{value}"' if "," in value else value for value in values)
+    return f"--{setting} " + shlex.quote(f"[{','.join(cells)}]")
+
+
 def question_list(given: Any) -> list[dict[str, Any]]:
     """Return the setting `questions` as a list of dicts, from a mapping, a list or their YAML.
 
@@ -321,7 +344,7 @@ def _normalised(name: str, value: Any) -> Any:
             raise UserError(f"`{name}` must be a number, and is {value!r}.") from None
     elif name == "questions":
         return question_list(value) or None
-    elif name in ("raters", "items"):
+    elif name in ("raters", "items", "counts"):
         # These are patterns with commas between them, in which `[0-9]` is no list.
         if not isinstance(value, str) or re.fullmatch(r"\[[^]]*,[^]]*\]", value):
             return ",".join(column.replace(",", "?") for column in as_list(value)) or None

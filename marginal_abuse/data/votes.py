@@ -11,9 +11,9 @@ rater), `label` (the class's position) and `later` (whether `suggest` asked for 
 
 import logging
 import re
-import shlex
 import zlib
 from collections import Counter
+from os.path import commonprefix
 from pathlib import PurePath
 
 import numpy as np
@@ -40,9 +40,9 @@ from marginal_abuse.data.columns import (
     without,
 )
 from marginal_abuse.data.labels import EMPTY, FORMULA_ERRORS, SKIPPED, as_scale, map_labels
-from marginal_abuse.data.readers.cells import AND, is_blank, nulls, trimmed
+from marginal_abuse.data.readers.cells import AND, check_size, is_blank, nulls, trimmed
 from marginal_abuse.data.readers.files import SUFFIX
-from marginal_abuse.data.source import Source
+from marginal_abuse.data.source import Source, flag
 from marginal_abuse.data.splits import time_ranks
 from marginal_abuse.data.suggested_rows import is_requeried, with_requeried_raters
 from marginal_abuse.errors import UserError, listed
@@ -57,7 +57,8 @@ _WHY = fixed_data(__file__)  # how a message words each reason to drop a row
 _CLASHES = {
     FILE: "in different files. If each file numbers its own people, give --rater_scope file.",
     COLUMN: "in different columns. If each column names its own people, give --rater_scope column.",
-    ROW: "in different rows. If several people filled one column, give --rater none.",
+    ROW: "in different rows. If those are different items, list the columns that are the id "
+    "together, as in --item id,topic. If several people filled one column, give --rater none.",
 }
 
 
@@ -73,6 +74,8 @@ def rows_to_annotations(
     dropped = Counter({"no item id": len(rows) - int(has_id.sum())})
     rows = rows.filter(has_id)
     items, item_index = item_table(rows, source)
+    if FILE in rows and TEXT in rows and source.asks and not (source.item or SPLIT in rows):
+        _refuse_own_ids(rows)
     names = _rater_ids(rows, source)
 
     # `keep` marks the rows that still count as votes.
@@ -108,12 +111,14 @@ def rows_to_annotations(
         drop("replaced by the rater's later answer", np.isin(pairs, pairs[later & keep]) & ~later)
     in_order = np.sort(pairs[keep])
     if len(twice := in_order[1:][np.diff(in_order) == 0]):
-        again = np.flatnonzero(keep & pl.Series(pairs).is_in(twice.tolist()).to_numpy())
+        if is_nameless:
+            check_size(len(rows), "votes by unknown raters")
+        again = np.flatnonzero(keep & pl.Series(pairs).is_in(pl.Series(twice).implode()).to_numpy())
         places = rows.drop(user_columns(rows.columns))
         answers = places.with_columns(names, pair=pairs, label=codes, later=later)[again]
         _refuse_clashes(answers.filter(later=False), source)
         if is_nameless and source.repeats in (None, "merge"):
-            names = names.clone().scatter(again, _anonymous_ids(answers))
+            names = names.clone().scatter(again, _anonymous_ids(answers, source))
             rater_index, raters = _categories(names)
         else:
             repeats = _consistency(answers)
@@ -218,7 +223,7 @@ def _log(votes: Annotations, skipped: str, n_items: int, question: str) -> None:
     elif scale := as_scale(votes.classes):
         logger.warning(
             f"{about}These labels look like a scale, but are read as classes in no order. If they "
-            f"are one, give them lowest first: --grades {shlex.quote('[' + ','.join(scale) + ']')}"
+            f"are one, give them lowest first: {flag('grades', scale)}"
         )
     one_each = votes.n_votes == votes.n_items and votes.n_raters > 1
     if one_each and "text" in votes.items and votes.items["text"].n_unique() < 0.7 * votes.n_items:
@@ -271,6 +276,21 @@ def item_table(rows: pl.DataFrame, source: Source) -> tuple[pl.DataFrame, Index]
     return pl.DataFrame(items), index
 
 
+def _refuse_own_ids(rows: pl.DataFrame) -> None:
+    """Refuse a file that shares no id with the others, though most of its texts are theirs too."""
+    n_files = pl.col(FILE).n_unique()
+    rows = rows.filter(pl.col(TEXT) != "").with_columns(
+        ids=n_files.over(ITEM), texts=n_files.over(TEXT)
+    )
+    is_apart = (pl.max("ids") == 1) & (pl.median("texts") > 1) & (pl.n_unique(TEXT) > 2)
+    if len(apart := rows.filter(is_apart.over(FILE))[FILE]):
+        raise UserError(
+            f"{apart[0]} has the other files' texts under other ids, so its votes would be on "
+            "other items. If equal texts are one item, give --item none. If they are not, give "
+            "--doubts ignore."
+        )
+
+
 def _factorize(keys: pl.DataFrame) -> tuple[Index, Index]:
     """Return each row's number among the distinct rows, and where each of those first occurs.
 
@@ -309,9 +329,12 @@ def _texts(rows: pl.DataFrame, name: str, index: Index, first: Index) -> pl.Seri
     )
     if len(clashes := versions.filter(pl.col("versions") > 1)["index"].sort()):
         both = written.filter(index=clashes[0])["text"].unique(maintain_order=True)
+        same = len(commonprefix(both[:2].to_list()))  # noqa: RUF071 (these are no paths)
+        both = both.str.slice(max(same - 30, 0))  # so that the difference shows
         raise UserError(
             f"Item {listed(rows[ITEM][first[clashes]], 3)} has more than one "
-            f"{'text' if name == TEXT else repr(name)}: {listed(both, 2)}. If the wrong columns "
+            f"{'text' if name == TEXT else repr(name)}: {listed(both, 2)}. Make them the "
+            "same. If the wrong columns "
             f"were taken, set `item` or `{'text' if name == TEXT else 'context'}`."
         )
     return texts.scatter(versions["index"], versions["text"])
@@ -380,15 +403,23 @@ def _refuse_clashes(answers: pl.DataFrame, source: Source) -> None:
         )
 
 
-def _anonymous_ids(answers: pl.DataFrame) -> pl.Series:
+def _anonymous_ids(answers: pl.DataFrame, source: Source) -> pl.Series:
     """Return a rater id for each of the `answers`: `all`, `all (2)` and so on within an item."""
     logger.warning(
         "The raters of these votes are unknown, so every row or cell counts as a vote of its "
         "own. Figures about single raters, and methods that model them, mean little here."
     )
-    # This order depends neither on that of the rows, nor on the labels alone.
-    lots = [zlib.crc32(f"{label} {item}".encode()) for label, item in answers["label", ITEM].rows()]
-    answers = answers.with_columns(lot=pl.Series(lots))
+    # These orders depend neither on that of the rows, nor on the labels alone.
+    votes = answers["label", ITEM]
+    if source.counts:  # shuffled, or the middle ids would always have the majority's label
+        lots = pl.Series(np.random.default_rng(0).random(len(votes)))[
+            votes.to_struct().rank("ordinal") - 1
+        ]
+    else:  # stored runs know their votes by these ids
+        lots = pl.Series(
+            [zlib.crc32(f"{label} {item}".encode()) for label, item in votes.iter_rows()]
+        )
+    answers = answers.with_columns(lot=lots)
     order = pl.struct("later", "lot")  # a vote that `suggest` asked for comes last
     nth = order.rank("ordinal").over("pair")
     ids = pl.when(nth > 1).then(pl.format("{} ({})", RATER, nth)).otherwise(RATER)

@@ -4,7 +4,7 @@ no rater id: with no rater id
 no item id: with no item id
 no label: with no label
 not rated: that nobody rated
-in a totals row: of totals
+in a totals row: of totals or means
 skipped label: with a label that --skip names
 repeated vote: where a rater answered the same item again
 tied repeats: where a rater gave one item different answers equally often

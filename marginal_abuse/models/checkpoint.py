@@ -145,6 +145,8 @@ def read_checkpoint(path: str | Path) -> Stored:
         for name, value in leaves(checkpoint[key]):
             if re.search(_NAMES_A_CLASS, option := f"{name}={value}"):
                 import_stored_class(option.partition("=")[2], Aggregator)
+    # A release from before this setting read the labels without asking, so they are read so again.
+    checkpoint[DATA_SETTINGS].get("source", {}).setdefault("doubts", "ignore")
     return checkpoint
 
 

@@ -149,7 +149,7 @@ def run_backgrounds(run: RunFolder, source: Source, names: Any) -> pl.DataFrame:
     """Return the named backgrounds of a run's raters, from its source's labels and file of them."""
     labels = None
     try:
-        labels = load_questions(source, gold=None)
+        labels = load_questions(source, gold=None, doubts="ignore")
     except UserError as error:
         if source.backgrounds is None:
             raise UserError(

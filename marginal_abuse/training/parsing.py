@@ -107,7 +107,7 @@ def _stored_layer(checkpoint: Stored, command: str, labels: str | None) -> Store
         if command == "predict":  # a file of texts need share nothing else with the labels
             source = {"context": source.get("context")}
         else:
-            source = source | dict.fromkeys(("encoding", "harmless", *SIDE_FILES))
+            source = source | dict.fromkeys(("encoding", "harmless", "doubts", *SIDE_FILES))
         data = data | {"source": source, "fold": None}
     layer = {
         "model": {"class_path": stored["class_path"], **revive(checkpoint["hyper_parameters"])},

@@ -9,10 +9,13 @@ default study with two methods and three folds.
 import shutil
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import pytest
+import torch
 from polars.testing import assert_frame_equal
 
+from marginal_abuse.data import simulate
 from marginal_abuse.files import read_json
 
 STORED = Path(__file__).parent / "v3-runs"
@@ -72,3 +75,24 @@ def test_the_studys_recommended_run_exports(cli, tmp_path):
     result = cli("export", checkpoint.parent, "--out", tmp_path / "bundle")
     assert result.status == 0, result.err
     assert cli("score", tmp_path / "bundle", STORED / "texts.csv").out.count("\n") == 31
+
+
+def test_a_run_that_left_several_labels_over_reads_its_own_again(cli, tmp_path):
+    votes = simulate(120, votes_per_item=3).annotations
+    words = np.where(votes.label_index, "toxic", np.resize(["fine", "unsure"], votes.n_votes))
+    table = votes.items["item", "text"][votes.item_index].with_columns(votes.voters(), label=words)
+    table.write_csv(labels := tmp_path / "labels.csv")
+    table.write_csv(others := tmp_path / "others.csv")
+    run = tmp_path / "run"
+    quick = ["--encoder=scratch", "--frozen", "--method=majority", "--out", run]
+    assert cli("fit", labels, "--positive=toxic", "--doubts=ignore", *quick).status == 0
+    # Release 0.1 had no such setting.
+    checkpoint = torch.load(run / "best.ckpt", weights_only=True)
+    del checkpoint["datamodule_hyper_parameters"]["source"]["doubts"]
+    torch.save(checkpoint, run / "best.ckpt")
+    config = run / "config.yaml"
+    config.write_text(config.read_text().replace("doubts: ignore", ""))
+
+    result = cli("test", run)
+    assert (result.status, "'fine', 'unsure' as negative" in result.err) == (0, True)
+    assert "--negative '[fine]'" in cli("test", run, others).err

@@ -102,7 +102,7 @@ def test_positive_values_survive_both_parsers(write, typed, label):
 
 
 def test_split_files_restart_ids_and_keep_item_columns(write, tmp_path):
-    for name in ("x_train.csv", "x_dev.csv", "contest.csv"):
+    for name in ("x_train.csv", "x_dev.csv"):
         write(f"item,rater,label,text,topic,seconds\n1,a,1,{name},t,3\n1,b,0,{name},t,4\n", name)
     assert load(tmp_path).items.rows() == [
         ("1", "train", "x_train.csv", "t"),
@@ -201,12 +201,6 @@ def test_a_number_is_one_label_however_it_is_written(write):
     found = load(write(HEAD + "".join(f"a,{n},{label}\n" for n, label in enumerate(spellings))))
     assert found.class_counts().tolist() == [[0, 6]]
     assert found.report.dropped == {"no label": 1}
-
-
-def test_a_glob_that_takes_in_the_gold_label_is_warned_of(write, cli):
-    path = write("id,label_1,label_2,label_gold,label_goldie\na,1,0,1,1\n")
-    assert "column 'label_gold' is read" in cli("aggregate", path, "--raters", "label_*").err
-    assert "warning" not in cli("aggregate", path, "--raters", "label_[0-9]*").err
 
 
 def test_a_folder_of_votes_and_texts_says_what_to_do(write, tmp_path):

@@ -91,7 +91,7 @@ def _answers(*labels, **columns):
     [
         (["rude", "mean", "fine"], "rude,mean", [1, 1, 0]),
         (["rude", "mean", "fine"], "[rude, mean]", [1, 1, 0]),
-        (["rude, but fair", "rude", "fine"], "Rude, but fair", [1, 0, 0]),
+        (["rude, but fair", "rude", "rude"], "Rude, but fair", [1, 0, 0]),
         (["rude, but fair", "mean", "fine"], 'mean,"rude, but fair"', [1, 1, 0]),
         (["spam|rude, but fair", "rude", "fine"], "rude, but fair", [1, 0, 0]),
         (["0", "1", "2"], "1,2", [0, 1, 1]),

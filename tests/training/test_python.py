@@ -128,13 +128,13 @@ def test_a_wrong_flag_is_refused_before_torch_is_imported(command):
     assert (done.stdout, "--positiv" in done.stderr) == ("2\n", True)
 
 
-@pytest.mark.parametrize("layout", ["rater", "raters", "items"])  # which exclude each other
+@pytest.mark.parametrize("layout", ["rater", "raters", "items", "counts"])  # one at a time
 def test_fit_takes_every_flag_of_a_source(cli, layout):
     flags = {field.name: f"my_{field.name}" for field in fields(Source)}
     flags |= {"encoding": "cp1250", "rater_scope": "file", "repeats": "last", "split_seed": "3"}
     flags |= {"val_fraction": "0.2", "test_fraction": "0.3", "questions": "{rude: {label: a}}"}
-    flags |= {"draw": "stratified", "gold_sample": "random"}
-    for name in {"path", "rater", "raters", "items"} - {layout}:
+    flags |= {"draw": "stratified", "gold_sample": "random", "doubts": "ignore"}
+    for name in {"path", "rater", "raters", "items", "counts"} - {layout}:
         del flags[name]
     words = [word for name, value in flags.items() for word in (f"--{name}", value)]
     result = cli("fit", "labels.csv", *words, "--print_config")

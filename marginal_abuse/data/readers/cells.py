@@ -26,6 +26,12 @@ MOST_NESTING = 32
 SIZE_LIMITS = {
     "rows": 8_000_000,
     "cells": 40_000_000,
+    "answers (rows × questions)": 16_000_000,
+    "votes in a wide table": 4_000_000,
+    "votes by unknown raters": 2_000_000,
+    "items × questions": 4_000_000,
+    "simulated items × questions": 2_000_000,
+    "simulated items × raters": 2_000_000_000,  # where each item draws a lot for every rater
     "bytes": 512 * 2**20,
     "cells in a workbook": 20_000_000,
     "bytes in one line or JSON document": 128 * 2**20,

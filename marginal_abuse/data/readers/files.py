@@ -6,7 +6,6 @@ parser in `formats`. What comes back is tables of strings.
 
 import gzip
 import io
-import logging
 import os
 import re
 import sys
@@ -33,12 +32,11 @@ from marginal_abuse.data.readers.formats import (
 )
 from marginal_abuse.data.readers.tools import records_to_table
 from marginal_abuse.data.source import SIDE_FILES, Source
-from marginal_abuse.errors import UserError, listed, silenced
-
-logger = logging.getLogger(__name__)
+from marginal_abuse.errors import UserError, listed
 
 SUFFIX = r"(?i:\.(csv|tsv|xlsx?|ods|parquet|jsonl?|ndjson)(\.gz|\.zip)?)"
 _DATA_FILE = rf"[^.~].*{SUFFIX}|[0-9]+"  # Label Studio's storage may write no suffix
+_TRIAL_RUN = "(?i)pilot|qualif|screening|practice|smoke|pre.?test"  # a `test` of the raters or tool
 _Batches = Iterator[tuple[str, str | None, Rows]]  # a file's name, its split, and some of its rows
 _WORKBOOK_PARTS = {"[Content_Types].xml", "mimetype"}  # a workbook is a zip file too
 _FRAME = "The table"  # in messages, for data that has no file name
@@ -122,7 +120,7 @@ def input_files(source: Source, *others: Any) -> list[Path]:
     files: list[Path] = []
     for given in (None if is_a_name else source.path, *attrgetter(*SIDE_FILES)(source), *others):
         if isinstance(given, str | os.PathLike) and not is_missing(given):
-            with silenced(__name__), suppress(UserError):  # reading will say what is amiss
+            with suppress(UserError):  # reading will say what is amiss
                 files += _files_at(_path_and_sheet(given)[0], source)
     return files
 
@@ -179,8 +177,9 @@ def _files_at(path: Path, source: Source) -> dict[Path, str | None]:
     """
     if not path.is_dir():
         return {path: None}
-    # The gold file is not set apart, because an expert may be one of the raters too.
-    apart = (source.texts, source.suggestions, source.backgrounds)
+    apart = [source.texts, source.suggestions, source.backgrounds]
+    if any(split_named(file.name) == "train" for file in path.glob("*")):
+        apart.append(source.gold)  # elsewhere, its expert may be one of the raters too
     others = [_path_and_sheet(given)[0].resolve() for given in apart if isinstance(given, str)]
     folders = [path, *(part for part in path.glob("*/") if split_named(part.name))]
     names = [
@@ -195,8 +194,8 @@ def _files_at(path: Path, source: Source) -> dict[Path, str | None]:
 def _data_files(names: Iterable[Path], source: Source) -> dict[Path, str | None]:
     """Return {file: the split that its name says}, for the data files among `names`, in order.
 
-    The name of the file's folder counts too. If no name says a split, all files come back, with
-    None. If only some do, the others are left out, unless files tell raters apart.
+    The name of the file's folder counts too. Names give splits only beside a training file, or if
+    the files are just validation and test. Otherwise every split is None.
     """
     splits = {
         file: split_named("/".join(file.parts[-2:]))
@@ -205,15 +204,11 @@ def _data_files(names: Iterable[Path], source: Source) -> dict[Path, str | None]
     }
     if not splits:
         raise UserError("There is no CSV, TSV, JSON, Parquet or workbook file in it.")
-    others = [file.name for file in splits if not splits[file]]
-    if len(others) == len(splits) or (others and source.by_file):  # a rater may be called Val
-        return dict.fromkeys(splits)
-    if others:
-        logger.warning(
-            "These files are not read, because their names do not say train, val or test, as the "
-            f"others' do: {listed(others)}."
-        )
-    return {file: split for file, split in splits.items() if split}
+    proper = {file: split for file, split in splits.items() if not re.search(_TRIAL_RUN, file.name)}
+    if "train" in proper.values():
+        return dict.fromkeys(splits) | proper
+    named = set(splits.values())
+    return splits if "train" in named or named == {"val", "test"} else dict.fromkeys(splits)
 
 
 def _read(

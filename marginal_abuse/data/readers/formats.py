@@ -59,6 +59,7 @@ _HEAD_SIZE = 2**20
 # A title such as `[draft] labels` is no JSON. After a comment or a code fence it is still JSON,
 # whose parser then names the line.
 _JSON_START = r'\s*((//|```).*\s*)?(\{\s*["}]|\[\s*[\[\]{"])'
+_CLOSING_FENCE = r"(?m)^```[\s,;]*\Z"  # of a table that was copied from Markdown
 _VISIBLE = re.compile(r"[^ \t\n\r]")
 _FILLED_CELL = rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]{1,4})[A-Z]*+([0-9]{1,10})[^>]*(?<!/)>"""
 
@@ -72,7 +73,8 @@ def read_text(file: IO[bytes], name: str, source: Source) -> _SplitRows:
     head = next(blocks, "").removeprefix("\ufeff")
     if source.format == "txt":
         for block in chain([head], blocks):
-            yield None, pl.DataFrame({"text": block.split("\n")[:-1]}, {"text": pl.String})
+            lines = re.sub(r"(?m)^```\w*\n", "", block).split("\n")[:-1]
+            yield None, pl.DataFrame({"text": lines}, {"text": pl.String})
     elif source.format in ("json", "jsonl") or (
         source.format not in ("csv", "tsv") and re.match(_JSON_START, head)
     ):
@@ -83,7 +85,7 @@ def read_text(file: IO[bytes], name: str, source: Source) -> _SplitRows:
         for block in blocks:
             yield None, parser.parse(body, last=False)
             body = block
-        yield None, parser.parse(body, last=True)
+        yield None, parser.parse(re.sub(_CLOSING_FENCE, "", body), last=True)
 
 
 def _text_blocks(file: IO[bytes], name: str, encoding: str | None) -> Iterator[str]:

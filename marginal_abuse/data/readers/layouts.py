@@ -1,13 +1,12 @@
 """`Layout`, and the general ways to bring a table into it: one row for each answer.
 
-These are a column for each rater or item, numbered groups of columns, a 0/1 column for each option,
-and votes nested inside a record. The exports of particular labelling tools are in `tools`.
+These are a column for each rater, item or class, numbered groups of columns, a 0/1 column for each
+option, and votes nested inside a record. The exports of particular labelling tools are in `tools`.
 
 A role is what a column holds: the `item`, `rater`, `label` or `text`. A name that starts with a
 space, such as `DROPPED`, is one of the internal columns in `data/columns.py`.
 """
 
-import logging
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ import polars as pl
 from marginal_abuse.data.columns import (
     COLUMN,
     DROPPED,
+    HEADING,
     ITEM,
     NAMES,
     ROLES,
@@ -28,6 +28,7 @@ from marginal_abuse.data.columns import (
     globbed_columns,
     last_part,
     matching_columns,
+    named_by,
     named_column,
     plain,
     user_columns,
@@ -40,21 +41,20 @@ from marginal_abuse.data.readers.cells import (
     Record,
     Row,
     check_shape,
+    check_size,
     flatten,
     is_blank,
     is_objects,
     lower,
     nulls,
 )
+from marginal_abuse.data.readers.summaries import refuse_counts
 from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.errors import UserError, listed
-
-logger = logging.getLogger(__name__)
 
 ColumnsByRole = dict[str, list[str]]
 
 NOT_RATED = "not rated"
-_VERDICT = re.compile(r"(?i)(?<![a-z])(gold|maj|majority|final|consensus|truth|mean|avg)(?![a-z])")
 _VOTE_FIELDS = "annotations|annotators|raters|workers|votes|labels|ratings|judge?ments|responses"
 
 
@@ -145,16 +145,20 @@ def combine_columns(layout: Layout, source: Source, voting: bool) -> None:
             "several items. If so, give --item HITId. If each column is one item in every HIT, "
             "give --item none."
         )
-    if wide := source.items or (voting and source.raters):
+    if wide := source.items or (voting and (source.raters or source.counts)):
         globs["label"] = wide  # each of these columns holds labels
     elif globs.keys() == {"label"} and voting:
         raise UserError(
             f"`label` is the pattern {source.label!r}, so `rater`, `item` or `text` must be a "
             "pattern too. If each of these columns is a rater or an item, give the pattern as "
-            "--raters or --items. If each is an option of one question, leave out the *."
+            "--raters or --items. If each counts the votes for a class, give it as --counts. If "
+            "each is an option of one question, leave out the *. If several questions each have a "
+            "column for each seat, list their patterns and add --rater none."
         )
     if len(table) and (source.items or globs.keys() & {"item", "text"} or (voting and globs)):
         groups = {role: _matches(layout, role, globs[role], source) for role in globs}
+        if source.raters and voting and source.asks:
+            refuse_counts(table, groups["label"])
         _melt(layout, _paired(groups, globs) if len(groups) > 1 else groups, source)
 
 
@@ -172,6 +176,7 @@ def _melt(layout: Layout, groups: ColumnsByRole, source: Source) -> None:
     empty[0, unrated] = False  # such a row stays, so that it is counted
     row, place = np.nonzero(~empty.T)
     rest = table.with_row_index(ROW).drop(pl.selectors.by_name({*chain(*groups.values())}))
+    check_size(len(row), "votes in a wide table")
     check_shape(len(row), rest.width)
 
     layout.rows = mark_dropped(rest[row], pl.Series(unrated[row]), NOT_RATED)
@@ -181,10 +186,14 @@ def _melt(layout: Layout, groups: ColumnsByRole, source: Source) -> None:
         layout.rows = layout.rows.with_columns(pl.Series(COLUMN, groups["rater"])[place])
     if "text" in groups:  # where texts are numbered, the tool's own id is that of a page of items
         layout.roles["item"] = []
-    if not (source.items or source.raters):
+    if not (source.items or source.raters or source.counts):
         layout.rows = layout.rows.drop(ROW)
-    elif source.items:
-        items = heads = pl.Series(labels)[place]
+    elif labels:
+        items = heads = pl.Series(HEADING, labels)[place]
+        layout.rows = layout.rows.with_columns(heads)
+        if source.raters:
+            layout.build("rater", heads)
+    if source.items:
         if "item" in layout.built:  # the same columns may hold other items in other rows
             items = layout.rows[ITEM] if "item" in groups else joint_id([layout.rows[ITEM], heads])
         layout.build("item", items)
@@ -192,13 +201,6 @@ def _melt(layout: Layout, groups: ColumnsByRole, source: Source) -> None:
         # In Google Forms, a column's name is its question.
         if not source.text and (layout.wording or any(name.count(" ") > 1 for name in labels)):
             layout.build("text", heads.replace(layout.wording))
-    elif labels:
-        layout.build("rater", pl.Series(labels)[place])
-        if verdicts := list(filter(_VERDICT.search, labels)):
-            logger.warning(
-                f"The column {listed(verdicts)} is read as a rater, but is named like a summary of "
-                "the others. If it is one, give --raters a pattern that does not match it."
-            )
 
 
 def _matches(layout: Layout, role: str, glob: str, source: Source) -> list[str]:
@@ -214,7 +216,9 @@ def _matches(layout: Layout, role: str, glob: str, source: Source) -> list[str]:
     if len(matches) == len(names):
         for other in ["rater"] if source.items else ["item", "text"]:
             spared += usual_columns(names, other)
-    if not (matches := without(matches, spared)):
+    # A rater may be absent from one file, but a class that is left out would skew every item.
+    is_partial = source.counts and not all(named_by(names, glob))
+    if is_partial or not (matches := without(matches, spared)):
         raise UserError(f"No column matches {glob!r}. The columns are {listed(names, 30)}.")
     if twice := [n[:-4] for n in matches if n.endswith(" (2)") and n[:-4] in matches]:
         raise UserError(
@@ -287,13 +291,31 @@ def merge_options(table: pl.DataFrame, options: dict[str, str], source: Source) 
     return _or_nothing(answers, written | (answers != "") | (not written.any()), source, 0.25)
 
 
-def with_unticked(table: pl.DataFrame, questions: Sequence[str], source: Source) -> pl.DataFrame:
-    """Return the table with `NOTHING_TICKED` where a tool left a row of check boxes empty.
+def with_unticked(
+    table: pl.DataFrame, questions: Sequence[str], source: Source, seldom: float = 0.5
+) -> pl.DataFrame:
+    """Return the table with `NOTHING_TICKED` where a rater saw check boxes and left them empty.
 
-    `questions` names the columns of answers to look at.
+    `questions` names the columns of answers to look at. `seldom` is as in `_or_nothing`.
+
+    A follow-up question was hidden by an answer to another if nobody who gave that answer ticked
+    anything, and that is no chance: it explains every gap, or five ticks were to be expected.
     """
-    asked = table.get_column(DROPPED, default=nulls(len(table))).is_null()
-    return table.with_columns(_or_nothing(table[name], asked, source, 0.5) for name in questions)
+    submitted = table.get_column(DROPPED, default=nulls(len(table))).is_null()
+    answers = [table[name].replace(["", NOTHING_TICKED], None) for name in questions]
+    gates = [gate for gate in answers if gate.n_unique() <= min(10, len(gate) / 2)][:20]
+    for given in answers:
+        ticked = given.is_not_null()
+        seen = submitted
+        for gate in [] if NOTHING_TICKED in str(source.negative) else gates:
+            shown = gate.is_in(gate.filter(ticked).implode()).fill_null(True)
+            if int((~shown).sum()) * given.count() >= 5 * len(table) or shown.equals(
+                ticked | ~submitted
+            ):
+                seen &= shown
+        kept = table[given.name].set(submitted & ~seen, None)
+        table = table.with_columns(_or_nothing(kept, seen, source, seldom))
+    return table
 
 
 def _or_nothing(answers: pl.Series, asked: pl.Series, source: Source, seldom: float) -> pl.Series:
@@ -314,7 +336,7 @@ def _or_nothing(answers: pl.Series, asked: pl.Series, source: Source, seldom: fl
         return answers  # a scale is no set of boxes, however few answer it
     has_negative = any(re.fullmatch(r"no|false|-?[0-9.]+", option) for option in options)
     are_boxes = (
-        AND in "".join(options)
+        re.search(f"[|{AND}]", "".join(options))
         or NOTHING_TICKED in negative
         or source.options
         or (not has_negative and unticked.sum() > seldom * int(asked.sum()))

@@ -6,15 +6,18 @@ are the internal columns in `data/columns.py`.
 
 import re
 
+import numpy as np
 import polars as pl
 
 from marginal_abuse.data.columns import (
     COLUMN,
     DROPPED,
     FILE,
+    HEADING,
     ITEM,
     KIND,
     LABEL,
+    RATER,
     ROLES,
     ROW,
     SPLIT,
@@ -30,9 +33,18 @@ from marginal_abuse.data.columns import (
     usual_columns,
     without,
 )
-from marginal_abuse.data.readers.cells import AND, NOTHING_TICKED, THEN, is_blank, trimmed
+from marginal_abuse.data.labels import separated
+from marginal_abuse.data.readers.cells import (
+    AND,
+    NOTHING_TICKED,
+    THEN,
+    check_shape,
+    check_size,
+    trimmed,
+)
 from marginal_abuse.data.readers.layouts import Layout, joint_id, mark_dropped
-from marginal_abuse.data.source import Source
+from marginal_abuse.data.readers.summaries import is_summary, refuse_counts
+from marginal_abuse.data.source import Source, flag
 from marginal_abuse.errors import UserError, listed
 
 Roles = dict[str, str]  # for each role that has one, its column
@@ -40,8 +52,10 @@ Taken = dict[str, tuple[str, str]]  # for each role, its origin in words and an 
 
 _SAMPLE = 2000
 _SENTENCE = r"\S\s+\S+\s+\S|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{5}"
-_TOTALS = r"(?i)^\W*((grand )?totals?|sum|mean|average)\W*$"
+_DECIMAL_COMMA = r"^\s*-?[0-9]+,[0-9]+\s*$"  # `0,0` is one number
+_LIKE_A_CELL = r"^-?[0-9.]+$|(\S+\s+){3}"  # a number or a sentence
 _ADVICE = {
+    "item": " If each row is an item of its own, give --item none.",
     "rater": " If each rater has a column, give a pattern such as --raters 'label_[0-9]*'. If each "
     "rater has a row, give the items' columns as --items. If each file is one rater's, give "
     "--rater file. If nobody knows who gave the votes, set `rater` to none.",
@@ -54,6 +68,8 @@ def find_roles(layout: Layout, source: Source, voting: bool) -> Roles:
 
     Votes need an item, a label and usually a rater. Unless `voting`, only a text is needed.
     """
+    if voting and source.asks and not (layout.tool or layout.built):
+        _check_header(layout.rows[layout.names])
     context = named_context(layout.names, source, strict=False)
     roles = {
         role: name
@@ -68,19 +84,27 @@ def find_roles(layout: Layout, source: Source, voting: bool) -> Roles:
         _check_text(layout.rows, roles, others[:100], voting)
     if "text" in roles and (voting or _vote_columns(layout, source)):
         roles.setdefault("item", roles["text"])
-    if not voting:
-        needed = [] if source.texts else ["text"]
-    elif source.rater in ("none", "file") or source.items:
-        needed = ["item", "label"]
-    else:
-        needed = ["item", "rater", "label"]
-    if missing := without(needed, roles):
+    if voting and source.asks and not ("rater" in roles or layout.built):
+        refuse_counts(
+            layout.rows, [roles["label"]] if source.rater and "label" in roles else layout.names
+        )
+    is_needed = {
+        "item": voting and (source.item != "none" or layout.tool),
+        "rater": voting and not (source.rater in ("none", "file") or source.items),
+        "label": voting,
+        "text": not (voting or source.texts),
+    }
+    if missing := without(filter(is_needed.get, ROLES), roles):
         raise UserError(
             f"Cannot tell which column holds the {missing[0]}; the columns are "
             f"{listed(layout.names, 30)}. Name it with the `{missing[0]}` setting "
             f"(--{missing[0]}).{_ADVICE.get(missing[0], '')}"
         )
-    if "rater" in roles and not source.rater and "rater" not in layout.roles | layout.built:
+    if (
+        {"item", "rater"} <= roles.keys()
+        and not source.rater
+        and "rater" not in layout.roles | layout.built
+    ):
         _check_rater(layout.rows[roles["rater"]], layout.rows[roles["item"]])
     return roles
 
@@ -93,6 +117,8 @@ def select_roles(layout: Layout, roles: Roles, source: Source) -> pl.DataFrame:
     `KIND` the layout has.
     """
     table = layout.rows
+    if "label" in roles and (HEADING in table or "rater" not in roles):
+        table = _without_summaries(layout, roles["label"], source)
     names = layout.names
     context = named_context(names, source, strict=False)
     spent = {*roles.values(), *layout.internal}
@@ -114,17 +140,70 @@ def select_roles(layout: Layout, roles: Roles, source: Source) -> pl.DataFrame:
     if source.options and LABEL in columns and "label" not in layout.built and not layout.tool:
         columns[LABEL] = trimmed(columns[LABEL]).replace("", NOTHING_TICKED)
     rows = pl.DataFrame(columns)
-    if source.raters and ROW in rows:  # a sheet's sums of the raters' columns are no votes
-        totals = (rows[ROW] == rows[ROW].max()) & rows[ITEM].str.contains(_TOTALS)
-        rows = mark_dropped(
-            rows, totals & is_blank(rows[TEXT]) if TEXT in rows else totals, "in a totals row"
-        )
-    if source.rater == "none" and LABEL in rows and rows[LABEL].str.contains(AND).any():
-        # A list that holds a label twice is several people's votes, not one person's choices.
-        lists = rows[LABEL].str.split(AND)
-        if (lists.list.n_unique() < lists.list.len()).any():
-            rows = rows.with_columns(lists).explode(LABEL)
+    if source.counts and LABEL in rows:
+        return _counted_votes(rows, table[HEADING])
+    if LABEL in rows and (source.rater == "none" or RATER in rows):
+        return _listed_votes(rows, [LABEL] if source.rater == "none" else [LABEL, RATER])
     return rows
+
+
+def _listed_votes(rows: pl.DataFrame, names: list[str]) -> pl.DataFrame:
+    """Return a row for each value in the lists in the columns `names`, if they are several votes.
+
+    They are if a list holds a label twice, as one person's choices never do, and if any raters are
+    in lists of the same length. Otherwise the rows come back as they are.
+    """
+    column = rows[LABEL].unique()
+    cells = separated(column.filter(~column.str.contains(_DECIMAL_COMMA))).values()
+    if any(len(set(cell.split(AND))) <= cell.count(AND) for cell in cells):
+        lists = [rows[name].replace(separated(rows[name])).str.split(AND) for name in names]
+        if (lengths := lists[0].list.len()).equals(lists[-1].list.len()):
+            check_shape(int(lengths.sum()), rows.width)
+            return rows.with_columns(lists).explode(names)
+    return rows
+
+
+def _without_summaries(layout: Layout, label: str, source: Source) -> pl.DataFrame:
+    """Return the layout's rows, with those of totals and means marked as dropped.
+
+    `label` is the column of labels. A column of totals or majorities is refused if a pattern took
+    it in. A row's name is the first of its other cells that is filled.
+    """
+    table = layout.rows
+    cells = table.with_columns(table[label].alias(LABEL))
+    if HEADING not in table:  # then each file has one column of labels
+        file = pl.col(FILE) if FILE in table else pl.lit("")
+        cells = cells.with_row_index(ROW).with_columns(file.alias(HEADING))
+    setting = "counts" if source.counts else "items" if source.items else "raters"
+    if source.asks and re.search(r"[*[]", getattr(source, setting) or ""):
+        headings = cells[HEADING]
+        if summaries := set(headings.filter(is_summary(cells, HEADING, pl.col(HEADING)))):
+            raise UserError(
+                f"The column {listed(sorted(summaries))} is computed from the others, so it holds "
+                f"no votes. Leave it out: {flag(setting, sorted(set(headings) - summaries))}. If "
+                "it does hold votes, add it to that list."
+            )
+    others = [table[name].replace("", None) for name in without(layout.names, [label])[:5]]
+    return mark_dropped(
+        table, is_summary(cells, ROW, pl.coalesce(*others, pl.lit(""))), "in a totals row"
+    )
+
+
+def _counted_votes(rows: pl.DataFrame, classes: pl.Series) -> pl.DataFrame:
+    """Return each row as often as its `LABEL` says, with its one of `classes` as the label.
+
+    A row that gives no votes anyway, such as one of totals, stays one row.
+    """
+    counts = trimmed(rows[LABEL]).set(rows[DROPPED].is_not_null(), "1")
+    if len(strays := classes.filter(~counts.str.contains(r"^[0-9]{1,9}([.,]0*)?$"))):
+        raise UserError(
+            f"The column {listed(strays[:1])} holds more than whole numbers, so it does not count "
+            "votes. Correct it, or leave it out of --counts."
+        )
+    times = counts.str.extract("([0-9]+)").cast(pl.Int64)
+    check_size(n_votes := int(times.sum()), "votes by unknown raters")
+    check_shape(n_votes, rows.width)
+    return rows.with_columns(classes.alias(LABEL))[np.arange(len(rows)).repeat(times)]
 
 
 def examples(layout: Layout, roles: Roles) -> Taken:
@@ -179,13 +258,33 @@ def _vote_columns(layout: Layout, source: Source) -> list[str]:
     is just `TEXT`.
     """
     names = layout.names
-    if source.raters:
-        return globbed_columns(names, source.raters)
+    if wide := source.raters or source.counts:
+        return globbed_columns(names, wide)
     if "text" in layout.built:
         return [TEXT]
     raters = source.rater and matching_columns(names, source.rater)
     raters = raters or layout.roles.get("rater") or usual_columns(names, "rater")
     return raters and raters + usual_columns(names, "label")
+
+
+def _check_header(rows: pl.DataFrame) -> None:
+    """Refuse a table in which most columns' names are like the cells below them.
+
+    The names 0, 1, 2 are those that pandas gives.
+    """
+    like_cells = [
+        column
+        for column in rows[:_SAMPLE]
+        if column.name in column
+        or (re.search(_LIKE_A_CELL, column.name) and _share(column, _LIKE_A_CELL) > 0.5)
+    ]
+    is_named = usual_columns(rows.columns, "item") or rows.columns[:2] == ["0", "1"]
+    if 2 * len(like_cells) > rows.width and not is_named:
+        raise UserError(
+            f"It seems to have no header: its first row is {listed(rows.columns)}. Add a line "
+            "above it that names each column, such as item, rater, label or text, with the file's "
+            "own separator. If these are the columns' names, give --doubts ignore."
+        )
 
 
 def _check_text(rows: pl.DataFrame, roles: Roles, others: list[str], voting: bool) -> None:

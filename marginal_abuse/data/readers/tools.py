@@ -143,7 +143,7 @@ def find_layout(table: pl.DataFrame, tool: str | None, source: Source, voting: b
     elif len(table) and source.format not in ("long", "wide"):
         if source.format in LAYOUTS:
             tool = source.format
-        elif not source.raters:
+        elif not (source.raters or source.counts):
             tool = _table_tool(table)
         if tool in TABLE_TOOLS:
             layout = TABLE_TOOLS[tool](_mark_skipped(table, tool), source)
@@ -172,6 +172,8 @@ def mturk_table(table: pl.DataFrame, source: Source) -> Layout:
         if answers is not None and ("." in question or answers.is_in([*options.values()]).all()):
             table = table.with_columns(answers.alias(question))
             questions = [*without(questions, options), question]
+    # Text boxes are answers too, and most stay empty, so that alone is no sign of check boxes.
+    table = with_unticked(table, _filled(table, questions), source, seldom=1)
     return _tool_layout(
         table, _named(table, "hit id"), "worker id", questions, _named(table, r"input\..*")
     )
