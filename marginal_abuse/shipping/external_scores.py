@@ -178,6 +178,7 @@ def model_assessment(
         unseen: The user's word that the model never saw these items. See `MatchedModel.used`.
     """
     name = folder.name
+    labels = _with_harmless_of(scorer, labels)
     model = MatchedModel(folder, scorer, _tasks(labels), labels.items)
     used = model.used(labels.items, source.group, unseen)
     if used.all():
@@ -192,6 +193,16 @@ def model_assessment(
             "trained or validated on them."
         )
     return _assessment(model, labels.select_items(~used), source, notes)
+
+
+def _with_harmless_of(scorer: Scorer, labels: Questions) -> Questions:
+    """Return the labels with the model's harmless class, where they have its classes and none."""
+    marked = dict(labels.votes)
+    for name, task in scorer.tasks.items():
+        votes = marked.get(name)
+        if task.harmless and votes and not votes.harmless and {*votes.classes} == {*task.classes}:
+            marked[name] = votes.with_classes(task.classes, harmless=task.harmless)
+    return replace(labels, votes=marked)
 
 
 def _tasks(labels: Questions) -> dict[str, Task]:

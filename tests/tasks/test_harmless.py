@@ -54,6 +54,11 @@ def test_score_is_the_chance_of_any_class_but_the_harmless_one(named, tmp_path):
         ]
 
 
+def test_other_labels_take_the_models_harmless_class(named, tmp_path):
+    new = labels().with_columns(pl.col("text") + " today")
+    assert [*evaluate(named, new, out=tmp_path).thresholds] == ["is_abuse", "is_spam"]
+
+
 def test_without_it_there_is_no_score_and_the_abusive_window_is_reported(named, tmp_path):
     run = fit(tmp_path / "run", labels())
     assert "score" not in training.test(run).predictions.table
