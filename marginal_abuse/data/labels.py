@@ -271,7 +271,8 @@ def _binary(names: dict[str, str], given: dict[str, list[str]], asks: bool) -> d
         lists[rest] = lists[rest] + without(unnamed, unsure + kindred)
         raise UserError(
             f"The labels {listed(unnamed, 20)} are neither positive nor negative. Correct any that "
-            "is mistyped, and say what the others mean. These lists are a guess from their names, "
+            "is mistyped, and say what the others mean (under `questions`, in that question's own "
+            "settings). These lists are a guess from their names, "
             f"so check them: {' '.join(flag(side, lists[side]) for side in lists if lists[side])}"
         )
     if negative:
