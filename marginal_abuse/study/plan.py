@@ -414,9 +414,7 @@ def make_cells(study: Study, store: Store, resolve: Resolve) -> list[Cell]:
         label = cell_label(name, {axis: axes[axis] for axis in axes if axis.startswith(SOURCE)})
         if label not in data_sets:
             changes = RunConfig(study.settings | axes).under(SOURCE)
-            source = Source.of(study.data[name], **changes)
-            source = Source.of(source, draw=source.draw or store.draw())
-            data_sets[label] = Data(name, label, source, study)
+            data_sets[label] = Data(name, label, Source.of(study.data[name], **changes), study)
         cells.append(Cell(study, data_sets[label], axes, store, resolve))
     return cells
 

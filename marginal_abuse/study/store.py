@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from marginal_abuse.errors import Diverged, UserError
 from marginal_abuse.evaluation import Predictions
 from marginal_abuse.files import read_json, write_json, write_text
-from marginal_abuse.migrations import upgraded, version_of, with_earlier_draw
+from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.training.config import RunConfig
 
@@ -161,14 +161,6 @@ class Store:
         self.root = root
         if (marker := root / "study.json").is_file():
             upgraded("study", read_json(marker), marker)
-
-    def draw(self) -> str | None:
-        """Return `stratified` if it holds runs from before `Source.draw`, so that they serve."""
-        for path in self.root.glob("runs/*/settings.json"):
-            data = StoredRun(path.parent)._record(path.name, "data") or {}
-            if with_earlier_draw(source := data.get("source", {})) != source:
-                return "stratified"
-        return None
 
     def run(self, key: str) -> StoredRun:
         """Return the folder of the run with this key, which need not exist."""
