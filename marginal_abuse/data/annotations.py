@@ -265,7 +265,8 @@ class Annotations:
             if name in self.items:
                 column = self.items[name].fill_null("")
                 digest.update(column.str.len_bytes().to_numpy().astype("<u4").tobytes())
-                digest.update(column.str.join("").item().encode())
+                for part in column.to_frame().iter_slices(len(column) // 16 + 1):  # to save memory
+                    digest.update(part[name].str.join("").item().encode())
         for array in (self.item_index, self.rater_index, self.label_index):
             digest.update(array.astype("<i4").tobytes())
         return digest.hexdigest()

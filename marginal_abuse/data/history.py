@@ -45,8 +45,8 @@ from marginal_abuse.runs import RunFolder
 
 logger = logging.getLogger(__name__)
 
-# Pairs of a kind of hash, as in `History.hashes`, and the string to hash for every item.
-Lookup = list[tuple[str, pl.Series]]
+# Pairs of a kind of hash, as in `History.hashes`, and that hash of every item.
+Lookup = list[tuple[str, Ints]]
 TRAIN, VAL, TEST, UNKNOWN = range(4)  # where an item was seen
 
 _KEYS = {"exact": exact_keys, "near": near_keys}
@@ -74,15 +74,15 @@ class History:
         """Return the history of items that have a `text`, a `split`, and perhaps an `item` id."""
         keys = []
         for kind, keys_of in _KEYS.items():
-            keys.append((kind, keys_of(items, context)))
+            keys.append((kind, _hashes(keys_of(items, context))))
             if context:  # a later model that reads no context can only ask about the bare text
-                keys.append((f"{kind}_reply", keys_of(items)))
+                keys.append((f"{kind}_reply", _hashes(keys_of(items))))
         if "item" in items:
             keys.append(_id_keys(items, context)[0])
             keys += [("group", _group_keys(items, column)) for column in {None, group}]
         history = cls()
-        for (kind, strings), split in product(keys, SPLITS):
-            history |= cls({f"{kind}/{split}": _hashes(strings.filter(items["split"] == split))})
+        for (kind, hashes), split in product(keys, SPLITS):
+            history |= cls({f"{kind}/{split}": hashes[items["split"].eq_missing(split)]})
         return history
 
     def __or__(self, other: "History") -> "History":
@@ -186,10 +186,8 @@ class History:
         The `lookups` are tried in order, and the first that finds an item decides.
         """
         splits = np.full(len(items), UNKNOWN)
-        kinds = {name.partition("/")[0] for name in self.hashes}
         for lookup in lookups:
-            keys = [(kind, _hashes(strings)) for kind, strings in lookup if kind in kinds]
-            for split, (kind, hashes) in product(among, keys):
+            for split, (kind, hashes) in product(among, lookup):
                 is_held = np.isin(hashes, self.hashes.get(f"{kind}/{SPLITS[split]}", _NO_HASHES))
                 splits[is_held & (splits == UNKNOWN)] = split
         return splits
@@ -269,8 +267,8 @@ def _text_keys(kind: str, items: pl.DataFrame, context: Sequence[str]) -> Lookup
     It has the bare texts, and a second entry in case only one of two models reads context: the
     texts with their `context` or, if there is none, the bare texts as `<kind>_reply`.
     """
-    bare = _KEYS[kind](items)
-    other = (kind, _KEYS[kind](items, context)) if context else (f"{kind}_reply", bare)
+    bare = _hashes(_KEYS[kind](items))
+    other = (kind, _hashes(_KEYS[kind](items, context))) if context else (f"{kind}_reply", bare)
     return [(kind, bare), other]
 
 
@@ -287,16 +285,16 @@ def _id_keys(items: pl.DataFrame, context: Sequence[str]) -> Lookup:
     forms = [ids, ids.str.replace("^(train|val|test)/", "")]
     if "split" in items:
         forms.append(items["split"] + "/" + ids)
-    return [("item", form + words) for form in forms]
+    return [("item", _hashes(form + words)) for form in forms]
 
 
-def _group_keys(items: pl.DataFrame, group: str | None) -> pl.Series:
-    """Return `group <name>` for each item or, if it has no group, `item <id>`."""
+def _group_keys(items: pl.DataFrame, group: str | None) -> Ints:
+    """Return the hash of `group <name>` for each item or, if it has no group, of `item <id>`."""
     names = "item " + items["item"]
-    if not group:
-        return names
-    groups = items[named_column(items.columns, "group", group)].cast(pl.String)
-    return ("group " + groups).fill_null(names)
+    if group:
+        groups = items[named_column(items.columns, "group", group)].cast(pl.String)
+        names = ("group " + groups).fill_null(names)
+    return _hashes(names)
 
 
 def _hashes(keys: pl.Series) -> Ints:

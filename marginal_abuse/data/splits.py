@@ -151,7 +151,8 @@ def split_items(
                 "later than the test items."
             )
     if source.group and "text" in items and _is_stable(source):
-        splits = _without_parted_copies(splits, exact_keys(items, source.context or ()), is_free)
+        texts = exact_keys(items, questions.first.context)
+        splits = _without_parted_copies(splits, texts, is_free)
     items = with_came_later(items, suggested)
     return questions.with_items(items.with_columns(split=splits))
 

@@ -70,12 +70,11 @@ def refuse_answered(sheet: Path, ours: Collection[str], page: Path | None = None
     problem = f"{sheet} may hold answers, so it is not overwritten"
     with naming(problem, " Move it, or give another --out."), silenced("marginal_abuse.data"):
         if sheet.suffix.lower() == ".json":  # Label Studio puts answers beside a task's `data`
-            filled = {
-                name
-                for task in read_json(sheet)
-                for name in (*task, *task.get("data", ()))
-                if name != "data"
-            }
+            tasks = read_json(sheet)
+            try:
+                filled = {name for task in tasks for name in (*task, *task["data"])} - {"data"}
+            except (TypeError, KeyError):
+                raise UserError("It is not a list of tasks.") from None
         else:
             filled = {column.name for column in read_table(sheet) if not is_blank(column).all()}
         if added := [n for n in sorted(filled) if n not in ours and last_part(n) not in ours]:
