@@ -31,7 +31,10 @@ def cached_arrays(
     returns. `key` is a JSON value that holds everything that the arrays depend on. The first
     process to take the lock computes. The others wait, then read.
     """
-    name = hashlib.sha256(json.dumps([__version__, key]).encode()).hexdigest()[:32]
+    digest = hashlib.sha256()
+    for piece in json.JSONEncoder().iterencode([__version__, key]):  # which may hold every text
+        digest.update(piece.encode())
+    name = digest.hexdigest()[:32]
     path = cache_folder() / kind / f"{name}.npz"
     with sole_writer(path):
         for subfolder in _KINDS:  # not the cache's own folder, which may be /tmp

@@ -189,8 +189,9 @@ def test_last_months_run_is_judged_fairly_after_its_label_file_is_overwritten(tm
     TEST.table["item", "label"][550:].write_csv(gold)
     options = {"encoder": "scratch", "settings": {"trainer.max_steps": 2}}
     votes[: 5 * 300].write_csv(labels)
-    old = fit(labels, "majority", out=tmp_path / "old", **options)
-    unused = set(assign_splits(load(labels), Source()).select_split("test").items["item"])
+    old = fit(labels, "majority", out=tmp_path / "old", draw="stratified", **options)
+    earlier = assign_splits(load(labels), Source(draw="stratified"))
+    unused = set(earlier.select_split("test").items["item"])
     votes.write_csv(labels)
     new = fit(labels, "majority", out=tmp_path / "new", gold=str(gold), **options)
     found = shipping.evaluate(new, against=old).summary
