@@ -13,8 +13,6 @@ from decimal import Decimal
 from itertools import chain, combinations
 from typing import NamedTuple
 
-import polars as pl
-
 from marginal_abuse.data.annotations import BINARY
 from marginal_abuse.data.columns import without
 from marginal_abuse.data.readers.cells import AND, NOTHING_TICKED, THEN, cell, parse_list
@@ -32,7 +30,6 @@ FORMULA_ERRORS = _WORDS["formula_errors"]
 _PLAIN = _WORDS["plain"]
 _MISSING = {*_WORDS["missing"], *map(str.lower, FORMULA_ERRORS)}
 _ABSTENTION = re.compile(_WORDS["abstention"])
-_BRACKETED = r"^\[(.*)\]$|^\((.*,.*)\)$"  # a list of bare words, or a tuple
 _NUMBER = re.compile(r"[+-]?([0-9]{1,20}([.,][0-9]{0,20})?|[.,][0-9]{1,20})([eE][+-]?0?[0-9])?")
 
 
@@ -116,21 +113,6 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
         for value, keys in choices.items()
     }
     return LabelMapping(classes, codes, {names[key]: classes[code[key]] for key in names})
-
-
-def separated(column: pl.Series) -> dict[str, str]:
-    """Return {cell: its values, joined by `AND`}, for a column of labels that may hold lists.
-
-    A comma may belong to a label, so it separates only where nothing else does.
-    """
-    values = column.drop_nulls().unique()
-    lists = {value: parsed for value in values if (parsed := parse_list(value)) is not None}
-    cells = {value: cell(lists.get(value, value)) or "" for value in values}
-    marks = (mark for mark in _WORDS["separators"] if re.search(mark, "\0".join(cells.values())))
-    mark = AND if lists else next(marks, AND)
-    return {
-        value: re.sub(mark, AND, re.sub(_BRACKETED, r"\1\2", text)) for value, text in cells.items()
-    }
 
 
 def with_label_lists(source: Source, values: Collection[str]) -> Source:

@@ -26,9 +26,6 @@ scales:
     - extreme.*|critical
   - [strongly disagree, disagree, neutral|neither.*, agree, strongly agree]
 
-# What may stand between the values in one cell. The first pattern that occurs in a column counts.
-separators: ['\x1f', ' *\| *', '\n', ' *; *', ' *, *', '\b#\b', '(?<=\d) +(?=-?\d)']
-
 # A label by which a rater gives no verdict.
 abstention: >-
   (?ix) \W+ | (un|not[\s_-])(sure|clear|certain|known|decided|rated|labell?ed|applicable)

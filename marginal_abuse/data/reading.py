@@ -36,12 +36,13 @@ from marginal_abuse.data.columns import (
     usual_columns,
     without,
 )
-from marginal_abuse.data.labels import is_yes_no, label_key, map_labels, separated, with_label_lists
+from marginal_abuse.data.labels import is_yes_no, label_key, map_labels, with_label_lists
 from marginal_abuse.data.readers.cells import (
     AND,
     NOTHING_TICKED,
     THEN,
     check_size,
+    separated,
 )
 from marginal_abuse.data.readers.files import TablePart, naming, read_batches
 from marginal_abuse.data.readers.roles import Taken, examples, find_roles, select_roles

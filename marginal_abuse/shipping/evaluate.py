@@ -188,8 +188,9 @@ def _protect_files(folder: Path, inputs: Sequence[Path]) -> None:
     """Refuse to write over an input, or over a changed.csv to which people have added answers."""
     refuse_overwriting(inputs, [folder / EVALUATION, folder / CHANGED])
     if (folder / CHANGED).is_file():
-        written = folder / EVALUATION
-        ours = _changed_items(EvaluationResult.read(written)) if written.is_file() else []
+        ours = pl.DataFrame()
+        if (folder / EVALUATION).is_file():
+            ours = _changed_items(EvaluationResult.read(folder / EVALUATION))
         refuse_answered(folder / CHANGED, [cells.name for cells in ours if cells.count()])
 
 

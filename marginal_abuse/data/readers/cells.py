@@ -45,6 +45,9 @@ AND = "\x1f"  # between the values of a list in one cell, such as a rater's seve
 THEN = "\x1e"  # between the levels of a path through a taxonomy
 NOTHING_TICKED = "(none)"  # where any number of options may be ticked, this is an answer
 TOO_DEEP = f"Its JSON is nested more deeply than the limit of {MOST_NESTING} levels."
+_BRACKETED = r"^\[(.*)\]$|^\((.*,.*)\)$"  # a list of bare words, or a tuple
+# What may stand between the values in one cell. The first pattern that occurs in a column counts.
+_SEPARATORS = (AND, r" *\| *", "\n", " *; *", " *, *", r"\b#\b", r"(?<=\d) +(?=-?\d)")
 _LIST = r"""(?s)\[\s*(\]|(['"\[0-9-]|None|null|nan|array\().*\])"""
 _TOKEN = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\[\]]|[^\s,\[\]()]+"""
 _SPELLED = {"[": "[", "]": "],", "None": "None,", "null": "None,", "nan": "None,", "array": ""}
@@ -153,6 +156,21 @@ def cell(value: Any, depth: int = 1) -> str | None:
         return AND.join((cell(path, depth + 1) or "").replace(AND, THEN) for path in paths)
     values = value.values() if isinstance(value, dict) else value
     return AND.join(cell(part, depth + 1) or "" for part in values)
+
+
+def separated(column: pl.Series) -> dict[str, str]:
+    """Return {cell: its values, joined by `AND`}, for a column of labels that may hold lists.
+
+    A comma may belong to a label, so it separates only where nothing else does.
+    """
+    values = column.drop_nulls().unique()
+    lists = {value: parsed for value in values if (parsed := parse_list(value)) is not None}
+    cells = {value: cell(lists.get(value, value)) or "" for value in values}
+    marks = (mark for mark in _SEPARATORS if re.search(mark, "\0".join(cells.values())))
+    mark = AND if lists else next(marks, AND)
+    return {
+        value: re.sub(mark, AND, re.sub(_BRACKETED, r"\1\2", text)) for value, text in cells.items()
+    }
 
 
 def parse_list(text: str) -> list[Any] | None:

@@ -33,13 +33,13 @@ from marginal_abuse.data.columns import (
     usual_columns,
     without,
 )
-from marginal_abuse.data.labels import separated
 from marginal_abuse.data.readers.cells import (
     AND,
     NOTHING_TICKED,
     THEN,
     check_shape,
     check_size,
+    separated,
     trimmed,
 )
 from marginal_abuse.data.readers.layouts import Layout, joint_id, mark_dropped
