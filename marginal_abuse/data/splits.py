@@ -114,7 +114,8 @@ def split_items(
             splits = splits.set(pl.Series(tied), "test")
             where = "They all go to the test split."
             if source.gold_sample == "random":
-                splits = splits.set(pl.Series(tied & _in_first_half(items, source)), "val")
+                lots = item_lots(items, source)[_first_in_unit(items, source)]
+                splits = splits.set(pl.Series(tied & (lots < 0.5)), "val")
                 where = "They are divided between the validation and test splits."
             logger.info(
                 f"{tied.sum():,} items have a gold label, or share a text or a group with one that "
@@ -250,8 +251,13 @@ def item_units(questions: Questions, source: Source) -> Ints:
 
 def unit_names(items: pl.DataFrame, source: Source) -> pl.Series:
     """Return the name of each item's unit, which is the id of the first item in that unit."""
+    return items["item"][_first_in_unit(items, source)]
+
+
+def _first_in_unit(items: pl.DataFrame, source: Source) -> Ints:
+    """Return, for each item, the position of the first item in its unit."""
     units = split_units(items, source)
-    return items["item"][np.unique(units, return_index=True)[1][units]]
+    return np.unique(units, return_index=True)[1][units]
 
 
 def _folds(items: pl.DataFrame, source: Source, n_folds: int) -> Ints:
@@ -284,12 +290,6 @@ def _tied_to_gold(questions: Questions, source: Source) -> Mask:
     """Return which items have a gold label, or share a unit with one that has."""
     units = item_units(questions, source)
     return np.isin(units, units[questions.gold_items()])
-
-
-def _in_first_half(items: pl.DataFrame, source: Source) -> Mask:
-    """Return which items are in a random half of the units, which further items do not change."""
-    keys = hashed(f"{source.split_seed}/" + unit_names(items, source))
-    return np.array([key[0] % 2 == 0 for key in keys])
 
 
 def _draw(pool: Questions, shares: dict[str, float], source: Source) -> Ints:
@@ -369,13 +369,15 @@ def _top_up(splits: Ints, wanted: list[int], tallies: list[Any]) -> None:
     """Lend a unit to each `wanted` split that chance left without two classes, in place.
 
     A model can be neither trained nor judged on one class. Those two are the commonest of the best
-    balanced question. `tallies` has each question's items, as [units, classes].
+    balanced question. Training also needs each of its other classes, and may take the only unit of
+    one. `tallies` has each question's items, as [units, classes].
     """
     tally = max(tallies, key=lambda tally: np.sort(tally.sum(axis=0))[-2:][0])
-    for label, split in product(np.argsort(tally.sum(axis=0), kind="stable")[-2:], wanted):
+    labels = np.argsort(tally.sum(axis=0), kind="stable")
+    for label, split in [*product(labels[:-2], [0]), *product(labels[-2:], wanted)]:
         holds = tally[:, label] > 0
         counts = np.bincount(splits[holds], minlength=len(SPLITS))
-        if not counts[split] and counts.max() > 1:
+        if not counts[split] and counts.max() > min(split, 1):
             splits[np.argmax(holds & (splits == counts.argmax()))] = split
             logger.info(
                 f"By chance the {SPLITS[split]} split lacks a class, so it borrows one text or "

@@ -175,6 +175,8 @@ def link_suggested(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
     if source.path and TEXT in rows:
         rows = _marked_by_record(rows, source.path, context)
     rows = rows.with_columns(_unescaped_column(rows, name) for name in {ITEM, *words, *groups})
+    if FILE in rows and TEXT in rows:  # a tool may have dropped the group of an `again` row
+        rows = rows.with_columns(pl.coalesce(name, pl.min(name).over(words)) for name in groups)
     if KIND not in rows:
         return rows
     kind = pl.col(KIND)

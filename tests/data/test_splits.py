@@ -129,3 +129,12 @@ def test_a_split_that_a_repeated_text_unbalances_gets_a_warning(caplog):
     [message], shares = warnings(90)
     assert "up to 90 at a time" in message
     assert any(message.startswith(f"{share:.0%} of the ") for share in shares)
+
+
+def test_training_has_every_class_however_rare():
+    labels = ["threat", "spam", "spam", *["abuse"] * 27, *["fine"] * 50]
+    rows = pl.DataFrame({"item": range(80), "rater": "a", "label": labels})
+    votes = load(rows.with_columns(text=pl.format("text {}", "item")))
+    for seed in range(20):
+        training = assign_splits(votes, Source(split_seed=seed)).select_split("train")
+        assert len(set(training.majority())) == 4

@@ -172,3 +172,12 @@ def test_audit_keeps_a_list_of_items_that_was_filled_in(cli, listed, column):
     pl.read_csv(sheet).with_columns(pl.lit("yes").alias(column)).write_csv(sheet)
     answered = sheet.read_bytes()
     assert (cli(*command).status, sheet.read_bytes()) == (2, answered)
+
+
+@pytest.mark.parametrize("ids", ["", "tool-"])
+def test_further_votes_that_lost_their_group_move_no_item(tmp_path, ids):
+    OLD.with_columns(thread=pl.col("item").cast(int) // 3).write_csv(tmp_path / "old.csv")
+    before = splits(tmp_path, group="thread")
+    again = OLD[:60].with_columns(item=ids + pl.col("item"), rater=pl.lit("bob"))
+    pl.concat([again, POOL]).write_csv(tmp_path / "next.csv")
+    assert splits(tmp_path, group="thread").items() >= before.items()
