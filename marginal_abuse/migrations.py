@@ -181,6 +181,17 @@ def source_to_hand_on(source: Stored) -> Stored:
     return source | dict.fromkeys(("label", "split", "grades", "questions"))
 
 
+def is_unfinished_unmarked(config: Path) -> bool:
+    """Return whether a config.yaml is of a run that release 0.1 began and did not finish.
+
+    That release is known by two of its settings. It left no mark while it trained, but wrote
+    used.parquet as it ended. A folder with neither logs nor last.ckpt is a copy of the result.
+    """
+    text = config.read_bytes() if config.is_file() else b""
+    used, *begun = (config.with_name(n).exists() for n in ("used.parquet", "logs", "last.ckpt"))
+    return b"backgrounds:" in text and b"harmless:" not in text and any(begun) and not used
+
+
 def history_from_hash_sets(record: Mapping[str, Any]) -> Stored:
     """Return what `History.from_state` takes, from the hashes that release 0.1 stored.
 

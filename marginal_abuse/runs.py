@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from marginal_abuse.errors import UserError
+from marginal_abuse.migrations import is_unfinished_unmarked
 
 BEST = "best.ckpt"
 LAST = "last.ckpt"
@@ -33,8 +34,10 @@ class RunFolder:
         self.unfinished = self.path / "unfinished"  # an empty file, there until training ends
         self.logs = self.path / "logs"
         self.evaluation = self.path / "evaluation" / EVALUATION  # its report is beside it
-        self.gold = self.evaluation.with_name("gold.parquet")  # what `evaluate --gold` was given
-        self.new_items = self.evaluation.with_name("new_items.parquet")  # found by `--against`
+        # Predictions on which later verdicts rest too: HateCheck's, and the test items with the
+        # gold labels that `evaluate` was given and the marks of those that it found to be new.
+        self.hatecheck = self.evaluation.with_name("hatecheck.parquet")
+        self.marked = self.evaluation.with_name("marked.parquet")
 
     @classmethod
     def of(cls, given: str | os.PathLike[str]) -> "RunFolder":
@@ -67,11 +70,7 @@ class RunFolder:
     @property
     def is_unfinished(self) -> bool:
         """Whether training has begun, and has not ended by its own rule, such as its last epoch."""
-        config = self.config.read_bytes() if self.config.is_file() and self.last.exists() else b""
-        # Release 0.1, known by these two settings, left no mark but wrote used.parquet as it ended.
-        if b"backgrounds:" in config and b"harmless:" not in config:
-            return not (self.path / "used.parquet").exists()
-        return self.unfinished.exists()
+        return self.unfinished.exists() or is_unfinished_unmarked(self.config)
 
     def predictions(self, split: str) -> Path:
         """Return the file of scores for `val`, `test` or `predict`."""

@@ -7,6 +7,7 @@ HateCheck is a public set of test cases for hate speech classifiers. Each case t
 "functionality", such as negation.
 """
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -161,6 +162,14 @@ def slice_members(predictions: Predictions, column: str) -> Members:
     rows = pl.DataFrame({"name": names, "least": values}).with_row_index("row")
     slices = rows.group_by("name").agg("row", pl.col("least").min())
     return slices.sort("least", "name", nulls_last=True).drop("least").rows()
+
+
+def holds_hatecheck(path: Path) -> bool:
+    """Return whether a file has HateCheck's columns. Its rows, maybe millions, are not read."""
+    try:
+        return set(HATECHECK_COLUMNS) <= set(pl.scan_parquet(path, glob=False).collect_schema())
+    except (OSError, pl.exceptions.PolarsError):
+        return False
 
 
 def hatecheck_metrics(

@@ -121,7 +121,7 @@ def new_item_metrics(test: Predictions, flagged: Mask | None, target: Target) ->
     """
     if CAME_LATER not in test.table:
         return None
-    is_new = test.table[CAME_LATER].to_numpy()
+    is_new = test.table[CAME_LATER].fill_null(True).to_numpy()  # null: added since it was marked
     if is_new.all() or not is_new.any():
         return None
     new = test.select(is_new)

@@ -9,6 +9,7 @@ from typing import Any
 
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.evaluation import Predictions
 from marginal_abuse.runs import RunFolder, checkpoint_of
 from marginal_abuse.serving.bundle import MANIFEST, Bundle
 from marginal_abuse.tables import write_parquet
@@ -118,6 +119,11 @@ def distil(
         settings=settings,
         **source,
     )
+    # The student is judged as its teacher is: on the new items apart, and by the same gold labels.
+    taught_by = RunFolder(teacher.parent)
+    marked = taught_by.marked if taught_by.marked.is_file() else taught_by.predictions("test")
+    if marked.is_file() and labels is None and "gold" not in source:
+        Predictions.load(marked).save(student.marked)
     command = ["marginal-abuse", "evaluate", str(student), "--against", str(run)]
     if unseen:
         command.append("--unseen")

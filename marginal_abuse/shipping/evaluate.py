@@ -1,7 +1,7 @@
 """The `evaluate` command: is a model fit to ship, and at which threshold?"""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,10 @@ import polars as pl
 
 from marginal_abuse.data import Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
-from marginal_abuse.data.gold import gold_table
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.data.suggested_rows import CAME_LATER, refuse_answered
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.evaluation import EvaluationResult, Predictions, Target
-from marginal_abuse.evaluation.against import Rival
+from marginal_abuse.evaluation import EvaluationResult, Target
 from marginal_abuse.evaluation.render import CHANGED, REPORT, print_evaluation, write_page
 from marginal_abuse.evaluation.report import summary_lines
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
@@ -74,9 +72,9 @@ def evaluate(
 ) -> Evaluation:
     """Choose a model's threshold on validation items, and measure it on test items.
 
-    A run keeps its target, `groups` and `gold` until you give new ones. With no target, the
-    threshold is the one with the best F1. Each grade, class and question gets a threshold of its
-    own, for the same target.
+    A run keeps its target, `groups`, `gold` and `hatecheck` until you give new ones. With no
+    target, the threshold is the one with the best F1. Each grade, class and question gets a
+    threshold of its own, for the same target.
 
     Args:
         model: The run folder that `fit` wrote or, with labels, a run or a bundle. With `scores`
@@ -104,9 +102,7 @@ def evaluate(
         **source: How to read the labels. A run alone takes only `backgrounds`.
     """
     asked = Target(
-        target_precision,
-        target_recall,
-        **given({"confidence": confidence, "prevalence": prevalence}),
+        target_precision, target_recall, prevalence=prevalence, **given({"confidence": confidence})
     )
     if scores is not None:
         if labels is not None:
@@ -128,7 +124,7 @@ def evaluate(
     _protect_files(folder, input_files(reading, scores, against))
 
     backgrounds = source.get("backgrounds")
-    kept = {}  # by file name, the tables on which the run's later verdicts rest too
+    kept = {}  # by file name, the predictions on which the run's later verdicts rest too
     if run:
         if rater_groups or backgrounds is not None:
             backgrounds = run_predictions.run_backgrounds(run, reading, rater_groups)
@@ -137,7 +133,9 @@ def evaluate(
         if stored and stored.target == target and stored.as_shipped and not asked.least:
             splits.thresholds = stored.thresholds if is_current(stored, run) else {}
         if gold is not None:
-            kept[run.gold.name] = gold_table(gold)
+            kept[run.marked.name] = splits.test
+        if hatecheck and splits.hatecheck:
+            kept[run.hatecheck.name] = splits.hatecheck
     else:
         scorer = _load_model(model, folder) if scores is None else None
         if scorer and scorer.context and not reading.context:
@@ -150,9 +148,10 @@ def evaluate(
             splits = file_assessment(scores, votes, reading, missing)
     if against is not None:
         splits.against = load_rivals(against, splits.test, reading.group, unseen, missing)
-        if run and (ids := _new_items(splits.test, splits.against)) is not None:
-            splits.test = run_predictions.with_new_items(splits.test, ids)
-            kept[run.new_items.name] = ids.to_frame()
+        # If the other model knows only some of the test items, the rest came after it.
+        new = next(iter(splits.against.values())).unknown
+        if run and CAME_LATER not in splits.test.table and new is not None and 0 < new.mean() < 1:
+            splits.test = kept[run.marked.name] = splits.test.with_columns(**{CAME_LATER: new})
     result = replace(
         splits,
         target=target,
@@ -175,8 +174,8 @@ def evaluate(
     with replacing_files(folder, outdated=[CHANGED]) as scratch:
         write_page(result, scratch / REPORT, name, checkpoint)
         write_json(scratch / EVALUATION, result.to_json())
-        for file_name, table in kept.items():
-            write_table(table, scratch / file_name)
+        for file_name, predictions in kept.items():
+            predictions.save(scratch / file_name)
         if result.against:
             write_table(_changed_items(result), scratch / CHANGED)
         written = ", ".join(str(folder / path.name) for path in sorted(scratch.iterdir()))
@@ -214,17 +213,6 @@ def _target(asked: Target, stored: EvaluationResult | None, confidence: float | 
         )
     logger.info(f"Keeping the run's target of {kept}.")
     return kept
-
-
-def _new_items(test: Predictions, rivals: Mapping[str, Rival]) -> pl.Series | None:
-    """Return the ids of the test items that came after the other model was trained, or None.
-
-    It is None unless that model knows only some of them, or if the run has marked its own.
-    """
-    unknown = next(iter(rivals.values())).unknown
-    if CAME_LATER in test.table or unknown is None or unknown.all() or not unknown.any():
-        return None
-    return test.table["item"].filter(unknown)
 
 
 def _run_alone(path: Place, source: dict[str, Any]) -> RunFolder:

@@ -196,11 +196,8 @@ def _try_int8(
         prevalence=float32.prevalence,
         slices=(),
         groups=float32.public_groups,
-        n_gold=splits.n_gold,
         hatecheck=splits.hatecheck and scorer.rescore(splits.hatecheck, everything=True),
     ).result()
-    if float32.decisions[0].hatecheck and not splits.hatecheck:
-        logger.warning("int8 cannot be tested on the cases of `evaluate --hatecheck`.")
     return trial, result
 
 

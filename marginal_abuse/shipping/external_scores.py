@@ -461,7 +461,8 @@ def _model_rivals(
     if folder.evaluation.is_file():  # a run has thresholds once it is evaluated
         certified = current_evaluation(folder)
     history = model.history
-    unknown = history.split_of(items, source.context) == UNKNOWN if history else None
+    # Release 0.1's used.parquet lacks the test items.
+    unknown = (history.split_of(items, source.context) == UNKNOWN) & ~tested if history else None
     rivals = {}
     for decision, match in model.matches.items():
         scores = np.full(len(test), np.nan)

@@ -17,11 +17,10 @@ from marginal_abuse.data import Annotations, Questions, Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
 from marginal_abuse.data.gold import read_gold, with_gold
 from marginal_abuse.data.history import labels_of_run
-from marginal_abuse.data.readers.files import read_table
 from marginal_abuse.data.suggested_rows import CAME_LATER
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation import Assessment, EvaluationResult, Predictions, Target
-from marginal_abuse.evaluation.breakdowns import HATECHECK_COLUMNS
+from marginal_abuse.evaluation.breakdowns import holds_hatecheck
 from marginal_abuse.runs import PREDICTIONS, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.runs import checked_sample, is_current, load_predictions
@@ -46,8 +45,8 @@ def complete_predictions(run: RunFolder) -> None:
 def run_assessment(run: RunFolder, hatecheck: Place | None = None, gold: Any = None) -> Assessment:
     """Return a run's validation and test predictions, once they are known to be one model's.
 
-    `hatecheck` is a predictions file or its folder: by default RUN/predict, if that is HateCheck.
-    `gold` has experts' labels for the test items: by default, those that `evaluate` was last given.
+    `hatecheck` is a predictions file or its folder: by default, what the run has of HateCheck.
+    `gold` has experts' labels for the test items, in place of those that `evaluate` was last given.
     """
     validation, test = (load_split(run, split) for split in _COMMANDS)
     if difference := _difference(validation, test):
@@ -60,17 +59,28 @@ def run_assessment(run: RunFolder, hatecheck: Place | None = None, gold: Any = N
         test = _without_validation_items(test, validation)
     cases = _load_hatecheck(Path(hatecheck), test) if hatecheck else _find_hatecheck(run, test)
     validation, test = as_shipped(run, validation, test)
-    if run.new_items.is_file():
-        test = with_new_items(test, read_table(run.new_items)["item"])
+    if run.marked.is_file():
+        test = _with_marks(test, Predictions.load(run.marked))
     splits = Assessment(validation, test, hatecheck=cases)
-    if gold is None and run.gold.is_file():
-        gold = run.gold
     return splits if gold is None else _with_gold_tested(run, splits, run_source(run, gold=gold))
 
 
-def with_new_items(test: Predictions, ids: pl.Series) -> Predictions:
-    """Return the test predictions, in which the items with these ids are marked as new."""
-    return test.with_columns(**{CAME_LATER: test.table["item"].is_in(ids.implode())})
+def _with_marks(test: Predictions, marked: Predictions) -> Predictions:
+    """Return the test predictions with the gold labels and the `CAME_LATER` of `marked`.
+
+    An item must have the same id and text there, since `test` may have run on other labels since.
+    The others get nulls.
+    """
+    keys = ["item", "text"] if "text" in marked.table else ["item"]
+    marks = test.table[keys].join(marked.table, keys, "left", maintain_order="left")
+    gold = [dotted(name, "gold") for name, _ in test.tasks.items() & marked.tasks.items()]
+    return test.with_columns(
+        **{
+            cells.name: cells
+            for cells in marks
+            if cells.name in (CAME_LATER, *gold) and cells.count()
+        }
+    )
 
 
 def _without_validation_items(test: Predictions, validation: Predictions) -> Predictions:
@@ -234,13 +244,10 @@ def _load_hatecheck(path: Path, test: Predictions) -> Predictions:
 
 
 def _find_hatecheck(run: RunFolder, test: Predictions) -> Predictions | None:
-    """Return what `predict` left in the run, if that is this model's HateCheck."""
-    path = run.predictions("predict")
-    if not path.is_file():
-        return None
-    try:  # the columns first: it may hold millions of other texts
-        if set(HATECHECK_COLUMNS) <= set(pl.scan_parquet(path, glob=False).collect_schema()):
+    """Return this model's predictions on HateCheck: the last that `predict` made, or those kept."""
+    for path in filter(holds_hatecheck, (run.predictions("predict"), run.hatecheck)):
+        try:
             return _load_hatecheck(path, test)
-    except (UserError, OSError, pl.exceptions.PolarsError) as error:
-        logger.warning(f"Not using {path}. {error}")
+        except UserError as error:
+            logger.warning(f"Not using {path}. {error}")
     return None

@@ -137,8 +137,9 @@ class RunLock(Callback):
             )
         if run.is_unfinished or not ckpts:
             write_text(run.unfinished, "")
-            if not self.resumed:  # it was killed before its first last.ckpt, so it starts afresh
+            if not self.resumed:  # it is new, or was killed before its first last.ckpt
                 run.best.unlink(missing_ok=True)
+                run.marked.unlink(missing_ok=True)
         # Only the very same training may take the place of a finished run.
         elif not (self.resumed or (run.config.is_file() and run.config.read_text() == self.config)):
             raise UserError(

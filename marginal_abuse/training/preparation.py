@@ -20,6 +20,7 @@ import torch
 from marginal_abuse.aggregation import Aggregator, MajorityVote, aggregate, hard_labels
 from marginal_abuse.caching import Arrays, cached_arrays
 from marginal_abuse.data import Annotations, Questions, Source, filter_raters, subsample
+from marginal_abuse.data.annotations import has_text
 from marginal_abuse.data.history import History, require_history
 from marginal_abuse.data.labels import label_key
 from marginal_abuse.data.reading import about
@@ -36,6 +37,7 @@ from marginal_abuse.training.splits import Split, require_two_classes, split_lab
 logger = logging.getLogger(__name__)
 
 FLAGGED = "flagged"
+_MOST_BLANK = 0.05  # of the items; with more, texts were probably lost on the way
 _PATHS = {"path", *SIDE_FILES, "teacher", "unlabelled"}
 
 
@@ -149,6 +151,15 @@ def prepare(
             "All of these items came from `suggest`, and a threshold would not hold if it were set "
             "on those that a model picked. Put the earlier labels in the same folder, and give "
             "that folder. To validate on picked items anyway, add --draw stratified."
+        )
+    blank = labels.items.filter(~has_text(labels.items))
+    are_lost = len(blank) > _MOST_BLANK * labels.n_items or was_suggested(blank).any()
+    if are_lost and settings.source.asks:
+        raise UserError(
+            f"{len(blank):,} items have no text, such as {listed(blank['item'], 3)}. If a "
+            "labelling tool dropped the texts of a list from `suggest`, give that list as "
+            "--suggestions. If they are in another file, give it as --texts. To train on empty "
+            "texts, add --doubts ignore."
         )
     context = questions.first.context
     history = History.of(questions.items, context, settings.source.group) | (earlier or History())

@@ -18,6 +18,7 @@ from marginal_abuse.data.datasets import is_simulated
 from marginal_abuse.data.splits import unit_names
 from marginal_abuse.encoding.encoder import weights_hash
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.evaluation.breakdowns import holds_hatecheck
 from marginal_abuse.evaluation.metrics import compute_metrics
 from marginal_abuse.evaluation.predictions import Predictions, prediction_table
 from marginal_abuse.files import replacing_files, write_json
@@ -95,6 +96,8 @@ def score_checkpoint(
                 f"{run} keeps its pooling, so the results go to {folder}. To ship this one, run "
                 f"`validate` and then `test` with --model.pooling {pooling}."
             )
+    if folder == run.path / "predict" and holds_hatecheck(folder / PREDICTIONS):
+        Predictions.load(folder / PREDICTIONS).save(run.hatecheck)  # for `evaluate` and `export`
     return folder, score_split(cli, path, name, folder, long_texts)
 
 

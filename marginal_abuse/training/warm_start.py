@@ -164,11 +164,10 @@ class WarmStart:
                 logger.warning(f"{head} starts afresh: the earlier model has no such question.")
             elif name not in shared:
                 old_task = heads[name].task
-                new_task = new.task
                 logger.warning(
                     f"{head} starts afresh: the earlier model's answers are "
                     f"{listed(old_task.classes)} ({old_task.kind}), and these labels' are "
-                    f"{listed(new_task.classes)} ({new_task.kind}). If the question is the same, "
+                    f"{listed(new.task.classes)} ({new.task.kind}). If the question is the same, "
                     "say which labels are --positive, which are the --grades, or which is "
                     "--harmless, as for that model."
                 )

@@ -5,8 +5,10 @@ import polars as pl
 import pytest
 
 from marginal_abuse import UserError, training
+from marginal_abuse.evaluation import Predictions
 from marginal_abuse.serving import Scorer
 from marginal_abuse.shipping import distil, export
+from marginal_abuse.shipping.run_predictions import run_assessment
 from marginal_abuse.training import RunFolder, test, validate
 from marginal_abuse.training.distillation import read_unlabelled
 from marginal_abuse.training.parsing import RunCLI, resolve
@@ -65,13 +67,17 @@ def test_a_student_learns_its_teacher_and_no_held_out_text(cli, tmp_path):
     assert "no checkpoint file" in cli("distil", tmp_path).err
 
 
-def test_a_training_item_that_nearly_copies_a_test_text_is_left_out(tmp_path):
+def test_a_student_skips_near_copies_of_test_texts_and_keeps_its_teachers_new_items(tmp_path):
     texts = [*(f"text {n}" for n in range(40)), "Text 38!", "text, 25"]
     splits = ["train"] * 20 + ["val"] * 10 + ["test"] * 10 + ["train"] * 2
     run = fit(votes_on(texts, split=splits), tmp_path / "run")
+    is_new = [False] * 7 + [True] * 3  # as after a warm start
+    path = run.predictions("test")
+    Predictions.load(path).with_columns(came_later=is_new).save(path)
     student = distil(run, "scratch", out=tmp_path / "student", epochs=1)
     assert set(learnt_by(student).items["text"]) == set(texts[:20])
     assert len(scored(student)) == 10
+    assert list(run_assessment(student).test.table["came_later"]) == is_new
 
 
 def test_a_bundle_teaches_given_labels_that_it_never_saw(cli, trained, tmp_path):

@@ -12,7 +12,9 @@ from marginal_abuse import UserError, training
 from marginal_abuse.cli import main
 from marginal_abuse.models.checkpoint import read_checkpoint
 from marginal_abuse.serving import Scorer, serve
+from marginal_abuse.shipping.run_predictions import run_assessment
 from marginal_abuse.training.trainer import SeedEachBatch
+from tests.evaluation.synthetic import hatecheck
 
 RELEASED = Path(__file__).parent.parent / "compatibility/v3-runs/warm"
 
@@ -128,6 +130,10 @@ def test_a_killed_run_of_the_release_is_known_by_its_files(cli, tmp_path):
     assert Scorer.load(run).tasks
     (run / "used.parquet").unlink()
     assert advice(cli("evaluate", run))
+    (run / "last.ckpt").unlink()
+    assert Scorer.load(run).tasks  # a copy of the result
+    (run / "logs").mkdir()  # killed between its first best.ckpt and its first last.ckpt
+    assert advice(cli("evaluate", run))
     config = run / "config.yaml"  # as before used.parquet was written
     config.write_text(config.read_text().replace("    backgrounds: null\n", ""))
     assert Scorer.load(run).tasks
@@ -188,3 +194,39 @@ def test_resume_never_replaces_a_finished_preview_by_one_of_other_labels(cli, vo
     votes.with_columns(label=1 - pl.col("label")).write_csv(path)
     assert cli(*fit).status == 2
     assert own_files(tmp_path / "run") == before
+
+
+def test_a_later_predict_does_not_lose_hatecheck(tested, tmp_path):
+    cases = hatecheck().table.drop("score").with_columns(text="case " + pl.col("item"))
+    cases.write_csv(tmp_path / "cases.csv")
+    scores = training.predict(tested, tmp_path / "cases.csv").predictions.scores
+    assert len(training.predict(tested, pl.DataFrame({"text": ["hi"]})).predictions) == 1
+    assert list(run_assessment(training.RunFolder(tested)).hatecheck.scores) == list(scores)
+
+
+def test_a_new_run_in_an_emptied_folder_is_not_judged_by_the_old_ones_gold(cli, fit_args, tested):
+    run = training.RunFolder(tested)
+    run.marked.parent.mkdir(exist_ok=True)
+    shutil.move(run.predictions("test"), run.marked)
+    for path in [*tested.glob("*.ckpt"), *tested.glob("val/*")]:
+        path.unlink()
+    assert cli(*fit_args(tested, "majority", "--trainer.max_steps=1")).status == 0
+    assert not run.marked.exists()
+
+
+@pytest.mark.parametrize(("n_answers", "marks"), [(1, {"kind": pl.lit("new")}), (30, {})])
+def test_answers_that_lost_their_texts_are_not_trained_on(
+    cli, fit_args, votes, tmp_path, n_answers, marks
+):
+    (folder := tmp_path / "labels").mkdir()
+    votes.drop("split").write_csv(folder / "old.csv")
+    asked = pl.DataFrame({"item": [f"new{k}" for k in range(n_answers)]})
+    asked.with_columns(kind=pl.lit("new"), text="item").write_csv(tmp_path / "next.csv")
+    asked.with_columns(rater=pl.lit("a"), label=1, **marks).write_csv(folder / "answers.csv")
+    command = fit_args(tmp_path / "run", "majority", f"--data.source.path={folder}")
+    result = cli(*command)
+    assert result.status == 2
+    assert "no text, such as 'new0'" in result.err
+    if marks:
+        advised = ["--suggestions", tmp_path / "next.csv", "--trainer.max_steps=1"]
+        assert cli(*command, *advised).status == 0
