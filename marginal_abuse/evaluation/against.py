@@ -194,7 +194,10 @@ def _overall(
 
 
 def _as_many(scores: Scores, count: int) -> Mask:
-    """Return a mask of the highest scores: as near to `count` of them as ties allow."""
+    """Return a mask of the highest scores: as near to `count` of them as ties allow.
+
+    A score of 0 is never among them, since it may stand for an item that was not scored.
+    """
     places = pl.Series(scores).rank("max", descending=True).to_numpy()
-    possible = np.union1d(0, places)
+    possible = np.union1d(0, places[scores > 0])
     return places <= possible[abs(possible - count).argmin()]

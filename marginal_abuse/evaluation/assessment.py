@@ -184,11 +184,7 @@ class Assessment:
     @property
     def _shown(self) -> Target:
         """The target, with the prevalence at which figures are shown."""
-        return (
-            self.target
-            if self.prevalence is None
-            else replace(self.target, prevalence=self.prevalence)
-        )
+        return replace(self.target, prevalence=self.prevalence or self.target.prevalence)
 
     @property
     def _frozen(self) -> bool:
@@ -248,7 +244,7 @@ class Assessment:
         """
         name = dotted(question, side)
         target = self.target
-        confidence = self.target.confidence
+        confidence = target.confidence
         validation = self.validation.decision(name)
         test = self.test.decision(name)
         calibrator, choice, by_experts = _calibrate(validation, target)
@@ -344,7 +340,7 @@ class Assessment:
                 validation=decision_metrics(validation.labels, validation.scores >= value),
                 test=bounded_metrics(
                     test.labels,
-                    test.scores >= value,
+                    (test.scores >= value) & test.is_scored,
                     target.confidence,
                     self._shown.prevalence,
                     test.units,
@@ -363,7 +359,7 @@ def _judging(by_experts: bool, *splits: Predictions) -> list[Predictions]:
 
 def _round_cut(scores: Scores, flagged: Mask) -> float:
     """Return a short number in the middle of the gap between the flagged scores and the others."""
-    least = float(scores[flagged].min())
+    least = float(np.nanmin(scores[flagged]))
     highest = max(scores[scores < least], default=least)
     middles = (float(f"{(highest + least) / 2:.{digits}g}") for digits in range(1, 17))
     return next((middle for middle in middles if highest < middle <= least), least)

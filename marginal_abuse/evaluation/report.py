@@ -107,7 +107,8 @@ def overall_verdict(
         opening = "Not shown fit to ship" if "unproven" in statuses else "Not fit to ship"
         headline = f"{opening} for {target} on any {of_them}"
     measured = [decision.threshold.test for decision in decisions.values() if decision.judged]
-    headline += _precision_and_recall("On test", measured, target)
+    where = "On test" if all(measured) else "On test, where there is a threshold"
+    headline += _precision_and_recall(where, measured, target)
     outcomes = {name: outcome(decision) for name, decision in decisions.items()}
     grounds = _listings(WORDS["outcomes"], outcomes, least=LEAST_POSITIVES)
     cautions = [
@@ -253,8 +254,8 @@ def _faults(decision: DecisionResult, target: Target) -> Iterator[str]:
     if judge(decision, target)[1] == "experts disagree":
         yield (
             "The raters' vote set the threshold. The experts' labels can set it if they are a "
-            "random sample with enough positives. To say that they are, give `--gold_sample "
-            "random` with the labels."
+            "random sample. To say that they are, give `--gold_sample random` beside `--gold` "
+            "where the labels are read, as in `fit`. If you did, they need more positives."
         )
     tables = {f"By {column!r}": rows for column, rows in decision.public_groups.items()}
     if decision.hatecheck:

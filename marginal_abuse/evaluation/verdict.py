@@ -2,11 +2,10 @@
 
 from marginal_abuse.evaluation.summary import DecisionResult, Status
 from marginal_abuse.stats.bounds import at_prevalence
-from marginal_abuse.stats.metrics import Figures
+from marginal_abuse.stats.metrics import LEAST_POSITIVES, Figures
 from marginal_abuse.stats.thresholds import LEAST_RECALL, Target
 
 _NEAR_CHANCE = 0.6  # of ROC AUC
-_ENOUGH_POSITIVES = 10  # to tell that under a tenth of them is caught
 
 
 def judge(decision: DecisionResult, target: Target) -> tuple[Status, str, Figures | None]:
@@ -71,7 +70,7 @@ def _on_all_items(decision: DecisionResult, target: Target) -> tuple[Status, str
 
 def _catches_too_few(figures: Figures, n_positive: int) -> bool:
     """Return whether under `LEAST_RECALL` is caught, of positives that are enough to tell."""
-    return n_positive >= _ENOUGH_POSITIVES and figures["recall"] < LEAST_RECALL
+    return n_positive >= LEAST_POSITIVES and figures["recall"] < LEAST_RECALL
 
 
 def achieved(

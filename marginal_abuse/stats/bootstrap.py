@@ -358,6 +358,8 @@ class Resampler:
 
 def _distribution(question: Truth, scores: Scores) -> Scores:
     """Return [runs, items, classes] probabilities from [runs, items, decisions] scores."""
+    if question.task.harmless:  # the first class, which has no decision
+        return np.dstack([1 - scores.sum(axis=-1), scores])
     if isinstance(question.task, Classes):
         return scores
     return -np.diff(scores, axis=-1, prepend=1.0, append=0.0)  # from "at least this grade"

@@ -15,8 +15,8 @@ from marginal_abuse.data.suggested_rows import CAME_LATER
 from marginal_abuse.evaluation import Assessment, Target
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.shipping.run_predictions import current_evaluation, run_assessment
-from marginal_abuse.tasks import Binary
-from tests.evaluation.synthetic import SEVERITY, asked, predictions, scored, write_run
+from marginal_abuse.tasks import Binary, Classes
+from tests.evaluation.synthetic import SEVERITY, asked, hatecheck, predictions, scored, write_run
 
 
 @pytest.fixture(autouse=True)
@@ -173,6 +173,23 @@ def test_a_rivals_items_with_no_score_count_as_unflagged(run):
     assert theirs["theirs"]["recall"] == test.labels[::2].sum() / test.labels.sum()
 
 
+def test_a_rival_with_no_threshold_flags_no_item_that_it_did_not_score(run):
+    few = predictions(seed=2).table["item", "score"][:40]
+    found = shipping.evaluate(run, against=few, missing="unflagged", target_precision=0.5)
+    flags = found.against["decisions"]
+    assert flags["ours"]["n_flagged"] > 320  # so flagging all 600 would be nearer to it
+    assert flags["theirs"]["n_flagged"] == 40
+
+
+def test_a_threshold_that_flags_all_of_validation_flags_no_unscored_test_item(tmp_path):
+    labels = np.arange(600) % 3 == 0
+    votes = table(label=labels.astype(int), split=["val"] * 300 + ["test"] * 300, rater=["a"] * 600)
+    scores = table(score=np.arange(450) % 2)
+    options = {"missing": "unflagged", "target_recall": 0.9, "out": tmp_path}
+    [found] = shipping.evaluate(votes, scores=scores, **options).decisions
+    assert (found.threshold.test["recall"], found.threshold.original) == (0.5, 0)
+
+
 @pytest.mark.parametrize("target", [{"target_precision": 0.8}, {"target_recall": 0.8}])
 def test_separable_scores_are_cut_in_the_gap(tmp_path, target):
     labels = (np.arange(600) % 3 == 0).astype(int)
@@ -204,7 +221,8 @@ def test_new_test_items_are_judged_apart(noise, status):
 def test_an_earlier_model_shows_which_items_are_new_and_the_verdict_remembers(tmp_path):
     old, new = predictions(1500, seed=2), predictions(120, seed=3, noise=12)
     earlier = RunFolder(write_run(tmp_path / "earlier", test=old))
-    History.of(old.table.with_columns(split=pl.lit("test"))).save(earlier.history)
+    # As in release 0.1, only its predictions tell of some of its test items.
+    History.of(old.table[:1000].with_columns(split=pl.lit("test"))).save(earlier.history)
     added = new.table.with_columns(item="new" + pl.col("item"), text="new" + pl.col("text"))
     run = write_run(tmp_path / "run", test=type(old)(pl.concat([old.table, added]), old.metadata))
     assert shipping.evaluate(run, target_precision=0.8).status == "fit"
@@ -258,6 +276,18 @@ def test_more_random_gold_moves_no_gold_item():
     assert splits(100).items() < splits(200).items()
 
 
+def test_a_gold_group_keeps_its_half_when_it_gains_an_item():
+    votes, _, gold = labelled_by_a_model(40)
+    votes = votes[:200].with_columns(thread="item")
+    more = pl.concat([votes, votes.with_columns(item=pl.col("item").str.slice(1))])
+    source = Source(gold_sample="random", group="thread")
+    before, after = (
+        assign_splits(load_questions(rows, gold=gold, group="thread"), source).items
+        for rows in (votes, more)
+    )
+    assert set(before["item", "split"].rows()) < set(after["item", "split"].rows())
+
+
 def test_gold_that_evaluate_was_given_still_counts_when_it_is_not_given_again(run):
     test = predictions(seed=2)
     strict = test.table.select("item", label=(pl.col("soft_label") == 1).cast(pl.Int8))
@@ -266,3 +296,50 @@ def test_gold_that_evaluate_was_given_still_counts_when_it_is_not_given_again(ru
     again = shipping.evaluate(run, slices=["forum"])
     assert (again.status, again.decisions[0].gold["n_items"]) == ("unproven", 600)
     assert run_assessment(RunFolder(run)).test.has_gold.all()  # as `export` tests int8
+
+
+def test_kept_gold_goes_with_an_items_text_and_not_with_its_id(run):
+    test = predictions(seed=2)
+    shipping.evaluate(run, gold=test.table["item", "label"])
+    texts = test.table["text"].scatter(range(100, 600), "new " + test.table["text"][100:])
+    write_run(run, test=test.with_columns(text=texts))
+    assert run_assessment(RunFolder(run)).test.has_gold.sum() == 100
+    write_run(run, test=test.with_columns(item="new" + test.table["item"]))
+    assert not run_assessment(RunFolder(run)).test.has_gold.any()
+
+
+def test_a_model_that_misses_all_of_six_gold_positives_is_not_fit(run):
+    missed = predictions(seed=2).table.sort("score")[:6].select("item", label=1)
+    assert shipping.evaluate(run, target_precision=0.8, gold=missed).status == "unproven"
+
+
+# Other looks
+
+
+def test_hatecheck_that_evaluate_was_given_still_counts(run, tmp_path):
+    hatecheck().save(tmp_path / "predictions.parquet")
+    shipping.evaluate(run, hatecheck=tmp_path)
+    assert run_assessment(RunFolder(run)).hatecheck.table.equals(hatecheck().table)
+
+
+def test_classes_with_a_harmless_one_are_compared(tmp_path):
+    task = Classes(("fine", "abuse", "spam"), "fine")
+    val, test = (asked({"": task}, 200, seed) for seed in (1, 2))
+    theirs = test.table.select("item", "^p_.*$")
+    against = shipping.evaluate(write_run(tmp_path, val, test), against=theirs).against
+    assert against["pr_auc"]["difference"] == pytest.approx(0)
+    estimates = test.resampler(1).estimates
+    worked_out, given = (
+        estimates(test.decision_scores, probabilities)["cross_entropy"].value
+        for probabilities in (None, test.probabilities)
+    )
+    assert worked_out == pytest.approx(given)
+
+
+def test_a_headline_says_if_its_figures_leave_out_a_decision(tmp_path):
+    tasks = {"common": Binary(), "hard": Binary()}
+    val, test = (asked(tasks, 400, seed) for seed in (1, 2))
+    val = val.with_columns(**{"hard.score": 1 - val.table["hard.score"]})
+    found = Assessment(val, test, Target(precision=0.8)).result()
+    assert found.thresholds["hard"] is None
+    assert "On test, where there is a threshold," in found.verdict.headline
