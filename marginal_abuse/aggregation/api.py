@@ -91,6 +91,7 @@ def aggregate(
     name = type(aggregator).__name__
     if not annotations.n_votes:
         raise UserError("There are no votes to aggregate.")
+    annotations = annotations.dealt_at_random()
     model = aggregator.fit(annotations)
     if not isinstance(model, LabelModel):
         raise UserError(f"{name}.fit must return a LabelModel, not a {type(model).__name__}.")
@@ -141,11 +142,11 @@ class Labels:
         """A row for each rater: `rater`, `n_votes` and `accuracy`, as the model estimates it.
 
         A yes/no question adds `sensitivity` and `specificity`. With several questions, each has its
-        own columns, as `<question>.<column>`.
+        own columns, as `<question>.<column>`. Made-up raters get no estimates.
         """
         tables = {}
         for name, votes in self.questions.votes.items():
-            result = self.results.get(name)
+            result = None if votes.report.anonymous else self.results.get(name)
             tables[name] = result.model.rater_table(votes) if result else rates_table(votes, {})
         return side_by_side(tables, "rater")
 

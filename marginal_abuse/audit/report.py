@@ -236,8 +236,10 @@ def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[_Point]:
         )
     elif unclear == len(raters):
         advice = (
-            "They labelled too few of the same items, or agree too little on those. Have several "
-            "raters label the same items."
+            "Nobody knows who gave the votes. To judge raters, record who gave each."
+            if summary.anonymous
+            else "They labelled too few of the same items, or agree too little on those. Have "
+            "several raters label the same items."
         )
         yield _Point("note", "The raters cannot be judged", advice, "raters", advice=advice)
     else:
@@ -515,9 +517,10 @@ def _show_details(summary: Summary, raters: pl.DataFrame) -> None:
     # A terminal has no room for both.
     rates = _COLUMNS["gold rates"] if summary.gold else words["rates"]
     title = "Raters" if len(rows) == len(raters) else f"{len(rows)} raters to look at first"
-    Table.formatted(title, rows, _COLUMNS["raters"] | rates).show()
-    print_text("Skill is about 1 for a typical rater, and 0 for one who ignores the item.")
-    print_text()
+    if not summary.anonymous:
+        Table.formatted(title, rows, _COLUMNS["raters"] | rates).show()
+        print_text("Skill is about 1 for a typical rater, and 0 for one who ignores the item.")
+        print_text()
     trials = []
     for trial in summary.aggregators:
         alarms = ", ".join(alarm["kind"] for alarm in trial.alarms) or "none"

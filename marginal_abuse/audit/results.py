@@ -70,6 +70,7 @@ class Summary:
     Attributes:
         kind: `binary`, `classes` or `grades`.
         context: The columns that are read beside the text.
+        anonymous: Whether the rater ids are made up, in which case no rater is judged.
         judged: Whether at least `LEAST_POSITIVES` items have a label other than the commonest.
         dropped: The rows that gave no vote, counted by reason.
         columns: For the item, rater, label and text: the column taken, and one of its values.
@@ -97,6 +98,7 @@ class Summary:
     kind: str
     context: list[str]
     simulated: bool
+    anonymous: bool
     judged: bool
     n_items: int
     n_raters: int
@@ -217,7 +219,7 @@ def audit_question(
     if name:
         logger.info("Auditing the question %r.", name)
     gold = None
-    blind = votes
+    blind = votes = votes.dealt_at_random()
     if votes.has_gold and votes.items["gold"].count():
         blind = replace(votes, items=votes.items.drop("gold"))  # so that no aggregator can peek
         units = split_units(blind.items, replace(source, time=None))
@@ -253,6 +255,7 @@ def audit_question(
         kind=Task.of(votes).kind,
         context=list(votes.context),
         simulated=read_report.simulated,
+        anonymous=read_report.anonymous,
         judged=bool(votes.n_items - labelled.max() >= LEAST_POSITIVES),
         **_counts(votes),
         dropped=dict(read_report.dropped),

@@ -133,6 +133,8 @@ def audit(
         if Path(out).is_file():
             raise UserError(f"--out names a folder, and {out} is a file.")
         refuse_overwriting(input_files(reading), [Path(out, name) for name in FILES])
+    if candidates:  # a model may give an answer that no rater would, and is marked wrong for it
+        source["doubts"] = reading.doubts or "keep_strays"
     questions = load_questions(data, **source)
     if not questions.n_votes:
         raise UserError("There are no votes to audit.")

@@ -22,7 +22,7 @@ votes are compared with. These are the verdicts, of which the first four flag a 
 - `constant`: always gave one answer, where a sound rater would not have.
 - `suspect`: looks poor, but the evidence is too thin for a flag.
 - `consistent`: shown to be sound. `raters.py` may refine this to `strict` or `lenient`.
-- `unclear`: none of these is shown.
+- `unclear`: none of these is shown, or the id is made up.
 """
 
 import math
@@ -129,6 +129,7 @@ def _verdicts(others: Others, needed: Floats) -> pl.DataFrame:
     surprise = one_class * _constant_evidence(others)
     poor = evidence >= needed
     cases = {
+        "unclear": others.annotations.report.anonymous,
         "constant": (surprise >= needed) | (poor & one_class),
         "contrary": poor & (skills["skill_high"] < -_NO_SKILL),
         "random": poor & (skills["skill"] < _NO_SKILL),

@@ -43,6 +43,7 @@ class ReadReport:
             and `consistent` (those on which all of the answers agree).
         simulated: Whether the simulator made the data.
         columns: For the item, rater, label and text: the column taken, and one of its values.
+        anonymous: Whether nobody knows who gave the votes, so that the rater ids are made up.
     """
 
     dropped: Mapping[str, int] = field(default_factory=dict)
@@ -50,6 +51,7 @@ class ReadReport:
     repeats: pl.DataFrame | None = None
     simulated: bool = False
     columns: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    anonymous: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,6 +201,17 @@ class Annotations:
         """Return each rater's position in `vocabulary`, a list of ids, or -1 if it is absent."""
         positions = {rater: position for position, rater in enumerate(vocabulary)}
         return np.array([positions.get(rater, -1) for rater in self.raters], dtype=np.int64)
+
+    def dealt_at_random(self) -> "Annotations":
+        """Return each item's votes shuffled among its rater ids if those are made up, else itself.
+
+        Made-up ids follow the labels, so the middle one would always seem to be right. They cannot
+        be dealt when they are read, since stored runs know their votes by them.
+        """
+        if not self.report.anonymous:
+            return self
+        lots = np.random.default_rng(0).random(self.n_votes)
+        return replace(self, label_index=self.label_index[np.lexsort((lots, self.item_index))])
 
     def select_split(self, split: str) -> "Annotations":
         """Return the items of one split, with their votes and raters."""

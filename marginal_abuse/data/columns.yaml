@@ -57,7 +57,8 @@ summary row: >-
   (votes?|count|scores?|ratings?|labels?|items?|result|yes|positives?|flagged|toxic|abusive|rude) )?
   \W* $
 
-# Such a column's name, as in `r_majority`, `labelMean` or `n_raters`. A sentence is none.
+# Such a column's name, as in `r_majority`, `labelMean`, `n_raters` or a bare `label`.
+# A sentence is none.
 summary heading: >-
   (?x) ^ (\S+\s+){0,2} (
   (?i: (\S*[^a-z\s])?
@@ -67,10 +68,10 @@ summary heading: >-
   | \S* (majority|total|average) \S* (\s(votes?|label|score))? )
   | \S*[a-z](Mean|Avg|Sum|Median|Final|Gold|SD)
   ) $
-  | (?i: ^ (n|num)?[\W_]? (count|raters|annotators|votes) $ )
+  | (?i: ^ (n|num)?[\W_]? (count|raters|annotators|votes) $ | ^ (label|class) $ )
 
 # The part of a summary's name that says which statistic it is.
 sum: (?i)total|totaal|sum|somme|gesamt|Σ|count|raters|annotators|votes
 mean: (?i)mean|avg|average|mittelwert|durchschnitt|moyenne|promedio
 median: (?i)median
-majority: (?i)maj|mode|consensus|final|gold|truth|agg|adjudicated|overall|mehrheit
+majority: (?i)^(label|class)$|maj|mode|consensus|final|gold|truth|agg|adjudicated|overall|mehrheit

@@ -92,15 +92,17 @@ def map_labels(counts: Mapping[str, int], source: Source) -> LabelMapping:
         code = {key: place for place, key in enumerate(names)}
         if len(classes) > MOST_CLASSES:
             raise _too_many(classes)
-        words = [name for name in classes if not _NUMBER.fullmatch(name)]
-        if words and set(classes) == {*words, *BINARY}:
-            doubt = (
-                f"The labels are 0 and 1, apart from {listed(words)}. Correct that, or give "
-                f"{flag('skip', given['skip'] + words)} if it is no vote."
+        strays = [names[key] for key in without(names, _PLAIN)]
+        # Beside 0 and 1, a number that is at all common is a class or a grade.
+        n_numbers = sum(map(spellings.__getitem__, filter(_NUMBER.fullmatch, strays)))
+        is_yes_or_no = {*map(_PLAIN.get, names)} >= {*BINARY} and 50 * n_numbers < spellings.total()
+        if is_yes_or_no and source.doubts in (None, "ask") and not source.harmless:
+            raise UserError(
+                f"The labels are yes or no, apart from {listed(strays)}. Correct that, or give "
+                f"{flag('skip', given['skip'] + strays)} if it is no vote. If it is a grade, list "
+                "them all as --grades, lowest first. If it is a class of its own, name the one "
+                "that needs no flag with --harmless, or give --doubts ignore."
             )
-            if source.asks and any(map(_ABSTENTION.fullmatch, words)):
-                raise UserError(f"{doubt} If it is a class of its own, give --doubts ignore.")
-            logger.warning(f"{doubt} It is read as a class of its own.")
     if several and not has_sides and (source.asks or classes != BINARY):
         raise UserError(
             f"Some answers hold several choices, such as {listed(sorted(choices[several[0]]))}. "
@@ -203,7 +205,7 @@ def _choices(value: str, named: set[str], alone: set[str], always: str) -> list[
         return [value]
     if (values := parse_list(value)) is not None:
         return (cell(values) or "").split(AND)
-    if len(parts := re.split("[,;#|]", value)) > 1 and _keys(parts) <= alone:
+    if len(parts := re.split("[,;|]|(?<=.)#(?=.)", value)) > 1 and _keys(parts) <= alone:
         return parts  # any other comma may belong to an option's name
     return re.split(always, value)
 

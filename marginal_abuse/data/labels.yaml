@@ -33,4 +33,4 @@ abstention: >-
   | (i\s)?(can|do|don)\W?\s?(no)?t[\s_](tell|say|know|decide|judge)
 
 # What to take from a label to leave the labels that it is akin to, as `very toxic` is to `toxic`.
-qualifier: '(?i)[,;#]|^(?:very|highly|extremely|severe|severely|strongly|mild|mildly|slightly|somewhat)[\s_-]'
+qualifier: '(?i)[,;]|(?<=.)#(?=.)|^(?:very|highly|extremely|severe|severely|strongly|mild|mildly|slightly|somewhat)[\s_-]'

@@ -402,7 +402,9 @@ def _by_option(answers: Answers) -> dict[str, Answers]:
     }
     if options == ["all"]:
         ticks = set(AND.join(cells.values()).split(AND)) - {NOTHING_TICKED}
-        options = list(map_labels(dict.fromkeys(ticks, 1), Source(skip=source.skip)).summary)
+        options = list(
+            map_labels(dict.fromkeys(ticks, 1), Source(skip=source.skip, doubts="ignore")).summary
+        )
     if not options:
         raise UserError("No answer ticks an option.")
     rows = rows.with_columns(rows[LABEL].replace(cells))

@@ -33,7 +33,7 @@ _CHOICES = {
     "rater_scope": ("file", "column", "all"),
     "gold_sample": ("random", "picked"),
     "draw": ("stable", "stratified"),
-    "doubts": ("ask", "ignore"),
+    "doubts": ("ask", "ignore", "keep_strays"),
 }
 _OF_A_QUESTION = ("name", "label", "skip", "harmless", *MAPPING)
 _WORD = r"(?:[^\W_]|,)"  # a letter, a digit or a comma
@@ -95,7 +95,8 @@ class Source:
         questions: Several questions by name, each with its own `label` (by default its name),
             `positive`, `negative`, `skip`, `grades`, `harmless` or `options`, as in YAML.
         doubts: `ask` (the default) stops where the values suggest that these settings misread the
-            file, as when the raters' columns look like counts. `ignore` reads on.
+            file, as when the raters' columns look like counts. `ignore` reads on. `keep_strays`
+            only lets a stray label beside yes and no be a class.
         split: The column that says train, val or test; `none` ignores the data's own splits.
         time: A column of times to split by. The latest items are the test split.
         group: A column to split by, such as an author or thread. A group stays in one split.

@@ -74,7 +74,8 @@ def rows_to_annotations(
     dropped = Counter({"no item id": len(rows) - int(has_id.sum())})
     rows = rows.filter(has_id)
     items, item_index = item_table(rows, source)
-    if FILE in rows and TEXT in rows and source.asks and not (source.item or SPLIT in rows):
+    may_ask_of_ids = source.asks and TEXT in rows and not source.item
+    if may_ask_of_ids and FILE in rows and SPLIT not in rows:
         _refuse_own_ids(rows)
     names = _rater_ids(rows, source)
 
@@ -118,7 +119,7 @@ def rows_to_annotations(
         answers = places.with_columns(names, pair=pairs, label=codes, later=later)[again]
         _refuse_clashes(answers.filter(later=False), source)
         if is_nameless and source.repeats in (None, "merge"):
-            names = names.clone().scatter(again, _anonymous_ids(answers, source))
+            names = names.clone().scatter(again, _anonymous_ids(answers))
             rater_index, raters = _categories(names)
         else:
             repeats = _consistency(answers)
@@ -139,13 +140,22 @@ def rows_to_annotations(
         rater_index[keep],
         codes[keep],
         report=ReadReport(
-            dict(sorted((+dropped).items())), mapping.summary, repeats, columns=taken
+            dict(sorted((+dropped).items())),
+            mapping.summary,
+            repeats,
+            columns=taken,
+            # A survey's row is one person. The votes of a frame are saved under their made-up ids.
+            anonymous=(is_nameless and not source.items) or "all (2)" in raters,
         ),
         ordered=bool(source.grades),
         context=tuple(context_columns(items, source)),
         backgrounds=backgrounds,
     )
+    if may_ask_of_ids and not source.texts and taken["item"][0] != "'item'":  # that name is plain
+        _refuse_numbered_votes(annotations)
     _log(annotations, _skipped(dropped), len(items), question)
+    if source.asks and not (source.grades or source.harmless):
+        _check_scale(annotations)
     return annotations
 
 
@@ -185,17 +195,17 @@ def _consistency(answers: pl.DataFrame) -> pl.DataFrame:
     These count the items that they answered more than once, and those of them on which all of their
     answers agree.
     """
-    pairs = answers.group_by("pair", rater=RATER).agg(same=pl.col("label").n_unique() == 1)
-    counts = pairs.group_by("rater").agg(repeated=pl.len(), consistent=pl.col("same").sum())
+    pairs = answers.group_by("pair", rater=RATER).agg(same=pl.n_unique("label") == 1)
+    counts = pairs.group_by("rater").agg(repeated=pl.len(), consistent=pl.sum("same"))
     return counts.cast({pl.UInt32: pl.Int64}).sort("rater")
 
 
 def _log(votes: Annotations, skipped: str, n_items: int, question: str) -> None:
-    """Say what was read of `n_items` items, and warn of signs that it was misread.
+    """Say what was read of `n_items` items, and warn of what gave no vote.
 
     `n_items` includes those with no vote, and `skipped` is the text from `_skipped`.
     """
-    about = f"{question}: " if question else ""
+    about = question and f"{question}: "
     mapping = votes.report.mapping
     if votes.is_binary:
         positive = [value for value in mapping if mapping[value] == "1"]
@@ -217,19 +227,39 @@ def _log(votes: Annotations, skipped: str, n_items: int, question: str) -> None:
             skipped += f" {n_unvoted:,} items have no vote and are left out."
         if skipped:
             logger.warning(skipped)
-    if votes.ordered:
-        if unused := without(votes.classes, mapping.values()):
-            logger.warning(f"{about}No vote has the grade {listed(unused)}.")
-    elif scale := as_scale(votes.classes):
-        logger.warning(
-            f"{about}These labels look like a scale, but are read as classes in no order. If they "
-            f"are one, give them lowest first: {flag('grades', scale)}"
-        )
-    one_each = votes.n_votes == votes.n_items and votes.n_raters > 1
-    if one_each and "text" in votes.items and votes.items["text"].n_unique() < 0.7 * votes.n_items:
-        logger.warning(
-            "Every item has one vote, yet texts repeat. If the item column only numbers the "
-            "rows, set `item` to none, so that rows with the same text become one item."
+    if votes.ordered and (unused := without(votes.classes, mapping.values())):
+        logger.warning(f"{about}No vote has the grade {listed(unused)}.")
+
+
+def _check_scale(votes: Annotations) -> None:
+    """Refuse unordered classes that the votes show to be grades, or warn if only their names do.
+
+    On a scale, raters who disagree pick neighbours, far more often than chance would have it.
+    """
+    if not (scale := as_scale(votes.classes)):
+        return
+    advice = (
+        "These labels look like a scale. If they are one, give them lowest first: "
+        f"{flag('grades', scale)}. If they are classes in no order, name the one that needs no "
+        "flag with --harmless, or give --doubts ignore. If they count votes, list the columns that "
+        "do as --counts."
+    )
+    counts = votes.with_classes(tuple(scale)).class_counts()
+    totals = counts.sum(axis=0)
+    pairs, chance = np.triu([counts.T @ counts, np.outer(totals, totals)], 1)
+    if pairs.trace(1) - pairs.sum() * chance.trace(1) / chance.sum() > 1.5 * pairs.sum() ** 0.5:
+        raise UserError(advice)
+    logger.warning(advice)
+
+
+def _refuse_numbered_votes(votes: Annotations) -> None:
+    """Refuse an item column that only numbers the votes: each item has one, yet texts repeat."""
+    texts = votes.items.remove(text="").select("text", *votes.context)
+    if votes.n_votes == votes.n_items and texts.n_unique() < 0.7 * len(texts):
+        raise UserError(
+            "Every item has one vote, yet texts repeat, so the item column may only number the "
+            "rows. If equal texts are one item, give --item none. If each row is an item of its "
+            "own, give --doubts ignore."
         )
 
 
@@ -278,7 +308,7 @@ def item_table(rows: pl.DataFrame, source: Source) -> tuple[pl.DataFrame, Index]
 
 def _refuse_own_ids(rows: pl.DataFrame) -> None:
     """Refuse a file that shares no id with the others, though most of its texts are theirs too."""
-    n_files = pl.col(FILE).n_unique()
+    n_files = pl.n_unique(FILE)
     rows = rows.filter(pl.col(TEXT) != "").with_columns(
         ids=n_files.over(ITEM), texts=n_files.over(TEXT)
     )
@@ -324,7 +354,7 @@ def _texts(rows: pl.DataFrame, name: str, index: Index, first: Index) -> pl.Seri
     # A text may be on only one of an item's rows, or differ in its spaces.
     written = pl.DataFrame({"index": index, "text": column}).filter(~is_blank(column))
     versions = written.group_by("index").agg(
-        pl.col("text").min(),
+        pl.min("text"),
         versions=pl.col("text").str.strip_chars().str.replace_all(r"\s+", " ").n_unique(),
     )
     if len(clashes := versions.filter(pl.col("versions") > 1)["index"].sort()):
@@ -381,11 +411,13 @@ def _refuse_clashes(answers: pl.DataFrame, source: Source) -> None:
     """
     if source.rater_scope == "all" or source.repeats in ("last", "error"):
         return
-    differing = answers.filter(pl.col("label").n_unique().over("pair") > 1)
+    # An unknown rater's equal answers clash too: a file that repeats another would double them.
+    if source.rater != "none" or not source.asks:
+        answers = answers.filter(pl.n_unique("label").over("pair") > 1)
     for place, advice in _CLASHES.items():
         if place not in answers or (source.rater == "none" and (place != FILE or source.raters)):
             continue
-        clashes = differing.filter(pl.col(place).n_unique().over("pair") > 1)
+        clashes = answers.filter(pl.n_unique(place).over("pair") > 1)
         if clashes.is_empty():
             continue
         first = clashes.filter(pair=clashes["pair"][0])
@@ -393,8 +425,9 @@ def _refuse_clashes(answers: pl.DataFrame, source: Source) -> None:
         where = "" if place == ROW else f" ({listed(map(_short_name, names))})"
         if source.rater == "none":
             raise UserError(
-                f"Item {listed(first[ITEM][:1])} has different answers in the files{where}. If "
-                "each file is one rater's, give --rater file. If not, give --rater_scope all."
+                f"Item {listed(first[ITEM][:1])} has answers in several files{where}. If one file "
+                "only repeats the others, move it out. If each file is one rater's, give --rater "
+                "file. If not, give --rater_scope all."
             )
         raise UserError(
             f"Rater {listed(first[RATER][:1])} gave item {listed(first[ITEM][:1])} different "
@@ -403,27 +436,15 @@ def _refuse_clashes(answers: pl.DataFrame, source: Source) -> None:
         )
 
 
-def _anonymous_ids(answers: pl.DataFrame, source: Source) -> pl.Series:
+def _anonymous_ids(answers: pl.DataFrame) -> pl.Series:
     """Return a rater id for each of the `answers`: `all`, `all (2)` and so on within an item."""
-    logger.warning(
-        "The raters of these votes are unknown, so every row or cell counts as a vote of its "
-        "own. Figures about single raters, and methods that model them, mean little here."
-    )
-    # These orders depend neither on that of the rows, nor on the labels alone.
-    votes = answers["label", ITEM]
-    if source.counts:  # shuffled, or the middle ids would always have the majority's label
-        lots = pl.Series(np.random.default_rng(0).random(len(votes)))[
-            votes.to_struct().rank("ordinal") - 1
-        ]
-    else:  # stored runs know their votes by these ids
-        lots = pl.Series(
-            [zlib.crc32(f"{label} {item}".encode()) for label, item in votes.iter_rows()]
-        )
-    answers = answers.with_columns(lot=lots)
-    order = pl.struct("later", "lot")  # a vote that `suggest` asked for comes last
-    nth = order.rank("ordinal").over("pair")
+    logger.info("The raters are unknown, so every row or cell counts as a vote of its own.")
+    # This order does not depend on that of the rows. Stored runs know their votes by it.
+    votes = answers["label", ITEM].iter_rows()
+    lots = pl.Series([zlib.crc32(f"{label} {item}".encode()) for label, item in votes])
+    nth = pl.struct("later", "lot").rank("ordinal").over("pair")  # `suggest`'s votes come last
     ids = pl.when(nth > 1).then(pl.format("{} ({})", RATER, nth)).otherwise(RATER)
-    return answers.select(ids).to_series()
+    return answers.with_columns(lot=lots).select(ids).to_series()
 
 
 def _short_name(file: str) -> str:

@@ -208,7 +208,9 @@ def _training_votes(
     require_two_classes(training, "training split")
     for name, votes in training.votes.items():
         with about(name):
-            kept[name] = subsample(votes, settings.train_fraction, settings.votes_per_item, seed)
+            kept[name] = subsample(
+                votes.dealt_at_random(), settings.train_fraction, settings.votes_per_item, seed
+            )
 
     known = set(questions.raters)
     excluded = set(as_list(settings.exclude_raters, known))

@@ -107,6 +107,33 @@ def test_joined_choices_are_no_class_of_their_own(write, aggregate, mark):
     assert {name: counts(votes[name])["x"] for name in votes} == {"insult": (1, 2), "spam": (1, 2)}
 
 
+@pytest.mark.parametrize(
+    ("labels", "stray"), [(["1", "0"], "o"), (["yes", "no"], "yse"), (["1", "0"] * 30, "11")]
+)
+def test_a_typo_beside_yes_and_no_is_no_class(write, aggregate, labels, stray):
+    path = write(one_item(*labels, stray))
+    half = len(labels) // 2
+    assert aggregate(path, advice(aggregate(path))) == {"x": (half, half)}
+    assert sorted(aggregate(path, f"--harmless {labels[1]}")["x"]) == [1, half, half]
+
+
+@pytest.mark.parametrize("label", ["C#", "#C"])
+def test_a_hash_at_either_end_joins_nothing(write, aggregate, label):
+    assert aggregate(write(one_item("C", label, label, "")), "--positive C") == {"x": (2, 1)}
+
+
+def test_votes_that_show_a_scale_are_not_read_as_classes(write, aggregate):
+    def sheet(*patterns):
+        rows = (f"{n},{votes}" for n, votes in enumerate(patterns * 10))
+        return write(" / ".join(["id,r1,r2,r3", *rows]))
+
+    path = sheet("1,1,2", "2,3,3", "3,4,5", "4,5,5")
+    assert advice(aggregate(path, "--raters r*")) == "--grades '[1,2,3,4,5]'"
+    assert load(path, raters="r*", grades="[1,2,3,4,5]").ordered
+    assert not load(path, raters="r*", harmless="1").ordered
+    assert not load(sheet("0,0,1", "1,1,2", "2,2,0"), raters="r*").ordered  # codes of classes
+
+
 # Folders
 
 HEAD = "item,rater,label,text"
@@ -143,6 +170,36 @@ def test_files_that_hold_no_votes_may_lie_beside_split_files(write):
     }
     folder = write(PUBLISHED | others)
     assert load(folder, gold=folder / "gold.csv").items["gold"].to_list() == [None, None, 0]
+
+
+def test_subfolders_are_read_unless_they_are_ours(write, aggregate, cli, tmp_path):
+    for name in ("may", ".backup", "posts"):
+        (tmp_path / name).mkdir()
+    files = {"a.csv": "1,a,1 / 1,b,1", "may/a.csv": "2,a,0 / 2,b,1", ".backup/a.csv": "3,a,0"}
+    write({name: f"item,rater,label / {rows}" for name, rows in files.items()})
+    write({"posts/all.csv": "item,text / 1,go away / 2,daft shed"})
+    texts = ["--texts", tmp_path / "posts"]
+    cli("audit", tmp_path, *texts, "--methods", "majority", "--out", tmp_path / "audit")
+    assert (tmp_path / "audit" / "items.csv").exists()
+    assert aggregate(tmp_path, shlex.join(map(str, texts))) == {"1": (0, 2), "2": (1, 1)}
+
+
+def test_a_copy_of_the_other_files_adds_no_unknown_raters(write, aggregate):
+    files = {"train.csv": "x,1", "test.csv": "y,0", "all.csv": "x,1 / y,0"}
+    path = write({name: f"id,label / {rows}" for name, rows in files.items()})
+    assert "only repeats the others" in aggregate(path, "--rater none")
+    assert aggregate(path, "--rater none --rater_scope all") == {"x": (0, 2), "y": (2, 0)}
+
+
+def test_an_id_that_only_numbers_the_votes(write, aggregate):
+    rows = "1,a,1,go away / 2,b,0,go away / 3,a,0,good day / 4,b,0,good day"
+    assert len(aggregate(write(f"{HEAD} / {rows}"))) == 4
+    path = write(f"id,rater,label,text / {rows}")
+    assert "give --item none" in aggregate(path)
+    assert aggregate(path, "--item none") == {"go away": (1, 1), "good day": (2, 0)}
+    assert len(aggregate(path, "--doubts ignore")) == 4
+    path = write("id,rater,label,text / 1,a,1,go away / 2,b,0, / 3,a,0, / 4,b,0,")
+    assert len(aggregate(path)) == 4
 
 
 def test_a_file_with_its_own_ids_for_the_same_texts(write, aggregate):
@@ -237,7 +294,8 @@ def test_counted_items_have_the_same_ids_as_texts(write):
 def test_no_made_up_rater_of_counts_is_better_than_another():
     table = pl.DataFrame({"id": range(600), "no": 1, "yes": 2})
     votes = load(table, counts="no,yes")
-    shares = votes.to_crowdkit().groupby("worker")["label"].agg(lambda given: (given == "1").mean())
+    dealt = votes.dealt_at_random().to_crowdkit()
+    shares = dealt.groupby("worker")["label"].agg(lambda given: (given == "1").mean())
     assert shares.tolist() == pytest.approx([2 / 3] * 3, abs=0.07)
     assert load(table.reverse(), counts="no,yes").fingerprint == votes.fingerprint
 
@@ -281,6 +339,36 @@ def test_a_column_for_each_question_and_seat(write):
     votes = load_questions(path, label="rude_*,spam_*", rater="none").votes
     assert counts(votes["rude"]) == {"x": (1, 1), "y": (1, 0)}
     assert counts(votes["spam"]) == {"x": (2, 0), "y": (0, 2)}
+
+
+@pytest.mark.parametrize(
+    "head", ["rude_1,rude_2,spam_1,spam_2", "Rude (Ann),Rude (Bo),Spam (Ann),Spam (Bo)"]
+)
+def test_two_questions_are_not_twice_the_raters(write, aggregate, head):
+    path = write(f"id,{head} / x,1,0,0,0 / y,0,0,1,1")
+    label = shlex.split(advice(aggregate(path, "--raters *")))[1]
+    rude, spam = load_questions(path, label=label, rater="none").votes.values()
+    assert (counts(rude), counts(spam)) == ({"x": (1, 1), "y": (2, 0)}, {"x": (2, 0), "y": (0, 2)})
+    assert aggregate(path, f"--raters '{head}'") == {"x": (3, 1), "y": (2, 2)}
+
+
+@pytest.mark.parametrize("cells", [("1,1", "1,0"), ("{1,1}", "{1,0}")])
+def test_lists_of_two_votes(write, aggregate, cells):
+    path = write('id,label / x,"{}" / y,"{}"'.format(*cells))
+    assert aggregate(path, "--rater none") == {"x": (0, 2), "y": (1, 1)}
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["[1 2 0]", "[3 0 0]", "[0 0 3]", "[1 1 1]"],
+        ["[1 0 0]", "[0 1 0]", "[0 0 1]", "[0 1 0]"],
+        ["[0.5 0.5]", "[0.4 0.6]", "[0.333 0.666]", "[1 0]"],
+    ],
+)
+def test_lists_of_counts_or_shares_are_no_votes(write, aggregate, cells):
+    path = write(" / ".join(["id,label", *(f"{n},{cell}" for n, cell in enumerate(cells))]))
+    assert "all add up to the same" in aggregate(path, "--rater none")
 
 
 # Rows and columns that are computed from the votes
@@ -486,3 +574,25 @@ def test_many_options_are_refused_before_they_fill_the_memory(write, aggregate, 
 )
 def test_the_simulator_keeps_to_the_limits(aggregate, settings):
     assert "MARGINAL_ABUSE_MEMORY_GB" in aggregate(f"simulated:{settings}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Labels: /  / ```csv / id,label / x,1 / y,0 / ``` /  / Ask for more, or other, labels!",
+        '```json / {"id": "x", "label": 1} / {"id": "y", "label": 0} / ```',
+        '```json / [{"id": "x", "label": 1}, {"id": "y", "label": 0}] / ```',
+        'id,label,text / x,1,go away / y,0,"see: / ``` / code / ``` /  / It works."',
+    ],
+)
+def test_a_fenced_answer_is_read_without_its_fences_and_remarks(write, aggregate, text):
+    assert aggregate(write(text), "--rater none") == {"x": (0, 1), "y": (1, 0)}
+
+
+def test_a_bare_label_beside_numbered_ones_is_their_majority(write, aggregate):
+    path = write("id,label1,label2,label3,label / x,1,1,0,1 / y,0,0,0,0 / z,1,1,1,1")
+    assert aggregate(path, advice(aggregate(path, "--raters label*"))) == VOTES
+
+
+def test_short_texts_with_no_header(write, aggregate):
+    assert "no header" in aggregate(write("you daft turnip,bad / what a day,ok / go on then,bad"))

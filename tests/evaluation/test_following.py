@@ -44,7 +44,9 @@ def test_each_question_has_its_own_groups(two_views, tmp_path):
     columns = {f"{name}.p_{k}": answer[:, k] for name in ("grade", "class") for k in range(3)}
     asked = {"grade": {"grades": [0, 1, 2]}, "class": {"label": "grade"}}
     scores = pl.DataFrame({"item": range(400), **columns})
-    found = evaluate(votes, scores=scores, questions=asked, rater_groups="team", out=tmp_path)
+    found = evaluate(
+        votes, scores=scores, questions=asked, rater_groups="team", out=tmp_path, doubts="ignore"
+    )
     for own in found.summary["questions"].values():
         day = own["rater_groups"]["team"]["day"]
         assert day["differs"]

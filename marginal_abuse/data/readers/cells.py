@@ -45,7 +45,7 @@ AND = "\x1f"  # between the values of a list in one cell, such as a rater's seve
 THEN = "\x1e"  # between the levels of a path through a taxonomy
 NOTHING_TICKED = "(none)"  # where any number of options may be ticked, this is an answer
 TOO_DEEP = f"Its JSON is nested more deeply than the limit of {MOST_NESTING} levels."
-_BRACKETED = r"^\[(.*)\]$|^\((.*,.*)\)$"  # a list of bare words, or a tuple
+_BRACKETED = r"^\[(.*)\]$|^\((.*,.*)\)$|^\{([^:]*)\}$"  # bare words, a tuple or an SQL array
 # What may stand between the values in one cell. The first pattern that occurs in a column counts.
 _SEPARATORS = (AND, r" *\| *", "\n", " *; *", " *, *", r"\b#\b", r"(?<=\d) +(?=-?\d)")
 _LIST = r"""(?s)\[\s*(\]|(['"\[0-9-]|None|null|nan|array\().*\])"""
@@ -169,7 +169,8 @@ def separated(column: pl.Series) -> dict[str, str]:
     marks = (mark for mark in _SEPARATORS if re.search(mark, "\0".join(cells.values())))
     mark = AND if lists else next(marks, AND)
     return {
-        value: re.sub(mark, AND, re.sub(_BRACKETED, r"\1\2", text)) for value, text in cells.items()
+        value: re.sub(mark, AND, re.sub(_BRACKETED, r"\1\2\3", text))
+        for value, text in cells.items()
     }
 
 

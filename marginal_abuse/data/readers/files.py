@@ -36,6 +36,8 @@ from marginal_abuse.errors import UserError, listed
 
 SUFFIX = r"(?i:\.(csv|tsv|xlsx?|ods|parquet|jsonl?|ndjson)(\.gz|\.zip)?)"
 _DATA_FILE = rf"[^.~].*{SUFFIX}|[0-9]+"  # Label Studio's storage may write no suffix
+# These mark the folders that our commands write.
+_OUTPUTS = {"config.yaml", "bundle.json", "study.json", "report.html"}
 _TRIAL_RUN = "(?i)pilot|qualif|screening|practice|smoke|pre.?test"  # a `test` of the raters or tool
 _Batches = Iterator[tuple[str, str | None, Rows]]  # a file's name, its split, and some of its rows
 _WORKBOOK_PARTS = {"[Content_Types].xml", "mimetype"}  # a workbook is a zip file too
@@ -173,7 +175,8 @@ def _open(given: Any, source: Source) -> _Batches:
 def _files_at(path: Path, source: Source) -> dict[Path, str | None]:
     """Return {file: its split or None}, for a file or for the data files in a folder.
 
-    Subfolders that are named after a split are searched too.
+    Its subfolders are searched too, but for those that hold what a command wrote. A run from
+    0.1, which asks nothing, reads only those that are named after a split, as it did then.
     """
     if not path.is_dir():
         return {path: None}
@@ -181,10 +184,16 @@ def _files_at(path: Path, source: Source) -> dict[Path, str | None]:
     if any(split_named(file.name) == "train" for file in path.glob("*")):
         apart.append(source.gold)  # elsewhere, its expert may be one of the raters too
     others = [_path_and_sheet(given)[0].resolve() for given in apart if isinstance(given, str)]
-    folders = [path, *(part for part in path.glob("*/") if split_named(part.name))]
+    folders = [path] + [
+        part
+        for part in path.glob("[!.]*/")
+        if split_named(part.name)
+        or (source.asks and _OUTPUTS.isdisjoint(file.name for file in part.glob("*")))
+    ]
     names = [
         file.relative_to(path)
         for folder in folders
+        if folder.resolve() not in others
         for file in folder.glob("*")
         if file.is_file() and file.resolve() not in others
     ]

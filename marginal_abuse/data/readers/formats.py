@@ -56,11 +56,13 @@ BATCH_BYTES = 2**22  # of a Parquet file's rows, once unpacked
 _ONE_COLUMN = "\x1c"  # a separator that never occurs
 _HEAD_SIZE = 2**20
 
-# A title such as `[draft] labels` is no JSON. After a comment or a code fence it is still JSON,
-# whose parser then names the line.
+# A title such as `[draft] labels` is no JSON. After a code fence it is still JSON, and after a
+# comment too, where the parser names the line.
 _JSON_START = r'\s*((//|```).*\s*)?(\{\s*["}]|\[\s*[\[\]{"])'
-_CLOSING_FENCE = r"(?m)^```[\s,;]*\Z"  # of a table that was copied from Markdown
-_VISIBLE = re.compile(r"[^ \t\n\r]")
+# The end of a table that was copied from Markdown, and any sentences after it. A fence inside a
+# cell has a quote after it.
+_CLOSING_FENCE = r'(?m)^```([ \t,;]*\n\n[^"`]{0,2000}[.!?])?[\s,;]*\Z'
+_NEXT_VALUE = re.compile(r"(?:[ \t\n\r]|```\w*)*+(.)")  # after any spaces and fences
 _FILLED_CELL = rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]{1,4})[A-Z]*+([0-9]{1,10})[^>]*(?<!/)>"""
 
 
@@ -328,8 +330,8 @@ def json_values(text: str, lines_before: int = 0) -> Iterator[Any]:
     check_size(sum(map(text.count, ",[{")), "values in one JSON document")
     end = 0
     try:
-        while following := _VISIBLE.search(text, end):
-            value, end = _DECODER.raw_decode(text, following.start())
+        while following := _NEXT_VALUE.match(text, end):
+            value, end = _DECODER.raw_decode(text, following.start(1))
             yield value
     except json.JSONDecodeError as error:
         line = lines_before + error.lineno

@@ -223,7 +223,7 @@ def _matches(layout: Layout, role: str, glob: str, source: Source) -> list[str]:
     if twice := [n[:-4] for n in matches if n.endswith(" (2)") and n[:-4] in matches]:
         raise UserError(
             f"More than one column is named {listed(twice)}, which may be "
-            "for one rater or item, or for several. Give each column its own name."
+            "for one rater or item, or for several. Give each column its own name, in a header."
         )
     return matches
 

@@ -53,12 +53,16 @@ Taken = dict[str, tuple[str, str]]  # for each role, its origin in words and an 
 _SAMPLE = 2000
 _SENTENCE = r"\S\s+\S+\s+\S|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{5}"
 _DECIMAL_COMMA = r"^\s*-?[0-9]+,[0-9]+\s*$"  # `0,0` is one number
-_LIKE_A_CELL = r"^-?[0-9.]+$|(\S+\s+){3}"  # a number or a sentence
+# A name's start and end, as in `insult_1`, `r1.insult` or `Insult (Ann)`.
+_TWO_PARTS = (r"^(.*[\W_])[^\W_]+\W*$", r"[\W_]([^\W_]+\W*)$")
+_LIKE_A_CELL = r"^-?[0-9.]+$|(\S+\s+){2}"  # a number or a sentence
 _ADVICE = {
-    "item": " If each row is an item of its own, give --item none.",
+    "item": " If each row is an item of its own, give --item none. If those are cells "
+    "and not names, add a header first.",
     "rater": " If each rater has a column, give a pattern such as --raters 'label_[0-9]*'. If each "
     "rater has a row, give the items' columns as --items. If each file is one rater's, give "
-    "--rater file. If nobody knows who gave the votes, set `rater` to none.",
+    "--rater file. If columns count the votes for each class, list them as --counts. If nobody "
+    "knows who gave the votes, set `rater` to none.",
     "label": " If each option has a 0/1 column, give the name that those columns start with.",
 }
 
@@ -143,20 +147,29 @@ def select_roles(layout: Layout, roles: Roles, source: Source) -> pl.DataFrame:
     if source.counts and LABEL in rows:
         return _counted_votes(rows, table[HEADING])
     if LABEL in rows and (source.rater == "none" or RATER in rows):
-        return _listed_votes(rows, [LABEL] if source.rater == "none" else [LABEL, RATER])
+        return _listed_votes(rows, source)
     return rows
 
 
-def _listed_votes(rows: pl.DataFrame, names: list[str]) -> pl.DataFrame:
-    """Return a row for each value in the lists in the columns `names`, if they are several votes.
+def _listed_votes(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
+    """Return a row for each value in the lists of labels and raters, if they are several votes.
 
     They are if a list holds a label twice, as one person's choices never do, and if any raters are
     in lists of the same length. Otherwise the rows come back as they are.
     """
     column = rows[LABEL].unique()
-    cells = separated(column.filter(~column.str.contains(_DECIMAL_COMMA))).values()
-    if any(len(set(cell.split(AND))) <= cell.count(AND) for cell in cells):
+    if "1,1" not in column or column.str.contains("[2-9]").any():  # else two votes, and not 1.1
+        column = column.filter(~column.str.contains(_DECIMAL_COMMA))
+    if any(len(set(cell.split(AND))) <= cell.count(AND) for cell in separated(column).values()):
+        names = [LABEL] if source.rater == "none" else [LABEL, RATER]
         lists = [rows[name].replace(separated(rows[name])).str.split(AND) for name in names]
+        sums = lists[0].cast(pl.List(float), strict=False).list.sum().to_numpy()
+        if source.asks and len(sums) > 3 and sums.std() < 0.01 * sums.mean():
+            raise UserError(
+                "The lists in the label column all add up to the same, so they hold each class's "
+                "count or share, and no votes. Give each class's count a column of its own, and "
+                "list those as --counts. If the lists are votes, give --doubts ignore."
+            )
         if (lengths := lists[0].list.len()).equals(lists[-1].list.len()):
             check_shape(int(lengths.sum()), rows.width)
             return rows.with_columns(lists).explode(names)
@@ -179,14 +192,28 @@ def _without_summaries(layout: Layout, label: str, source: Source) -> pl.DataFra
         headings = cells[HEADING]
         if summaries := set(headings.filter(is_summary(cells, HEADING, pl.col(HEADING)))):
             raise UserError(
-                f"The column {listed(sorted(summaries))} is computed from the others, so it holds "
-                f"no votes. Leave it out: {flag(setting, sorted(set(headings) - summaries))}. If "
-                "it does hold votes, add it to that list."
+                f"The column {listed(sorted(summaries))} seems computed from the others. If so, "
+                f"leave it out: {flag(setting, sorted(set(headings) - summaries))}. If it does "
+                "hold votes, add it to that list."
             )
+        if source.raters:
+            _refuse_grid(headings.unique())
     others = [table[name].replace("", None) for name in without(layout.names, [label])[:5]]
     return mark_dropped(
         table, is_summary(cells, ROW, pl.coalesce(*others, pl.lit(""))), "in a totals row"
     )
+
+
+def _refuse_grid(names: pl.Series) -> None:
+    """Refuse raters' columns that pair every one of some words with every one of some others."""
+    starts, ends = (names.str.extract(part).drop_nulls().unique().sort() for part in _TWO_PARTS)
+    if 1 < len(starts) < len(names) == len(starts) * len(ends):
+        raise UserError(
+            "The raters' columns may be the same people's answers to several questions. If so, "
+            "give --rater none and a pattern for each question in place of --raters: either "
+            f"{flag('label', starts + '*')} or {flag('label', '*' + ends)}. If each column is a "
+            "rater, list them by name in --raters."
+        )
 
 
 def _counted_votes(rows: pl.DataFrame, classes: pl.Series) -> pl.DataFrame:

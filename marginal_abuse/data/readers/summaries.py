@@ -73,5 +73,5 @@ def refuse_counts(table: pl.DataFrame, labels: list[str]) -> None:
                     f"The columns {listed(names, 20)} add up to a constant or to another column, "
                     "so each counts the votes for one class, and none is a rater or a label. In "
                     f"place of --raters or --label, give {flag('counts', names)}, and name those "
-                    "to flag with --positive."
+                    "to flag with --positive. If they only happen to add up, give --doubts ignore."
                 )
