@@ -342,9 +342,11 @@ def test_a_column_for_each_question_and_seat(write):
 
 
 @pytest.mark.parametrize(
-    "head", ["rude_1,rude_2,spam_1,spam_2", "Rude (Ann),Rude (Bo),Spam (Ann),Spam (Bo)"]
+    "head", ["rude_a,rude_b,spam_a,spam_b", "Rude (Ann),Rude (Bo),Spam (Ann),Spam (Bo)"]
 )
 def test_two_questions_are_not_twice_the_raters(write, aggregate, head):
+    teams = write("id,day_1,day_2,night_1,night_2 / x,1,0,0,0")
+    assert aggregate(teams, "--raters *") == {"x": (3, 1)}
     path = write(f"id,{head} / x,1,0,0,0 / y,0,0,1,1")
     label = shlex.split(advice(aggregate(path, "--raters *")))[1]
     rude, spam = load_questions(path, label=label, rater="none").votes.values()

@@ -53,8 +53,8 @@ Taken = dict[str, tuple[str, str]]  # for each role, its origin in words and an 
 _SAMPLE = 2000
 _SENTENCE = r"\S\s+\S+\s+\S|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{5}"
 _DECIMAL_COMMA = r"^\s*-?[0-9]+,[0-9]+\s*$"  # `0,0` is one number
-# A name's start and end, as in `insult_1`, `r1.insult` or `Insult (Ann)`.
-_TWO_PARTS = (r"^(.*[\W_])[^\W_]+\W*$", r"[\W_]([^\W_]+\W*)$")
+# A name's start and end, as in `r1_insult` or `Insult (Ann)`. `staff_1` may well be a rater.
+_TWO_PARTS = (r"^(.*[\W_])[^\W_]+\W*$", r"[\W_](\pL[^\W_]*\W*)$")
 _LIKE_A_CELL = r"^-?[0-9.]+$|(\S+\s+){2}"  # a number or a sentence
 _ADVICE = {
     "item": " If each row is an item of its own, give --item none. If those are cells "
