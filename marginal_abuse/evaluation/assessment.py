@@ -28,6 +28,7 @@ from marginal_abuse.evaluation.metrics import (
     gold_metrics,
     metrics_with_intervals,
     new_item_metrics,
+    pooled_gold_metrics,
 )
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.evaluation.summary import (
@@ -255,6 +256,12 @@ class Assessment:
         value = choice.value
         flagged = _flags(scaled.scores, value)
         decided = None if value is None else flagged
+        scaled_validation = _calibrated(validation, calibrator)
+        gold = gold_metrics(test, decided, self._shown, self.n_gold.get(question, 0))
+        if gold and value and not by_experts and validation.has_gold.any():  # so it can check too
+            gold["with_validation"] = pooled_gold_metrics(
+                scaled_validation, scaled, value, self._shown
+            )
         slices = self.slices
         # The items' columns that describe their raters, such as a site, are private.
         named = [] if self.backgrounds is None else self.backgrounds.columns[1:]
@@ -283,15 +290,13 @@ class Assessment:
             side=side,
             judged=can_be_judged(labels),
             calibrator=calibrator,
-            threshold=self._threshold(
-                name, choice, _calibrated(validation, calibrator), scaled, by_experts
-            ),
+            threshold=self._threshold(name, choice, scaled_validation, scaled, by_experts),
             slices={column: slice_metrics(scaled, column, value) for column in slices},
             groups={c: group_metrics(scaled, c, value, confidence) for c in self.groups},
             private_groups=[column for column in self.groups if column in private],
             hatecheck=hatecheck,
-            gold=gold_metrics(test, decided, self._shown, self.n_gold.get(question, 0)),
-            new_items=new_item_metrics(test, decided, self._shown),
+            gold=gold,
+            new_items=new_item_metrics(_judging(by_experts, scaled)[0], value, self._shown),
             calibration={
                 kind: reliability(items.labels, items.scores)
                 for kind, items in zip(

@@ -113,11 +113,23 @@ def gold_metrics(
     }
 
 
-def new_item_metrics(test: Predictions, flagged: Mask | None, target: Target) -> Figures | None:
+def pooled_gold_metrics(
+    validation: Predictions, test: Predictions, threshold: float, target: Target
+) -> Figures:
+    """Return `n_positive` and the threshold's `decisions` on the gold items of both splits."""
+    first, second = validation.by_experts(), test.by_experts()
+    labels = np.r_[first.labels, second.labels]
+    flagged = np.r_[first.scores, second.scores] >= threshold
+    units = np.r_[first.units, second.units + len(first)]
+    decisions = bounded_metrics(labels, flagged, target.confidence, target.prevalence, units)
+    return {"n_positive": int(labels.sum()), "decisions": decisions}
+
+
+def new_item_metrics(test: Predictions, threshold: float | None, target: Target) -> Figures | None:
     """Return a decision's figures on the test items that came later, if only some of them did.
 
-    They are the `ranking_metrics`, `decisions` (the `bounded_metrics` of `flagged`, or None without
-    a threshold) and `earlier_pr_auc`, which is that of the other test items.
+    They are the `ranking_metrics`, `decisions` (the `bounded_metrics` at the `threshold`, or None
+    without one) and `earlier_pr_auc`, which is that of the other test items.
     """
     if CAME_LATER not in test.table:
         return None
@@ -125,6 +137,7 @@ def new_item_metrics(test: Predictions, flagged: Mask | None, target: Target) ->
     if is_new.all() or not is_new.any():
         return None
     new = test.select(is_new)
+    flagged = None if threshold is None else test.scores >= threshold
     return ranking_metrics(new.labels, new.scores) | {
         "decisions": _at_threshold(new, flagged, is_new, target),
         "earlier_pr_auc": aucs(test.labels[~is_new], test.scores[~is_new])["pr_auc"],

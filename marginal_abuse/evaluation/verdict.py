@@ -23,10 +23,11 @@ def judge(decision: DecisionResult, target: Target) -> tuple[Status, str, Figure
                 return "unproven", "catches too few new items", figures
         # Experts are often given the hard items, so a shortfall there is no proof of one elsewhere.
         if status == "fit" and (gold := decision.gold):
-            figures = gold["experts"]["decisions"]
+            checked = gold.get("with_validation", gold["experts"])
+            figures = checked["decisions"]
             measured, _ = achieved(figures, target.figure, target.prevalence)
             is_short = measured is not None and measured < target.least
-            if is_short or _catches_too_few(figures, gold["n_positive"]):
+            if is_short or _catches_too_few(figures, checked["n_positive"]):
                 return "unproven", "experts disagree", figures
     return status, cause, decision.threshold.test
 

@@ -265,6 +265,31 @@ def test_a_random_sample_of_gold_sets_the_threshold_if_it_is_enough(tmp_path, n_
     assert (precision > 0.8) == (status == "fit")
 
 
+def test_gold_that_is_too_little_to_set_the_threshold_checks_it_in_both_splits():
+    def with_gold(items, gold):
+        sample = items.with_columns(gold=pl.Series(gold).extend_constant(None, 600 - len(gold)))
+        return type(items)(sample.table, items.metadata | {"gold_sample": "random"})
+
+    validation, test = (
+        type(items)(items.table.sort("score", descending=True), items.metadata)
+        for items in (predictions(seed=1), predictions(seed=2))
+    )
+    for answers, status in (([1] * 6, "fit"), ([1, 0] * 3, "unproven")):
+        pair = with_gold(validation, answers), with_gold(test, [1] * 4)
+        assert Assessment(*pair, Target(precision=0.8)).result().status == status
+
+
+def test_new_items_are_judged_by_the_labels_that_set_the_threshold():
+    def strictly(items):
+        marked = items.with_columns(gold=(items.soft_labels == 1).astype(int))
+        return type(items)(marked.table, items.metadata | {"gold_sample": "random"})
+
+    test = strictly(predictions(1500, 2)).with_columns(**{CAME_LATER: np.arange(1500) < 700})
+    found = Assessment(strictly(predictions(1500, 1)), test, Target(recall=0.8)).result()
+    assert found.decisions[0].new_items["n_positive"] == test.table["gold"][:700].sum()
+    assert found.status == "fit"
+
+
 def test_more_random_gold_moves_no_gold_item():
     def splits(n_gold):
         votes, _, gold = labelled_by_a_model(n_gold)
