@@ -102,12 +102,12 @@ def test_no_command_writes_over_a_file_that_it_reads(cli, tmp_path, monkeypatch,
     assert "would overwrite its input" in result.err
 
 
-@pytest.mark.parametrize("data", ["splits", "simulated"])
-def test_an_earlier_result_that_is_not_read_is_replaced(cli, tmp_path, monkeypatch, data):
+@pytest.mark.parametrize(("data", "is_read"), [("splits", True), ("simulated", False)])
+def test_an_earlier_result_is_replaced_unless_it_is_read(cli, tmp_path, monkeypatch, data, is_read):
     monkeypatch.chdir(tmp_path)
     fill(tmp_path, INPUTS | {f"{data}/labels.csv": "earlier"})
-    assert cli("aggregate", data, "--out", f"{data}/labels.csv").status == 0
-    assert ",label,n_votes," in Path(data, "labels.csv").read_text()
+    assert cli("aggregate", data, "--out", f"{data}/labels.csv").status == (2 if is_read else 0)
+    assert ("earlier" if is_read else ",label,n_votes,") in Path(data, "labels.csv").read_text()
 
 
 def test_an_interrupted_audit_changes_nothing(cli, tmp_path, monkeypatch):

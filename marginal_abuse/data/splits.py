@@ -339,7 +339,9 @@ def _draw(pool: Questions, shares: dict[str, float], source: Source) -> Ints:
         wanted = [0, *map(SPLITS.index, shares)]
         splits = split_by_lot(lots, source)
         splits[~np.isin(splits, wanted)] = 0
-        _top_up(splits, wanted, tallies)
+        # The best balanced question comes last, so that no other takes what it needs.
+        for tally in sorted(tallies, key=lambda tally: np.sort(tally.sum(axis=0))[-2:][0]):
+            _top_up(splits, wanted, tally)
     if sizes.max() >= 10:
         counts = np.eye(len(SPLITS))[splits].T @ tallies[0]
         _warn_of_imbalance(counts, pool.first.classes, sizes.max())
@@ -365,14 +367,13 @@ def _stratified(sizes: Ints, tally: Ints, shares: dict[str, float], source: Sour
     return splits
 
 
-def _top_up(splits: Ints, wanted: list[int], tallies: list[Any]) -> None:
+def _top_up(splits: Ints, wanted: list[int], tally: Any) -> None:
     """Lend a unit to each `wanted` split that chance left without two classes, in place.
 
-    A model can be neither trained nor judged on one class. Those two are the commonest of the best
-    balanced question. Training also needs each of its other classes, and may take the only unit of
-    one. `tallies` has each question's items, as [units, classes].
+    A question can be neither trained nor judged on one class. Those two are its commonest. Training
+    also needs each of its other classes, and may take the only unit of one. `tally` has the
+    question's items, as [units, classes].
     """
-    tally = max(tallies, key=lambda tally: np.sort(tally.sum(axis=0))[-2:][0])
     labels = np.argsort(tally.sum(axis=0), kind="stable")
     for label, split in [*product(labels[:-2], [0]), *product(labels[-2:], wanted)]:
         holds = tally[:, label] > 0

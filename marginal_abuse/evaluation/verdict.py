@@ -23,7 +23,7 @@ def judge(decision: DecisionResult, target: Target) -> tuple[Status, str, Figure
                 return "unproven", "catches too few new items", figures
         # Experts are often given the hard items, so a shortfall there is no proof of one elsewhere.
         if status == "fit" and (gold := decision.gold):
-            checked = gold.get("with_validation", gold["experts"])
+            checked = gold["with_validation" if "with_validation" in gold else "experts"]
             figures = checked["decisions"]
             measured, _ = achieved(figures, target.figure, target.prevalence)
             is_short = measured is not None and measured < target.least

@@ -6,6 +6,7 @@ is the columns, such as a parent comment, that some models read before each text
 """
 
 import logging
+import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -111,7 +112,8 @@ class Scorer:
         """
         path = Path(bundle)
         checkpoint = checkpoint_of(path)
-        if path.suffix == ".ckpt" or checkpoint.is_file():
+        is_run = path.is_dir() and checkpoint.is_file()
+        if is_run or path.suffix == ".ckpt" or zipfile.is_zipfile(path):
             from marginal_abuse.serving.checkpoints import as_bundle, load_method
 
             model = as_bundle(load_method(checkpoint))

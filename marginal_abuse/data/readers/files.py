@@ -193,7 +193,7 @@ def _files_at(path: Path, source: Source) -> dict[Path, str | None]:
     names = [
         file.relative_to(path)
         for folder in folders
-        if folder.resolve() not in others
+        if folder == path or folder.resolve() not in others
         for file in folder.glob("*")
         if file.is_file() and file.resolve() not in others
     ]
