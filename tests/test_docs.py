@@ -30,7 +30,7 @@ TUTORIAL, EXPORT = "docs/tutorial.md", "ConvAbuseEMNLPfull.csv"
 INSTALLED = os.environ.get("MARGINAL_ABUSE_INSTALLED")
 PROGRAM = [f"{INSTALLED}/bin/marginal-abuse"] if INSTALLED else [sys.executable, ROOT / "main.py"]
 SMALL = {  # no download, and seconds to train
-    "fit": ["--model.encoder=scratch", "--trainer.max_steps=60"],
+    "fit": ["--encoder=scratch", "--trainer.max_steps=60"],
     "compare": [
         *("--model.encoder=scratch", "--trainer.max_epochs=2"),
         *("--folds=0", "--seeds=1", "--methods", "shared_rater"),
