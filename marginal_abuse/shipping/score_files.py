@@ -23,6 +23,7 @@ from marginal_abuse.tasks import Binary, Classes, Decision, Task, dotted, sigmoi
 _NAMES = ("score", "probability", "prob", "logit", "prediction", ".*score", ".*")
 _EMPTY = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 _WORDS = {"yes": "1", "true": "1", "no": "0", "false": "0"}
+_THOUSANDS = r"[,.'\s](\d{3})"
 _WIDEST_LOGIT = 20  # beyond about 37, the sigmoid would make different scores equal
 
 Missing = Literal["unflagged", "skip"]  # what it means that a file has no score for an item
@@ -259,6 +260,13 @@ def _scores_of(items: pl.DataFrame, table: pl.DataFrame) -> Scores:
         raise UserError(
             f"It has a score for none of the {len(items):,} items. It names items like "
             f"{listed(table[key][:3])}, and the labels like {listed(items[key][:3])}."
+        )
+    strays = table.join(wanted, key, "anti")[key]
+    unscored = wanted.join(rows, key, "anti")[key].implode()
+    if len(spaced := strays.filter(strays.str.replace_all(_THOUSANDS, "$1").is_in(unscored))):
+        raise UserError(
+            f"It writes ids with thousands separators, such as {listed(spaced, 3)}, and the labels "
+            "do not. Save that column as text."
         )
     if twice := _repeated(rows[keys]):
         raise UserError(

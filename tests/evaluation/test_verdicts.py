@@ -12,6 +12,7 @@ from marginal_abuse import shipping
 from marginal_abuse.data import Source, assign_splits, load_questions
 from marginal_abuse.data.history import History
 from marginal_abuse.data.suggested_rows import CAME_LATER
+from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation import Assessment, Target
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.shipping.run_predictions import current_evaluation, run_assessment
@@ -145,6 +146,15 @@ def test_items_that_count_as_unflagged_are_missed(cli, gaps, tmp_path):
     assert found["verdict"]["status"] == "fit"
     assert found["validation"]["n_items"] + found["test"]["n_items"] == 1500
     assert found["threshold"]["test"]["recall"] == pytest.approx(0.2, abs=0.04)
+
+
+@pytest.mark.parametrize("mark", [",", ".", " "])
+def test_ids_that_a_spreadsheet_has_formatted_do_not_pass_for_missing(tmp_path, mark):
+    items = predictions(200).table.with_columns(item=pl.int_range(900, 1100).cast(str))
+    votes = items.select("item", "label", rater=pl.lit("a"))
+    scores = items.select(pl.col("item").str.replace(r"^1", f"1{mark}"), "score")
+    with pytest.raises(UserError, match="thousands separators"):
+        shipping.evaluate(votes, scores=scores, missing="unflagged", out=tmp_path)
 
 
 def test_training_items_need_no_score(tmp_path):
