@@ -64,9 +64,11 @@ def read_gold(source: Source, questions: Collection[str]) -> dict[str, pl.DataFr
     or a mapping. Each of several questions takes the column of its name. A lone question takes the
     column of true labels, or else the one that `source.label` names.
     """
-    gold = source.gold
+    gold: Any = source.gold
     label = source.label if isinstance(source.label, str) else None
-    rows = gold_table(gold)
+    if isinstance(gold, Mapping):
+        gold = pl.DataFrame({"item": [*map(str, gold)], "label": [*map(str, gold.values())]})
+    rows = read_table(gold)
     tables = {}
     with naming(gold if isinstance(gold, str) else "The gold labels"):
         names = rows.columns
@@ -95,13 +97,6 @@ def read_gold(source: Source, questions: Collection[str]) -> dict[str, pl.DataFr
             f"{listed(questions, 30)}. The columns are {listed(names, 30)}."
         )
     return tables
-
-
-def gold_table(gold: Any) -> pl.DataFrame:
-    """Return the cells of a file or frame of gold labels, or `item` and `label` from a mapping."""
-    if isinstance(gold, Mapping):
-        gold = pl.DataFrame({"item": [*map(str, gold)], "label": [*map(str, gold.values())]})
-    return read_table(gold)
 
 
 def item_keys(annotations: Annotations) -> pl.Series:

@@ -30,7 +30,7 @@ from marginal_abuse.evaluation.metrics import (
     new_item_metrics,
     pooled_gold_metrics,
 )
-from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.evaluation.predictions import Predictions, pooled
 from marginal_abuse.evaluation.summary import (
     MODEL_KEYS,
     DecisionResult,
@@ -335,9 +335,7 @@ class Assessment:
             ),
         )
         if value is None:  # nothing is chosen, so the test items may add their evidence
-            labels = np.r_[validation.labels, test.labels]
-            scores = np.r_[validation.scores, test.scores]
-            units = np.r_[validation.units, test.units + len(validation)]
+            labels, scores, units = pooled(validation, test)
             threshold = replace(threshold, ruled_out=rules_out(labels, scores, target, units))
         else:
             threshold = replace(

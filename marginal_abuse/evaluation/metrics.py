@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from marginal_abuse.data.suggested_rows import CAME_LATER
-from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.evaluation.predictions import Predictions, pooled
 from marginal_abuse.stats.bootstrap import FIGURES
 from marginal_abuse.stats.bounds import at_prevalence, bounded_metrics
 from marginal_abuse.stats.metrics import (
@@ -117,10 +117,8 @@ def pooled_gold_metrics(
     validation: Predictions, test: Predictions, threshold: float, target: Target
 ) -> Figures:
     """Return `n_positive` and the threshold's `decisions` on the gold items of both splits."""
-    first, second = validation.by_experts(), test.by_experts()
-    labels = np.r_[first.labels, second.labels]
-    flagged = np.r_[first.scores, second.scores] >= threshold
-    units = np.r_[first.units, second.units + len(first)]
+    labels, scores, units = pooled(validation.by_experts(), test.by_experts())
+    flagged = scores >= threshold
     decisions = bounded_metrics(labels, flagged, target.confidence, target.prevalence, units)
     return {"n_positive": int(labels.sum()), "decisions": decisions}
 

@@ -318,6 +318,15 @@ class Predictions:
         raise UserError(f"The predictions have no column {name!r}: the texts had no labels.")
 
 
+def pooled(first: Predictions, second: Predictions) -> tuple[Labels, Scores, Labels]:
+    """Return the labels, scores and units of one decision's two splits, which share no unit."""
+    return (
+        np.r_[first.labels, second.labels],
+        np.r_[first.scores, second.scores],
+        np.r_[first.units, second.units + len(first)],
+    )
+
+
 def prediction_table(
     items: pl.DataFrame,
     questions: Questions | None,
