@@ -37,6 +37,9 @@ from marginal_abuse.plugins import import_class
 from marginal_abuse.study.plan import Resolved, checksums
 from marginal_abuse.study.store import StoredRun
 
+_MOST_RUNS_ON_A_GPU = 4
+# How torch, CUDA and cuBLAS say so. A GPU is "busy" if it is set to take one process only.
+_GPU_IS_FULL = "CUDA.*out of memory|STATUS_ALLOC_FAILED|busy or unavailable"
 _SECONDS_TO_SAVE = 30
 _LARGEST_ARRAY = 1000  # Slurm's default MaxArraySize is 1001
 _LONGEST_PAUSE = 30
@@ -72,11 +75,12 @@ class Fitter:
         learns_from_votes = issubclass(import_class(config["model"], object), MultiRater)
         return config, ("data.soft", "data.aggregator") if learns_from_votes else ()
 
-    def count_gpus(self) -> int:
-        """Return how many GPUs torch sees."""
-        import torch
+    def gpu_memories(self) -> list[float]:
+        """Return the memory of each GPU that torch sees, in GiB."""
+        from torch import cuda
 
-        return torch.cuda.device_count()
+        gpus = map(cuda.get_device_properties, range(cuda.device_count()))
+        return [gpu.total_memory / 2**30 for gpu in gpus]
 
     def train(self, run: StoredRun, splits: tuple[str, ...]) -> None:
         """Fit or resume, and leave predictions for these splits."""
@@ -131,7 +135,12 @@ class Job(submitit.helpers.Checkpointable):
                 folder.fail(error)
             except Exception as error:
                 traceback.print_exc()
-                folder.fail(f"{type(error).__name__}: {error}")
+                reason = f"{type(error).__name__}: {error}"
+                if re.search(_GPU_IS_FULL, reason):
+                    reason = (
+                        "The GPU has no room. Try fewer --workers, or a lower --data.batch_size."
+                    )
+                folder.fail(reason)
             sys.stdout.flush()
 
     def _train(self) -> None:
@@ -168,27 +177,34 @@ def _send_output_to(log: Path) -> None:
 
 
 def worker_slots(
-    workers: int | None, gpus: Sequence[int] | None, n_gpus: int
+    workers: int | None, gpus: Sequence[int] | None, memories: list[float], run_memory: float = 10
 ) -> list[dict[str, str]]:
     """Return each local worker's environment variables: its GPU, and its share of the threads.
 
-    By default there is one worker for each GPU. Without GPUs there are two, or one for every four
-    cores.
+    A small run leaves most of a GPU idle. So by default each GPU gets up to four workers, as far as
+    the cores and the smallest GPU's memory allow. Without GPUs there are two workers, or one for
+    every four cores.
 
     Args:
         workers: How many runs to train at a time.
         gpus: The numbers of the GPUs to use. None is all of them.
-        n_gpus: How many GPUs torch sees.
+        memories: What `Fitter.gpu_memories` returned.
+        run_memory: The GiB of GPU memory that a run needs. The default is meant for RoBERTa-base.
     """
     from joblib import cpu_count  # unlike the standard library's, it knows a container's quota
 
-    if unknown := set(gpus or ()) - set(range(n_gpus)):
+    n_gpus = len(memories)
+    gpus = range(n_gpus) if gpus is None else gpus
+    if unknown := set(gpus) - set(range(n_gpus)):
         raise UserError(f"There is no GPU {min(unknown)}: PyTorch sees {n_gpus} here.")
     visible = os.getenv("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else range(n_gpus)
-    devices = [str(names[gpu]) for gpu in (range(n_gpus) if gpus is None else gpus)]
+    devices = [str(names[gpu]) for gpu in gpus]
     cores = cpu_count()
-    workers = workers or len(devices) or max(min(cores, 2), cores // 4)
+    if gpus and not workers:
+        room = int(min(memories[gpu] for gpu in gpus) / run_memory)
+        workers = len(gpus) * max(1, min(room, cores // len(gpus), _MOST_RUNS_ON_A_GPU))
+    workers = workers or max(min(cores, 2), cores // 4)
     threads = max(1, min(cores // workers, chosen_threads()))
     pools = dict.fromkeys(
         ("OMP_NUM_THREADS", "POLARS_MAX_THREADS", "RAYON_NUM_THREADS"), str(threads)

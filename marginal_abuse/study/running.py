@@ -81,7 +81,8 @@ def compare(
         metric: The figure that picks the winner: pr_auc (the default), roc_auc or cross_entropy.
         trials: First try this many settings (learning rate and so on) for each method, and keep
             the best.
-        workers: How many runs to train at a time. By default, one for each GPU, or else 2 or more.
+        workers: How many runs to train at a time. By default, up to 4 on each GPU, or else 2 or
+            more.
         gpus: The GPUs to use, such as [0,2]. By default, all.
         slurm: Train on a Slurm cluster, as job arrays.
         sbatch: Settings of the Slurm jobs, as in --sbatch.partition NAME.
@@ -124,7 +125,7 @@ def compare(
             sbatch = launch.sbatch_settings(sbatch or {})
             launcher = partial(launch.run_on_slurm, store.root / "slurm", sbatch)
         else:
-            slots = launch.worker_slots(workers, gpus, call(fitter.count_gpus))
+            slots = launch.worker_slots(workers, gpus, call(fitter.gpu_memories))
             launcher = partial(launch.run_locally, slots)
         logger.info("Reading the data and checking each method's settings.")
         cells = make_cells(study, store, partial(call, fitter.resolve))

@@ -47,8 +47,8 @@ class FakeTrainer(Fitter):
                 config |= {name: yaml.safe_load(value) if isinstance(value, str) else value}
         return config, ("data.soft",) if config["model.heads"] else ()
 
-    def count_gpus(self):
-        return int(os.environ.get("FAKE_GPUS", 0))
+    def gpu_memories(self):
+        return [16] * int(os.environ.get("FAKE_GPUS", 0))
 
     def train(self, run, splits):
         settings, folder, test = json.loads(run.settings.read_text()), run.path, "test" in splits
@@ -69,6 +69,8 @@ class FakeTrainer(Fitter):
             time.sleep(0.02)
         if (control / f"raise-{model['skill']}").exists():
             raise RuntimeError("the loss is <b>NaN</b>")
+        if (control / f"full-{model['skill']}").exists():
+            raise RuntimeError("CUDA out of memory. Tried to allocate 96.00 MiB. GPU 0 has a total")
         if (control / f"diverge-{model['skill']}-{seed}").exists():
             raise Diverged("The loss is non-finite.")
         if (control / f"refuse-{model['skill']}-{seed}").exists():

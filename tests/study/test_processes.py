@@ -87,7 +87,7 @@ def test_a_file_edited_during_a_run_fails_it_and_leaves_no_checkpoint_to_resume(
     assert not any(list((lab.out / run).glob("*.ckpt")) for run in failed["run"])
 
 
-def test_each_gpu_trains_one_run_at_a_time(lab, monkeypatch):
+def test_a_small_gpu_trains_one_run_at_a_time(lab, monkeypatch):
     monkeypatch.setenv("FAKE_GPUS", "3")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7")
     assert lab.compare("--gpus", "[0,2]", "--seeds", 3).status == 0
@@ -107,5 +107,29 @@ def test_threads_are_divided_among_the_workers(monkeypatch, cores, workers, n_gp
     monkeypatch.setattr("joblib.cpu_count", lambda **_: cores)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    slots = worker_slots(workers, None, n_gpus)
+    slots = worker_slots(workers, None, [16] * n_gpus)
     assert (len(slots), int(slots[0]["OMP_NUM_THREADS"])) == expected
+
+
+@pytest.mark.parametrize(
+    ("cores", "workers", "gpus", "run_memory", "expected"),
+    [
+        (16, None, [0], 10, "0000"),  # never more than four
+        (3, None, [0], 10, "000"),
+        (16, None, [0], 30, "00"),
+        (16, None, None, 10, "0101"),  # the smaller GPU has room for two
+        (1, None, None, 100, "01"),
+        (16, 3, None, 10, "010"),
+        (16, None, [], 10, ""),
+    ],
+)
+def test_runs_share_a_gpu_that_has_room(monkeypatch, cores, workers, gpus, run_memory, expected):
+    monkeypatch.setattr("joblib.cpu_count", lambda **_: cores)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    slots = worker_slots(workers, gpus, [79.1, 23.6], run_memory)
+    assert "".join(slot["CUDA_VISIBLE_DEVICES"] for slot in slots) == expected
+
+
+def test_a_run_on_a_full_gpu_says_to_use_fewer_workers(lab):
+    (lab.folder / "full-3.0").touch()
+    assert "Try fewer --workers" in lab.compare("--seeds", 1).err
