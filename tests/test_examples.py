@@ -37,6 +37,7 @@ PLACEHOLDERS = {
     "DATA": "configs/data/simulated.yaml",
     "METHOD": "configs/method/majority.yaml",
     "sentence-transformers/all-MiniLM-L6-v2": "scratch",
+    "auto-small": "scratch",
     "configs/method/with_text.yaml": "with_text.yaml",
 }
 RATERS = ["ann", "bob", "cyd", "dee", "eli", "fay", "gpt-4o", "vendor"]

@@ -1,5 +1,5 @@
 # Targets from a label model that also reads the training texts. It has its own frozen encoder,
-# which reads English; --data.aggregator.encoder names another.
+# chosen for the texts' languages; --data.aggregator.encoder names another.
 model:
   class_path: marginal_abuse.models.Baseline
 data:

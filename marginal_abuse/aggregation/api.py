@@ -214,8 +214,8 @@ def aggregate_votes(
             several questions, give them by name, as in "{hate: 0.1, threat: 0.02}".
         gold: For bayesian and with_text: a table of labels that are known to be right. Those
             items keep their label, and show which raters are right.
-        settings: Any other setting of the method, as in --settings.n_iter 500. For texts that are
-            not in English, give with_text another Hugging Face model: --settings.encoder NAME.
+        settings: Any other setting of the method, as in --settings.n_iter 500. For with_text,
+            --settings.encoder NAME is the Hugging Face model that reads the texts.
         out: A .csv, .tsv, .jsonl or .parquet file. Without it, the command prints CSV.
         rater_table: Also write each rater's estimated accuracy here.
         **source: Fields of `Source`, such as `positive="toxic"`.

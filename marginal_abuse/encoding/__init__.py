@@ -8,8 +8,8 @@ Readout = Literal["mean", "first", "middle_and_last", "native"]
 means of the middle and last layers side by side. `native` is the architecture's own classification
 head, up to its last layer."""
 
-SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-"""The encoder for work that should take minutes on a CPU. It reads English."""
+SMALL_ENCODER = "auto-small"
+"""The encoder for work that should take minutes on a CPU: a MiniLM for the texts' languages."""
 
 
 def chosen_threads() -> int:

@@ -11,6 +11,7 @@ text's token ids, and a pass is one call of the encoder on some rows. An `Input`
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ from numpy.typing import NDArray
 from marginal_abuse.caching import Arrays, cached_arrays
 from marginal_abuse.data.annotations import Input
 from marginal_abuse.encoding import SMALL_ENCODER, chosen_threads
+from marginal_abuse.encoding.languages import choose_encoder
 from marginal_abuse.encoding.revisions import SCRATCH
 from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, Tokenizer, Tokens
 
@@ -35,6 +37,7 @@ Backend = Callable[[Sequence[NDArray[np.int64]]], NDArray[np.floating]]
 _WIDTH = 384
 _TOKENS = 384  # in a larger pass, the layers' outputs overflow the processor's cache
 _PADDING = 16  # starting another pass costs about as much as this many tokens
+_GPU_TOKENS = 16_384  # enough to fill a GPU, and meant to take a large encoder only a few GiB
 
 
 def choose_device(name: str) -> str:
@@ -46,31 +49,47 @@ def choose_device(name: str) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def has_bf16(device: str) -> bool:
+    """Return whether a device is a GPU, and all that torch sees compute bf16 without emulation."""
+    if not device.startswith("cuda"):
+        return False
+    from torch import cuda
+
+    return min(map(cuda.get_device_capability, range(cuda.device_count())), default=()) >= (8, 0)
+
+
 @dataclass(frozen=True)
 class Batching:
-    """The limits of one pass, so that little time goes on padding. A single row always fits.
+    """One pass's precision, and limits that waste little on padding. A single row always fits.
 
     Attributes:
         rows: The most rows.
         tokens: The most tokens, with padding.
         padding: The most tokens of padding.
         multiple: A pass's length is rounded up to a multiple of this.
+        bf16: Whether the passes run under CUDA's autocast to bf16.
     """
 
     rows: int
     tokens: float = math.inf
     padding: float = math.inf
     multiple: int = 1
+    bf16: bool = False
 
     @classmethod
-    def on(cls, device: str, rows: int, width: int) -> "Batching":
-        """Return the limits that suit a device, for at most `rows` rows and features this wide."""
+    def on(cls, device: str, rows: int | None, width: int, float32: bool = False) -> "Batching":
+        """Return the limits that suit a device, for features this wide.
+
+        `rows` is the most rows, if any is given. A GPU that has bf16 uses it, unless `float32`.
+        """
         if device != "cpu":
-            return cls(rows, multiple=CUDA_MULTIPLE if device.startswith("cuda") else 1)
+            multiple = CUDA_MULTIPLE if device.startswith("cuda") else 1
+            bf16 = has_bf16(device) and not float32
+            return cls(rows or 1024, _GPU_TOKENS, multiple=multiple, bf16=bf16)
         threads = chosen_threads()
         # A token's memory goes with the width, and its work with the square of the width.
         cheaper = max(_WIDTH / width, 1)
-        return cls(rows, _TOKENS * threads * cheaper, _PADDING * threads * cheaper**2)
+        return cls(rows or 32, _TOKENS * threads * cheaper, _PADDING * threads * cheaper**2)
 
     def split(self, lengths: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
         """Yield, for each pass, its rows' positions in `lengths`, which counts each row's tokens.
@@ -95,7 +114,8 @@ class Batching:
         """
         features = None
         for rows in self.split(tokens.lengths):
-            output = backend(tokens.inputs(rows, pad_id, self.multiple, max_length))
+            with _bf16_autocast() if self.bf16 else nullcontext():
+                output = backend(tokens.inputs(rows, pad_id, self.multiple, max_length))
             if features is None:
                 features = np.empty((len(tokens.lengths), output.shape[1]), output.dtype)
             features[rows] = output
@@ -103,16 +123,25 @@ class Batching:
         return features
 
 
+def _bf16_autocast() -> AbstractContextManager[object]:
+    """Return a context in which a GPU multiplies matrices in bf16. Readouts and heads do not."""
+    import torch
+
+    return torch.autocast("cuda", torch.bfloat16)
+
+
 @dataclass(frozen=True, eq=False)
 class TextFeatures:
     """A fixed encoder with its tokenizer, which turns texts into float32 features.
 
-    It reads the first `max_length` tokens of each text.
+    It reads the first `max_length` tokens of each text. A GPU that has bf16 computes in that,
+    unless `float32` is set.
     """
 
     encoder: "Encoder"
     tokenizer: Tokenizer
     max_length: int
+    float32: bool = False
 
     @classmethod
     def load(
@@ -121,11 +150,13 @@ class TextFeatures:
         max_length: int = 256,
         texts: Sequence[str] = (),
         device: str = "auto",
+        float32: bool = False,
     ) -> "TextFeatures":
         """Return the `TextFeatures` of a Hugging Face name or folder, by default on any GPU.
 
         As with `--model.frozen`, the features are the means of the middle and last layers, side by
         side. The encoder `scratch` is untrained, always the same, and knows the words of `texts`.
+        The default is chosen for their languages.
         """
         import torch
 
@@ -136,10 +167,14 @@ class TextFeatures:
             model, tokenizer = (
                 make_scratch(sorted(texts), "middle_and_last")
                 if encoder == SCRATCH
-                else load_pretrained(encoder, "middle_and_last")
+                else load_pretrained(choose_encoder(encoder, texts), "middle_and_last")
             )
         model.to(choose_device(device))
-        return cls(model, tokenizer, min(max_length, length_limit(model) or max_length))
+        return cls(model, tokenizer, min(max_length, length_limit(model) or max_length), float32)
+
+    @property
+    def _batching(self) -> Batching:
+        return Batching.on(str(self.encoder.model.device), None, self.encoder.width, self.float32)
 
     def cached(self, inputs: list[Input]) -> NDArray[np.float32]:
         """Return features [inputs, width], from the cache if these texts were encoded before."""
@@ -152,7 +187,9 @@ class TextFeatures:
             return {"features": self.computed(distinct)}
 
         model = weights_hash(self.encoder), self.encoder.config_json, self.encoder.readout
-        key = model, self.tokenizer.fingerprint, self.max_length, distinct
+        key = [model, self.tokenizer.fingerprint, self.max_length, distinct]
+        if self._batching.bf16:
+            key.append("bf16")
         place = {text: row for row, text in enumerate(distinct)}
         arrays, reused = cached_arrays("features", ["features"], key, compute)
         if reused:
@@ -165,8 +202,9 @@ class TextFeatures:
         if not inputs:
             return np.empty((0, encoder.width), dtype=np.float32)
         tokens = _encode(self.tokenizer, inputs, self.max_length)
-        batching = Batching.on(str(encoder.model.device), 32, encoder.width)
-        features = batching.run(encoder.features, tokens, self.tokenizer.pad_id, self.max_length)
+        features = self._batching.run(
+            encoder.features, tokens, self.tokenizer.pad_id, self.max_length
+        )
         return features.astype(np.float32, copy=False)
 
 

@@ -15,6 +15,7 @@ from marginal_abuse.data.source import DEFAULTS
 from marginal_abuse.data.splits import item_units
 from marginal_abuse.data.suggested_rows import NEW, first_votes, was_suggested
 from marginal_abuse.encoding import SMALL_ENCODER
+from marginal_abuse.encoding.languages import choose_encoder
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
 from marginal_abuse.labelling.curves import Judge, Prices, Tradeoffs
@@ -52,7 +53,7 @@ def budget(
         item_cost: What an item costs apart from its votes, such as finding or translating it.
         draws: How often each purchase is replayed, with other items and votes. By default 5 to
             10, and more for fewer items.
-        encoder: The quick model's frozen encoder.
+        encoder: The quick model's frozen encoder; by default a MiniLM for the texts' languages.
         seed: Decides which items and votes are drawn.
         **source: Fields of `Source`, such as `positive="toxic"`.
     """
@@ -77,6 +78,7 @@ def budget(
         )
     judge = Judge(questions, units, seed)
     prices = Prices(vote_cost, item_cost)
+    encoder = choose_encoder(encoder, questions.items["text"])
     features, _ = frozen_features(questions, encoder)
     test_share = settings.test_fraction or DEFAULTS["test_fraction"]
     tradeoffs = Tradeoffs(questions, features, judge, prices, draws, test_share)

@@ -87,7 +87,7 @@ def suggest(
             imports. Without it, the command prints CSV.
         test_share: The share of the list that is drawn at random, to be tested on.
         sample: To save time, rank only this many of the new texts, drawn at random.
-        encoder: The quick model's frozen encoder; all-MiniLM-L6-v2 by default.
+        encoder: The quick model's frozen encoder; by default a MiniLM for the texts' languages.
         seed: Decides the order in which texts are drawn for testing.
         **source: Fields of `Source` for the labels, such as `positive="toxic"`.
     """

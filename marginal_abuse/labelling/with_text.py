@@ -33,6 +33,7 @@ from marginal_abuse.data.annotations import (
 )
 from marginal_abuse.data.splits import split_units
 from marginal_abuse.encoding import SMALL_ENCODER
+from marginal_abuse.encoding.languages import choose_encoder
 from marginal_abuse.encoding.revisions import pinned
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.labelling.graded_response import GradedResponse, GradedResponseFitter
@@ -59,7 +60,7 @@ class WithText(Aggregator):
        `Bayesian`'s alone.
 
     Args:
-        encoder: A Hugging Face name or a folder. The default reads English.
+        encoder: A Hugging Face name or a folder. By default, a MiniLM for the texts' languages.
         max_length: The most tokens to read of each text.
         gold: Items whose class is known, as for `Bayesian`. They keep that class.
         n_iter: The most steps for each model of the raters.
@@ -102,7 +103,8 @@ class WithText(Aggregator):
 
         targets = crowd.with_gold(annotations, annotations.class_shares())[readable]
         words = set(chain(*inputs)) if self.encoder == "scratch" else ()
-        encoding = pinned(self.encoder), self.max_length, sorted(words)
+        encoder = choose_encoder(self.encoder, annotations.items["text"])
+        encoding = pinned(encoder), self.max_length, sorted(words)
         whitening = Whitening(features := _features(*encoding, inputs))
         fit = cross_fit(Task.of(annotations), whitening(features), targets, units[readable])
         weights = whitening.axes @ fit.head.weights

@@ -46,7 +46,6 @@ Line = tuple[Floats, Floats]
 Groups = list[tuple[list[nn.Parameter], float]]
 """Parameters, with their peak learning rate."""
 
-DEFAULT_ENCODER = "FacebookAI/roberta-base"
 _CUT_RATE = 1e-2  # cut-points are few, and have far to move
 
 
@@ -92,7 +91,7 @@ class Classifier(LightningModule, ABC):
 
         Args:
             encoder: A Hugging Face name or folder, or `scratch` for a tiny untrained BERT. By
-                default FacebookAI/roberta-base, or that of the `warm_start`.
+                default `auto-base`, a RoBERTa for the texts' languages, or the `warm_start`'s.
             learning_rate: The encoder's peak rate. By default it follows the encoder's width:
                 1e-4 at 384, 3.5e-5 at 768, 2.3e-5 at 1024.
             head_learning_rate: The head's peak rate.
@@ -114,7 +113,7 @@ class Classifier(LightningModule, ABC):
         super().__init__()
         self.save_hyperparameters(logger=False)  # a subclass's arguments too
         self.encoder_was_given = encoder is not None
-        self.hparams["encoder"] = DEFAULT_ENCODER if encoder is None else encoder
+        self.hparams["encoder"] = "auto-base" if encoder is None else encoder
         is_rate = learning_rate is None or learning_rate > 0
         if not (is_rate and head_learning_rate > 0 and weight_decay >= 0):
             raise UserError("Learning rates must be above 0, and weight_decay at least 0.")

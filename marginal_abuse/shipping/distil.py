@@ -45,7 +45,8 @@ def distil(
 
     Args:
         run: The teacher: a run folder, or a bundle.
-        encoder: The student's encoder: a Hugging Face name or folder.
+        encoder: The student's encoder: a Hugging Face name or folder. By default, a MiniLM for the
+            languages of the labelled texts.
         texts: Unlabelled texts to learn from too: a file or, in Python, a frame. More is better.
         text: The column of texts in `texts`, if it is not found.
         format: The file type of `texts`, such as txt for one text a line.

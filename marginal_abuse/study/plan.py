@@ -11,7 +11,7 @@ import json
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ import polars as pl
 from marginal_abuse.data import Questions, Source, assign_splits, load_questions
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.data.splits import holds_gold_out, keeps_own_splits, unit_names
+from marginal_abuse.encoding.languages import choose_encoder
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation import Predictions, compute_metrics
 from marginal_abuse.evaluation.predictions import prediction_table
@@ -133,6 +134,7 @@ class Data:
         name: Its name in the study.
         label: That name, with the values of any axes that change the data itself.
         checksums: Those of its files, by which a worker tells whether they have changed.
+        choose_encoder: Gives the encoder that a name such as `auto-small` stands for on its texts.
         ordinary: The split that `fit` would make.
         n_folds: The number of folds, or 0 if the methods are compared on the ordinary split.
         tested: The splits on which they are compared: each fold's by its number, or else the
@@ -152,6 +154,7 @@ class Data:
             raise UserError(
                 f"{source.path} has no texts to train on. Name them with --text or --texts."
             )
+        self.choose_encoder = cache(partial(choose_encoder, texts=questions.items["text"]))
         self.ordinary = FoldSplit(questions, source)
         self.facts = {
             "simulated": questions.first.report.simulated,
@@ -248,6 +251,7 @@ class Run:
         shared = cell.applicable(method, study.settings)
         varied = cell.applicable(method, cell.axis_values | tuned)
         config, unused = cell.resolve(method, shared | study.methods[method].settings | varied)
+        config = config.with_encoders(data.choose_encoder)
         self.varied = {name: varied[name] for name in varied if name not in unused}
         # The fingerprint covers the splits, so it tells the folds apart.
         self.key = _key(config, unused, self._split.fingerprint, seed, bool(trial))

@@ -57,8 +57,8 @@ def fit(
             learns from every vote and allows for how strict each rater is.
         out: The run folder to write. By default, a new one under runs/.
         encoder: The language model to start from: a Hugging Face name or folder, or `scratch` for
-            a tiny untrained one. The default, FacebookAI/roberta-base, needs a GPU to be quick. On
-            a CPU, use sentence-transformers/all-MiniLM-L6-v2.
+            a tiny untrained one. The default, `auto-base`, is RoBERTa for English and XLM-R for
+            other languages, and needs a GPU to be quick. On a CPU, use `auto-small`, a MiniLM.
         frozen: A quick preview: train only the last layer, not the encoder.
         epochs: Passes over the training items. By default 2, or up to 10 for a small data set, so
             that there are 150 steps.

@@ -5,7 +5,7 @@ Nothing here imports torch. `parsing.resolve` checks layers and fills in the def
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +13,7 @@ from typing import Any, Self
 import yaml
 
 from marginal_abuse.data import Source
+from marginal_abuse.encoding.languages import AUTO_ENCODERS
 from marginal_abuse.encoding.revisions import pinned
 from marginal_abuse.errors import UserError
 from marginal_abuse.presets import locate
@@ -65,6 +66,17 @@ class RunConfig(Mapping[str, Any]):
     def under(self, prefix: str) -> dict[str, Any]:
         """Return the settings that start with a prefix such as `trainer.`, keyed without it."""
         return {k.removeprefix(prefix): v for k, v in self.items() if k.startswith(prefix)}
+
+    def with_encoders(self, choose: Callable[[str], str], kept: Mapping[str, Any] = {}) -> Self:
+        """Return a copy in which each encoder such as `auto-base` is the one that `choose` gives.
+
+        If `kept` has the setting, as a resumed run's config does, that is used instead.
+        """
+        return self | {
+            setting: kept.get(setting) or choose(self[setting])
+            for setting in ("model.encoder", "data.aggregator.encoder")
+            if self.get(setting) in AUTO_ENCODERS
+        }
 
     def with_commits(self, pins: dict[str, str]) -> Self:
         """Return a copy in which each hub encoder that a run would load is pinned to a commit.

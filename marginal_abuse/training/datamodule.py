@@ -22,6 +22,7 @@ from marginal_abuse.data.history import History
 from marginal_abuse.data.splits import keeps_own_splits
 from marginal_abuse.encoding.encoder import load_pretrained, make_scratch
 from marginal_abuse.encoding.features import TextFeatures, cached_tokens
+from marginal_abuse.encoding.languages import choose_encoder
 from marginal_abuse.encoding.revisions import SCRATCH
 from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, warn_of_unreadable_texts
 from marginal_abuse.errors import UserError, listed
@@ -118,10 +119,18 @@ class RaterDataModule(LightningDataModule):
             require_two_classes(votes, "validation split" if name == "val" else "test split")
         return Split.of(as_trained(votes, spec.tasks) if spec else votes)
 
+    def choose_encoder(self, name: str) -> str:
+        """Return the encoder that a name such as `auto-base` stands for on the labelled texts."""
+        return choose_encoder(name, self.labels.items.get_column("text", default=()))
+
     def cache_features(self) -> None:
-        """Put the frozen encoder's features in the batches, so that it reads each text once."""
+        """Put the frozen encoder's features in the batches, so that it reads each text once.
+
+        They are in float32 on any device, since thresholds are set on the scores that they give.
+        """
         inputs = Split.of(self.questions).inputs() + self.prepared.train.inputs()
-        reader = TextFeatures(self.model.encoder, self.model.tokenizer, self.model.max_length)
+        model = self.model
+        reader = TextFeatures(model.encoder, model.tokenizer, model.max_length, float32=True)
         self._features = dict(zip(inputs, reader.cached(inputs), strict=True))
 
     def batches(self, name: str) -> Batches:
@@ -209,6 +218,7 @@ class RaterDataModule(LightningDataModule):
         elif model.hparams["encoder"] == SCRATCH:
             encoder, tokenizer = make_scratch(list(map(" ".join, train.inputs())), model.readout)
         else:
+            model.hparams["encoder"] = self.choose_encoder(model.hparams["encoder"])
             encoder, tokenizer = load_pretrained(model.hparams["encoder"], model.readout)
         spec = TrainingSpec(crowds, tokenizer, settings.plain(), record, train.context)
         if start:

@@ -2,6 +2,8 @@
 
 import shutil
 
+import polars as pl
+
 from marginal_abuse.files import read_json, write_text
 
 
@@ -37,3 +39,14 @@ def test_a_study_keeps_the_commit_that_it_began_with(lab, monkeypatch):
     used = [read_json(path)["model"]["encoder"] for path in lab.out.glob("runs/*/settings.json")]
     assert used == [f"team/tiny@{'1' * 40}"] * 4
     assert len(lab.trained()) == 4
+
+
+def test_the_default_encoder_counts_as_the_one_that_it_stands_for(lab):
+    lab.compare("--seeds", 1, "--encoder", "sentence-transformers/all-MiniLM-L6-v2")
+    assert to_train(lab, "--encoder=auto-small") == 0
+    german = lab.votes.with_columns(text="Das ist wirklich nicht sehr nett " + pl.col("item"))
+    german.write_csv(lab.labels)
+    result = lab.compare("--seeds", 1, "--encoder=auto-small")
+    assert result.err.count("(detected: de 100%)") == 1
+    used = read_json(lab.out / "runs" / lab.trained()[-1]["key"] / "settings.json")["model"]
+    assert used["encoder"].startswith("sentence-transformers/paraphrase-multilingual-MiniLM")
