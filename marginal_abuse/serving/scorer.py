@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_BATCHES_SORTED = 128  # windows are sorted by length this many batches at a time
+_WINDOWS_SORTED = 4096  # windows are sorted by length this many at a time
 _MISSING = ("None", "nan", "np.float64(nan)", "<NA>")  # as printed, so that pandas need not load
 Thresholds = float | Mapping[str, float] | None
 
@@ -63,18 +63,18 @@ class Scorer:
         bundle: Bundle,
         backend: str = "auto",
         device: str = "cpu",
-        batch_size: int = 32,
+        batch_size: int | None = None,
         long_texts: str = "windows",
+        float32: bool = False,
     ) -> None:
         """Start a bundle's backend. The other arguments are those of `load`."""
-        if batch_size < 1:
+        if batch_size is not None and batch_size < 1:
             raise UserError(f"batch_size must be at least 1, not {batch_size}.")
         if long_texts not in ("windows", "truncate"):
             raise UserError(f"long_texts must be 'windows' or 'truncate', not {long_texts!r}.")
         self.backend = choose_backend(bundle, backend, device)
         self.device = choose_device(device) if self.backend == "torch" else "cpu"
         self.bundle = bundle.int8 if bundle.int8 and self.backend == "int8" else bundle
-        self.batch_size = batch_size
         self.long_texts = long_texts
         self.tasks = {name: head.task for name, head in bundle.heads.items()}
         self.decisions = [
@@ -85,7 +85,8 @@ class Scorer:
         self.context = list(bundle.context)
         self._encode = load_backend(bundle, self.backend, self.device)
         width = next(iter(bundle.heads.values())).weight.shape[1]
-        self._batching = Batching.on(self.device, batch_size, width)
+        self._batching = Batching.on(self.device, batch_size, width, float32)
+        self.batch_size = self._batching.rows
 
     @classmethod
     def load(
@@ -94,9 +95,10 @@ class Scorer:
         *,
         backend: Literal["auto", "torch", "onnx", "int8"] = "auto",
         device: str = "cpu",
-        batch_size: int = 32,
+        batch_size: int | None = None,
         long_texts: Literal["windows", "truncate"] = "windows",
         threshold: Thresholds = None,
+        float32: bool = False,
     ) -> "Scorer":
         """Return the scorer of a bundle, or of a run. Nothing is downloaded or written.
 
@@ -104,11 +106,14 @@ class Scorer:
             bundle: The folder that `export` or `fit` wrote, or a checkpoint.
             backend: `auto` takes the first that the bundle has of int8, onnx and torch.
             device: A torch device, such as `cuda`. With `auto`, torch takes a GPU if there is one.
-            batch_size: The most windows in one pass of the encoder.
+            batch_size: The most windows in one pass of the encoder. By default 32 on a CPU, and on
+                a GPU as many as make 16,384 tokens.
             long_texts: A text past the length limit gets the highest score of its overlapping
                 `windows`. With `truncate`, it gets that of its start, and is marked as truncated.
             threshold: The least probability to flag, in place of the model's. With several
                 thresholds, one number replaces them all, and '{threat: 0.8}' those that it names.
+            float32: On a GPU, compute in float32, as when the thresholds were set. By default one
+                that has bf16 uses that, so a text that is very near a threshold may change sides.
         """
         path = Path(bundle)
         checkpoint = checkpoint_of(path)
@@ -119,7 +124,7 @@ class Scorer:
             model = as_bundle(load_method(checkpoint))
         else:
             model = Bundle.read(path)
-        scorer = cls(model, backend, device, batch_size, long_texts)
+        scorer = cls(model, backend, device, batch_size, long_texts, float32)
         if threshold is not None:
             scorer.threshold = threshold
         return scorer
@@ -139,7 +144,7 @@ class Scorer:
         with suppress(UserError):  # a run that cannot be calibrated still gives raw scores
             bundle = replace(self._calibrated(), thresholds=self.thresholds)
         settings = self.backend, self.device, self.batch_size, self.long_texts
-        return Scorer, (self_contained(bundle, self.backend), *settings)
+        return Scorer, (self_contained(bundle, self.backend), *settings, not self._batching.bf16)
 
     @cached_property
     def history(self) -> History | None:
@@ -158,6 +163,8 @@ class Scorer:
             self.backend,
             self.long_texts,
         ]
+        if self._batching.bf16:
+            key.append("bf16")
         return repr(key)
 
     @cached_property
@@ -246,13 +253,14 @@ class Scorer:
 
         They are `score`, `truncated` and `n_windows`. Classes and grades add `predicted`,
         `p_<class>` and `<decision>.score`, which is that decision's highest in any window. A named
-        question's columns start with `<name>.`. A run needs no evaluation for this.
+        question's columns start with `<name>.`. A run needs no evaluation for this. Models are
+        judged and checked by these scores, so they are computed in float32 on any device.
 
         Args:
             items: A frame with `text` and the columns in `context`.
             truncate: Whether to read only the start of a long text. By default, as was loaded.
         """
-        answers = self._answer_items(items, truncate)
+        answers = self._answer_items(items, truncate, float32=True)
         columns = {dotted(name, "score"): scores for name, scores in answers.highest.items()}
         for question in self.tasks:
             columns |= answers.columns[question]
@@ -296,19 +304,27 @@ class Scorer:
         values = table[[dotted(name, column) for name in self.decisions]].to_numpy(writable=True)
         return values[:, 0] if self.decisions == [""] else values
 
-    def _answer_items(self, items: pl.DataFrame, truncate: bool | None = None) -> "_Answers":
+    def _answer_items(
+        self, items: pl.DataFrame, truncate: bool | None = None, float32: bool = False
+    ) -> "_Answers":
         """Return the raw scores of a frame's `text`, read after its context columns."""
         items = items.cast({name: pl.String for name in ("text", *self.context) if name in items})
-        return self._answer(items["text"], items if self.context else None, truncate)
+        return self._answer(items["text"], items if self.context else None, truncate, float32)
 
     def _answer(
-        self, texts: Iterable[str | None], contexts: Any, truncate: bool | None = None
+        self,
+        texts: Iterable[str | None],
+        contexts: Any,
+        truncate: bool | None = None,
+        float32: bool = False,
     ) -> "_Answers":
         """Return the texts' raw scores, gathered from their windows. All scoring comes here.
 
-        `texts` and `contexts` are as in `table`, and `truncate` as in `predict`.
+        `texts` and `contexts` are as in `table`, and `truncate` as in `predict`. `float32` keeps
+        a GPU from using bf16.
         """
         bundle = self.bundle
+        batching = replace(self._batching, bf16=False) if float32 else self._batching
         strings = as_texts(texts)
         rows = zip(*context_cells(contexts, self.context, len(strings)), strict=True)
         joined = ["\n".join(filter(None, cells)) for cells in rows] or None  # as `joined_context`
@@ -318,11 +334,9 @@ class Scorer:
         n_classes = sum(len(task.classes) for task in self.tasks.values())
         parts: list[NDArray[np.floating]] = [np.empty((0, n_classes))]
         marks = []
-        while chunk := list(islice(windows, self.batch_size * _BATCHES_SORTED)):
+        while chunk := list(islice(windows, _WINDOWS_SORTED)):
             tokens = Tokens.of(chunk, bool(joined))
-            output = self._batching.run(
-                self._encode, tokens, bundle.tokenizer.pad_id, bundle.max_length
-            )
+            output = batching.run(self._encode, tokens, bundle.tokenizer.pad_id, bundle.max_length)
             if not bundle.plugin:  # whose own code has given the probabilities
                 output = np.hstack([head.probabilities(output) for head in bundle.heads.values()])
             if not np.isfinite(output).all():  # NaN would go unflagged

@@ -28,8 +28,10 @@ from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvir
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.plugins import Precision
 from torchmetrics import MeanMetric
 
+from marginal_abuse.encoding.features import choose_device, has_bf16
 from marginal_abuse.errors import Diverged, UserError
 from marginal_abuse.training.checkpoints import (
     SIGNALS,
@@ -106,7 +108,8 @@ class TypedTrainer(Trainer):
 def fitting_trainer(settings: Arguments, lock: Callback, checkpoints: Checkpoints) -> Trainer:
     """Return a Trainer that logs and saves in the run folder of `checkpoints`.
 
-    `lock` is the callback that keeps other runs out of that folder.
+    `lock` is the callback that keeps other runs out of that folder. With no precision in the
+    settings, a GPU that has bf16 trains in bf16-mixed.
     """
     run = checkpoints.run
     if 0 in (settings["max_epochs"], settings["max_steps"], settings["limit_train_batches"]):
@@ -117,6 +120,10 @@ def fitting_trainer(settings: Arguments, lock: Callback, checkpoints: Checkpoint
     nearest = next(path for path in (run.path, *run.path.resolve().parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(f"Cannot use the run folder {run}: {nearest} is no writable folder.")
+    has_plugin = any(isinstance(plugin, Precision) for plugin in _listed(settings["plugins"]))
+    is_chosen = settings["precision"] or has_plugin
+    if not is_chosen and has_bf16(choose_device(str(settings["accelerator"]))):
+        settings = settings | {"precision": "bf16-mixed"}
     callbacks = [WatchLoss(), SeedEachBatch(checkpoints.seed), Pace(), lock]
     if settings["fast_dev_run"]:  # a trial must not take the folder from the real run
         return _trainer(settings | {"enable_checkpointing": False}, run.path, *callbacks)

@@ -9,6 +9,8 @@ import torch
 from lightning import Callback
 
 from marginal_abuse.evaluation.predictions import Predictions
+from marginal_abuse.models.checkpoint import KEY, read_checkpoint
+from marginal_abuse.serving import Scorer
 
 pytestmark = [
     pytest.mark.gpu,
@@ -33,6 +35,19 @@ def test_a_model_trained_on_a_gpu_scores_alike_on_the_cpu(cli, fit_args, tmp_pat
         *test, "--trainer.accelerator=cpu", "--trainer.precision=32-true", "--out", tmp_path / "cpu"
     )
     np.testing.assert_allclose(scores(tmp_path / "test"), scores(tmp_path / "cpu"), atol=0.02)
+
+
+def test_bf16_is_the_default_and_thresholds_rest_on_float32(cli, fit_args, tmp_path):
+    if not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("needs a GPU with bf16")
+    assert cli(*fit_args(tmp_path, "shared_rater", *GPU)).status == 0
+    assert read_checkpoint(tmp_path / "best.ckpt")[KEY]["precision"] == "bf16-mixed"
+    items = Predictions.load(tmp_path / "val/predictions.parquet").table
+    exact = Scorer.load(tmp_path).predict(items)["score"]
+    scorer = Scorer.load(tmp_path, device="cuda")
+    for judged in (items, scorer.predict(items)):
+        np.testing.assert_allclose(judged["score"], exact, atol=1e-5)
+    assert 1e-6 < (scorer.table(items["text"])["score"] - exact).abs().max() < 0.02
 
 
 class ForbidSync(Callback):
