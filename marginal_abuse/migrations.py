@@ -101,15 +101,15 @@ def _bundle_2_to_3(manifest: Stored) -> Stored:
 
 
 # Each format's steps, from version 1 up. A step that is `dict` changes nothing: its version keeps
-# older releases from misreading a new key, such as a task's `harmless`.
+# older releases from misreading a new key, such as a task's `harmless` or a model's `actions`.
 # Audits and budgets are written, but never read.
 FORMATS: dict[str, list[Callable[[Stored], Stored]]] = {
     "audit": [dict],
     "budget": [],
-    "bundle": [_bundle_1_to_2, _bundle_2_to_3, dict],
+    "bundle": [_bundle_1_to_2, _bundle_2_to_3, dict, dict],
     "calibrator": [],
     "checkpoint": [_checkpoint_1_to_2, dict],
-    "evaluation": [_evaluation_1_to_2],
+    "evaluation": [_evaluation_1_to_2, dict],
     "history": [],
     "label model": [],
     "predictions": [_predictions_1_to_2],

@@ -5,7 +5,6 @@ sentence or two for the user.
 """
 
 import logging
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -28,12 +27,6 @@ LONE_SHARE = 0.5
 FEW_SHARED_VOTES = 10
 STRANDED_SHARE = 0.1
 _UNCONVERGED = "The model reached its step limit before it converged. Raise its `n_iter` setting."
-# Advice that is the same for every method, by the kind of alarm.
-_ADVICE = {
-    "prevalence": " The model may be correcting strict or lenient raters, or it may have misjudged "
-    "them. Read some of the items on which the two differ, and use majority vote if you side with "
-    "it."
-}
 _SHARE_MORE = "Have several raters label the same items, or use majority vote."
 
 
@@ -42,16 +35,11 @@ class Alarm(NamedTuple):
 
     Attributes:
         kind: `prevalence`, `overturned`, `convergence`, `overlap`, or a model's own kind.
-        finding: What was found, without any advice that all alarms of its kind share.
+        message: What was found, its likely cause, and what to do.
     """
 
     kind: str
-    finding: str
-
-    @property
-    def message(self) -> str:
-        """What was found, its likely cause, and what to do."""
-        return self.finding + _ADVICE.get(self.kind, "")
+    message: str
 
 
 def find_alarms(annotations: Annotations, model: LabelModel, probabilities: Floats) -> list[Alarm]:
@@ -73,20 +61,14 @@ def find_alarms(annotations: Annotations, model: LabelModel, probabilities: Floa
 
 
 def log_alarms(alarms: Mapping[str, Sequence[Alarm]], question: str = "") -> None:
-    """Warn of each method's alarms. An alarm or advice that several share is printed once.
+    """Warn of each method's alarms.
 
     `alarms` is keyed by the method's name. `question` is the question's name, if it has one.
     """
-    methods = defaultdict(list)
+    where = f" on {question!r}" if question else ""
     for method, raised in alarms.items():
         for alarm in raised:
-            methods[alarm].append(method)
-    advised = set()
-    where = f" on {question!r}" if question else ""
-    for alarm, names in methods.items():
-        shown = alarm.finding if alarm.kind in advised else alarm.message
-        advised.add(alarm.kind)
-        logger.warning(f"{', '.join(names)}{where}: {shown}")
+            logger.warning(f"{method}{where}: {alarm.message}")
 
 
 def _class_sets(annotations: Annotations) -> tuple[list[str], Floats]:
@@ -128,7 +110,9 @@ def _prevalence(annotations: Annotations, labels: Ints) -> str | None:
         by_vote = f"{high:.1%} if all ties go to it ({low:.1%} if none do)"
     return (
         f"The model gives {titles[worst]} to {share:.1%} of the items, and "
-        f"{'the median' if annotations.ordered else 'majority'} vote to {by_vote}."
+        f"{'the median' if annotations.ordered else 'majority'} vote to {by_vote}. The model may "
+        "be correcting strict or lenient raters, or it may have misjudged them. Read some of the "
+        "items on which the two differ, and use majority vote if you side with it."
     )
 
 

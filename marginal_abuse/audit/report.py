@@ -139,7 +139,6 @@ def _points(result: QuestionAudit) -> list[_Point]:
         *_leaks(summary.leaks, summary.context),
         _agreement(summary),
         *_data(summary),
-        *_aggregators(summary),
     ]
 
 
@@ -400,27 +399,6 @@ def _data(summary: Summary) -> Iterator[_Point]:
         )
 
 
-def _aggregators(summary: Summary) -> Iterator[_Point]:
-    """Yield which aggregators set off an alarm, and which cannot run."""
-    if alarmed := [trial.method for trial in summary.aggregators if trial.alarms]:
-        yield _Point(
-            "note",
-            f"{counted(len(alarmed), 'aggregator')} set off an alarm",
-            "An aggregator turns votes into labels, and an alarm says why its labels may be wrong. "
-            f"Read the alarms before you use {', '.join(alarmed)}.",
-            "aggregators",
-            "An aggregator set off an alarm",
-        )
-    if failed := [trial.method for trial in summary.aggregators if trial.error]:
-        yield _Point(
-            "note",
-            f"{counted(len(failed), 'aggregator')} cannot run on these labels",
-            f"Left out: {', '.join(failed)}.",
-            "aggregators",
-            "An aggregator cannot run",
-        )
-
-
 # The tables
 
 
@@ -521,11 +499,7 @@ def _show_details(summary: Summary, raters: pl.DataFrame) -> None:
         Table.formatted(title, rows, _COLUMNS["raters"] | rates).show()
         print_text("Skill is about 1 for a typical rater, and 0 for one who ignores the item.")
         print_text()
-    trials = []
-    for trial in summary.aggregators:
-        alarms = ", ".join(alarm["kind"] for alarm in trial.alarms) or "none"
-        trials.append(dict(vars(trial), alarms="cannot run" if trial.error else alarms))
-    if trials:
+    if trials := [*map(vars, summary.aggregators)]:
         title = f"Aggregators, against {words['vote']}"
         Table.formatted(title, trials, _COLUMNS["aggregators"]).show()
     if summary.gold:

@@ -78,4 +78,4 @@ columns:
     "#Positive items": "{prevalence:.1%}"
     "#Labels changed": "{labels_changed:,}"
     "#By over one grade": "{labels_moved_far:,}"
-    Alarms: "{alarms}"
+    Why it cannot run: "{error}"

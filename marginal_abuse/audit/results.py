@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from marginal_abuse.aggregation import Aggregator, aggregate, hard_labels, log_alarms, side_by_side
+from marginal_abuse.aggregation import Aggregator, aggregate, hard_labels, side_by_side
 from marginal_abuse.aggregation.base import winners
 from marginal_abuse.audit.agreement import Gold, krippendorff_alpha, uses_one_class
 from marginal_abuse.audit.camps import find_camps
@@ -314,7 +314,6 @@ def _try_aggregators(
 ) -> tuple[list[Trial], pl.DataFrame]:
     """Return each aggregator's trial, and the table of `raters` with each `accuracy_<method>`."""
     trials = []
-    alarms = {}
     for method, aggregator in aggregators.items():
         try:
             result = aggregate(aggregator, votes, quiet=True)
@@ -326,11 +325,10 @@ def _try_aggregators(
             continue
         labels = hard_labels(result.probabilities, votes.ordered)
         moved = abs(labels - votes.majority())
-        alarms[method] = result.alarms
         trials.append(
             Trial(
                 method,
-                [{"kind": alarm.kind, "message": alarm.message} for alarm in result.alarms],
+                [alarm._asdict() for alarm in result.alarms],
                 prevalence=float(labels.mean()) if votes.is_binary else None,
                 labels_changed=int((moved > 0).sum()),
                 labels_moved_far=int((moved > 1).sum()) if votes.ordered else None,
@@ -339,8 +337,6 @@ def _try_aggregators(
         )
         accuracy = table.select("rater", pl.col("accuracy").alias(f"accuracy_{method}"))
         raters = raters.join(accuracy.fill_nan(None), "rater", "left", maintain_order="left")
-    if not question:  # the alarms of a dozen questions would bury the summary, which counts them
-        log_alarms(alarms)
     return trials, raters
 
 

@@ -5,7 +5,7 @@ from the validation split, and is then measured on the test split.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -60,8 +60,10 @@ from marginal_abuse.stats.thresholds import (
     rules_out,
 )
 from marginal_abuse.tasks import dotted
+from marginal_abuse.tasks.actions import ALLOW, actions_for, first_action, never_applying
 
 _LEAST_GOLD = 20  # validation items on each side, for the experts to set a threshold with no target
+_MOST_SCORES = 2000  # harmless posts, and as many abusive ones, whose scores the sliders get
 
 
 def evaluate(
@@ -69,21 +71,6 @@ def evaluate(
 ) -> Figures:
     """Return the content of evaluation.json, and write nothing. `Assessment` has the options."""
     return Assessment(validation, test, target or Target(), **options).result().to_json()
-
-
-def choose_thresholds(
-    validation: Predictions, target: Target
-) -> tuple[dict[str, Calibrator], dict[str, float | None]]:
-    """Return two dicts by decision name: the calibrators, and the thresholds on their scale.
-
-    They are those that an `Assessment` would choose. A threshold is None if the data supports none.
-    """
-    calibrators = {}
-    thresholds = {}
-    for name in validation.decisions:
-        calibrators[name], choice, _ = _calibrate(validation.decision(name), target)
-        thresholds[name] = choice.value
-    return calibrators, thresholds
 
 
 def _calibrate(validation: Predictions, target: Target) -> tuple[Calibrator, Choice, bool]:
@@ -120,11 +107,11 @@ class Assessment:
     Attributes:
         validation: Labelled predictions, which set the calibrators and the thresholds.
         test: Labelled predictions of the same model, which are only measured.
-        target: What every threshold must achieve. By default, the best F1.
+        target: What every threshold must achieve, or the actions. By default, the best F1.
         prevalence: A share of positives at which to show precision too, in place of the target's.
             It moves no threshold.
         thresholds: By each decision's name, one that was chosen earlier on these validation
-            predictions and for this target. It stays as it is.
+            predictions and for this target. It stays as it is, for the decision's first action.
         slices: Columns of `test` to break the figures down by; by default, its categories.
         groups: Columns of `test` that name the groups an item is about, for fairness.
         hatecheck: The same model's predictions on HateCheck.
@@ -154,15 +141,31 @@ class Assessment:
 
     def result(self) -> EvaluationResult:
         """Return the evaluation of every question, with the verdict on them all."""
-        validation = self.validation
         test = self.test
         target = self.target
+        # With no target there are no actions, and the flags are counted as going to review.
+        actions = actions_for(target.entries or [{"name": "review"}], test.tasks)
         questions = [self._question(name) for name in test.tasks]
         decisions = [decision for question in questions for decision in question.decisions]
         if "" in test.tasks:
             whole = questions[0].shared_fields()
         else:
-            whole = self._means(decisions, validation, test)
+            whole = self._means(decisions, self.validation, test)
+        unused = {decision.name: decision for decision in decisions}
+        judged = {}
+        for action in actions:
+            name = action["decision"]
+            result = unused.pop(name, None) or self._decision(name, target.of(action))
+            judged[f"{action['title']} at {target.of(action)}"] = result
+            action.update(
+                threshold=result.threshold.value,
+                verdict=asdict(result.verdict),
+                test=result.threshold.test,
+            )
+        if target.actions:
+            whole["verdict"] = report.overall_verdict(
+                judged, target, self._shown.prevalence, self._frozen
+            )
         if self.against and "" not in test.decisions:
             incomplete = [decision.question for decision in decisions if not decision.against]
             figures = compare_means(test, self.against, incomplete, target.confidence)
@@ -170,7 +173,9 @@ class Assessment:
                 figures, self.against, decisions, len(test), target
             )
         cautions = whole["verdict"].cautions
-        if n_unlike := len(validation.rows_to_rescore()) + len(test.rows_to_rescore()):
+        shipped = target.entries and actions
+        cautions[:0] = never_applying(shipped)
+        if n_unlike := len(self.validation.rows_to_rescore()) + len(test.rows_to_rescore()):
             cautions.append(report.not_as_shipped(n_unlike))
         cautions.extend(self.notes)
         whole |= {key: test.metadata.get(key) for key in MODEL_KEYS} | {"frozen": self._frozen}
@@ -179,8 +184,52 @@ class Assessment:
             target=target,
             prevalence=self._shown.prevalence,
             as_shipped=not n_unlike,
+            actions=shipped,
+            posts=self._posts(actions, decisions),
             **whole,
         )
+
+    def _posts(self, actions: list[Figures], decisions: list[DecisionResult]) -> Figures:
+        """Return what the actions do to 1,000 posts like the test items.
+
+        A post is abusive if it is positive on any decision that has an action, by the labels that
+        its threshold rests on. An item with no such label on any of them is left out. The keys are:
+
+        - `n_items`: how many [harmless, abusive] test items that leaves.
+        - `prevalence`: the share of abusive posts that the counts assume.
+        - `counts`: by each action's name and `allow`, how many [harmless, abusive] posts get it.
+        - `scores`: by decision, the calibrated scores of the [harmless, abusive] items. Of a large
+          test split, these are a sample.
+        """
+        ids = self.test.table["item"]
+        scores = {}
+        labels = np.full(len(ids), -1)
+        for decision, raw in zip(decisions, self.test.decision_scores.T, strict=True):
+            if any(action["decision"] == decision.name for action in actions):
+                scores[decision.name] = decision.calibrator(raw) * (raw > 0)  # 0 is unscored
+                [items] = _judging(decision.threshold.by_experts, self.test.decision(decision.name))
+                known = ids.replace_strict(items.table["item"], items.labels, default=-1)
+                labels = np.maximum(labels, known.to_numpy())
+        sides = [labels == 0, labels == 1]
+        sizes = np.sum(sides, axis=1)
+        rate = (sizes.all() and self._shown.prevalence) or sizes[1] / sizes.sum().clip(1)
+        weights = np.array([1 - rate, rate]) * 1000 / sizes.clip(1)
+        given = first_action(actions, scores)
+        return {
+            "n_items": sizes.tolist(),
+            "prevalence": rate,
+            "counts": {
+                name: (weights * np.sum(sides & (given == name), axis=1)).tolist()
+                for name in (*(action["name"] for action in actions), ALLOW)
+            },
+            "scores": {
+                name: [
+                    values[side][:: side.sum() // _MOST_SCORES + 1].round(7).tolist()
+                    for side in sides
+                ]
+                for name, values in scores.items()
+            },
+        }
 
     @property
     def _shown(self) -> Target:
@@ -196,7 +245,7 @@ class Assessment:
         """Return one question's evaluation, with those of its decisions."""
         task = self.test.tasks[name]
         test = self.test.question(name)
-        decisions = [self._decision(name, side.name) for side in task.decisions]
+        decisions = [self._decision(dotted(name, side.name)) for side in task.decisions]
         if "" in test.decisions:
             [decision] = decisions
             parts: Figures = decision.shared_fields() | {"gold": decision.gold}
@@ -237,19 +286,23 @@ class Assessment:
             "against": None,
         }
 
-    def _decision(self, question: str, side: str) -> DecisionResult:
+    def _decision(self, name: str, later: Target | None = None) -> DecisionResult:
         """Return one decision's evaluation. A split is empty if no rater answered there.
 
-        `side` is the decision's name within its question, such as `at_least_high`. It is empty for
-        a yes/no question.
+        It is for the decision's first action or, if there is none, for `target`. `later` is the
+        target of another action, which shares the first one's calibrator and labels.
         """
-        name = dotted(question, side)
-        target = self.target
+        question, side = self.test.decisions[name]
+        actions = actions_for(self.target.entries, self.test.tasks)
+        target = next((self.target.of(a) for a in actions if a["decision"] == name), self.target)
         confidence = target.confidence
         validation = self.validation.decision(name)
         test = self.test.decision(name)
         calibrator, choice, by_experts = _calibrate(validation, target)
-        if choice.value and self.thresholds.get(name):
+        if later:
+            target = later
+            _, choice = _fitted(_judging(by_experts, validation)[0], target)
+        elif choice.value and self.thresholds.get(name):
             choice = replace(choice, value=self.thresholds[name])
         scaled = _calibrated(test, calibrator)
         labels = test.labels
@@ -287,10 +340,10 @@ class Assessment:
             test=figures,
             against=comparison,
             question=question,
-            side=side,
+            side=side.name,
             judged=can_be_judged(labels),
             calibrator=calibrator,
-            threshold=self._threshold(name, choice, scaled_validation, scaled, by_experts),
+            threshold=self._threshold(name, target, choice, scaled_validation, scaled, by_experts),
             slices={column: slice_metrics(scaled, column, value) for column in slices},
             groups={c: group_metrics(scaled, c, value, confidence) for c in self.groups},
             private_groups=[column for column in self.groups if column in private],
@@ -315,13 +368,13 @@ class Assessment:
     def _threshold(
         self,
         name: str,
+        target: Target,
         choice: Choice,
         validation: Predictions,
         test: Predictions,
         by_experts: bool,
     ) -> Threshold:
         """Return the threshold with its figures, from both splits' calibrated predictions."""
-        target = self.target
         value = choice.value
         all_scores = np.r_[validation.scores, test.scores]
         validation, test = _judging(by_experts, validation, test)

@@ -19,7 +19,7 @@ from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.stats.bootstrap import Resampler, Truth
 from marginal_abuse.stats.metrics import Labels, Mask, Scores
 from marginal_abuse.tables import write_parquet
-from marginal_abuse.tasks import Binary, Decision, Task, dotted
+from marginal_abuse.tasks import Binary, Decision, Task, decisions_of, dotted
 
 Outputs = Mapping[str, NDArray[Any]]  # a model's arrays for one question, by name
 _NOT_COLUMNS = ("score", "row", "majority", "answered")
@@ -101,11 +101,7 @@ class Predictions:
     @property
     def decisions(self) -> dict[str, tuple[str, Decision]]:
         """Each yes/no decision with its question's name, by a name such as `topic.is_race`."""
-        return {
-            dotted(question, side.name): (question, side)
-            for question, task in self.tasks.items()
-            for side in task.decisions
-        }
+        return decisions_of(self.tasks)
 
     @property
     def decision_scores(self) -> Scores:

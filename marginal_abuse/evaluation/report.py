@@ -89,15 +89,18 @@ def overall_verdict(
 ) -> Verdict:
     """Return one verdict on several decisions, given by name. Its status is the worst of theirs.
 
+    For an actions file, each action counts as a decision, and a decision that has none is left out.
     `prevalence` is the share of positives at which their precision is shown, if any.
     """
     statuses = [decision.verdict.status for decision in decisions.values()]
+    if target.actions:
+        statuses = [status for status in statuses if status != "no_target"] or statuses
     status = min(statuses, key=get_args(Status).index)
     n_fit = statuses.count("fit")
-    of_them = f"of the {len(decisions)} yes/no decisions."
+    of_them = f"of the {len(statuses)} {'targets' if target.actions else 'yes/no decisions'}."
     if status == "no_target":
         headline = WORDS["headlines"]["no target"]
-    elif not target.least:
+    elif not target.entries:
         n_doubtful = len(statuses) - statuses.count("no_target")
         headline = f"Not clearly better than chance on {n_doubtful} {of_them}"
     elif n_fit:
@@ -121,8 +124,13 @@ def overall_verdict(
     for name, decision in decisions.items():
         if judge(decision, target)[1] in WORDS["measured on"]:  # which the table does not show
             grounds.append(f"{name}: {decision.verdict.headline}")
+        if target.actions:
+            shown = _with_bounds(decision.threshold.test or {}) or decision.threshold.reason
+            grounds.append(f"{name}: {outcomes[name]}; {shown}")
         if decision.judged:
             cautions += [f"{name}: {line}" for line in _faults(decision, target)]
+    if target.actions:
+        grounds.append(WORDS["action note"])
     return _verdict(status, headline, grounds, cautions, frozen)
 
 
@@ -192,7 +200,7 @@ def _verdict(
 
 
 def _grounds(decision: DecisionResult, target: Target, scale_name: str) -> Iterator[str]:
-    """Yield the threshold, its figures on test, and what the experts and the raters add."""
+    """Yield the threshold, its figures on test, and what new items and the experts add."""
     threshold = decision.threshold
     yield threshold_line(decision)
     if test := threshold.test:
@@ -234,8 +242,6 @@ def _grounds(decision: DecisionResult, target: Target, scale_name: str) -> Itera
                 "the test split. An item that trained the model or set its threshold cannot judge "
                 "it."
             )
-    if (worth := decision.survey_equivalence) and worth["curve"]:
-        yield worth["sentence"]
 
 
 def _with_bounds(figures: Figures) -> str:
@@ -280,12 +286,9 @@ def threshold_reason(
 ) -> str:
     """Return how a threshold was chosen on these validation labels, or why none was."""
     shown = f"{target} with {share(target.confidence)} confidence"
-    if choice.obstacle is None and not target.least:
-        reason = f"No target was given, so this threshold has {target} on validation."
-    elif choice.obstacle is None:
-        reason = f"It is the best threshold at which validation shows {shown}."
-    elif choice.obstacle != "too few":
-        reason = WORDS["obstacles"][choice.obstacle].format(shown, scored=choice.scored_share)
+    if choice.obstacle != "too few":
+        cause = choice.obstacle or ("met" if target.least else "best")
+        reason = WORDS["reasons"][cause].format(shown, target=target, scored=choice.scored_share)
     else:
         reason = (
             f"Too few positives: the validation split has {labels.sum():,} among "
@@ -394,30 +397,28 @@ _MOST_NAMED = 4
 def worth_in_raters(worth: Figures, confidence: float) -> Figures:
     """Return in words how many raters the model is worth. `worth` is from `survey_equivalence`.
 
-    `text` is the number, such as `2.3` or `more than 4`, and `interval_text` is its interval. Both
-    are None if it cannot be measured. `sentence` says it in full.
+    `text` is the number, such as `2.3` or `more than 4`, or None if it cannot be measured.
+    `sentence` says it in full.
     """
     if not worth["curve"]:
         sentence = (
             f"The model's worth in raters cannot be measured. That takes {LEAST_ITEMS} test items "
             f"with two or more votes, {LEAST_POSITIVES} of them with a yes and as many with a no."
         )
-        return {"text": None, "interval_text": None, "sentence": sentence}
+        return {"text": None, "sentence": sentence}
     text, low, high = (
         f"more than {worth['most']}" if worth[key] is None else f"{worth[key]:.1f}"
         for key in ("value", "low", "high")
     )
-    ends = f"{low} to {high}"
     sure = f" ({share(confidence)} interval: {low} to {high})"
     if worth["low"] is None:  # the whole interval lies beyond what these votes can measure
-        ends = low
         sure = f", with {share(confidence)} confidence"
     sentence = (
         f"The model is worth {text} rater{'' if text.endswith(' 1') else 's'}{sure}. It takes that "
         "many raters' votes to predict another rater's vote as well as the model does from the "
         "text."
     )
-    return {"text": text, "interval_text": ends, "sentence": sentence}
+    return {"text": text, "sentence": sentence}
 
 
 def whom_it_follows(backgrounds: dict[str, Rows], confidence: float) -> list[Figures]:
@@ -493,8 +494,7 @@ def _gap(group: str, row: Figures, kind: str, confidence: float) -> str:
 _RATES = ("precision", "recall", "accuracy", "_rate", "agreement")  # how their keys end
 MEAN_NOTE = (
     "In the mean, every question counts equally, however many decisions it has. It leaves out "
-    f"decisions with under {LEAST_POSITIVES} positive or negative items, as too few to judge. "
-    "Worth is the number of raters whose votes predict another rater's as well as the model does."
+    f"decisions with under {LEAST_POSITIVES} positive or negative items, as too few to judge."
 )
 FAIRNESS_NOTE = (
     "Compare each AUC with the overall one, since even a model that guesses treats all groups "
@@ -546,7 +546,6 @@ def decisions_table(result: EvaluationResult) -> Table:
 
     for position, decision in enumerate(result.decisions, 1):
         test = decision.test
-        worth = decision.survey_equivalence
         word = outcome(decision)
         record = {
             "Decision": Cell(decision.name, link=f"#view-{position}"),
@@ -556,9 +555,6 @@ def decisions_table(result: EvaluationResult) -> Table:
         }
         if prevalence:  # the precision at that prevalence takes its place
             record["#Precision"] = None
-        if worth and worth["curve"]:
-            ends = "" if worth["low"] is None else worth["interval_text"]
-            record["#Worth, in raters"] = Cell(worth["text"], ends)
         records.append(record)
     records.append({"Decision": "Mean", "Verdict": "", **cells(vars(result))})
     return replace(Table.of("Each decision, on test", records).without_empty(), highlight=-1)
@@ -615,14 +611,6 @@ def breakdown_table(
     first = f" {column}" if column.startswith("#") else column
     header = [first, *(f"#{(WORDS['titles'] | titles)[key]}" for key in keys)]
     return Table(column, header, body, note, highlight=0 if overall else None)
-
-
-def with_both_aucs(slices: list[Figures]) -> list[Figures]:
-    """Return a comparison's slices, with the keys under `pr_auc` copied to the top of each row.
-
-    A table can then show each scorer's PR AUC as `ours` and `theirs`.
-    """
-    return [row | row["pr_auc"] for row in slices]
 
 
 def fairness_tables(

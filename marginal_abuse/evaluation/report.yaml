@@ -11,6 +11,7 @@ headlines:
   short on new items: "Not fit to ship for {target}: it clearly falls short on the new test items."
   maybe chance: "Not shown fit to ship: on test, it is not clearly better than chance."
   no target: "No target was given, so there is no verdict on shipping."
+  no action: "No action covers this decision, so it has no verdict on shipping."
   no threshold: "Not shown fit to ship for {target}: no threshold is shown to reach it, but it is
     not ruled out."
   unmeasured: "Not shown fit to ship: the test split cannot measure {target}."
@@ -41,8 +42,12 @@ outcomes:
   too few positives: "Too few positives to support the target: {names}."
   too few to judge: "Too few to judge, with under {least} positive or negative test items: {names}."
 
-# Why there is no threshold, by `Choice.obstacle`. Too few positives take a longer explanation.
-obstacles:
+# How a threshold was chosen or, by `Choice.obstacle`, why there is none. Too few positives take a
+# longer explanation.
+reasons:
+  met: It is the best threshold at which validation shows {}.
+  best: No target was given, so this threshold has {target} on validation.
+  no action: No action covers this decision, so it flags nothing.
   no items: No validation item has a vote on this.
   no negatives: The validation split has no negative item to tell positives from.
   no positives: The validation split has no positive item.
@@ -140,6 +145,12 @@ decision columns:
   "#Precision at {}": threshold.test.at_prevalence.precision
   "#Recall": threshold.test.recall
   "#False-positive rate": threshold.test.false_positive_rate
+
+# What the figures of several actions promise, where one takes texts away from another.
+action note: "A text gets the first action that applies. Each target and figure is for all the texts
+  that reach that action's threshold, including those that an earlier action takes. So a recall is
+  caught by that action and the earlier ones together, and the texts that are left for a later action
+  can be right less often than its precision says."
 
 # The columns that a terminal has no room for.
 page only:

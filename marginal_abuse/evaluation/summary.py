@@ -91,6 +91,8 @@ class Level:
 class DecisionResult(Level):
     """One yes/no decision's evaluation. Each field after `side` is that key of evaluation.json.
 
+    With several actions on the decision, its verdict and threshold are those of the first.
+
     Attributes:
         question: Its question's name, which is empty for a question that was asked alone.
         side: Its own name, such as `at_least_high`, which is empty for a yes/no question.
@@ -175,6 +177,9 @@ class EvaluationResult(Level):
         prevalence: The share of positives at which precision is also shown: the one that was asked
             for, or else the target's.
         as_shipped: Whether every text was scored as a bundle scores it.
+        actions: In order, each with its `threshold`, its `verdict`, and that threshold's figures on
+            `test`, with bounds. They are of all the items that reach it, whatever action they get.
+        posts: What the actions do to 1,000 posts, from `Assessment._posts`.
         predictions_sha256: For a run, the hash of each split's file of predictions.
     """
 
@@ -187,6 +192,8 @@ class EvaluationResult(Level):
     simulated: bool | None
     frozen: bool
     as_shipped: bool
+    actions: list[Figures] = field(default_factory=list)
+    posts: Figures | None = None
     predictions_sha256: dict[str, str] | None = None
 
     @property
@@ -231,14 +238,14 @@ class EvaluationResult(Level):
     def to_json(self) -> Figures:
         """Return the content of evaluation.json.
 
-        It has `format_version`, `as_shipped`, `prevalence`, the `MODEL_KEYS`, `target`, the four
-        fields of `Level` and any `predictions_sha256`. Each question's `_question_json` is under
-        `questions`, or at the top level for a lone one.
+        It has `format_version`, `as_shipped`, `prevalence`, the `MODEL_KEYS`, `target`, `actions`,
+        `posts`, the four fields of `Level` and any `predictions_sha256`. Each question's
+        `_question_json` is under `questions`, or at the top level for a lone one.
         """
         heading = {key: getattr(self, key) for key in MODEL_KEYS} | {"target": asdict(self.target)}
         questions = {q.name: _question_json(q, heading) for q in self.questions}
         content = {**version_of("evaluation"), "as_shipped": self.as_shipped, **heading}
-        content["prevalence"] = self.prevalence
+        content.update(prevalence=self.prevalence, actions=self.actions, posts=self.posts)
         content |= questions.get("") or {"questions": questions}
         if self.predictions_sha256:
             content["predictions_sha256"] = self.predictions_sha256

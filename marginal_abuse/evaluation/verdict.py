@@ -14,6 +14,8 @@ def judge(decision: DecisionResult, target: Target) -> tuple[Status, str, Figure
     The first rule that applies decides. The cause is a key of `headlines` in report.yaml. Only
     evidence makes a model unfit. A lack of evidence leaves it unproven.
     """
+    if target.actions:  # and none of them covers this decision
+        return "no_target", "no action", None
     status, cause = _on_all_items(decision, target)
     if status in ("fit", "unproven") and target.least:
         if (new := decision.new_items) and (figures := new["decisions"]):

@@ -208,20 +208,16 @@ class Table:
         _console().print(table)
         print_text()
 
-    def _with_names(self) -> list[Sequence[object]]:
-        """Return the columns' names, then the rows."""
-        return [self.names, *self.cells]
-
     def markdown(self) -> str:
         """Return the header and the rows as a Markdown table, with no title or note."""
-        header, *rows = ([*map(markdown_text, row)] for row in self._with_names())
+        header, *rows = ([*map(markdown_text, row)] for row in (self.names, *self.cells))
         rule = ["---:" if name.startswith("#") else "---" for name in self.header]
         return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
     def latex(self) -> str:
         """Return a `table` float, which needs the booktabs package."""
         align = "".join("r" if name.startswith("#") else "l" for name in self.header)
-        head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in self._with_names())
+        head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in (self.names, *self.cells))
         rows = "\n".join(body)
         return rf"""\begin{{table}}
 \caption{{{_latex(self.title)}. {_latex(self.note)}}}

@@ -26,6 +26,7 @@ from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.tasks import Task, dotted
+from marginal_abuse.tasks.actions import Action
 from marginal_abuse.tasks.pooling import Pooling
 
 MANIFEST = "bundle.json"
@@ -140,7 +141,8 @@ class Bundle:
         calibrators: From a score to a probability, for each decision, by the name that its
             columns start with. Empty for a model that comes straight from a checkpoint.
         thresholds: Each decision's least probability to flag, if the validation split supports one.
-        int8: The same bundle, with the calibrators and thresholds of its 8-bit model.
+        actions: What to do with a text, in order. Empty if the model was given no target.
+        int8: The same bundle, with the calibrators, thresholds and actions of its 8-bit model.
         data_record: What a checkpoint says of the data that it was trained on.
         plugin: A method that is more than an encoder with linear heads. Its own code gives the
             probabilities, in place of the encoder and `heads`. Such a bundle exists only in memory.
@@ -156,6 +158,7 @@ class Bundle:
     heads: Mapping[str, Head]
     calibrators: Mapping[str, Calibrator] = field(default_factory=dict)
     thresholds: Mapping[str, float | None] = field(default_factory=dict)
+    actions: list[Action] = field(default_factory=list)
     int8: "Bundle | None" = None
     data_record: Mapping[str, Any] | None = None
     plugin: Any = None
@@ -219,7 +222,7 @@ class Bundle:
             raise UserError(f"{path} is damaged ({error!r}). Copy or export it again.") from error
 
     def _questions(self) -> dict[str, Any]:
-        """Return the manifest's keys that describe the questions.
+        """Return the manifest's keys that describe the questions, and its `actions`.
 
         A question has a `pooling`, and a decision has a `calibrator` and a `threshold`. Named
         questions are under `questions`, and named decisions under `views`. A lone one with the
@@ -236,10 +239,10 @@ class Bundle:
                 }
             stored = decisions.get("", {"views": decisions})
             questions[question] = stored | {"pooling": head.pooling.state()}
-        return questions.get("", {"questions": questions})
+        return questions.get("", {"questions": questions}) | {"actions": self.actions}
 
     def _with_questions(self, stored: dict[str, Any]) -> "Bundle":
-        """Return a copy with heads, calibrators and thresholds, from what `_questions` `stored`."""
+        """Return a copy with the heads, and with what `_questions` `stored`."""
         tensors = safetensors.numpy.load(self.files.content(HEAD))
         heads = {}
         calibrators = {}
@@ -258,7 +261,17 @@ class Bundle:
                 thresholds[name] = threshold = view["threshold"]
                 _require(threshold is None or 0 <= threshold <= 1, dotted(question, "threshold"))
         _require(heads, "questions")
-        return replace(self, heads=heads, calibrators=calibrators, thresholds=thresholds)
+        actions = stored.get("actions", [])
+        for action in actions:
+            _require(
+                isinstance(action["name"], str)
+                and action["decision"] in thresholds
+                and 0 <= (action["threshold"] or 0) <= 1,
+                "actions",
+            )
+        return replace(
+            self, heads=heads, calibrators=calibrators, thresholds=thresholds, actions=actions
+        )
 
 
 def check_destination(out: Path, overwrite: bool) -> None:

@@ -17,7 +17,7 @@ import polars as pl
 
 from marginal_abuse.data.source import Source
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation.assessment import choose_thresholds
+from marginal_abuse.evaluation.assessment import Assessment
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.evaluation.summary import EvaluationResult
 from marginal_abuse.files import sha256
@@ -121,7 +121,7 @@ def checked_sample(validation: Predictions, bundle: Bundle, predict: Predict) ->
 
 
 def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
-    """Return a run's bundle with the calibrators and thresholds that `export` would give it.
+    """Return a run's bundle with the calibrators, thresholds and actions that `export` gives it.
 
     They are those of its evaluation, if that is current. Otherwise they are fitted on its
     validation predictions: for the evaluation's target, or for the best F1.
@@ -135,9 +135,7 @@ def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
     if run.evaluation.is_file():
         evaluation = EvaluationResult.read(run.evaluation)
         if is_current(evaluation, run) and evaluation.weights == bundle.record["weights"]:
-            return replace(
-                bundle, calibrators=evaluation.calibrators, thresholds=evaluation.thresholds
-            )
+            return with_evaluation(bundle, evaluation)
         target = evaluation.target
         logger.warning(f"{run.evaluation} is older than the predictions, so it is not used.")
     if validation is None:
@@ -146,8 +144,20 @@ def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
             f"be turned into probabilities. Run: marginal-abuse evaluate {run}"
         )
     logger.info(f"Calibrating on the validation items, for {target}. `evaluate` sets a target.")
-    calibrators, thresholds = choose_thresholds(rescored(validation, predict), target)
-    return replace(bundle, calibrators=calibrators, thresholds=thresholds)
+    validation = rescored(validation, predict)
+    # Test items decide nothing, so one will do, and takes no time to measure.
+    test = replace(validation, table=validation.table[:1])
+    return with_evaluation(bundle, Assessment(validation, test, target).result())
+
+
+def with_evaluation(bundle: Bundle, evaluation: EvaluationResult) -> Bundle:
+    """Return the bundle with the evaluation's calibrators, thresholds and actions."""
+    return replace(
+        bundle,
+        calibrators=evaluation.calibrators,
+        thresholds=evaluation.thresholds,
+        actions=evaluation.actions,
+    )
 
 
 def _inputs(predictions: Predictions) -> pl.DataFrame:

@@ -1,4 +1,4 @@
-"""`Scorer`: the one way from texts to scores, probabilities and flags, for a run or a bundle.
+"""`Scorer`: the one way from texts to probabilities, flags and actions, for a run or a bundle.
 
 The encoder reads a limited number of tokens at once, so a longer text is read in overlapping parts,
 its windows. A raw score is the model's own, and a probability is that score calibrated. A context
@@ -29,7 +29,8 @@ from marginal_abuse.errors import UserError, listed
 from marginal_abuse.runs import checkpoint_of
 from marginal_abuse.serving.backends import choose_backend, load_backend, self_contained
 from marginal_abuse.serving.bundle import Bundle, Floats
-from marginal_abuse.tasks import Task, dotted
+from marginal_abuse.tasks import Task, decisions_of, dotted
+from marginal_abuse.tasks.actions import Action, first_action, never_applying
 
 if TYPE_CHECKING:
     from marginal_abuse.evaluation.predictions import Predictions
@@ -77,11 +78,7 @@ class Scorer:
         self.bundle = bundle.int8 if bundle.int8 and self.backend == "int8" else bundle
         self.long_texts = long_texts
         self.tasks = {name: head.task for name, head in bundle.heads.items()}
-        self.decisions = [
-            dotted(name, decision.name)
-            for name, task in self.tasks.items()
-            for decision in task.decisions
-        ]
+        self.decisions = list(decisions_of(self.tasks))
         self.context = list(bundle.context)
         self._encode = load_backend(bundle, self.backend, self.device)
         width = next(iter(bundle.heads.values())).weight.shape[1]
@@ -112,6 +109,7 @@ class Scorer:
                 `windows`. With `truncate`, it gets that of its start, and is marked as truncated.
             threshold: The least probability to flag, in place of the model's. With several
                 thresholds, one number replaces them all, and '{threat: 0.8}' those that it names.
+                A decision's first action moves with it.
             float32: On a GPU, compute in float32, as when the thresholds were set. By default one
                 that has bf16 uses that, so a text that is very near a threshold may change sides.
         """
@@ -181,15 +179,29 @@ class Scorer:
 
     @threshold.setter
     def threshold(self, given: Thresholds) -> None:
-        named = given if isinstance(given, Mapping) else dict.fromkeys(self.thresholds, given)
+        # A decision that the actions leave out stays unflagged, since its texts would be allowed.
+        covered = [action["decision"] for action in self.action_thresholds] or self.decisions
+        names = [n for n, value in self.thresholds.items() if n in covered or value is not None]
+        named = given if isinstance(given, Mapping) else dict.fromkeys(names, given)
         for name, value in named.items():
-            if name not in self.thresholds:
-                known = f"It has {listed(self.thresholds, 30)}"
-                advice = "Give one number" if "" in self.thresholds else known
+            if name not in names:
+                advice = "Give one number" if "" in names else f"It has {listed(names, 30)}"
                 raise UserError(f"The model has no threshold named {name!r}. {advice}.")
             if value is not None and not 0 <= value <= 1:
                 raise UserError(f"The threshold is a probability, from 0 to 1, not {value:g}.")
         self.thresholds.update(named)
+
+    @property
+    def action_thresholds(self) -> list[Action]:
+        """The actions in order, each a dict with its `name`, `decision` and `threshold`.
+
+        The first on each decision has that decision's threshold, also if it was set by hand.
+        """
+        unused = dict(self.thresholds)
+        return [
+            action | {"threshold": unused.pop(action["decision"], action["threshold"])}
+            for action in self._calibrated().actions
+        ]
 
     def probabilities(self, texts: Iterable[str | None], contexts: Any = None) -> Floats:
         """Return, for each text, the calibrated chance that the raters' majority would say yes.
@@ -209,6 +221,21 @@ class Scorer:
             )
         return self._by_decision("flagged", texts, contexts)
 
+    def actions(self, texts: Iterable[str | None], contexts: Any = None) -> list[str]:
+        """Return, for each text, the name of the first action that applies to it, or `allow`.
+
+        The arguments are those of `table`.
+        """
+        if not self.action_thresholds:
+            raise UserError("The model has no actions. Give `evaluate` a target or --actions.")
+        self.warn_of_actions()
+        return self.table(texts, contexts)["action"].to_list()
+
+    def warn_of_actions(self) -> None:
+        """Log which actions never apply, for lack of a threshold."""
+        for warning in never_applying(self.action_thresholds):
+            logger.warning(warning)
+
     def missing_thresholds(self) -> str | None:
         """Return a sentence that names the decisions with no threshold, or None if all have one."""
         if not (lacking := [name for name, value in self.thresholds.items() if value is None]):
@@ -224,7 +251,8 @@ class Scorer:
         `predicted` and `p_<class>`, and have a `flagged` and a `probability` for each class, as in
         `is_spam.flagged` or `at_least_high.flagged`, but for a harmless one. Classes of which none
         was named `harmless` have no `score`. A named question's columns start with `<name>.`. With
-        context there is `context_truncated`.
+        context there is `context_truncated`. A model with actions ends with `action`, as in
+        `actions`.
 
         Args:
             texts: A missing text counts as an empty one.
@@ -242,11 +270,15 @@ class Scorer:
                 threshold = self.thresholds[name]
                 flagged = [None] * len(values) if threshold is None else values >= threshold
                 columns[dotted(name, "flagged")] = pl.Series(flagged, dtype=pl.Boolean)
-                probabilities[dotted(name, "probability")] = values
+                probabilities[name] = values
         columns["truncated"] = answers.truncated
         if self.context:
             columns["context_truncated"] = answers.context_truncated
-        return pl.DataFrame({**columns, **probabilities, "n_windows": answers.n_windows})
+        columns |= {dotted(name, "probability"): values for name, values in probabilities.items()}
+        columns["n_windows"] = answers.n_windows
+        if actions := self.action_thresholds:
+            columns["action"] = first_action(actions, probabilities)
+        return pl.DataFrame(columns)
 
     def predict(self, items: pl.DataFrame, truncate: bool | None = None) -> pl.DataFrame:
         """Return a row of raw scores for each item, in the columns that `Predictions` holds.

@@ -39,7 +39,8 @@ def score(
 
     The columns are item, score (the model's own), flagged, truncated, probability (the score,
     calibrated) and n_windows. Classes and grades add predicted and p_CLASS, and each of several
-    questions has its own columns. Classes have a score only if `fit` was given --harmless.
+    questions has its own columns. Classes have a score only if `fit` was given --harmless. A
+    model that was given a target or --actions ends with the column action.
 
     Args:
         bundle: The folder that `export` or `fit` wrote. In Python, a loaded `Scorer` too.
@@ -85,13 +86,14 @@ def score(
 def ready_scorer(bundle: str | os.PathLike[str] | Scorer, scoring: dict[str, Any]) -> Scorer:
     """Return `bundle` if it is a `Scorer`, or else load it with the arguments in `scoring`.
 
-    Warn if it lacks a threshold, and so cannot flag texts.
+    Warn if it lacks a threshold, and so cannot flag texts or take an action.
     """
     if isinstance(bundle, Scorer) and scoring:
         raise UserError(f"The scorer is loaded already. Give {', '.join(scoring)} to Scorer.load.")
     scorer = bundle if isinstance(bundle, Scorer) else Scorer.load(bundle, **scoring)
     if lack := scorer.missing_thresholds():
         logger.warning(f"{lack}, so `flagged` is empty. --threshold sets one.")
+    scorer.warn_of_actions()
     return scorer
 
 

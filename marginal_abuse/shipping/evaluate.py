@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
+import yaml
 
 from marginal_abuse.data import Source, load_questions
 from marginal_abuse.data.backgrounds import chosen_backgrounds
-from marginal_abuse.data.readers.files import input_files
+from marginal_abuse.data.readers.files import input_files, naming
 from marginal_abuse.data.suggested_rows import CAME_LATER, refuse_answered
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.evaluation import EvaluationResult, Target
+from marginal_abuse.evaluation import EvaluationResult, Predictions, Target
 from marginal_abuse.evaluation.render import CHANGED, REPORT, print_evaluation, write_page
 from marginal_abuse.evaluation.report import summary_lines
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
@@ -22,13 +23,21 @@ from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import MANIFEST
 from marginal_abuse.serving.runs import is_current, prediction_digests
 from marginal_abuse.shipping import run_predictions
-from marginal_abuse.shipping.external_scores import file_assessment, load_rivals, model_assessment
+from marginal_abuse.shipping.external_scores import (
+    file_assessment,
+    load_rivals,
+    model_assessment,
+    tasks_of,
+)
 from marginal_abuse.shipping.score_files import Missing
 from marginal_abuse.stats.thresholds import share
 from marginal_abuse.tables import write_table
+from marginal_abuse.tasks.actions import ALLOW, actions_for
 from marginal_abuse.training.config import Place, given
 
 logger = logging.getLogger(__name__)
+
+_ACTION_KEYS = {"name": str, "decision": str, "precision": float, "recall": float}
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,7 @@ def evaluate(
     *,
     target_precision: float | None = None,
     target_recall: float | None = None,
+    actions: Any = None,
     confidence: float | None = None,
     prevalence: float | None = None,
     slices: Sequence[str] | None = None,
@@ -72,17 +82,19 @@ def evaluate(
 ) -> Evaluation:
     """Choose a model's threshold on validation items, and measure it on test items.
 
-    A run keeps its target, `groups`, `gold` and `hatecheck` until you give new ones. With no
-    target, the threshold is the one with the best F1. Each grade, class and question gets a
-    threshold of its own, for the same target.
+    A run keeps its target or actions, `groups`, `gold` and `hatecheck` until you give new ones.
+    With no target, the threshold is the one with the best F1. Each grade, class and question gets
+    a threshold of its own.
 
     Args:
         model: The run folder that `fit` wrote or, with labels, a run or a bundle. With `scores`
             there is no model, and this is the labels.
         labels: Labels to use in place of the run's own validation and test items. The threshold
             is chosen afresh on them, and the model keeps the one that it has.
-        target_precision: The least precision to accept, such as 0.9.
-        target_recall: The least recall to accept, such as 0.8.
+        target_precision: The least precision to accept, such as 0.9. Its action is `remove`.
+        target_recall: The least recall to accept, such as 0.8. Its action is `review`.
+        actions: In place of those, a YAML file that lists what to do, with a target for each, as in
+            `- {name: remove, decision: hate, precision: 0.9}`. In Python, a list of dicts too.
         confidence: How sure every bound and interval must be. By default 0.95.
         prevalence: The share of your live content that is positive, such as 0.02. Precision is
             also shown at that share. A target precision that is given with it must hold at it.
@@ -101,9 +113,7 @@ def evaluate(
         out: The folder to write to. By default RUN/evaluation or, with labels, runs/evaluation.
         **source: How to read the labels. A run alone takes only `backgrounds`.
     """
-    asked = Target(
-        target_precision, target_recall, prevalence=prevalence, **given({"confidence": confidence})
-    )
+    asked = read_target(actions, target_precision, target_recall, confidence, prevalence)
     if scores is not None:
         if labels is not None:
             raise UserError("Give a model or --scores, not both. To compare them, use --against.")
@@ -128,9 +138,11 @@ def evaluate(
     if run:
         if rater_groups or backgrounds is not None:
             backgrounds = run_predictions.run_backgrounds(run, reading, rater_groups)
+        if target.actions and run.predictions("val").is_file():  # to refuse before any scoring
+            actions_for(target.actions, Predictions.load(run.predictions("val")).tasks)
         run_predictions.complete_predictions(run)
         splits = run_predictions.run_assessment(run, hatecheck, gold)
-        if stored and stored.target == target and stored.as_shipped and not asked.least:
+        if stored and stored.target == target and stored.as_shipped and not asked.entries:
             splits.thresholds = stored.thresholds if is_current(stored, run) else {}
         if gold is not None:
             kept[run.marked.name] = splits.test
@@ -141,6 +153,7 @@ def evaluate(
         if scorer and scorer.context and not reading.context:
             reading = replace(reading, context=[*scorer.context])
         votes = load_questions(labels, **vars(reading))
+        actions_for(target.actions, tasks_of(votes))  # to refuse before any scoring
         backgrounds = chosen_backgrounds(votes, reading, rater_groups)
         if scorer:
             splits = model_assessment(RunFolder.of(model), scorer, votes, reading, unseen)
@@ -167,7 +180,7 @@ def evaluate(
         name = run.name
         result = replace(result, predictions_sha256=prediction_digests(run))
         checkpoint = run.best if run.best.is_file() else None
-        if checkpoint and asked.least and not _is_shipped_from(folder, run):
+        if checkpoint and asked.entries and not _is_shipped_from(folder, run):
             logger.warning(
                 "`export` will not use this threshold. For that, evaluate without --out."
             )
@@ -181,6 +194,54 @@ def evaluate(
         written = ", ".join(str(folder / path.name) for path in sorted(scratch.iterdir()))
     logger.info(f"Wrote {written}.")
     return Evaluation(folder, **vars(result))
+
+
+def read_target(
+    actions: Any,
+    precision: float | None,
+    recall: float | None,
+    confidence: float | None,
+    prevalence: float | None,
+) -> Target:
+    """Return the checked `Target` for a command's options, each of which may be None.
+
+    `actions` is the path of a YAML or JSON file, or the list of entries that it would hold.
+    `actions_for` checks the decisions that they name.
+    """
+    target = Target(precision, recall, prevalence=prevalence, **given({"confidence": confidence}))
+    if actions is None:
+        return target
+    if target.least:
+        raise UserError(f"Give --actions or --target_{target.figure}, not both.")
+    if isinstance(actions, str | Path):
+        try:
+            actions = yaml.safe_load(Path(actions).read_bytes())
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"Cannot read the actions in {actions}: {error}") from error
+    if not (actions and isinstance(actions, list) and all(isinstance(a, dict) for a in actions)):
+        raise UserError(
+            "The actions must be a list of one or more entries, each on a line such as "
+            "`- {name: remove, precision: 0.9}`."
+        )
+    for number, entry in enumerate(actions, 1):
+        with naming(f"Action {number}, {entry}"):
+            for key, value in entry.items():
+                if key not in _ACTION_KEYS:
+                    raise UserError(f"There is no key {key!r}, only {listed(_ACTION_KEYS)}.")
+                if not isinstance(value, _ACTION_KEYS[key]):
+                    raise UserError(
+                        f"`{key}` cannot be {value!r}. A precision or a recall is a number below "
+                        "1, such as 0.8 for 80%. A name or a decision is text, so quote a number, "
+                        "or a word such as no or off that YAML reads as a boolean."
+                    )
+            if not target.of(entry).least:
+                raise UserError("It needs a `precision` or a `recall`.")
+            if entry.get("name", "").strip().lower() in ("", ALLOW):
+                raise UserError(
+                    f"It needs a `name` other than {ALLOW!r}, which is what a text gets if no "
+                    "action applies."
+                )
+    return replace(target, actions=actions)
 
 
 def _protect_files(folder: Path, inputs: Sequence[Path]) -> None:
@@ -198,13 +259,14 @@ def _target(asked: Target, stored: EvaluationResult | None, confidence: float | 
 
     `asked` has the user's settings, and `confidence` is None unless they gave that too.
     """
-    if asked.least:
+    if asked.entries:
         return asked
     kept = stored.target if stored else Target()
-    if not kept.least:
+    if not kept.entries:
         return replace(kept, confidence=asked.confidence)
     if confidence not in (None, kept.confidence):
-        flags = f"--target_{kept.figure} {kept.least:g} --confidence {confidence:g}"
+        goal = "--actions FILE" if kept.actions else f"--target_{kept.figure} {kept.least:g}"
+        flags = f"{goal} --confidence {confidence:g}"
         if kept.prevalence:
             flags += f" --prevalence {kept.prevalence:g}"
         raise UserError(

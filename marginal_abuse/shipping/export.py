@@ -14,7 +14,6 @@ import numpy as np
 
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation import Assessment, EvaluationResult, Predictions, compute_metrics
-from marginal_abuse.evaluation.assessment import choose_thresholds
 from marginal_abuse.evaluation.metrics import metrics_with_intervals
 from marginal_abuse.evaluation.render import render_markdown
 from marginal_abuse.evaluation.report import not_as_shipped, threshold_line
@@ -25,8 +24,10 @@ from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.backends import ONNX_EXTRA
 from marginal_abuse.serving.bundle import CARD, GRAPHS, STANDARD, Bundle, check_destination
+from marginal_abuse.serving.runs import with_evaluation
 from marginal_abuse.shipping import run_predictions
 from marginal_abuse.stats.metrics import can_be_judged
+from marginal_abuse.tasks.actions import never_applying
 from marginal_abuse.training.config import Place
 
 logger = logging.getLogger(__name__)
@@ -63,8 +64,8 @@ def export(
 ) -> Exported:
     """Write a trained model as a bundle: a folder that `score` and `serve` load.
 
-    It takes the threshold that `evaluate` chose, or else the one with the best F1 on the
-    validation items.
+    It takes the thresholds and actions that `evaluate` chose, or else the threshold with the best
+    F1 on the validation items.
 
     Args:
         run: The run folder that `fit` wrote.
@@ -114,7 +115,7 @@ def export(
     evaluation = _without_outdated_claims(evaluation, run, splits.test)
     with replacing_files(out, outdated=file_names(out)) as folder:
         check_destination(out, overwrite)  # another export may have come first
-        bundle = reference.write(_calibrated(reference.bundle, evaluation), folder)
+        bundle = reference.write(with_evaluation(reference.bundle, evaluation), folder)
         if wants_onnx and can_convert:
             try:
                 bundle = reference.add_onnx(bundle, int8)
@@ -132,7 +133,7 @@ def export(
         if int8:
             trial, of_int8 = _try_int8(bundle, splits, evaluation, int8_tolerance)
             if of_int8:  # it becomes the default backend, so the card's figures are its own
-                bundle = replace(bundle, int8=_calibrated(bundle, of_int8))
+                bundle = replace(bundle, int8=with_evaluation(bundle, of_int8))
                 evaluation = of_int8
         encoder = Path(model.hparams["encoder"])
         record: dict[str, Any] = {
@@ -152,11 +153,6 @@ def export(
         (folder / CARD).write_text(card, encoding="utf-8")
     _announce(evaluation)
     return Exported(out, **vars(evaluation))
-
-
-def _calibrated(bundle: Bundle, evaluation: EvaluationResult) -> Bundle:
-    """Return the bundle with the evaluation's calibrators and thresholds."""
-    return replace(bundle, calibrators=evaluation.calibrators, thresholds=evaluation.thresholds)
 
 
 def _remove_graph(bundle: Bundle, backend: str) -> None:
@@ -179,26 +175,31 @@ def _try_int8(
     logger.info(f"Measuring int8 on {len(splits.validation):,} validation texts.")
     validation = scorer.rescore(splits.validation, everything=True)
     trial = _int8_trial(splits.validation, validation, tolerance)
-    _, thresholds = choose_thresholds(validation, float32.target)
-    if trial["accepted"] and any(
-        thresholds[name] is None and value is not None for name, value in float32.thresholds.items()
-    ):
-        logger.warning("int8 is left out: none of its thresholds meets the target on validation.")
+    if trial["accepted"]:
+        logger.info(f"Choosing int8's own threshold, and testing it on {len(splits.test):,} texts.")
+        result = Assessment(
+            validation,
+            scorer.rescore(splits.test, everything=True),
+            float32.target,
+            prevalence=float32.prevalence,
+            slices=(),
+            groups=float32.public_groups,
+            hatecheck=splits.hatecheck and scorer.rescore(splits.hatecheck, everything=True),
+        ).result()
+        # An evaluation from before there were actions has none, and the backends must agree.
+        result = replace(result, actions=float32.actions and result.actions)
+        if _with_thresholds(result) >= _with_thresholds(float32):
+            return trial, result
+        logger.warning("int8 is left out: on validation, it misses a target that float32 meets.")
         trial |= {"accepted": False, "misses_target": True}
-    if not trial["accepted"]:
-        _remove_graph(bundle, "int8")
-        return trial, None
-    logger.info(f"Choosing int8's own threshold, and testing it on {len(splits.test):,} texts.")
-    result = Assessment(
-        validation,
-        scorer.rescore(splits.test, everything=True),
-        float32.target,
-        prevalence=float32.prevalence,
-        slices=(),
-        groups=float32.public_groups,
-        hatecheck=splits.hatecheck and scorer.rescore(splits.hatecheck, everything=True),
-    ).result()
-    return trial, result
+    _remove_graph(bundle, "int8")
+    return trial, None
+
+
+def _with_thresholds(result: EvaluationResult) -> set[int]:
+    """Return the positions of those that have a threshold, among the decisions and the actions."""
+    values = [*result.thresholds.values(), *(action["threshold"] for action in result.actions)]
+    return {position for position, value in enumerate(values) if value is not None}
 
 
 def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> dict[str, Any]:
@@ -241,15 +242,14 @@ def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> di
 
 
 def _announce(evaluation: EvaluationResult) -> None:
-    """Log the verdict, and each decision's threshold or its lack of one."""
+    """Log the verdict, the actions that never apply, and each decision's threshold, if any."""
     doubtful = evaluation.status in ("unfit", "unproven")
     logger.log(logging.WARNING if doubtful else logging.INFO, evaluation.verdict.headline)
+    for warning in never_applying(evaluation.actions):
+        logger.warning(warning)
     for decision in evaluation.decisions:
-        if decision.threshold.value is None:
-            lack = f"The bundle has no threshold, so it flags no text. {decision.threshold.reason}"
-            logger.warning(titled(decision.name, lack))
-        else:
-            logger.info(titled(decision.name, threshold_line(decision)))
+        level = logging.WARNING if decision.threshold.value is None else logging.INFO
+        logger.log(level, titled(decision.name, threshold_line(decision)))
     if evaluation.simulated:
         logger.warning("The model comes from simulated data, and is of no use on real texts.")
 
@@ -277,7 +277,9 @@ def _without_outdated_claims(
         logger.warning(f"In {run.evaluation}, {caution} {advice}")
         if caution not in verdict.cautions:
             verdict.cautions.append(caution)
-    elif any(judge(decision, result.target)[0] != "fit" for decision in result.decisions):
+    elif any(
+        judge(decision, result.target)[0] in ("unfit", "unproven") for decision in result.decisions
+    ):
         doubt = "the stored verdict is from an earlier release, whose rules were laxer"
     if doubt and verdict.status == "fit":
         headline = f"Not shown fit to ship: {doubt}. {advice}"

@@ -152,7 +152,7 @@ def file_assessment(
     `scores` is the file's path, or a frame. `source` says how the labels were read and are split.
     `missing` says what to make of items with no score. Without it, they are refused.
     """
-    file = ScoreFile(scores, _tasks(labels), labels.items, labels.first.context)
+    file = ScoreFile(scores, tasks_of(labels), labels.items, labels.first.context)
     if missing is None:
         items = np.arange(labels.n_items)
         needed = {name: np.isin(items, rows) for name, rows in labels.rows.items()}
@@ -179,7 +179,7 @@ def model_assessment(
     """
     name = folder.name
     labels = _with_harmless_of(scorer, labels)
-    model = MatchedModel(folder, scorer, _tasks(labels), labels.items)
+    model = MatchedModel(folder, scorer, tasks_of(labels), labels.items)
     used = model.used(labels.items, source.group, unseen)
     if used.all():
         raise UserError(f"{name} was trained or validated on all {len(used):,} items.")
@@ -205,7 +205,7 @@ def _with_harmless_of(scorer: Scorer, labels: Questions) -> Questions:
     return replace(labels, votes=marked)
 
 
-def _tasks(labels: Questions) -> dict[str, Task]:
+def tasks_of(labels: Questions) -> dict[str, Task]:
     """Return each question's kind, by its name."""
     return {name: Task.of(votes) for name, votes in labels.votes.items()}
 
@@ -291,7 +291,7 @@ def _answered(
     """
     answered = {}
     lacking = {}
-    for name, task in _tasks(labels).items():
+    for name, task in tasks_of(labels).items():
         match = scorer.matches.get(dotted(name, task.decisions[0].name))
         if match and (match.classes or isinstance(task, Binary)):
             answered[name] = task

@@ -11,7 +11,7 @@ higher. `units` numbers each item's unit, such as its group. With None, the item
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -26,33 +26,40 @@ from marginal_abuse.stats.bounds import (
     p_value,
 )
 from marginal_abuse.stats.metrics import Labels, Scores, sweep
+from marginal_abuse.tasks.actions import Action
 
 LEAST_RECALL = 0.1  # a threshold that catches fewer of the positives is of no use
 _USUAL_PERCENTS = (30, 50, 60, 70, 80, 90, 95)  # target precisions that a user may choose among
-_Obstacle = Literal["no items", "no negatives", "no positives", "too few", "mistakes", "unscored"]
+_Obstacle = Literal[
+    "no action", "no items", "no negatives", "no positives", "too few", "mistakes", "unscored"
+]
 
 
 @dataclass(frozen=True)
 class Target:
-    """What the threshold must achieve. With neither figure, the best F1.
+    """What the threshold must achieve. With neither figure and no actions, the best F1.
 
     Attributes:
         precision: The least share of flagged items that are positive.
         recall: The least share of positive items that are flagged.
         confidence: How sure each one-sided bound is.
         prevalence: The share of positives in deployment, at which precision and F1 are meant.
+        actions: In place of either figure, the entries of an actions file, which each have their
+            own. A decision that none of them covers gets no threshold.
     """
 
     precision: float | None = None
     recall: float | None = None
     confidence: float = 0.95
     prevalence: float | None = None
+    actions: list[Action] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.precision is not None and self.recall is not None:
             raise UserError(
                 "Give a target precision or a target recall, not both: "
-                "one sets the threshold, and the other is then measured."
+                "one sets the threshold, and the other is then measured. To have both, list "
+                "two entries in a file, and give it as --actions."
             )
         for name, value, least, example in (
             ("target precision", self.precision, 0, 0.9),
@@ -76,7 +83,22 @@ class Target:
         """What it must reach, or 0 if no target was given."""
         return self.precision or self.recall or 0
 
+    @property
+    def entries(self) -> list[Action]:
+        """`actions`, or the one that a figure stands for: remove by precision, review by recall."""
+        if self.least:
+            return [{"name": "remove" if self.precision else "review", self.figure: self.least}]
+        return self.actions
+
+    def of(self, action: Action) -> "Target":
+        """Return one action's own target, with this confidence and prevalence."""
+        return Target(
+            action.get("precision"), action.get("recall"), self.confidence, self.prevalence
+        )
+
     def __str__(self) -> str:
+        if self.actions:
+            return "the actions"
         where = f" at {share(self.prevalence)} prevalence" if self.prevalence else ""
         if self.precision:
             return f"{share(self.precision)} precision{where}"
@@ -232,6 +254,8 @@ def choose_threshold(
     labels: Labels, scores: Scores, target: Target, units: Units | None = None
 ) -> Choice:
     """Return a `Choice`: the threshold that meets the target on validation, or why none does."""
+    if target.actions:
+        return Choice(obstacle="no action")
     if not scores.any():
         return Choice(obstacle="no items", positives_needed=1)
     if labels.all():

@@ -7,6 +7,7 @@ or two grades, are the yes/no case.
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:  # `data` imports polars, and a calibrator needs this module w
 Floats = NDArray[np.float64]
 Logits = NDArray[np.floating]  # float32 from a network, or float64 from a bundle's head
 Positions = NDArray[np.int64]
-_SOUNDS_HARMLESS = (
+SOUNDS_HARMLESS = (
     r"(?i)(no|not|non|nothing)([\W_].*)?|non-?toxic|none|neither|normal|neutral|ok|okay|fine|clean"
     r"|safe|benign|harmless|innocuous|acceptable|appropriate|allow|allowed|civil|ham"
 )
@@ -76,7 +77,7 @@ class Task(ABC):
             return Grades(votes.classes)
         if votes.harmless:
             return Classes(votes.classes, votes.harmless)
-        by_name = [name for name in votes.classes if re.fullmatch(_SOUNDS_HARMLESS, name)]
+        by_name = [name for name in votes.classes if re.fullmatch(SOUNDS_HARMLESS, name)]
         commonest = votes.classes[votes.class_counts().sum(0).argmax()]
         return Classes(votes.classes, presumed=min(by_name, default=commonest))
 
@@ -264,6 +265,15 @@ def _per_class(logits: Logits) -> Floats:
     In memory they are laid out by class, since NumPy is slow on many short rows.
     """
     return np.moveaxis(np.zeros((logits.shape[-1] + 1, *logits.shape[:-1])), 0, -1)
+
+
+def decisions_of(tasks: Mapping[str, Task]) -> dict[str, tuple[str, Decision]]:
+    """Return each decision with its question's name, by a name such as `topic.is_race`."""
+    return {
+        dotted(question, side.name): (question, side)
+        for question, task in tasks.items()
+        for side in task.decisions
+    }
 
 
 def dotted(*names: str) -> str:

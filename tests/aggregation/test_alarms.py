@@ -1,10 +1,9 @@
-import logging
 
 import numpy as np
 import pytest
 from scipy.sparse.csgraph import connected_components
 
-from marginal_abuse.aggregation import FlyingSquid, Snorkel, aggregate, get_aggregator, log_alarms
+from marginal_abuse.aggregation import FlyingSquid, Snorkel, aggregate, get_aggregator
 from marginal_abuse.data import simulate
 
 
@@ -71,21 +70,9 @@ def test_groups_with_no_item_in_common_are_counted_as_scipy_does(seed, votes_of)
     assert f"form {n_groups} groups" in alarms(FlyingSquid(), votes)["overlap"]
 
 
-def test_the_audit_prints_an_alarm_that_methods_share_once(cli, tmp_path):
-    path = "simulated:n_items=200,n_raters=400,votes_per_item=2"
-    result = cli("audit", path, "--out", tmp_path, "--methods", "[snorkel,flyingsquid]")
-    assert result.err.count("Raters overlap too little") == 1
-    assert "snorkel, flyingsquid: Raters overlap too little" in result.err
-
-
-def test_advice_that_two_methods_alarms_share_is_printed_once(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("marginal_abuse"), "propagate", True)
+def test_a_shift_in_prevalence_comes_with_advice():
     votes = simulate(n_items=1000, votes_per_item=3, prevalence=0.1).annotations
-    raised = {str(p): aggregate(FlyingSquid(p), votes, quiet=True).alarms for p in (0.6, 0.95)}
-    assert all("Read some of the items" in each[0].message for each in raised.values())
-    log_alarms(raised)
-    logged = "".join(set(caplog.messages))  # a record may reach caplog by two loggers
-    assert (logged.count("The model gives"), logged.count("Read some of the items")) == (2, 1)
+    assert "Read some of the items" in alarms(FlyingSquid(0.95), votes)["prevalence"]
 
 
 def test_falling_back_for_want_of_overlap_is_one_alarm():

@@ -65,12 +65,12 @@ def test_an_aggregator_that_cannot_run_is_reported(cli, tmp_path):
     assert "cannot run" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
-def test_alarms_reach_every_output(cli, tmp_path):
+def test_alarms_are_in_the_details_and_not_in_the_summary(cli, tmp_path):
     path = "simulated:n_items=200,n_raters=400,votes_per_item=2"
     result = cli("audit", path, "--out", tmp_path, "--methods", "dawid_skene")
     alarms = {a["kind"]: a["message"] for a in summary_in(tmp_path)["aggregators"][0]["alarms"]}
-    assert "overlap" in result.out
-    assert alarms["overlap"] in result.err
+    assert "alarm" not in (result.out + str(summary_in(tmp_path)["findings"])).lower()
+    assert alarms["overlap"] not in result.err
     assert alarms["overlap"] in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 

@@ -87,7 +87,7 @@ def test_a_rare_question_and_a_failing_aggregator_stop_nothing(result):
     found = {finding["topic"]: finding["detail"] for finding in result.summary["findings"]}
     assert found["raters"].startswith("Review 'r0000' on 'hate'. To train without")
     assert found["rare"] == "See 'threat'."
-    assert "An aggregator cannot run on 1 question. See '^target.*$'." in repr(result)
+    assert any(trial["error"] for trial in result.questions["^target.*$"].summary["aggregators"])
 
 
 def test_a_question_with_no_positive_vote_is_reported_by_every_aggregator(from_matrix):

@@ -44,7 +44,7 @@ def test_no_flags_give_a_threshold_that_reproduces_the_test_figures(cli, run):
     assert found["threshold"]["test"]["precision"] == test.labels[flagged].mean()
     low, high = found["test"]["pr_auc_interval"]
     assert low < found["test"]["pr_auc"] < high
-    assert (found["format_version"], found["weights"], found["hatecheck"]) == (2, "abc", None)
+    assert (found["format_version"], found["weights"], found["hatecheck"]) == (3, "abc", None)
     assert get_evaluation(run) == found
 
 

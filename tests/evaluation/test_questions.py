@@ -16,7 +16,6 @@ from marginal_abuse.evaluation import (
     compute_metrics,
     evaluate,
 )
-from marginal_abuse.evaluation.assessment import choose_thresholds
 from marginal_abuse.evaluation.metrics import metrics_with_intervals
 from marginal_abuse.evaluation.report import outcome
 from marginal_abuse.evaluation.summary import view_evaluations
@@ -41,7 +40,6 @@ def test_each_view_is_evaluated_as_the_yes_no_question_that_it_is(tmp_path):
     found, outcomes = result.to_json(), {d.name: outcome(d) for d in result.decisions}
     write_json(tmp_path / "evaluation.json", found)
     assert EvaluationResult.read(tmp_path / "evaluation.json") == result
-    assert choose_thresholds(VAL, Target(0.7)) == (result.calibrators, result.thresholds)
     views, alone = view_evaluations(found), evaluate(*map(at_least_low, (VAL, TEST)), Target(0.7))
     assert [dotted(*key) for key in views] == list(TEST.decisions) == list(outcomes)
     for key in ("calibrator", "threshold"):
@@ -89,6 +87,7 @@ def test_a_released_evaluation_gains_the_keys_that_it_lacks():
     path = V1 / "evaluated/evaluation/evaluation.json"
     stored, found = json.loads(path.read_text()), EvaluationResult.read(path).to_json()
     stored["threshold"] |= {"ruled_out": False, "by_experts": False, "recall_by_target": {}}
+    stored["target"] |= {"actions": []}
     assert found | stored == found | {"format_version": 1}
     assert set(found) == {*evaluate(predictions(50), predictions(50)), "predictions_sha256"}
 

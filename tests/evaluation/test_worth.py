@@ -73,4 +73,5 @@ def test_every_decision_has_its_worth_and_a_better_model_more():
     assert len(good) == 5
     for key, view in good.items():
         assert view["survey_equivalence"]["low"] > poor[key]["survey_equivalence"]["high"]
-        assert view["verdict"]["grounds"][-1].startswith("The model is worth")
+        assert view["survey_equivalence"]["sentence"].startswith("The model is worth")
+        assert "worth" not in str(view["verdict"])

@@ -81,8 +81,8 @@ def test_int8_is_tested_on_gold_and_never_costs_a_threshold(
     evaluate(run, gold=stored(run).select("item", "label"))
     assert "test items have experts' labels" in card("gold")
     assert Scorer.load(tmp_path / "gold").backend == "int8"
-    choose, strict = exporting.choose_thresholds, Target(precision=0.999)
-    monkeypatch.setattr(exporting, "choose_thresholds", lambda items, _: choose(items, strict))
-    assert "left out, because none of its thresholds meets the target" in card("target")
+    real, strict = exporting.Assessment, Target(precision=0.999)
+    monkeypatch.setattr(exporting, "Assessment", lambda *given, **_: real(*given[:2], strict))
+    assert "left out, because it misses a target that float32 meets" in card("target")
     scorer = Scorer.load(tmp_path / "target")
     assert (scorer.backend, scorer.threshold is None) == ("onnx", False)

@@ -107,7 +107,8 @@ def add_score(router: APIRouter, service: Service) -> None:
 
         `probability` is the calibrated chance that the raters' majority would say yes. `flagged`
         is whether it reaches the threshold, or null if the model has no threshold. `score` is the
-        model's own score, before calibration.
+        model's own score, before calibration. If the model has actions, `action` is the first that
+        applies, or `allow`.
         """
         return _reply({"results": await service.score(request, body.texts, body.contexts)})
 

@@ -32,6 +32,10 @@ flagged:
   name: marginal_abuse_flagged
   documentation: Texts flagged.
   labelnames: [decision]
+actions:
+  name: marginal_abuse_actions
+  documentation: Texts that got each action, or `allow`.
+  labelnames: [action]
 share:
   name: marginal_abuse_flagged_share
   documentation: The share of texts flagged since the start.

@@ -236,6 +236,7 @@ class Metrics:
         self._probability = Histogram(**_METRICS["probability"], registry=registry)
         self._flagged = Counter(**_METRICS["flagged"], registry=registry)
         self._share = Gauge(**_METRICS["share"], registry=registry)
+        self._actions = Counter(**_METRICS["actions"], registry=registry)
         thresholds = Gauge(**_METRICS["threshold"], registry=registry)
         for name, threshold in scorer.thresholds.items():
             if threshold is not None:
@@ -245,10 +246,13 @@ class Metrics:
         self._n_texts = 0
 
     def count(self, results: Sequence[Result]) -> None:
-        """Count one batch's texts, probabilities and flags."""
+        """Count one batch's texts, probabilities, flags and actions."""
         self._n_texts += len(results)
         self._texts.inc(len(results))
         self._batches.observe(len(results))
+        for result in results:
+            if "action" in result:
+                self._actions.labels(result["action"]).inc()
         for name in self._n_flagged:
             histogram = self._probability.labels(name)
             for result in results:

@@ -11,7 +11,7 @@ import yaml
 
 from marginal_abuse.data.source import as_list
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.tasks import Task, dotted
+from marginal_abuse.tasks import Task, decisions_of, dotted
 
 logger = logging.getLogger(__name__)
 
@@ -97,9 +97,7 @@ class Naming:
                 self.lone if len(tasks) == 1 else self.spell(name): decision
                 for name, decision in questions.items()
             }
-        decisions = [
-            dotted(name, choice.name) for name, task in tasks.items() for choice in task.decisions
-        ]
+        decisions = list(decisions_of(tasks))
         known = questions | {decision: decision for decision in decisions}
         if not isinstance(given, Mapping):
             names = as_list(given)

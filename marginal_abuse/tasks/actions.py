@@ -1,0 +1,68 @@
+"""What is done with a text, such as `remove` or `review`, given its decisions' probabilities.
+
+An entry of an actions file is a dict with a `name`, perhaps a `decision`, and the `precision` or
+`recall` that it promises. It becomes one `Action` for each decision that it covers. Once chosen,
+an action's `threshold` is the least probability at which it applies, or None if the data supports
+none. A model's actions are a list, in which the first that applies wins.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from marginal_abuse.errors import UserError, listed
+from marginal_abuse.tasks.kinds import SOUNDS_HARMLESS, Floats, Task, decisions_of
+
+ALLOW = "allow"  # for a text to which no action applies
+Action = dict[str, Any]
+
+
+def actions_for(entries: list[Action], tasks: Mapping[str, Task]) -> list[Action]:
+    """Return the entries in order, each once for every `decision` that it covers, with a `title`.
+
+    An entry covers the decision that it names, or all those of the question that it names, or with
+    no name, all. But a class that sounds harmless, such as `normal`, is covered only by its own
+    name. `tasks` has each question's kind. An unknown decision raises a `UserError`.
+    """
+    sides = decisions_of(tasks)
+    actions = []
+    for entry in entries:
+        wanted = entry.get("decision", "")
+        covered = [
+            entry | {"decision": name, "title": f"{entry['name']}{name and ' on '}{name}"}
+            for name, (question, side) in sides.items()
+            if wanted == name
+            or (wanted in ("", question) and not re.fullmatch(SOUNDS_HARMLESS, side.title))
+        ]
+        if wanted and not covered:
+            known = "only one, so leave `decision` out" if "" in sides else listed(sides, 50)
+            raise UserError(
+                f"The action {entry}: There is no decision {wanted!r}. The model has {known}."
+            )
+        actions += covered
+    return actions
+
+
+def first_action(actions: list[Action], probabilities: Mapping[str, Floats]) -> np.ndarray:
+    """Return, for each text, the name of the first action that applies to it, or `ALLOW`.
+
+    `probabilities` has the texts' calibrated scores, by each decision's name.
+    """
+    applies = [
+        probabilities[action["decision"]]
+        >= (np.inf if action["threshold"] is None else action["threshold"])
+        for action in actions
+    ]
+    return np.select(applies, [action["name"] for action in actions], ALLOW)
+
+
+def never_applying(actions: list[Action]) -> list[str]:
+    """Return a warning that names the actions with no threshold, or nothing if all have one."""
+    if lacking := [action["title"] for action in actions if action["threshold"] is None]:
+        return [
+            f"These actions never apply, as the data supports no threshold: {listed(lacking, 30)}. "
+            f"Their texts get a later action, or {ALLOW!r}."
+        ]
+    return []
