@@ -1,11 +1,13 @@
 import re
+from collections import Counter
 from dataclasses import replace
 
 import polars as pl
 import pytest
 
-from marginal_abuse.evaluation import Assessment
+from marginal_abuse.evaluation import Assessment, Target
 from marginal_abuse.evaluation.render import render_markdown
+from marginal_abuse.reports.page import page_environment
 from marginal_abuse.tasks import Binary, Classes
 from tests.evaluation.synthetic import SEVERITY, asked, hatecheck, predictions, scored, write_run
 
@@ -116,3 +118,53 @@ def test_the_card_escapes_names_and_holds_no_texts_raters_or_backgrounds():
     assert "threat: Fairness by about" in card
     assert "trained on 1,200 items" in card
     assert not re.search(r"<b>|\[b\]|forum|night|\br\d+\b|text \d", card)
+
+
+def test_the_opening_counts_posts_and_follows_its_sliders(open_page, tmp_path):
+    tasks = {"hate": Binary(), MARKUP: Binary(), "spam": Binary()}
+    val, test = (asked(tasks, 300, seed, skipped={"hate": 0.2}) for seed in (1, 2))
+    actions = [
+        {"name": "remove", "decision": "hate", "precision": 0.7},
+        {"name": MARKUP, "decision": MARKUP, "precision": 0.7},
+        {"name": "review", "decision": "hate", "recall": 0.9},
+        {"name": "review", "decision": MARKUP, "recall": 0.9},
+    ]
+    result = Assessment(val, test, Target(actions=actions), prevalence=0.1, slices=()).result()
+    page = page_environment().from_string(
+        '{% extends "base.html" %}{% import "actions.html" as acting %}'
+        "{% block content %}{{ acting.opening(result) }}{% endblock %}"
+    )
+    (tmp_path / "page.html").write_text(html := page.render(result=result), encoding="utf-8")
+    assert "text 1" not in html
+    rows = test.table.to_dicts()
+    abusive = [1 in (row["hate.label"], row[f"{MARKUP}.label"]) for row in rows]
+
+    def sentence(thresholds):
+        posts = Counter()
+        for row, bad in zip(rows, abusive, strict=True):
+            name = "allow"
+            for action, least in reversed([*zip(actions, thresholds, strict=True)]):
+                decision = action["decision"]
+                if result.calibrators[decision](row[f"{decision}.score"]) >= least:
+                    name = action["name"]
+            weight = (100 if bad else 900) / abusive.count(bad)
+            posts.update({name: weight, (name, bad): weight})
+        keys = "remove", ("remove", False), MARKUP, (MARKUP, False), "review", ("allow", True)
+        return [f"{posts[key]:.0f}" for key in keys]
+
+    shipped = [action["threshold"] for action in result.actions]
+    assert re.findall(r"(\d+)</b>", html) == sentence(shipped)  # without JavaScript
+    page = open_page(tmp_path / "page.html")
+    counts, sliders = page.locator("#posts b"), page.locator("#posts input:visible")
+    assert "10% of posts are abusive" in page.inner_text("#posts")
+    assert "Up to 60 of them have no label" in page.inner_text("#posts")
+    assert sliders.count() == 2
+    sliders.first.fill("0.8")
+    page.select_option("#posts select", index=1)
+    sliders.last.fill("0.3")
+    sliders.last.press("ArrowRight")
+    assert counts.all_inner_texts() == sentence([0.8, *shipped[1:3], 0.301]) != sentence(shipped)
+    assert "0.301, moved from the " in page.inner_text("#posts")
+    page.click("#posts button")
+    assert counts.all_inner_texts() == sentence(shipped)
+    assert "moved from" not in page.inner_text("#posts")
