@@ -99,7 +99,9 @@ class Batching:
         order = np.argsort(-lengths, kind="stable")
         while len(order):
             longest = lengths[order[: self.rows]]
-            padded = longest[0] * np.arange(1, len(longest) + 1)
+            # As rounded up, so that a GPU meets few shapes: it plans its attention for each.
+            length = longest[0] + -longest[0] % self.multiple
+            padded = length * np.arange(1, len(longest) + 1)
             fits = (padded <= self.tokens) & (padded - longest.cumsum() <= self.padding)
             rows, order = np.split(order, [max(fits.sum(), 1)])
             yield rows

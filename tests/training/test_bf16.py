@@ -41,7 +41,7 @@ def test_bf16_needs_ampere_or_later(monkeypatch, cards, expected):
 
 
 def test_a_gpus_passes_are_sized_by_tokens():
-    lengths = np.array([256] * 64 + [32] * 600)
+    lengths = np.array([250] * 64 + [20] * 600)
     assert [*map(len, Batching.on("cuda", None, 384).split(lengths))] == [64, 512, 88]
 
 
