@@ -77,11 +77,12 @@ def budget(
             f"{n_units}. Equal texts count as one item, and so do the items of a group."
         )
     judge = Judge(questions, units, seed)
-    prices = Prices(vote_cost, item_cost)
     encoder = choose_encoder(encoder, questions.items["text"])
     features, _ = frozen_features(questions, encoder)
     test_share = settings.test_fraction or DEFAULTS["test_fraction"]
-    tradeoffs = Tradeoffs(questions, features, judge, prices, draws, test_share)
+    tradeoffs = Tradeoffs(
+        questions, features, judge, Prices(vote_cost, item_cost), draws, test_share
+    )
     if left_out := listed(tradeoffs.left_out):
         logger.warning(f"Left out, as nearly all items have the same answer: {left_out}.")
     result = Budget(tradeoffs, encoder)

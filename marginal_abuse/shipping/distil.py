@@ -125,8 +125,8 @@ def distil(
     marked = taught_by.marked if taught_by.marked.is_file() else taught_by.predictions("test")
     if marked.is_file() and labels is None and "gold" not in source:
         Predictions.load(marked).save(student.marked)
-    command = ["marginal-abuse", "evaluate", str(student), "--against", str(run)]
-    if unseen:
-        command.append("--unseen")
-    logger.info(f"Next, see what it lost: {shlex.join(command)}")
+    logger.info(
+        f"Next, see what it lost: marginal-abuse evaluate {shlex.quote(str(student))} --against "
+        f"{shlex.quote(str(run))}{' --unseen' if unseen else ''}"
+    )
     return student

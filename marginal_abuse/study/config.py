@@ -9,33 +9,12 @@ import yaml
 
 from marginal_abuse.data.source import AsTyped, Source
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.presets import locate, preset
-from marginal_abuse.training.config import SOURCE
+from marginal_abuse.presets import fixed_data, locate, preset
+from marginal_abuse.training.config import SOURCE, entries
 
 Settings = dict[str, Any]  # `fit` flags without their dashes, such as {"model.encoder": "scratch"}
-METRICS = {"pr_auc": "PR AUC", "roc_auc": "ROC AUC", "cross_entropy": "cross-entropy"}
-_KEYS = (
-    "extends",
-    "data",
-    "methods",
-    "baseline",
-    "seeds",
-    "folds",
-    "metric",
-    "fit_configs",
-    "settings",
-    "axes",
-    "trials",
-    "space",
-)
-_SET_BY_THE_STUDY = (
-    "seed_everything",
-    "trainer.default_root_dir",
-    "resume",
-    "ckpt_path",
-    "data.source",
-    "data.fold",
-)
+NAMES = fixed_data(__file__)
+METRICS = NAMES["metrics"]
 
 
 class Range(NamedTuple):
@@ -91,8 +70,8 @@ class Study:
         self.name = f"{path.stem}-{next(iter(self.data))}" if source.get("path") else path.stem
 
         self.baseline = baseline = str(keys.get("baseline", "majority"))
-        shared = [_find(entry, "trainer", folder) for entry in _as_list(keys.get("fit_configs"))]
-        named = [_method(entry, shared, folder) for entry in _as_list(keys.get("methods"))]
+        shared = [_find(entry, "trainer", folder) for entry in entries(keys.get("fit_configs"))]
+        named = [_method(entry, shared, folder) for entry in entries(keys.get("methods"))]
         if "methods" in overrides and baseline not in dict(named):
             named.append(_method(baseline, shared, folder))
         methods = dict(named)
@@ -145,8 +124,10 @@ def _read_keys(path: Path, *extended_by: Path) -> Settings:
         raise UserError(f"Cannot read {path}: {error}") from error
     if not isinstance(keys, dict):
         raise UserError(f"{path} is not a config: it should hold `key: value` lines.")
-    if unknown := keys.keys() - _KEYS:
-        raise UserError(f"{path}: a study has no key {listed(unknown)}, only {listed(_KEYS, 20)}.")
+    if unknown := keys.keys() - NAMES["keys"]:
+        raise UserError(
+            f"{path}: a study has no key {listed(unknown)}, only {listed(NAMES['keys'], 20)}."
+        )
     if "data" in keys:
         keys["data"] = yaml.load(text, AsTyped)["data"]  # there, the label `no` is a word
     base = {}
@@ -170,13 +151,6 @@ def _find(name: object, kind: str, folder: Path) -> Path:
     raise UserError(f"There is no config file {name}.")
 
 
-def _as_list(value: Any) -> list[Any]:
-    """Return the entries of a key that may hold a list, one entry, or nothing."""
-    if isinstance(value, list | tuple | range):
-        return list(value)
-    return [value] if value else []
-
-
 def _data_sets(data: object, changes: Settings, folder: Path) -> dict[str, Source]:
     """Return the source of each data set in `data`, with `changes` to its fields, by its name.
 
@@ -185,7 +159,7 @@ def _data_sets(data: object, changes: Settings, folder: Path) -> dict[str, Sourc
     if not data:
         raise UserError("Name the labels to compare on: `compare PATH`, or `data:` in the config.")
     sources = {}
-    for entry in _as_list(data):
+    for entry in entries(data):
         fields = entry if isinstance(entry, dict) else {"path": entry}
         fields = {name: value for name, value in fields.items() if value not in (None, "")}
         name = fields.pop("name", None)
@@ -231,7 +205,7 @@ def _settings(given: object, where: str, may_change_data: bool = True) -> Settin
         raise UserError(f"In {where}, give `fit` flags as a mapping, like `model.encoder: NAME`.")
     settings = {str(k).replace(".init_args.", "."): value for k, value in (given or {}).items()}
     for name, value in settings.items():
-        if name in _SET_BY_THE_STUDY or (name.startswith(SOURCE) and not may_change_data):
+        if name in NAMES["set_by_the_study"] or (name.startswith(SOURCE) and not may_change_data):
             raise UserError(
                 f"In {where}, {name!r} cannot be set, because the study's `seeds`, `folds` and "
                 "`data` decide it."
@@ -243,7 +217,7 @@ def _settings(given: object, where: str, may_change_data: bool = True) -> Settin
 
 def _seeds(given: object) -> list[int]:
     """Return the seeds that a count or a list stands for."""
-    seeds = _as_list(range(1, given + 1) if type(given) is int else given)
+    seeds = entries(range(1, given + 1) if type(given) is int else given)
     valid = {seed for seed in seeds if type(seed) is int and 0 <= seed < 2**32}
     if not 0 < len(valid) == len(seeds):
         raise UserError(f"`seeds` must be a count or a list of different seeds, not {given!r}.")

@@ -135,12 +135,9 @@ class Job(submitit.helpers.Checkpointable):
                 folder.fail(error)
             except Exception as error:
                 traceback.print_exc()
-                reason = f"{type(error).__name__}: {error}"
-                if re.search(_GPU_IS_FULL, reason):
-                    reason = (
-                        "The GPU has no room. Try fewer --workers, or a lower --data.batch_size."
-                    )
-                folder.fail(reason)
+                is_full = re.search(_GPU_IS_FULL, str(error))
+                advice = "The GPU has no room. Try fewer --workers, or a lower --data.batch_size."
+                folder.fail(advice if is_full else f"{type(error).__name__}: {error}")
             sys.stdout.flush()
 
     def _train(self) -> None:
@@ -193,12 +190,12 @@ def worker_slots(
     """
     from joblib import cpu_count  # unlike the standard library's, it knows a container's quota
 
-    n_gpus = len(memories)
-    gpus = range(n_gpus) if gpus is None else gpus
-    if unknown := set(gpus) - set(range(n_gpus)):
-        raise UserError(f"There is no GPU {min(unknown)}: PyTorch sees {n_gpus} here.")
+    seen = range(len(memories))
+    gpus = seen if gpus is None else gpus
+    if unknown := set(gpus) - set(seen):
+        raise UserError(f"There is no GPU {min(unknown)}: PyTorch sees {len(seen)} here.")
     visible = os.getenv("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",") if visible else range(n_gpus)
+    names = visible.split(",") if visible else seen
     devices = [str(names[gpu]) for gpu in gpus]
     cores = cpu_count()
     if gpus and not workers:

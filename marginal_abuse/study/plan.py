@@ -28,7 +28,7 @@ from marginal_abuse.evaluation.predictions import prediction_table
 from marginal_abuse.files import sha256
 from marginal_abuse.runs import BEST
 from marginal_abuse.serving.bundle import MANIFEST
-from marginal_abuse.study.config import Settings, Study, spell
+from marginal_abuse.study.config import NAMES, Settings, Study, spell
 from marginal_abuse.study.statistics import SIGNS
 from marginal_abuse.study.store import Store
 from marginal_abuse.tasks import Binary, Task, dotted
@@ -38,20 +38,6 @@ AUTO_FOLDS = 3  # about as much training as three seeds on one split
 MOST_ITEMS_FOR_FOLDS = 20_000
 FIGURES = (*SIGNS, "f1", "accuracy")  # those that are reported for each run
 _SEED_STEP = 1000  # each fold has a seed of its own, so that one lucky seed cannot carry them all
-# These change no result, or the seed and the data's fingerprint stand for them.
-_NOT_IN_KEY = (
-    "seed_everything",
-    "checkpoint_minutes",
-    "data.source",
-    "data.num_workers",
-    "trainer.default_root_dir",
-    "trainer.enable_model_summary",
-    "trainer.enable_progress_bar",
-    "trainer.log_every_n_steps",
-    "trainer.logger",
-    "trainer.profiler",
-)
-_MAY_NAME_FILES = (".encoder", ".first_step", ".gold", ".warm_start", ".teacher", ".unlabelled")
 Resolved = tuple[RunConfig, tuple[str, ...]]  # every setting of `fit`, and those a method ignores
 Resolve = Callable[[list[Any]], Resolved]  # from layers of settings, as `Fitter.resolve` does
 logger = logging.getLogger(__name__)
@@ -445,9 +431,9 @@ def _key(config: RunConfig, unused: tuple[str, ...], *identity: object) -> str:
     `unused` names the settings that the method ignores. `identity` is whatever else tells runs
     apart, such as the data's fingerprint and the seed.
     """
-    skipped = tuple(f"{name}." for name in _NOT_IN_KEY + unused)
+    skipped = tuple(f"{name}." for name in [*NAMES["not_in_key"], *unused])
     deciding = {
-        name: _content(value) if name.endswith(_MAY_NAME_FILES) else value
+        name: _content(value) if name.endswith(tuple(NAMES["may_name_files"])) else value
         for name, value in config.items()
         if not f"{name}.".startswith(skipped)
     }

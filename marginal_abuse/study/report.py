@@ -23,6 +23,7 @@ from marginal_abuse import __version__, reports
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import replacing_files, write_json, write_text
 from marginal_abuse.migrations import version_of
+from marginal_abuse.presets import fixed_data
 from marginal_abuse.reports import Finding, Table, markdown_text, signed
 from marginal_abuse.stats.bootstrap import LEAST_UNITS
 from marginal_abuse.study import plots
@@ -34,62 +35,11 @@ from marginal_abuse.study.comparison import (
 )
 from marginal_abuse.study.config import METRICS, spell
 from marginal_abuse.study.plan import FIGURES, Cell, Run, count_trainings
-from marginal_abuse.study.statistics import (
-    ALPHA,
-    CONFIRMED,
-    LIKELY,
-    NO_DIFFERENCE,
-    SMALLEST_USEFUL_GAIN,
-    TOO_LITTLE,
-    Gain,
-    Spread,
-)
+from marginal_abuse.study.statistics import ALPHA, SMALLEST_USEFUL_GAIN, Gain, Spread
 from marginal_abuse.study.store import STATES, Store
 from marginal_abuse.tables import write_table
 
-_LIBRARIES = ("torch", "lightning", "transformers", "crowd-kit", "optuna", "numpy", "scipy")
-# On the public data sets, half of a gain's interval is about this figure over the square root of
-# the number of items (for PR AUC and ROC AUC, of the items in the rarer class).
-_WIDTHS = {"pr_auc": 0.5, "roc_auc": 0.25, "cross_entropy": 0.3}
-_PREVIEW = (
-    "This is a preview: the language model is left as it is (frozen), and only each method's "
-    "last layer is trained. It misses gains that need full training, and its model is usually "
-    "weaker. Leave out --frozen for the full answer."
-)
-_FOLDS_NOTE = (
-    "Each item was scored by the model of a fold that did not train on it. The figure in brackets "
-    "is the standard deviation between those models."
-)
-_SEEDS_NOTE = (
-    "Each row is a method's mean over its runs, with their standard deviation in brackets. A * "
-    "marks a difference from the baseline that is larger than this spread explains (t-test, "
-    "p < 0.05). It ignores the luck of the items, so the verdict does not use it."
-)
-_GAIN_NOTE = (
-    "A gain says how much better a method is than the baseline, in the first row. A positive gain "
-    "is always better, also in cross-entropy. If its 95% interval includes zero, the gain could be "
-    "luck: of the items tested, of training, or of trying several methods."
-)
-_SETTINGS_NOTE = (
-    "Each figure is a method's mean over its runs, with their standard deviation in brackets. "
-    "Each row's verdict is reached on its own."
-)
-_EFFECTS_NOTE = (
-    "p is the chance that luck alone would give a difference this large, so a p below 0.05 speaks "
-    "for a real one. Both p and the interval allow for trying several methods and values."
-)
-_ADVICE_FOR_THE_BASELINE = {
-    CONFIRMED: "Keep {baseline}: it beats every other method by more than luck can explain.",
-    LIKELY: "Keep {baseline}: it is likely the best, though luck could explain its lead.",
-    NO_DIFFERENCE: "Keep {baseline}: no other method is better by as much as {least}.",
-    TOO_LITTLE: "Use {baseline} for now: it is ahead, but there is too little data to tell.",
-}
-_ADVICE_FOR_A_RIVAL = {
-    CONFIRMED: "Switch to {rival}: it beats {baseline} by more than luck can explain.",
-    LIKELY: "Use {rival}: it likely beats {baseline}, though luck could explain its lead.",
-    TOO_LITTLE: "Use {rival}: it is the best bet, but there is too little data to tell whether it "
-    "beats {baseline}.",
-}
+_FIXED = fixed_data(__file__)
 
 
 @dataclass(eq=False)
@@ -131,12 +81,12 @@ def outlook(cells: list[Cell]) -> list[str]:
     metric = cells[0].study.metric
     lines = [f"Encoder: {', '.join(_encoders(cells))}."]
     if any(cell.frozen for cell in cells):
-        lines.append(_PREVIEW)
+        lines.append(_FIXED["preview"])
     for data in dict.fromkeys(cell.data for cell in cells):
         counts = data.gold_counts if data.gold_counts.n_items else data.counts
         splits = f"{data.n_folds} folds" if data.n_folds else "one split"
         evidence = counts.n_items if metric == "cross_entropy" else counts.n_rarer
-        least = _WIDTHS[metric] / max(evidence, 1) ** 0.5
+        least = float(_FIXED["widths"][metric]) / max(evidence, 1) ** 0.5
         lines.append(
             f"{data.label}: {splits}, with {counts.n_items:,} items to judge by. A gain smaller "
             f"than about {least:.1g} {METRICS[metric]} cannot be told from luck."
@@ -243,7 +193,7 @@ def _worded(scores: MethodScores) -> dict[str, Any]:
     baseline = _called(study.baseline)
     if verdict.rival and verdict.sureness:
         switch = verdict.recommended == verdict.rival
-        advice = (_ADVICE_FOR_A_RIVAL if switch else _ADVICE_FOR_THE_BASELINE)[verdict.sureness]
+        advice = _FIXED["for_rival" if switch else "for_baseline"][verdict.sureness]
         least = f"{SMALLEST_USEFUL_GAIN[study.metric]} {METRICS[study.metric]}"
         sentence = advice.format(baseline=baseline, rival=verdict.rival, least=least)
         reason = _reason(scores, verdict.rival)
@@ -386,12 +336,12 @@ def _methods_table(comparison: Comparison, scores: MethodScores) -> Table:
         for metric in study.shown_metrics:
             row[f"#Gain in {METRICS[metric]}"] = gains and _gain(gains[metric])
 
-    note = _FOLDS_NOTE if scores.judged_on == "labelled" else _SEEDS_NOTE
+    note = _FIXED["folds_note" if scores.judged_on == "labelled" else "seeds_note"]
     if any(result.n_diverged for result in comparison.results):
         note += " A run whose training broke down (diverged) counts as a model that learnt nothing."
     against = "gold labels" if scores is comparison.gold else "the raters' majority vote"
     title = f"{comparison.cell.title}: judged against {against}"
-    return Table.of(title, rows.values(), f"{note} {_GAIN_NOTE}")
+    return Table.of(title, rows.values(), f"{note} {_FIXED['gain_note']}")
 
 
 def _search_table(comparison: Comparison) -> Table:
@@ -562,7 +512,7 @@ class Report:
             tables_of=_cell_tables,
             next_steps=_next_steps,
             plots=plots,
-            preview=_PREVIEW,
+            preview=_FIXED["preview"],
         )
 
     def _summary(self, command: str) -> Any:
@@ -602,7 +552,7 @@ class Report:
             ],
             "command": command,
             "versions": {"marginal-abuse": __version__, "python": platform.python_version()}
-            | {name: metadata.version(name) for name in _LIBRARIES},
+            | {name: metadata.version(name) for name in _FIXED["libraries"]},
         }
         return json.loads(json.dumps(summary, default=vars))
 
@@ -647,8 +597,11 @@ class Report:
             by_axis[title].append([effect.cell, effect.method, _gain(effect), p])
         header = ["Setting", "Method", "#Gain (95% interval)", "#p"]
         return [
-            Table.of(f"Test {name} in each setting{preview}", cells, _SETTINGS_NOTE),
-            *(Table(title, header, rows, _EFFECTS_NOTE) for title, rows in by_axis.items()),
+            Table.of(f"Test {name} in each setting{preview}", cells, _FIXED["settings_note"]),
+            *(
+                Table(title, header, rows, _FIXED["effects_note"])
+                for title, rows in by_axis.items()
+            ),
         ]
 
     def _method_frame(self) -> pl.DataFrame:
@@ -686,5 +639,5 @@ class Report:
             shown += ["", Finding("note", f"{name}: {verdict['sentence']}", verdict["reason"])]
             shown += [f"  {step}" for step in _next_steps(comparison)]
         if self.preview:
-            shown += ["", _PREVIEW]
+            shown += ["", _FIXED["preview"]]
         return [*shown, "", f"Report: {cell.store.root / 'report.html'}"]

@@ -140,6 +140,13 @@ def given(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
+def entries(value: Any) -> list[Any]:
+    """Return a setting that may be a list, one entry, nothing or a mere switch, as a list."""
+    if isinstance(value, list | tuple | range):
+        return list(value)
+    return [value] if value and value is not True else []
+
+
 def options_in(layer: Layer) -> Iterator[Option]:
     """Yield (dotted name, value) for a layer's settings, each class before its own arguments."""
     return _flatten("" if isinstance(layer, Mapping) else "config", layer, Path())

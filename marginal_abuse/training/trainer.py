@@ -28,7 +28,6 @@ from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvir
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from lightning.pytorch.plugins import Precision
 from torchmetrics import MeanMetric
 
 from marginal_abuse.encoding.features import choose_device, has_bf16
@@ -40,6 +39,7 @@ from marginal_abuse.training.checkpoints import (
     count_ranks,
     leave_groups,
 )
+from marginal_abuse.training.config import entries
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ class TypedTrainer(Trainer):
 def fitting_trainer(settings: Arguments, lock: Callback, checkpoints: Checkpoints) -> Trainer:
     """Return a Trainer that logs and saves in the run folder of `checkpoints`.
 
-    `lock` is the callback that keeps other runs out of that folder. With no precision in the
+    `lock` is the callback that keeps other runs out of that folder. With no precision or plugin in the
     settings, a GPU that has bf16 trains in bf16-mixed.
     """
     run = checkpoints.run
@@ -120,8 +120,7 @@ def fitting_trainer(settings: Arguments, lock: Callback, checkpoints: Checkpoint
     nearest = next(path for path in (run.path, *run.path.resolve().parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(f"Cannot use the run folder {run}: {nearest} is no writable folder.")
-    has_plugin = any(isinstance(plugin, Precision) for plugin in _listed(settings["plugins"]))
-    is_chosen = settings["precision"] or has_plugin
+    is_chosen = settings["precision"] or settings["plugins"]  # a plugin may set the precision
     if not is_chosen and has_bf16(choose_device(str(settings["accelerator"]))):
         settings = settings | {"precision": "bf16-mixed"}
     callbacks = [WatchLoss(), SeedEachBatch(checkpoints.seed), Pace(), lock]
@@ -129,7 +128,7 @@ def fitting_trainer(settings: Arguments, lock: Callback, checkpoints: Checkpoint
         return _trainer(settings | {"enable_checkpointing": False}, run.path, *callbacks)
     if settings["logger"] is not False:
         tensorboard = TensorBoardLogger(run.logs, "tensorboard", default_hp_metric=False)
-        loggers = [CSVLogger(run.logs, "csv"), tensorboard, *_listed(settings["logger"])]
+        loggers = [CSVLogger(run.logs, "csv"), tensorboard, *entries(settings["logger"])]
         settings = settings | {"logger": loggers}
     return _trainer(settings, run.path, *callbacks, checkpoints)
 
@@ -139,7 +138,7 @@ def scoring_trainer(settings: Arguments, folder: Path) -> Trainer:
 
     `folder` is its `default_root_dir`.
     """
-    ours = {"logger": _listed(settings.get("logger")) or False, "enable_checkpointing": False}
+    ours = {"logger": entries(settings.get("logger")) or False, "enable_checkpointing": False}
     return _trainer(settings | ours, folder)
 
 
@@ -154,8 +153,8 @@ def _trainer(settings: Arguments, folder: Path, *extra: Callback) -> Trainer:
         raise UserError("That precision would round the labels too. Use bf16-mixed or 16-mixed.")
     if re.search("spawn|fork|notebook", str(settings.get("strategy"))):
         raise UserError(f"The strategy {settings['strategy']} is not supported. Use ddp.")
-    callbacks = [*_listed(settings.get("callbacks")), DieOnSignal(), *extra]
-    plugins = [*_listed(settings.get("plugins")), AtomicIO()]
+    callbacks = [*entries(settings.get("callbacks")), DieOnSignal(), *extra]
+    plugins = [*entries(settings.get("plugins")), AtomicIO()]
     ours: Arguments = {"default_root_dir": folder, "callbacks": callbacks, "plugins": plugins}
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if settings["enable_progress_bar"] is not False and not has_bar:
@@ -198,13 +197,6 @@ def _slurm_environment(settings: Arguments) -> list[ClusterEnvironment]:
             f"{per_node} --trainer.num_nodes {nodes}."
         )
     return []
-
-
-def _listed(value: Any) -> list[Any]:
-    """Return a Trainer's argument that may be one object, a list, None or a switch, as a list."""
-    if value is None or isinstance(value, bool):
-        return []
-    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 @dataclass(eq=False)
