@@ -1,16 +1,21 @@
-# The encoders that `build` screens, cheapest first. It keeps those that read the texts' languages.
-shortlist:
-  - {name: sentence-transformers/all-MiniLM-L6-v2, reads: english, needs_gpu: false}
-  - {name: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2, reads: many, needs_gpu: false}
-  - {name: unitary/toxic-bert, reads: english, needs_gpu: false}  # pretrained on toxicity
-  - {name: FacebookAI/roberta-large, reads: english, needs_gpu: true}
-  - {name: FacebookAI/xlm-roberta-large, reads: many, needs_gpu: true}
-
-# The other commands' defaults, which stand for one encoder on English texts and another on the rest.
-auto:
-  auto-small:
-    english: sentence-transformers/all-MiniLM-L6-v2
-    many: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
-  auto-base:
-    english: FacebookAI/roberta-base
-    many: FacebookAI/xlm-roberta-base
+# The encoders for English texts, and for other languages. A mixture can take either.
+# `auto-small` and `auto-base` are the commands' defaults. `cpu` and `gpu` are the short lists that
+# `build` screens without and with a GPU, cheapest first.
+english:
+  auto-small: sentence-transformers/all-MiniLM-L6-v2
+  auto-base: FacebookAI/roberta-base
+  cpu:
+    - sentence-transformers/all-MiniLM-L6-v2
+    - unitary/toxic-bert  # pretrained on toxicity
+  gpu:
+    - sentence-transformers/all-MiniLM-L6-v2
+    - unitary/toxic-bert
+    - FacebookAI/roberta-large
+multilingual:
+  auto-small: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
+  auto-base: FacebookAI/xlm-roberta-base
+  cpu:
+    - sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
+  gpu:
+    - sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
+    - FacebookAI/xlm-roberta-large

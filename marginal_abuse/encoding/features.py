@@ -11,9 +11,8 @@ text's token ids, and a pass is one call of the encoder on some rows. An `Input`
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,11 +50,10 @@ def choose_device(name: str) -> str:
 
 def has_bf16(device: str) -> bool:
     """Return whether a device is a GPU, and all that torch sees compute bf16 without emulation."""
-    if not device.startswith("cuda"):
-        return False
     from torch import cuda
 
-    return min(map(cuda.get_device_capability, range(cuda.device_count())), default=()) >= (8, 0)
+    cards = map(cuda.get_device_capability, range(cuda.device_count()))
+    return "cuda" in device and min(cards, default=()) >= (8, 0)
 
 
 @dataclass(frozen=True)
@@ -83,9 +81,8 @@ class Batching:
         `rows` is the most rows, if any is given. A GPU that has bf16 uses it, unless `float32`.
         """
         if device != "cpu":
-            multiple = CUDA_MULTIPLE if device.startswith("cuda") else 1
             bf16 = has_bf16(device) and not float32
-            return cls(rows or 1024, _GPU_TOKENS, multiple=multiple, bf16=bf16)
+            return cls(rows or 1024, _GPU_TOKENS, multiple=CUDA_MULTIPLE, bf16=bf16)
         threads = chosen_threads()
         # A token's memory goes with the width, and its work with the square of the width.
         cheaper = max(_WIDTH / width, 1)
@@ -106,30 +103,19 @@ class Batching:
             rows, order = np.split(order, [max(fits.sum(), 1)])
             yield rows
 
-    def run(
-        self, backend: Backend, tokens: Tokens, pad_id: int, max_length: int
-    ) -> NDArray[np.floating]:
+    def run(self, backend: Backend, tokens: Tokens, pad_id: int, max_length: int) -> NDArray[Any]:
         """Return the features [rows, width] of all the rows of `tokens`, in their order.
 
         There must be a row. `backend` runs each pass, whose rows are padded with `pad_id`, never
         past `max_length` tokens.
         """
-        features = None
-        for rows in self.split(tokens.lengths):
-            with _bf16_autocast() if self.bf16 else nullcontext():
-                output = backend(tokens.inputs(rows, pad_id, self.multiple, max_length))
-            if features is None:
-                features = np.empty((len(tokens.lengths), output.shape[1]), output.dtype)
-            features[rows] = output
-        assert features is not None
-        return features
+        if self.bf16:
+            import torch
 
-
-def _bf16_autocast() -> AbstractContextManager[object]:
-    """Return a context in which a GPU multiplies matrices in bf16. Readouts and heads do not."""
-    import torch
-
-    return torch.autocast("cuda", torch.bfloat16)
+            backend = torch.autocast("cuda", torch.bfloat16)(backend)  # readouts stay in float32
+        passes = list(self.split(tokens.lengths))
+        inputs = (tokens.inputs(rows, pad_id, self.multiple, max_length) for rows in passes)
+        return np.vstack([*map(backend, inputs)])[np.concatenate(passes).argsort()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,10 +160,6 @@ class TextFeatures:
         model.to(choose_device(device))
         return cls(model, tokenizer, min(max_length, length_limit(model) or max_length), float32)
 
-    @property
-    def _batching(self) -> Batching:
-        return Batching.on(str(self.encoder.model.device), None, self.encoder.width, self.float32)
-
     def cached(self, inputs: list[Input]) -> NDArray[np.float32]:
         """Return features [inputs, width], from the cache if these texts were encoded before."""
         from marginal_abuse.encoding.encoder import weights_hash
@@ -190,7 +172,7 @@ class TextFeatures:
 
         model = weights_hash(self.encoder), self.encoder.config_json, self.encoder.readout
         key = [model, self.tokenizer.fingerprint, self.max_length, distinct]
-        if self._batching.bf16:
+        if has_bf16(str(self.encoder.model.device)) and not self.float32:
             key.append("bf16")
         place = {text: row for row, text in enumerate(distinct)}
         arrays, reused = cached_arrays("features", ["features"], key, compute)
@@ -204,15 +186,13 @@ class TextFeatures:
         if not inputs:
             return np.empty((0, encoder.width), dtype=np.float32)
         tokens = _encode(self.tokenizer, inputs, self.max_length)
-        features = self._batching.run(
-            encoder.features, tokens, self.tokenizer.pad_id, self.max_length
-        )
-        return features.astype(np.float32, copy=False)
+        batching = Batching.on(str(encoder.model.device), None, encoder.width, self.float32)
+        return batching.run(encoder.features, tokens, self.tokenizer.pad_id, self.max_length)
 
 
 def cached_tokens(tokenizer: Tokenizer, inputs: list[Input], max_length: int) -> Tokens:
     """Return one row of tokens for each input, from the cache if possible."""
-    names = [field.name for field in fields(Tokens)]
+    names = list(Tokens.__dataclass_fields__)
     key = tokenizer.fingerprint, max_length, inputs
     arrays, _ = cached_arrays(
         "tokens", names, key, lambda: vars(_encode(tokenizer, inputs, max_length))

@@ -1,11 +1,11 @@
 """Detect the languages of some texts, and choose encoders that read them. It loads no torch.
 
-configs/encoders.yaml names the encoders. Each reads `english`, or `many` languages.
+configs/encoders.yaml names the encoders.
 """
 
 import logging
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable
 
 import yaml
@@ -17,12 +17,8 @@ logger = logging.getLogger(__name__)
 Texts = Iterable[str | None]
 
 _ENCODERS = yaml.safe_load((CONFIGS / "encoders.yaml").read_bytes())
-AUTO_ENCODERS = tuple(_ENCODERS["auto"])
+AUTO_ENCODERS = "auto-small", "auto-base"
 """The names that stand for an encoder that suits the texts' languages."""
-
-# Links, mentions, hashtags and placeholders such as <user> look alike in every language.
-_MARKUP = r"(?a)https?://\S+|[@#]\w+|<\w+>"
-_MINORITY = 0.1  # a smaller share is ignored: up to 7% of English chat passes for other languages
 
 
 def language_shares(texts: Texts) -> dict[str, float]:
@@ -34,15 +30,15 @@ def language_shares(texts: Texts) -> dict[str, float]:
     """
     from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-    detector = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True, min_confidence=0.2)
+    detector = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
     starts = sorted({text[:300] for text in texts if text})
-    weights: dict[str, float] = defaultdict(float)
+    weights = Counter[str]()
     for text in starts[:: len(starts) // 1000 + 1]:
-        language, confidence = detector.classify(re.sub(_MARKUP, " ", text))
-        if language not in ("und", "zxx"):  # undetermined, and no language
+        # Links, mentions, hashtags and placeholders such as <user> look alike in every language.
+        language, confidence = detector.classify(re.sub(r"(?a)https?://\S+|[@#<]\w+>?", " ", text))
+        if confidence > 0.2 and language != "zxx":  # which is the code for no language
             weights[language] += confidence
-    total = sum(weights.values())
-    return {code: weights[code] / total for code in sorted(weights, key=lambda c: -weights[c])}
+    return {language: weight / weights.total() for language, weight in weights.most_common()}
 
 
 def shortlist(texts: Texts, gpu: bool) -> list[str]:
@@ -51,12 +47,8 @@ def shortlist(texts: Texts, gpu: bool) -> list[str]:
     English texts get the English encoders, and other languages the multilingual ones. A mixture
     gets both, the multilingual ones first.
     """
-    return [
-        encoder["name"]
-        for kind in _suitable_kinds(language_shares(texts))
-        for encoder in _ENCODERS["shortlist"]
-        if encoder["reads"] == kind and (gpu or not encoder["needs_gpu"])
-    ]
+    kinds = _suitable_kinds(language_shares(texts))
+    return [name for kind in kinds for name in _ENCODERS[kind]["gpu" if gpu else "cpu"]]
 
 
 def choose_encoder(name: str, texts: Texts) -> str:
@@ -65,21 +57,21 @@ def choose_encoder(name: str, texts: Texts) -> str:
         return name
     shares = language_shares(texts)
     kind = _suitable_kinds(shares)[0]
-    chosen = _ENCODERS["auto"][name][kind]
-    if kind == "many":
-        detected = ", ".join(
-            f"{code} {share:.0%}" for code, share in shares.items() if share > 0.02
-        )
+    if kind != "english":
         logger.info(
-            f"The texts are not all in English (detected: {detected}), so the encoder is {chosen}. "
+            f"The texts' main language seems to be {next(iter(shares))!r}, and "
+            f"{shares.get('en', 0):.0%} are in English, so the encoder is {_ENCODERS[kind][name]}. "
             "--encoder names another, or for with_text its own setting `encoder`."
         )
-    return chosen
+    return _ENCODERS[kind][name]
 
 
 def _suitable_kinds(shares: dict[str, float]) -> list[str]:
-    """Return the kinds of encoder, of `many` and `english`, that suit these shares, best first."""
+    """Return those of `multilingual` and `english` that suit these languages' shares, best first.
+
+    Less than a tenth is ignored, since 4% of English chat passes for other languages.
+    """
     english = shares.get("en", 0)
-    if not shares or english >= 1 - _MINORITY:
+    if english > 0.9 or not shares:
         return ["english"]
-    return ["many", "english"] if english >= _MINORITY else ["many"]
+    return ["multilingual", "english"] if english > 0.1 else ["multilingual"]

@@ -161,8 +161,6 @@ class Scorer:
             self.backend,
             self.long_texts,
         ]
-        if self._batching.bf16:
-            key.append("bf16")
         return repr(key)
 
     @cached_property
@@ -292,7 +290,7 @@ class Scorer:
             items: A frame with `text` and the columns in `context`.
             truncate: Whether to read only the start of a long text. By default, as was loaded.
         """
-        answers = self._answer_items(items, truncate, float32=True)
+        answers = self._answer_items(items, truncate)
         columns = {dotted(name, "score"): scores for name, scores in answers.highest.items()}
         for question in self.tasks:
             columns |= answers.columns[question]
@@ -336,12 +334,10 @@ class Scorer:
         values = table[[dotted(name, column) for name in self.decisions]].to_numpy(writable=True)
         return values[:, 0] if self.decisions == [""] else values
 
-    def _answer_items(
-        self, items: pl.DataFrame, truncate: bool | None = None, float32: bool = False
-    ) -> "_Answers":
-        """Return the raw scores of a frame's `text`, read after its context columns."""
+    def _answer_items(self, items: pl.DataFrame, truncate: bool | None = None) -> "_Answers":
+        """Return the raw scores of a frame's `text`, read after its context, in float32."""
         items = items.cast({name: pl.String for name in ("text", *self.context) if name in items})
-        return self._answer(items["text"], items if self.context else None, truncate, float32)
+        return self._answer(items["text"], items if self.context else None, truncate, float32=True)
 
     def _answer(
         self,

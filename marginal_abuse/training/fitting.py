@@ -53,9 +53,18 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
     has_steps = not (first_step or config["model.frozen"])
     lock = _locate(config, has_steps)
     cli = RunCLI(config.items())
-    config = _settle_encoders(config, cli, lock)
     model = cli.model
     data = cli.datamodule
+    # A run keeps the encoders that it began with, and their commits or its lack of them.
+    path = (RunFolder(lock.resumed.parent) if lock.resumed else lock.run).config
+    record = RunConfig.of(path if path.is_file() else {})
+    config = config.with_encoders(data.choose_encoder, record if lock.may_continue else {})
+    if record or not lock.resumed:
+        names = map(str, record.values())
+        config = config.with_commits({name.rpartition("@")[0] or name: name for name in names})
+    model.hparams["encoder"] = config["model.encoder"]
+    if name := config.get("data.aggregator.encoder"):
+        vars(data.settings.aggregator)["encoder"] = name
     arguments = cli.trainer_arguments
     data.seed = int(config["seed_everything"])
     if config["model.frozen"]:  # solving a head needs neither several devices nor half precision
@@ -141,24 +150,6 @@ def _locate(config: RunConfig, has_steps: bool) -> RunLock:
         raise UserError("--resume needs the run's folder: --out RUN.")
     run = RunFolder(Path(folder)) if folder else RunFolder.new()
     return RunLock(run, resume, run.last if resume and has_steps and run.last.exists() else None)
-
-
-def _settle_encoders(config: RunConfig, cli: RunCLI, lock: RunLock) -> RunConfig:
-    """Return the config with its encoders chosen and pinned, and tell `cli`'s objects of them.
-
-    A run keeps the encoders that it began with, and their commits or its lack of them.
-    """
-    path = (RunFolder(lock.resumed.parent) if lock.resumed else lock.run).config
-    record = RunConfig.of(path if path.is_file() else {})
-    data = cli.datamodule
-    config = config.with_encoders(data.choose_encoder, record if lock.may_continue else {})
-    if record or not lock.resumed:
-        names = map(str, record.values())
-        config = config.with_commits({name.rpartition("@")[0] or name: name for name in names})
-    cli.model.hparams["encoder"] = config["model.encoder"]
-    if isinstance(name := config.get("data.aggregator.encoder"), str):
-        vars(data.settings.aggregator)["encoder"] = name
-    return config
 
 
 def _restore(cli: RunCLI, trainer: Trainer, path: Path) -> int:

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import shutil
 from functools import cache
 from itertools import product
@@ -102,7 +101,7 @@ def labels(encoder_folder, tmp_path, monkeypatch):
 def test_fit_and_distil_record_the_encoders_that_they_chose(cli, labels, tmp_path, monkeypatch):
     fit = "fit", labels, "--method=with_text", "--out=run", "--model.max_length=16"
     result = cli(*fit, "--trainer.max_steps=1")
-    assert re.search(rf"detected: pt \d+%.*, so the encoder is {XLM}. --encoder names", result.err)
+    assert f"'pt', and 0% are in English, so the encoder is {XLM}. --encoder" in result.err
     config = RunConfig.of("run/config.yaml")
     stored = read_as_shipped(tmp_path / "run/best.ckpt")
     assert config["model.encoder"] == stored["hyper_parameters"]["encoder"] == f"{XLM}@{COMMIT}"

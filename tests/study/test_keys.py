@@ -47,6 +47,6 @@ def test_the_default_encoder_counts_as_the_one_that_it_stands_for(lab):
     german = lab.votes.with_columns(text="Das ist wirklich nicht sehr nett " + pl.col("item"))
     german.write_csv(lab.labels)
     result = lab.compare("--seeds", 1, "--encoder=auto-small")
-    assert result.err.count("(detected: de 100%)") == 1
+    assert result.err.count("language seems to be 'de'") == 1
     used = read_json(lab.out / "runs" / lab.trained()[-1]["key"] / "settings.json")["model"]
     assert used["encoder"].startswith("sentence-transformers/paraphrase-multilingual-MiniLM")

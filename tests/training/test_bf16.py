@@ -73,15 +73,13 @@ def test_a_float32_run_goes_on_in_bf16(cli, fit_args, trained, as_on_a_gpu):
 
 
 def test_scores_are_in_bf16_but_not_those_that_judge(trained, as_on_a_gpu):
-    on_cpu = Scorer.load(trained)
-    exact = on_cpu.table(TEXTS)["score"]
+    exact = Scorer.load(trained).table(TEXTS)["score"]
     as_on_a_gpu()
     scorer, asked = Scorer.load(trained), Scorer.load(trained, float32=True)
     assert 1e-6 < (scorer.table(TEXTS)["score"] - exact).abs().max() < 0.02
     judged = scorer.predict(pl.DataFrame({"text": TEXTS}))
     for table in (judged, asked.table(TEXTS), pickle.loads(pickle.dumps(asked)).table(TEXTS)):
         np.testing.assert_allclose(table["score"], exact, atol=1e-6)
-    assert on_cpu.fingerprint == asked.fingerprint != scorer.fingerprint
 
 
 def test_the_cache_keeps_features_of_each_precision_apart(as_on_a_gpu):
