@@ -276,10 +276,12 @@ class Assessment:
 
         These are the fields of a `Level`. The figures are means, and `against` is None.
         """
-        named = dict(zip(test.decisions, decisions, strict=True))
         return {
             "verdict": report.overall_verdict(
-                named, self.target, self._shown.prevalence, self._frozen
+                dict(zip(test.decisions, decisions, strict=True)),
+                self.target,
+                self._shown.prevalence,
+                self._frozen,
             ),
             "validation": _without_parts(compute_metrics(validation)),
             "test": _without_parts(metrics_with_intervals(test, self.target.confidence)),

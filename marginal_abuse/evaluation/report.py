@@ -109,11 +109,18 @@ def overall_verdict(
     else:
         opening = "Not shown fit to ship" if "unproven" in statuses else "Not fit to ship"
         headline = f"{opening} for {target} on any {of_them}"
-    measured = [decision.threshold.test for decision in decisions.values() if decision.judged]
-    where = "On test" if all(measured) else "On test, where there is a threshold"
-    headline += _precision_and_recall(where, measured, target)
     outcomes = {name: outcome(decision) for name, decision in decisions.items()}
-    grounds = _listings(WORDS["outcomes"], outcomes, least=LEAST_POSITIVES)
+    if target.actions:  # whose figures differ by design, so each gets a line
+        grounds = [WORDS["action note"]]
+        for name, decision in decisions.items():
+            test = decision.threshold.test or {}
+            shown = _with_bounds(test | (test.get("at_prevalence") or {}))
+            grounds.append(f"{name} ({outcomes[name]}): {shown or decision.threshold.reason}")
+    else:
+        measured = [decision.threshold.test for decision in decisions.values() if decision.judged]
+        where = "On test" if all(measured) else "On test, where there is a threshold"
+        headline += _precision_and_recall(where, measured, target)
+        grounds = _listings(WORDS["outcomes"], outcomes, least=LEAST_POSITIVES)
     cautions = [
         f"Every decision is measured at {share(prevalence)} prevalence, though their "
         "real shares of positives may differ."
@@ -124,13 +131,8 @@ def overall_verdict(
     for name, decision in decisions.items():
         if judge(decision, target)[1] in WORDS["measured on"]:  # which the table does not show
             grounds.append(f"{name}: {decision.verdict.headline}")
-        if target.actions:
-            shown = _with_bounds(decision.threshold.test or {}) or decision.threshold.reason
-            grounds.append(f"{name}: {outcomes[name]}; {shown}")
         if decision.judged:
             cautions += [f"{name}: {line}" for line in _faults(decision, target)]
-    if target.actions:
-        grounds.append(WORDS["action note"])
     return _verdict(status, headline, grounds, cautions, frozen)
 
 

@@ -146,8 +146,10 @@ def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
     logger.info(f"Calibrating on the validation items, for {target}. `evaluate` sets a target.")
     validation = rescored(validation, predict)
     # Test items decide nothing, so one will do, and takes no time to measure.
-    test = replace(validation, table=validation.table[:1])
-    return with_evaluation(bundle, Assessment(validation, test, target).result())
+    return with_evaluation(
+        bundle,
+        Assessment(validation, replace(validation, table=validation.table[:1]), target).result(),
+    )
 
 
 def with_evaluation(bundle: Bundle, evaluation: EvaluationResult) -> Bundle:

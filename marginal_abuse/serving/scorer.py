@@ -215,7 +215,8 @@ class Scorer:
         if lack := self.missing_thresholds():
             raise UserError(
                 f"{lack}. Set one, as in `scorer.threshold = 0.5` or, for one decision of several, "
-                "`scorer.threshold = {'NAME': 0.5}`. Or use `probabilities`."
+                "`scorer.threshold = {'NAME': 0.5}`. Or use `probabilities` or `actions`, as "
+                "you must if a file of actions left a decision out."
             )
         return self._by_decision("flagged", texts, contexts)
 

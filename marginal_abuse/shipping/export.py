@@ -243,13 +243,13 @@ def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> di
 
 def _announce(evaluation: EvaluationResult) -> None:
     """Log the verdict, the actions that never apply, and each decision's threshold, if any."""
-    doubtful = evaluation.status in ("unfit", "unproven")
-    logger.log(logging.WARNING if doubtful else logging.INFO, evaluation.verdict.headline)
+    log = logger.warning if evaluation.status in ("unfit", "unproven") else logger.info
+    log(evaluation.verdict.headline)
     for warning in never_applying(evaluation.actions):
         logger.warning(warning)
     for decision in evaluation.decisions:
-        level = logging.WARNING if decision.threshold.value is None else logging.INFO
-        logger.log(level, titled(decision.name, threshold_line(decision)))
+        log = logger.warning if decision.threshold.value is None else logger.info
+        log(titled(decision.name, threshold_line(decision)))
     if evaluation.simulated:
         logger.warning("The model comes from simulated data, and is of no use on real texts.")
 

@@ -28,7 +28,7 @@ def test_each_entry_is_what_its_target_gives_alone():
     review = both.actions[1]
     caught = both.calibrators[""](TEST.scores)[TEST.labels == 1] >= review["threshold"]
     assert review["test"]["recall"] == pytest.approx(caught.mean())
-    assert f"recall is {caught.mean():.1%} (at least" in both.verdict.grounds[2]
+    assert f"recall is {caught.mean():.1%} (at least" in both.verdict.grounds[-1]
     assert assess().actions == []
 
 
@@ -87,7 +87,7 @@ def test_a_run_keeps_its_actions_until_it_gets_a_new_target(cli, tmp_path, monke
         "- {name: hide, precision: 0.7}\n- name: review\n  recall: 0.8\n"
     )
     out = cli("evaluate", tmp_path, "--actions", file).out
-    assert "review at 80% recall: fit" in out
+    assert "review at 80% recall (fit): precision is" in out
     assert "worth" not in out
     stored = EvaluationResult.read(tmp_path / "evaluation/evaluation.json").actions
     assert [action["name"] for action in stored] == ["hide", "review"]
