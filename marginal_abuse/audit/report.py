@@ -500,8 +500,9 @@ def _show_details(summary: Summary, raters: pl.DataFrame) -> None:
         print_text("Skill is about 1 for a typical rater, and 0 for one who ignores the item.")
         print_text()
     if trials := [*map(vars, summary.aggregators)]:
-        title = f"Aggregators, against {words['vote']}"
-        Table.formatted(title, trials, _COLUMNS["aggregators"]).show()
+        Table.formatted(
+            f"Aggregators, against {words['vote']}", trials, _COLUMNS["aggregators"]
+        ).show()
     if summary.gold:
         table = gold_table(summary, summary.gold)
         table.without(["Sensitivity", "Specificity", "Within one grade"]).show()

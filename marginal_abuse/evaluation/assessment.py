@@ -201,14 +201,15 @@ class Assessment:
         - `scores`: by decision, the calibrated scores of the [harmless, abusive] items. Of a large
           test split, these are a sample.
         """
-        ids = self.test.table["item"]
         scores = {}
-        labels = np.full(len(ids), -1)
+        labels: Any = -1  # for an item with none
         for decision, raw in zip(decisions, self.test.decision_scores.T, strict=True):
             if any(action["decision"] == decision.name for action in actions):
                 scores[decision.name] = decision.calibrator(raw) * (raw > 0)  # 0 is unscored
                 [items] = _judging(decision.threshold.by_experts, self.test.decision(decision.name))
-                known = ids.replace_strict(items.table["item"], items.labels, default=-1)
+                known = self.test.table["item"].replace_strict(
+                    items.table["item"], items.labels, default=-1
+                )
                 labels = np.maximum(labels, known.to_numpy())
         sides = [labels == 0, labels == 1]
         sizes = np.sum(sides, axis=1)

@@ -403,11 +403,12 @@ def worth_in_raters(worth: Figures, confidence: float) -> Figures:
     `sentence` says it in full.
     """
     if not worth["curve"]:
-        sentence = (
-            f"The model's worth in raters cannot be measured. That takes {LEAST_ITEMS} test items "
-            f"with two or more votes, {LEAST_POSITIVES} of them with a yes and as many with a no."
-        )
-        return {"text": None, "sentence": sentence}
+        return {
+            "text": None,
+            "sentence": f"The model's worth in raters cannot be measured. That takes {LEAST_ITEMS} "
+            f"test items with two or more votes, {LEAST_POSITIVES} of them with a yes and as many "
+            "with a no.",
+        }
     text, low, high = (
         f"more than {worth['most']}" if worth[key] is None else f"{worth[key]:.1f}"
         for key in ("value", "low", "high")
@@ -415,12 +416,12 @@ def worth_in_raters(worth: Figures, confidence: float) -> Figures:
     sure = f" ({share(confidence)} interval: {low} to {high})"
     if worth["low"] is None:  # the whole interval lies beyond what these votes can measure
         sure = f", with {share(confidence)} confidence"
-    sentence = (
-        f"The model is worth {text} rater{'' if text.endswith(' 1') else 's'}{sure}. It takes that "
-        "many raters' votes to predict another rater's vote as well as the model does from the "
-        "text."
-    )
-    return {"text": text, "sentence": sentence}
+    return {
+        "text": text,
+        "sentence": f"The model is worth {text} rater{'' if text.endswith(' 1') else 's'}{sure}. "
+        "It takes that many raters' votes to predict another rater's vote as well as the model "
+        "does from the text.",
+    }
 
 
 def whom_it_follows(backgrounds: dict[str, Rows], confidence: float) -> list[Figures]:

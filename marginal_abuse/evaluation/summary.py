@@ -242,7 +242,9 @@ class EvaluationResult(Level):
         `posts`, the four fields of `Level` and any `predictions_sha256`. Each question's
         `_question_json` is under `questions`, or at the top level for a lone one.
         """
-        heading = {key: getattr(self, key) for key in MODEL_KEYS} | {"target": asdict(self.target)}
+        heading = {key: getattr(self, key) for key in MODEL_KEYS}
+        # It has `actions` only if it has some.
+        heading["target"] = {key: value for key, value in vars(self.target).items() if value != []}
         questions = {q.name: _question_json(q, heading) for q in self.questions}
         content = {**version_of("evaluation"), "as_shipped": self.as_shipped, **heading}
         content.update(prevalence=self.prevalence, actions=self.actions, posts=self.posts)

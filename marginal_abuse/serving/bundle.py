@@ -26,7 +26,6 @@ from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.tasks import Task, dotted
-from marginal_abuse.tasks.actions import Action
 from marginal_abuse.tasks.pooling import Pooling
 
 MANIFEST = "bundle.json"
@@ -158,7 +157,7 @@ class Bundle:
     heads: Mapping[str, Head]
     calibrators: Mapping[str, Calibrator] = field(default_factory=dict)
     thresholds: Mapping[str, float | None] = field(default_factory=dict)
-    actions: list[Action] = field(default_factory=list)
+    actions: list[dict[str, Any]] = field(default_factory=list)
     int8: "Bundle | None" = None
     data_record: Mapping[str, Any] | None = None
     plugin: Any = None

@@ -236,7 +236,7 @@ def read_target(
                     )
             if not target.of(entry).least:
                 raise UserError("It needs a `precision` or a `recall`.")
-            if entry.get("name", "").strip().lower() in ("", ALLOW):
+            if entry.get("name", "").lower() in ("", ALLOW):
                 raise UserError(
                     f"It needs a `name` other than {ALLOW!r}, which is what a text gets if no "
                     "action applies."

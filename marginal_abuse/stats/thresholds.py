@@ -25,8 +25,7 @@ from marginal_abuse.stats.bounds import (
     effective_units,
     p_value,
 )
-from marginal_abuse.stats.metrics import Labels, Scores, sweep
-from marginal_abuse.tasks.actions import Action
+from marginal_abuse.stats.metrics import Figures, Labels, Scores, sweep
 
 LEAST_RECALL = 0.1  # a threshold that catches fewer of the positives is of no use
 _USUAL_PERCENTS = (30, 50, 60, 70, 80, 90, 95)  # target precisions that a user may choose among
@@ -52,7 +51,7 @@ class Target:
     recall: float | None = None
     confidence: float = 0.95
     prevalence: float | None = None
-    actions: list[Action] = field(default_factory=list)
+    actions: list[Figures] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.precision is not None and self.recall is not None:
@@ -84,13 +83,13 @@ class Target:
         return self.precision or self.recall or 0
 
     @property
-    def entries(self) -> list[Action]:
+    def entries(self) -> list[Figures]:
         """`actions`, or the one that a figure stands for: remove by precision, review by recall."""
         if self.least:
             return [{"name": "remove" if self.precision else "review", self.figure: self.least}]
         return self.actions
 
-    def of(self, action: Action) -> "Target":
+    def of(self, action: Figures) -> "Target":
         """Return one action's own target, with this confidence and prevalence."""
         return Target(
             action.get("precision"), action.get("recall"), self.confidence, self.prevalence

@@ -23,8 +23,8 @@ def actions_for(entries: list[Action], tasks: Mapping[str, Task]) -> list[Action
     """Return the entries in order, each once for every `decision` that it covers, with a `title`.
 
     An entry covers the decision that it names, or all those of the question that it names, or with
-    no name, all. But a class that sounds harmless, such as `normal`, is covered only by its own
-    name. `tasks` has each question's kind. An unknown decision raises a `UserError`.
+    no name, all. But a class that is presumed harmless by its name, such as `normal`, is covered
+    only if it is named. `tasks` has each question's kind. An unknown decision raises a `UserError`.
     """
     sides = decisions_of(tasks)
     actions = []
@@ -34,7 +34,13 @@ def actions_for(entries: list[Action], tasks: Mapping[str, Task]) -> list[Action
             entry | {"decision": name, "title": f"{entry['name']}{name and ' on '}{name}"}
             for name, (question, side) in sides.items()
             if wanted == name
-            or (wanted in ("", question) and not re.fullmatch(SOUNDS_HARMLESS, side.title))
+            or (
+                wanted in ("", question)
+                and not (
+                    side.title == tasks[question].presumed
+                    and re.fullmatch(SOUNDS_HARMLESS, side.title)
+                )
+            )
         ]
         if wanted and not covered:
             known = "only one, so leave `decision` out" if "" in sides else listed(sides, 50)

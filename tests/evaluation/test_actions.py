@@ -66,10 +66,10 @@ def test_an_uncovered_decision_flags_nothing_and_spoils_no_verdict():
 
 
 def test_a_class_that_sounds_harmless_is_not_removed():
-    tasks = {"kind": Classes(("normal", "hate"), presumed="normal")}
+    tasks = {"kind": Classes(("fine", "non-consensual"), presumed="fine")}
     result = assess(precision=0.6, splits=[asked(tasks, 200, seed) for seed in (1, 2)])
-    assert [action["decision"] for action in result.actions] == ["kind.is_hate"]
-    assert result.thresholds["kind.is_normal"] is not None
+    assert [action["decision"] for action in result.actions] == ["kind.is_non-consensual"]
+    assert result.thresholds["kind.is_fine"] is not None
 
 
 def test_a_large_test_split_is_counted_whole_and_embedded_in_part():

@@ -87,7 +87,6 @@ def test_a_released_evaluation_gains_the_keys_that_it_lacks():
     path = V1 / "evaluated/evaluation/evaluation.json"
     stored, found = json.loads(path.read_text()), EvaluationResult.read(path).to_json()
     stored["threshold"] |= {"ruled_out": False, "by_experts": False, "recall_by_target": {}}
-    stored["target"] |= {"actions": []}
     assert found | stored == found | {"format_version": 1}
     assert set(found) == {*evaluate(predictions(50), predictions(50)), "predictions_sha256"}
 
