@@ -16,6 +16,7 @@ from marginal_abuse.cli import COMMANDS, main
 from marginal_abuse.cli.options import CommandParser
 from marginal_abuse.data import load_questions, simulate
 from marginal_abuse.data.datasets import DATA_SETS
+from marginal_abuse.shipping.evaluate import read_target
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -223,6 +224,10 @@ def test_the_files_are_read(page, cli):
             assert json.loads(text)
         elif language == "csv":
             assert len(pl.read_csv(text.encode())) == text.count("\n") - 1
+        elif text.startswith("# actions.yaml"):
+            Path("actions.yaml").write_text(text)
+            entries = read_target("actions.yaml", None, None, None, None).actions
+            assert len(entries) == text.count("\n- ")
         elif language == "yaml" and "source:" in text:
             write_labels(["reply"])
             Path("source.yaml").write_text(text)

@@ -171,7 +171,7 @@ class Table:
         return [name.removeprefix("#") for name in self.header]
 
     @property
-    def cells(self) -> list[list[Cell]]:
+    def cells(self) -> list[Sequence[Cell]]:
         """The rows, with each value as a `Cell`."""
         return [[*map(_cell, row)] for row in self.rows]
 
