@@ -108,8 +108,8 @@ class TypedTrainer(Trainer):
 def fitting_trainer(settings: Arguments, lock: Callback, checkpoints: Checkpoints) -> Trainer:
     """Return a Trainer that logs and saves in the run folder of `checkpoints`.
 
-    `lock` is the callback that keeps other runs out of that folder. With no precision or plugin in the
-    settings, a GPU that has bf16 trains in bf16-mixed.
+    `lock` is the callback that keeps other runs out of that folder. With no precision or plugin
+    in the settings, a GPU that has bf16 trains in bf16-mixed.
     """
     run = checkpoints.run
     if 0 in (settings["max_epochs"], settings["max_steps"], settings["limit_train_batches"]):
