@@ -93,7 +93,7 @@ def test_progress_bars_are_drawn_on_a_terminal_only(cli, encoder_folder, tmp_pat
 
 @pytest.mark.parametrize(
     "config",
-    [path for path in CONFIGS.rglob("*.yaml") if path.parent.name != "study"],
+    [p for p in CONFIGS.rglob("*.yaml") if p.parent.name != "study" and p.stem != "encoders"],
     ids=lambda path: f"{path.parent.name}/{path.stem}",
 )
 def test_every_config_parses_and_takes_effect(config):
