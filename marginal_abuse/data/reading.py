@@ -45,7 +45,13 @@ from marginal_abuse.data.readers.cells import (
     separated,
 )
 from marginal_abuse.data.readers.files import TablePart, naming, read_batches
-from marginal_abuse.data.readers.roles import Taken, examples, find_roles, select_roles
+from marginal_abuse.data.readers.roles import (
+    Taken,
+    examples,
+    find_roles,
+    has_lone_labels,
+    select_roles,
+)
 from marginal_abuse.data.readers.tools import find_layout
 from marginal_abuse.data.source import (
     MAPPING,
@@ -171,6 +177,8 @@ def _answers(
             settings = replace(settings, counts=None)  # such as later answers, beside counts
         with naming(part.file, _FOLDER_ADVICE if is_one_of_several else ""):
             layout = find_layout(part.rows, part.tool, settings, voting)
+            if voting and len(files) == 1 and has_lone_labels(layout, settings):
+                source = settings = replace(settings, rater="none")
             roles = find_roles(layout, settings, voting)
         rows = select_roles(layout, roles, settings)
         taken = examples(layout, roles) | (taken if parts else {})

@@ -598,3 +598,16 @@ def test_a_bare_label_beside_numbered_ones_is_their_majority(write, aggregate):
 
 def test_short_texts_with_no_header(write, aggregate):
     assert "no header" in aggregate(write("you daft turnip,bad / what a day,ok / go on then,bad"))
+
+
+def test_one_label_an_item_needs_no_rater_unless_votes_may_be_lost():
+    labels = ["fine", "toxic"] * 10
+    table = pl.DataFrame({"text": [f"some words {i}" for i in range(20)], "label": labels})
+    lone = load(table.with_columns(site=pl.lit("forum")), positive="toxic")
+    assert lone.fingerprint == load(table, positive="toxic", rater="none").fingerprint
+    assert (lone.n_items, lone.n_votes) == (20, 20)
+    wide = table.with_columns(ann=pl.col("label"), bob=pl.col("label").reverse())
+    unnamed = pl.concat([table.with_columns(who=pl.lit(name)) for name in ("ann", "bob")])
+    for doubtful in (wide, unnamed):
+        with pytest.raises(UserError, match="which column holds the rater"):
+            load(doubtful, positive="toxic")

@@ -67,6 +67,22 @@ _ADVICE = {
 }
 
 
+def has_lone_labels(layout: Layout, source: Source) -> bool:
+    """Return whether a plain table names no rater, and has one row for nearly every item.
+
+    Unless the user named the label, no other column may hold the same values, as a rater's would.
+    """
+    if source.rater or layout.tool or layout.built:
+        return False
+    item, rater, label, text = (_column(layout, role, source, []) for role in ROLES)
+    rows = layout.rows
+    if rater or not label or not (key := item or text) or rows[key].n_unique() < 0.9 * len(rows):
+        return False
+    others = [] if source.label else without(layout.names, [label, key])
+    values = {"", None, *rows[label]}
+    return not any({*rows[name].unique()} <= values for name in others)
+
+
 def find_roles(layout: Layout, source: Source, voting: bool) -> Roles:
     """Return {role: column name} for the roles that have a column.
 
