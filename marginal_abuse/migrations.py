@@ -71,6 +71,7 @@ def with_later_keys(evaluation: Stored) -> Stored:
     }
     return {
         "frozen": False,
+        "out_of_fold": False,
         "as_shipped": False,
         "private_groups": [],
         "rater_groups": {},
@@ -107,6 +108,7 @@ FORMATS: dict[str, list[Callable[[Stored], Stored]]] = {
     "audit": [dict],
     "budget": [],
     "bundle": [_bundle_1_to_2, _bundle_2_to_3, dict, dict],
+    "build": [],
     "calibrator": [],
     "checkpoint": [_checkpoint_1_to_2, dict],
     "evaluation": [_evaluation_1_to_2, dict],

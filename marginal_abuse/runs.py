@@ -32,6 +32,11 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.history = self.path / "history.safetensors"  # hashes of the items that the model saw
         self.unfinished = self.path / "unfinished"  # an empty file, there until training ends
+        # Only the folder that `build` writes has these four.
+        self.candidates = self.path / "candidates"
+        self.bundle = self.path / "bundle"
+        self.build = self.path / "build.json"
+        self.report = self.path / "report.html"
         self.logs = self.path / "logs"
         self.evaluation = self.path / "evaluation" / EVALUATION  # its report is beside it
         # Predictions on which later verdicts rest too: HateCheck's, and the test items with the

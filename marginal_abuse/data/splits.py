@@ -41,6 +41,7 @@ from marginal_abuse.data.datasets import DATA_SETS, is_simulated
 from marginal_abuse.data.same_text import exact_keys, exact_text, hashed, near_keys
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.suggested_rows import (
+    FOLD,
     NEW,
     apply_holdout_rules,
     first_votes,
@@ -156,6 +157,38 @@ def split_items(
         splits = _without_parted_copies(splits, texts, is_free)
     items = with_came_later(items, suggested)
     return questions.with_items(items.with_columns(split=splits))
+
+
+def cross_fit_splits(questions: Questions, source: Source, n_folds: int) -> Questions:
+    """Return the votes with every item in `train` and in a `FOLD`, but for those kept for `test`.
+
+    Those are the data's own test items, or the `source.test_fraction`.
+    """
+    source = replace(source.with_defaults(), context=list(questions.first.context), val_fraction=0)
+    split = pl.lit("train")
+    has_test = keeps_own_splits(questions, source) and "test" in questions.items["split"]
+    if has_test or source.test_fraction:
+        questions = assign_splits(questions, source)
+        split = pl.col("split").replace("val", "train")
+    items = with_unique_ids(questions.items).with_columns(split=split)
+    folds = _folds(items, replace(source, time=None), n_folds)
+    items = with_came_later(items, was_suggested(items)).with_columns(pl.Series(FOLD, folds))
+    return questions.with_items(items)
+
+
+def out_of_fold_items(questions: Questions, fold: Sequence[int] | None) -> Questions:
+    """Return the items of `cross_fit_splits` that may certify a model, with the votes that may.
+
+    They are those of one `fold`, or of all. An item that a model picked is no fair sample. Nor may
+    an item judge if another fold has its text, as another group can.
+    """
+    pool = first_votes(questions.select_split("train"))
+    texts = pl.DataFrame({"text": near_keys(pool.items, pool.first.context)})
+    is_apart = (pl.n_unique(FOLD).over("text") == 1) | (pl.col("text") == "")
+    keep = texts.hstack([pool.items[FOLD]]).select(is_apart).to_series()
+    if fold:
+        keep &= pool.items[FOLD] == fold[0]
+    return pool.select_items(keep.to_numpy() & ~was_suggested(pool.items, NEW))
 
 
 def item_lots(items: pl.DataFrame, source: Source) -> Floats:

@@ -51,7 +51,8 @@ TEST, NEW, AGAIN = _KINDS = ("test", "new", "again")
 _MARK = "suggested_as"  # a column of items: new, test or null
 _LATER = "later_raters"  # a column of items: who voted because of `again`, one to a line
 CAME_LATER = "came_later"  # a column of items: suggested, or unknown to the earlier model
-BOOKKEEPING = (_MARK, _LATER, CAME_LATER)  # ours, and no facts about an item or a rater
+FOLD = "held_out_fold"  # a column of items: in cross-fitting, the fold whose model never sees it
+BOOKKEEPING = (_MARK, _LATER, CAME_LATER, FOLD)  # ours, and no facts about an item or a rater
 _RECORD = ".suggested"  # how a record's name ends
 
 

@@ -51,7 +51,7 @@ def compare(
 ) -> Figures | None:
     """Return the figures of one decision's `against`, or None if the rival scored none of it.
 
-    The keys are those of `_overall`, `n_positive`, and these:
+    The keys are those of `overall_gaps`, `n_positive`, and these:
 
     - `n_used`, `n_missing`: how many items are left out, because the rival had seen them or has no
       score for them.
@@ -98,7 +98,7 @@ def compare(
     rank_gaps = abs(pl.Series(test.scores).rank() - pl.Series(theirs).rank()).to_numpy()
     return {
         "cross_entropy": None,  # unless it is among the `names`
-        **_overall(rival.name, test, scores, names, confidence),
+        **overall_gaps(rival.name, test, scores, names, confidence),
         "n_positive": int(labels.sum()),
         "n_used": n_used,
         "n_missing": len(kept) - len(test) - n_used,
@@ -130,7 +130,7 @@ def compare(
 def compare_means(
     test: Predictions, rivals: Mapping[str, Rival], incomplete: Sequence[str], confidence: float
 ) -> Figures:
-    """Return the `_overall` comparison of mean AUCs, over the questions that both have in full.
+    """Return the `overall_gaps` comparison of mean AUCs, over the questions that both have in full.
 
     `rivals` has the other scorer's scores by each decision's name. It lacks a decision of each
     `incomplete` question. If that is all of them, there are only `name` and `status`.
@@ -144,7 +144,7 @@ def compare_means(
     asked = np.column_stack([test.answered(question) for question, _ in shared.decisions.values()])
     kept = ~np.any(np.isnan(theirs) & asked, axis=1)
     shared = shared.select(kept)
-    return _overall(name, shared, [shared.decision_scores, theirs[kept]], AUCS, confidence)
+    return overall_gaps(name, shared, [shared.decision_scores, theirs[kept]], AUCS, confidence)
 
 
 def clearly_worse_slices(against: Figures, confidence: float) -> list[tuple[str, str, Figures]]:
@@ -180,7 +180,7 @@ def _gaps(items: Resampler, scores: Any, names: Sequence[str], confidence: float
     return gaps
 
 
-def _overall(
+def overall_gaps(
     name: str, test: Predictions, scores: Any, names: Sequence[str], confidence: float
 ) -> Figures:
     """Return `_gaps` on all items, with `n_items`, the rival's `name` and a `status`.

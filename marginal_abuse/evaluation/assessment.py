@@ -164,7 +164,7 @@ class Assessment:
             )
         if target.actions:
             whole["verdict"] = report.overall_verdict(
-                judged, target, self._shown.prevalence, self._frozen
+                judged, target, self._shown.prevalence, self.test.metadata
             )
         if self.against and "" not in test.decisions:
             incomplete = [decision.question for decision in decisions if not decision.against]
@@ -178,7 +178,9 @@ class Assessment:
         if n_unlike := len(self.validation.rows_to_rescore()) + len(test.rows_to_rescore()):
             cautions.append(report.not_as_shipped(n_unlike))
         cautions.extend(self.notes)
-        whole |= {key: test.metadata.get(key) for key in MODEL_KEYS} | {"frozen": self._frozen}
+        whole |= {key: test.metadata.get(key) for key in MODEL_KEYS} | {
+            key: bool(test.metadata.get(key)) for key in ("frozen", "out_of_fold")
+        }
         return EvaluationResult(
             questions=questions,
             target=target,
@@ -237,11 +239,6 @@ class Assessment:
         """The target, with the prevalence at which figures are shown."""
         return replace(self.target, prevalence=self.prevalence or self.target.prevalence)
 
-    @property
-    def _frozen(self) -> bool:
-        """Whether the test scores are from a model whose encoder was frozen."""
-        return bool(self.test.metadata.get("frozen"))
-
     def _question(self, name: str) -> QuestionResult:
         """Return one question's evaluation, with those of its decisions."""
         task = self.test.tasks[name]
@@ -282,7 +279,7 @@ class Assessment:
                 dict(zip(test.decisions, decisions, strict=True)),
                 self.target,
                 self._shown.prevalence,
-                self._frozen,
+                self.test.metadata,
             ),
             "validation": _without_parts(compute_metrics(validation)),
             "test": _without_parts(metrics_with_intervals(test, self.target.confidence)),
@@ -365,7 +362,7 @@ class Assessment:
             curves=curves(labels, test.scores, self._shown.prevalence),
             mistakes=worst_mistakes(scaled, flagged),
         )
-        verdict = report.verdict(measured, target, self._frozen, self.scale_name)
+        verdict = report.verdict(measured, target, self.test.metadata, self.scale_name)
         return replace(measured, verdict=verdict)
 
     def _threshold(

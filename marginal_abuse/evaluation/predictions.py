@@ -23,6 +23,7 @@ from marginal_abuse.tasks import Binary, Decision, Task, decisions_of, dotted
 
 Outputs = Mapping[str, NDArray[Any]]  # a model's arrays for one question, by name
 _NOT_COLUMNS = ("score", "row", "majority", "answered")
+_OF_HEADS = ("vote_scores", "rater_variance", "rater_scores")
 _METADATA_KEY = "marginal_abuse"
 COLUMNS = (
     "item",
@@ -68,6 +69,8 @@ class Predictions:
             name).
             `shipped` says that long texts were scored in windows, as a bundle scores them. Each
             named decision then has `<decision>.score`, from its own highest window.
+            `out_of_fold` says that the model learnt from these items, and that each score is from
+            a model like it that did not.
     """
 
     table: pl.DataFrame
@@ -97,6 +100,10 @@ class Predictions:
     def context(self) -> list[str]:
         """The columns that the model read beside the text."""
         return self.metadata.get("context") or []
+
+    @property
+    def is_out_of_fold(self) -> bool:
+        return bool(self.metadata.get("out_of_fold"))
 
     @property
     def decisions(self) -> dict[str, tuple[str, Decision]]:
@@ -171,7 +178,7 @@ class Predictions:
             return question
         classes = question.tasks[""].classes
         dropped_columns = [f"{kind}_{name}" for kind in ("p", "share") for name in classes]
-        dropped_columns += ["predicted", "vote_scores", "rater_variance", "rater_scores"]
+        dropped_columns += ["predicted", *_OF_HEADS]
         table = question.table.drop(dropped_columns, strict=False).with_columns(
             pl.col("^(label|gold)$").is_in(side.classes).cast(pl.Int8),
             pl.col("^votes$").list.eval(pl.element().is_in(side.classes).cast(pl.Int8)),
@@ -259,6 +266,18 @@ class Predictions:
         table = self.table.with_columns(pl.Series(name, cells) for name, cells in columns.items())
         return Predictions(table, dict(self.metadata))
 
+    def with_probabilities(self, probabilities: Scores) -> "Predictions":
+        """Return the same items with another model's `probabilities`, and no raters' heads."""
+        columns = {}
+        stale = []
+        for name, task in self.tasks.items():
+            shares, probabilities = np.hsplit(probabilities, [len(task.classes)])
+            columns |= {dotted(name, key): cells for key, cells in task.columns(shares).items()}
+            stale += [dotted(name, key) for key in _OF_HEADS]
+        return Predictions(self.table.drop(stale, strict=False), self.metadata).with_columns(
+            **columns
+        )
+
     def save(self, path: Path) -> None:
         """Write a Parquet file atomically."""
         metadata = self.metadata | version_of("predictions")
@@ -315,7 +334,12 @@ class Predictions:
 
 
 def pooled(first: Predictions, second: Predictions) -> tuple[Labels, Scores, Labels]:
-    """Return the labels, scores and units of one decision's two splits, which share no unit."""
+    """Return the labels, scores and units of one decision's two splits, which share no unit.
+
+    Out-of-fold test items are the validation items, and count once.
+    """
+    if second.is_out_of_fold:
+        return second.labels, second.scores, second.units
     return (
         np.r_[first.labels, second.labels],
         np.r_[first.scores, second.scores],

@@ -37,11 +37,11 @@ WORDS = fixed_data(__file__)
 # Verdicts
 
 
-def verdict(decision: DecisionResult, target: Target, frozen: bool, scale_name: str) -> Verdict:
+def verdict(decision: DecisionResult, target: Target, model: Figures, scale_name: str) -> Verdict:
     """Return the verdict on one decision.
 
-    `frozen` says that the encoder was not trained, which makes the model a preview. `scale_name`
-    names the file that the scores came from, if they did.
+    `model` is the test predictions' metadata. `scale_name` names the file that the scores came
+    from, if they did.
     """
     status, cause, figures = judge(decision, target)
     headline = WORDS["headlines"][cause].format(target=target, least_recall=share(LEAST_RECALL))
@@ -57,7 +57,7 @@ def verdict(decision: DecisionResult, target: Target, frozen: bool, scale_name: 
             "positive, as in the test split. If positives are rarer in your live content, it will "
             "be lower. To see by how much, give their share as --prevalence."
         )
-    return _verdict(status, headline, grounds, cautions, frozen)
+    return _verdict(status, headline, grounds, cautions, model)
 
 
 def _precision_and_recall(where: str, parts: Sequence[Figures | None], target: Target) -> str:
@@ -85,7 +85,10 @@ def _precision_and_recall(where: str, parts: Sequence[Figures | None], target: T
 
 
 def overall_verdict(
-    decisions: Mapping[str, DecisionResult], target: Target, prevalence: float | None, frozen: bool
+    decisions: Mapping[str, DecisionResult],
+    target: Target,
+    prevalence: float | None,
+    model: Figures,
 ) -> Verdict:
     """Return one verdict on several decisions, given by name. Its status is the worst of theirs.
 
@@ -133,7 +136,7 @@ def overall_verdict(
             grounds.append(f"{name}: {decision.verdict.headline}")
         if decision.judged:
             cautions += [f"{name}: {line}" for line in _faults(decision, target)]
-    return _verdict(status, headline, grounds, cautions, frozen)
+    return _verdict(status, headline, grounds, cautions, model)
 
 
 def outcome(decision: DecisionResult) -> str:
@@ -188,10 +191,15 @@ def _listings(
 
 
 def _verdict(
-    status: Status, headline: str, grounds: list[str], cautions: list[str], frozen: bool
+    status: Status, headline: str, grounds: list[str], cautions: list[str], model: Figures
 ) -> Verdict:
-    """Return the verdict, which for a frozen encoder is marked as a preview."""
-    if frozen:
+    """Return the verdict, marked if the `model` is a preview or was measured out of fold."""
+    if model.get("out_of_fold"):
+        headline, *grounds = (
+            line.replace("On test", "In cross-validation") for line in (headline, *grounds)
+        )
+        grounds.append(WORDS["out of fold"])
+    if model.get("frozen"):
         headline = f"Preview, with a frozen encoder. {headline}"
         cautions = [
             "Only the last layer of this model was trained. The figures hold for it, but training "

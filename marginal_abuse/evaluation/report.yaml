@@ -28,6 +28,10 @@ headlines:
   flags all: "Not shown fit to ship for {target}: the threshold flags every item."
   met: "Fit to ship for {target}."
 
+out of fold: "No items were kept for testing, so validation and test are the same items. Each was
+  scored by a model that did not learn from it. A target allows for that, but the other figures may
+  be a little off for the model that ships."
+
 # Where a headline's precision and recall were measured, by its cause, if not on the whole test.
 measured on:
   short on new items: &new On those

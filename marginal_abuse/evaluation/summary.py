@@ -18,7 +18,7 @@ from marginal_abuse.stats.thresholds import Target
 from marginal_abuse.tasks import Task, dotted
 
 Status = Literal["unfit", "unproven", "no_target", "fit"]  # from the worst to the best
-MODEL_KEYS = ("weights", "method", "encoder", "simulated", "frozen")
+MODEL_KEYS = ("weights", "method", "encoder", "simulated", "frozen", "out_of_fold")
 
 
 @dataclass(frozen=True)
@@ -191,6 +191,7 @@ class EvaluationResult(Level):
     encoder: str | None
     simulated: bool | None
     frozen: bool
+    out_of_fold: bool
     as_shipped: bool
     actions: list[Figures] = field(default_factory=list)
     posts: Figures | None = None

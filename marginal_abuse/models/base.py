@@ -66,11 +66,13 @@ class Classifier(LightningModule, ABC):
         outputs: What `describe` gave for the whole of the split that was scored last.
         is_warm: Whether the head was carried over from an earlier model.
         stage: What a Trainer is doing with the model, if anything: `fit`, `validate` and so on.
+        out_of_fold: While a frozen model is cross-fitted, the validation items' logits.
     """
 
     any_question: ClassVar[bool] = False
     is_warm = False
     stage: str | None = None
+    out_of_fold: Tensor | None = None
 
     def __init__(
         self,
@@ -277,6 +279,8 @@ class Classifier(LightningModule, ABC):
 
     def all_logits(self, batch: Batch) -> list[Tensor]:
         """Return a batch's logits as `split_logits` does, from cached features if it has them."""
+        if self.stage == "validate" and self.out_of_fold is not None:
+            return self.split_logits(self.out_of_fold[batch.row])
         if batch.features is not None:
             return self.split_logits(self.head_logits(batch.features))
         segments = [] if batch.token_type_ids is None else [batch.token_type_ids]

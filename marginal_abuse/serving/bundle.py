@@ -165,10 +165,12 @@ class Bundle:
     def history(self) -> History | None:
         """Return the items that the model has seen, or None if that is not recorded.
 
-        A run knows them, and a new bundle does not.
+        A run knows them. A new bundle does not, unless it is still in the folder of its build.
         """
+        if (run := RunFolder(self.path.parent)).build.is_file() and self.path == run.bundle:
+            return History.load(run.history)
         if self.data_record:
-            return History.of_run(RunFolder(self.path.parent), self.data_record)
+            return History.of_run(run, self.data_record)
         if self.files.has(HISTORY) and isinstance(path := self.files.source(HISTORY), Path):
             return History.load(path)
         return None

@@ -7,6 +7,7 @@ model's own, before calibration. A context is the columns that a model reads bef
 """
 
 import logging
+import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,8 @@ from dataclasses import replace
 
 import numpy as np
 import polars as pl
+from scipy.spatial import KDTree
+from scipy.special import expit, logit
 
 from marginal_abuse.data.source import Source
 from marginal_abuse.errors import UserError
@@ -23,13 +26,14 @@ from marginal_abuse.evaluation.summary import EvaluationResult
 from marginal_abuse.files import sha256
 from marginal_abuse.migrations import shipped_scores
 from marginal_abuse.runs import RunFolder
-from marginal_abuse.serving.bundle import Bundle
+from marginal_abuse.serving.bundle import Bundle, Floats
 from marginal_abuse.stats.thresholds import Target
 from marginal_abuse.tasks import dotted
 
 logger = logging.getLogger(__name__)
 
 _N_SAMPLED = 64
+_N_ROUNDED = 300
 _HALF_PRECISION = 0.02  # the mean change in scores that a validation in bf16 explains
 
 Predict = Callable[[pl.DataFrame, bool], pl.DataFrame]
@@ -68,24 +72,49 @@ def scored_pooling(run: RunFolder) -> str | None:
     return named[1] if named else None
 
 
-def rescored(predictions: Predictions, predict: Predict, everything: bool = False) -> Predictions:
+def rescored(
+    predictions: Predictions, predict: Predict, original: Predict | None = None
+) -> Predictions:
     """Return a copy of the predictions with the scores that `predict` gives to whole texts.
 
-    Only rows that were truncated or scored in half precision change, unless `everything` is set.
-    The column `truncated` becomes false, and `long_text` marks the texts past the length limit.
+    Only rows that were truncated or scored in half precision change. All do if `predict` is a
+    rounded copy of the model that made them, whose own is given as `original`. The column
+    `truncated` becomes false, and `long_text` marks the texts past the length limit.
+
+    A model may not score items that it learnt from. So an out-of-fold score only moves, in log
+    odds, as far as the model's own does. What rounding does is measured on a sample, and each item
+    moves like the sampled one that is nearest in score.
     """
-    rows = np.arange(len(predictions)) if everything else predictions.rows_to_rescore()
+    rows = np.arange(len(predictions)) if original else predictions.rows_to_rescore()
     if not len(rows):
         return predictions
-    scores = predict(_inputs(predictions)[rows], False).drop("truncated", "n_windows")
+    inputs = _inputs(predictions)[rows]
     names = [dotted(name, "score") for name in predictions.decisions]
     table = predictions.table.with_columns(
         pl.DataFrame(predictions.decision_scores, names, orient="row")
     )
+    if predictions.is_out_of_fold:
+        tried = np.arange(len(rows))[:: math.ceil(len(rows) / _N_ROUNDED) if original else 1]
+        before = (original or predict)(inputs[tried], not original)
+        after = predict(inputs[tried], False)
+        moved = {}
+        for name in names:
+            old, start, end = (_log_odds(part[name]) for part in (table[rows], before, after))
+            like = KDTree(old[tried, None]).query(old[:, None])[1]
+            like[tried] = np.arange(len(tried))
+            moved[name] = expit(old + (end - start)[like])
+        scores = pl.DataFrame(moved)
+    else:
+        scores = predict(inputs, False).drop("truncated", "n_windows")
     table = table.with_columns(table[new.name].clone().scatter(rows, new) for new in scores)
     if "truncated" in table:  # `long_text` keeps the mark, so that figures can be split by it
         table = table.with_columns(long_text=_long_texts(table), truncated=False)
     return Predictions(table, predictions.metadata | {"precision": "32-true", "shipped": True})
+
+
+def _log_odds(scores: pl.Series) -> Floats:
+    """Return the scores' log odds, which are finite even for 0 and 1."""
+    return logit(scores.to_numpy().clip(1e-12, 1 - 1e-12))
 
 
 def checked_sample(validation: Predictions, bundle: Bundle, predict: Predict) -> pl.DataFrame:
@@ -103,6 +132,8 @@ def checked_sample(validation: Predictions, bundle: Bundle, predict: Predict) ->
     inputs = _inputs(validation)
     order = inputs["text"].fill_null("").str.len_chars().arg_sort().to_numpy()
     rows = order[np.unique(np.linspace(0, len(order) - 1, _N_SAMPLED).astype(int))]
+    if validation.is_out_of_fold:  # its scores are those of other weights
+        return inputs[rows]
     stored = validation.table[rows]
     fresh = predict(inputs[rows], not validation.metadata.get("shipped"))
     gaps = [

@@ -26,7 +26,7 @@ from marginal_abuse.data.source import Source
 from marginal_abuse.encoding.features import Batching, choose_device
 from marginal_abuse.encoding.tokenizer import Tokens, read_windows
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.runs import checkpoint_of
+from marginal_abuse.runs import RunFolder, checkpoint_of
 from marginal_abuse.serving.backends import choose_backend, load_backend, self_contained
 from marginal_abuse.serving.bundle import Bundle, Floats
 from marginal_abuse.tasks import Task, decisions_of, dotted
@@ -100,7 +100,7 @@ class Scorer:
         """Return the scorer of a bundle, or of a run. Nothing is downloaded or written.
 
         Args:
-            bundle: The folder that `export` or `fit` wrote, or a checkpoint.
+            bundle: The folder that `build`, `export` or `fit` wrote, or a checkpoint.
             backend: `auto` takes the first that the bundle has of int8, onnx and torch.
             device: A torch device, such as `cuda`. With `auto`, torch takes a GPU if there is one.
             batch_size: The most windows in one pass of the encoder. By default 32 on a CPU, and on
@@ -114,6 +114,10 @@ class Scorer:
                 that has bf16 uses that, so a text that is very near a threshold may change sides.
         """
         path = Path(bundle)
+        if (built := RunFolder(path)).candidates.is_dir():
+            if not built.bundle.is_dir():
+                raise UserError(f"The build in {path} has not finished. Run it again to go on.")
+            path = built.bundle
         checkpoint = checkpoint_of(path)
         is_run = path.is_dir() and checkpoint.is_file()
         if is_run or path.suffix == ".ckpt" or zipfile.is_zipfile(path):
@@ -306,15 +310,17 @@ class Scorer:
         """
         return self._answer_items(items).distributions
 
-    def rescore(self, predictions: "Predictions", everything: bool = False) -> "Predictions":
+    def rescore(
+        self, predictions: "Predictions", original: "Scorer | None" = None
+    ) -> "Predictions":
         """Return this model's stored predictions, scored as a bundle would: whole, in float32.
 
-        Only the rows that were truncated or in half precision are scored, unless `everything` is
-        set.
+        Only the rows that were truncated or in half precision are scored, unless this is a
+        rounded copy of the `original` model that made them.
         """
         from marginal_abuse.serving.runs import rescored
 
-        return rescored(predictions, self.predict, everything)
+        return rescored(predictions, self.predict, original and original.predict)
 
     def _calibrated(self) -> Bundle:
         """Return the bundle with its calibrators and thresholds. A run's are found at first use."""

@@ -6,6 +6,7 @@ The 8-bit model gives other scores than the checkpoint, so it is evaluated again
 import logging
 import shlex
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,7 @@ def export(
     out: Place,
     *,
     onnx: bool | None = None,
-    int8: bool = False,
+    int8: bool | None = False,
     int8_tolerance: float = 0.005,
     overwrite: bool = False,
     transformers: bool = False,
@@ -75,6 +76,7 @@ def export(
             --no_onnx leaves it out.
         int8: Also add a copy with 8-bit weights, which is faster still, if it ranks the validation
             texts about as well. It gets its own threshold, and becomes the bundle's default.
+            With None, it is tried wherever an ONNX copy is added.
         int8_tolerance: The most PR AUC that the 8-bit model may lose. With several questions,
             classes or grades, this is the mean over them.
         overwrite: Replace the bundle at `out`.
@@ -118,8 +120,8 @@ def export(
         bundle = reference.write(with_evaluation(reference.bundle, evaluation), folder)
         if wants_onnx and can_convert:
             try:
-                bundle = reference.add_onnx(bundle, int8)
-                if not onnx:
+                bundle = reference.add_onnx(bundle, int8 is not False)
+                if int8 is False and not onnx:
                     logger.info("With --int8, the bundle would also hold a faster, 8-bit model.")
             except Exception:  # the converter's errors share no narrower base
                 if onnx:
@@ -130,7 +132,7 @@ def export(
                 )
         if transformers:
             reference.checks[STANDARD] = write_standard(reference, bundle, folder / STANDARD)
-        if int8:
+        if bundle.files.has(GRAPHS["int8"]):
             trial, of_int8 = _try_int8(bundle, splits, evaluation, int8_tolerance)
             if of_int8:  # it becomes the default backend, so the card's figures are its own
                 bundle = replace(bundle, int8=with_evaluation(bundle, of_int8))
@@ -172,19 +174,21 @@ def _try_int8(
     `splits` holds the checkpoint's predictions, and `float32` is their evaluation.
     """
     scorer = Scorer(bundle, "int8")
-    logger.info(f"Measuring int8 on {len(splits.validation):,} validation texts.")
-    validation = scorer.rescore(splits.validation, everything=True)
+    rounded = partial(scorer.rescore, original=Scorer(bundle, "onnx"))
+    is_one_split = splits.test.is_out_of_fold
+    logger.info("Measuring int8 on the validation texts.")
+    validation = rounded(splits.test if is_one_split else splits.validation)
     trial = _int8_trial(splits.validation, validation, tolerance)
     if trial["accepted"]:
         logger.info(f"Choosing int8's own threshold, and testing it on {len(splits.test):,} texts.")
         result = Assessment(
             validation,
-            scorer.rescore(splits.test, everything=True),
+            validation if is_one_split else rounded(splits.test),
             float32.target,
             prevalence=float32.prevalence,
             slices=(),
             groups=float32.public_groups,
-            hatecheck=splits.hatecheck and scorer.rescore(splits.hatecheck, everything=True),
+            hatecheck=splits.hatecheck and rounded(splits.hatecheck),
         ).result()
         # An evaluation from before there were actions has none, and the backends must agree.
         result = replace(result, actions=float32.actions and result.actions)

@@ -444,6 +444,8 @@ def _model_rivals(
             )
     else:
         used = model.used(items, group, unseen)
+        if stored and stored.is_out_of_fold:
+            used &= ~tested
         fair = ~used
     if not (fair & (tested | can_score)).any():
         why = "It was trained or validated on all of them."

@@ -55,7 +55,7 @@ def run_assessment(run: RunFolder, hatecheck: Place | None = None, gold: Any = N
             f"The validation and test predictions in {run} come from different {difference}, so a "
             f"threshold from one says nothing of the other. {advice}"
         )
-    if "text" in validation.table and "text" in test.table:
+    if "text" in validation.table and "text" in test.table and not test.is_out_of_fold:
         test = _without_validation_items(test, validation)
     cases = _load_hatecheck(Path(hatecheck), test) if hatecheck else _find_hatecheck(run, test)
     validation, test = as_shipped(run, validation, test)
@@ -123,7 +123,7 @@ def as_shipped(run: RunFolder, *splits: Predictions) -> tuple[Predictions, ...]:
         return splits
     logger.info(f"Scoring {count:,} texts again as a bundle does: whole, and in float32.")
     try:
-        scorer = Scorer.load(run, device="auto")
+        scorer = Scorer.load(run.best, device="auto")
         checked_sample(splits[0], scorer.bundle, scorer.predict)
     except UserError as error:
         logger.warning(f"The checkpoint's own scores are used. {error}")
@@ -204,6 +204,8 @@ def gold_counts(labels: Questions, source: Source) -> dict[str, int]:
 def _known_items(splits: Assessment) -> Questions:
     """Return the items that are still known once the label file has changed, with no votes."""
     parts = {"val": splits.validation, "test": splits.test}
+    if splits.test.is_out_of_fold:
+        del parts["val"]
     items = pl.concat(part.table.select("item", split=pl.lit(name)) for name, part in parts.items())
     none = np.zeros(0, dtype=np.int32)
     return Questions.of(

@@ -4,13 +4,15 @@
 keys: [extends, data, methods, baseline, seeds, folds, metric, fit_configs, settings, axes, trials, space]
 
 # The settings of `fit` that a study decides itself.
-set_by_the_study: [seed_everything, trainer.default_root_dir, resume, ckpt_path, data.source, data.fold]
+set_by_the_study: [seed_everything, trainer.default_root_dir, resume, ckpt_path, data.source, data.fold,
+  data.cross_fit]
 
 # Left out of a run's key: these change no result, or the seed and the data's fingerprint stand for them.
 not_in_key:
   - seed_everything
   - checkpoint_minutes
   - data.source
+  - data.cross_fit
   - data.num_workers
   - trainer.default_root_dir
   - trainer.enable_model_summary

@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
@@ -240,7 +240,7 @@ class Run:
         config = config.with_encoders(data.choose_encoder)
         self.varied = {name: varied[name] for name in varied if name not in unused}
         # The fingerprint covers the splits, so it tells the folds apart.
-        self.key = _key(config, unused, self._split.fingerprint, seed, bool(trial))
+        self.key = run_key(config, unused, self._split.fingerprint, seed, bool(trial))
         self.folder = cell.store.run(self.key)
         self.path = f"runs/{self.key}"
         self.config = config | {
@@ -423,7 +423,7 @@ def count_trainings(runs: list[Run]) -> int:
     return len(runs) + n_trials + len({run.cell.data for run in runs if run.fold is not None})
 
 
-def _key(config: RunConfig, unused: tuple[str, ...], *identity: object) -> str:
+def run_key(config: Mapping[str, Any], unused: tuple[str, ...], *identity: object) -> str:
     """Return 16 hex digits: a hash of the settings that decide a run's result, and of `identity`.
 
     No path is hashed, so a file may be moved or renamed.

@@ -95,8 +95,8 @@ def compare(
     Returns:
         The verdict, each method's figures, and the folder of the recommended model.
     """
-    if sbatch and not slurm:
-        raise UserError("--sbatch settings need --slurm.")
+    if isinstance(slurm, Mapping) or (sbatch and not slurm):
+        raise UserError("--sbatch settings need --slurm. In Python: slurm=True, sbatch={...}.")
     if slurm and (workers, gpus) != (None, None):
         raise UserError("--workers and --gpus are for this machine. With --slurm, use --sbatch.")
     if workers is not None and workers < 1:

@@ -19,7 +19,8 @@ from marginal_abuse.data import Questions, Source, load_questions, load_texts
 from marginal_abuse.data.annotations import Input, Ints
 from marginal_abuse.data.columns import context_columns
 from marginal_abuse.data.history import History
-from marginal_abuse.data.splits import keeps_own_splits
+from marginal_abuse.data.splits import keeps_own_splits, out_of_fold_items
+from marginal_abuse.data.suggested_rows import FOLD
 from marginal_abuse.encoding.encoder import load_pretrained, make_scratch
 from marginal_abuse.encoding.features import TextFeatures, cached_tokens
 from marginal_abuse.encoding.languages import choose_encoder
@@ -88,12 +89,22 @@ class RaterDataModule(LightningDataModule):
     @cached_property
     def questions(self) -> Questions:
         """All the labels, with their splits."""
-        return split_labels(self.labels, self.settings.source, self.settings.fold, self._earlier)
+        settings = self.settings
+        return split_labels(
+            self.labels, settings.source, settings.fold, self._earlier, settings.cross_fit
+        )
 
     @cached_property
     def prepared(self) -> TrainingData:
         """The training items with their targets, and each question's training raters."""
         return prepare(self.settings, self.labels, self.seed, self._earlier, self._device)
+
+    @property
+    def is_out_of_fold(self) -> bool:
+        """Whether the validation items are training items, each to be scored without its fold."""
+        spec = self._spec
+        is_same = not spec or spec.data_record["fingerprint"] == self.questions.fingerprint
+        return self.settings.cross_fit > 0 and is_same
 
     def split(self, name: str) -> Split:
         """Return the items of the split `train`, `val`, `test` or `predict`.
@@ -110,6 +121,8 @@ class RaterDataModule(LightningDataModule):
             trained = Source.of(**spec.data_settings["source"]) if spec else None
             items = load_texts(source, like=trained)
             return Split(items, tuple(context_columns(items, source)))
+        if name == "val" and self.is_out_of_fold:
+            return Split.of(out_of_fold_items(self.questions, fold))
         if spec:
             has_splits = keeps_own_splits(self.labels, source) and not fold
             votes = held_out(name, self.questions, has_splits, spec.data_record)
@@ -128,7 +141,8 @@ class RaterDataModule(LightningDataModule):
 
         They are in float32 on any device, since thresholds are set on the scores that they give.
         """
-        inputs = Split.of(self.questions).inputs() + self.prepared.train.inputs()
+        read = self.questions.select_split("train") if self.settings.cross_fit else self.questions
+        inputs = Split.of(read).inputs() + self.prepared.train.inputs()
         model = self.model
         reader = TextFeatures(model.encoder, model.tokenizer, model.max_length, float32=True)
         self._features = dict(zip(inputs, reader.cached(inputs), strict=True))
@@ -190,6 +204,11 @@ class RaterDataModule(LightningDataModule):
             raise UserError(
                 f"{type(model).__name__} learns from raters' votes, and would ignore the teacher. "
                 "Use `distil`, or a method with one head, such as majority_soft."
+            )
+        is_solved = model.hparams["frozen"] or settings.fold
+        if settings.cross_fit and (model.hparams["warm_start"] or not is_solved):
+            raise UserError(
+                "`cross_fit` needs `frozen` or a `fold`, and no warm start. Use `build`."
             )
         if not spec and model.hparams["warm_start"]:
             start = WarmStart(model.hparams["warm_start"], model, settings.unseen)
@@ -260,9 +279,12 @@ class RaterDataModule(LightningDataModule):
         """Return a loader of this rank's batches. It goes on from the last batch trained on."""
         trainer: Any = self.trainer
         batches = self.batches("train")
+        rows = np.arange(len(batches.split.items))
+        if self.settings.cross_fit and (fold := self.settings.fold):
+            rows = rows[batches.split.items[FOLD].ne_missing(fold[0])]
         in_epoch = partial(
             training_batches,
-            batches.tokens.lengths,
+            batches.tokens.lengths[rows],
             self.settings.batch_size,
             self.seed,
             trainer.global_rank,
@@ -276,7 +298,7 @@ class RaterDataModule(LightningDataModule):
         def remaining() -> list[Ints]:
             """Return the rows of each batch that this rank has yet to train on in this epoch."""
             epoch, done = divmod(self.state_dict()["batches_done"], max(n_used, 1))
-            return in_epoch(epoch)[done:]
+            return [rows[batch] for batch in in_epoch(epoch)[done:]]
 
         return self._loader(batches, RankSampler(n_batches, remaining))
 

@@ -11,18 +11,22 @@ import polars as pl
 
 from marginal_abuse.caching import Arrays, cached_arrays
 from marginal_abuse.data import Questions, stream_texts
-from marginal_abuse.data.annotations import has_text
+from marginal_abuse.data.annotations import has_text, text_inputs
 from marginal_abuse.data.history import History
 from marginal_abuse.data.same_text import text_hashes
+from marginal_abuse.encoding.features import TextFeatures
 from marginal_abuse.errors import UserError, silenced
 from marginal_abuse.serving import Scorer
+from marginal_abuse.serving.backends import load_encoder
 from marginal_abuse.tasks import Task
 from marginal_abuse.training.splits import Split
 
 logger = logging.getLogger(__name__)
 
 
-def teach(teacher: Scorer, training: Questions, history: History, unlabelled: str | None) -> Split:
+def teach(
+    teacher: Scorer, training: Questions, history: History, unlabelled: str | None, shared: bool
+) -> Split:
     """Return the training texts and the unlabelled ones, with the teacher's scores as targets.
 
     Each question's targets are [items] of P(yes), or [items, classes] for classes and grades.
@@ -32,6 +36,7 @@ def teach(teacher: Scorer, training: Questions, history: History, unlabelled: st
         training: The training items and their votes.
         history: The items of every split. A near copy of a validation or test text is left out.
         unlabelled: The path of a file of further texts, if any. They come after the training items.
+        shared: Whether other teachers have the same frozen encoder, and so can share its features.
     """
     context = training.first.context
     tasks = {name: Task.of(votes) for name, votes in training.votes.items()}
@@ -56,7 +61,14 @@ def teach(teacher: Scorer, training: Questions, history: History, unlabelled: st
     def compute() -> Arrays:
         """Return each question's targets, under the key `of <name>`."""
         logger.info(f"The teacher scores {len(items):,} texts, once.")
-        scores = teacher.distributions(inputs)
+        bundle = teacher.bundle
+        if shared:
+            encoder = load_encoder(bundle).to(teacher.device)
+            reader = TextFeatures(encoder, bundle.tokenizer, bundle.max_length, float32=True)
+            features = reader.cached(text_inputs(items, context))
+            scores = {name: head.probabilities(features) for name, head in bundle.heads.items()}
+        else:
+            scores = teacher.distributions(inputs)
         return {f"of {name}": task.compact(scores[name]) for name, task in tasks.items()}
 
     key = [teacher.fingerprint, inputs.write_json()]

@@ -74,6 +74,8 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
                 "without torchrun, or with an srun of one task."
             )
         arguments |= {"devices": 1, "num_nodes": 1, "strategy": "auto", "precision": "32-true"}
+    elif data.settings.cross_fit:  # the fold that will judge the model may not choose its epoch
+        arguments["limit_val_batches"] = 0
 
     run = lock.run
     checkpoints = Checkpoints(run, config["checkpoint_minutes"], data.seed)
@@ -120,7 +122,7 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
             return [split for split in score if not run.predictions(split).exists()]
 
         score = on_first_rank(trainer, finish)
-        if not trainer.limit_val_batches:  # the user has turned validation off
+        if config["trainer.limit_val_batches"] == 0:  # the user has turned validation off
             score = [split for split in score if split != "val"]
         if score and has_steps:  # only the first rank need see the run's folder
             best = read_checkpoint(run.best) if trainer.is_global_zero else {}
@@ -189,7 +191,7 @@ def _fit_without_steps(cli: RunCLI, trainer: Trainer) -> None:
         model.to(trainer.strategy.root_device)
         data.cache_features()
     if not model.hparams.get("first_step"):
-        solve(model, data.batches("train"), data.batches("val"))
+        solve(model, data.batches("train"), data.batches("val"), data.is_out_of_fold)
     # A second step fits its pooling as this starts, and the checkpoint is written as it ends.
     if not trainer.validate(model, data, verbose=False):
         raise UserError(

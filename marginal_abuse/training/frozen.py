@@ -3,16 +3,22 @@
 The head is fitted to convergence by L-BFGS under a ridge penalty. The penalty starts strong and is
 relaxed for as long as that helps on the validation items. After a warm start it pulls towards the
 earlier head, not towards zero. No random number is drawn.
+
+In cross-fitting, a head is solved without each fold. All get the penalty that does best on the
+folds together, and the model gets the mean of their weights.
 """
 
 import logging
 import math
 from dataclasses import replace
+from itertools import chain, repeat
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from marginal_abuse.data.annotations import Mask
+from marginal_abuse.data.suggested_rows import FOLD
 from marginal_abuse.errors import Diverged
 from marginal_abuse.models import Batch, Classifier
 from marginal_abuse.reports import titled
@@ -28,10 +34,18 @@ _CURVATURE = 0.15  # a typical p(1 − p), which is the loss's curvature in a lo
 _ROW_PENALTY = 4.0  # a head's departure from the mean head costs this much more than the mean
 _CELLS = 2_000_000  # items × heads at a time
 Spectrum = tuple[Tensor, Tensor]  # the variances and axes of the standardised features
+# One question's items with their standardised features, in a few large batches whose losses average
+# to that of all of them.
+Parts = list[Batch]
 
 
-def solve(model: Classifier, training: Batches, validation: Batches) -> None:
-    """Fit each question's head, in place. Both splits must hold the encoder's cached features."""
+def solve(
+    model: Classifier, training: Batches, validation: Batches, cross_fit: bool = False
+) -> None:
+    """Fit each question's head, in place. Both splits must hold the encoder's cached features.
+
+    With `cross_fit`, their items have a `FOLD`, and the model gets its `out_of_fold` logits.
+    """
     assert training.features is not None
     features = torch.from_numpy(training.features).to(model.device)
     if not any(member.is_warm for member in model.eval().members):
@@ -40,49 +54,68 @@ def solve(model: Classifier, training: Batches, validation: Batches) -> None:
     features = model.scaler(features)
     spectrum = torch.linalg.eigh(features.T @ features / len(features))
     widest = max(member.n_heads * member.task.n_logits for member in model.members)
-    splits = [_in_parts(model, split, widest) for split in (training, validation)]
-    for place, member in enumerate(model.members):
-        _solve_head(member, spectrum, *([part[place] for part in parts] for parts in splits))
+    trained, judged = (np.ones(len(b.split.items), bool) for b in (training, validation))
+    masks = [(trained, judged)]
+    if cross_fit:
+        trained, judged = (b.split.items[FOLD].to_numpy() for b in (training, validation))
+        masks = [(trained != fold, judged == fold) for fold in np.unique(judged)]
+    learnt = [_in_parts(model, training, mask, widest) for mask, _ in masks]
+    held_out = [_in_parts(model, validation, mask, widest) for _, mask in masks]
+    logits = [
+        _solve_head(member, spectrum, [fold[i] for fold in learnt], [fold[i] for fold in held_out])
+        for i, member in enumerate(model.members)
+    ]
+    if cross_fit:
+        rows = torch.cat([batch.row for fold in held_out for batch in fold[0]])
+        model.out_of_fold = torch.cat(logits, dim=1)[rows.argsort()]
 
 
-def _in_parts(model: Classifier, batches: Batches, n_logits: int) -> list[list[Batch]]:
-    """Return a split in a few large parts, whose losses average to the whole split's.
+def _in_parts(model: Classifier, batches: Batches, mask: Mask, n_logits: int) -> list[Parts]:
+    """Return each question's `Parts` of the items that a mask keeps.
 
-    `result[part][question]` is a `Batch` that holds the standardised features. `n_logits` is the
-    most logits that any question has for one item. The more there are, the smaller the parts.
+    `n_logits` is the most logits that any question has for one item. The more there are, the
+    smaller the parts.
     """
-    n_items = len(batches.split.items)
+    rows = np.flatnonzero(mask)
     parts = []
-    n_parts = math.ceil(n_items * n_logits / _CELLS)
-    large = replace(batches, batch_size=n_items / n_parts)
-    for rows in np.array_split(np.arange(n_items), n_parts):
-        batch = model.transfer_batch_to_device(large[rows], model.device, 0)
+    n_parts = math.ceil(len(rows) * n_logits / _CELLS)
+    large = replace(batches, batch_size=len(rows) / n_parts)
+    for part in np.array_split(rows, n_parts):
+        batch = model.transfer_batch_to_device(large[part], model.device, 0)
         features = model.scaler(batch.features)
         parts.append([question._replace(features=features) for question in batch.questions])
-    return parts
+    return [*map(list, zip(*parts, strict=True))]
 
 
 def _solve_head(
-    model: Classifier, spectrum: Spectrum, batches: list[Batch], held_out: list[Batch]
-) -> None:
+    model: Classifier, spectrum: Spectrum, learnt: list[Parts], held_out: list[Parts]
+) -> Tensor:
     """Fit one question's head under ever weaker penalties, and keep the one best on `held_out`.
 
-    `batches` are the question's training items, and `held_out` its validation items.
+    `learnt` has the question's training items for each fold, and `held_out` its validation items.
+    One split is one fold. Return the logits of all the validation items, fold by fold.
     """
     parameters = [p for group, _ in model.head_groups() for p in group]
     parameters += model.cuts.parameters()
     # Each parameter, and what it is shrunk to.
     pairs = [(p, p.detach() if model.is_warm else torch.zeros_like(p)) for p in parameters]
+    values = [[p.data for p in parameters]] * len(learnt)  # each fold's latest solution
     lowest = math.inf
     for strength in _STRENGTHS.tolist():
-        _minimise(
-            model, [_Move(*pair, model.n_heads, strength, spectrum) for pair in pairs], batches
-        )
-        if not (loss := _cross_entropy(model, held_out)) < lowest:
+        logits = []
+        for fold, batches in enumerate(learnt):
+            for parameter, value in zip(parameters, values[fold], strict=True):
+                parameter.data = value
+            moves = [_Move(*pair, model.n_heads, strength, spectrum) for pair in pairs]
+            _minimise(model, moves, batches)
+            values[fold] = [p.data for p in parameters]
+            logits += [model.cuts(model.head(batch.features)).detach() for batch in held_out[fold]]
+        if not (loss := sum(map(_cross_entropy, repeat(model), logits, chain(*held_out)))) < lowest:
             break
         lowest = loss
         best_strength = strength
-        best = [p.data for p in parameters]
+        best_logits = torch.cat(logits)
+        best = [torch.stack(by_fold).mean(0) for by_fold in zip(*values, strict=True)]
     if lowest == math.inf:
         raise Diverged("Training diverged: the head's outputs are non-finite.")
     for parameter, value in zip(parameters, best, strict=True):
@@ -93,6 +126,7 @@ def _solve_head(
         "best on validation."
     )
     logger.info(titled(model.question, solved))
+    return best_logits
 
 
 class _Move:
@@ -193,16 +227,12 @@ def _minimise(model: Classifier, moves: list[_Move], batches: list[Batch]) -> No
         move.apply()
 
 
-@torch.no_grad()
-def _cross_entropy(model: Classifier, batches: list[Batch]) -> float:
+def _cross_entropy(model: Classifier, logits: Tensor, batch: Batch) -> float:
     """Return the cross-entropy of the heads' mean probability against the shares of the votes.
 
-    It is summed over the batches, each weighted as in its loss, and is defined for any method.
+    The batch's items are weighted as in its loss. It is defined for any method.
     """
     task = model.task
-    total = 0.0
-    for batch in batches:
-        scores = Pooling(task=task)(model.cuts(model.head(batch.features)).cpu().numpy())
-        losses = class_losses(task.expand(batch.share.cpu().numpy()), task.expand(scores))
-        total += float(losses @ batch.item_weight.cpu().numpy())
-    return total
+    scores = Pooling(task=task)(logits.cpu().numpy())
+    losses = class_losses(task.expand(batch.share.cpu().numpy()), task.expand(scores))
+    return float(losses @ batch.item_weight.cpu().numpy())

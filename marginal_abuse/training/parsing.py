@@ -108,7 +108,7 @@ def _stored_layer(checkpoint: Stored, command: str, labels: str | None) -> Store
             source = {"context": source.get("context")}
         else:
             source = source | dict.fromkeys(("encoding", "harmless", "doubts", *SIDE_FILES))
-        data = data | {"source": source, "fold": None}
+        data = data | {"source": source, "fold": None, "cross_fit": 0}
     layer = {
         "model": {"class_path": stored["class_path"], **revive(checkpoint["hyper_parameters"])},
         "data": revive(data),

@@ -61,6 +61,8 @@ class DataSettings:
         teacher: A run or a bundle whose scores are the targets. `distil` sets it.
         unlabelled: A file of further texts for the teacher to score.
         unseen: The bundle of a warm start or a teacher never saw these items.
+        cross_fit: Deal all but the test items into this many folds, and score each with a model of
+            the others. With `fold`, train only the model that leaves that one out. `build` sets it.
     """
 
     source: Source
@@ -78,6 +80,7 @@ class DataSettings:
     teacher: str | None = None
     unlabelled: str | None = None
     unseen: bool = False
+    cross_fit: int = 0
 
     def __post_init__(self) -> None:
         if self.batch_size < 1 or self.num_workers < 0:
@@ -145,7 +148,7 @@ def prepare(
     if path:  # it reads only the start of a long text, as its student does
         teacher = Scorer.load(path, backend="torch", device=device, long_texts="truncate")
         earlier = require_history(teacher.history, path, settings.unseen) | (earlier or History())
-    questions = split_labels(labels, settings.source, settings.fold, earlier)
+    questions = split_labels(labels, settings.source, settings.fold, earlier, settings.cross_fit)
     if was_suggested(questions.select_split("val").items).any() and not settings.source.draw:
         raise UserError(
             "All of these items came from `suggest`, and a threshold would not hold if it were set "
@@ -166,7 +169,7 @@ def prepare(
 
     training = _training_votes(settings, questions, seed, goes_on=earlier is not None)
     if teacher:
-        train = teach(teacher, training, history, settings.unlabelled)
+        train = teach(teacher, training, history, settings.unlabelled, settings.cross_fit > 0)
         history |= History.of(train.items.drop("item").with_columns(split=pl.lit("train")), context)
     else:
         train = Split.of(training, {n: _targets(settings, training, n) for n in training.votes})

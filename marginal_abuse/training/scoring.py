@@ -70,6 +70,11 @@ def score_checkpoint(
     folder = run.path / name
     data = cli.datamodule
     data.attach(cli.model, training=False)
+    if name == "val" and data.is_out_of_fold and not data.settings.fold:
+        raise UserError(
+            f"This model learnt from all of these items, so they cannot validate it. "
+            f"{run.predictions('val')} has each one's score from a model that did not."
+        )
     pooling = config.get("model.pooling")
     if out or name == "predict" or not run.best.is_file():
         folder = Path(out or folder)
@@ -190,7 +195,9 @@ def _predictions(data: RaterDataModule, name: str) -> Predictions:
         "encoder": model.hparams["encoder"],
         "weights": weights_hash(model),
         "pooling": model.hparams.get("pooling"),
-        "frozen": model.hparams["frozen"],
+        # A frozen model is a preview, unless `build` has compared it with the others.
+        "frozen": model.hparams["frozen"] and not settings.cross_fit,
+        "out_of_fold": name == "val" and data.is_out_of_fold,
         "precision": model.trainer.precision,
         "data_fingerprint": split.questions and data.questions.fingerprint,
         "simulated": is_simulated(settings.source.path),

@@ -14,7 +14,7 @@ import polars as pl
 from marginal_abuse.data import Annotations, Questions, Source, assign_splits
 from marginal_abuse.data.annotations import SPLITS, Input, text_inputs, with_unique_ids
 from marginal_abuse.data.history import UNKNOWN, History
-from marginal_abuse.data.splits import keeps_own_splits, split_units
+from marginal_abuse.data.splits import cross_fit_splits, keeps_own_splits, split_units
 from marginal_abuse.data.suggested_rows import (
     NEW,
     apply_holdout_rules,
@@ -62,7 +62,11 @@ class Split:
 
 
 def split_labels(
-    labels: Questions, source: Source, fold: list[int] | None, earlier: History | None
+    labels: Questions,
+    source: Source,
+    fold: list[int] | None,
+    earlier: History | None,
+    cross_fit: int = 0,
 ) -> Questions:
     """Return the labels with a `split` for each item, given what an `earlier` model has seen.
 
@@ -81,11 +85,14 @@ def split_labels(
         source: Says how to split them.
         fold: `[k, K]` to test on fold k of K, or None for the usual splits.
         earlier: The items seen by a model that this one learns from, if there is one.
+        cross_fit: The number of folds for `cross_fit_splits`, which an earlier model must share.
     """
     if "text" not in labels.items.columns:
         raise UserError(
             f"{source.path} has no texts. Name their column with --text, or a file with --texts."
         )
+    if cross_fit:
+        return cross_fit_splits(labels, source, cross_fit)
     questions = assign_splits(labels, source, fold)
     if earlier is None:
         return questions

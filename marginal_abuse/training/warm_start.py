@@ -17,7 +17,7 @@ import torch
 from marginal_abuse.data.history import History, require_history
 from marginal_abuse.data.loading import READ_AS
 from marginal_abuse.data.source import DEFAULTS, MAPPING
-from marginal_abuse.encoding.encoder import Encoder
+from marginal_abuse.encoding.encoder import Encoder, SideBySide
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import read_json
 from marginal_abuse.migrations import Stored, source_to_hand_on
@@ -44,9 +44,9 @@ def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]
     """Return two layers from the run or bundle at `start`: (its method, the other kept settings).
 
     The method has the class and arguments under `model`, and `aggregator` and `soft` under `data`.
-    It is None for a bundle, which does not say how it was trained. The other layer has the
-    encoder's settings under `model`, and, from a run, the rater filters and the `source` under
-    `data`. `chosen` has the user's settings.
+    It is None for a blend, and for a bundle, which does not say how it was trained. The other layer
+    has the encoder's settings under `model`, and, from a run, the rater filters and the `source`
+    under `data`. `chosen` has the user's settings.
     """
     if _is_bundle(start):
         settings = _picked(Bundle.read(Path(start)).record, _OF_THE_ENCODER)
@@ -67,7 +67,12 @@ def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]
     kept = (source | filters).items()
     if shown := [f"{k} {v}" for k, v in kept if v != DEFAULTS.get(k) and f"data.{k}" not in chosen]:
         logger.info(f"Kept from {start}: {', '.join(shown)}.")
-    return method, {"model": _picked(model, _OF_THE_ENCODER), "data": filters | {"source": source}}
+    if "head_weights" in model:
+        method = {}
+    return method or None, {
+        "model": _picked(model, _OF_THE_ENCODER),
+        "data": filters | {"source": source},
+    }
 
 
 def kept_source(stored: Stored, chosen: Stored) -> Stored:
@@ -140,6 +145,8 @@ class WarmStart:
                 f"{path} has the readout {self.encoder.readout!r}, and a warm start cannot change "
                 f"it to {new.readout!r}. `distil` makes a model with the native one."
             )
+        if isinstance(self.encoder, SideBySide) and new.readout != self.encoder.readout:
+            raise UserError(f"{path} is a blend, so leave out --frozen and --model.readout.")
         self.history = require_history(history, path, unseen)
 
     def build(self, model: Classifier, spec: TrainingSpec) -> None:

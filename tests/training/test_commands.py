@@ -64,15 +64,9 @@ def test_the_papers_methods_run_on_real_data(cli, real_data, tmp_path, data, met
     assert len(predictions(tmp_path)) == n_items
 
 
-def test_the_demo_learns_and_says_that_its_data_is_simulated(cli, tmp_path):
-    result = cli("demo", "--out", tmp_path)
-    metrics = json.loads((tmp_path / "test/metrics.json").read_text())
-    assert "simulated" in result.out
-    assert f"{metrics['pr_auc']:.3f}" in result.out
-    assert metrics["pr_auc"] > 0.8
-    report = tmp_path / "evaluation/report.html"
-    assert result.out.splitlines()[-1].endswith(str(report))
-    assert f"{metrics['pr_auc']:.3f}" in report.read_text()
+def test_a_tiny_model_learns_and_logs_its_progress_in_lines(cli, tmp_path):
+    result = cli("fit", "simulated", "--encoder=scratch", "--epochs=1", "--out", tmp_path)
+    assert json.loads((tmp_path / "val/metrics.json").read_text())["pr_auc"] > 0.8
     assert "validation PR AUC is" in result.err
     assert "\r" not in result.out + result.err
 

@@ -1,0 +1,62 @@
+"""Make one run of several cross-fitted ones: the mean of the folds' weights, or a blend.
+
+The folds' models start alike, so the mean of their weights scores about as their ensemble does, at
+the cost of one model. It has learnt from every item.
+"""
+
+import shutil
+from collections.abc import Mapping, Sequence
+
+import polars as pl
+
+from marginal_abuse.encoding.encoder import weights_hash
+from marginal_abuse.evaluation import Predictions
+from marginal_abuse.migrations import Stored
+from marginal_abuse.models import Classifier
+from marginal_abuse.models.blend import Blend
+from marginal_abuse.models.checkpoint import DATA_SETTINGS, KEY, plain_values, read_checkpoint
+from marginal_abuse.plugins import class_path
+from marginal_abuse.runs import RunFolder
+from marginal_abuse.training.checkpoints import AtomicIO
+
+
+def average_folds(folds: Sequence[RunFolder], run: RunFolder) -> None:
+    """Write a run with the mean of the folds' weights, and their validation predictions."""
+    checkpoint = read_checkpoint(folds[0].best)
+    means = checkpoint["state_dict"]
+    for count, fold in enumerate(folds[1:], 2):
+        checkpoint[DATA_SETTINGS]["fold"] = None
+        for name, weights in read_checkpoint(fold.best)["state_dict"].items():
+            if weights.is_floating_point():
+                means[name] = means[name].lerp(weights, 1 / count)
+    parts = [Predictions.load(fold.predictions("val")) for fold in folds]
+    table = pl.concat(part.table for part in parts)
+    _write(checkpoint, Predictions(table, parts[0].metadata), folds[0], run)
+
+
+def blend(members: Mapping[RunFolder, float], validation: Predictions, run: RunFolder) -> None:
+    """Write a run with the blend of some runs, which have these weights. One is only copied.
+
+    `validation` has the blend's own predictions.
+    """
+    checkpoints = [read_checkpoint(member.best) for member in members]
+    checkpoint = checkpoints[0]
+    if len(members) > 1:
+        model = Blend.of([*map(Classifier.from_checkpoint, checkpoints)], [*members.values()])
+        checkpoint["state_dict"] = model.state_dict()
+        checkpoint["hyper_parameters"] = plain_values(model.hparams)
+        checkpoint[KEY].update(
+            class_path=class_path(Blend), encoder_config=model.encoder.config_json
+        )
+        described = {"method": "Blend", "encoder": model.hparams["encoder"], "pooling": None}
+        validation = Predictions(validation.table, validation.metadata | described)
+    _write(checkpoint, validation, next(iter(members)), run)
+
+
+def _write(checkpoint: Stored, validation: Predictions, like: RunFolder, run: RunFolder) -> None:
+    """Write a run's checkpoint and predictions, with the config and history of the run `like`."""
+    metadata = validation.metadata | {"weights": weights_hash(checkpoint["state_dict"])}
+    Predictions(validation.table, metadata).save(run.predictions("val"))
+    AtomicIO().save_checkpoint(checkpoint, run.best)
+    shutil.copy(like.config, run.config)
+    shutil.copy(like.history, run.history)
