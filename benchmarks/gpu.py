@@ -211,6 +211,18 @@ class Benchmark:
         self.check((areas[0] - areas[1]).abs().max() < 0.02, "sharing moves no PR AUC by 0.02")
         self.check(n_workers == 1 or seconds[0] < seconds[1], "sharing is faster", True)
 
+    def building(self, name):
+        from marginal_abuse.building import build
+
+        minutes = 1 if self.tiny else 2
+        started = time.perf_counter()
+        out = self.folder / "build"
+        built = build("simulated", out=out, encoders=[self.encoders[name]], minutes=minutes)
+        taken = (time.perf_counter() - started) / 60
+        area = built.summary["pr_auc"]
+        self.check(area > 0.5, f"its PR AUC ({area:.3f}) is far above chance, about 0.25")
+        self.check(taken < 1.2 * minutes, f"it keeps to its {minutes} minutes ({taken:.1f})", True)
+
     def run(self):
         smallest = next(iter(self.encoders))
         steps = [
@@ -218,7 +230,7 @@ class Benchmark:
             for name in self.encoders
             for step in (self.training, self.features, self.scores)
         ]
-        for step, name in [*steps, (self.sharing, smallest)]:
+        for step, name in [*steps, (self.sharing, smallest), (self.building, smallest)]:
             with self.step(f"{step.__name__.capitalize()}, with an encoder of {name} size"):
                 step(name)
 

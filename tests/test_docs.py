@@ -30,6 +30,7 @@ TUTORIAL, EXPORT = "docs/tutorial.md", "ConvAbuseEMNLPfull.csv"
 INSTALLED = os.environ.get("MARGINAL_ABUSE_INSTALLED")
 PROGRAM = [f"{INSTALLED}/bin/marginal-abuse"] if INSTALLED else [sys.executable, ROOT / "main.py"]
 SMALL = {  # no download, and seconds to train
+    "build": ["--encoders=[scratch]", "--minutes=0.1"],
     "fit": ["--encoder=scratch", "--trainer.max_steps=60"],
     "compare": [
         *("--model.encoder=scratch", "--trainer.max_epochs=2"),
@@ -125,8 +126,8 @@ def test_the_readmes_commands(run):
         else:
             run(command)
     assert 0 < answer["results"][0]["probability"] < 1
-    for folder in ("audit", "study", "run/evaluation"):
-        assert Path(folder, "report.html").exists()
+    assert answer["results"][0]["action"] in ("remove", "allow")
+    assert Path("model/report.html").exists()
 
 
 def test_the_tutorial_goes_from_the_export_to_a_server(run):

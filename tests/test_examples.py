@@ -177,7 +177,7 @@ def test_the_commands_run_or_parse(page, cli):
             Path(named[1]).write_text(text)
     for line in filter(own_arguments, shell_lines(page)):
         name, *args = [PLACEHOLDERS.get(word, word) for word in own_arguments(line)]
-        if name == "serve" or NEEDS_MORE.search(" ".join(line)) or "public" in args:
+        if name in ("serve", "build") or NEEDS_MORE.search(" ".join(line)) or "public" in args:
             if name in LIGHTNING:
                 result = cli(name, *args, "--print_config")
                 assert result.status == 0, (line, result.err)

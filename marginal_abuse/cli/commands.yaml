@@ -2,8 +2,11 @@
 # (one, unless given).
 demo:
   function: cli.demo:demo
-  summary: "Try it out: train and evaluate a model on simulated data"
+  summary: "Try it out: build a model on simulated data"
   positional: 0
+build:
+  function: building:build
+  summary: Build the best model that your labels allow, ready to serve
 audit:
   function: audit:audit
   summary: Report on the quality of a label file and its raters

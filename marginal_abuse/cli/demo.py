@@ -2,21 +2,25 @@
 
 import os
 
+from marginal_abuse.building import build
 from marginal_abuse.reports import print_text
-from marginal_abuse.shipping import evaluate
-from marginal_abuse.training import fit
+from marginal_abuse.runs import RunFolder
 
 
 def demo(*, out: str | os.PathLike[str] | None = None) -> None:
-    """Train a tiny model on simulated data, and report on it. Nothing is downloaded.
+    """Build a tiny model on simulated data, and report on it. Nothing is downloaded.
 
     Args:
-        out: The run folder. By default, a new one under runs/.
+        out: The folder to write. By default, a new one under runs/.
     """
-    run = fit("simulated", "majority_soft", out=out, encoder="scratch", score=["val", "test"])
-    evaluation = evaluate(run, target_recall=0.8)
+    actions = [{"name": "remove", "precision": 0.85}, {"name": "review", "recall": 0.9}]
+    built = build(
+        "simulated:n_items=1600,n_raters=12",
+        out=out or RunFolder.new(),
+        encoders="scratch",
+        actions=actions,
+    )
     print_text()
-    print_text("A tiny model was trained on simulated texts and raters. Can it catch 80% of abuse?")
-    evaluation.show()
-    print_text("For labels of your own, start with: marginal-abuse audit LABELS.csv --out audit")
-    print_text(f"Open this report in a browser: {evaluation.folder / 'report.html'}", style="bold")
+    print_text("A tiny model was built on simulated texts and raters.")
+    built.show()
+    print_text("For labels of your own: marginal-abuse build LABELS.csv --out model", style="bold")

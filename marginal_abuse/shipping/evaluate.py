@@ -17,12 +17,14 @@ from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation import EvaluationResult, Predictions, Target
 from marginal_abuse.evaluation.render import CHANGED, REPORT, print_evaluation, write_page
 from marginal_abuse.evaluation.report import summary_lines
-from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
+from marginal_abuse.files import read_json, refuse_overwriting, replacing_files, write_json
+from marginal_abuse.migrations import upgraded
 from marginal_abuse.runs import EVALUATION, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import MANIFEST
 from marginal_abuse.serving.runs import is_current, prediction_digests
 from marginal_abuse.shipping import run_predictions
+from marginal_abuse.shipping.builds import ship
 from marginal_abuse.shipping.external_scores import (
     file_assessment,
     load_rivals,
@@ -84,10 +86,10 @@ def evaluate(
 
     A run keeps its target or actions, `groups`, `gold` and `hatecheck` until you give new ones.
     With no target, the threshold is the one with the best F1. Each grade, class and question gets
-    a threshold of its own.
+    a threshold of its own. A new target also rewrites a build's bundle and page.
 
     Args:
-        model: The run folder that `fit` wrote or, with labels, a run or a bundle. With `scores`
+        model: The folder that `build` or `fit` wrote or, with labels, a bundle too. With `scores`
             there is no model, and this is the labels.
         labels: Labels to use in place of the run's own validation and test items. The threshold
             is chosen afresh on them, and the model keeps the one that it has.
@@ -123,6 +125,7 @@ def evaluate(
         raise UserError("--hatecheck is for a run's own predictions, and cannot go with labels.")
     stored = EvaluationResult.read(run.evaluation) if run and run.evaluation.is_file() else None
     target = _target(asked, stored, confidence)
+    is_unchanged = run and stored and stored.target == target and is_current(stored, run)
     if groups is None:
         groups = stored.public_groups if stored else ()
     folder = Path(out or (run.evaluation.parent if run else "runs/evaluation"))
@@ -142,8 +145,8 @@ def evaluate(
             actions_for(target.actions, Predictions.load(run.predictions("val")).tasks)
         run_predictions.complete_predictions(run)
         splits = run_predictions.run_assessment(run, hatecheck, gold)
-        if stored and stored.target == target and stored.as_shipped and not asked.entries:
-            splits.thresholds = stored.thresholds if is_current(stored, run) else {}
+        if stored and is_unchanged and stored.as_shipped and not asked.entries:
+            splits.thresholds = stored.thresholds
         if gold is not None:
             kept[run.marked.name] = splits.test
         if hatecheck and splits.hatecheck:
@@ -193,6 +196,8 @@ def evaluate(
             write_table(_changed_items(result), scratch / CHANGED)
         written = ", ".join(str(folder / path.name) for path in sorted(scratch.iterdir()))
     logger.info(f"Wrote {written}.")
+    if run and run.build.is_file() and _is_shipped_from(folder, run) and not is_unchanged:
+        ship(run, result, upgraded("build", read_json(run.build), run.build))
     return Evaluation(folder, **vars(result))
 
 

@@ -1,0 +1,130 @@
+"""Do `build`'s promises hold for the model that ships? Replays on MD-Agreement, frozen.
+
+    python -m benchmarks.build_promises --repeats 1000
+
+A replay draws labelled items from the training and validation splits, and the items that it leaves
+are the truth. Its candidates are frozen MiniLM, frozen toxic-bert, the better of them on the
+majority vote, and blends. `build`'s own code chooses among them, calibrates and sets thresholds.
+So that a replay takes a moment, the heads are the NumPy ones of `suggest`, on the features' first
+principal axes. As in `build`, the folds share a penalty, and the mean of their weights ships.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.special import expit
+
+from marginal_abuse.building.candidates import Candidate, best_blend, choose
+from marginal_abuse.building.plan import FOLDS
+from marginal_abuse.data import load_questions
+from marginal_abuse.encoding.languages import shortlist
+from marginal_abuse.evaluation import Predictions, Target
+from marginal_abuse.evaluation.assessment import _calibrate
+from marginal_abuse.evaluation.predictions import prediction_table
+from marginal_abuse.labelling.head import Whitening, _search, frozen_features
+from marginal_abuse.runs import RunFolder
+from marginal_abuse.tasks import Binary
+
+AXES = 192
+TARGETS = [Target(precision=0.8), Target(precision=0.7), Target(recall=0.9)]
+
+
+class Population:
+    def __init__(self):
+        questions = load_questions("md_agreement")
+        questions = questions.select_items((questions.items["split"] != "test").to_numpy())
+        self.n = questions.n_items
+        self.labels = questions.first.majority()
+        self.shares = questions.first.class_shares()
+        self.features = {}
+        for encoder in shortlist(questions.items["text"], gpu=False):
+            features, _ = frozen_features(questions, encoder)
+            self.features[encoder] = Whitening(features)(features)[:, -AXES:]
+        # Groups of about eight tweets that resemble each other, and so tend to share their label.
+        tree = linkage(np.hstack([*self.features.values()]), "ward")
+        self.groups = fcluster(tree, self.n // 8, "maxclust")
+        outputs = {"": {"row": np.arange(self.n), "score": np.zeros(self.n)}}
+        table = prediction_table(questions.items[["item"]], questions, {"": Binary()}, outputs)
+        self.table = table.select("score", "label", "soft_label").with_row_index("item")
+
+    def cross_fit(self, encoder, rows, folds, targets):
+        """Return (out-of-fold scores of the rows, the shipped model's scores of every item)."""
+        features = self.features[encoder]
+        tried = _search(Binary(), features[rows], targets[rows], folds, FOLDS)
+        best = min(tried, key=lambda fit: fit.losses.sum())
+        logits = [features @ head.weights + head.biases for head in best.heads]
+        return best.out_of_fold[:, 1], expit(np.mean(logits, axis=0)[:, 0])
+
+    def draw(self, case, n_items, random):
+        """Return (the labelled rows, their units, how many of the first may certify, the rest)."""
+        units = self.groups if case == "groups" else np.arange(self.n)
+        order = np.argsort(random.permutation(units.max() + 1)[units], kind="stable")
+        rows = order[:n_items]
+        rest = order[n_items:]
+        if case != "picked":
+            return rows, units[rows], n_items, rest[units[rest] != units[rows[-1]]]
+        n_fair = 2 * n_items // 3
+        fair, pool, rest = np.split(order, [n_fair, n_fair + 2 * n_items])
+        _, scores = self.cross_fit([*self.features][-1], fair, fair % FOLDS, self.shares)
+        rows = np.r_[fair, pool[np.argsort(abs(scores[pool] - 0.5))[: n_items - n_fair]]]
+        return rows, units[rows], n_fair, rest
+
+    def replay(self, case, n_items, random):
+        """Return (precision, recall) on the unseen items for each target, or None."""
+        rows, units, n_fair, rest = self.draw(case, n_items, random)
+        folds = random.integers(FOLDS, size=units.max() + 1)[units]
+        items = Predictions(self.table[rows[:n_fair]].cast({"item": str}), {"out_of_fold": True})
+        items = items.with_columns(unit=units[:n_fair])
+        shipped = {}
+
+        def candidate(kind, encoder, targets):
+            run = RunFolder(Path(kind, encoder))
+            scores, shipped[run] = self.cross_fit(encoder, rows, folds, targets)
+            return Candidate(kind, [encoder], items.with_columns(score=scores[:n_fair]), {run: 1})
+
+        frozen = [candidate("frozen", encoder, self.shares) for encoder in self.features]
+        leader, *others = sorted(frozen, key=lambda each: -each.merit)
+        majority = candidate("majority vote", leader.encoders[0], np.eye(2)[self.labels])
+        chosen = choose([*frozen, majority, best_blend(leader, others)])
+        scores = sum(weight * shipped[run][rest] for run, weight in chosen.runs.items())
+        outcomes = []
+        for target in TARGETS:
+            calibrator, choice, _ = _calibrate(chosen.predictions, target)
+            hits = (
+                choice.value is not None and self.labels[rest][calibrator(scores) >= choice.value]
+            )
+            outcomes.append(
+                (np.nan, np.nan)
+                if hits is False
+                else (hits.mean(), hits.sum() / self.labels[rest].sum())
+            )
+        return outcomes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--repeats", type=int, default=1000)
+    parser.add_argument("--items", type=int, default=1500)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cases", nargs="+", default=["plain", "groups", "picked"])
+    args = parser.parse_args()
+    population = Population()
+    print("| Items | Target | Gets a threshold | Promise fails | Mean precision | Mean recall |")
+    for case in args.cases:
+        random = np.random.default_rng(args.seed)
+        results = np.array(
+            [population.replay(case, args.items, random) for _ in range(args.repeats)]
+        )
+        for target, (precision, recall) in zip(TARGETS, results.transpose(1, 2, 0), strict=True):
+            failed = (precision if target.precision else recall) < target.least
+            print(
+                f"| {case} | {target} | {np.mean(recall >= 0):.1%} | {failed.mean():.1%} | "
+                f"{np.nanmean(precision):.1%} | {np.nanmean(recall):.1%} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,299 @@
+"""Train a build's candidates in the time that it has, as runs in a study's store.
+
+Finished runs, the encoders' paces and the plan for fine-tuning are all kept in the store, so a
+build that was killed goes on where it was.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+from itertools import starmap
+from typing import Any
+
+import polars as pl
+
+from marginal_abuse.building.candidates import Candidate, best_blend, character_tfidf
+from marginal_abuse.building.plan import FineTuning, Pace, Planner
+from marginal_abuse.data import Questions, Source
+from marginal_abuse.data.annotations import text_inputs
+from marginal_abuse.data.splits import cross_fit_splits
+from marginal_abuse.encoding.languages import shortlist
+from marginal_abuse.errors import UserError
+from marginal_abuse.files import read_json, write_json
+from marginal_abuse.presets import preset
+from marginal_abuse.reports import counted
+from marginal_abuse.study import launch
+from marginal_abuse.study.plan import checksums, run_key
+from marginal_abuse.study.store import Store, StoredRun
+from marginal_abuse.tables import write_parquet
+from marginal_abuse.training.config import RunConfig
+from marginal_abuse.training.merging import average_folds
+from marginal_abuse.training.parsing import DEFAULT_METHOD, ONE_HEAD_METHOD
+
+logger = logging.getLogger(__name__)
+
+_RUN_MEMORY = 12  # GiB on a GPU: a large encoder, its optimiser, and the activations of a plan
+_GRACE = 0.1  # the share of its time that a build may run over, to ship a better model
+_TRAINED = ("frozen", "fine-tuned", "student")
+
+Settings = dict[str, Any]  # of `fit`, by their dotted names
+
+
+class Search:
+    """One build's training.
+
+    Args:
+        store: Where the runs are kept.
+        source: The labels, as every run reads them.
+        questions: The same labels, with their `cross_fit_splits`.
+        seconds: The time for the whole build, shipping included.
+        started: When that began, by `time.monotonic`.
+
+    Attributes:
+        planner: Has the folds, and what each step should take.
+        candidates: The models that were trained, and the baseline.
+        skipped: For each model that was not, its `encoder`, its `kind`, and either a `reason` or
+            the further `minutes` that it needs.
+        gain_from_doubling: The PR AUC that the best frozen model loses without half of its items.
+    """
+
+    def __init__(
+        self, store: Store, source: Source, questions: Questions, seconds: float, started: float
+    ) -> None:
+        self._store = store
+        self._source = source
+        self._questions = questions
+        self._seconds = seconds
+        self._started = started
+        self._checksums = checksums(source)
+        self._identity = [self._checksums, repr(source), questions.fingerprint]
+        self._fitter = launch.Fitter()
+        memories = self._fitter.gpu_memories()
+        self._on_gpu = bool(memories)
+        # On a CPU, one run at a time takes all the cores, and no more memory than it must.
+        self._slots = launch.worker_slots(None if memories else 1, None, memories, _RUN_MEMORY)
+        self._paces: dict[str, Pace] = {}
+        self.planner = Planner(questions, len(self._slots))
+        self.candidates: list[Candidate] = []
+        self.skipped: list[Settings] = []
+        self.gain_from_doubling: float | None = None
+
+    @property
+    def left(self) -> float:
+        """The seconds that the build has left."""
+        return self._seconds - (time.monotonic() - self._started)
+
+    def run(self, encoders: Sequence[str], unlabelled: pl.DataFrame | None) -> None:
+        """Screen the encoders, try the baselines, fine-tune the most promising, and blend.
+
+        With no `encoders`, those that suit the texts are tried. `unlabelled` has texts from which a
+        student may learn the best frozen model's scores.
+        """
+        self._screen(encoders or shortlist(self._questions.items["text"], self._on_gpu))
+        frozen = self._ranked()
+        if not frozen:
+            raise UserError(f"No model could be trained. {self.skipped[-1]['reason']}")
+        self._try_baselines(frozen[0])
+        self._fine_tune([self._paces[each.encoders[0]] for each in frozen], unlabelled)
+        leader, *others = self._ranked()
+        first = self._paces[leader.encoders[0]]
+        partners = [
+            other
+            for other in others
+            if (second := self._paces[other.encoders[0]]).tokens == first.tokens
+            and self.planner.shipping(first, second) < self.left + _GRACE * self._seconds
+        ]
+        if blend := best_blend(leader, partners):
+            self._report(blend)
+
+    def _ranked(self) -> list[Candidate]:
+        """Return the candidates that learn from every vote, from the best to the worst."""
+        trained = [each for each in self.candidates if each.kind in _TRAINED]
+        return sorted(trained, key=lambda candidate: -candidate.merit)
+
+    def _screen(self, encoders: Sequence[str]) -> None:
+        """Time the encoders, log the plan, and add a frozen model of each that there is time for.
+
+        If that is none, the quickest is screened all the same.
+        """
+        inputs = text_inputs(self._questions.items, self._questions.first.context)
+        for name in encoders:
+            try:
+                timed = partial(Pace.of, name, inputs, self._on_gpu)
+                self._paces[name] = Pace(*self._remembered(timed, name, self._on_gpu))
+            except UserError as error:
+                self._skip(name, "frozen", reason=str(error))
+        if not self._paces:
+            return
+        planner = self.planner
+        lacking = planner.screened([*self._paces.values()], self._seconds)
+        quickest = min(lacking, key=lacking.__getitem__)
+        if lacking[quickest]:
+            logger.warning(
+                "Even the quickest encoder needs about "
+                f"{_minutes(self._seconds + lacking[quickest])} on these labels. The build will "
+                "run over its time, and try no other model."
+            )
+            lacking[quickest] = 0
+        kept = {pace.encoder: planner.screening(pace) for pace in lacking if not lacking[pace]}
+        steps = ", ".join(f"{name} ({_minutes(seconds)})" for name, seconds in kept.items())
+        logger.info(
+            f"The plan: deal {planner.n_items:,} items into {planner.n_folds} folds, and hold out "
+            f"{'each in turn' if planner.n_held_out > 1 else 'one'}. Try {steps}. Fine-tune in the "
+            "time that is left, set the thresholds, and write the bundle."
+        )
+        for pace, seconds in lacking.items():
+            if seconds:
+                self._skip(pace.encoder, "frozen", minutes=math.ceil(seconds / 60))
+        for name in kept:
+            self._add("frozen", _frozen(name))
+
+    def _try_baselines(self, leader: Candidate) -> None:
+        """Add character TF-IDF. If there is time, train `leader` on majorities, and on half."""
+        dealt = cross_fit_splits(self._questions, self._source, self.planner.n_folds)
+        self._report(character_tfidf(dealt, leader.predictions))
+        [name] = leader.encoders
+        if self.left < self.planner.shipping(self._paces[name]) + self.planner.solving():
+            return
+        if any(votes.n_votes > votes.n_items for votes in dealt.votes.values()):
+            self._add("majority vote", _frozen(name), "majority")
+        [half] = self._train([_frozen(name) | {"data.train_fraction": 0.5}])
+        if half.finished:
+            self.gain_from_doubling = leader.pr_auc - Candidate.of("frozen", name, half).pr_auc
+            half.prune(keep_best=False)
+
+    def _fine_tune(self, paces: list[Pace], unlabelled: pl.DataFrame | None) -> None:
+        """Add the fine-tuned models that fit in the time. `paces` start with the most promising."""
+        n_texts = 0 if unlabelled is None else len(unlabelled)
+        decide = partial(self.planner.fine_tunings, paces, self.left, n_texts)
+        plan = [*starmap(FineTuning, self._remembered(decide, self._seconds, str(paces), n_texts))]
+        spare = self.left - sum(each.seconds for each in plan) - self.planner.shipping(paces[0])
+        for pace in paces:
+            is_planned = any(each.settings["model.encoder"] == pace.encoder for each in plan)
+            if not is_planned and (fullest := self.planner.fine_tuning(pace, math.inf)):
+                lacking = max(fullest.seconds - spare, 1)
+                self._skip(pace.encoder, "fine-tuned", minutes=math.ceil(lacking / 60))
+        if n_texts and not any(each.n_unlabelled for each in plan):
+            self._skip("--unlabelled", "student", reason="There is no time, or too few texts.")
+        for settings, seconds, n_texts in plan:
+            logger.info(
+                f"Fine-tuning {settings['model.encoder']} for "
+                f"{counted(settings['trainer.max_epochs'], 'epoch')}: at most {_minutes(seconds)}."
+            )
+            if unlabelled is None or not n_texts:
+                self._add("fine-tuned", settings)
+                continue
+            logger.info(f"It learns from {paces[0].encoder}, also on {n_texts:,} unlabelled texts.")
+            path = self._store.root / "unlabelled.parquet"
+            write_parquet(unlabelled.sample(n_texts, seed=0), path)
+            settings["data.unlabelled"] = str(path)
+            self._add("student", settings, ONE_HEAD_METHOD, _frozen(paces[0].encoder))
+
+    def _add(
+        self,
+        kind: str,
+        settings: Settings,
+        method: str = DEFAULT_METHOD,
+        teacher: Settings | None = None,
+    ) -> None:
+        """Train a candidate and add it, or note why it failed.
+
+        A frozen model is one run. Any other is a run for each fold, which are then averaged. Each
+        learns from the same fold's run of the `teacher`, if there is one.
+        """
+        encoder = settings["model.encoder"]
+        run, _ = self._locate(settings, method)
+        teachers = []
+        if settings.get("model.frozen"):
+            parts = self._train([settings], method)
+        elif run.finished:
+            parts = [run]
+        else:
+            folds: list[Settings] = [
+                {"data.fold": [k, self.planner.n_folds]} for k in range(self.planner.n_held_out)
+            ]
+            if teacher:
+                teachers = self._train([teacher | fold for fold in folds])
+                folds = [f | {"data.teacher": str(t)} for f, t in zip(folds, teachers, strict=True)]
+            parts = self._train([settings | fold for fold in folds], method)
+        if failed := [part for part in parts if not part.finished]:
+            self._skip(encoder, kind, reason=failed[0].error)
+            return
+        if parts != [run]:
+            average_folds(parts, run)
+            run.finish(("val",), 0)
+            for part in [*parts, *teachers]:
+                part.reset()
+        self._report(Candidate.of(kind, encoder, run))
+
+    def _locate(self, settings: Settings, method: str) -> tuple[StoredRun, RunConfig]:
+        """Return (the folder, the config) of the run with these settings."""
+        n_folds = self.planner.n_folds
+        shared = {
+            "model": "Baseline",
+            "model.rater_scores": False,
+            "data.source": asdict(self._source),
+            "data.cross_fit": n_folds,
+            "data.fold": [0, n_folds] if self.planner.n_held_out == 1 else None,
+        }
+        config = RunConfig.of(preset("method", method))
+        config = self._store.with_commits(RunConfig(shared | dict(config)) | settings)
+        return self._store.run(
+            run_key(config, ("trainer.max_time",), n_folds, self._identity)
+        ), config
+
+    def _train(self, all_settings: list[Settings], method: str = DEFAULT_METHOD) -> list[StoredRun]:
+        """Train the runs with these settings that have not finished, and return all folders."""
+        folders = []
+        jobs = []
+        for settings in all_settings:
+            folder, config = self._locate(settings, method)
+            folders.append(folder)
+            folder.reset_if_damaged()
+            if not folder.finished:
+                folder.prepare(config)
+                jobs.append(
+                    launch.Job(self._fitter, folder, self._source, self._checksums, ("val",), True)
+                )
+        with closing(launch.run_locally(self._slots, jobs)) as ended:
+            for n_done, _ in enumerate(ended, len(folders) - len(jobs) + 1):
+                if n_done < len(folders):
+                    logger.info(f"{self.clock} Fold {n_done} of {len(folders)} is done.")
+        return folders
+
+    def _remembered(self, decide: Callable[[], Any], *key: object) -> Any:
+        """Return what `decide` does, as plain values, or what it did for these labels and `key`."""
+        path = self._store.root / f"plan-{run_key({}, (), *key, self._identity)}.json"
+        if not path.is_file():
+            write_json(path, decide())
+        return read_json(path)
+
+    @property
+    def clock(self) -> str:
+        """The time since the build began, as `[m:ss]`."""
+        return "[{:.0f}:{:02.0f}]".format(*divmod(int(self._seconds - self.left), 60))
+
+    def _report(self, candidate: Candidate) -> None:
+        """Add a candidate, and log its PR AUC."""
+        self.candidates.append(candidate)
+        logger.info(f"{self.clock} {candidate}: PR AUC {candidate.pr_auc:.3f}.")
+
+    def _skip(self, encoder: str, kind: str, **why: Any) -> None:
+        """Note that a model is left out, for a `reason` or for want of so many more `minutes`."""
+        self.skipped.append({"encoder": encoder, "kind": kind, **why})
+        reason = why.get("reason") or f"It needs about {_minutes(60 * why['minutes'])} more."
+        logger.warning(f"Skipping {encoder} ({kind}). {reason}")
+
+
+def _frozen(encoder: str) -> Settings:
+    """Return the settings of a frozen model."""
+    return {"model.encoder": encoder, "model.frozen": True}
+
+
+def _minutes(seconds: float) -> str:
+    """Return a time in whole minutes, rounded up, such as `3 minutes`."""
+    return counted(math.ceil(seconds / 60), "minute")

@@ -1,0 +1,242 @@
+"""Whole builds, on simulated data and tiny encoders, and what the other commands make of them."""
+
+import io
+import json
+import shutil
+from contextlib import redirect_stdout
+
+import numpy as np
+import polars as pl
+import pytest
+from sklearn.metrics import average_precision_score, precision_score, recall_score
+
+from marginal_abuse.building import build
+from marginal_abuse.cli import main
+from marginal_abuse.data import simulate
+from marginal_abuse.errors import UserError
+from marginal_abuse.evaluation import Predictions
+from marginal_abuse.models.checkpoint import read_checkpoint
+from marginal_abuse.serving import Scorer
+from marginal_abuse.study import launch
+
+
+def summary_of(folder):
+    return json.loads((folder / "build.json").read_text())
+
+
+def table_of(votes, label="label"):
+    return votes.items.drop("topic", "group", "day")[votes.item_index].with_columns(
+        votes.voters(), pl.Series(label, votes.classes).gather(votes.label_index)
+    )
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """The demo's build, and what it printed."""
+    folder = tmp_path_factory.mktemp("demo") / "model"
+    with redirect_stdout(printed := io.StringIO()):
+        assert main(["demo", "--out", str(folder)]) == 0
+    return folder, printed.getvalue()
+
+
+@pytest.fixture(scope="module")
+def unseen():
+    return simulate(n_items=1500, n_raters=12, seed=7).annotations
+
+
+def test_the_demo_ships_a_blend_that_keeps_its_promises_on_new_items(demo, unseen, cli, tmp_path):
+    folder, printed = demo
+    summary = summary_of(folder)
+    assert "simulated" in printed
+    assert str(folder / "report.html") in printed
+    assert (summary["kind"], summary["verdict"]["status"]) == ("blend", "fit")
+    assert summary["speed"]["backend"] == "int8"
+    kinds = {candidate["kind"]: candidate for candidate in summary["candidates"]}
+    assert kinds.keys() == {"frozen", "fine-tuned", "blend", "majority vote", "character TF-IDF"}
+    assert kinds["blend"]["pr_auc"] > max(kinds[k]["pr_auc"] for k in ("frozen", "fine-tuned"))
+    wins = kinds["character TF-IDF"]["pr_auc"] > kinds["blend"]["pr_auc"]
+    assert ("A cheap baseline wins" in printed) == wins
+
+    unseen.items.select("item", "text").write_csv(tmp_path / "new.csv")
+    scored = cli("score", folder, tmp_path / "new.csv")
+    assert "int8" in scored.err
+    actions = pl.read_csv(scored.out.encode())["action"]
+    assert precision_score(unseen.majority(), actions == "remove") > 0.85
+    assert recall_score(unseen.majority(), actions != "allow") > 0.9
+
+
+def test_a_blend_gives_the_weighted_mean_of_its_members(demo, unseen):
+    folder, _ = demo
+    [chosen] = (each for each in summary_of(folder)["candidates"] if each["chosen"])
+    items = unseen.items[:40]
+    members = [Scorer.load(folder / run).predict(items)["score"] for run in chosen["runs"]]
+    blended = Scorer.load(folder, backend="onnx").predict(items)["score"]
+    weights = np.linalg.lstsq(np.transpose(members), blended)[0]
+    assert weights.round(3).tolist() in ([0.25, 0.75], [0.5, 0.5], [0.75, 0.25])
+    np.testing.assert_allclose(weights @ np.array(members), blended, atol=1e-4)
+    stored = [Predictions.load(folder / run / "val/predictions.parquet") for run in chosen["runs"]]
+    certified = Predictions.load(folder / "val/predictions.parquet")
+    expected = weights.round(3) @ [part.table.sort("item")["score"] for part in stored]
+    np.testing.assert_allclose(certified.scores, expected)
+    assert chosen["pr_auc"] == pytest.approx(average_precision_score(certified.labels, expected))
+
+
+def test_the_page_opens_with_counts_that_follow_the_slider(demo, open_page):
+    folder, _ = demo
+    page = open_page(folder / "report.html")
+    headings = page.locator("h2").all_inner_texts()
+    assert headings == ["What would help most", "How it compares", "Your labels"]
+    assert page.locator("#posts").bounding_box()["y"] < 200
+    assert "worth" not in page.locator("main").inner_text()
+    removed = page.locator("#posts b").first
+    assert 100 < int(removed.inner_text()) < 300
+    page.get_by_label("Threshold of remove").fill("0")
+    assert removed.inner_text() == "1,000"
+    for link in page.locator("a").all():
+        assert (folder / link.get_attribute("href")).is_file()
+
+
+def test_only_a_new_target_changes_what_a_build_serves(demo, cli, tmp_path):
+    folder = shutil.copytree(demo[0], tmp_path / "model")
+    before = (folder / "bundle/bundle.json").read_bytes()
+    assert cli("evaluate", folder).status == 0
+    assert (folder / "bundle/bundle.json").read_bytes() == before
+    refused = cli("validate", folder)
+    assert refused.status == 2
+    assert "learnt from all of these items" in refused.err
+    assert cli("evaluate", folder, "--target_recall=0.7").status == 0
+    assert [action["name"] for action in Scorer.load(folder).bundle.actions] == ["review"]
+    assert "70% recall" in summary_of(folder)["verdict"]["headline"]
+    assert "70% recall. In cross-validation" in (folder / "report.html").read_text()
+
+
+def test_a_build_is_compared_and_goes_on_by_items_that_it_did_not_learn(
+    demo, unseen, cli, tmp_path
+):
+    folder, _ = demo
+    old = table_of(simulate(n_items=1600, n_raters=12).annotations)
+    new = table_of(unseen).filter(pl.col("item").cast(int) < 300)
+    pl.concat([old, new.with_columns(item="n" + pl.col("item"))]).write_csv(tmp_path / "all.csv")
+    run = tmp_path / "run"
+    fitted = cli(
+        "fit", tmp_path / "all.csv", "--warm_start", folder, "--out", run, "--trainer.max_steps=2"
+    )
+    assert fitted.status == 0, fitted.err
+    assert read_checkpoint(run / "best.ckpt")["marginal_abuse"]["class_path"].endswith(
+        "SharedRater"
+    )
+    validation = Predictions.load(run / "val/predictions.parquet")
+    assert validation.table["item"].str.starts_with("n").all()
+    assert average_precision_score(validation.labels, validation.scores) > 0.7
+
+    [member] = next(c["runs"] for c in summary_of(folder)["candidates"] if c["kind"] == "frozen")
+    assert (
+        cli("evaluate", folder, "--against", folder / member, "--out", tmp_path / "no").status == 2
+    )
+    assert cli("evaluate", folder, "--against", folder, "--out", tmp_path / "self").status == 0
+    against = json.loads((tmp_path / "self/evaluation.json").read_text())["against"]
+    assert against["n_items"] > 1590
+    assert against["pr_auc"]["difference"] == 0
+
+
+def test_mixed_questions_with_context_gold_a_test_split_and_a_student_survive_a_stop(
+    encoder_folder, tmp_path, monkeypatch
+):
+    crowd = simulate(n_items=260, n_raters=5, votes_per_item=3, questions=3, context=1)
+    names = list(crowd.votes)
+    tables = [table_of(votes, name) for name, votes in crowd.votes.items()]
+    table = pl.concat(tables, how="align").with_columns(
+        split=pl.when(pl.col("item").cast(int) % 5 == 0)
+        .then(pl.lit("test"))
+        .otherwise(pl.lit("train"))
+    )
+    gold = crowd.annotations.items.select("item", pl.Series(names[0], crowd.truth))[::13]
+    gold.write_csv(tmp_path / "gold.csv")
+    questions = [
+        {"name": name, "label": name, "grades": list(votes.classes) if votes.ordered else None}
+        for name, votes in crowd.votes.items()
+    ]
+    out = tmp_path / "model"
+    options = {
+        "out": out,
+        "encoders": [str(encoder_folder("bert", num_hidden_layers=1)), str(tmp_path / "absent")],
+        "unlabelled": simulate(n_items=60, context=1, seed=3).annotations.items[["text", "post"]],
+        "questions": questions,
+        "context": "post",
+        "gold": str(tmp_path / "gold.csv"),
+        "target_recall": 0.6,
+    }
+    trained = []
+    run_locally = launch.run_locally
+
+    def counting(slots, jobs):
+        for job in run_locally(slots, jobs):
+            trained.append(job.folder.path)
+            if len(trained) == 9:  # three frozen runs, four teachers, and two of the students
+                raise KeyboardInterrupt
+            yield job
+
+    monkeypatch.setattr(launch, "run_locally", counting)
+    monkeypatch.setattr("marginal_abuse.building.plan.enough_epochs", lambda *_: 1)
+    monkeypatch.setattr(
+        "marginal_abuse.building.plan._LEAST_STEPS", 11
+    )  # only the student has them
+    with pytest.raises(KeyboardInterrupt):
+        build(table, **options)
+    with pytest.raises(UserError, match="has not finished"):
+        Scorer.load(out)
+    summary = build(table, **options).summary
+    assert len(trained) == len(set(trained)) == 11
+
+    assert "student" in [candidate["kind"] for candidate in summary["candidates"]]
+    assert [left["encoder"] for left in summary["skipped"]] == [str(tmp_path / "absent")]
+    assert "absent (frozen) was skipped" in (out / "report.html").read_text()
+    validation, test = (Predictions.load(out / f"{s}/predictions.parquet") for s in ("val", "test"))
+    held = {str(item) for item in gold["item"]} | set(table.filter(split="test")["item"])
+    assert set(test.table["item"]) >= held
+    assert set(validation.table["item"]).isdisjoint(test.table["item"])
+    assert (validation.is_out_of_fold, test.is_out_of_fold) == (True, False)
+    scorer = Scorer.load(out)
+    scores = scorer.predict(test.inputs())
+    np.testing.assert_allclose(
+        scores[f"{names[0]}.score"], test.table[f"{names[0]}.score"], atol=1e-4
+    )
+    assert not scorer.history.used(test.table, ["post"]).any()
+    assert scorer.history.used(validation.table, ["post"]).all()
+
+
+def test_one_label_an_item_and_no_time_give_one_frozen_model(cli, tmp_path):
+    crowd = simulate(n_items=200, prevalence=0.4).annotations
+    crowd.items.select("text", label=crowd.majority()).write_csv(path := tmp_path / "labels.csv")
+    options = ["--encoders=[scratch]", "--minutes=0.01", "--out", out := tmp_path / "model"]
+    result = cli("build", path, *options)
+    assert result.status == 0, result.err
+    assert "will run over its time" in result.err
+    summary = summary_of(out)
+    assert [each["kind"] for each in summary["candidates"]] == ["frozen", "character TF-IDF"]
+    assert summary["verdict"]["status"] == "no_target"
+
+    pl.read_csv(path)[1:].write_csv(path)
+    assert "holds a model of other labels" in cli("build", path, *options).err
+    assert summary_of(out) == summary
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--minutes=0"], "--minutes must be above 0"),
+        (["--target_precision=80"], "target precision"),
+        (["--actions=actions.yaml"], "no decision 'hate'"),
+        (["--out=."], "is not empty"),
+        (["--out=actions.yaml"], "is not empty"),
+        (["--unlabelled=absent.csv"], "absent.csv"),
+        ([], "Cannot load the encoder './absent'"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_training(cli, tmp_path, monkeypatch, options, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "actions.yaml").write_text("- {name: remove, decision: hate, precision: 0.9}")
+    result = cli("build", "simulated:n_items=100", "--encoders=[./absent]", *options)
+    assert result.status == 2
+    assert cause in result.err
+    assert not [*tmp_path.rglob("*.ckpt")]
