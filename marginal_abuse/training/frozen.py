@@ -32,6 +32,7 @@ _STRENGTHS = 30 / 10 ** (np.arange(16) / 2)  # for each item, on standardised fe
 _ITERATIONS = 25  # at each strength, starting from the solution at the one before
 _CURVATURE = 0.15  # a typical p(1 − p), which is the loss's curvature in a logit
 _ROW_PENALTY = 4.0  # a head's departure from the mean head costs this much more than the mean
+_HOPELESS = 1e6  # a loss that only a step far too long gives
 _CELLS = 2_000_000  # items × heads at a time
 Spectrum = tuple[Tensor, Tensor]  # the variances and axes of the standardised features
 # One question's items with their standardised features, in a few large batches whose losses average
@@ -216,6 +217,8 @@ def _minimise(model: Classifier, moves: list[_Move], batches: list[Batch]) -> No
             loss.backward()
             total += loss.detach()
         penalty = torch.stack([move.penalty(n_items) for move in moves]).sum()
+        if not total + penalty < _HOPELESS:  # or the line search would overflow, and never return
+            return total.new_tensor(_HOPELESS)
         torch.autograd.backward(
             [penalty, *(move.value for move in moves)],
             [None, *(move.parameter.grad for move in moves)],

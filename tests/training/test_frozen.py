@@ -108,3 +108,18 @@ def test_a_frozen_run_refuses_several_processes(cli, fit_args, tmp_path, monkeyp
     result = cli(*fit_args(tmp_path, "majority", "--model.frozen=true"))
     assert result.status == 2
     assert "trains in one process" in result.err
+
+
+def test_a_step_that_overflows_is_taken_back(votes):
+    class Steep(Baseline):
+        calls = 0
+
+        def loss(self, logits, batch):
+            self.calls += 1  # the first trial step meets a cliff, as a rater's scale can
+            return super().loss(logits, batch) * (1e29 if self.calls == 2 else 1)
+
+    steep, usual = (
+        solved(method(encoder="scratch", frozen=True), RaterDataModule.from_frame(votes))[1]
+        for method in (Steep, Baseline)
+    )
+    np.testing.assert_allclose(steep, usual, atol=0.01)
