@@ -87,7 +87,7 @@ class Population:
         frozen = [candidate("frozen", encoder, self.shares) for encoder in self.features]
         leader, *others = sorted(frozen, key=lambda each: -each.merit)
         majority = candidate("majority vote", leader.encoders[0], np.eye(2)[self.labels])
-        chosen = choose([*frozen, majority, best_blend(leader, others)])
+        chosen = choose([majority, best_blend(leader, others)])
         scores = sum(weight * shipped[run][rest] for run, weight in chosen.runs.items())
         outcomes = []
         for target in TARGETS:

@@ -77,6 +77,11 @@ class RunFolder:
         """Whether training has begun, and has not ended by its own rule, such as its last epoch."""
         return self.unfinished.exists() or is_unfinished_unmarked(self.config)
 
+    @property
+    def is_build(self) -> bool:
+        """Whether `build` wrote this folder. It has finished once there is a build.json."""
+        return self.build.is_file() or self.candidates.is_dir()
+
     def predictions(self, split: str) -> Path:
         """Return the file of scores for `val`, `test` or `predict`."""
         return self.path / split / PREDICTIONS

@@ -15,14 +15,14 @@ from marginal_abuse.data import Questions, load_questions, storable
 from marginal_abuse.data.source import as_list
 from marginal_abuse.data.splits import out_of_fold_items
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation import Predictions
+from marginal_abuse.evaluation import EvaluationResult, Predictions
 from marginal_abuse.files import read_json
 from marginal_abuse.reports import print_parts
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.shipping import evaluate
 from marginal_abuse.shipping.builds import ship
-from marginal_abuse.shipping.evaluate import read_target
+from marginal_abuse.shipping.evaluate import read_target, settled_target
 from marginal_abuse.shipping.external_scores import tasks_of
 from marginal_abuse.study.launch import Fitter, worker_process
 from marginal_abuse.study.store import Store
@@ -102,12 +102,14 @@ def build(
     if not 0 < minutes < float("inf"):
         raise UserError(f"--minutes must be above 0, not {minutes:g}.")
     is_used = run.path.is_file() or any(path.name[0] != "." for path in run.path.glob("*"))
-    if is_used and not run.candidates.is_dir():
+    if is_used and not run.is_build:
         raise UserError(f"{run} is not empty, and `build` did not write it. Choose another --out.")
     reading = storable(data, run.candidates, **source)
     labels = load_questions(reading)
     target = read_target(actions, target_precision, target_recall, confidence, prevalence)
     actions_for(target.actions, tasks_of(labels))
+    if run.evaluation.is_file():  # so that a clash with its target is refused before any training
+        settled_target(target, EvaluationResult.read(run.evaluation), confidence)
     if not reading.time:  # every label trains, unless the user or the data sets some aside
         reading = replace(reading, test_fraction=reading.test_fraction or 0)
 

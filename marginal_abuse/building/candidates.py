@@ -1,14 +1,13 @@
 """The models that compete in a build, and how one is chosen from their out-of-fold predictions."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 import polars as pl
 
-from marginal_abuse.data import Questions
-from marginal_abuse.data.annotations import text_inputs
-from marginal_abuse.data.suggested_rows import FOLD
+from marginal_abuse.encoding.composite import NGRAMS
 from marginal_abuse.evaluation import Predictions, compute_metrics
 from marginal_abuse.evaluation.against import overall_gaps
 from marginal_abuse.runs import RunFolder
@@ -16,9 +15,7 @@ from marginal_abuse.stats.bootstrap import FIGURES
 from marginal_abuse.stats.metrics import Figures
 
 _WEIGHTS = (0.25, 0.5, 0.75)
-_WORTH_A_BLEND = 0.003  # of merit, for a second encoder's time
-_LONGEST = 2_000  # characters of a text that TF-IDF reads
-_MOST_ITEMS = 20_000  # that TF-IDF learns from
+_WORTH_A_BLEND = 0.003  # of merit, for one more encoder's time
 
 
 @dataclass(eq=False)
@@ -26,16 +23,16 @@ class Candidate:
     """A model, by its predictions for items that it did not learn from.
 
     Attributes:
-        kind: `frozen`, `fine-tuned`, `student`, `blend`, `majority vote` or `character TF-IDF`.
+        kind: `frozen`, `fine-tuned`, `student`, `blend`, `majority vote` or `n-grams`.
         encoders: The names of its encoders.
         predictions: They are sorted by `item`, so that all candidates' rows match.
-        runs: The runs that it is made of, with their weights. One with none cannot be shipped.
+        runs: The runs that it is made of, with their weights.
     """
 
     kind: str
     encoders: list[str]
     predictions: Predictions
-    runs: dict[RunFolder, float] = field(default_factory=dict)
+    runs: dict[RunFolder, float]
 
     @classmethod
     def of(cls, kind: str, encoder: str, run: RunFolder) -> "Candidate":
@@ -49,7 +46,7 @@ class Candidate:
         return " + ".join(self.encoders)
 
     def __str__(self) -> str:
-        return f"{self.encoder} ({self.kind})" if self.encoders else self.kind
+        return f"{self.encoder} ({self.kind})"
 
     @cached_property
     def metrics(self) -> Figures:
@@ -90,65 +87,31 @@ class Candidate:
         }
 
 
-def best_blend(leader: Candidate, others: list[Candidate]) -> Candidate | None:
-    """Return the best weighted mean of the leader's probabilities and one other's, if any."""
+def best_blend(leader: Candidate, others: list[Candidate]) -> Candidate:
+    """Return the leader, blended with one of the others after another while that earns its cost."""
     blends = []
-    for other in others:
-        for weight in _WEIGHTS:
-            probabilities = [each.predictions.probabilities for each in (leader, other)]
-            weights = [weight, 1 - weight]
-            mean = leader.predictions.with_probabilities(np.average(probabilities, 0, weights))
-            runs = dict(zip([*leader.runs, *other.runs], weights, strict=True))
+    for other, weight in product(others, _WEIGHTS):
+        if other.runs.keys().isdisjoint(leader.runs):
+            pair = [leader.predictions.probabilities, other.predictions.probabilities]
+            mean = leader.predictions.with_probabilities(np.average(pair, 0, [1 - weight, weight]))
+            runs = {run: (1 - weight) * share for run, share in leader.runs.items()}
+            runs |= dict.fromkeys(other.runs, weight)
             blends.append(Candidate("blend", leader.encoders + other.encoders, mean, runs))
-    return max(blends, key=lambda blend: blend.merit, default=None)
+    best = choose([leader, *blends])
+    return leader if best is leader else best_blend(best, others)
 
 
 def choose(candidates: list[Candidate]) -> Candidate:
-    """Return the one to ship: that with the most merit, where a blend must earn its cost."""
-    shippable = [candidate for candidate in candidates if candidate.runs]
-    return max(shippable, key=lambda each: each.merit - _WORTH_A_BLEND * len(each.runs))
+    """Return the one to ship: that with the most merit, less a price for each of its encoders."""
+    return max(candidates, key=lambda each: each.merit - _WORTH_A_BLEND * len(each.runs))
 
 
 def baseline_cautions(chosen: Candidate, candidates: list[Candidate]) -> list[str]:
-    """Return a caution if the cheap baseline ranks the items better than the chosen model does."""
+    """Return a caution if the cheap baseline ships, or ranks the items better than what does."""
     return [
-        f"A cheap baseline wins: counting letter sequences ({other}) reaches a PR AUC of "
-        f"{other.pr_auc:.3f}, against this model's {chosen.pr_auc:.3f}. More time, or other "
-        "--encoders, may suit these texts better."
+        f"A cheap baseline wins: counting letter sequences ({NGRAMS}) reaches a PR AUC of "
+        f"{other.pr_auc:.3f}, and no language model that was tried does better. More time, or "
+        "other --encoders, may."
         for other in candidates
-        if not other.runs and other.pr_auc > chosen.pr_auc
+        if other.encoder == NGRAMS and other.pr_auc >= chosen.pr_auc
     ]
-
-
-def character_tfidf(questions: Questions, like: Predictions) -> Candidate:
-    """Return the cheap baseline: a ridge regression of the vote shares on character n-grams.
-
-    It learns from the training items of `questions`, fold by fold, and scores the items of `like`.
-    """
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.linear_model import Ridge
-
-    pool = questions.select_split("train")
-    step = 1 + pool.n_items // _MOST_ITEMS
-    pool = pool.select_items(np.arange(pool.n_items) % step == 0)
-
-    def texts(items: pl.DataFrame) -> list[str]:
-        """Return the start of each text. The brackets keep an empty one from being refused."""
-        return [f"[ {text[:_LONGEST]} ]" for (text,) in text_inputs(items, ())]
-
-    vectorizer = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
-    learnt = vectorizer.fit_transform(texts(pool.items))
-    judged = vectorizer.transform(texts(like.table))
-    folds = like.table[FOLD].to_numpy()
-    answers = []
-    for name, votes in pool.votes.items():
-        shares = np.zeros((len(like), votes.n_classes))
-        for fold in np.unique(folds):
-            if (kept := (votes.items[FOLD] != fold).to_numpy()).any():
-                ridge = Ridge(tol=1e-2).fit(
-                    learnt[pool.rows[name][kept]], votes.class_shares()[kept]
-                )
-                shares[folds == fold] = ridge.predict(judged[folds == fold])
-        shares = np.logaddexp(0, 30 * shares)  # positive, and in the same order
-        answers.append(shares / shares.sum(1, keepdims=True))
-    return Candidate("character TF-IDF", [], like.with_probabilities(np.hstack(answers)))

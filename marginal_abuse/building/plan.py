@@ -23,7 +23,7 @@ from marginal_abuse.training.config import enough_epochs
 
 FOLDS = 4  # which two or four workers share evenly
 _MOST_FOR_FOLDS = 10_000  # items; with more, one fold has enough to set thresholds on
-_LEAST_RARE = 1_000  # if this many of them are not of the commonest class
+_LEAST_RARE = 250  # items outside its commonest class that each question needs in such a fold
 _WINDOW = 1_000  # about the size of the longest text that is read at once
 _STEP_SIZE = 16
 _LEAST_STEPS = 100
@@ -59,21 +59,24 @@ class Pace(NamedTuple):
         reader = TextFeatures.load(encoder, texts=texts, float32=True)
         tokens = reader.tokenizer.encode(texts, reader.max_length, *contexts)
         warn_of_unreadable_texts(reader.tokenizer, tokens, "sampled")
-        timed = inputs if on_gpu else _spread(inputs, 48)
+        # Texts of like size go together, since a pass holds several of those.
+        starts = _spread(range(len(inputs)), 8)
+        timed = inputs if on_gpu else [each for i in starts for each in inputs[i : i + 6]]
+        reader.computed(timed if on_gpu else timed[:6])  # the first passes are slower
         times: list[float] = []
-        while sum(times) < 2 and len(times) < 3:  # a first or a short timing is too slow
+        while sum(times) < 2 and len(times) < 3:  # a short timing is easily disturbed
             times.append(timeit(lambda: reader.computed(timed), number=1))
         seconds = min(times) / _sizes(timed).clip(max=_WINDOW).sum()
         config = reader.encoder.model.config
-        digest = hashlib.sha256(np.append(tokens.ids, reader.max_length)).hexdigest()
+        digest = hashlib.sha256(np.append(tokens.ids, reader.max_length).data).hexdigest()
         shape = config.num_hidden_layers, config.hidden_size, int(tokens.lengths.max())
         return cls(encoder, seconds, *shape, digest)
 
 
-def _spread(inputs: list[Input], most: int) -> list[Input]:
-    """Return evenly spaced inputs, and no more than `most`."""
-    step = math.ceil(len(inputs) / most)
-    return inputs[step // 2 :: step]
+def _spread(values: Any, most: int) -> Any:
+    """Return evenly spaced values of a sequence, and no more than `most`."""
+    step = math.ceil(len(values) / most)
+    return values[step // 2 :: step]
 
 
 def _sizes(inputs: list[Input]) -> Ints:
@@ -116,12 +119,16 @@ class Planner:
         self._size = sizes[~is_test].clip(max=_WINDOW).mean()
         # Test texts and long ones are scored whole, and a sample of the others, twice each.
         self._shipped = 2 * (sizes[is_test | (sizes > _WINDOW)].sum() + 400 * sizes.mean())
-        votes = questions.votes.values()
+        votes = questions.select_split("train").votes.values()
         self._n_decisions = sum(len(Task.of(question).decisions) for question in votes)
-        n_rare = max(each.n_items - np.bincount(each.majority()).max() for each in votes)
+        n_rare = min(
+            each.n_items - np.bincount(each.majority(), minlength=1).max() for each in votes
+        )
         self.n_folds = self.n_held_out = FOLDS
-        if self.n_items > _MOST_FOR_FOLDS and n_rare >= _LEAST_RARE:
-            self.n_folds = max(FOLDS, self.n_items // _MOST_FOR_FOLDS)
+        if self.n_items > _MOST_FOR_FOLDS and n_rare >= FOLDS * _LEAST_RARE:
+            self.n_folds = int(
+                np.clip(self.n_items // _MOST_FOR_FOLDS, FOLDS, n_rare // _LEAST_RARE)
+            )
             self.n_held_out = 1
 
     def reading(self, pace: Pace, n_texts: float) -> float:
@@ -150,7 +157,7 @@ class Planner:
         folds: two take a third of the training that four do, which may leave room to fine-tune.
         """
         lacking = {}
-        spare = seconds - 3 * self.solving()  # for the baselines
+        spare = seconds - 4 * self.solving()  # for the baselines
         for pace in paces:
             lacking[pace] = max(self.screening(pace) + self.shipping(pace) - spare, 0)
             if not lacking[pace]:
@@ -206,7 +213,7 @@ class Planner:
             batch_size //= 2
         for epochs in range(enough_epochs(n_trained, _STEP_SIZE), 0, -1):
             n_steps = epochs * n_trained / _STEP_SIZE
-            passes = epochs * n_trained * (1 + 3 * share)
+            passes = epochs * n_trained * (1 + 3.4 * share)
             limit = _MARGIN * (self.reading(pace, passes) + n_steps / 25)
             each = limit + self.reading(pace, n_judged) + _RUN_SECONDS
             total = each * math.ceil(self.n_held_out / self._n_workers)

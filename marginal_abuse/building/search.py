@@ -16,11 +16,11 @@ from typing import Any
 
 import polars as pl
 
-from marginal_abuse.building.candidates import Candidate, best_blend, character_tfidf
+from marginal_abuse.building.candidates import Candidate, best_blend
 from marginal_abuse.building.plan import FineTuning, Pace, Planner
 from marginal_abuse.data import Questions, Source
 from marginal_abuse.data.annotations import text_inputs
-from marginal_abuse.data.splits import cross_fit_splits
+from marginal_abuse.encoding.composite import NGRAMS
 from marginal_abuse.encoding.languages import shortlist
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import read_json, write_json
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 _RUN_MEMORY = 12  # GiB on a GPU: a large encoder, its optimiser, and the activations of a plan
 _GRACE = 0.1  # the share of its time that a build may run over, to ship a better model
-_TRAINED = ("frozen", "fine-tuned", "student")
+_TRAINED = ("frozen", "fine-tuned", "student", "n-grams")
 
 Settings = dict[str, Any]  # of `fit`, by their dotted names
 
@@ -107,7 +107,7 @@ class Search:
             if (second := self._paces[other.encoders[0]]).tokens == first.tokens
             and self.planner.shipping(first, second) < self.left + _GRACE * self._seconds
         ]
-        if blend := best_blend(leader, partners):
+        if (blend := best_blend(leader, partners)) is not leader:
             self._report(blend)
 
     def _ranked(self) -> list[Candidate]:
@@ -136,7 +136,7 @@ class Search:
             logger.warning(
                 "Even the quickest encoder needs about "
                 f"{_minutes(self._seconds + lacking[quickest])} on these labels. The build will "
-                "run over its time, and try no other model."
+                "run over its time, and try no other encoder."
             )
             lacking[quickest] = 0
         kept = {pace.encoder: planner.screening(pace) for pace in lacking if not lacking[pace]}
@@ -154,17 +154,20 @@ class Search:
 
     def _try_baselines(self, leader: Candidate) -> None:
         """Add character TF-IDF. If there is time, train `leader` on majorities, and on half."""
-        dealt = cross_fit_splits(self._questions, self._source, self.planner.n_folds)
-        self._report(character_tfidf(dealt, leader.predictions))
         [name] = leader.encoders
+        # It reads the leader's tokens, so that the two can be blended, and takes no time to score.
+        self._paces[NGRAMS] = self._paces[name]._replace(seconds=0, n_layers=0)
+        self._add("n-grams", _frozen(name) | {"model.readout": "ngrams"})
         if self.left < self.planner.shipping(self._paces[name]) + self.planner.solving():
             return
-        if any(votes.n_votes > votes.n_items for votes in dealt.votes.values()):
+        if any(votes.n_votes > votes.n_items for votes in self._questions.votes.values()):
             self._add("majority vote", _frozen(name), "majority")
         [half] = self._train([_frozen(name) | {"data.train_fraction": 0.5}])
         if half.finished:
             self.gain_from_doubling = leader.pr_auc - Candidate.of("frozen", name, half).pr_auc
             half.prune(keep_best=False)
+        else:
+            self._skip(name, "on half of the items", reason=half.error)
 
     def _fine_tune(self, paces: list[Pace], unlabelled: pl.DataFrame | None) -> None:
         """Add the fine-tuned models that fit in the time. `paces` start with the most promising."""
@@ -205,9 +208,8 @@ class Search:
         A frozen model is one run. Any other is a run for each fold, which are then averaged. Each
         learns from the same fold's run of the `teacher`, if there is one.
         """
-        encoder = settings["model.encoder"]
+        encoder = NGRAMS if kind == "n-grams" else settings["model.encoder"]
         run, _ = self._locate(settings, method)
-        teachers = []
         if settings.get("model.frozen"):
             parts = self._train([settings], method)
         elif run.finished:
@@ -226,7 +228,7 @@ class Search:
         if parts != [run]:
             average_folds(parts, run)
             run.finish(("val",), 0)
-            for part in [*parts, *teachers]:
+            for part in parts:
                 part.reset()
         self._report(Candidate.of(kind, encoder, run))
 
@@ -242,9 +244,7 @@ class Search:
         }
         config = RunConfig.of(preset("method", method))
         config = self._store.with_commits(RunConfig(shared | dict(config)) | settings)
-        return self._store.run(
-            run_key(config, ("trainer.max_time",), n_folds, self._identity)
-        ), config
+        return self._store.run(run_key(config, (), n_folds, self._identity)), config
 
     def _train(self, all_settings: list[Settings], method: str = DEFAULT_METHOD) -> list[StoredRun]:
         """Train the runs with these settings that have not finished, and return all folders."""

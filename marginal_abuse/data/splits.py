@@ -166,9 +166,10 @@ def cross_fit_splits(questions: Questions, source: Source, n_folds: int) -> Ques
     """
     source = replace(source.with_defaults(), context=list(questions.first.context), val_fraction=0)
     split = pl.lit("train")
-    has_test = keeps_own_splits(questions, source) and "test" in questions.items["split"]
+    ungrouped = replace(source, group=None)  # groups shape the folds, and move no test item
+    has_test = keeps_own_splits(questions, ungrouped) and "test" in questions.items["split"]
     if has_test or source.test_fraction:
-        questions = assign_splits(questions, source)
+        questions = assign_splits(questions, ungrouped if has_test else source)
         split = pl.col("split").replace("val", "train")
     items = with_unique_ids(questions.items).with_columns(split=split)
     folds = _folds(items, replace(source, time=None), n_folds)

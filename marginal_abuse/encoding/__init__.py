@@ -3,10 +3,10 @@
 import os
 from typing import Literal
 
-Readout = Literal["mean", "first", "middle_and_last", "native"]
+Readout = Literal["mean", "first", "middle_and_last", "native", "ngrams"]
 """How a text's token vectors become one: the mean of the last layer's, the first token's, or the
 means of the middle and last layers side by side. `native` is the architecture's own classification
-head, up to its last layer."""
+head, up to its last layer. `ngrams`, which `build` sets, reads only the tokens' spelling."""
 
 SMALL_ENCODER = "auto-small"
 """The encoder for work that should take minutes on a CPU: a MiniLM for the texts' languages."""

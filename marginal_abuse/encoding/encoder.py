@@ -72,8 +72,6 @@ class Encoder(nn.Module):
     def from_config(cls, config_json: str, readout: Readout) -> "Encoder":
         """Return the architecture with random weights, ready for stored ones. It needs no hub."""
         settings = _settings(config_json)
-        if parts := settings.get("side_by_side"):
-            return SideBySide([cls.from_config(json.dumps(part), way) for part, way in parts])
         try:
             config = AutoConfig.for_model(**settings)
         except (ValueError, TypeError) as error:
@@ -166,38 +164,6 @@ class Encoder(nn.Module):
             if (parameter.grad is not None) == used:
                 parameter.requires_grad_(False)
             parameter.grad = None
-
-
-class SideBySide(Encoder):
-    """Encoders that read the same tokens, as one. Its features are theirs, end to end."""
-
-    def __init__(self, parts: Sequence[Encoder]) -> None:
-        nn.Module.__init__(self)
-        self.model = _Parts(parts)
-        self.readout = "mean"
-        self.width = sum(part.width for part in parts)
-        configs = [(json.loads(part.config_json), part.readout) for part in parts]
-        self.config_json = json.dumps({"side_by_side": configs}, indent=2)
-
-    def forward(
-        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
-    ) -> Tensor:
-        features = [part(input_ids, attention_mask, token_type_ids) for part in self.model]
-        return torch.cat(features, dim=1)
-
-    def freeze_lower(self, n_layers: int) -> None:
-        for part in self.model:
-            part.freeze_lower(n_layers)
-
-
-class _Parts(nn.ModuleList):
-    """Encoders, in the place of one transformers model. They have no config in common."""
-
-    config = None
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
 
 
 class QuickDropout(nn.Dropout):

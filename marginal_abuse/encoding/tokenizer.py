@@ -174,6 +174,10 @@ class Tokenizer:
         model = json.loads(self.files["tokenizer.json"].encode("latin-1"))["model"]
         return model["unk_id"] if "unk_id" in model else model["vocab"].get(model.get("unk_token"))
 
+    def vocabulary(self) -> dict[str, int]:
+        """Return each token's id, by the piece of text that it stands for."""
+        return self._backend.get_vocab()
+
     def split(self, texts: Sequence[str]) -> list[list[int]]:
         """Return each text's ids in full, with no special tokens. A `[SEP]` in it stays text."""
         texts = list(map(mend_surrogates, texts))

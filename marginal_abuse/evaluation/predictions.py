@@ -268,7 +268,7 @@ class Predictions:
 
     def with_probabilities(self, probabilities: Scores) -> "Predictions":
         """Return the same items with another model's `probabilities`, and no raters' heads."""
-        columns = {}
+        columns: dict[str, Any] = {}
         stale = []
         for name, task in self.tasks.items():
             shares, probabilities = np.hsplit(probabilities, [len(task.classes)])

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from marginal_abuse import __version__
 from marginal_abuse.encoding import Readout
+from marginal_abuse.encoding.composite import encoder_from_config
 from marginal_abuse.encoding.encoder import Encoder, length_limit
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, listed
@@ -415,7 +416,7 @@ class Classifier(LightningModule, ABC):
             for member in self.members:
                 member.crowd = stored.crowds[member.question]
             return
-        encoder = Encoder.from_config(checkpoint[KEY]["encoder_config"], self.readout)
+        encoder = encoder_from_config(checkpoint[KEY]["encoder_config"], self.readout)
         self.build(TrainingSpec.read(checkpoint), encoder)
 
     def restore(self, checkpoint: Stored) -> Self:

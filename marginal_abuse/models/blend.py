@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg import block_diag
 from torch import Tensor, nn
 
-from marginal_abuse.encoding.encoder import SideBySide
+from marginal_abuse.encoding.composite import SideBySide
 from marginal_abuse.encoding.revisions import split_revision
 from marginal_abuse.errors import UserError
 from marginal_abuse.models.base import Classifier, Line

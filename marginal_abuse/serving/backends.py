@@ -119,7 +119,7 @@ def load_encoder(bundle: Bundle) -> "Encoder":
         import torch
         from safetensors.torch import load, load_file
 
-        from marginal_abuse.encoding.encoder import Encoder
+        from marginal_abuse.encoding.composite import encoder_from_config
     except ImportError as error:
         raise UserError(
             f"The torch backend needs torch and transformers ({error}). A bundle that is exported "
@@ -127,7 +127,7 @@ def load_encoder(bundle: Bundle) -> "Encoder":
         ) from error
 
     with torch.random.fork_rng([]):  # initial weights must not move the caller's generator
-        encoder = Encoder.from_config(config.decode(), bundle.readout)
+        encoder = encoder_from_config(config.decode(), bundle.readout)
     tensors = load_file(weights) if isinstance(weights, Path) else load(weights)
     try:
         encoder.model.load_state_dict(tensors)

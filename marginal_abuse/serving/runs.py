@@ -7,7 +7,6 @@ model's own, before calibration. A context is the columns that a model reads bef
 """
 
 import logging
-import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -94,7 +93,11 @@ def rescored(
         pl.DataFrame(predictions.decision_scores, names, orient="row")
     )
     if predictions.is_out_of_fold:
-        tried = np.arange(len(rows))[:: math.ceil(len(rows) / _N_ROUNDED) if original else 1]
+        tried = np.arange(len(rows))
+        if original:  # mostly high scores, since thresholds lie among those
+            ranks = predictions.decision_scores.argsort(0).argsort(0).max(1)
+            places = np.linspace(0, 1, _N_ROUNDED) ** 2 * (len(rows) - 1)
+            tried = np.argsort(-ranks)[np.unique(places.astype(int))]
         before = (original or predict)(inputs[tried], not original)
         after = predict(inputs[tried], False)
         moved = {}

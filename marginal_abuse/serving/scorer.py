@@ -114,8 +114,8 @@ class Scorer:
                 that has bf16 uses that, so a text that is very near a threshold may change sides.
         """
         path = Path(bundle)
-        if (built := RunFolder(path)).candidates.is_dir():
-            if not built.bundle.is_dir():
+        if (built := RunFolder(path)).is_build:
+            if not built.build.is_file():
                 raise UserError(f"The build in {path} has not finished. Run it again to go on.")
             path = built.bundle
         checkpoint = checkpoint_of(path)

@@ -6,8 +6,8 @@ from typing import Any
 
 from marginal_abuse.encoding import chosen_threads
 from marginal_abuse.evaluation import EvaluationResult, Predictions, report
-from marginal_abuse.files import write_json
-from marginal_abuse.migrations import version_of
+from marginal_abuse.files import read_json, write_json
+from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.reports import render_page
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving import Scorer
@@ -18,6 +18,18 @@ from marginal_abuse.stats.thresholds import share
 _N_TIMED = 100
 
 
+def ship_again(run: RunFolder, evaluation: EvaluationResult) -> None:
+    """Ship a finished build again, unless its bundle is for this target and these predictions."""
+    facts = upgraded("build", read_json(run.build), run.build)
+    if facts | _basis(evaluation) != facts:
+        ship(run, evaluation, facts)
+
+
+def _basis(evaluation: EvaluationResult) -> dict[str, Any]:
+    """Return the keys of build.json that say what its thresholds follow from."""
+    return {"target": asdict(evaluation.target), "predictions": evaluation.predictions_sha256}
+
+
 def ship(run: RunFolder, evaluation: EvaluationResult, facts: dict[str, Any]) -> dict[str, Any]:
     """Export the run that has this evaluation, and return the content of its build.json.
 
@@ -25,7 +37,7 @@ def ship(run: RunFolder, evaluation: EvaluationResult, facts: dict[str, Any]) ->
     `roc_auc` and `cross_entropy`, and its `speed`.
     """
     exported = export(run, run.bundle, int8=None, overwrite=True)
-    scorer = Scorer.load(run)
+    scorer = Scorer.load(run.bundle)
     shipped = exported if scorer.backend == "int8" else evaluation
     texts = Predictions.load(run.predictions("val")).inputs()
     texts = texts.gather_every(len(texts) // _N_TIMED + 1)
@@ -37,7 +49,7 @@ def ship(run: RunFolder, evaluation: EvaluationResult, facts: dict[str, Any]) ->
         "threads": chosen_threads(),
     }
     figures = {name: shipped.test[name] for name in FIGURES}
-    summary = version_of("build") | facts | figures
+    summary = version_of("build") | facts | figures | _basis(evaluation)
     summary |= {"verdict": asdict(shipped.verdict), "speed": speed}
     render_page(
         "build.html", run.report, result=shipped, build=summary, run=run, report=report, share=share

@@ -97,6 +97,11 @@ def distil(
         data = {name: stored[DATA_SETTINGS].get(name) for name in ("source", "fold")}
         if labels is not None:
             data = {"source": kept_source(data["source"], source)}
+        elif stored[DATA_SETTINGS].get("cross_fit"):
+            raise UserError(
+                f"{run} has learnt from all of its labels, so none is left to validate a student. "
+                "Give newer ones as --labels, or give `build` your texts as --unlabelled."
+            )
         del stored  # it is large
     data["teacher"] = teacher
     if texts is not None:  # a copy, so that the run's config.yaml trains the same model again

@@ -17,14 +17,13 @@ from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation import EvaluationResult, Predictions, Target
 from marginal_abuse.evaluation.render import CHANGED, REPORT, print_evaluation, write_page
 from marginal_abuse.evaluation.report import summary_lines
-from marginal_abuse.files import read_json, refuse_overwriting, replacing_files, write_json
-from marginal_abuse.migrations import upgraded
+from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
 from marginal_abuse.runs import EVALUATION, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import MANIFEST
 from marginal_abuse.serving.runs import is_current, prediction_digests
 from marginal_abuse.shipping import run_predictions
-from marginal_abuse.shipping.builds import ship
+from marginal_abuse.shipping.builds import ship_again
 from marginal_abuse.shipping.external_scores import (
     file_assessment,
     load_rivals,
@@ -124,8 +123,7 @@ def evaluate(
     if hatecheck and not run:
         raise UserError("--hatecheck is for a run's own predictions, and cannot go with labels.")
     stored = EvaluationResult.read(run.evaluation) if run and run.evaluation.is_file() else None
-    target = _target(asked, stored, confidence)
-    is_unchanged = run and stored and stored.target == target and is_current(stored, run)
+    target = settled_target(asked, stored, confidence)
     if groups is None:
         groups = stored.public_groups if stored else ()
     folder = Path(out or (run.evaluation.parent if run else "runs/evaluation"))
@@ -145,8 +143,8 @@ def evaluate(
             actions_for(target.actions, Predictions.load(run.predictions("val")).tasks)
         run_predictions.complete_predictions(run)
         splits = run_predictions.run_assessment(run, hatecheck, gold)
-        if stored and is_unchanged and stored.as_shipped and not asked.entries:
-            splits.thresholds = stored.thresholds
+        if stored and stored.target == target and stored.as_shipped and not asked.entries:
+            splits.thresholds = stored.thresholds if is_current(stored, run) else {}
         if gold is not None:
             kept[run.marked.name] = splits.test
         if hatecheck and splits.hatecheck:
@@ -196,8 +194,8 @@ def evaluate(
             write_table(_changed_items(result), scratch / CHANGED)
         written = ", ".join(str(folder / path.name) for path in sorted(scratch.iterdir()))
     logger.info(f"Wrote {written}.")
-    if run and run.build.is_file() and _is_shipped_from(folder, run) and not is_unchanged:
-        ship(run, result, upgraded("build", read_json(run.build), run.build))
+    if run and run.build.is_file() and _is_shipped_from(folder, run):
+        ship_again(run, result)
     return Evaluation(folder, **vars(result))
 
 
@@ -259,7 +257,9 @@ def _protect_files(folder: Path, inputs: Sequence[Path]) -> None:
         refuse_answered(folder / CHANGED, [cells.name for cells in ours if cells.count()])
 
 
-def _target(asked: Target, stored: EvaluationResult | None, confidence: float | None) -> Target:
+def settled_target(
+    asked: Target, stored: EvaluationResult | None, confidence: float | None
+) -> Target:
     """Return the target that sets the thresholds: a new one, or else that of a run's evaluation.
 
     `asked` has the user's settings, and `confidence` is None unless they gave that too.

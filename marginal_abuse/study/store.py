@@ -180,7 +180,7 @@ class Store:
         try:
             return lock.acquire(timeout=0)
         except Timeout:
-            logger.info("Another `compare` is working in %s. Waiting for it to end.", self.root)
+            logger.info("Another command is working in %s. Waiting for it to end.", self.root)
             return lock.acquire()
         except OSError as error:
             raise UserError(f"Cannot write to {self.root}: {error.strerror or error}.") from error

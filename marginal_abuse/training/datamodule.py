@@ -21,6 +21,7 @@ from marginal_abuse.data.columns import context_columns
 from marginal_abuse.data.history import History
 from marginal_abuse.data.splits import keeps_own_splits, out_of_fold_items
 from marginal_abuse.data.suggested_rows import FOLD
+from marginal_abuse.encoding.composite import NGRAMS, NGrams
 from marginal_abuse.encoding.encoder import load_pretrained, make_scratch
 from marginal_abuse.encoding.features import TextFeatures, cached_tokens
 from marginal_abuse.encoding.languages import choose_encoder
@@ -36,6 +37,7 @@ from marginal_abuse.training.batches import (
     scoring_batches,
     training_batches,
 )
+from marginal_abuse.training.ngrams import fit_ngrams, spelt_by
 from marginal_abuse.training.preparation import DataSettings, TrainingData, prepare
 from marginal_abuse.training.splits import (
     Split,
@@ -142,10 +144,16 @@ class RaterDataModule(LightningDataModule):
         They are in float32 on any device, since thresholds are set on the scores that they give.
         """
         read = self.questions.select_split("train") if self.settings.cross_fit else self.questions
-        inputs = Split.of(read).inputs() + self.prepared.train.inputs()
+        inputs = Split.of(read).inputs()
         model = self.model
-        reader = TextFeatures(model.encoder, model.tokenizer, model.max_length, float32=True)
-        self._features = dict(zip(inputs, reader.cached(inputs), strict=True))
+        if isinstance(model.encoder, NGrams):
+            tokens = cached_tokens(model.tokenizer, inputs, model.max_length)
+            features = fit_ngrams(model.encoder, tokens, read)
+        else:
+            inputs += self.prepared.train.inputs()
+            reader = TextFeatures(model.encoder, model.tokenizer, model.max_length, float32=True)
+            features = reader.cached(inputs)
+        self._features = dict(zip(inputs, features, strict=True))
 
     def batches(self, name: str) -> Batches:
         """Return the `split` of this name, tokenised. Index it with rows to get a `Batch`."""
@@ -239,6 +247,11 @@ class RaterDataModule(LightningDataModule):
         else:
             model.hparams["encoder"] = self.choose_encoder(model.hparams["encoder"])
             encoder, tokenizer = load_pretrained(model.hparams["encoder"], model.readout)
+        if model.readout == "ngrams":
+            if not (settings.cross_fit and model.hparams["frozen"]):
+                raise UserError("Only `build` can train with the readout 'ngrams'.")
+            encoder = spelt_by(tokenizer, sum(task.n_logits for task in tasks.values()))
+            model.hparams["encoder"] = NGRAMS
         spec = TrainingSpec(crowds, tokenizer, settings.plain(), record, train.context)
         if start:
             start.build(model, spec)

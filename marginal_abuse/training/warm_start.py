@@ -17,7 +17,7 @@ import torch
 from marginal_abuse.data.history import History, require_history
 from marginal_abuse.data.loading import READ_AS
 from marginal_abuse.data.source import DEFAULTS, MAPPING
-from marginal_abuse.encoding.encoder import Encoder, SideBySide
+from marginal_abuse.encoding.encoder import Encoder
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import read_json
 from marginal_abuse.migrations import Stored, source_to_hand_on
@@ -67,9 +67,7 @@ def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]
     kept = (source | filters).items()
     if shown := [f"{k} {v}" for k, v in kept if v != DEFAULTS.get(k) and f"data.{k}" not in chosen]:
         logger.info(f"Kept from {start}: {', '.join(shown)}.")
-    if "head_weights" in model:
-        method = {}
-    return method or None, {
+    return None if "head_weights" in model else method, {
         "model": _picked(model, _OF_THE_ENCODER),
         "data": filters | {"source": source},
     }
@@ -93,6 +91,8 @@ def kept_source(stored: Stored, chosen: Stored) -> Stored:
         names -= {*_MEANING, "harmless"}
     if given(chosen).keys() & _SPLIT_BY:
         names -= set(_SPLIT_BY)
+    if stored.get("test_fraction") == 0:  # as in a build. The next model is tested on new items
+        names -= {"test_fraction"}
     if chosen.get("questions"):
         names -= {"label"}
     return _picked(stored, sorted(names - chosen.keys()))
@@ -145,8 +145,12 @@ class WarmStart:
                 f"{path} has the readout {self.encoder.readout!r}, and a warm start cannot change "
                 f"it to {new.readout!r}. `distil` makes a model with the native one."
             )
-        if isinstance(self.encoder, SideBySide) and new.readout != self.encoder.readout:
-            raise UserError(f"{path} is a blend, so leave out --frozen and --model.readout.")
+        changes_layers = new.hparams["frozen_layers"] is not None or new.readout != "mean"
+        if type(self.encoder) is not Encoder and (changes_layers or self.encoder.readout != "mean"):
+            raise UserError(
+                f"{path} is a blend or a model of character n-grams. Only a blend can go on, and "
+                "only as a whole: with no --frozen, --model.frozen_layers or --model.readout."
+            )
         self.history = require_history(history, path, unseen)
 
     def build(self, model: Classifier, spec: TrainingSpec) -> None:

@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 from contextlib import redirect_stdout
+from unittest.mock import patch
 
 import numpy as np
 import polars as pl
@@ -17,6 +18,7 @@ from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation import Predictions
 from marginal_abuse.models.checkpoint import read_checkpoint
 from marginal_abuse.serving import Scorer
+from marginal_abuse.shipping import export
 from marginal_abuse.study import launch
 
 
@@ -34,7 +36,8 @@ def table_of(votes, label="label"):
 def demo(tmp_path_factory):
     """The demo's build, and what it printed."""
     folder = tmp_path_factory.mktemp("demo") / "model"
-    with redirect_stdout(printed := io.StringIO()):
+    to_onnx = patch.dict(export.__globals__, _LEAST_WIDTH=1)  # as for a real encoder
+    with redirect_stdout(printed := io.StringIO()), to_onnx:
         assert main(["demo", "--out", str(folder)]) == 0
     return folder, printed.getvalue()
 
@@ -52,10 +55,10 @@ def test_the_demo_ships_a_blend_that_keeps_its_promises_on_new_items(demo, unsee
     assert (summary["kind"], summary["verdict"]["status"]) == ("blend", "fit")
     assert summary["speed"]["backend"] == "int8"
     kinds = {candidate["kind"]: candidate for candidate in summary["candidates"]}
-    assert kinds.keys() == {"frozen", "fine-tuned", "blend", "majority vote", "character TF-IDF"}
+    assert kinds.keys() == {"frozen", "fine-tuned", "blend", "majority vote", "n-grams"}
     assert kinds["blend"]["pr_auc"] > max(kinds[k]["pr_auc"] for k in ("frozen", "fine-tuned"))
-    wins = kinds["character TF-IDF"]["pr_auc"] > kinds["blend"]["pr_auc"]
-    assert ("A cheap baseline wins" in printed) == wins
+    assert summary["gain_from_doubling"] > 0.005
+    assert "A cheap baseline wins" not in printed
 
     unseen.items.select("item", "text").write_csv(tmp_path / "new.csv")
     scored = cli("score", folder, tmp_path / "new.csv")
@@ -72,11 +75,12 @@ def test_a_blend_gives_the_weighted_mean_of_its_members(demo, unseen):
     members = [Scorer.load(folder / run).predict(items)["score"] for run in chosen["runs"]]
     blended = Scorer.load(folder, backend="onnx").predict(items)["score"]
     weights = np.linalg.lstsq(np.transpose(members), blended)[0]
-    assert weights.round(3).tolist() in ([0.25, 0.75], [0.5, 0.5], [0.75, 0.25])
+    assert weights.min() > 0.06
+    assert weights.sum() == pytest.approx(1, abs=1e-4)
     np.testing.assert_allclose(weights @ np.array(members), blended, atol=1e-4)
     stored = [Predictions.load(folder / run / "val/predictions.parquet") for run in chosen["runs"]]
     certified = Predictions.load(folder / "val/predictions.parquet")
-    expected = weights.round(3) @ [part.table.sort("item")["score"] for part in stored]
+    expected = (16 * weights).round() / 16 @ [part.table.sort("item")["score"] for part in stored]
     np.testing.assert_allclose(certified.scores, expected)
     assert chosen["pr_auc"] == pytest.approx(average_precision_score(certified.labels, expected))
 
@@ -104,6 +108,8 @@ def test_only_a_new_target_changes_what_a_build_serves(demo, cli, tmp_path):
     refused = cli("validate", folder)
     assert refused.status == 2
     assert "learnt from all of these items" in refused.err
+    with patch("marginal_abuse.shipping.builds.export", side_effect=KeyboardInterrupt):
+        assert cli("evaluate", folder, "--target_recall=0.7").status == 130
     assert cli("evaluate", folder, "--target_recall=0.7").status == 0
     assert [action["name"] for action in Scorer.load(folder).bundle.actions] == ["review"]
     assert "70% recall" in summary_of(folder)["verdict"]["headline"]
@@ -128,6 +134,9 @@ def test_a_build_is_compared_and_goes_on_by_items_that_it_did_not_learn(
     validation = Predictions.load(run / "val/predictions.parquet")
     assert validation.table["item"].str.starts_with("n").all()
     assert average_precision_score(validation.labels, validation.scores) > 0.7
+
+    assert cli("evaluate", run, "--against", folder).status == 0
+    assert "newer ones as --labels" in cli("distil", folder).err
 
     [member] = next(c["runs"] for c in summary_of(folder)["candidates"] if c["kind"] == "frozen")
     assert (
@@ -172,7 +181,7 @@ def test_mixed_questions_with_context_gold_a_test_split_and_a_student_survive_a_
     def counting(slots, jobs):
         for job in run_locally(slots, jobs):
             trained.append(job.folder.path)
-            if len(trained) == 9:  # three frozen runs, four teachers, and two of the students
+            if len(trained) == 10:  # four frozen runs, four teachers, and two of the students
                 raise KeyboardInterrupt
             yield job
 
@@ -186,7 +195,7 @@ def test_mixed_questions_with_context_gold_a_test_split_and_a_student_survive_a_
     with pytest.raises(UserError, match="has not finished"):
         Scorer.load(out)
     summary = build(table, **options).summary
-    assert len(trained) == len(set(trained)) == 11
+    assert len(trained) == len(set(trained)) == 12
 
     assert "student" in [candidate["kind"] for candidate in summary["candidates"]]
     assert [left["encoder"] for left in summary["skipped"]] == [str(tmp_path / "absent")]
@@ -213,7 +222,9 @@ def test_one_label_an_item_and_no_time_give_one_frozen_model(cli, tmp_path):
     assert result.status == 0, result.err
     assert "will run over its time" in result.err
     summary = summary_of(out)
-    assert [each["kind"] for each in summary["candidates"]] == ["frozen", "character TF-IDF"]
+    assert [each["kind"] for each in summary["candidates"]] == ["frozen", "n-grams"]
+    assert summary["encoder"] == "character TF-IDF"
+    assert "A cheap baseline wins" in result.out
     assert summary["verdict"]["status"] == "no_target"
 
     pl.read_csv(path)[1:].write_csv(path)

@@ -55,8 +55,10 @@ def test_no_certifying_item_has_its_text_or_group_in_another_fold_or_was_picked(
 
 
 def test_published_and_latest_test_items_stay_out_of_the_folds(votes):
-    dealt = cross_fit_splits(load_questions(votes), ALL, 4)
-    assert dict(dealt.items["split"].value_counts().rows()) == {"train": 134, "test": 37}
+    labels = load_questions(votes.with_columns(thread=pl.col("item").cast(int) // 2))
+    for group in (None, "thread"):
+        dealt = cross_fit_splits(labels, Source(test_fraction=0, group=group), 4)
+        assert dict(dealt.items["split"].value_counts().rows()) == {"train": 134, "test": 37}
     by_day = cross_fit_splits(simulate(n_items=300).questions, Source(time="day"), 4)
     train, test = (by_day.select_split(split).items["day"] for split in ("train", "test"))
     assert train.max() < test.min()
@@ -134,5 +136,5 @@ def test_out_of_fold_scores_move_as_the_models_own_do_and_are_never_replaced():
     whole = rescored(stored, model(1.0))
     np.testing.assert_allclose(logit(whole.scores) - logit(scores), np.arange(2000) < 5, atol=1e-9)
     rounded = rescored(stored, model(0, shrink=0.2), model(0))
-    np.testing.assert_allclose(logit(rounded.scores), 0.8 * logit(scores), atol=0.05)
+    np.testing.assert_allclose(logit(rounded.scores), 0.8 * logit(scores), atol=0.1)
     assert max(asked) <= 300

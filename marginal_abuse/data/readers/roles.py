@@ -78,6 +78,8 @@ def has_lone_labels(layout: Layout, source: Source) -> bool:
     rows = layout.rows
     if rater or not label or not (key := item or text) or rows[key].n_unique() < 0.9 * len(rows):
         return False
+    if source.asks:
+        refuse_counts(rows, layout.names)
     others = [] if source.label else without(layout.names, [label, key])
     values = {"", None, *rows[label]}
     return not any({*rows[name].unique()} <= values for name in others)
