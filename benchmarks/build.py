@@ -31,9 +31,15 @@ from marginal_abuse.data import Source, load_questions, storable
 from marginal_abuse.data.splits import cross_fit_splits
 from marginal_abuse.serving import Scorer
 from marginal_abuse.shipping import evaluate
+from marginal_abuse.stats.metrics import cross_entropy
 from marginal_abuse.training import fit
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+ACTIONS = [  # each gets [precision, recall] on test, if it has a threshold
+    {"name": "precision 80", "precision": 0.8},
+    {"name": "precision 70", "precision": 0.7},
+    {"name": "recall 90", "recall": 0.9},
+]
 READING = {"popquorn": {"positive": "3,4,5", "test_fraction": 0.3}}
 
 
@@ -71,15 +77,20 @@ def from_sample(name, n_items, draw, out, flags):
     labels = storable(training.select_items(chosen), out.with_name("labels")).path
     table = pl.read_parquet(labels).rename({"vote_rater": "rater", "vote_label": "label"})
     table.select("item", "rater", "label", "text").write_csv(path := out.with_suffix(".csv"))
-    result = measured_build(path, out, *flags)
+    out.with_suffix(".yaml").write_text(json.dumps(ACTIONS))
+    result = measured_build(path, out, "--actions", out.with_suffix(".yaml"), *flags)
     test = questions.select_split("test").first
-    scores = Scorer.load(out).table(test.items["text"])
-    flagged = scores["flagged"].fill_null(False)
+    scorer = Scorer.load(out)
+    scores = scorer.table(test.items["text"])
+    for action in scorer.bundle.actions:
+        if action["threshold"] is not None:
+            flagged = scores["probability"] >= action["threshold"]
+            figures = precision_score, recall_score
+            result[action["name"]] = [figure(test.majority(), flagged) for figure in figures]
     return result | {
-        "out_of_fold_pr_auc": result.pop("pr_auc"),
+        "out_of_fold_pr_auc": result["pr_auc"],
         "pr_auc": average_precision_score(test.majority(), scores["score"]),
-        "precision": precision_score(test.majority(), flagged, zero_division=np.nan),
-        "recall": recall_score(test.majority(), flagged),
+        "cross_entropy": cross_entropy(test.positive_share(), scores["score"].to_numpy()),
     }
 
 
@@ -128,7 +139,6 @@ def main():
     parser.add_argument("--rivals", action="store_true")
     parser.add_argument("--out", type=Path, required=True)
     args, flags = parser.parse_known_args()
-    flags = flags or ["--target_precision=0.8"]
     for name in args.names:
         for draw in args.draws:
             title = f"{name}-{args.items}-{draw}" if args.items else name
@@ -138,7 +148,7 @@ def main():
                     result = from_sample(name, args.items, draw, out, flags)
                 else:
                     reading = [f"--{key}={value}" for key, value in READING.get(name, {}).items()]
-                    result = measured_build(name, out, *reading, *flags)
+                    result = measured_build(name, out, *reading, "--target_precision=0.8", *flags)
                 path.write_text(json.dumps(result))
             result = json.loads(path.read_text())
             if args.rivals and "rivals" not in result:

@@ -33,10 +33,10 @@ class MethodRunner(torch.nn.Module):
         """Build the model in the `checkpoint` read from `path`. `settings` override its own."""
         super().__init__()
         self.path = path
-        self._checkpoint = checkpoint
         self._settings = settings
         with torch.random.fork_rng([]):  # initial weights must not move the caller's generator
             self.model = Classifier.from_checkpoint(checkpoint, **settings).eval()
+        self._checkpoint = checkpoint | {"state_dict": self.model.state_dict()}  # no second copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         # It is built again, because transformers adds hooks that cannot be pickled. The record of

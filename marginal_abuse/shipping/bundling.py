@@ -38,7 +38,7 @@ class Reference:
 
     Attributes:
         model: The checkpoint's model.
-        bundle: The same model, as a bundle in memory.
+        bundle: The same model, as a bundle: in memory, until it is written.
         inputs: Each text, with what the model reads before it.
         tokens: Their tokens.
         logits: The checkpoint's logits for them, for each question.
@@ -68,7 +68,8 @@ class Reference:
         """
         for name in bundle.files.entries:
             (folder / name).write_bytes(bundle.files.content(name))
-        return self._checked(replace(bundle, path=folder), "torch")
+        self.bundle = self._checked(replace(bundle, path=folder), "torch")  # which frees the files
+        return self.bundle
 
     def add_onnx(self, bundle: Bundle, int8: bool) -> Bundle:
         """Add the ONNX backend to a bundle that was written, and with `int8` an 8-bit copy.
