@@ -213,7 +213,7 @@ class Planner:
             batch_size //= 2
         for epochs in range(enough_epochs(n_trained, _STEP_SIZE), 0, -1):
             n_steps = epochs * n_trained / _STEP_SIZE
-            passes = epochs * n_trained * (1 + 3.4 * share)
+            passes = epochs * n_trained * (1 + 2.6 * share)  # learning takes that much more
             limit = _MARGIN * (self.reading(pace, passes) + n_steps / 25)
             each = limit + self.reading(pace, n_judged) + _RUN_SECONDS
             total = each * math.ceil(self.n_held_out / self._n_workers)
