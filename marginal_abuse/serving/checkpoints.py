@@ -36,7 +36,8 @@ class MethodRunner(torch.nn.Module):
         self._settings = settings
         with torch.random.fork_rng([]):  # initial weights must not move the caller's generator
             self.model = Classifier.from_checkpoint(checkpoint, **settings).eval()
-        self._checkpoint = checkpoint | {"state_dict": self.model.state_dict()}  # no second copy
+        weights = {"state_dict": self.model.state_dict()}  # so that there is no second copy
+        self._checkpoint: dict[str, Any] = checkpoint | weights
 
     def __reduce__(self) -> tuple[Any, ...]:
         # It is built again, because transformers adds hooks that cannot be pickled. The record of
