@@ -25,9 +25,11 @@ from marginal_abuse.stats.bounds import (
     effective_units,
     p_value,
 )
+from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.stats.metrics import Figures, Labels, Scores, sweep
 
 LEAST_RECALL = 0.1  # a threshold that catches fewer of the positives is of no use
+_AIMED = 0.8  # the share of alpha for the run of tests that starts where it is likeliest to pass
 _USUAL_PERCENTS = (30, 50, 60, 70, 80, 90, 95)  # target precisions that a user may choose among
 _Obstacle = Literal[
     "no action", "no items", "no negatives", "no positives", "too few", "mistakes", "unscored"
@@ -172,6 +174,8 @@ class _Evidence:
         pp = max(positives @ positives, 1)
         self.recall = effective_counts(self.hits, n_positive, hh, hp, pp)
         self.caught = self.hits / n_positive
+        chances = Calibrator.fit(labels[scores > 0], scores[scores > 0])(scores[order])
+        self._expected = chances.cumsum()[self.flagged - 1] / self.flagged  # of precision
 
     def cut(self, position: int) -> float:
         """Return the threshold for flagging the scores down to `values[position]`.
@@ -202,36 +206,22 @@ class _Evidence:
     def lowest_passing(self, precision: float) -> int | None:
         """Return the index in `values` of the lowest threshold that shows a precision, or None.
 
-        These are fixed-sequence tests, from the top score down. One mistake among the few highest
-        scores would end a single run of tests. So start j, at twice as many flagged items as the
-        one before, adds alpha / (j(j+1)) to the level, and a failure forfeits only the level
-        gathered so far. The shares sum to alpha. The starts do not depend on which items are
-        positive.
+        These are two runs of fixed-sequence tests, down the scores, which share alpha. One starts
+        at the top, where a few mistakes would end it. The other starts where the calibrated scores
+        promise the strongest evidence. That start depends on the labels only through a
+        calibrator's two numbers; benchmarks/threshold_coverage.py measures what that costs.
         """
         rate = self.rate(precision)
         alpha = 1 - self._target.confidence
-        lowest = None
-        level = 0.0
-        flagged = self.flagged
-        hits, trials = self.precision
-        size = _least_trials(rate, alpha / 2)
-        start = 1
-        if not (enough := self.worth >= size).any():
-            return None
-        first = enough.argmax()
-        if first and flagged[first - 1] >= size:  # in groups, it takes more to be worth so many
-            size = int(flagged[first])
-        while size <= flagged[-1]:
-            level += alpha / (start * (start + 1))
-            first, last = np.searchsorted(flagged, [size, 2 * size])
-            passed = p_value(hits[first:last], trials[first:last], rate) <= level
+        promise = p_value(self._expected * self.worth, self.worth, rate)
+        lowest = []
+        for share, order in ((1 - _AIMED, self.flagged), (_AIMED, promise)):
+            enough = self.worth >= _least_trials(rate, share * alpha)
+            first = np.where(enough, order, np.inf).argmin()
+            passed = p_value(*(counts[first:] for counts in self.precision), rate) <= share * alpha
             if run := passed.cumprod().sum():  # the tests before the first failure
-                lowest = first + run - 1
-            if not passed.all():
-                level = 0.0
-            size = 2 * size
-            start = start + 1
-        return lowest
+                lowest.append(first + run - 1)
+        return max(lowest, default=None)
 
 
 def rules_out(labels: Labels, scores: Scores, target: Target, units: Units | None = None) -> bool:
@@ -307,8 +297,8 @@ def _for_precision(evidence: _Evidence, precision: float, alpha: float) -> Choic
     rate = evidence.rate(precision)
     if (lowest := evidence.lowest_passing(precision)) is not None:
         choice = Choice(evidence.cut(lowest))
-    elif evidence.n_positive_units < _least_trials(rate, alpha / 2):
-        choice = replace(_too_few(evidence, rate, alpha / 2), rate=rate)
+    elif evidence.n_positive_units < _least_trials(rate, _AIMED * alpha):
+        choice = replace(_too_few(evidence, rate, _AIMED * alpha), rate=rate)
     else:
         choice = Choice(obstacle="mistakes", rate=rate)
     # The bound, so that a target which is suggested catches enough on other items too.

@@ -56,7 +56,7 @@ def test_the_bound_holds_where_trying_every_threshold_does_not():
 
 
 @pytest.mark.parametrize(
-    ("target", "needed"), [(Target(precision=0.9), 36), (Target(recall=0.9), 29)]
+    ("target", "needed"), [(Target(precision=0.9), 31), (Target(recall=0.9), 29)]
 )
 def test_the_positives_said_to_be_needed_are_just_enough(target, needed):
     declined = choose_threshold(*perfect(needed - 1), target)
@@ -92,7 +92,8 @@ def test_no_target_is_suggested_that_catches_under_a_tenth(precision):
     assert most < 70
     assert recall > 0.1
     caught = recall_by_target(labels, scores, Target())
-    assert caught["30%"] == 1 > caught["50%"] > caught["60%"] > 0.1 > caught["90%"]
+    assert caught["30%"] == 1 > caught["50%"] > caught["60%"] > caught["90%"]
+    assert caught["50%"] > 0.1 > caught["90%"]
 
 
 @pytest.mark.parametrize("goal", [{}, {"precision": 0.7}, {"recall": 0.7}])
@@ -141,3 +142,13 @@ def test_bounds_are_scipys_and_prevalence_is_reweighting():
         precision_score(run.labels, flagged, sample_weight=weights)
     )
     assert deployed["flagged_share"] == pytest.approx(np.average(flagged, weights=weights))
+
+
+def test_a_precision_that_never_gets_near_1_is_shown_where_enough_items_have_it():
+    # Every ninth of the top 200 is wrong, as with noisy votes, and then precision falls away.
+    chances = np.r_[np.full(200, 8 / 9), np.linspace(0.75, 0, 1300) ** 2]
+    labels = np.diff(np.floor(np.cumsum(np.r_[0, chances]))).astype(int)
+    scores = chances + np.linspace(0.01, 0.001, len(chances))
+    flagged = scores >= choose_threshold(labels, scores, Target(precision=0.8)).value
+    assert flagged.sum() > 200
+    assert binomtest(labels[flagged].sum(), flagged.sum(), 0.8, "greater").pvalue <= 0.04
