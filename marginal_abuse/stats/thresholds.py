@@ -214,11 +214,12 @@ class _Evidence:
         rate = self.rate(precision)
         alpha = 1 - self._target.confidence
         promise = p_value(self._expected * self.worth, self.worth, rate)
+        hits, trials = self.precision
         lowest = []
         for share, order in ((1 - _AIMED, self.flagged), (_AIMED, promise)):
             enough = self.worth >= _least_trials(rate, share * alpha)
             first = np.where(enough, order, np.inf).argmin()
-            passed = p_value(*(counts[first:] for counts in self.precision), rate) <= share * alpha
+            passed = p_value(hits[first:], trials[first:], rate) <= share * alpha
             if run := passed.cumprod().sum():  # the tests before the first failure
                 lowest.append(first + run - 1)
         return max(lowest, default=None)
