@@ -23,10 +23,10 @@ from marginal_abuse.serving import Scorer
 from marginal_abuse.shipping import evaluate
 from marginal_abuse.shipping.builds import ship
 from marginal_abuse.shipping.evaluate import read_target, settled_target
-from marginal_abuse.shipping.external_scores import tasks_of
 from marginal_abuse.study.launch import Fitter, worker_process
 from marginal_abuse.study.store import Store
 from marginal_abuse.tasks.actions import actions_for
+from marginal_abuse.tasks.kinds import tasks_of
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ def build(
         raise UserError(f"{run} holds a model of other labels. Choose another --out.")
     texts = None if unlabelled is None else read_unlabelled(unlabelled, labels.first.context)
     store = Store(run.candidates)
-    with store.locked(), worker_process(Fitter()):
+    with store.locked(), worker_process(Fitter()):  # so that workers start with torch loaded
         findings = audit(labels, ["majority"], out=run.path / "audit").summary["findings"]
         search = Search(store, reading, questions, 60 * minutes, started)
         search.run(as_list(encoders), texts)

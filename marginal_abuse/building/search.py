@@ -55,7 +55,7 @@ class Search:
 
     Attributes:
         planner: Has the folds, and what each step should take.
-        candidates: The models that were trained, and the baseline.
+        candidates: The models that were trained, and any blend of them.
         skipped: For each model that was not, its `encoder`, its `kind`, and either a `reason` or
             the further `minutes` that it needs.
         gain_from_doubling: The PR AUC that the best frozen model loses without half of its items.

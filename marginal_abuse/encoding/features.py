@@ -11,7 +11,7 @@ text's token ids, and a pass is one call of the encoder on some rows. An `Input`
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -113,9 +113,14 @@ class Batching:
             import torch
 
             backend = torch.autocast("cuda", torch.bfloat16)(backend)  # readouts stay in float32
-        passes = list(self.split(tokens.lengths))
-        inputs = (tokens.inputs(rows, pad_id, self.multiple, max_length) for rows in passes)
-        return np.vstack([*map(backend, inputs)])[np.concatenate(passes).argsort()]
+        features = None
+        for rows in self.split(tokens.lengths):
+            output = backend(tokens.inputs(rows, pad_id, self.multiple, max_length))
+            if features is None:
+                features = np.empty((len(tokens.lengths), output.shape[1]), output.dtype)
+            features[rows] = output
+        assert features is not None
+        return features
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,7 +197,7 @@ class TextFeatures:
 
 def cached_tokens(tokenizer: Tokenizer, inputs: list[Input], max_length: int) -> Tokens:
     """Return one row of tokens for each input, from the cache if possible."""
-    names = list(Tokens.__dataclass_fields__)
+    names = [field.name for field in fields(Tokens)]
     key = tokenizer.fingerprint, max_length, inputs
     arrays, _ = cached_arrays(
         "tokens", names, key, lambda: vars(_encode(tokenizer, inputs, max_length))

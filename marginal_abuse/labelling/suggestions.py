@@ -41,7 +41,7 @@ from marginal_abuse.labelling.pool import KEY, Pool, SimilarityFilter, empty_poo
 from marginal_abuse.labelling.report import Suggestions
 from marginal_abuse.serving import Scorer
 from marginal_abuse.tables import SUFFIXES, write_table
-from marginal_abuse.tasks.kinds import Floats, Task
+from marginal_abuse.tasks.kinds import Floats, Task, tasks_of
 
 logger = logging.getLogger(__name__)
 
@@ -206,7 +206,7 @@ def _write(table: pl.DataFrame, out: Path, aliases: list[str]) -> None:
 
 def _check_fits(scorer: Scorer, labels: Questions) -> None:
     """Refuse labels whose questions or context are not the model's."""
-    tasks = {name: Task.of(votes) for name, votes in labels.votes.items()}
+    tasks = tasks_of(labels)
     if not scorer.tasks.items() <= tasks.items():
         raise UserError(
             f"The model answers {_described(scorer.tasks)}, but the labels hold "

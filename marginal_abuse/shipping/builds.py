@@ -36,9 +36,8 @@ def ship(run: RunFolder, evaluation: EvaluationResult, facts: dict[str, Any]) ->
     That is the `facts` of how the model was chosen, with the bundle's own `verdict`, `pr_auc`,
     `roc_auc` and `cross_entropy`, and its `speed`.
     """
-    exported = export(run, run.bundle, int8=None, overwrite=True)
+    shipped = export(run, run.bundle, int8=None, overwrite=True)
     scorer = Scorer.load(run.bundle)
-    shipped = exported if scorer.backend == "int8" else evaluation
     texts = Predictions.load(run.predictions("val")).inputs()
     texts = texts.gather_every(len(texts) // _N_TIMED + 1)
     started = time.monotonic()

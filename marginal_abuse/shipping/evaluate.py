@@ -28,12 +28,12 @@ from marginal_abuse.shipping.external_scores import (
     file_assessment,
     load_rivals,
     model_assessment,
-    tasks_of,
 )
 from marginal_abuse.shipping.score_files import Missing
 from marginal_abuse.stats.thresholds import share
 from marginal_abuse.tables import write_table
 from marginal_abuse.tasks.actions import ALLOW, actions_for
+from marginal_abuse.tasks.kinds import tasks_of
 from marginal_abuse.training.config import Place, given
 
 logger = logging.getLogger(__name__)

@@ -42,6 +42,7 @@ from marginal_abuse.shipping.score_files import (
 )
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.tasks import Binary, Task, dotted
+from marginal_abuse.tasks.kinds import tasks_of
 
 logger = logging.getLogger(__name__)
 
@@ -203,11 +204,6 @@ def _with_harmless_of(scorer: Scorer, labels: Questions) -> Questions:
         if task.harmless and votes and not votes.harmless and {*votes.classes} == {*task.classes}:
             marked[name] = votes.with_classes(task.classes, harmless=task.harmless)
     return replace(labels, votes=marked)
-
-
-def tasks_of(labels: Questions) -> dict[str, Task]:
-    """Return each question's kind, by its name."""
-    return {name: Task.of(votes) for name, votes in labels.votes.items()}
 
 
 def _assessment(

@@ -12,6 +12,7 @@ higher. `units` numbers each item's unit, such as its group. With None, the item
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -154,7 +155,7 @@ class _Evidence:
     def __init__(self, labels: Labels, scores: Scores, target: Target, units: Units | None) -> None:
         self._labels = labels
         self._target = target
-        self._all_scored = scores.all()
+        self._scores = scores
         self.values, self.flagged, self.hits = sweep(labels[scores > 0], scores[scores > 0])
         order = np.argsort(-scores, kind="stable")
         hit = labels[order]
@@ -174,8 +175,13 @@ class _Evidence:
         pp = max(positives @ positives, 1)
         self.recall = effective_counts(self.hits, n_positive, hh, hp, pp)
         self.caught = self.hits / n_positive
-        chances = Calibrator.fit(labels[scores > 0], scores[scores > 0])(scores[order])
-        self._expected = chances.cumsum()[self.flagged - 1] / self.flagged  # of precision
+
+    @cached_property
+    def _expected(self) -> Scores:
+        """The precision that the calibrated scores promise at each threshold."""
+        scores = self._scores
+        calibrator = Calibrator.fit(self._labels[scores > 0], scores[scores > 0])
+        return calibrator(np.sort(scores)[::-1]).cumsum()[self.flagged - 1] / self.flagged
 
     def cut(self, position: int) -> float:
         """Return the threshold for flagging the scores down to `values[position]`.
@@ -187,7 +193,7 @@ class _Evidence:
         false = self.flagged - self.hits
         last_gain = self.hits.searchsorted(self.hits[position])
         last = false.searchsorted(false[last_gain], "right") - 1
-        if last + 1 == len(false) and self._all_scored:
+        if last + 1 == len(false) and self._scores.all():
             return 0.0
         upper, lower = np.append(self.values, 0)[last : last + 2]
         return float(max((upper + lower) / 2, np.nextafter(lower, 1)))

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:  # `data` imports polars, and a calibrator needs this module without it
-    from marginal_abuse.data import Annotations
+    from marginal_abuse.data import Annotations, Questions
 
 Floats = NDArray[np.float64]
 Logits = NDArray[np.floating]  # float32 from a network, or float64 from a bundle's head
@@ -265,6 +265,11 @@ def _per_class(logits: Logits) -> Floats:
     In memory they are laid out by class, since NumPy is slow on many short rows.
     """
     return np.moveaxis(np.zeros((logits.shape[-1] + 1, *logits.shape[:-1])), 0, -1)
+
+
+def tasks_of(labels: "Questions") -> dict[str, Task]:
+    """Return each question's kind, by its name."""
+    return {name: Task.of(votes) for name, votes in labels.votes.items()}
 
 
 def decisions_of(tasks: Mapping[str, Task]) -> dict[str, tuple[str, Decision]]:

@@ -18,7 +18,7 @@ from marginal_abuse.encoding.features import TextFeatures
 from marginal_abuse.errors import UserError, silenced
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.backends import load_encoder
-from marginal_abuse.tasks import Task
+from marginal_abuse.tasks.kinds import tasks_of
 from marginal_abuse.training.splits import Split
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def teach(
         shared: Whether other teachers have the same frozen encoder, and so can share its features.
     """
     context = training.first.context
-    tasks = {name: Task.of(votes) for name, votes in training.votes.items()}
+    tasks = tasks_of(training)
     if (teacher.tasks, len(teacher.context)) != (tasks, len(context)):
         raise UserError(
             f"The teacher {teacher.bundle.path} was trained for other questions, classes or "

@@ -67,10 +67,9 @@ def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]
     kept = (source | filters).items()
     if shown := [f"{k} {v}" for k, v in kept if v != DEFAULTS.get(k) and f"data.{k}" not in chosen]:
         logger.info(f"Kept from {start}: {', '.join(shown)}.")
-    return None if "head_weights" in model else method, {
-        "model": _picked(model, _OF_THE_ENCODER),
-        "data": filters | {"source": source},
-    }
+    others = {"model": _picked(model, _OF_THE_ENCODER), "data": filters | {"source": source}}
+    is_blend = "head_weights" in model
+    return None if is_blend else method, others
 
 
 def kept_source(stored: Stored, chosen: Stored) -> Stored:
