@@ -95,8 +95,11 @@ def compare(
     Returns:
         The verdict, each method's figures, and the folder of the recommended model.
     """
-    if isinstance(slurm, Mapping) or (sbatch and not slurm):
-        raise UserError("--sbatch settings need --slurm. In Python: slurm=True, sbatch={...}.")
+    if isinstance(slurm, Mapping):  # as release 0.1 took the jobs' settings
+        sbatch = {**slurm, **(sbatch or {})}
+        slurm = True
+    if sbatch and not slurm:
+        raise UserError("--sbatch settings need --slurm.")
     if slurm and (workers, gpus) != (None, None):
         raise UserError("--workers and --gpus are for this machine. With --slurm, use --sbatch.")
     if workers is not None and workers < 1:
