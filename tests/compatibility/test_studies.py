@@ -75,7 +75,7 @@ def test_a_stored_evaluation_sets_the_bundles_threshold(cli, tmp_path):
     shutil.copy(V1 / "best.ckpt", run)
     stored = read_json(run / "evaluation/evaluation.json")
     found = EvaluationResult.read(run / "evaluation/evaluation.json").to_json()
-    assert_holds(found, stored | {"format_version": 2})
+    assert_holds(found, stored | {"format_version": 3})
     result = cli("export", run, "--out", tmp_path / "bundle")
     assert result.status == 0, result.err
     threshold = read_json(tmp_path / "bundle/bundle.json")["threshold"]

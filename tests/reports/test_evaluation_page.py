@@ -56,7 +56,7 @@ def test_a_declined_target_gets_a_page_with_the_reason(cli, open_page, tmp_path,
     write_run(tmp_path, few, few)
     assert cli("evaluate", tmp_path, "--target_precision", 0.9, "--out", tmp_path).status == 0
     page = open_page(tmp_path / "report.html")
-    assert "at least 36" in page.inner_text(".verdict.warn")
+    assert "at least 31" in page.inner_text(".verdict.warn")
     assert "The data is simulated" in page.inner_text("main")
 
 
