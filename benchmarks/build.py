@@ -112,10 +112,12 @@ def tfidf_scores(source):
 
 
 def rivals(name, out):
-    """Return, by rival, [its test PR AUC, the 95% interval of the build's lead over it]."""
+    """Return, by rival, the test PR AUC: [the build's, the rival's, the lead's 95% interval]."""
     reading = READING.get(name, {})
-    earlier = fit(name, encoder=MINILM, out=out.with_suffix(".fit"), resume=True, **reading)
-    others = {"MiniLM by fit": earlier}
+    others = {}
+    if name != "germs":  # where it takes hours. docs/results.md has the figures of `fit`.
+        folder = out.with_suffix(".fit")
+        others["MiniLM by fit"] = fit(name, encoder=MINILM, out=folder, resume=True, **reading)
     others["character TF-IDF"] = tfidf_scores(
         Source.of(name, **{"test_fraction": 0} | reading)
     ).unique("text")
@@ -125,9 +127,7 @@ def rivals(name, out):
     gaps = {}
     for title, other in others.items():
         gap = evaluate(out, against=other, out=out.with_suffix(".against")).against
-        gaps[title] = [gap["pr_auc"][key] for key in ("ours", "theirs", "interval")] + [
-            gap["n_items"]
-        ]
+        gaps[title] = [gap["pr_auc"][key] for key in ("ours", "theirs", "interval")]
     return gaps
 
 

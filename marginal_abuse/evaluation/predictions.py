@@ -118,7 +118,7 @@ class Predictions:
     @property
     def probabilities(self) -> Scores:
         """The model's distribution for every question, side by side, as [items, classes]."""
-        return np.hstack([self._distribution("p", "score", name) for name in self.tasks])
+        return np.hstack([self.distribution("p", "score", name) for name in self.tasks])
 
     def resampler(self, n_resamples: int = 1000, gold: bool = False) -> Resampler:
         """Return a `Resampler` of these items, which gives any scores' figures with intervals.
@@ -213,7 +213,7 @@ class Predictions:
     @property
     def shares(self) -> Scores:
         """The share of the votes that each class has, as [items, classes]."""
-        return self._distribution("share", "soft_label" if "soft_label" in self.table else "label")
+        return self.distribution("share", "soft_label" if "soft_label" in self.table else "label")
 
     @property
     def positions(self) -> Labels:
@@ -307,9 +307,9 @@ class Predictions:
         """Return each item's probability of yes on one decision."""
         if self.metadata.get("shipped"):
             return self._numbers(dotted(question, side.name, "score"))
-        return side.scores(self._distribution("p", "score", question))
+        return side.scores(self.distribution("p", "score", question))
 
-    def _distribution(self, prefix: str, of_yes: str, question: str = "") -> Scores:
+    def distribution(self, prefix: str, of_yes: str, question: str = "") -> Scores:
         """Return one question's probabilities or vote shares, as [items, classes].
 
         They are the columns `<prefix>_<class>`. For yes or no, the column named `of_yes` has the

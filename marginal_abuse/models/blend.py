@@ -25,16 +25,24 @@ class Blend(Classifier):
 
     any_question = True
 
-    def __init__(self, head_weights: Mapping[str, list[float]] = {}, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        head_weights: Mapping[str, list[float]] = {},
+        sharpenings: Mapping[str, list[float]] = {},
+        **kwargs: Any,
+    ) -> None:
         """Keep the settings. `build` makes a blend, and `fit` cannot train one.
 
         Args:
             head_weights: By each question's name, the weight of each head in the mean.
+            sharpenings: The same for the `sharpening` of its pooling, if it has one.
         """
         super().__init__(**kwargs)
 
     @classmethod
-    def of(cls, models: Sequence[Classifier], weights: Sequence[float]) -> "Blend":
+    def of(
+        cls, models: Sequence[Classifier], weights: Sequence[float], sharpenings: Mapping[str, Any]
+    ) -> "Blend":
         """Return the blend of models with the same questions and tokens, which pool by a mean."""
         head_weights = {}
         starts = {}
@@ -49,7 +57,8 @@ class Blend(Classifier):
                 shares += (weight * votes / votes.sum()).tolist()
             head_weights[question] = shares
         names = (Path(split_revision(model.hparams["encoder"])[0]).name for model in models)
-        blend = cls(head_weights, encoder=" + ".join(names), max_length=models[0].max_length)
+        max_length = models[0].max_length
+        blend = cls(head_weights, sharpenings, encoder=" + ".join(names), max_length=max_length)
         blend.build(models[0].spec, SideBySide([model.encoder for model in models]), starts)
         return blend
 
@@ -69,7 +78,8 @@ class Blend(Classifier):
 
     def pool(self) -> Pooling:
         weights = np.array(self.hparams["head_weights"][self.question])
-        return Pooling(weights=weights, task=self.task)
+        sharpening = self.hparams["sharpenings"].get(self.question)
+        return Pooling(weights=weights, task=self.task, sharpening=sharpening)
 
     def loss(self, logits: Tensor, batch: Batch) -> NoReturn:
         raise UserError("A blend is made by `build`, and cannot be trained. Choose another method.")

@@ -24,7 +24,7 @@ from marginal_abuse.reports import titled
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.backends import ONNX_EXTRA
-from marginal_abuse.serving.bundle import CARD, GRAPHS, STANDARD, Bundle, check_destination
+from marginal_abuse.serving.bundle import CARD, GRAPHS, STANDARD, Bundle, Floats, check_destination
 from marginal_abuse.serving.runs import with_evaluation
 from marginal_abuse.shipping import run_predictions
 from marginal_abuse.stats.metrics import can_be_judged
@@ -34,6 +34,7 @@ from marginal_abuse.training.config import Place
 logger = logging.getLogger(__name__)
 
 _LEAST_WIDTH = 128  # a narrower encoder, such as `scratch`, is fast enough on torch
+_RECALL_TOLERANCE = 0.05  # that int8 may lose at a target, where its own threshold falls higher
 
 
 @dataclass(frozen=True)
@@ -168,8 +169,8 @@ def _try_int8(
 ) -> tuple[dict[str, Any], EvaluationResult | None]:
     """Return what `_int8_trial` measured, and int8's own evaluation for the same target.
 
-    If it loses more than `tolerance` of PR AUC, or a threshold that float32 has, its files are
-    removed and the evaluation is None. Only validation decides that.
+    If it loses more than `tolerance` of PR AUC, or a threshold that float32 has, or much of the
+    recall there, its files are removed and the evaluation is None. Only validation decides that.
 
     `splits` holds the checkpoint's predictions, and `float32` is their evaluation.
     """
@@ -192,18 +193,30 @@ def _try_int8(
         ).result()
         # An evaluation from before there were actions has none, and the backends must agree.
         result = replace(result, actions=float32.actions and result.actions)
-        if _with_thresholds(result) >= _with_thresholds(float32):
+        lost = _recalls(float32, splits.validation) - _recalls(result, validation)
+        if lost.max() <= _RECALL_TOLERANCE:
             return trial, result
-        logger.warning("int8 is left out: on validation, it misses a target that float32 meets.")
+        logger.warning("int8 is left out: on validation, float32 meets a target much better.")
         trial |= {"accepted": False, "misses_target": True}
     _remove_graph(bundle, "int8")
     return trial, None
 
 
-def _with_thresholds(result: EvaluationResult) -> set[int]:
-    """Return the positions of those that have a threshold, among the decisions and the actions."""
-    values = [*result.thresholds.values(), *(action["threshold"] for action in result.actions)]
-    return {position for position, value in enumerate(values) if value is not None}
+def _recalls(result: EvaluationResult, items: Predictions) -> Floats:
+    """Return each decision's and action's recall on the items, or -1 if it has no threshold.
+
+    With no target, any recall is as good as another, and counts as 0.
+    """
+    cuts = [*result.thresholds.items(), *((a["decision"], a["threshold"]) for a in result.actions)]
+    recalls = np.zeros(len(cuts))
+    for position, (name, cut) in enumerate(cuts):
+        side = items.decision(name)
+        if cut is None:
+            recalls[position] = -1
+        elif result.target.entries and side.labels.any():
+            positives = result.calibrators[name](side.scores[side.labels == 1])
+            recalls[position] = np.mean(positives >= cut)
+    return recalls
 
 
 def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> dict[str, Any]:

@@ -25,6 +25,7 @@ class Pooling:
         bias: The dense layer's.
         label_model: A model fitted on `head_votes`.
         task: The kind of question. `dense` and `label_model` are for yes/no questions only.
+        sharpening: What `sharpened` then does to the probabilities of classes or grades.
     """
 
     kind: Literal["mean", "vote", "dense", "label_model"] = "mean"
@@ -32,6 +33,7 @@ class Pooling:
     bias: float = 0.0
     label_model: "LabelModel | None" = None
     task: Task = Binary()  # noqa: RUF009 (frozen)
+    sharpening: list[float] | None = None
 
     def __call__(self, logits: Logits) -> Floats:
         """Return scores [texts] from logits [texts, heads].
@@ -54,18 +56,19 @@ class Pooling:
             by_head = logits.reshape(len(logits), -1, task.n_logits)
             heads = sigmoid(logits) if task == Binary() else task.link(by_head)  # in compact form
             scores = np.average(heads, 1, self.weights)
-        scores = scores.clip(0, 1)
+        scores = sharpened(scores.clip(0, 1), self.sharpening)
         scores[~np.isfinite(logits).all(1)] = np.nan
         return scores
 
     def state(self) -> dict[str, Any]:
-        """Return `kind`, `weights`, `bias`, `label_model` and `task`, as plain values."""
+        """Return the attributes by their names, as plain values."""
         return {
             "kind": self.kind,
             "weights": None if self.weights is None else self.weights.tolist(),
             "bias": self.bias,
             "label_model": self.label_model and self.label_model.state(),
             "task": self.task.state(),
+            "sharpening": self.sharpening,
         }
 
     @classmethod
@@ -76,7 +79,20 @@ class Pooling:
 
             model = LabelModel.from_state(model)
         weights = state["weights"] and np.array(state["weights"], dtype=np.float64)
-        return cls(state["kind"], weights, state["bias"], model, Task.from_state(state["task"]))
+        task = Task.from_state(state["task"])
+        return cls(state["kind"], weights, state["bias"], model, task, state.get("sharpening"))
+
+
+def sharpened(probabilities: Floats, sharpening: list[float] | None) -> Floats:
+    """Return probabilities [texts, classes] that lie further from the usual ones, or as they are.
+
+    `sharpening` is the power to which their ratios are raised, and then the usual probabilities.
+    """
+    if not sharpening:
+        return probabilities
+    power, *usual = sharpening
+    odds = usual * (probabilities / usual) ** power
+    return odds / odds.sum(1, keepdims=True)
 
 
 def head_votes(logits: Logits) -> Annotations:

@@ -7,7 +7,9 @@ the cost of one model. It has learnt from every item.
 import shutil
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import polars as pl
+from scipy.special import xlogy
 
 from marginal_abuse.encoding.encoder import weights_hash
 from marginal_abuse.evaluation import Predictions
@@ -17,6 +19,7 @@ from marginal_abuse.models.blend import Blend
 from marginal_abuse.models.checkpoint import DATA_SETTINGS, KEY, plain_values, read_checkpoint
 from marginal_abuse.plugins import class_path
 from marginal_abuse.runs import RunFolder
+from marginal_abuse.tasks.pooling import sharpened
 from marginal_abuse.training.checkpoints import AtomicIO
 
 
@@ -37,12 +40,14 @@ def average_folds(folds: Sequence[RunFolder], run: RunFolder) -> None:
 def blend(members: Mapping[RunFolder, float], validation: Predictions, run: RunFolder) -> None:
     """Write a run with the blend of some runs, which have these weights. One is only copied.
 
-    `validation` has the blend's own predictions.
+    `validation` has the weighted mean of their predictions.
     """
     checkpoints = [read_checkpoint(member.best) for member in members]
     checkpoint = checkpoints[0]
     if len(members) > 1:
-        model = Blend.of([*map(Classifier.from_checkpoint, checkpoints)], [*members.values()])
+        validation, sharpenings = _sharpen(validation)
+        models = [*map(Classifier.from_checkpoint, checkpoints)]
+        model = Blend.of(models, [*members.values()], sharpenings)
         checkpoint["state_dict"] = model.state_dict()
         checkpoint["hyper_parameters"] = plain_values(model.hparams)
         checkpoint[KEY].update(
@@ -51,6 +56,26 @@ def blend(members: Mapping[RunFolder, float], validation: Predictions, run: RunF
         described = {"method": "Blend", "encoder": model.hparams["encoder"], "pooling": None}
         validation = Predictions(validation.table, validation.metadata | described)
     _write(checkpoint, validation, next(iter(members)), run)
+
+
+def _sharpen(mean: Predictions) -> tuple[Predictions, dict[str, list[float]]]:
+    """Return the predictions, sharpened to fit the votes best, and each question's sharpening.
+
+    A mean of calibrated probabilities is too timid (Ranjan and Gneiting, 2010). Yes/no questions
+    stay as they are, since their calibrator mends that.
+    """
+    sharpenings = {}
+    parts = []
+    for name in mean.tasks:
+        part = mean.distribution("p", "score", name)
+        if part.shape[1] > 2:
+            usual = part.mean(0).clip(1e-9).tolist()
+            tried = [[1 + step / 20, *usual] for step in range(21)]
+            shares, answered = mean.question(name).shares, part[mean.answered(name)]
+            fits = [xlogy(shares, sharpened(answered, each)).sum() for each in tried]
+            sharpenings[name] = tried[np.argmax(fits)]
+        parts.append(sharpened(part, sharpenings.get(name)))
+    return mean.with_probabilities(np.hstack(parts)), sharpenings
 
 
 def _write(checkpoint: Stored, validation: Predictions, like: RunFolder, run: RunFolder) -> None:

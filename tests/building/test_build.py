@@ -20,6 +20,9 @@ from marginal_abuse.models.checkpoint import read_checkpoint
 from marginal_abuse.serving import Scorer
 from marginal_abuse.shipping import export
 from marginal_abuse.study import launch
+from marginal_abuse.tasks.kinds import Grades
+from marginal_abuse.tasks.pooling import Pooling
+from marginal_abuse.training.merging import _sharpen
 
 
 def summary_of(folder):
@@ -83,6 +86,24 @@ def test_a_blend_gives_the_weighted_mean_of_its_members(demo, unseen):
     expected = (16 * weights).round() / 16 @ [part.table.sort("item")["score"] for part in stored]
     np.testing.assert_allclose(certified.scores, expected)
     assert chosen["pr_auc"] == pytest.approx(average_precision_score(certified.labels, expected))
+
+
+def test_a_blend_of_timid_grades_is_sharpened_to_the_truth():
+    random = np.random.default_rng(0)
+    usual = np.array([0.5, 0.3, 0.2])
+    clues = usual * np.exp(0.4 * random.normal(size=(5000, 3)))
+    truth = clues**1.6 / usual**0.6
+    timid, truth = (each / each.sum(1, keepdims=True) for each in (clues, truth))
+    task = Grades(("a", "b", "c"))
+    shares = {f"share_{name}": truth[:, k] for k, name in enumerate(task.classes)}
+    table = pl.DataFrame({"label": truth.argmax(1), **task.columns(timid), **shares})
+    mean = Predictions(table.with_row_index("item"), {"questions": {"": task.state()}})
+    sharp, sharpenings = _sharpen(mean)
+    assert sharpenings[""][0] == pytest.approx(1.6, abs=0.051)
+    np.testing.assert_allclose(sharp.probabilities, truth, atol=0.02)
+    stored = json.dumps(Pooling(task=task, sharpening=sharpenings[""]).state())
+    logits = np.array([task.logits(row) for row in timid])
+    np.testing.assert_allclose(Pooling.from_state(json.loads(stored))(logits), sharp.probabilities)
 
 
 def test_the_page_opens_with_counts_that_follow_the_slider(demo, open_page):

@@ -83,6 +83,10 @@ def test_int8_is_tested_on_gold_and_never_costs_a_threshold(
     assert Scorer.load(tmp_path / "gold").backend == "int8"
     real, strict = exporting.Assessment, Target(precision=0.999)
     monkeypatch.setattr(exporting, "Assessment", lambda *given, **_: real(*given[:2], strict))
-    assert "left out, because it misses a target that float32 meets" in card("target")
+    assert "left out, because float32 meets a target much better" in card("target")
     scorer = Scorer.load(tmp_path / "target")
     assert (scorer.backend, scorer.threshold is None) == ("onnx", False)
+    evaluate(run, target_recall=0.6)
+    lax = Target(recall=0.1)  # it stands in for a threshold that falls much higher
+    monkeypatch.setattr(exporting, "Assessment", lambda *given, **_: real(*given[:2], lax))
+    assert "left out, because float32 meets a target much better" in card("recall")
