@@ -25,7 +25,7 @@ from marginal_abuse.shipping.builds import ship
 from marginal_abuse.shipping.evaluate import read_target, settled_target
 from marginal_abuse.study.launch import Fitter, worker_process
 from marginal_abuse.study.store import Store
-from marginal_abuse.tasks.actions import actions_for
+from marginal_abuse.tasks.actions import actions_for, unclear_classes
 from marginal_abuse.tasks.kinds import tasks_of
 
 logger = logging.getLogger(__name__)
@@ -108,6 +108,8 @@ def build(
     labels = load_questions(reading)
     target = read_target(actions, target_precision, target_recall, confidence, prevalence)
     actions_for(target.actions, tasks_of(labels))
+    for warning in unclear_classes(target.entries, tasks_of(labels)):
+        raise UserError(warning)
     if run.evaluation.is_file():  # so that a clash with its target is refused before any training
         settled_target(target, EvaluationResult.read(run.evaluation), confidence)
     if not reading.time:  # every label trains, unless the user or the data sets some aside
@@ -122,7 +124,15 @@ def build(
     from marginal_abuse.training.splits import require_two_classes, split_labels
 
     questions = split_labels(labels, reading, None, None, FOLDS)
-    require_two_classes(out_of_fold_items(questions, None), "sample that can set thresholds")
+    fair = out_of_fold_items(questions, None)
+    require_two_classes(fair, "sample that can set thresholds")
+    if "test" in questions.items["split"]:
+        require_two_classes(questions.select_split("test"), "test split")
+    if n_unfair := questions.select_split("train").n_items - fair.n_items:
+        logger.info(
+            f"{n_unfair:,} items train, but set no threshold: `suggest` picked them, or a group in "
+            "another fold has the same text."
+        )
     if run.build.is_file() and read_json(run.build)["fingerprint"] != questions.fingerprint:
         raise UserError(f"{run} holds a model of other labels. Choose another --out.")
     texts = None if unlabelled is None else read_unlabelled(unlabelled, labels.first.context)
@@ -142,7 +152,6 @@ def build(
             "kind": chosen.kind,
             "minutes": minutes,
             "n_items": search.planner.n_items,
-            "n_folds": search.planner.n_folds,
             "candidates": [candidate.against(chosen, run) for candidate in search.candidates],
             "cautions": baseline_cautions(chosen, search.candidates),
             "skipped": search.skipped,

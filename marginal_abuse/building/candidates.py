@@ -13,6 +13,7 @@ from marginal_abuse.evaluation.against import overall_gaps
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.stats.bootstrap import FIGURES
 from marginal_abuse.stats.metrics import Figures
+from marginal_abuse.tasks import dotted
 
 _WEIGHTS = (0.25, 0.5, 0.75)
 _WORTH_A_BLEND = 0.003  # of merit, for one more encoder's time
@@ -63,7 +64,8 @@ class Candidate:
 
     def pr_auc_if_unanimous(self) -> float | None:
         """Return the PR AUC on the items whose raters all agree, on every question."""
-        votes = pl.col(r"^(.*\.)?votes$").list.n_unique().fill_null(1)
+        columns = [dotted(name, "votes") for name in self.predictions.tasks]
+        votes = pl.col(columns).list.n_unique().fill_null(1)
         agreed = self.predictions.table.select(pl.all_horizontal(votes == 1)).to_series()
         return compute_metrics(self.predictions.select(agreed.to_numpy()))["pr_auc"]
 

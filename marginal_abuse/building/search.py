@@ -38,7 +38,6 @@ logger = logging.getLogger(__name__)
 
 _RUN_MEMORY = 12  # GiB on a GPU: a large encoder, its optimiser, and the activations of a plan
 _GRACE = 0.1  # the share of its time that a build may run over, to ship a better model
-_TRAINED = ("frozen", "fine-tuned", "student", "n-grams")
 
 Settings = dict[str, Any]  # of `fit`, by their dotted names
 
@@ -101,18 +100,19 @@ class Search:
         self._fine_tune([self._paces[each.encoders[0]] for each in frozen], unlabelled)
         leader, *others = self._ranked()
         first = self._paces[leader.encoders[0]]
+        spare = self.left + _GRACE * self._seconds
         partners = [
             other
             for other in others
             if (second := self._paces[other.encoders[0]]).tokens == first.tokens
-            and self.planner.shipping(first, second) < self.left + _GRACE * self._seconds
+            and (not second.seconds or self.planner.shipping(first, second) < spare)
         ]
         if (blend := best_blend(leader, partners)) is not leader:
             self._report(blend)
 
     def _ranked(self) -> list[Candidate]:
         """Return the candidates that learn from every vote, from the best to the worst."""
-        trained = [each for each in self.candidates if each.kind in _TRAINED]
+        trained = [each for each in self.candidates if each.kind != "majority vote"]
         return sorted(trained, key=lambda candidate: -candidate.merit)
 
     def _screen(self, encoders: Sequence[str]) -> None:
@@ -130,7 +130,8 @@ class Search:
         if not self._paces:
             return
         planner = self.planner
-        lacking = planner.screened([*self._paces.values()], self._seconds)
+        left = self._remembered(lambda: self.left, self._seconds)  # after any downloads
+        lacking = planner.screened([*self._paces.values()], left)
         quickest = min(lacking, key=lacking.__getitem__)
         if lacking[quickest]:
             logger.warning(

@@ -166,10 +166,12 @@ def cross_fit_splits(questions: Questions, source: Source, n_folds: int) -> Ques
     """
     source = replace(source.with_defaults(), context=list(questions.first.context), val_fraction=0)
     split = pl.lit("train")
-    ungrouped = replace(source, group=None)  # groups shape the folds, and move no test item
-    has_test = keeps_own_splits(questions, ungrouped) and "test" in questions.items["split"]
+    # Groups shape the folds and follow a gold item, but they do not replace a test split.
+    own = replace(source, split=source.split or "split")
+    has_test = keeps_own_splits(questions, replace(source, group=None))
+    has_test = has_test and "test" in questions.items["split"]
     if has_test or source.test_fraction:
-        questions = assign_splits(questions, ungrouped if has_test else source)
+        questions = assign_splits(questions, own if has_test else source)
         split = pl.col("split").replace("val", "train")
     items = with_unique_ids(questions.items).with_columns(split=split)
     folds = _folds(items, replace(source, time=None), n_folds)

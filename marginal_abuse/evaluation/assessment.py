@@ -60,7 +60,13 @@ from marginal_abuse.stats.thresholds import (
     rules_out,
 )
 from marginal_abuse.tasks import dotted
-from marginal_abuse.tasks.actions import ALLOW, actions_for, first_action, never_applying
+from marginal_abuse.tasks.actions import (
+    ALLOW,
+    actions_for,
+    first_action,
+    never_applying,
+    unclear_classes,
+)
 
 _LEAST_GOLD = 20  # validation items on each side, for the experts to set a threshold with no target
 _MOST_SCORES = 2000  # harmless posts, and as many abusive ones, whose scores the sliders get
@@ -174,7 +180,7 @@ class Assessment:
             )
         cautions = whole["verdict"].cautions
         shipped = target.entries and actions
-        cautions[:0] = never_applying(shipped)
+        cautions[:0] = unclear_classes(target.entries, test.tasks) + never_applying(shipped)
         if n_unlike := len(self.validation.rows_to_rescore()) + len(test.rows_to_rescore()):
             cautions.append(report.not_as_shipped(n_unlike))
         cautions.extend(self.notes)

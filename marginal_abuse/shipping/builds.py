@@ -19,15 +19,19 @@ _N_TIMED = 100
 
 
 def ship_again(run: RunFolder, evaluation: EvaluationResult) -> None:
-    """Ship a finished build again, unless its bundle is for this target and these predictions."""
+    """Ship a finished build again, unless its bundle follows from this evaluation already."""
     facts = upgraded("build", read_json(run.build), run.build)
     if facts | _basis(evaluation) != facts:
         ship(run, evaluation, facts)
 
 
 def _basis(evaluation: EvaluationResult) -> dict[str, Any]:
-    """Return the keys of build.json that say what its thresholds follow from."""
-    return {"target": asdict(evaluation.target), "predictions": evaluation.predictions_sha256}
+    """Return the keys of build.json that say what its thresholds and verdict follow from."""
+    return {
+        "target": asdict(evaluation.target),
+        "predictions": evaluation.predictions_sha256,
+        "float32_verdict": asdict(evaluation.verdict),
+    }
 
 
 def ship(run: RunFolder, evaluation: EvaluationResult, facts: dict[str, Any]) -> dict[str, Any]:

@@ -127,7 +127,8 @@ def export(
             except Exception:  # the converter's errors share no narrower base
                 if onnx:
                     raise
-                _remove_graph(bundle, "onnx")
+                for backend in GRAPHS:
+                    _remove_graph(bundle, backend)
                 logger.warning(
                     "This encoder does not convert to ONNX, so it runs on torch. --onnx says why."
                 )

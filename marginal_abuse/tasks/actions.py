@@ -24,18 +24,22 @@ def actions_for(entries: list[Action], tasks: Mapping[str, Task]) -> list[Action
 
     An entry covers the decision that it names, or all those of the question that it names, or with
     no name, all. But a class that is presumed harmless by its name, such as `normal`, is covered
-    only if it is named. `tasks` has each question's kind. An unknown decision raises a `UserError`.
+    only if it is named. So is a question with no harmless class, such as a topic, if there are
+    others: it would give every text an action. `tasks` has each question's kind. An unknown
+    decision raises a `UserError`.
     """
     sides = decisions_of(tasks)
+    of_abuse = tasks.keys() - _without_harmless(tasks)
     actions = []
     for entry in entries:
         wanted = entry.get("decision", "")
+        questions = [wanted] if wanted else [*(of_abuse or tasks)]
         covered = [
             entry | {"decision": name, "title": f"{entry['name']}{name and ' on '}{name}"}
             for name, (question, side) in sides.items()
             if wanted == name
             or (
-                wanted in ("", question)
+                question in questions
                 and not (
                     side.title == tasks[question].presumed
                     and re.fullmatch(SOUNDS_HARMLESS, side.title)
@@ -49,6 +53,24 @@ def actions_for(entries: list[Action], tasks: Mapping[str, Task]) -> list[Action
             )
         actions += covered
     return actions
+
+
+def _without_harmless(tasks: Mapping[str, Task]) -> list[str]:
+    """Return the questions with classes of which none was named harmless, or sounds so."""
+    presumed = {name: task.presumed for name, task in tasks.items()}
+    return [name for name, it in presumed.items() if it and not re.fullmatch(SOUNDS_HARMLESS, it)]
+
+
+def unclear_classes(entries: list[Action], tasks: Mapping[str, Task]) -> list[str]:
+    """Return a warning if it is a guess which classes the entries mean, or else nothing."""
+    names = _without_harmless(tasks)
+    if not names or all("decision" in entry for entry in entries):
+        return []
+    return [
+        f"No class of {listed(filter(None, names)) or 'the question'} is known to be harmless, so "
+        "it is unclear which need an action. Name that class with --harmless, or give --actions "
+        "in which each entry names its `decision`."
+    ]
 
 
 def first_action(actions: list[Action], probabilities: Mapping[str, Floats]) -> np.ndarray:

@@ -70,7 +70,7 @@ def score_checkpoint(
     folder = run.path / name
     data = cli.datamodule
     data.attach(cli.model, training=False)
-    if name == "val" and data.is_out_of_fold and not data.settings.fold:
+    if name == "val" and data.is_out_of_fold:
         raise UserError(
             f"This model learnt from all of these items, so they cannot validate it. "
             f"{run.predictions('val')} has each one's score from a model that did not."

@@ -121,7 +121,7 @@ def test_the_page_opens_with_counts_that_follow_the_slider(demo, open_page):
         assert (folder / link.get_attribute("href")).is_file()
 
 
-def test_only_a_new_target_changes_what_a_build_serves(demo, cli, tmp_path):
+def test_only_a_new_target_or_verdict_changes_what_a_build_serves(demo, cli, tmp_path):
     folder = shutil.copytree(demo[0], tmp_path / "model")
     before = (folder / "bundle/bundle.json").read_bytes()
     assert cli("evaluate", folder).status == 0
@@ -135,6 +135,10 @@ def test_only_a_new_target_changes_what_a_build_serves(demo, cli, tmp_path):
     assert [action["name"] for action in Scorer.load(folder).bundle.actions] == ["review"]
     assert "70% recall" in summary_of(folder)["verdict"]["headline"]
     assert "70% recall. In cross-validation" in (folder / "report.html").read_text()
+    tested = Predictions.load(folder / "test/predictions.parquet").table
+    tested.select("item", label=1 - pl.col("label")).write_csv(tmp_path / "gold.csv")
+    assert cli("evaluate", folder, "--gold", tmp_path / "gold.csv").status == 0
+    assert summary_of(folder)["verdict"]["status"] != "fit"
 
 
 def test_a_build_is_compared_and_goes_on_by_items_that_it_did_not_learn(
@@ -194,8 +198,10 @@ def test_mixed_questions_with_context_gold_a_test_split_and_a_student_survive_a_
         "questions": questions,
         "context": "post",
         "gold": str(tmp_path / "gold.csv"),
-        "target_recall": 0.6,
+        "actions": [{"name": "review", "decision": name, "recall": 0.6} for name in names],
     }
+    with pytest.raises(UserError, match="No class of 'target' is known to be harmless"):
+        build(table, **options | {"actions": None, "target_recall": 0.6})
     trained = []
     run_locally = launch.run_locally
 
@@ -237,7 +243,8 @@ def test_mixed_questions_with_context_gold_a_test_split_and_a_student_survive_a_
 
 def test_one_label_an_item_and_no_time_give_one_frozen_model(cli, tmp_path):
     crowd = simulate(n_items=200, prevalence=0.4).annotations
-    crowd.items.select("text", label=crowd.majority()).write_csv(path := tmp_path / "labels.csv")
+    table = crowd.items.select("text", label=crowd.majority(), votes=pl.lit("12 upvotes"))
+    table.write_csv(path := tmp_path / "labels.csv")
     options = ["--encoders=[scratch]", "--minutes=0.01", "--out", out := tmp_path / "model"]
     result = cli("build", path, *options)
     assert result.status == 0, result.err
@@ -251,6 +258,10 @@ def test_one_label_an_item_and_no_time_give_one_frozen_model(cli, tmp_path):
     pl.read_csv(path)[1:].write_csv(path)
     assert "holds a model of other labels" in cli("build", path, *options).err
     assert summary_of(out) == summary
+
+    split = pl.when(pl.col("label") == 0, pl.row_index() < 40).then(pl.lit("test"))
+    table.with_columns(split=split.otherwise(pl.lit("train"))).write_csv(path)
+    assert "test split has no positive item" in cli("build", path, *options).err
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from marginal_abuse import UserError
 from marginal_abuse.evaluation import Assessment, EvaluationResult, Target
 from marginal_abuse.shipping import evaluate
 from marginal_abuse.tasks import Binary, Classes
+from marginal_abuse.tasks.actions import actions_for
 from tests.evaluation.synthetic import SEVERITY, asked, predictions, write_run
 
 REMOVE, REVIEW = {"name": "remove", "precision": 0.85}, {"name": "review", "recall": 0.9}
@@ -70,6 +71,17 @@ def test_a_class_that_sounds_harmless_is_not_removed():
     result = assess(precision=0.6, splits=[asked(tasks, 200, seed) for seed in (1, 2)])
     assert [action["decision"] for action in result.actions] == ["kind.is_non-consensual"]
     assert result.thresholds["kind.is_fine"] is not None
+
+
+def test_a_topic_gives_no_text_an_action_unless_it_is_named_or_alone():
+    topic = {"topic": Classes(("news", "sport"), presumed="news")}
+
+    def covered(tasks, **entry):
+        return [action["decision"] for action in actions_for([{"name": "remove", **entry}], tasks)]
+
+    both = topic | {"rude": Binary()}
+    assert covered(both) == ["rude"]
+    assert covered(both, decision="topic") == covered(topic) == ["topic.is_news", "topic.is_sport"]
 
 
 def test_a_large_test_split_is_counted_whole_and_embedded_in_part():

@@ -157,7 +157,7 @@ def test_the_opening_counts_posts_and_follows_its_sliders(open_page, tmp_path):
     page = open_page(tmp_path / "page.html")
     counts, sliders = page.locator("#posts b"), page.locator("#posts input:visible")
     assert "10% of posts are abusive" in page.inner_text("#posts")
-    assert "Up to 60 test items have no label" in page.inner_text("#posts")
+    assert "no label for, which holds for up to 60 of them" in page.inner_text("#posts")
     assert sliders.count() == 2
     sliders.first.fill("0.8")
     page.select_option("#posts select", index=1)

@@ -63,7 +63,11 @@ def test_a_missing_extra_is_named(cli, run, tmp_path, monkeypatch):
 def test_a_failed_conversion_stops_only_an_export_that_asked_for_it(
     cli, run, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(graphs, "write_graph", lambda _, path, *__: path.write_text("not a graph"))
+    def write_graph(_, path, *__):
+        path.write_text("not a graph")
+        path.with_name("model.int8.onnx").write_text("its rounded copy")
+
+    monkeypatch.setattr(graphs, "write_graph", write_graph)
     result = cli("export", run, "--out", out := tmp_path / "b")
     assert (Scorer.load(out).backend, "does not convert" in result.err) == ("torch", True)
     assert not list(out.glob("*.onnx"))

@@ -65,6 +65,16 @@ def test_published_and_latest_test_items_stay_out_of_the_folds(votes):
     assert out_of_fold_items(by_day, None).items["day"].max() == train.max()
 
 
+def test_a_gold_items_group_follows_it_into_a_published_test_split(votes, tmp_path):
+    item = pl.col("item").cast(int)
+    votes.filter(split="train").select("item", "label")[:1].write_csv(gold := tmp_path / "gold.csv")
+    thread = pl.read_csv(gold)["item"][0] // 4
+    labels = load_questions(votes.with_columns(thread=item // 4), gold=str(gold))
+    dealt = cross_fit_splits(labels, Source(test_fraction=0, group="thread"), 4).items
+    assert dealt.filter(item // 4 == thread)["split"].to_list() == ["test"] * 4
+    assert 37 < (dealt["split"] == "test").sum() <= 41
+
+
 def test_frozen_folds_are_scikit_learns_cross_validation(votes, monkeypatch):
     monkeypatch.setattr(frozen, "_STRENGTHS", np.array([0.3]))
     torch.manual_seed(0)
