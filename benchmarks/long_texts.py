@@ -54,7 +54,9 @@ def scores_of(folder, items):
     def scored(split, rows):
         rows.with_columns(split=pl.lit(split)).write_parquet(path := folder / f"{split}.parquet")
         command = training.test if split == "test" else training.validate
-        return command(run, settings={"data.source.path": str(path)}).predictions
+        return command(
+            run, out=run.path / split, settings={"data.source.path": str(path)}
+        ).predictions
 
     # One whole pass, to check that the repeats flag the texts that an exported bundle flags.
     validation = scored("val", items[:N_SPLIT])
