@@ -138,7 +138,9 @@ def main():
     parser.add_argument("--draws", type=int, nargs="+", default=[0])
     parser.add_argument("--rivals", action="store_true")
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--minutes", default="20")
     args, flags = parser.parse_known_args()
+    flags += ["--minutes", args.minutes]
     for name in args.names:
         for draw in args.draws:
             title = f"{name}-{args.items}-{draw}" if args.items else name

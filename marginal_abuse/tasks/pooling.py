@@ -61,14 +61,14 @@ class Pooling:
         return scores
 
     def state(self) -> dict[str, Any]:
-        """Return the attributes by their names, as plain values."""
+        """Return the attributes by name, as plain values, with `sharpening` only if it is set."""
         return {
             "kind": self.kind,
             "weights": None if self.weights is None else self.weights.tolist(),
             "bias": self.bias,
             "label_model": self.label_model and self.label_model.state(),
             "task": self.task.state(),
-            "sharpening": self.sharpening,
+            **({"sharpening": self.sharpening} if self.sharpening else {}),
         }
 
     @classmethod
