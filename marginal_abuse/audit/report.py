@@ -19,7 +19,8 @@ from marginal_abuse.audit.candidates import LEAST_ITEMS
 from marginal_abuse.audit.results import Measurements, QuestionAudit, Summary
 from marginal_abuse.audit.verdicts import FALSE_ALARM
 from marginal_abuse.errors import listed
-from marginal_abuse.evaluation.report import group_finding, group_table
+from marginal_abuse.evaluation.report import group_finding
+from marginal_abuse.evaluation.tables import group_table
 from marginal_abuse.presets import fixed_data
 from marginal_abuse.reports import Finding, Table, counted, print_findings, print_text
 from marginal_abuse.reports.elements import Level

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from marginal_abuse.evaluation import plots, report
+from marginal_abuse.evaluation import plots, report, tables
 from marginal_abuse.evaluation.summary import EvaluationResult
 from marginal_abuse.reports import (
     Table,
@@ -38,6 +38,7 @@ def write_page(
         checkpoint=checkpoint and shlex.quote(str(checkpoint)),
         changed_file=CHANGED,
         report=report,
+        tables=tables,
         plots=plots,
         share=share,
     )
@@ -49,7 +50,7 @@ def render_markdown(template: str, **values: Any) -> str:
     Give it no texts or raters' ids.
     """
     environment = page_environment().overlay(autoescape=False, finalize=_markdown)
-    return environment.get_template(template).render(values, report=report)
+    return environment.get_template(template).render(values, report=report, tables=tables)
 
 
 def _markdown(value: object) -> object:
@@ -63,35 +64,35 @@ def print_evaluation(result: EvaluationResult) -> None:
     """Print the verdict and the main tables. A terminal has no room for all of their columns."""
     verdict = result.verdict
     _print_points(verdict.headline, *verdict.grounds, *verdict.cautions)
-    report.figures_table(result).show()
+    tables.figures_table(result).show()
     if result.is_plural:
-        report.decisions_table(result).without(_PAGE_ONLY).show(intervals=())
-        print_parts(f"{report.MEAN_NOTE} The report gives the reasons behind each verdict.", "")
-    if (targets := report.targets_table(result)).rows:
+        tables.decisions_table(result).without(_PAGE_ONLY).show(intervals=())
+        print_parts(f"{tables.MEAN_NOTE} The report gives the reasons behind each verdict.", "")
+    if (targets := tables.targets_table(result)).rows:
         targets.show()
     for question in result.questions:
         if question.confusion and question.test["n_items"]:
-            report.distribution_table(question).show(intervals=())
+            tables.distribution_table(question).show(intervals=())
     for decision in result.decisions:
         if decision.gold:
-            report.table("experts", decision.gold).about(decision.name).show(intervals=())
+            tables.table("experts", decision.gold).about(decision.name).show(intervals=())
     if against := result.against:
         _print_points(against["headline"], *against["notes"])
         if "pr_auc" in against:
-            report.table("comparison", against).show()
+            tables.table("comparison", against).show()
     if fairness := [
         table
         for decision in result.decisions
-        for table in report.fairness_tables(decision, decision.groups, _FAIRNESS, _MOST_PRINTED)
+        for table in tables.fairness_tables(decision, decision.groups, _FAIRNESS, _MOST_PRINTED)
     ]:
-        print_parts(*fairness, report.FAIRNESS_NOTE)
+        print_parts(*fairness, tables.FAIRNESS_NOTE)
     for question in result.questions:
         for finding in question.rater_group_findings:
             print_text(titled(question.name, f"{finding['headline']}. {finding['detail']}"))
         for column, rows in question.rater_groups.items():
             if rows:
                 print_text()
-                table = report.group_table(column, rows).without(_PAGE_ONLY)
+                table = tables.group_table(column, rows).without(_PAGE_ONLY)
                 table.about(question.name).show(intervals=["Gap, in points"])
 
 
