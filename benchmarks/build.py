@@ -115,7 +115,7 @@ def rivals(name, out):
     """Return, by rival, the test PR AUC: [the build's, the rival's, the lead's 95% interval]."""
     reading = READING.get(name, {})
     others = {}
-    if name != "germs":  # where it takes hours. docs/results.md has the figures of `fit`.
+    if name != "germs":  # where it is slow. docs/results.md has the figures of `fit`.
         folder = out.with_suffix(".fit")
         others["MiniLM by fit"] = fit(name, encoder=MINILM, out=folder, resume=True, **reading)
     others["character TF-IDF"] = tfidf_scores(
@@ -138,9 +138,9 @@ def main():
     parser.add_argument("--draws", type=int, nargs="+", default=[0])
     parser.add_argument("--rivals", action="store_true")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--minutes", default="20")
+    parser.add_argument("--minutes")
     args, flags = parser.parse_known_args()
-    flags += ["--minutes", args.minutes]
+    flags += ["--minutes", args.minutes] if args.minutes else []
     for name in args.names:
         for draw in args.draws:
             title = f"{name}-{args.items}-{draw}" if args.items else name

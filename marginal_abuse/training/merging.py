@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import polars as pl
-from scipy.special import xlogy
 
 from marginal_abuse.encoding.encoder import weights_hash
 from marginal_abuse.evaluation import Predictions
@@ -19,6 +18,7 @@ from marginal_abuse.models.blend import Blend
 from marginal_abuse.models.checkpoint import DATA_SETTINGS, KEY, plain_values, read_checkpoint
 from marginal_abuse.plugins import class_path
 from marginal_abuse.runs import RunFolder
+from marginal_abuse.stats.metrics import class_losses
 from marginal_abuse.tasks.pooling import sharpened
 from marginal_abuse.training.checkpoints import AtomicIO
 
@@ -72,8 +72,8 @@ def _sharpen(mean: Predictions) -> tuple[Predictions, dict[str, list[float]]]:
             usual = part.mean(0).clip(1e-9).tolist()
             tried = [[1 + step / 20, *usual] for step in range(21)]
             shares, answered = mean.question(name).shares, part[mean.answered(name)]
-            fits = [xlogy(shares, sharpened(answered, each)).sum() for each in tried]
-            sharpenings[name] = tried[np.argmax(fits)]
+            losses = [class_losses(shares, sharpened(answered, each)).sum() for each in tried]
+            sharpenings[name] = tried[np.argmin(losses)]
         parts.append(sharpened(part, sharpenings.get(name)))
     return mean.with_probabilities(np.hstack(parts)), sharpenings
 
