@@ -1,11 +1,17 @@
-"""Characters in users' text that would break an output or a library."""
+"""The sentences of users' text, and its characters that would break an output or a library."""
 
 import re
+
+import regex
 
 # Control characters, and the marks that reverse the direction of what follows them.
 CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 # How a cell starts that a spreadsheet would run as a formula.
 FORMULA = r"^(?:\s*[=+\-@＝＋－＠]|[\t\r])"
+# Up to the end of a line, or to what ends a sentence in any script. In ASCII a space must follow.
+SENTENCE = regex.compile(
+    r"""\S.*?(?:\p{STerm}[\p{Pe}\p{Pf}"']*(?=\s)|[^\P{STerm}.!?]+[\p{Pe}\p{Pf}]*|$)""", regex.M
+)
 
 
 def mend_surrogates(text: str) -> str:
