@@ -168,7 +168,7 @@ class Assessment:
                 verdict=asdict(result.verdict),
                 test=result.threshold.test,
             )
-        if target.actions:
+        if target.actions and actions:
             whole["verdict"] = report.overall_verdict(
                 judged, target, self._shown.prevalence, self.test.metadata
             )
@@ -193,7 +193,7 @@ class Assessment:
             prevalence=self._shown.prevalence,
             as_shipped=not n_unlike,
             actions=shipped,
-            posts=self._posts(actions, decisions),
+            posts=self._posts(actions, decisions) if actions else None,
             **whole,
         )
 

@@ -179,7 +179,7 @@ class EvaluationResult(Level):
         as_shipped: Whether every text was scored as a bundle scores it.
         actions: In order, each with its `threshold`, its `verdict`, and that threshold's figures on
             `test`, with bounds. They are of all the items that reach it, whatever action they get.
-        posts: What the actions do to 1,000 posts, from `Assessment._posts`.
+        posts: What the actions do to 1,000 posts, from `Assessment._posts`, if any can apply.
         predictions_sha256: For a run, the hash of each split's file of predictions.
     """
 

@@ -24,8 +24,8 @@ def actions_for(entries: list[Action], tasks: Mapping[str, Task]) -> list[Action
 
     An entry covers the decision that it names, or all those of the question that it names, or with
     no name, all. But a class that is presumed harmless by its name, such as `normal`, is covered
-    only if it is named. So is a question with no harmless class, such as a topic, if there are
-    others: it would give every text an action. `tasks` has each question's kind. An unknown
+    only if it is named. So is a question with no harmless class, such as a topic: it would give
+    every text an action. So the result may be empty. `tasks` has each question's kind. An unknown
     decision raises a `UserError`.
     """
     sides = decisions_of(tasks)
@@ -33,7 +33,7 @@ def actions_for(entries: list[Action], tasks: Mapping[str, Task]) -> list[Action
     actions = []
     for entry in entries:
         wanted = entry.get("decision", "")
-        questions = [wanted] if wanted else [*(of_abuse or tasks)]
+        questions = {wanted} if wanted else of_abuse
         covered = [
             entry | {"decision": name, "title": f"{entry['name']}{name and ' on '}{name}"}
             for name, (question, side) in sides.items()
@@ -68,8 +68,9 @@ def unclear_classes(entries: list[Action], tasks: Mapping[str, Task]) -> list[st
         return []
     return [
         f"No class of {listed(filter(None, names)) or 'the question'} is known to be harmless, so "
-        "it is unclear which need an action. Name that class with --harmless, or give --actions "
-        "in which each entry names its `decision`."
+        "it is unclear which need an action, and none gets one unless it is named. Name the "
+        "harmless class with --harmless, or give --actions in which each entry names its "
+        "`decision`."
     ]
 
 

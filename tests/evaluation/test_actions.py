@@ -73,7 +73,7 @@ def test_a_class_that_sounds_harmless_is_not_removed():
     assert result.thresholds["kind.is_fine"] is not None
 
 
-def test_a_topic_gives_no_text_an_action_unless_it_is_named_or_alone():
+def test_a_topic_gives_no_text_an_action_unless_it_is_named():
     topic = {"topic": Classes(("news", "sport"), presumed="news")}
 
     def covered(tasks, **entry):
@@ -81,7 +81,22 @@ def test_a_topic_gives_no_text_an_action_unless_it_is_named_or_alone():
 
     both = topic | {"rude": Binary()}
     assert covered(both) == ["rude"]
-    assert covered(both, decision="topic") == covered(topic) == ["topic.is_news", "topic.is_sport"]
+    assert covered(both, decision="topic") == ["topic.is_news", "topic.is_sport"]
+    assert covered(topic, decision="topic") == ["topic.is_news", "topic.is_sport"]
+    assert covered(topic) == []
+
+
+def test_a_topic_alone_gets_thresholds_and_no_actions(cli, tmp_path):
+    topic = {"": Classes(("news", "sport"), presumed="news")}
+    write_run(tmp_path, *(asked(topic, 300, seed) for seed in (1, 2)))
+    printed = cli("evaluate", tmp_path, "--target_precision=0.7").out
+    assert "none gets one unless it is named" in printed
+    result = EvaluationResult.read(tmp_path / "evaluation/evaluation.json")
+    assert (result.actions, result.posts) == ([], None)
+    assert None not in result.thresholds.values()
+    assert "Of 1,000 posts" not in (tmp_path / "evaluation/report.html").read_text(encoding="utf-8")
+    uncovered = evaluate(tmp_path, actions=[{"name": "remove", "precision": 0.7}])
+    assert (uncovered.actions, uncovered.status) == ([], "no_target")
 
 
 def test_a_large_test_split_is_counted_whole_and_embedded_in_part():
