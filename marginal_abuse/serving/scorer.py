@@ -29,6 +29,7 @@ from marginal_abuse.errors import UserError, listed
 from marginal_abuse.runs import RunFolder, checkpoint_of
 from marginal_abuse.serving.backends import choose_backend, load_backend, self_contained
 from marginal_abuse.serving.bundle import Bundle, Floats
+from marginal_abuse.serving.explanations import explained
 from marginal_abuse.tasks import Task, decisions_of, dotted
 from marginal_abuse.tasks.actions import Action, first_action, never_applying
 
@@ -233,6 +234,25 @@ class Scorer:
             raise UserError("The model has no actions. Give `evaluate` a target or --actions.")
         self.warn_of_actions()
         return self.table(texts, contexts)["action"].to_list()
+
+    def explain(
+        self, texts: Iterable[str | None], contexts: Any = None, decision: str | None = None
+    ) -> pl.DataFrame:
+        """Return `table`, with the words whose removal lowers each flagged text's probability most.
+
+        `reason` has up to three words, and `reason_spans` the `start` and `end` of each of their
+        occurrences, as in `text[start:end]`. With several decisions, `reason_decision` is the one
+        explained: that of the action, or else the first flag. They are null for a text with no
+        flag and no action, unless the model has no threshold.
+
+        Args:
+            texts: As in `table`.
+            contexts: As in `table`. No word of a context is named.
+            decision: Explain this one of `decisions` for every text, flagged or not.
+        """
+        strings = as_texts(texts)
+        cells = context_cells(contexts, self.context, len(strings))
+        return explained(self, [*zip(strings, *cells, strict=True)], decision)
 
     def warn_of_actions(self) -> None:
         """Log which actions never apply, for lack of a threshold."""

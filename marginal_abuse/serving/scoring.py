@@ -28,6 +28,7 @@ def score(
     data: Any = "-",
     *,
     out: str | Path | None = None,
+    explain: bool = False,
     item: Any = None,
     text: str | None = None,
     context: Any = None,
@@ -48,6 +49,8 @@ def score(
             list of dicts too.
         out: A .csv, .tsv, .jsonl or .parquet file, or - for CSV on standard output, which is the
             command's default. Rows are written as they are scored.
+        explain: Add the column reason, the words that each flag rests on, and reason_spans, their
+            positions in the text. Each flagged text is scored about 50 more times.
         item: The id column, or a list of columns. Without one, rows are numbered from 1.
         text: The text column, if its name is not a usual one.
         context: The context columns, in order, if they are not named as they were in training.
@@ -56,7 +59,7 @@ def score(
         **scoring: Arguments of `Scorer.load`, such as `threshold`, `device` or `long_texts`.
 
     Returns:
-        `item` and the columns of `Scorer.table`, or None if they went to `out`.
+        `item` and the columns of `Scorer.table` or `Scorer.explain`, or None if they went to `out`.
     """
     target = None if out in (None, "-") else Path(str(out))
     refuse_overwriting(input_files(Source.of(data)), [target])
@@ -76,7 +79,7 @@ def score(
         )
     given = {"item": item, "text": text, "context": columns, "format": format, "encoding": encoding}
     fields: dict[str, Any] = {name: value for name, value in given.items() if value}
-    tables = _scored(scorer, stream_texts(data, **fields))
+    tables = _scored(scorer, stream_texts(data, **fields), explain)
     if out is None:
         return pl.concat(tables)
     write_tables(tables, target)
@@ -97,17 +100,20 @@ def ready_scorer(bundle: str | os.PathLike[str] | Scorer, scoring: dict[str, Any
     return scorer
 
 
-def _scored(scorer: Scorer, batches: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    """Yield tables of `item` and the columns of `Scorer.table`, and log the totals at the end.
+def _scored(
+    scorer: Scorer, batches: Iterable[pl.DataFrame], explain: bool
+) -> Iterator[pl.DataFrame]:
+    """Yield tables of `item` and the scorer's columns, and log the totals at the end.
 
     Each of the `batches` has `item`, `text` and the model's context columns, in that order.
     """
     totals: Counter[str] = Counter()
+    method = scorer.explain if explain else scorer.table
     for batch in batches:
         for rows in batch.iter_slices(_ROWS_AT_ONCE) if len(batch) else [batch]:
             items, texts, *cells = rows
             contexts = dict(zip(scorer.context, cells, strict=True)) or None
-            table = scorer.table(texts, contexts).insert_column(0, items)
+            table = method(texts, contexts).insert_column(0, items)
             totals.update({c.name: int(c.sum()) for c in table if c.dtype == pl.Boolean})
             totals.update(texts=len(table), windowed=int((table["n_windows"] > 1).sum()))
             yield table

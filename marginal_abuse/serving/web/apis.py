@@ -7,6 +7,7 @@ and Perspective calls them attributes. Each is answered by one of the model's de
 """
 
 import json
+import math
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
@@ -17,9 +18,11 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Discriminator, Fi
 from pydantic.alias_generators import to_camel
 
 from marginal_abuse.errors import listed
-from marginal_abuse.serving.web.service import EXAMPLE, Refusal, Result, Service, busy
+from marginal_abuse.serving.explanations import Result, variants
+from marginal_abuse.serving.web.service import EXAMPLE, Refusal, Service, busy
 from marginal_abuse.serving.web.settings import PROTOCOLS
 from marginal_abuse.tasks import dotted
+from marginal_abuse.text import SENTENCE
 
 SCORE = "/score"
 MODERATIONS = "/v1/moderations"
@@ -27,6 +30,7 @@ ANALYZE = "/v1alpha1/comments:analyze"
 _UNDETERMINED = ["und"]  # the language code for "not known": no language is detected here
 _JSON_TYPES = {float: "number", int: "integer", str: "string"}
 
+_Span = tuple[int, int]
 _Item = TypeVar("_Item")
 _List = Annotated[list[_Item], Field(fail_fast=True)]  # or each bad item would cost an error
 _Cells = _List[str | None]
@@ -90,6 +94,7 @@ def _post(router: APIRouter, path: str, summary: str, **shown: Any) -> Callable[
 class ScoreRequest(BaseModel, extra="forbid"):
     texts: _List[str]
     contexts: Contexts | None = None
+    explain: bool = False
 
 
 def add_score(router: APIRouter, service: Service) -> None:
@@ -109,8 +114,12 @@ def add_score(router: APIRouter, service: Service) -> None:
         is whether it reaches the threshold, or null if the model has no threshold. `score` is the
         model's own score, before calibration. If the model has actions, `action` is the first that
         applies, or `allow`.
+
+        With `explain`, a flagged text's `reason` has up to three words whose removal lowers its
+        probability most, and `reason_spans` has their `start` and `end` in code points.
         """
-        return _reply({"results": await service.score(request, body.texts, body.contexts)})
+        rows = service.rows(body.texts, body.contexts, body.explain)
+        return _reply({"results": await service.score(request, rows, body.explain)})
 
 
 def _schema(sample: Result) -> dict[str, Any]:
@@ -200,7 +209,8 @@ def add_moderations(router: APIRouter, service: Service, categories: Mapping[str
             raise Refusal(400, f"This server is not set up for moderations. {reason}")
         texts = body.texts()
         contexts = service.no_context(len(texts)) if body.contexts is None else body.contexts
-        return _reply(_moderations(await service.score(request, texts, contexts), categories))
+        results = await service.score(request, service.rows(texts, contexts))
+        return _reply(_moderations(results, categories))
 
 
 def _moderations(results: list[Result], categories: Mapping[str, str]) -> dict[str, Any]:
@@ -271,12 +281,15 @@ class AnalyzeRequest(_Message):
     languages: _OneOrMore | None = None
     client_token: str | None = None
     drop_unsupported_attributes: bool | None = None
+    span_annotations: bool | None = None
 
 
 def add_analyze(router: APIRouter, service: Service, attributes: Mapping[str, str]) -> None:
     """Add Perspective's routes. `attributes` names the decision that answers as each attribute."""
     example = {"comment": {"text": EXAMPLE}, "requestedAttributes": {a: {} for a in attributes}}
-    example_reply = _analysis(AnalyzeRequest.model_validate(example), service.sample, attributes)
+    example_reply = _analysis(
+        AnalyzeRequest.model_validate(example), service.sample, {}, attributes
+    )
     offer = f"This server scores {listed(attributes, 30) or 'nothing'}; --attributes sets that."
 
     @_post(router, ANALYZE, "Analyse a comment, as the Perspective API does", example=example_reply)
@@ -292,8 +305,12 @@ def add_analyze(router: APIRouter, service: Service, attributes: Mapping[str, st
         if unknown and not body.drop_unsupported_attributes:
             raise Refusal(400, f"The model has no score for {listed(unknown)}. {offer}")
         contexts = _contexts((body.context or Context()).texts(), service.scorer.context)
-        (result,) = await service.score(request, [body.comment.text], contexts)
-        return _reply(_analysis(body, result, attributes))
+        text = body.comment.text
+        (row,) = service.rows([text], contexts)
+        (result,) = await service.score(request, [row])
+        spans = _sentences(text, service.limits.max_texts) if body.span_annotations else []
+        parts = await service.wait_for(request, variants(row, [text[a:b] for a, b in spans]))
+        return _reply(_analysis(body, result, dict(zip(spans, parts, strict=True)), attributes))
 
     @router.get("/$discovery/rest", include_in_schema=False)
     async def discovery(request: Request) -> Response:
@@ -314,24 +331,44 @@ def _contexts(entries: Sequence[str], columns: Sequence[str]) -> dict[str, list[
     return {name: [cell] for name, cell in zip_longest(columns, cells, fillvalue="")}
 
 
+def _sentences(text: str, most: int) -> list[_Span]:
+    """Return where each sentence starts and ends. Past `most`, neighbours share a span."""
+    spans = [sentence.span() for sentence in SENTENCE.finditer(text)]
+    step = math.ceil(len(spans) / most) or 1
+    return [(spans[k][0], spans[k : k + step][-1][1]) for k in range(0, len(spans), step)]
+
+
 def _analysis(
-    body: AnalyzeRequest, result: Result, attributes: Mapping[str, str]
+    body: AnalyzeRequest, result: Result, parts: dict[_Span, Result], attributes: Mapping[str, str]
 ) -> dict[str, Any]:
     """Return Perspective's reply to the request `body`, from its text's `result`.
 
     It has `attributeScores`, `languages`, `detectedLanguages` and `clientToken`, less any that is
-    empty. A requested attribute that reaches its `scoreThreshold` has its probability in
-    `summaryScore`, and again in `spanScores`, as one span over the whole text.
+    empty. An attribute has the text's probability in `summaryScore`, and those of its `parts` in
+    `spanScores`. With no parts, the one span is the whole text. Nothing below the attribute's
+    `scoreThreshold` is given.
     """
-    end = len(body.comment.text.encode("utf-16-le", "surrogatepass")) // 2  # spans count in UTF-16
+    text = body.comment.text
+
+    def units(position: int) -> int:
+        """Return a position in the text in UTF-16 code units, as Perspective counts."""
+        return len(text[:position].encode("utf-16-le", "surrogatepass")) // 2
+
+    def score(value: float) -> dict[str, Any]:
+        return {"value": value, "type": "PROBABILITY"}
+
     scores = {}
     for name, asked in body.requested_attributes.items():
         if name in attributes:
-            value = result[dotted(attributes[name], "probability")]
-            if value >= ((asked and asked.score_threshold) or 0):
-                score = {"value": value, "type": "PROBABILITY"}
-                spans = [{"begin": 0, "end": end, "score": score}]
-                scores[name] = {"spanScores": spans, "summaryScore": score}
+            column = dotted(attributes[name], "probability")
+            least = (asked and asked.score_threshold) or 0
+            spans = [
+                {"begin": units(begin), "end": units(end), "score": score(part[column])}
+                for (begin, end), part in (parts or {(0, len(text)): result}).items()
+                if part[column] >= least
+            ]
+            if result[column] >= least:
+                scores[name] = {"spanScores": spans, "summaryScore": score(result[column])}
     analysis = {
         "attributeScores": scores,
         "languages": body.languages or _UNDETERMINED,

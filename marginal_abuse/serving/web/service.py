@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 
 from marginal_abuse import __version__
 from marginal_abuse.errors import UserError
+from marginal_abuse.serving.explanations import Result, Row, reason, table_of
 from marginal_abuse.serving.scorer import Scorer, context_cells
 from marginal_abuse.serving.web.settings import Limits
 from marginal_abuse.tasks import dotted
@@ -30,12 +32,8 @@ logger = logging.getLogger(__name__)
 CLIENT_GONE = 499  # as nginx counts it; nobody reads the reply
 EXAMPLE = "What a thoughtful comment."
 _USUAL_CHARACTERS = 128
+_EXPLAINING_COST = 32  # a text to explain counts as this many towards `max_texts`
 _METRICS = yaml.safe_load(Path(__file__).with_name("metrics.yaml").read_bytes())
-
-Row = tuple[str, ...]
-"""A text, and then the cells of its context."""
-Result = dict[str, Any]
-"""A row of `Scorer.table`."""
 
 
 @dataclass(eq=False)
@@ -72,9 +70,15 @@ def failure(error: BaseException) -> Refusal:
 
 @dataclass(eq=False)
 class _Job:
-    """One request's rows. `waiting` lacks those that the model has been given."""
+    """One request's rows.
+
+    Attributes:
+        waiting: Those that the model has not yet been given.
+        counted: Whether they are a client's own texts, which the metrics describe.
+    """
 
     waiting: deque[Row]
+    counted: bool
     answer: asyncio.Future[list[Result]] = field(default_factory=asyncio.Future)
     results: list[Result] = field(default_factory=list)
 
@@ -109,16 +113,31 @@ class Service:
         """Return an empty string for each text under each context column, or None if none."""
         return {name: [""] * n_texts for name in self.scorer.context} or None
 
-    async def score(self, request: Request, texts: Sequence[str], contexts: Any) -> list[Result]:
-        """Return each text's result. The work is dropped if the client goes or time runs out.
+    async def score(self, request: Request, rows: list[Row], explain: bool = False) -> list[Result]:
+        """Return the results of a request's own rows, and count them in the metrics.
 
-        `contexts` is as in `Scorer.table`. A request that cannot be scored raises a `Refusal`.
+        To `explain` them adds the values of `Scorer.explain`. Texts are explained one at a time,
+        and each step waits in the queue again.
         """
-        if not (rows := self._rows(texts, contexts)):
+        results = await self.wait_for(request, rows, counted=True)
+        if explain:
+            for row, result in zip(rows, results, strict=True):
+                result |= await reason(self.scorer, row, result, partial(self.wait_for, request))
+        return results
+
+    async def wait_for(
+        self, request: Request, rows: list[Row], counted: bool = False
+    ) -> list[Result]:
+        """Return each row's result, once it has had its turn in the queue, or raise a `Refusal`.
+
+        The work is dropped if the client goes or time runs out. Parts and variants of a text are
+        not `counted`, or they would distort the share flagged.
+        """
+        if not rows:
             return []
         if (queued := self._queued()) and queued + len(rows) > self.limits.max_queue:
             raise busy()
-        job = _Job(deque(rows))
+        job = _Job(deque(rows), counted)
         self._jobs.append(job)
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
@@ -143,14 +162,19 @@ class Service:
             if job.waiting:
                 self._jobs.remove(job)
 
-    def _rows(self, texts: Sequence[str], contexts: Any) -> list[Row]:
-        """Return (text, *its context's cells) for each text. Refuse a request past the limits."""
+    def rows(self, texts: Sequence[str], contexts: Any, explain: bool = False) -> list[Row]:
+        """Return (text, *its context's cells) for each text. Refuse a request past the limits.
+
+        `contexts` is as in `Scorer.table`. Fewer texts are allowed if they are to `explain`.
+        """
         limits = self.limits
-        if len(texts) > limits.max_texts:
+        most = max(limits.max_texts // _EXPLAINING_COST, 1) if explain else limits.max_texts
+        if len(texts) > most:
+            why = f", with each text to explain counted as {_EXPLAINING_COST}" if explain else ""
             raise Refusal(
                 400,
-                f"The request has {len(texts):,} texts, and the limit is {limits.max_texts:,} "
-                "(the server's --max_texts). Send them in several requests.",
+                f"The request has {len(texts):,} texts, and the limit is {most:,} (the server's "
+                f"--max_texts{why}). Send them in several requests.",
                 "too_many_texts",
             )
         try:
@@ -198,21 +222,17 @@ class Service:
                     job.answer.set_exception(outcome)
                 continue
             job.results += islice(outcome, len(part))
+            if job.counted:
+                self.metrics.count(job.results[-len(part) :])
             # A job is done already if it has run out of time, or its client has gone.
             if not job.waiting and not job.answer.done():
                 job.answer.set_result(job.results)
 
     def _results(self, rows: Sequence[Row]) -> Iterator[Result] | Refusal:
-        """Return an iterator of the rows' results, or a `Refusal` if scoring them fails.
-
-        The results are counted in the metrics.
-        """
-        texts, *cells = zip(*rows, strict=True)
-        contexts = dict(zip(self.scorer.context, cells, strict=True)) or None
+        """Return an iterator of the rows' results, or a `Refusal` if scoring them fails."""
+        self.metrics.batches.observe(len(rows))
         try:
-            results = self.scorer.table(texts, contexts).to_dicts()
-            self.metrics.count(results)
-            return iter(results)
+            return iter(table_of(self.scorer, rows).to_dicts())
         except BaseException as error:  # a panic in polars or tokenizers is not an Exception
             return failure(error)
 
@@ -232,7 +252,7 @@ class Metrics:
         self.seconds = Histogram(**_METRICS["seconds"], registry=registry)
         self.queued = Gauge(**_METRICS["queued"], registry=registry)
         self._texts = Counter(**_METRICS["texts"], registry=registry)
-        self._batches = Histogram(**_METRICS["batches"], registry=registry)
+        self.batches = Histogram(**_METRICS["batches"], registry=registry)
         self._probability = Histogram(**_METRICS["probability"], registry=registry)
         self._flagged = Counter(**_METRICS["flagged"], registry=registry)
         self._share = Gauge(**_METRICS["share"], registry=registry)
@@ -246,10 +266,9 @@ class Metrics:
         self._n_texts = 0
 
     def count(self, results: Sequence[Result]) -> None:
-        """Count one batch's texts, probabilities, flags and actions."""
+        """Count some texts, and their probabilities, flags and actions."""
         self._n_texts += len(results)
         self._texts.inc(len(results))
-        self._batches.observe(len(results))
         for result in results:
             if "action" in result:
                 self._actions.labels(result["action"]).inc()

@@ -177,6 +177,40 @@ def test_perspective_with_several_questions_and_context(start, several):
     assert values(found) == {"RUDE": pytest.approx(expected(several)["rude.probability"][0])}
 
 
+def test_score_explains_as_the_command_does_and_counts_only_the_texts_sent(start, released):
+    scorer = Scorer.load(released("v2"), threshold=0)
+    served, body = start(scorer=scorer), {"texts": TEXTS, "contexts": POSTS, "explain": True}
+    results = served.http.post("/score", json=body).json()["results"]
+    table = scorer.explain(TEXTS, POSTS)
+    assert any(table["reason"])
+    for name in ("reason", "reason_spans", "reason_decision"):
+        assert [result[name] for result in results] == table[name].to_list()
+    assert served.metric("texts_total") == len(TEXTS) < served.metric("batch_texts_sum")
+    refused = served.http.post("/score", json={"texts": ["a"] * 9, "explain": True})
+    assert "has 9 texts, and the limit is 8" in refused.json()["detail"]
+
+
+def test_perspectives_spans_are_sentences_in_utf_16_when_asked_for(binary):
+    sentences = ["Have a good day 🙂!", "you are a fool", "So rude."]
+    text, analyze = " {} {}\n\n{}".format(*sentences), analyzer(binary)
+
+    def spans(text, **asked):
+        body = asking(text, spanAnnotations=True) | {"requestedAttributes": {"TOXICITY": asked}}
+        found = analyze(body)["attributeScores"]["TOXICITY"]["spanScores"]
+        units = text.encode("utf-16-le")
+        parts = [units[2 * span["begin"] : 2 * span["end"]].decode("utf-16-le") for span in found]
+        alone = binary.scorer.probabilities(parts)
+        assert [span["score"]["value"] for span in found] == pytest.approx(alone, abs=1e-6)
+        return parts
+
+    assert spans(text) == sentences
+    assert spans(" \n") == [" \n"]
+    assert spans("No. " * 17) == ["No. No. No."] * 5 + ["No. No."]  # --max_texts is 8
+    *alone, whole = binary.scorer.probabilities([*sentences, text])
+    kept = [sentence for sentence, own in zip(sentences, alone, strict=True) if own >= whole]
+    assert spans(text, scoreThreshold=whole - 1e-6) == kept != sentences
+
+
 def test_each_client_sends_the_key_in_its_own_way(start, monkeypatch):
     monkeypatch.setenv("MARGINAL_ABUSE_API_KEY", "sesame\n")
     served = start()

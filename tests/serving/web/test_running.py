@@ -171,6 +171,28 @@ def test_a_large_request_keeps_its_order_and_lets_a_small_one_pass(held, pool):
     assert found == pytest.approx(served.scorer.table(texts, None)["score"].to_list(), abs=1e-6)
 
 
+def test_explaining_takes_turns_and_stops_when_its_client_goes(held, pool):
+    served = held()
+    served.scorer.threshold = 0
+    body = {"texts": ["you are a fool"] * 8, "explain": True}
+    explained = pool.submit(served.http.post, "/score", json=body)
+    assert held.entered.wait(30)
+    small = pool.submit(served.score, "small")
+    served.until("queued_texts", 1)
+    held.gate.set()
+    assert (small.result().status_code, explained.result().status_code) == (200, 200)
+    assert "small" in held.batches[1]
+    assert len(held.batches) > 8
+
+    held.gate.clear(), held.entered.clear(), held.batches.clear()
+    with begun(served.server.url, json.dumps(body).encode()):
+        assert held.entered.wait(30)
+    served.until("requests_total", 1, status="499")
+    held.gate.set()
+    assert served.score("last").status_code == 200
+    assert held.batches == [body["texts"], ["last"]]
+
+
 def test_a_full_queue_refuses_and_a_vanished_client_leaves_it(held, pool):
     served = held(max_queue=3)
     accepted = [pool.submit(served.score, "first")]
