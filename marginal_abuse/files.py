@@ -17,6 +17,8 @@ from typing import Any
 
 from marginal_abuse.errors import UserError
 
+StrPath = str | os.PathLike[str]  # a path as a caller may give it
+
 # Matches `.NAME.1a2b3c4d.partial`, a scratch file or folder for NAME, anywhere in a path.
 _SCRATCH = re.compile(r"(?<![^/])\.([^/]*)\.[0-9a-f]{8}(?:\.old)?\.partial(?![^/])")
 
@@ -116,9 +118,7 @@ def remove_partials(path: Path) -> None:
     _remove_partials(path.parent, path.name)
 
 
-def refuse_overwriting(
-    inputs: Sequence[Path], outputs: Iterable[str | os.PathLike[str] | None]
-) -> None:
+def refuse_overwriting(inputs: Sequence[Path], outputs: Iterable[StrPath | None]) -> None:
     """Refuse an output that is another output, or one of the `inputs` under any name."""
     taken = set()
     for out in map(Path, filter(None, outputs)):
@@ -147,6 +147,11 @@ def write_text(path: Path, text: str) -> None:
 def write_json(path: Path, value: Any) -> None:
     """Write strict JSON atomically. An undefined figure must be None, not NaN."""
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def as_json(value: object) -> Any:
+    """Return a copy in the plain values of JSON. An object becomes a dict of its attributes."""
+    return json.loads(json.dumps(value, default=vars))
 
 
 def read_json(path: Path) -> Any:

@@ -140,7 +140,7 @@ def _overturned(annotations: Annotations, labels: Ints) -> str | None:
 def _overlap(annotations: Annotations) -> str | None:
     """Return a finding if raters share too few items to be compared."""
     n_votes = annotations.votes_per_item()
-    shared = np.bincount(annotations.rater_index, (n_votes > 1)[annotations.item_index])
+    shared = annotations.sum_by_rater((n_votes > 1)[annotations.item_index])
     thin = shared < FEW_SHARED_VOTES
     thin_share = annotations.votes_per_rater()[thin].sum() / annotations.n_votes
     if thin_share > LONE_SHARE:

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from marginal_abuse.data import Annotations, Questions, Source, load_questions
 from marginal_abuse.data.annotations import Floats, hard_labels
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.files import refuse_overwriting
+from marginal_abuse.files import StrPath, refuse_overwriting
 from marginal_abuse.plugins import import_class
 from marginal_abuse.tables import write_table
 
@@ -194,10 +193,10 @@ def aggregate_votes(
     method: str = "majority",
     *,
     prior: Prior | Mapping[str, Prior] | None = None,
-    gold: str | PathLike[str] | Mapping[str, str] | None = None,
+    gold: StrPath | Mapping[str, str] | None = None,
     settings: Mapping[str, Any] | None = None,
-    out: str | PathLike[str] | None = None,
-    rater_table: str | PathLike[str] | None = None,
+    out: StrPath | None = None,
+    rater_table: StrPath | None = None,
     **source: Any,
 ) -> Labels:
     """Turn votes into one label for each item and question.

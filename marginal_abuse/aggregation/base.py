@@ -141,16 +141,15 @@ def agreement_table(annotations: Annotations, probabilities: Floats) -> pl.DataF
     They are [items, classes]. An item whose row is all zeros judges nobody.
     """
     items = annotations.item_index
-    raters = annotations.rater_index
     labels = annotations.label_index
     right = probabilities[items, labels]
     judged = probabilities.sum(axis=1)[items] > 0
     with np.errstate(invalid="ignore"):  # a rater may have seen no item, or none of a class
-        rates = {"accuracy": np.bincount(raters, right) / np.bincount(raters, judged)}
+        rates = {"accuracy": annotations.sum_by_rater(right) / annotations.sum_by_rater(judged)}
         if annotations.is_binary:
             for name, label in (("sensitivity", 1), ("specificity", 0)):
-                seen = np.bincount(raters, probabilities[items, label])
-                rates[name] = np.bincount(raters, right * (labels == label)) / seen
+                seen = annotations.sum_by_rater(probabilities[items, label])
+                rates[name] = annotations.sum_by_rater(right * (labels == label)) / seen
     return rates_table(annotations, rates)
 
 

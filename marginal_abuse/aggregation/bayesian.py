@@ -390,8 +390,8 @@ def weighted_vote(annotations: Annotations) -> Floats:
     n_votes = annotations.votes_per_rater()
     for _ in range(WEIGHT_STEPS):
         distances = 1 - 2 * shares + np.einsum("ik,ik->i", shares, shares)[:, None]
-        errors = np.bincount(
-            annotations.rater_index, distances[annotations.item_index, annotations.label_index]
+        errors = annotations.sum_by_rater(
+            distances[annotations.item_index, annotations.label_index]
         )
         crowd_error = (errors.sum() + 1) / annotations.n_votes
         weights = (n_votes + WEIGHT_VOTES) / (errors + WEIGHT_VOTES * crowd_error)

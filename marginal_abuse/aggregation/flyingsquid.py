@@ -64,7 +64,7 @@ class FlyingSquid(Aggregator):
         hits, false_alarms = np.empty((2, annotations.n_raters, n_classes))
         for k, p in enumerate(prior):
             chose = annotations.label_index == k
-            rate = np.bincount(annotations.rater_index, chose) / n_votes
+            rate = annotations.sum_by_rater(chose) / n_votes
             if k == 0 or n_classes > 2:  # two classes have the same J
                 centred = chose - rate[annotations.rater_index]
                 skill = _loadings(annotations, centred, n_pairs) / np.sqrt(p * (1 - p) + TINY)
@@ -86,7 +86,6 @@ def _loadings(annotations: Annotations, centred: Floats, n_pairs: Floats) -> Flo
     mean. `n_pairs` is `_partner_sums` of ones, which counts the items that raters share.
     """
     items = annotations.item_index
-    raters = annotations.rater_index
     others = annotations.votes_per_item()[items] - 1.0
     total = np.bincount(items, centred)[items] - centred
     squares = np.bincount(items, centred**2)[items] - centred**2
@@ -96,8 +95,8 @@ def _loadings(annotations: Annotations, centred: Floats, n_pairs: Floats) -> Flo
 
     # cov(b, c): between the other raters of a's items, an item counting once.
     between = (total**2 - squares) / np.maximum(others * (others - 1), 1)
-    n_triplet_items = np.bincount(raters, others > 1)
-    cov_bc = (np.bincount(raters, between) + CROWD_ITEMS * crowd_cov) / (
+    n_triplet_items = annotations.sum_by_rater(others > 1)
+    cov_bc = (annotations.sum_by_rater(between) + CROWD_ITEMS * crowd_cov) / (
         n_triplet_items + CROWD_ITEMS
     )
 
@@ -108,7 +107,7 @@ def _loadings(annotations: Annotations, centred: Floats, n_pairs: Floats) -> Flo
     cov_ab_ac = (sums**2 - sum_squares) / np.maximum(overlap, 1)
 
     estimate = np.sign(sums.round(9)) * np.sqrt(cov_ab_ac.clip(0) / cov_bc.clip(crowd_cov / 4))
-    evidence = np.bincount(raters, others > 0) * (overlap > 0)
+    evidence = annotations.sum_by_rater(others > 0) * (overlap > 0)
     return (evidence * estimate + CROWD_ITEMS * np.sqrt(crowd_cov)) / (evidence + CROWD_ITEMS)
 
 
@@ -127,5 +126,5 @@ def _partner_sums(annotations: Annotations, values: Floats) -> Floats:
         size = max(1, BLOCK_CELLS // n_raters)
         blocks = (by_rater[start : start + size] @ matrix for start in range(0, n_raters, size))
     sums = np.hstack([[block.sum(axis=1), (block**2).sum(axis=1)] for block in blocks])
-    diagonal = np.bincount(annotations.rater_index, values**2)
+    diagonal = annotations.sum_by_rater(values**2)
     return sums - [diagonal, diagonal**2]

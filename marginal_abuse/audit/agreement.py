@@ -53,7 +53,7 @@ class Others:
         self.trusted = np.full(annotations.n_raters, trusted_raters)[annotations.rater_index]
         self.size = self.total(1)
         self.shared = self.size > 0
-        self.n_shared = per_rater(annotations, self.shared)
+        self.n_shared = annotations.sum_by_rater(self.shared)
 
     def total(self, values: np.ndarray | int) -> Floats:
         """Return, for each vote, the sum of `values` over the other trusted votes on its item.
@@ -82,16 +82,11 @@ class Others:
         return winner
 
 
-def per_rater(annotations: Annotations, values: np.ndarray) -> Floats:
-    """Return the sum of `values`, which has a number for each vote, over each rater's votes."""
-    return np.bincount(annotations.rater_index, values).astype(float)
-
-
 def uses_one_class(annotations: Annotations) -> Mask:
     """Return a mask of the raters who gave every item the same label."""
     last = np.zeros(annotations.n_raters)
     last[annotations.rater_index] = annotations.label_index
-    return per_rater(annotations, annotations.label_index != last[annotations.rater_index]) == 0
+    return annotations.sum_by_rater(annotations.label_index != last[annotations.rater_index]) == 0
 
 
 def vote_features(annotations: Annotations, among: Mask | slice = slice(None)) -> np.ndarray:
@@ -114,11 +109,11 @@ def z_scores(annotations: Annotations, among: Mask, prior_votes: float) -> Float
     The shape is [features, votes]. A rater's mean and spread are those of their votes that `among`
     marks, and of `prior_votes` imagined votes like the crowd's.
     """
-    size = (per_rater(annotations, among) + prior_votes).clip(1)
+    size = (annotations.sum_by_rater(among) + prior_votes).clip(1)
 
     def mean(values: Floats) -> Floats:
         """Return, for each vote, its rater's mean of `values`, shrunk towards the crowd's."""
-        total = per_rater(annotations, values * among) + prior_votes * values.mean()
+        total = annotations.sum_by_rater(values * among) + prior_votes * values.mean()
         return (total / size)[annotations.rater_index]
 
     centred = np.array([values - mean(values) for values in vote_features(annotations, among)])

@@ -20,7 +20,7 @@ from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 from scipy.special import eval_hermitenorm, factorial, ndtri
 
 from marginal_abuse.aggregation.confusion import PairSums, rater_matrix
-from marginal_abuse.audit.agreement import Others, divide_or_nan, per_rater, vote_features, z_scores
+from marginal_abuse.audit.agreement import Others, divide_or_nan, vote_features, z_scores
 from marginal_abuse.data.annotations import Annotations, Floats, Ints, Mask
 
 MIN_VOTES = 30  # on shared items; fewer cannot place a rater
@@ -53,7 +53,7 @@ def find_camps(annotations: Annotations) -> Ints:
     if len(settled) == 1:
         return np.zeros(annotations.n_raters, dtype=int)
     volume = annotations.votes_per_rater()
-    labels = per_rater(annotations, annotations.label_index)
+    labels = annotations.sum_by_rater(annotations.label_index)
     settled.sort(key=lambda members: (-volume @ members, labels @ members))
     return np.arange(1, len(settled) + 1) @ settled
 
@@ -105,7 +105,7 @@ def _standardise(annotations: Annotations, members: Mask) -> _Votes | None:
     keep = others.trusted & others.shared
     scores = z_scores(annotations, keep, prior_votes=0)
     # A rater's squared scores add up to their number of votes, or to 0 if those never vary.
-    placeable = per_rater(annotations, keep * (scores**2).sum(axis=0)).round() >= MIN_VOTES
+    placeable = annotations.sum_by_rater(keep * (scores**2).sum(axis=0)).round() >= MIN_VOTES
     if placeable.sum() < 4:
         return None
     keep &= placeable[annotations.rater_index]
@@ -231,9 +231,9 @@ class Polychoric:
         variance = np.zeros(len(volume))
         for row, values in zip(coefficients, features, strict=True):
             for below, level in pairwise(np.unique(values)):
-                rates = per_rater(annotations, values >= level) / volume
+                rates = annotations.sum_by_rater(values >= level) / volume
                 row += (level - below) * _step_coefficients(rates)
-            mean, square = (per_rater(annotations, values**power) / volume for power in (1, 2))
+            mean, square = (annotations.sum_by_rater(values**power) / volume for power in (1, 2))
             variance += square - mean**2
         self.weighted = coefficients * (volume / np.sqrt(variance.clip(1e-12)))[:, None]
 

@@ -11,19 +11,18 @@ other raters' votes.
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
 import polars as pl
 import scipy  # it loads `scipy.stats`, which is slow, on first use
 
-from marginal_abuse.audit.agreement import Others, per_rater
+from marginal_abuse.audit.agreement import Others
 from marginal_abuse.data.annotations import Annotations, Floats, Ints, Mask, Questions, median
 from marginal_abuse.data.labels import map_labels
 from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.stats.metrics import Figures
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +31,12 @@ _FALSE_DISCOVERIES = 0.05
 _NO_ANSWER = -1
 
 
-@dataclass(frozen=True)
 class Candidate:
     """A candidate's result on one question. A rate is None if there is nothing to measure it on.
+
+    Args:
+        jury: The raters' votes.
+        answers: The candidate's class for each of the jury's items, or `_NO_ANSWER`.
 
     Attributes:
         winning_rate: The share of the raters that it beat.
@@ -52,43 +54,56 @@ class Candidate:
         raters: A row of `_contest` for each of the `n_raters`.
     """
 
-    winning_rate: float | None
-    advantage_probability: float | None
-    passed: bool
-    constant_passes: bool
-    epsilon: float
-    n_raters: int
-    n_items: int
-    agreement: float | None
-    sensitivity: float | None
-    specificity: float | None
-    gold_n: int
-    gold_accuracy: float | None
-    raters: list[Figures]
+    def __init__(self, jury: Others, answers: Ints, epsilon: float) -> None:
+        humans = jury.annotations
+        answered = answers != _NO_ANSWER
+        raters = _contest(jury, answers, epsilon)
+        self.winning_rate = _mean(raters["beaten"])
+        self.advantage_probability = _mean(raters["candidate_wins"])
+        self.passed = _passes(raters)
+
+        # Where one answer is nearly always right, a candidate that reads nothing can pass.
+        totals = np.bincount(humans.label_index)
+        usual = median(totals[None])[0] if humans.ordered else totals.argmax()
+        constant = np.where(answered, usual, _NO_ANSWER)
+        self.constant_passes = _passes(_contest(jury, constant, epsilon))
+        self.epsilon = epsilon
+        self.n_raters = len(raters)
+        self.n_items = int(answered.sum())
+
+        majority = humans.majority()
+        agrees = answers == majority
+        yes_or_no = answered & humans.is_binary
+        self.agreement = _mean(agrees[answered])
+        self.sensitivity = _mean(agrees[yes_or_no & (majority == 1)])
+        self.specificity = _mean(agrees[yes_or_no & (majority == 0)])
+
+        on_gold = pl.Series()  # whether each answer on a gold item is right
+        if humans.has_gold:
+            on_gold = (humans.items["gold"] == answers).filter(answered).drop_nulls()
+        self.gold_n = len(on_gold)
+        self.gold_accuracy = _mean(on_gold)
+        self.raters = raters.to_dicts()
 
 
-@dataclass(frozen=True)
 class OverallCandidate:
-    """A candidate's worst result among the questions on which it could be tested."""
+    """A candidate's worst result among the questions on which it could be tested.
 
-    winning_rate: float | None
-    advantage_probability: float | None
-    passed: bool
-    failed_on: list[str]
-    untested_on: list[str]
+    `results` has its result on each question, by the question's name.
+    """
 
-    @classmethod
-    def of(cls, results: Mapping[str, Candidate]) -> "OverallCandidate":
-        """Return the worst of a candidate's results, which are given by question."""
+    def __init__(self, results: Mapping[str, Candidate]) -> None:
         tested = {question: result for question, result in results.items() if result.n_raters}
         failed = [question for question, result in tested.items() if not result.passed]
-        return cls(
-            min((result.winning_rate or 0.0 for result in tested.values()), default=None),
-            min((result.advantage_probability or 0.0 for result in tested.values()), default=None),
-            passed=bool(tested) and not failed,
-            failed_on=failed,
-            untested_on=[question for question in results if question not in tested],
+        self.winning_rate = min(
+            (result.winning_rate or 0.0 for result in tested.values()), default=None
         )
+        self.advantage_probability = min(
+            (result.advantage_probability or 0.0 for result in tested.values()), default=None
+        )
+        self.passed = bool(tested) and not failed
+        self.failed_on = failed
+        self.untested_on = [question for question in results if question not in tested]
 
 
 def set_candidates_apart(
@@ -120,7 +135,7 @@ def set_candidates_apart(
         rows = np.unique(votes.item_index[is_human[votes.rater_index]])
         jury = Others(humans)
         results[question] = {
-            name: _judge(jury, _answers(votes, name)[rows], epsilon) for name in names
+            name: Candidate(jury, _answers(votes, name)[rows], epsilon) for name in names
         }
         kept[question] = _as_if_alone(humans, names)
     others = Questions.of(kept)
@@ -139,38 +154,6 @@ def _answers(votes: Annotations, rater: str) -> Ints:
     return answers
 
 
-def _judge(jury: Others, answers: Ints, epsilon: float) -> Candidate:
-    """Return a candidate's result, from its class for each of the jury's items."""
-    humans = jury.annotations
-    answered = answers != _NO_ANSWER
-    raters = _contest(jury, answers, epsilon)
-    # Where one answer is nearly always right, a candidate that reads nothing can pass.
-    totals = np.bincount(humans.label_index)
-    usual = median(totals[None])[0] if humans.ordered else totals.argmax()
-    constant = _contest(jury, np.where(answered, usual, _NO_ANSWER), epsilon)
-    majority = humans.majority()
-    agrees = answers == majority
-    yes_or_no = answered & humans.is_binary
-    on_gold = pl.Series()  # whether each answer on a gold item is right
-    if humans.has_gold:
-        on_gold = (humans.items["gold"] == answers).filter(answered).drop_nulls()
-    return Candidate(
-        winning_rate=_mean(raters["beaten"]),
-        advantage_probability=_mean(raters["candidate_wins"]),
-        passed=_passes(raters),
-        constant_passes=_passes(constant),
-        epsilon=epsilon,
-        n_raters=len(raters),
-        n_items=int(answered.sum()),
-        agreement=_mean(agrees[answered]),
-        sensitivity=_mean(agrees[yes_or_no & (majority == 1)]),
-        specificity=_mean(agrees[yes_or_no & (majority == 0)]),
-        gold_n=len(on_gold),
-        gold_accuracy=_mean(on_gold),
-        raters=raters.to_dicts(),
-    )
-
-
 def _contest(jury: Others, answers: Ints, epsilon: float) -> pl.DataFrame:
     """Return the candidate's contest with each rater who shares enough items with it, a row each.
 
@@ -182,9 +165,9 @@ def _contest(jury: Others, answers: Ints, epsilon: float) -> pl.DataFrame:
     theirs = answers[humans.item_index]
     shared = (theirs != _NO_ANSWER) & jury.shared
     lead = _closeness(jury, humans.label_index) - _closeness(jury, theirs)
-    enough = per_rater(humans, shared) >= LEAST_ITEMS
+    enough = humans.sum_by_rater(shared) >= LEAST_ITEMS
     n, ahead, behind = (
-        per_rater(humans, shared & kind)[enough] for kind in (shared, lead > 0, lead < 0)
+        humans.sum_by_rater(shared & kind)[enough] for kind in (shared, lead > 0, lead < 0)
     )
     # One-sided t-tests that each rater's mean lead, which is 1, 0 or -1 an item, is below epsilon.
     mean_lead = (ahead - behind) / n

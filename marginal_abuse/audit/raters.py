@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from scipy.special import ndtri, stdtrit
 
-from marginal_abuse.audit.agreement import Others, divide_or_nan, per_rater, share_with_interval
+from marginal_abuse.audit.agreement import Others, divide_or_nan, share_with_interval
 from marginal_abuse.audit.camps import find_camps
 from marginal_abuse.audit.verdicts import FALSE_ALARM, judge_raters
 from marginal_abuse.data.annotations import Annotations, Floats, Ints, Mask, Questions
@@ -59,8 +59,8 @@ def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
 
     def rate(name: str, hit: Mask, among: Mask) -> Columns:
         """Return each rater's share of hits in the votes `among`, and its interval."""
-        hits = per_rater(annotations, hit & among)
-        total = per_rater(annotations, among)
+        hits = annotations.sum_by_rater(hit & among)
+        total = annotations.sum_by_rater(among)
         return share_with_interval(name, hits, total)
 
     columns = rate("agreement", agrees, compared)
@@ -95,7 +95,7 @@ def rater_table(annotations: Annotations, camps: Ints) -> pl.DataFrame:
         "group": pl.Series(camps).replace(0, None),
         "n_votes": annotations.votes_per_rater(),
         **judged.drop("verdict").to_dict(),
-        "n_compared": per_rater(annotations, compared).astype(int),
+        "n_compared": annotations.sum_by_rater(compared).astype(int),
     }
     return pl.DataFrame(table | columns).fill_nan(None)
 
@@ -113,12 +113,12 @@ def _strictness(others: Others) -> tuple[np.ndarray, Columns]:
     divisor = size.clip(1)
     total = others.total(votes.label_index)
     squares = others.total(votes.label_index**2)
-    mine = per_rater(votes, grade)
-    theirs = per_rater(votes, total / divisor)
+    mine = votes.sum_by_rater(grade)
+    theirs = votes.sum_by_rater(total / divisor)
 
     # The variance of `mine − theirs` if each item's votes were dealt to its raters at random.
     spread = (size + 1) * (squares + grade**2) - (total + grade) ** 2
-    variance = per_rater(votes, spread / divisor**2)
+    variance = votes.sum_by_rater(spread / divisor**2)
     tail = FALSE_ALARM / 2 / votes.n_raters
     sure = abs(mine - theirs) > -ndtri(tail) * np.sqrt(variance)
     if votes.is_binary:
@@ -146,8 +146,8 @@ def _shifts(others: Others, gaps: Floats, tail: float) -> tuple[Mask, Columns]:
     """
     votes = others.annotations
     n_shared = others.n_shared
-    shift = divide_or_nan(per_rater(votes, gaps), n_shared)
-    squares = per_rater(votes, np.where(others.shared, gaps - shift[votes.rater_index], 0) ** 2)
+    shift = divide_or_nan(votes.sum_by_rater(gaps), n_shared)
+    squares = votes.sum_by_rater(np.where(others.shared, gaps - shift[votes.rater_index], 0) ** 2)
     # A few votes that all match the others' do not show that the rater's gap never varies.
     usual = gaps @ gaps / max(n_shared.sum(), 1)
     freedom = n_shared - 1 + _PRIOR_VOTES

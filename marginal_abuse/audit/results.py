@@ -27,7 +27,7 @@ from marginal_abuse.data import Annotations, Questions, Source, filter_raters
 from marginal_abuse.data.annotations import SPLITS, Floats, Ints
 from marginal_abuse.data.splits import split_units
 from marginal_abuse.errors import UserError, silenced
-from marginal_abuse.stats.metrics import LEAST_POSITIVES, Figures
+from marginal_abuse.stats.metrics import LEAST_POSITIVES, Figures, ratio
 from marginal_abuse.stats.rater_groups import RaterGroups, Rows
 from marginal_abuse.tasks import Task
 
@@ -60,12 +60,27 @@ class Trial:
     gold: Figures | None = None
 
 
-@dataclass(frozen=True)
-class Summary:
+class Counts:
+    """The size and the agreement of some votes: a question's, or those of one of its splits.
+
+    Attributes:
+        n_one_class_raters: How many raters always gave the same label.
+        prevalence: The share of items whose vote is positive, or None for classes and grades.
+    """
+
+    def __init__(self, votes: Annotations) -> None:
+        self.n_items = votes.n_items
+        self.n_raters = votes.n_raters
+        self.n_votes = votes.n_votes
+        self.n_one_class_raters = int(uses_one_class(votes).sum())
+        self.krippendorff_alpha = krippendorff_alpha(votes)
+        self.prevalence = float(votes.majority().mean()) if votes.is_binary else None
+
+
+class Summary(Counts):
     """One question's figures, under the keys that docs/auditing.md explains for `audit.json`.
 
-    The fields from `n_items` to `prevalence` are those of `_counts`. A shared item has several
-    votes.
+    The arguments are what `audit_question` has found. A shared item has several votes.
 
     Attributes:
         kind: `binary`, `classes` or `grades`.
@@ -95,41 +110,64 @@ class Summary:
         rater_groups: From `compare_backgrounds`.
     """
 
-    kind: str
-    context: list[str]
-    simulated: bool
-    anonymous: bool
-    judged: bool
-    n_items: int
-    n_raters: int
-    n_votes: int
-    n_one_class_raters: int
-    krippendorff_alpha: float | None
-    prevalence: float | None
-    dropped: dict[str, int]
-    columns: dict[str, list[str]]
-    mapping: dict[str, str]
-    classes: list[Figures]
-    n_single_vote: int
-    n_unanimous: int
-    n_tied: int
-    commonest_share: float | None
-    n_with_other_answer: int
-    votes_per_item: Figures
-    votes_per_rater: Figures
-    items_by_votes: list[Figures]
-    n_repeated: int
-    n_repeated_alike: int
-    splits: list[Figures]
-    leaks: list[Figures]
-    verdicts: dict[str, int]
-    flagged_raters: list[str]
-    groups: list[Figures]
-    filters: Figures
-    aggregators: list[Trial]
-    gold: Figures | None
-    candidates: Mapping[str, Candidate]
-    rater_groups: dict[str, Rows]
+    def __init__(
+        self,
+        votes: Annotations,
+        raters: pl.DataFrame,
+        camps: Ints,
+        leaks: list[Figures],
+        trials: list[Trial],
+        gold: Gold | None,
+        candidates: Mapping[str, Candidate],
+        backgrounds: pl.DataFrame,
+    ) -> None:
+        report = votes.report
+        labelled = np.bincount(votes.majority(), minlength=votes.n_classes)
+        self.kind = Task.of(votes).kind
+        self.context = votes.context
+        self.simulated = report.simulated
+        self.anonymous = report.anonymous
+        self.judged = bool(votes.n_items - labelled.max() >= LEAST_POSITIVES)
+        super().__init__(votes)
+        self.dropped = report.dropped
+        self.columns = report.columns
+        self.mapping = report.mapping
+
+        counts = votes.class_counts()
+        classes = {"name": votes.classes, "n_votes": counts.sum(axis=0), "n_items": labelled}
+        self.classes = pl.DataFrame(classes).to_dicts()
+        per_item = votes.votes_per_item()
+        shared = counts[per_item > 1]
+        commonest = shared[:, shared.sum(axis=0).argmax()]
+        self.n_single_vote = votes.n_items - len(shared)
+        self.n_unanimous = int((np.count_nonzero(shared, axis=1) == 1).sum())
+        self.n_tied = int((winners(votes).sum(axis=0) > 1).sum())
+        self.commonest_share = ratio(commonest.sum(), shared.sum())
+        self.n_with_other_answer = int((commonest < shared.sum(axis=1)).sum())
+        self.votes_per_item = _spread(per_item)
+        self.votes_per_rater = _spread(votes.votes_per_rater())
+        by_votes = pl.Series("n_votes", per_item).value_counts(name="n_items")
+        self.items_by_votes = by_votes.sort("n_votes").to_dicts()
+        self.n_repeated, self.n_repeated_alike = (
+            0 if report.repeats is None else report.repeats[name].sum()
+            for name in ("repeated", "consistent")
+        )
+
+        present = votes.items.get_column("split", default=[])
+        splits = {split: votes.select_split(split) for split in SPLITS if split in present}
+        self.splits = _split_counts(splits)
+        self.leaks = leaks
+        self.verdicts = {verdict: len(raters.filter(verdict=verdict)) for verdict in VERDICTS}
+        self.flagged_raters = raters.filter("flagged")["rater"].reverse().to_list()
+        self.groups = [_camp(votes.select_raters(camps == n), n) for n in range(1, camps.max() + 1)]
+        self.filters = {
+            "split": "train" if "train" in splits else None,
+            **_filter_costs(splits.get("train", votes), self.flagged_raters),
+        }
+        self.aggregators = trials
+        self.gold = gold.describe() if gold else None
+        self.candidates = candidates
+        self.rater_groups = compare_backgrounds(votes, backgrounds)
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,7 +236,7 @@ class Measurements:
         )
         self.flagged_raters = flags.sort("len", "skill", "rater")["rater"].to_list()
         self.candidates = {
-            name: OverallCandidate.of({r.name: r.summary.candidates[name] for r in results})
+            name: OverallCandidate({r.name: r.summary.candidates[name] for r in results})
             for name in first.summary.candidates
         }
 
@@ -233,59 +271,10 @@ def audit_question(
     trials, raters = _try_aggregators(name, blind, aggregators, gold, raters)
     raters = raters.sort("rank", "n_votes", maintain_order=True)
     raters = raters.with_columns(pl.col(pl.Float64).round(6))
-    flagged = raters.filter("flagged")["rater"].reverse().to_list()
 
-    present = votes.items.get_column("split", default=[])
-    splits = {split: votes.select_split(split) for split in SPLITS if split in present}
     leaks, also_in = find_leaks(votes.items, votes.context)
     items = item_queue(votes.items, doubts, also_in, votes.context)
-
-    counts = votes.class_counts()
-    read_report = votes.report
-    per_item = counts.sum(axis=1)
-    labelled = np.bincount(votes.majority(), minlength=votes.n_classes)
-    shared = counts[per_item > 1]
-    commonest = shared[:, shared.sum(axis=0).argmax()]
-    classes = {"name": votes.classes, "n_votes": counts.sum(axis=0), "n_items": labelled}
-    by_votes = pl.Series("n_votes", per_item).value_counts(name="n_items").sort("n_votes")
-    repeated = alike = 0
-    if read_report.repeats is not None:
-        repeated, alike = read_report.repeats["repeated", "consistent"].sum().row(0)
-    summary = Summary(
-        kind=Task.of(votes).kind,
-        context=list(votes.context),
-        simulated=read_report.simulated,
-        anonymous=read_report.anonymous,
-        judged=bool(votes.n_items - labelled.max() >= LEAST_POSITIVES),
-        **_counts(votes),
-        dropped=dict(read_report.dropped),
-        columns={role: list(taken) for role, taken in read_report.columns.items()},
-        mapping=dict(read_report.mapping),
-        classes=pl.DataFrame(classes).to_dicts(),
-        n_single_vote=votes.n_items - len(shared),
-        n_unanimous=int((np.count_nonzero(shared, axis=1) == 1).sum()),
-        n_tied=int((winners(votes).sum(axis=0) > 1).sum()),
-        commonest_share=float(commonest.sum() / shared.sum()) if len(shared) else None,
-        n_with_other_answer=int((commonest < shared.sum(axis=1)).sum()),
-        votes_per_item=_spread(per_item),
-        votes_per_rater=_spread(votes.votes_per_rater()),
-        items_by_votes=by_votes.to_dicts(),
-        n_repeated=repeated,
-        n_repeated_alike=alike,
-        splits=_split_counts(splits),
-        leaks=leaks,
-        verdicts={verdict: len(raters.filter(verdict=verdict)) for verdict in VERDICTS},
-        flagged_raters=flagged,
-        groups=[_camp(votes.select_raters(camps == n), n) for n in range(1, camps.max() + 1)],
-        filters={
-            "split": "train" if "train" in splits else None,
-            **_filter_costs(splits.get("train", votes), flagged),
-        },
-        aggregators=trials,
-        gold=gold.describe() if gold else None,
-        candidates=candidates,
-        rater_groups=compare_backgrounds(votes, backgrounds),
-    )
+    summary = Summary(votes, raters, camps, leaks, trials, gold, candidates, backgrounds)
     return QuestionAudit(name, summary, raters, items, doubts)
 
 
@@ -382,22 +371,8 @@ def sizes(votes: Annotations | Questions) -> Figures:
     return {"n_items": votes.n_items, "n_raters": votes.n_raters, "n_votes": votes.n_votes}
 
 
-def _counts(votes: Annotations) -> Figures:
-    """Return the `sizes`, `n_one_class_raters`, `krippendorff_alpha` and `prevalence` of votes.
-
-    A one-class rater always gave the same label. `prevalence` is the share of items whose vote is
-    positive, or None for classes and grades.
-    """
-    return {
-        **sizes(votes),
-        "n_one_class_raters": int(uses_one_class(votes).sum()),
-        "krippendorff_alpha": krippendorff_alpha(votes),
-        "prevalence": float(votes.majority().mean()) if votes.is_binary else None,
-    }
-
-
 def _split_counts(splits: dict[str, Annotations]) -> list[Figures]:
-    """Return a row for each split: its name as `split`, its `_counts` and `n_unseen_raters`.
+    """Return a row for each split: its name as `split`, its `Counts` and `n_unseen_raters`.
 
     Those are its raters with no vote in training, or None if there is no training split.
     """
@@ -405,7 +380,7 @@ def _split_counts(splits: dict[str, Annotations]) -> list[Figures]:
     return [
         {
             "split": split,
-            **_counts(part),
+            **vars(Counts(part)),
             "n_unseen_raters": None if trained is None else len(set(part.raters) - trained),
         }
         for split, part in splits.items()
@@ -421,7 +396,7 @@ def _camp(members: Annotations, number: int) -> Figures:
     mean = float(members.label_index.mean())
     return {
         "group": number,
-        "raters": list(members.raters),
+        "raters": members.raters,
         "n_votes": members.n_votes,
         "positive_rate": mean if members.is_binary else None,
         "mean_grade": mean if members.ordered else None,

@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from marginal_abuse.data.source import as_list
 from marginal_abuse.data.splits import fixed_group, split_items
 from marginal_abuse.data.suggested_rows import refuse_answered
 from marginal_abuse.errors import UserError
-from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
+from marginal_abuse.files import StrPath, as_json, refuse_overwriting, replacing_files, write_json
 from marginal_abuse.migrations import version_of
 from marginal_abuse.reports import render_page
 from marginal_abuse.tables import write_table
@@ -62,25 +61,25 @@ class Audit(Measurements):
         With several questions, each one's is under `questions`, beside the figures on them all.
         """
         if self.lone:
-            content = asdict(self.lone.summary)
+            content = vars(self.lone.summary)
         else:
             content = {
                 **sizes(self.votes),
                 "simulated": self.votes.first.report.simulated,
-                "context": list(self.votes.first.context),
+                "context": self.votes.first.context,
                 "leaks": self.leaks,
                 "flagged_raters": self.flagged_raters,
-                "candidates": {name: asdict(result) for name, result in self.candidates.items()},
+                "candidates": self.candidates,
                 "questions": {name: alone.summary for name, alone in self.questions.items()},
             }
         findings = [finding._asdict() for finding in report.findings(self)]
-        return {**version_of("audit"), "findings": findings, **content}
+        return as_json({**version_of("audit"), "findings": findings, **content})
 
     def show(self) -> None:
         """Print the findings and the main tables, as the command does."""
         report.show(self)
 
-    def write(self, out: str | PathLike[str], name: str = "your labels") -> None:
+    def write(self, out: StrPath, name: str = "your labels") -> None:
         """Write the `FILES` together into the folder `out`. The page calls the labels `name`."""
         refuse_answered(Path(out, "items.csv"), _ITEM_COLUMNS, Path(out, FILES[-1]))
         with replacing_files(Path(out)) as folder:
@@ -95,7 +94,7 @@ def audit(
     data: Any,
     methods: str | Sequence[str] = METHODS,
     *,
-    out: str | PathLike[str] | None = None,
+    out: StrPath | None = None,
     candidates: str | Sequence[str] = (),
     epsilon: float = 0.1,
     rater_groups: str | Sequence[str] = (),

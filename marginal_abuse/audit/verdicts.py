@@ -34,7 +34,6 @@ from scipy.special import expit, log_expit, logit, logsumexp, softmax
 
 from marginal_abuse.audit.agreement import (
     Others,
-    per_rater,
     uses_one_class,
     vote_features,
     z_scores,
@@ -176,7 +175,7 @@ def _constant_evidence(others: Others) -> Floats:
         for votes in (compared, agrees)
     )
     surprise = -np.log1p(-0.5 * (agreed + 0.5) / (seen + 1))
-    return per_rater(annotations, surprise[majority] * (compared & ~agrees))
+    return annotations.sum_by_rater(surprise[majority] * (compared & ~agrees))
 
 
 def _estimate_skill(others: Others, one_class: Mask) -> tuple[dict[str, Floats], Floats]:
@@ -300,10 +299,10 @@ def _contradicting(annotations: Annotations) -> Mask:
     """
     labels = annotations.label_index
     majority = Others(annotations).majority()
-    compared = per_rater(annotations, majority >= 0)
-    far = misses = compared - per_rater(annotations, majority == labels)
+    compared = annotations.sum_by_rater(majority >= 0)
+    far = misses = compared - annotations.sum_by_rater(majority == labels)
     if annotations.ordered and annotations.n_classes > 2:  # the next grade is no plain miss
-        far = per_rater(annotations, (majority >= 0) & (abs(majority - labels) > 1))
+        far = annotations.sum_by_rater((majority >= 0) & (abs(majority - labels) > 1))
     return (misses >= _PLAIN_MISSES) & (uses_one_class(annotations) | (far > 3 * (compared - far)))
 
 
@@ -317,8 +316,8 @@ def _unrelated(annotations: Annotations, scores: Floats, trusted_raters: Mask) -
     shared = others.n_shared
     scale = np.sqrt(others.size.clip(1))
     products = (scores * totals).sum(axis=0) / scale
-    sums = per_rater(annotations, products)
-    squares = per_rater(annotations, products**2)
+    sums = annotations.sum_by_rater(products)
+    squares = annotations.sum_by_rater(products**2)
     usual = sums[trusted_raters].sum() / max(shared[trusted_raters].sum(), 1)
     if usual <= 0:
         return np.zeros_like(trusted_raters)
@@ -329,5 +328,5 @@ def _unrelated(annotations: Annotations, scores: Floats, trusted_raters: Mask) -
     theirs = np.where(
         others.size > 1, pairs / (others.size - 1).clip(1) / scale, usual * others.shared
     )
-    below_half = 2 * sums < np.minimum(usual * shared, per_rater(annotations, theirs))
+    below_half = 2 * sums < np.minimum(usual * shared, annotations.sum_by_rater(theirs))
     return below_half & (sums + 2 * np.sqrt(spread) < usual * shared)

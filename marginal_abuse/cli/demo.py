@@ -1,13 +1,12 @@
 """The `demo` command: a first model and its report, from simulated data."""
 
-import os
-
 from marginal_abuse.building import build
+from marginal_abuse.files import StrPath
 from marginal_abuse.reports import print_text
 from marginal_abuse.runs import RunFolder
 
 
-def demo(*, out: str | os.PathLike[str] | None = None) -> None:
+def demo(*, out: StrPath | None = None) -> None:
     """Build a tiny model on simulated data, and report on it. Nothing is downloaded.
 
     Args:

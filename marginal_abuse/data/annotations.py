@@ -9,7 +9,7 @@ An item's context is what a model reads beside its text, such as the post that i
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -178,6 +178,10 @@ class Annotations:
         """Return each rater's number of votes, in the order of `raters`."""
         return np.bincount(self.rater_index, minlength=self.n_raters)
 
+    def sum_by_rater(self, values: np.ndarray) -> Floats:
+        """Return the sum of `values`, which has a number for each vote, over each rater's votes."""
+        return np.bincount(self.rater_index, values).astype(float)
+
     def class_shares(self) -> Floats:
         """Return the share of each item's votes that each class has, as [items, classes]."""
         return self.class_counts() / self.votes_per_item()[:, None]
@@ -247,9 +251,7 @@ class Annotations:
 
         Its rows must be the same items as those of the present table, in the same order.
         """
-        attributes = {field.name: getattr(self, field.name) for field in fields(self)}
-        attributes["items"] = items
-        return self.build(**attributes)
+        return self.build(**vars(replace(self, items=items)))
 
     def with_classes(self, classes: tuple[str, ...], **attributes: Any) -> "Annotations":
         """Return the same votes and gold labels, numbered by their positions in `classes`.

@@ -4,7 +4,6 @@ This checks the input. `curves.py` does the measuring, and `report.py` words the
 """
 
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from marginal_abuse.data.suggested_rows import NEW, first_votes, was_suggested
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.encoding.languages import choose_encoder
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
+from marginal_abuse.files import StrPath, refuse_overwriting, replacing_files, write_json
 from marginal_abuse.labelling.curves import Judge, Prices, Tradeoffs
 from marginal_abuse.labelling.head import frozen_features, require_texts
 from marginal_abuse.labelling.report import Budget
@@ -33,7 +32,7 @@ _MOST_DRAWS = 100
 def budget(
     labels: Any,
     *,
-    out: str | os.PathLike[str] | None = None,
+    out: StrPath | None = None,
     vote_cost: float = 1.0,
     item_cost: float = 0.0,
     draws: int | None = None,

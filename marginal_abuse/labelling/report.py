@@ -4,7 +4,6 @@ In `budget`, a *plan* is a number of votes an item, and the *quick model* is the
 frozen features that measures it.
 """
 
-import json
 import logging
 from collections import Counter
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from marginal_abuse.files import as_json
 from marginal_abuse.labelling.curves import PlanComparison, Tradeoffs
 from marginal_abuse.migrations import version_of
 from marginal_abuse.reports import (
@@ -94,8 +94,7 @@ class Budget:
     def __init__(self, tradeoffs: Tradeoffs, encoder: str) -> None:
         self.tradeoffs = tradeoffs
         self.findings: list[Finding] = []
-        figures = json.loads(json.dumps(tradeoffs, default=vars))
-        self.summary = summary = {**version_of("budget"), "encoder": encoder, **figures}
+        self.summary = summary = {**version_of("budget"), "encoder": encoder, **as_json(tradeoffs)}
         summary["doubling"] = {"extrapolated": True} | (summary["doubling"] or {"ways": {}})
         points = pl.DataFrame(tradeoffs.points)
         self.table = points["votes_per_item", "n_items", "cost", "pr_auc", "low", "high"]

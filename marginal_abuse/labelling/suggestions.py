@@ -9,7 +9,6 @@ that needs another vote) or `test` (drawn at random).
 """
 
 import logging
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -28,7 +27,7 @@ from marginal_abuse.data.splits import fixed_group, item_units
 from marginal_abuse.data.suggested_rows import AGAIN, NEW, TEST, record_suggested, refuse_answered
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.files import refuse_overwriting, write_json
+from marginal_abuse.files import StrPath, refuse_overwriting, write_json
 from marginal_abuse.labelling.head import (
     Answers,
     Features,
@@ -59,9 +58,9 @@ def suggest(
     n: int,
     unlabelled_text: str | None = None,
     unlabelled_item: str | None = None,
-    run: str | os.PathLike[str] | None = None,
+    run: StrPath | None = None,
     unseen: bool = False,
-    out: str | os.PathLike[str] | None = None,
+    out: StrPath | None = None,
     test_share: float = 0.15,
     sample: int | None = None,
     encoder: str | None = None,

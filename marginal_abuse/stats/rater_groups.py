@@ -118,8 +118,8 @@ class RaterGroups:
             means = {**means, name: votes.label_index.astype(float)}
         self._by_rater = {}  # of each figure: the raters' means, and how many votes those rest on
         for name, values in means.items():
-            sizes = np.bincount(votes.rater_index, ~np.isnan(values))
-            sums = np.bincount(votes.rater_index, np.nan_to_num(values))
+            sizes = votes.sum_by_rater(~np.isnan(values))
+            sums = votes.sum_by_rater(np.nan_to_num(values))
             self._by_rater[name] = sums / sizes.clip(1), sizes
 
     def by(self, backgrounds: pl.DataFrame) -> dict[str, Rows]:

@@ -5,7 +5,6 @@ axis. A *gain* is by how much a method beats the baseline method, signed so that
 *trial* is a run in a search for a method's best settings.
 """
 
-import json
 import platform
 import shlex
 import shutil
@@ -21,7 +20,7 @@ import polars as pl
 
 from marginal_abuse import __version__, reports
 from marginal_abuse.errors import UserError
-from marginal_abuse.files import replacing_files, write_json, write_text
+from marginal_abuse.files import as_json, replacing_files, write_json, write_text
 from marginal_abuse.migrations import version_of
 from marginal_abuse.presets import fixed_data
 from marginal_abuse.reports import Finding, Table, markdown_text, signed
@@ -554,7 +553,7 @@ class Report:
             "versions": {"marginal-abuse": __version__, "python": platform.python_version()}
             | {name: metadata.version(name) for name in _FIXED["libraries"]},
         }
-        return json.loads(json.dumps(summary, default=vars))
+        return as_json(summary)
 
     def _headline(self) -> str:
         """Return one sentence for all of the data sets."""

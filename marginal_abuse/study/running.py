@@ -7,7 +7,6 @@ a run in a search for a method's best settings. The *store* is the study's folde
 import itertools
 import logging
 import math
-import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -18,6 +17,7 @@ from typing import Annotated, Any, Literal
 
 from marginal_abuse.data import storable
 from marginal_abuse.errors import UserError
+from marginal_abuse.files import StrPath
 from marginal_abuse.reports import counted
 from marginal_abuse.study import launch, report
 from marginal_abuse.study.comparison import Comparison, deciding_cells
@@ -36,7 +36,7 @@ def compare(
     methods: Sequence[str | Path | dict[str, Any]] | None = None,
     *,
     config: str | Path = "default",
-    out: str | os.PathLike[str] = "runs/compare",
+    out: StrPath = "runs/compare",
     encoder: str | None = None,
     frozen: bool | None = None,
     epochs: int | None = None,
