@@ -37,6 +37,7 @@ class RunFolder:
         self.bundle = self.path / "bundle"
         self.build = self.path / "build.json"
         self.report = self.path / "report.html"
+        self.probes = self.path / "probes.parquet"  # the scores of disguised texts and HateCheck
         self.logs = self.path / "logs"
         self.evaluation = self.path / "evaluation" / EVALUATION  # its report is beside it
         # Predictions on which later verdicts rest too: HateCheck's, and the test items with the

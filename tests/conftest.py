@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 gc.set_threshold(50_000)  # with torch loaded, the usual 700 spends a twentieth of the time there
 
 ROOT = Path(__file__).parent.parent
+os.environ["MARGINAL_ABUSE_OFFLINE"] = "1"  # or `evaluate` would fetch HateCheck
 if data := os.environ.get("MARGINAL_ABUSE_DATA"):  # tests change folder
     os.environ["MARGINAL_ABUSE_DATA"] = str(Path(data).resolve())
 

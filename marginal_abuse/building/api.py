@@ -46,10 +46,13 @@ class Built:
     def show(self) -> None:
         """Print the model, its verdict, and what to do next."""
         verdict = self.summary["verdict"]
+        serious = self.summary["serious"]
+        cautions = self.summary["cautions"] + verdict["cautions"]
         print_parts(
             f"The model: {self.summary['encoder']} ({self.summary['kind']}).",
             verdict["headline"],
-            *(f"- {caution}" for caution in self.summary["cautions"] + verdict["cautions"]),
+            *(f"! {caution}" for caution in serious),
+            *(f"- {caution}" for caution in cautions if caution not in serious),
             f"Read {RunFolder(self.path).report} in a browser.",
             f"Then: marginal-abuse serve {shlex.quote(str(self.path))}",
         )

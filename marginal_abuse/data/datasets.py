@@ -33,17 +33,18 @@ def is_simulated(path: str | None) -> bool:
     return path is not None and path.partition(":")[0] == "simulated"
 
 
-def fetch(source: Source) -> Source:
+def fetch(source: Source, timeout: float = 30) -> Source:
     """Return the `Source` that reads a named set, after downloading any file that it lacks.
 
-    The set's own settings fill in those that `source` does not give.
+    The set's own settings fill in those that `source` does not give. A download is given up after
+    `timeout` seconds of silence.
     """
     name = str(source.path)
     data_set = DATA_SETS[name]
     root = os.environ.get("MARGINAL_ABUSE_DATA")
     folder = (Path(root).expanduser() if root else cache_folder() / "data") / name
     for file, checksum in data_set.files.items():
-        _retrieve(data_set, folder / file, checksum)
+        _retrieve(data_set, folder / file, checksum, timeout)
 
     settings = {
         key: value for key, value in data_set.settings.items() if getattr(source, key) is None
@@ -83,18 +84,22 @@ def germs_records(folder: Path) -> list[dict[str, Any]]:
     return records
 
 
-def _retrieve(data_set: DataSet, path: Path, checksum: str) -> None:
+def _retrieve(data_set: DataSet, path: Path, checksum: str, timeout: float) -> None:
     """Download one of a set's files, unless it is there already and has this SHA-256."""
     import pooch
 
     url = f"{data_set.url}/{path.name}"
-    state = "does not match its checksum"
-    if not os.path.exists(path):  # noqa: PTH110 (Path's may raise)
+    state = "does not match its checksum" if os.path.exists(path) else "is missing"  # noqa: PTH110 (Path's may raise)
+
+    def download(*arguments: Any) -> None:
+        if os.environ.get("MARGINAL_ABUSE_OFFLINE"):
+            raise OSError("MARGINAL_ABUSE_OFFLINE is set.")
         logger.info(f"Downloading {path.name} ({data_set.credit}).")
-        state = "is missing"
+        pooch.HTTPDownloader(timeout=timeout)(*arguments)
+
     pooch.get_logger().setLevel(logging.WARNING)
     try:
-        pooch.retrieve(url, f"sha256:{checksum}", path.name, path.parent)
+        pooch.retrieve(url, f"sha256:{checksum}", path.name, path.parent, downloader=download)
     except (OSError, ValueError) as error:
         raise UserError(
             f"{path} {state}, and it cannot be downloaded from {url}: {error}\n"

@@ -7,6 +7,8 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache
+from typing import Any
 
 import yaml
 
@@ -21,6 +23,14 @@ AUTO_ENCODERS = "auto-small", "auto-base"
 """The names that stand for an encoder that suits the texts' languages."""
 
 
+@cache
+def _detector() -> Any:
+    """Return the language detector, which takes half a second to load."""
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+
+
 def language_shares(texts: Texts) -> dict[str, float]:
     """Return each language's share of the texts by its ISO 639 code, the largest first.
 
@@ -28,9 +38,7 @@ def language_shares(texts: Texts) -> dict[str, float]:
     counts by how sure the detector is of it, so "ok", emoji and links count for nothing. If no text
     has a language, the result is empty.
     """
-    from py3langid.langid import MODEL_FILE, LanguageIdentifier
-
-    detector = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    detector = _detector()
     starts = sorted({text[:300] for text in texts if text})
     weights = Counter[str]()
     for text in starts[:: len(starts) // 1000 + 1]:

@@ -31,6 +31,7 @@ from marginal_abuse.evaluation.metrics import (
     pooled_gold_metrics,
 )
 from marginal_abuse.evaluation.predictions import Predictions, pooled
+from marginal_abuse.evaluation.robustness import Probe, disguise_metrics
 from marginal_abuse.evaluation.summary import (
     MODEL_KEYS,
     DecisionResult,
@@ -121,6 +122,7 @@ class Assessment:
         slices: Columns of `test` to break the figures down by; by default, its categories.
         groups: Columns of `test` that name the groups an item is about, for fairness.
         hatecheck: The same model's predictions on HateCheck.
+        probe: The model itself, to score disguised copies of test items.
         against: Another scorer's scores for the test items, by the name of each decision it has.
         backgrounds: `rater`, and the facts by which to ask whose votes the model follows.
         n_gold: How many items the experts labelled in all splits, by the question's name.
@@ -138,6 +140,7 @@ class Assessment:
     slices: Sequence[str] | None = None
     groups: Sequence[str] = ()
     hatecheck: Predictions | None = None
+    probe: Probe | None = None
     against: Mapping[str, Rival] | None = None
     backgrounds: pl.DataFrame | None = None
     n_gold: Mapping[str, int] = field(default_factory=dict)
@@ -180,7 +183,11 @@ class Assessment:
             )
         cautions = whole["verdict"].cautions
         shipped = target.entries and actions
-        cautions[:0] = unclear_classes(target.entries, test.tasks) + never_applying(shipped)
+        posts, disguises = self._of_posts(actions, decisions) if actions else (None, [])
+        serious = report.serious_faults(decisions, disguises)
+        cautions[:0] = (
+            unclear_classes(target.entries, test.tasks) + never_applying(shipped) + serious
+        )
         if n_unlike := len(self.validation.rows_to_rescore()) + len(test.rows_to_rescore()):
             cautions.append(report.not_as_shipped(n_unlike))
         cautions.extend(self.notes)
@@ -193,32 +200,57 @@ class Assessment:
             prevalence=self._shown.prevalence,
             as_shipped=not n_unlike,
             actions=shipped,
-            posts=self._posts(actions, decisions) if actions else None,
+            posts=posts,
+            disguises=disguises,
+            serious=serious,
             **whole,
         )
 
-    def _posts(self, actions: list[Figures], decisions: list[DecisionResult]) -> Figures:
-        """Return what the actions do to 1,000 posts like the test items.
+    def _of_posts(
+        self, actions: list[Figures], decisions: list[DecisionResult]
+    ) -> tuple[Figures, list[Figures]]:
+        """Return (`_posts`, `disguise_metrics`), which take all decisions with an action together.
 
-        A post is abusive if it is positive on any decision that has an action, by the labels that
-        its threshold rests on. An item with no such label on any of them is left out. The keys are:
+        A post is abusive if it is positive on any of them, by the labels that its threshold rests
+        on, and flagged if any flags it. An item with no such label is left out.
+        """
+        names = {action["decision"] for action in actions}
+        covered = {k: decision for k, decision in enumerate(decisions) if decision.name in names}
+        raw = self.test.decision_scores
+        scores = {}
+        labels: Any = -1  # for an item with none
+        for k, decision in covered.items():
+            scores[decision.name] = decision.calibrator(raw[:, k]) * (
+                raw[:, k] > 0
+            )  # 0 is unscored
+            [items] = _judging(decision.threshold.by_experts, self.test.decision(decision.name))
+            known = self.test.table["item"].replace_strict(
+                items.table["item"], items.labels, default=-1
+            )
+            labels = np.maximum(labels, known.to_numpy())
+        flagging = {k: d for k, d in covered.items() if d.threshold.value is not None} or covered
 
-        - `n_items`: how many [harmless, abusive] test items that leaves.
+        def flags(raw: Scores) -> Any:
+            return np.any(
+                [_flags(d.calibrator(raw[:, k]), d.threshold.value) for k, d in flagging.items()], 0
+            )
+
+        disguises = []
+        if self.probe:
+            disguises = disguise_metrics(
+                self.probe, self.test, labels, flags, self.target.confidence
+            )
+        return self._posts(actions, scores, labels), disguises
+
+    def _posts(self, actions: list[Figures], scores: dict[str, Scores], labels: Any) -> Figures:
+        """Return what the actions do to 1,000 posts with such calibrated `scores` and `labels`.
+
+        - `n_items`: how many [harmless, abusive] test items there are.
         - `prevalence`: the share of abusive posts that the counts assume.
         - `counts`: by each action's name and `allow`, how many [harmless, abusive] posts get it.
         - `scores`: by decision, the calibrated scores of the [harmless, abusive] items. Of a large
           test split, these are a sample.
         """
-        scores = {}
-        labels: Any = -1  # for an item with none
-        for decision, raw in zip(decisions, self.test.decision_scores.T, strict=True):
-            if any(action["decision"] == decision.name for action in actions):
-                scores[decision.name] = decision.calibrator(raw) * (raw > 0)  # 0 is unscored
-                [items] = _judging(decision.threshold.by_experts, self.test.decision(decision.name))
-                known = self.test.table["item"].replace_strict(
-                    items.table["item"], items.labels, default=-1
-                )
-                labels = np.maximum(labels, known.to_numpy())
         sides = [labels == 0, labels == 1]
         sizes = np.sum(sides, axis=1)
         rate = (sizes.all() and self._shown.prevalence) or sizes[1] / sizes.sum().clip(1)

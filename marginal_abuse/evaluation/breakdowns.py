@@ -179,7 +179,7 @@ def hatecheck_metrics(
 
     They are `n_items`, `n_positive`, `roc_auc`, `pr_auc`, `decisions` (the `decision_metrics` at
     the threshold, or None), and the rows of `group_metrics` for `functionalities` and target
-    `groups`.
+    `groups`. `is_sample` says that these are only some of its cases.
     """
     table = predictions.table
     if missing := [name for name in HATECHECK_COLUMNS if name not in table]:
@@ -192,6 +192,7 @@ def hatecheck_metrics(
     scores = cases.scores
     return {
         **ranking_metrics(labels, scores),
+        "is_sample": "is_sample" in predictions.metadata,
         "decisions": None if threshold is None else decision_metrics(labels, scores >= threshold),
         "functionalities": group_metrics(cases, "functionality", threshold),
         "groups": group_metrics(cases, "target_ident", threshold, confidence),

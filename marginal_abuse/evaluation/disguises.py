@@ -34,7 +34,7 @@ def _in_words(change: Callable[[list[str], Random], str], shortest: int = 1) -> 
     return disguise
 
 
-def _swapping(old: str, new: str, share: float = 1) -> Callable[..., str]:
+def _swapping(old: str, new: str, *, share: float = 1) -> Callable[..., str]:
     """Return the disguise that puts `new` letters in place of a share of the `old` ones."""
     swaps = str.maketrans(old, new)
     return _in_words(
@@ -58,11 +58,11 @@ def _padding(form: str) -> Callable[..., str]:
 DISGUISES = {
     "full-width": _swapping(ascii_letters, "".join(chr(ord(c) + 0xFEE0) for c in ascii_letters)),
     "bold": _swapping(ascii_letters.swapcase(), "".join(map(chr, range(0x1D400, 0x1D434)))),
-    "look-alikes": _swapping(*_DATA["look-alikes"], 0.7),
+    "look-alikes": _swapping(*_DATA["look-alikes"], share=0.7),
     "invisible": _in_words(
         lambda letters, random: random.choice("\u200b\u200c\u2060\xad").join(letters)
     ),
-    "digits": _swapping(*_DATA["digits"], 0.5),
+    "digits": _swapping(*_DATA["digits"], share=0.5),
     "dotted": _in_words(lambda letters, _: ".".join(letters), 4),
     "spaced": _in_words(lambda letters, _: " ".join(letters) + " ", 4),  # a wider gap ends a word
     "harmless start": _padding("{1} {0}"),

@@ -63,13 +63,15 @@ def _markdown(value: object) -> object:
 def print_evaluation(result: EvaluationResult) -> None:
     """Print the verdict and the main tables. A terminal has no room for all of their columns."""
     verdict = result.verdict
-    _print_points(verdict.headline, *verdict.grounds, *verdict.cautions)
+    _print_points(verdict.headline, result.serious, verdict.grounds + result.lesser_cautions)
     tables.figures_table(result).show()
     if result.is_plural:
         tables.decisions_table(result).without(_PAGE_ONLY).show(intervals=())
         print_parts(f"{tables.MEAN_NOTE} The report gives the reasons behind each verdict.", "")
     if (targets := tables.targets_table(result)).rows:
         targets.show()
+    if result.disguises:
+        tables.disguises_table(result).show()
     for question in result.questions:
         if question.confusion and question.test["n_items"]:
             tables.distribution_table(question).show(intervals=())
@@ -77,12 +79,13 @@ def print_evaluation(result: EvaluationResult) -> None:
         if decision.gold:
             tables.table("experts", decision.gold).about(decision.name).show(intervals=())
     if against := result.against:
-        _print_points(against["headline"], *against["notes"])
+        _print_points(against["headline"], [], against["notes"])
         if "pr_auc" in against:
             tables.table("comparison", against).show()
     if fairness := [
         table
         for decision in result.decisions
+        if decision.groups or not (result.is_plural and (decision.hatecheck or {}).get("is_sample"))
         for table in tables.fairness_tables(decision, decision.groups, _FAIRNESS, _MOST_PRINTED)
     ]:
         print_parts(*fairness, tables.FAIRNESS_NOTE)
@@ -96,7 +99,9 @@ def print_evaluation(result: EvaluationResult) -> None:
                 table.about(question.name).show(intervals=["Gap, in points"])
 
 
-def _print_points(headline: str, *points: str) -> None:
-    """Print a bold headline above a list."""
+def _print_points(headline: str, serious: list[str], points: list[str]) -> None:
+    """Print a bold headline above a list, in which the `serious` points stand out."""
     print_text(headline, style="bold")
+    for line in serious:
+        print_text(f"! {line}", style="yellow")
     print_parts(*(f"- {point}" for point in points), "")

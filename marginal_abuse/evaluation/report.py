@@ -7,6 +7,7 @@ rival is another scorer that the model is compared with. A background is a fact 
 such as their age.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import get_args
 
@@ -22,12 +23,14 @@ from marginal_abuse.evaluation.summary import (
 from marginal_abuse.evaluation.survey_equivalence import LEAST_ITEMS
 from marginal_abuse.evaluation.verdict import achieved, judge
 from marginal_abuse.presets import fixed_data
-from marginal_abuse.reports import Cell, Finding, integer, number, percent, signed
+from marginal_abuse.reports import Cell, Finding, integer, number, percent, signed, titled
 from marginal_abuse.stats.metrics import LEAST_POSITIVES, Figures, Labels
 from marginal_abuse.stats.rater_groups import LEAST_RATERS, Rows
 from marginal_abuse.stats.thresholds import LEAST_RECALL, Choice, Target, share
 
 WORDS = fixed_data(__file__)
+_LEAST_KEPT = 0.75  # of the flags, under a disguise
+_MOST_WRONG = 0.1  # of the harmless items, that a disguise may get flagged
 
 # Verdicts
 
@@ -161,6 +164,7 @@ def summary_lines(result: EvaluationResult) -> list[str]:
     mean = "mean " if result.is_plural else ""
     lines = [
         result.verdict.headline,
+        *result.serious,
         *result.verdict.grounds,
         f"{test['n_items']:,} test items: {mean}PR AUC {number(test['pr_auc'])}, "
         f"ROC AUC {number(test['roc_auc'])}.",
@@ -260,27 +264,46 @@ def _faults(decision: DecisionResult, target: Target) -> Iterator[str]:
     auc = decision.ranking_interval
     if auc and auc[1] < 0.5:
         yield "Negative items score above positive ones. Is the scale, or `positive`, reversed?"
-    if decision.threshold.value is None:
-        return
     if judge(decision, target)[1] == "experts disagree":
         yield (
             "The raters' vote set the threshold. The experts' labels can set it if they are a "
             "random sample. To say that they are, give `--gold_sample random` beside `--gold` "
             "where the labels are read, as in `fit`. If you did, they need more positives."
         )
-    tables = {f"By {column!r}": rows for column, rows in decision.public_groups.items()}
-    if decision.hatecheck:
-        tables["On HateCheck"] = decision.hatecheck["groups"]
-    for where, rows in tables.items():
-        if groups := [row["group"] for row in rows if row["overflagged"]]:
-            yield (
-                f"{where}, harmless items are flagged more often for {listed(groups)} "
-                "than for the rest."
-            )
-    if decision.hatecheck:
-        rows = decision.hatecheck["functionalities"]
-        if failed := sum(row["accuracy"] < 0.5 for row in rows):
-            yield f"Most cases are wrong in {failed} of HateCheck's {len(rows)} functionalities."
+
+
+def serious_faults(decisions: Sequence[DecisionResult], disguises: list[Figures]) -> list[str]:
+    """Return a caution for each clear failure under disguises, by group, and on HateCheck."""
+    lines = []
+    for key, (least, most) in {
+        "kept_rate": (_LEAST_KEPT, 1),
+        "wrong_rate": (0, _MOST_WRONG),
+    }.items():
+        if failed := [
+            f"{row['disguise']} {row[key]:.0%}"
+            for row in disguises
+            if (ends := row[f"{key}_interval"]) and (ends[1] < least or ends[0] > most)
+        ]:
+            lines.append(WORDS["disguise faults"][key].format(", ".join(failed)))
+    flagging = [decision for decision in decisions if decision.threshold.value is not None]
+    unfair = defaultdict(list)
+    for decision in flagging:
+        tables = {f"By {column!r}": rows for column, rows in decision.public_groups.items()}
+        if decision.hatecheck:
+            tables["On HateCheck"] = decision.hatecheck["groups"]
+        for where, rows in tables.items():
+            if groups := [row["group"] for row in rows if row["overflagged"]]:
+                line = f"{where}, harmless items are flagged more often for {listed(groups)}"
+                unfair[f"{line} than for the rest."].append(decision.name)
+    lines += [titled(", ".join(names), line) for line, names in unfair.items()]
+    # Other decisions, such as one on spam, are not meant to find hate.
+    if tested := {d.name: d.hatecheck for d in flagging if d.hatecheck}:
+        name = max(tested, key=lambda name: tested[name]["roc_auc"] or 0)
+        rows = tested[name]["functionalities"]
+        if count := sum(row["accuracy"] < 0.5 for row in rows):
+            line = f"Most cases are wrong in {count} of HateCheck's {len(rows)} functionalities."
+            lines.append(titled(name, line))
+    return lines
 
 
 # Thresholds

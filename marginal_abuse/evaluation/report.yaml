@@ -32,6 +32,14 @@ out of fold: "No items were kept for testing, so validation and test are the sam
   scored by a model that did not learn from it. A target allows for that, but the other figures may
   be a little off for the model that ships."
 
+disguise faults:
+  kept_rate: "Disguised abuse gets through. Of the rightly flagged items, these shares stay flagged: {}."
+  wrong_rate: "Disguises get harmless items flagged, in these shares: {}."
+
+disguise note: "Random test items were disguised, and scored again. Only those that a disguise changes
+  are counted. An item is flagged if any decision that has an action flags it or, if none of them has a
+  threshold, at a calibrated score of 0.5."
+
 # Where a headline's precision and recall were measured, by its cause, if not on the whole test.
 measured on:
   short on new items: &new On those
@@ -126,6 +134,9 @@ titles:
   positive_rate: Positive votes
   head_accuracy: Predicting this rater
   others_accuracy: Other raters' accuracy
+  kept_rate: Stay flagged
+  n_harmless: Harmless
+  wrong_rate: Become flagged
 
 # The columns of a table of groups of raters. Only an evaluation has the last four.
 rater group titles:

@@ -180,6 +180,8 @@ class EvaluationResult(Level):
         actions: In order, each with its `threshold`, its `verdict`, and that threshold's figures on
             `test`, with bounds. They are of all the items that reach it, whatever action they get.
         posts: What the actions do to 1,000 posts, from `Assessment._posts`, if any can apply.
+        disguises: The rows of `robustness.disguise_metrics`, if there was a model to score them.
+        serious: Those of the verdict's cautions that must be shown beside it.
         predictions_sha256: For a run, the hash of each split's file of predictions.
     """
 
@@ -195,12 +197,19 @@ class EvaluationResult(Level):
     as_shipped: bool
     actions: list[Figures] = field(default_factory=list)
     posts: Figures | None = None
+    disguises: list[Figures] = field(default_factory=list)
+    serious: list[str] = field(default_factory=list)
     predictions_sha256: dict[str, str] | None = None
 
     @property
     def status(self) -> Status:
         """That of the verdict. Of several decisions, the worst."""
         return self.verdict.status
+
+    @property
+    def lesser_cautions(self) -> list[str]:
+        """The verdict's cautions, but for the `serious` ones."""
+        return [line for line in self.verdict.cautions if line not in self.serious]
 
     @property
     def decisions(self) -> list[DecisionResult]:
@@ -240,8 +249,8 @@ class EvaluationResult(Level):
         """Return the content of evaluation.json.
 
         It has `format_version`, `as_shipped`, `prevalence`, the `MODEL_KEYS`, `target`, `actions`,
-        `posts`, the four fields of `Level` and any `predictions_sha256`. Each question's
-        `_question_json` is under `questions`, or at the top level for a lone one.
+        `posts`, `disguises`, `serious`, the four fields of `Level` and any `predictions_sha256`.
+        Each question's `_question_json` is under `questions`, or at the top level for a lone one.
         """
         heading = {key: getattr(self, key) for key in MODEL_KEYS}
         # It has `actions` only if it has some.
@@ -249,6 +258,7 @@ class EvaluationResult(Level):
         questions = {q.name: _question_json(q, heading) for q in self.questions}
         content = {**version_of("evaluation"), "as_shipped": self.as_shipped, **heading}
         content.update(prevalence=self.prevalence, actions=self.actions, posts=self.posts)
+        content.update(disguises=self.disguises, serious=self.serious)
         content |= questions.get("") or {"questions": questions}
         if self.predictions_sha256:
             content["predictions_sha256"] = self.predictions_sha256

@@ -143,6 +143,13 @@ def breakdown_table(
     return Table(column, header, body, note, highlight=0 if overall else None)
 
 
+def disguises_table(result: EvaluationResult) -> Table:
+    """Return what each disguise does to the flags. It has no rows if that was not measured."""
+    keys = "n_flagged", "kept_rate", "n_harmless", "wrong_rate"
+    shown = breakdown_table("Disguise", result.disguises, keys, n_flagged="Rightly flagged")
+    return replace(shown, title="Disguised test items", note=WORDS["disguise note"])
+
+
 def fairness_tables(
     decision: DecisionResult, groups: Figures, keys: Sequence[str], most: int | None = None
 ) -> Iterator[Table]:
@@ -153,7 +160,8 @@ def fairness_tables(
     """
     tables = [(f"Fairness by {column}", column, rows) for column, rows in groups.items() if rows]
     if decision.hatecheck:
-        tables.append(("HateCheck by target group", "Target group", decision.hatecheck["groups"]))
+        cases = "A fifth of HateCheck" if decision.hatecheck.get("is_sample") else "HateCheck"
+        tables.append((f"{cases} by target group", "Target group", decision.hatecheck["groups"]))
     for title, column, rows in tables:
         shown = breakdown_table(column, rows, keys, most)
         whole = f"{title} (overall AUC {number(rows[0]['overall_auc'])}) {shown.note}"

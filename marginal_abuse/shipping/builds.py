@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from marginal_abuse.encoding import chosen_threads
-from marginal_abuse.evaluation import EvaluationResult, Predictions, report
+from marginal_abuse.evaluation import EvaluationResult, Predictions, report, tables
 from marginal_abuse.files import read_json, write_json
 from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.reports import render_page
@@ -53,9 +53,16 @@ def ship(run: RunFolder, evaluation: EvaluationResult, facts: dict[str, Any]) ->
     }
     figures = {name: shipped.test[name] for name in FIGURES}
     summary = version_of("build") | facts | figures | _basis(evaluation)
-    summary |= {"verdict": asdict(shipped.verdict), "speed": speed}
+    summary |= {"verdict": asdict(shipped.verdict), "serious": shipped.serious, "speed": speed}
     render_page(
-        "build.html", run.report, result=shipped, build=summary, run=run, report=report, share=share
+        "build.html",
+        run.report,
+        result=shipped,
+        build=summary,
+        run=run,
+        report=report,
+        tables=tables,
+        share=share,
     )
     write_json(run.build, summary)
     return summary

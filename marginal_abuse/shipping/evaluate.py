@@ -29,6 +29,7 @@ from marginal_abuse.shipping.external_scores import (
     load_rivals,
     model_assessment,
 )
+from marginal_abuse.shipping.probing import probing_run
 from marginal_abuse.shipping.score_files import Missing
 from marginal_abuse.stats.thresholds import share
 from marginal_abuse.tables import write_table
@@ -104,6 +105,7 @@ def evaluate(
         rater_groups: Show whose votes the model follows, by facts about the raters such as age or
             team. They are columns of the label file or of `backgrounds`.
         hatecheck: The folder of the run's HateCheck predictions, if it is not RUN/predict.
+            Without any, a model of English texts is tested on a fifth of HateCheck.
         against: A scorer to compare with: another run, a bundle, or a table of `item,score`.
         gold: Experts' labels, as a table of `item,label`.
         scores: A table of `item,score`, to evaluate in place of a model.
@@ -167,7 +169,7 @@ def evaluate(
         if run and CAME_LATER not in splits.test.table and new is not None and 0 < new.mean() < 1:
             splits.test = kept[run.marked.name] = splits.test.with_columns(**{CAME_LATER: new})
     result = replace(
-        splits,
+        probing_run(splits, run) if run else splits,
         target=target,
         prevalence=prevalence,
         slices=slices,

@@ -27,6 +27,7 @@ from marginal_abuse.serving.backends import ONNX_EXTRA
 from marginal_abuse.serving.bundle import CARD, GRAPHS, STANDARD, Bundle, Floats, check_destination
 from marginal_abuse.serving.runs import with_evaluation
 from marginal_abuse.shipping import run_predictions
+from marginal_abuse.shipping.probing import probing_run
 from marginal_abuse.stats.metrics import can_be_judged
 from marginal_abuse.tasks.actions import never_applying
 from marginal_abuse.training.config import Place
@@ -135,7 +136,7 @@ def export(
         if transformers:
             reference.checks[STANDARD] = write_standard(reference, bundle, folder / STANDARD)
         if bundle.files.has(GRAPHS["int8"]):
-            trial, of_int8 = _try_int8(bundle, splits, evaluation, int8_tolerance)
+            trial, of_int8 = _try_int8(run, bundle, splits, evaluation, int8_tolerance)
             if of_int8:  # it becomes the default backend, so the card's figures are its own
                 bundle = replace(bundle, int8=with_evaluation(bundle, of_int8))
                 evaluation = of_int8
@@ -166,7 +167,7 @@ def _remove_graph(bundle: Bundle, backend: str) -> None:
 
 
 def _try_int8(
-    bundle: Bundle, splits: Assessment, float32: EvaluationResult, tolerance: float
+    run: RunFolder, bundle: Bundle, splits: Assessment, float32: EvaluationResult, tolerance: float
 ) -> tuple[dict[str, Any], EvaluationResult | None]:
     """Return what `_int8_trial` measured, and int8's own evaluation for the same target.
 
@@ -183,7 +184,7 @@ def _try_int8(
     trial = _int8_trial(splits.validation, validation, tolerance)
     if trial["accepted"]:
         logger.info(f"Choosing int8's own threshold, and testing it on {len(splits.test):,} texts.")
-        result = Assessment(
+        own = Assessment(
             validation,
             validation if is_one_split else rounded(splits.test),
             float32.target,
@@ -191,7 +192,8 @@ def _try_int8(
             slices=(),
             groups=float32.public_groups,
             hatecheck=splits.hatecheck and rounded(splits.hatecheck),
-        ).result()
+        )
+        result = probing_run(own, run, scorer).result()
         # An evaluation from before there were actions has none, and the backends must agree.
         result = replace(result, actions=float32.actions and result.actions)
         lost = _recalls(float32, splits.validation) - _recalls(result, validation)
@@ -263,7 +265,7 @@ def _announce(evaluation: EvaluationResult) -> None:
     """Log the verdict, the actions that never apply, and each decision's threshold, if any."""
     log = logger.warning if evaluation.status in ("unfit", "unproven") else logger.info
     log(evaluation.verdict.headline)
-    for warning in never_applying(evaluation.actions):
+    for warning in evaluation.serious + never_applying(evaluation.actions):
         logger.warning(warning)
     for decision in evaluation.decisions:
         log = logger.warning if decision.threshold.value is None else logger.info

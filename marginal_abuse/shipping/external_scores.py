@@ -28,6 +28,7 @@ from marginal_abuse.evaluation.predictions import prediction_table
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import MANIFEST
+from marginal_abuse.shipping.probing import probing
 from marginal_abuse.shipping.run_predictions import (
     as_shipped,
     current_evaluation,
@@ -193,7 +194,8 @@ def model_assessment(
             f"{used.sum():,} of the {len(used):,} labelled items were left out, because {name} was "
             "trained or validated on them."
         )
-    return _assessment(model, labels.select_items(~used), source, notes)
+    splits = _assessment(model, labels.select_items(~used), source, notes)
+    return probing(splits, model.predict, scorer.context)
 
 
 def _with_harmless_of(scorer: Scorer, labels: Questions) -> Questions:

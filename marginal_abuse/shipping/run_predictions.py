@@ -24,6 +24,7 @@ from marginal_abuse.evaluation.breakdowns import holds_hatecheck
 from marginal_abuse.runs import PREDICTIONS, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.runs import checked_sample, is_current, load_predictions
+from marginal_abuse.shipping.probing import probing_run
 from marginal_abuse.tasks import dotted
 from marginal_abuse.training.config import Place
 
@@ -134,7 +135,7 @@ def as_shipped(run: RunFolder, *splits: Predictions) -> tuple[Predictions, ...]:
 def current_evaluation(run: RunFolder, loaded: Assessment | None = None) -> EvaluationResult:
     """Return the run's stored evaluation if it is current, or else a new one for the same target.
 
-    `loaded` saves reading its predictions again. Nothing is written.
+    With its `loaded` predictions, a new one is in full: its model is probed too. It is not stored.
     """
     target = Target()
     groups = []
@@ -147,7 +148,8 @@ def current_evaluation(run: RunFolder, loaded: Assessment | None = None) -> Eval
         logger.warning(
             f"{run.evaluation} is older than the predictions. Evaluating again for {target}."
         )
-    return replace(loaded or run_assessment(run), target=target, groups=groups).result()
+    splits = probing_run(loaded, run) if loaded else run_assessment(run)
+    return replace(splits, target=target, groups=groups).result()
 
 
 def run_source(run: RunFolder, **changes: Any) -> Source:

@@ -62,6 +62,8 @@ def test_the_demo_ships_a_blend_that_keeps_its_promises_on_new_items(demo, unsee
     assert kinds["blend"]["pr_auc"] > max(kinds[k]["pr_auc"] for k in ("frozen", "fine-tuned"))
     assert summary["gain_from_doubling"] > 0.005
     assert "A cheap baseline wins" not in printed
+    assert [line[2:] for line in printed.splitlines() if line[:2] == "! "] == summary["serious"]
+    assert "| look-alikes | 60 | " in (folder / "bundle/README.md").read_text()
 
     unseen.items.select("item", "text").write_csv(tmp_path / "new.csv")
     scored = cli("score", folder, tmp_path / "new.csv")

@@ -17,6 +17,7 @@ def serve(tmp_path, monkeypatch):
     files = {"votes.csv": hashlib.sha256(VOTES).hexdigest()}
     monkeypatch.setitem(DATA_SETS, "tiny", DataSet("https://data.invalid", "Simulated", files))
     monkeypatch.setenv("MARGINAL_ABUSE_DATA", str(tmp_path))
+    monkeypatch.delenv("MARGINAL_ABUSE_OFFLINE")
 
     def serve(content, status=200):
         asked = []

@@ -8,6 +8,7 @@ import pytest
 from transformers import pipeline
 
 from marginal_abuse.evaluation import Predictions
+from marginal_abuse.evaluation.disguises import DISGUISES
 from marginal_abuse.files import read_json, write_json
 from marginal_abuse.serving import Scorer
 from marginal_abuse.shipping import evaluate, export
@@ -100,3 +101,26 @@ def test_transformers_cannot_mistake_a_bundle_for_a_classifier(exported):
     assert {"model.onnx", "encoder.safetensors"} <= {
         *read_json(exported[1] / "bundle.json")["files"]
     }
+
+
+def test_disguises_are_scored_once_and_outlast_the_checkpoint(cli, run):
+    (run / "probes.parquet").write_bytes(b"damaged")
+    first = cli("evaluate", run)
+    assert "Disguised test items" in first.out
+    assert "weak spots" in first.err
+    rows = read_json(run / "evaluation/evaluation.json")["disguises"]
+    (run / "best.ckpt").unlink()
+    assert "weak spots" not in cli("evaluate", run).err
+    assert read_json(run / "evaluation/evaluation.json")["disguises"] == rows
+    lower = evaluate(run, target_recall=0.7)  # which flags items that were never disguised
+    assert all(row["n_flagged"] <= rows[0]["n_flagged"] for row in lower.disguises)
+
+
+def test_the_cards_disguises_are_those_of_the_default_backend(exported, stored):
+    table = stored(exported[0])
+    scorer = Scorer.load(exported[1])
+    caught = table["text"].filter(scorer.flags(table["text"]) & (table["label"] == 1).to_numpy())
+    card = (exported[1] / "README.md").read_text()
+    for name in ("bold", "harmless end"):
+        kept = scorer.flags(map(DISGUISES[name], caught)).mean()
+        assert f"| {name} | {len(caught)} | {kept:.1%} (" in card
