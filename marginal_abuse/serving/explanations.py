@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 import regex
+from numpy.typing import ArrayLike
 
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.tasks import dotted
@@ -106,29 +107,33 @@ async def reason(
     if name is None:
         return dict.fromkeys(_columns(scorer))
 
-    async def log_odds(texts: Sequence[str]) -> Floats:
-        results = await score(variants(row, texts))
-        p = np.array([each[dotted(name, "probability")] for each in results]).clip(1e-15, 1 - 1e-15)
-        return np.log(p / (1 - p))
+    column = dotted(name, "probability")
 
-    passages = _PASSAGE.findall(row[0])
+    async def log_odds(texts: Sequence[str]) -> Floats:
+        return _logit([each[column] for each in await score(variants(row, texts))])
+
+    passages = list(_PASSAGE.finditer(row[0]))
+    kept = [passage[0] for passage in passages]
     if result["truncated"]:  # the model's tokens lie within these, and it cuts each variant too
-        passages = passages[: scorer.bundle.max_length // 16 + 1]
-    kept = passages
-    if len(passages) > _PASSAGES_KEPT and not result["truncated"]:
-        highest = np.argsort(-await log_odds(passages), stable=True)[:_PASSAGES_KEPT]
-        kept = [passages[k] for k in sorted(highest)]
-    spans: dict[str, list[Result]] = {word: [] for word in await _words(kept, log_odds)}
-    offset = 0
-    for passage in passages:
-        for match in _WORD.finditer(passage):
-            if (word := match["word"].lower()) in spans:
-                start, end = match.span("word")
-                spans[word].append({"start": offset + start, "end": offset + end})
-        offset += len(passage)
-    words = ", ".join(row[0][first["start"] : first["end"]] for first, *_ in spans.values())
-    places = [span for occurrences in spans.values() for span in occurrences]
-    return dict(zip(_columns(scorer), (words, places, name), strict=False))
+        kept = kept[: scorer.bundle.max_length // 16 + 1]
+    elif len(kept) > _PASSAGES_KEPT:
+        highest = np.argsort(await log_odds(kept))[-_PASSAGES_KEPT:]
+        kept = [kept[k] for k in sorted(highest)]
+    enough = _logit(min(scorer.thresholds[name] or 1, result[column] / 2))
+    words = await _words(kept, log_odds, enough)
+    spans = [
+        {"start": match.start("word"), "end": match.end()}
+        for passage in passages
+        for match in _WORD.finditer(row[0], *passage.span())
+        if match["word"].lower() in words
+    ]
+    return dict(zip(_columns(scorer), (", ".join(words.values()), spans, name), strict=False))
+
+
+def _logit(probabilities: ArrayLike) -> Floats:
+    """Return finite log odds. Unlike a probability near 1, they show a fall."""
+    p = np.clip(probabilities, 1e-15, 1 - 1e-15)
+    return np.log(p / (1 - p))
 
 
 def _columns(scorer: Any) -> dict[str, Any]:
@@ -150,12 +155,13 @@ def _flagging(scorer: Any, result: Result) -> str | None:
 
 
 async def _words(
-    passages: list[str], log_odds: Callable[[Sequence[str]], Awaitable[Floats]]
-) -> Sequence[str]:
-    """Return the words to name, in lower case. A word is removed wherever it occurs.
+    passages: list[str], log_odds: Callable[[Sequence[str]], Awaitable[Floats]], enough: Floats
+) -> dict[str, str]:
+    """Return the words to name, as they are spelt, by their lower case.
 
-    The search is greedy. A word's score by itself counts too, since removing one of two insults
-    shows hardly any fall. In the end, words that add little to the fall are dropped.
+    Words are removed greedily, each wherever it occurs, until the log odds are below `enough`. A
+    word's score by itself counts too, since removing one of two insults shows hardly any fall. In
+    the end, words that add little to the fall are dropped.
     """
 
     def without(words: Container[str]) -> str:
@@ -174,7 +180,10 @@ async def _words(
         order = np.argsort(left - [_WEIGHT_ALONE * alone[word] for word in tried], stable=True)
         best, *ranked = [tried[k] for k in order]
         chosen.append(best)
+        if left[order[0]] < enough:
+            break
     subsets = [words for n in range(len(chosen) + 1) for words in combinations(chosen, n)]
     left = await log_odds([*map(without, subsets)])
     price = max(_LEAST_SHARE * (left[0] - left.min()), _LEAST_FALL)
-    return subsets[np.argmin(left + [price * len(words) for words in subsets])]
+    named = subsets[np.argmin(left + [price * len(words) for words in subsets])]
+    return {word: spelt[word] for word in named}

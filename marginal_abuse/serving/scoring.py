@@ -50,7 +50,7 @@ def score(
         out: A .csv, .tsv, .jsonl or .parquet file, or - for CSV on standard output, which is the
             command's default. Rows are written as they are scored.
         explain: Add the column reason, the words that each flag rests on, and reason_spans, their
-            positions in the text. Each flagged text is scored about 50 more times.
+            positions in the text. Each flagged text costs up to 50 more scorings.
         item: The id column, or a list of columns. Without one, rows are numbered from 1.
         text: The text column, if its name is not a usual one.
         context: The context columns, in order, if they are not named as they were in training.

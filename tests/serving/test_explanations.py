@@ -17,7 +17,16 @@ from marginal_abuse.serving import Scorer, score
 from marginal_abuse.tasks.kinds import sigmoid
 
 RELEASED = Path(__file__).parents[1] / "compatibility"
-INSULTS = {"idiot": 30, "moron": 30, "fool": 5, "дурак": 9, "笨蛋": 9, "โง่": 9, "🖕": 9}
+INSULTS = {
+    "idiot": 20,
+    "moron": 20,
+    "fool": 5,
+    "silly": -1,
+    "дурак": 9,
+    "笨蛋": 9,
+    "โง่": 9,
+    "🖕": 9,
+}
 FILLER = "The council met again on Tuesday to talk about the new bridge. "
 TEXT = "you are a fool"
 
@@ -70,6 +79,11 @@ def test_the_insults_are_named_and_nothing_else(text, words):
     (row,) = Lexicon().explain([text]).to_dicts()
     assert sorted(named(text, row)) == sorted(words)
     assert sorted(row["reason"].lower().split(", ")) == sorted({*map(str.lower, words)})
+
+
+def test_the_search_ends_once_the_flag_is_gone():
+    assert Lexicon(0.5).explain(["a silly idiot"])["reason"].to_list() == ["idiot"]
+    assert Lexicon(0.1).explain(["a silly idiot"])["reason"].to_list() == ["idiot, silly"]
 
 
 def test_a_script_with_no_spaces_gets_a_short_run():

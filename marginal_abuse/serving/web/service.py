@@ -246,18 +246,19 @@ class Metrics:
     def __init__(self, scorer: Scorer) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        settings = {name: entry | {"registry": registry} for name, entry in _METRICS.items()}
         about = {"version": __version__, "backend": scorer.backend}
-        Info(**_METRICS["info"], registry=registry).info(about)
-        self.requests = Counter(**_METRICS["requests"], registry=registry)
-        self.seconds = Histogram(**_METRICS["seconds"], registry=registry)
-        self.queued = Gauge(**_METRICS["queued"], registry=registry)
-        self._texts = Counter(**_METRICS["texts"], registry=registry)
-        self.batches = Histogram(**_METRICS["batches"], registry=registry)
-        self._probability = Histogram(**_METRICS["probability"], registry=registry)
-        self._flagged = Counter(**_METRICS["flagged"], registry=registry)
-        self._share = Gauge(**_METRICS["share"], registry=registry)
-        self._actions = Counter(**_METRICS["actions"], registry=registry)
-        thresholds = Gauge(**_METRICS["threshold"], registry=registry)
+        Info(**settings["info"]).info(about)
+        self.requests = Counter(**settings["requests"])
+        self.seconds = Histogram(**settings["seconds"])
+        self.queued = Gauge(**settings["queued"])
+        self._texts = Counter(**settings["texts"])
+        self.batches = Histogram(**settings["batches"])
+        self._probability = Histogram(**settings["probability"])
+        self._flagged = Counter(**settings["flagged"])
+        self._share = Gauge(**settings["share"])
+        self._actions = Counter(**settings["actions"])
+        thresholds = Gauge(**settings["threshold"])
         for name, threshold in scorer.thresholds.items():
             if threshold is not None:
                 thresholds.labels(name).set(threshold)
