@@ -56,14 +56,16 @@ def timed(method, items, scorer):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", help="The folder that `build`, `export` or `fit` wrote.")
-    parser.add_argument("data", help="A data set with a test split, such as md_agreement.")
+    parser.add_argument("data", help="A data set. One with no test split is taken whole.")
     parser.add_argument("--texts", type=int, default=200, help="The most flagged texts to explain.")
     parser.add_argument("--draws", type=int, default=5, help="Draws of random words for each text.")
     parser.add_argument("--backend", default="auto")
     options = parser.parse_args()
     scorer = Scorer.load(options.model, backend=options.backend)
-    questions = load_questions(options.data, context=scorer.context)
-    items = questions.select_split("test").first.items.with_columns(pl.col("text").fill_null(""))
+    items = load_questions(options.data, context=scorer.context).items
+    if "split" in items and (items["split"] == "test").any():
+        items = items.filter(split="test")
+    items = items.with_columns(pl.col("text").fill_null(""))
     items = items.sample(min(len(items), 5 * options.texts), shuffle=True, seed=0)
     table, _ = timed(scorer.table, items, scorer)
     flags = table.select(pl.any_horizontal(pl.col("^.*flagged$")).fill_null(False)).to_series()
