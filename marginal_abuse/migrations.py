@@ -102,15 +102,15 @@ def _bundle_2_to_3(manifest: Stored) -> Stored:
 
 
 # Each format's steps, from version 1 up. A step that is `dict` changes nothing: its version keeps
-# older releases from misreading a new key, such as a task's `harmless` or a model's `actions`.
+# older releases from misreading a new key, such as `harmless`, `actions` or `normalising`.
 # Audits and budgets are written, but never read.
 FORMATS: dict[str, list[Callable[[Stored], Stored]]] = {
     "audit": [dict],
     "budget": [],
-    "bundle": [_bundle_1_to_2, _bundle_2_to_3, dict, dict],
+    "bundle": [_bundle_1_to_2, _bundle_2_to_3, dict, dict, dict],
     "build": [],
     "calibrator": [],
-    "checkpoint": [_checkpoint_1_to_2, dict],
+    "checkpoint": [_checkpoint_1_to_2, dict, dict],
     "evaluation": [_evaluation_1_to_2, dict],
     "history": [],
     "label model": [],

@@ -8,7 +8,7 @@ import polars as pl
 from scipy.special import betainc
 
 from marginal_abuse.data.annotations import SPLITS, Annotations, has_text, joined_context
-from marginal_abuse.data.same_text import exact_keys, near_keys, near_text
+from marginal_abuse.data.same_text import exact_keys, skeleton, skeleton_keys
 from marginal_abuse.stats.metrics import Figures
 
 _PRIOR_VOTES = 2.0  # the weight of the crowd's overall class shares on each item
@@ -103,11 +103,11 @@ def find_leaks(
     """
     if "split" not in items or "text" not in items:
         return [], None
-    keys = {"n_exact": exact_keys(items, context), "n_leaked": near_keys(items, context)}
+    keys = {"n_exact": exact_keys(items, context), "n_leaked": skeleton_keys(items, context)}
     empty = pl.Series(~has_text(items))
     keys = {name: key.set(empty, None) for name, key in keys.items()}
     if (before := joined_context(items, context)) is not None:
-        keys |= {"n_same_text": near_text(items["text"]), "n_same_context": near_text(before)}
+        keys |= {"n_same_text": skeleton(items["text"]), "n_same_context": skeleton(before)}
 
     leaks = []
     also_in = pl.Series([None] * len(items), dtype=pl.String)

@@ -19,7 +19,6 @@ from marginal_abuse.evaluation import EvaluationResult, Predictions
 from marginal_abuse.files import read_json
 from marginal_abuse.reports import print_parts
 from marginal_abuse.runs import RunFolder
-from marginal_abuse.serving import Scorer
 from marginal_abuse.shipping import evaluate
 from marginal_abuse.shipping.builds import ship
 from marginal_abuse.shipping.evaluate import read_target, settled_target
@@ -174,16 +173,10 @@ def build(
 
 
 def _complete_predictions(run: RunFolder, questions: Questions) -> None:
-    """Give a run the predictions that `evaluate` reads, with long texts scored whole.
-
-    If no items were kept for testing, the out-of-fold ones serve for both splits.
-    """
-    predictions = Predictions.load(run.predictions("val"))
-    if len(predictions.rows_to_rescore()):
-        predictions = Scorer.load(run.best, device="auto").rescore(predictions)
-        predictions.save(run.predictions("val"))
+    """Give a run the predictions of its test items or, if it has none, its out-of-fold ones."""
     if "test" in questions.items["split"]:
         training.test(run, out=run.path / "test", settings={"trainer.enable_progress_bar": False})
     else:
+        predictions = Predictions.load(run.predictions("val"))
         tested = Predictions(predictions.table, predictions.metadata | {"split": "test"})
         tested.save(run.predictions("test"))

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
-import numpy as np
 import polars as pl
 
 from marginal_abuse.encoding.composite import NGRAMS
@@ -94,8 +93,14 @@ def best_blend(leader: Candidate, others: list[Candidate]) -> Candidate:
     blends = []
     for other, weight in product(others, _WEIGHTS):
         if other.runs.keys().isdisjoint(leader.runs):
-            pair = [leader.predictions.probabilities, other.predictions.probabilities]
-            mean = leader.predictions.with_probabilities(np.average(pair, 0, [1 - weight, weight]))
+            ours, theirs = leader.predictions.windows, other.predictions.windows
+            mean = leader.predictions.with_windows(
+                {
+                    name: (1 - weight) * ours(name).probabilities
+                    + weight * theirs(name).probabilities
+                    for name in leader.predictions.tasks
+                }
+            )
             runs = {run: (1 - weight) * share for run, share in leader.runs.items()}
             runs |= dict.fromkeys(other.runs, weight)
             blends.append(Candidate("blend", leader.encoders + other.encoders, mean, runs))

@@ -7,7 +7,7 @@ text's *size* is its number of characters, with those of its context.
 import hashlib
 import math
 from collections.abc import Sequence
-from itertools import product
+from itertools import product, starmap
 from timeit import timeit
 from typing import Any, NamedTuple
 
@@ -19,7 +19,9 @@ from marginal_abuse.encoding.features import TextFeatures
 from marginal_abuse.encoding.revisions import SCRATCH
 from marginal_abuse.encoding.tokenizer import warn_of_unreadable_texts
 from marginal_abuse.tasks import Task
+from marginal_abuse.text import SENTENCE
 from marginal_abuse.training.config import enough_epochs
+from marginal_abuse.training.preparation import DataSettings
 
 FOLDS = 4  # which two or four workers share evenly
 _MOST_FOR_FOLDS = 10_000  # items; with more, one fold has enough to set thresholds on
@@ -40,7 +42,7 @@ class Pace(NamedTuple):
         seconds: To read a character, without learning.
         n_layers: The number of its layers.
         width: That of each layer.
-        longest: The most tokens that it reads of a text.
+        longest: The most tokens that it reads of a text, or of ten that padding has joined.
         tokens: A hash of the tokens that it reads. Encoders that share it can be blended.
     """
 
@@ -69,7 +71,8 @@ class Pace(NamedTuple):
         seconds = min(times) / _sizes(timed).clip(max=_WINDOW).sum()
         config = reader.encoder.model.config
         digest = hashlib.sha256(np.append(tokens.ids, reader.max_length).data).hexdigest()
-        shape = config.num_hidden_layers, config.hidden_size, int(tokens.lengths.max())
+        longest = np.clip(10 * tokens.lengths.mean(), tokens.lengths.max(), reader.max_length)
+        shape = config.num_hidden_layers, config.hidden_size, int(longest)
         return cls(encoder, seconds, *shape, digest)
 
 
@@ -82,6 +85,13 @@ def _spread(values: Any, most: int) -> Any:
 def _sizes(inputs: list[Input]) -> Ints:
     """Return each input's size. A few characters stand for its special tokens."""
     return np.array([8 + sum(map(len, parts)) for parts in inputs], dtype=np.int64)
+
+
+def _size_as_scored(text: str, *context: str) -> int:
+    """Return an input's size with those of its sentences, which are read alone too."""
+    sentences = SENTENCE.findall(text)
+    parts = [text, *sentences] if len(sentences) > 1 else [text]
+    return sum(8 + len(part) + len("".join(context)[:_WINDOW]) for part in parts)
 
 
 class FineTuning(NamedTuple):
@@ -112,13 +122,18 @@ class Planner:
     """
 
     def __init__(self, questions: Questions, n_workers: int) -> None:
-        sizes = _sizes(text_inputs(questions.items, questions.first.context))
+        inputs = text_inputs(questions.items, questions.first.context)
+        sizes = np.array([*starmap(_size_as_scored, inputs)])
         is_test = (questions.items["split"] == "test").to_numpy()
         self.n_items = int(np.sum(~is_test))
         self._n_workers = n_workers
-        self._size = sizes[~is_test].clip(max=_WINDOW).mean()
-        # Test texts and long ones are scored whole, and a sample of the others, twice each.
-        self._shipped = 2 * (sizes[is_test | (sizes > _WINDOW)].sum() + 400 * sizes.mean())
+        self._size = sizes[~is_test].mean()
+        learnt = _sizes(inputs)[~is_test]
+        # A long text is read whole, but learnt from in one window. Padding lengthens others.
+        self._size_learnt = learnt.clip(max=_WINDOW).mean() * (1 + DataSettings.padded)
+        self._size_picked_from = learnt.mean() if learnt.max() > _WINDOW else 0
+        # Test texts are scored, and a sample of the others, twice each.
+        self._shipped = 2 * (sizes[is_test].sum() + 400 * sizes.mean())
         votes = questions.select_split("train").votes.values()
         self._n_decisions = sum(len(Task.of(question).decisions) for question in votes)
         n_rare = min(
@@ -213,8 +228,9 @@ class Planner:
             batch_size //= 2
         for epochs in range(enough_epochs(n_trained, _STEP_SIZE), 0, -1):
             n_steps = epochs * n_trained / _STEP_SIZE
-            passes = epochs * n_trained * (1 + 2.6 * share)  # learning takes that much more
-            limit = _MARGIN * (self.reading(pace, passes) + n_steps / 25)
+            size = self._size_learnt * (1 + 2.6 * share)  # learning takes that much more
+            passes = pace.seconds * (size + self._size_picked_from) * epochs * n_trained
+            limit = _MARGIN * (passes + n_steps / 25)
             each = limit + self.reading(pace, n_judged) + _RUN_SECONDS
             total = each * math.ceil(self.n_held_out / self._n_workers)
             if total <= seconds and n_steps >= _LEAST_STEPS:

@@ -16,6 +16,7 @@ from typing import Any
 
 import polars as pl
 
+from marginal_abuse import normalise
 from marginal_abuse.building.candidates import Candidate, best_blend
 from marginal_abuse.building.plan import FineTuning, Pace, Planner
 from marginal_abuse.data import Questions, Source
@@ -69,7 +70,7 @@ class Search:
         self._seconds = seconds
         self._started = started
         self._checksums = checksums(source)
-        self._identity = [self._checksums, repr(source), questions.fingerprint]
+        self._identity = [self._checksums, repr(source), questions.fingerprint, normalise.VERSION]
         self._fitter = launch.Fitter()
         memories = self._fitter.gpu_memories()
         self._on_gpu = bool(memories)

@@ -9,7 +9,7 @@ near copies are. A checkpoint's data record is the dict in which it describes it
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -29,7 +29,7 @@ from marginal_abuse.data.annotations import (
 )
 from marginal_abuse.data.columns import named_column
 from marginal_abuse.data.loading import load_questions
-from marginal_abuse.data.same_text import exact_keys, hashed, near_keys
+from marginal_abuse.data.same_text import exact_keys, hashed, near_keys, skeleton_keys
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.splits import assign_splits
 from marginal_abuse.data.suggested_rows import apply_holdout_rules
@@ -49,7 +49,11 @@ logger = logging.getLogger(__name__)
 Lookup = list[tuple[str, Ints]]
 TRAIN, VAL, TEST, UNKNOWN = range(4)  # where an item was seen
 
-_KEYS = {"exact": exact_keys, "near": near_keys}
+_KEYS: dict[str, Callable[..., pl.Series]] = {
+    "exact": exact_keys,
+    "near": near_keys,
+    "skeleton": skeleton_keys,
+}
 _NO_HASHES = np.zeros(0, dtype=np.int64)
 
 
@@ -59,8 +63,8 @@ class History:
 
     Attributes:
         hashes: By `<kind>/<split>`. The kinds are `item` (an id with its text and context),
-            `group` (a group's name, or an id), `exact` and `near` (a text with its context), and
-            `exact_reply` and `near_reply` (a text that had a context, without it).
+            `group` (a group's name, or an id), `exact`, `near` and `skeleton` (a text with its
+            context), and those three with `_reply` (a text that had a context, without it).
         exact_only: Whether some of it was stored by version 0.1, which hashed no near copies.
     """
 
@@ -193,11 +197,11 @@ class History:
         return splits
 
     def _by_text(self, items: pl.DataFrame, context: Sequence[str]) -> list[Lookup]:
-        """Return the lookups of the items' exact copies, and then of their near copies."""
+        """Return the lookups of the items' exact copies, then of near and of disguised ones."""
         near = _text_keys("near", items, context)
         for edited in self._unedited(items, context):
             near += _text_keys("exact", edited, context)
-        return [_text_keys("exact", items, context), near]
+        return [_text_keys("exact", items, context), near, _text_keys("skeleton", items, context)]
 
     def _unedited(self, items: pl.DataFrame, context: Sequence[str]) -> Iterator[pl.DataFrame]:
         """Yield the items as they may have been before the commonest edits of punctuation.
@@ -262,7 +266,7 @@ def _split_as_scored(run: RunFolder, labels: Questions) -> Questions:
 
 
 def _text_keys(kind: str, items: pl.DataFrame, context: Sequence[str]) -> Lookup:
-    """Return the lookup of the items' `exact` or `near` copies, as `kind` says.
+    """Return the lookup of the items' copies, of a `kind` in `_KEYS`.
 
     It has the bare texts, and a second entry in case only one of two models reads context: the
     texts with their `context` or, if there is none, the bare texts as `<kind>_reply`.

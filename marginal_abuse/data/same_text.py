@@ -1,8 +1,9 @@
-"""The two senses in which texts count as the same: exact copies and near copies.
+"""The senses in which texts count as the same: exact, near and disguised copies.
 
 Exact copies differ at most in case and spacing. They share a split, and are labelled only once.
 Near copies may also differ in punctuation, symbols, mentions, links and Unicode's variant forms.
-A model that has learnt from a text is not judged on a near copy of it.
+Disguised copies may also have look-alike letters, and digits for letters. A model that has learnt
+from a text is not judged on a copy of any kind.
 
 `items` is a table with a `text` column. `context` names its columns that a model reads beside the
 text, such as the post that it replies to.
@@ -10,12 +11,13 @@ text, such as the post that it replies to.
 
 import hashlib
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import polars as pl
 
 from marginal_abuse.data.annotations import joined_context
+from marginal_abuse.normalise import plain_letters
 
 _MENTION_OR_LINK = r"@\w+|<user>|https?://\S+|<url>"
 # U+0307 is the dot that a Turkish capital İ leaves behind in lower case.
@@ -55,13 +57,21 @@ def near_text(texts: pl.Series) -> pl.Series:
     """Return what the near copies of each text share, or null for an empty text.
 
     That is its letters and digits. A text that has none goes by its emoji, mentions and links,
-    and one of punctuation alone matches only its exact copies.
+    and one of punctuation alone matches only its exact copies. Like `exact_text`, it must never
+    change.
     """
     plain = texts.str.normalize("NFKC").str.to_lowercase()
     words = plain.str.replace_all(_MENTION_OR_LINK, "").str.replace_all(_NOT_A_WORD, "")
     words = words.str.to_uppercase()  # which also joins ß with ss, and ς with σ
     symbols = plain.str.replace_all(_PUNCTUATION_OR_SPACE, "")
     return words.replace("", None).fill_null(symbols.replace("", None)).fill_null(exact_text(texts))
+
+
+@_in_parts
+def skeleton(texts: pl.Series) -> pl.Series:
+    """Return what the disguised copies of each text share, or null for an empty text."""
+    plain = pl.Series((text and plain_letters(text, {}) for text in texts), dtype=pl.String)
+    return near_text(plain.alias(texts.name)).str.replace_many([*"013457L"], [*"OIEASTI"])
 
 
 def exact_keys(items: pl.DataFrame, context: Sequence[str] = ()) -> pl.Series:
@@ -74,11 +84,19 @@ def exact_keys(items: pl.DataFrame, context: Sequence[str] = ()) -> pl.Series:
     return exact_text(texts if before is None else before + " \0 " + texts).fill_null("")
 
 
-def near_keys(items: pl.DataFrame, context: Sequence[str] = ()) -> pl.Series:
+def near_keys(
+    items: pl.DataFrame,
+    context: Sequence[str] = (),
+    form: Callable[[pl.Series], pl.Series] = near_text,
+) -> pl.Series:
     """Return a string that items share if their texts and contexts are near copies."""
-    texts = near_text(items["text"].fill_null("")).fill_null("")
+    texts = form(items["text"].fill_null("")).fill_null("")
     before = joined_context(items, context)
-    return texts if before is None else near_text(before).fill_null("") + "\0" + texts
+    return texts if before is None else form(before).fill_null("") + "\0" + texts
+
+
+skeleton_keys = partial(near_keys, form=skeleton)
+"""The same for disguised copies."""
 
 
 def text_hashes(items: pl.DataFrame, context: Sequence[str] = ()) -> pl.Series:

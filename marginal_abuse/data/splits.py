@@ -38,7 +38,7 @@ from marginal_abuse.data.columns import (
     user_columns,
 )
 from marginal_abuse.data.datasets import DATA_SETS, is_simulated
-from marginal_abuse.data.same_text import exact_keys, exact_text, hashed, near_keys
+from marginal_abuse.data.same_text import exact_keys, exact_text, hashed, near_keys, skeleton_keys
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.suggested_rows import (
     FOLD,
@@ -186,7 +186,7 @@ def out_of_fold_items(questions: Questions, fold: Sequence[int] | None) -> Quest
     an item judge if another fold has its text, as another group can.
     """
     pool = first_votes(questions.select_split("train"))
-    texts = pl.DataFrame({"text": near_keys(pool.items, pool.first.context)})
+    texts = pl.DataFrame({"text": skeleton_keys(pool.items, pool.first.context)})
     is_apart = (pl.n_unique(FOLD).over("text") == 1) | (pl.col("text") == "")
     keep = texts.hstack([pool.items[FOLD]]).select(is_apart).to_series()
     if fold:

@@ -4,19 +4,20 @@ Every text that is encoded outside a Trainer, by a `Scorer` or by `TextFeatures`
 `Batching.run`, on the device from `choose_device`. Importing this module loads no torch.
 
 A text's features are the encoder's vector for it, and `width` is that vector's length. A row is one
-text's token ids, and a pass is one call of the encoder on some rows. An `Input` is (text,) or
+window's token ids, and a pass is one call of the encoder on some rows. An `Input` is (text,) or
 (text, context).
 """
 
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from marginal_abuse import normalise
 from marginal_abuse.caching import Arrays, cached_arrays
 from marginal_abuse.data.annotations import Input
 from marginal_abuse.encoding import SMALL_ENCODER, chosen_threads
@@ -107,34 +108,36 @@ class Batching:
         """Return the features [rows, width] of all the rows of `tokens`, in their order.
 
         There must be a row. `backend` runs each pass, whose rows are padded with `pad_id`, never
-        past `max_length` tokens.
+        past `max_length` tokens. Equal rows are encoded once.
         """
         if self.bf16:
             import torch
 
             backend = torch.autocast("cuda", torch.bfloat16)(backend)  # readouts stay in float32
+        distinct, places = tokens.distinct()
         features = None
-        for rows in self.split(tokens.lengths):
-            output = backend(tokens.inputs(rows, pad_id, self.multiple, max_length))
+        for rows in self.split(tokens.lengths[distinct]):
+            output = backend(tokens.inputs(distinct[rows], pad_id, self.multiple, max_length))
             if features is None:
-                features = np.empty((len(tokens.lengths), output.shape[1]), output.dtype)
+                features = np.empty((len(distinct), output.shape[1]), output.dtype)
             features[rows] = output
         assert features is not None
-        return features
+        return features[places]
 
 
 @dataclass(frozen=True, eq=False)
 class TextFeatures:
     """A fixed encoder with its tokenizer, which turns texts into float32 features.
 
-    It reads the first `max_length` tokens of each text. A GPU that has bf16 computes in that,
-    unless `float32` is set.
+    With `truncate` it reads only the first `max_length` tokens of each text. A GPU that has bf16
+    computes in that, unless `float32` is set.
     """
 
     encoder: "Encoder"
     tokenizer: Tokenizer
     max_length: int
     float32: bool = False
+    truncate: bool = True
 
     @classmethod
     def load(
@@ -149,7 +152,7 @@ class TextFeatures:
 
         As with `--model.frozen`, the features are the means of the middle and last layers, side by
         side. The encoder `scratch` is untrained, always the same, and knows the words of `texts`.
-        The default is chosen for their languages.
+        The default is chosen for their languages. Each text is normalised, and has one window.
         """
         import torch
 
@@ -163,49 +166,59 @@ class TextFeatures:
                 else load_pretrained(choose_encoder(encoder, texts), "middle_and_last")
             )
         model.to(choose_device(device))
+        tokenizer = replace(tokenizer, normalising=normalise.VERSION)
         return cls(model, tokenizer, min(max_length, length_limit(model) or max_length), float32)
 
     def cached(self, inputs: list[Input]) -> NDArray[np.float32]:
-        """Return features [inputs, width], from the cache if these texts were encoded before."""
+        """Return features [windows, width], from the cache if these texts were encoded before."""
+        by_input = self.by_input(inputs)
+        return np.concatenate([by_input[each] for each in inputs])
+
+    def by_input(self, inputs: list[Input]) -> dict[Input, NDArray[np.float32]]:
+        """Return what `cached` does, for each input apart."""
         from marginal_abuse.encoding.encoder import weights_hash
 
         distinct = sorted(set(inputs))  # so that every split and fold of some data shares one file
 
         def compute() -> Arrays:
             logger.info(f"Computing the features of {len(distinct):,} texts, once.")
-            return {"features": self.computed(distinct)}
+            tokens = _encode(self.tokenizer, distinct, self.max_length, self.truncate)
+            return {"features": self._of_tokens(tokens), "bounds": tokens.bounds}
 
         model = weights_hash(self.encoder), self.encoder.config_json, self.encoder.readout
-        key = [model, self.tokenizer.fingerprint, self.max_length, distinct]
+        key = [model, self.tokenizer.fingerprint, self.max_length, self.truncate, distinct]
         if has_bf16(str(self.encoder.model.device)) and not self.float32:
             key.append("bf16")
-        place = {text: row for row, text in enumerate(distinct)}
-        arrays, reused = cached_arrays("features", ["features"], key, compute)
+        arrays, reused = cached_arrays("features", ["features", "bounds"], key, compute)
         if reused:
             logger.info("Reusing cached features.")
-        return arrays["features"][[place[text] for text in inputs]]
+        return dict(zip(distinct, np.split(arrays["features"], arrays["bounds"][1:]), strict=False))
 
     def computed(self, inputs: list[Input]) -> NDArray[np.float32]:
-        """Return features [inputs, width] without the cache, for texts that are seen only once."""
-        encoder = self.encoder.eval()
+        """Return features [windows, width] without the cache, for texts that are seen only once."""
         if not inputs:
-            return np.empty((0, encoder.width), dtype=np.float32)
-        tokens = _encode(self.tokenizer, inputs, self.max_length)
+            return np.empty((0, self.encoder.width), dtype=np.float32)
+        return self._of_tokens(_encode(self.tokenizer, inputs, self.max_length, self.truncate))
+
+    def _of_tokens(self, tokens: Tokens) -> NDArray[np.float32]:
+        encoder = self.encoder.eval()
         batching = Batching.on(str(encoder.model.device), None, encoder.width, self.float32)
         return batching.run(encoder.features, tokens, self.tokenizer.pad_id, self.max_length)
 
 
-def cached_tokens(tokenizer: Tokenizer, inputs: list[Input], max_length: int) -> Tokens:
-    """Return one row of tokens for each input, from the cache if possible."""
+def cached_tokens(
+    tokenizer: Tokenizer, inputs: list[Input], max_length: int, truncate: bool = True
+) -> Tokens:
+    """Return the inputs' rows of tokens, from the cache if possible."""
     names = [field.name for field in fields(Tokens)]
-    key = tokenizer.fingerprint, max_length, inputs
+    key = tokenizer.fingerprint, max_length, truncate, inputs
     arrays, _ = cached_arrays(
-        "tokens", names, key, lambda: vars(_encode(tokenizer, inputs, max_length))
+        "tokens", names, key, lambda: vars(_encode(tokenizer, inputs, max_length, truncate))
     )
     return Tokens(**arrays)
 
 
-def _encode(tokenizer: Tokenizer, inputs: list[Input], max_length: int) -> Tokens:
-    """Return one row of tokens for each input, which is a text and any context."""
+def _encode(tokenizer: Tokenizer, inputs: list[Input], max_length: int, truncate: bool) -> Tokens:
+    """Return the rows of tokens of the inputs, each a text and any context."""
     texts, *contexts = zip(*inputs, strict=True)
-    return tokenizer.encode(texts, max_length, *contexts)
+    return tokenizer.encode(texts, max_length, contexts[0] if contexts else None, truncate)

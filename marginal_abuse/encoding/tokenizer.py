@@ -1,7 +1,7 @@
 """From texts to rows of token ids, with no torch and no network.
 
-`Tokenizer` can be stored as text. `read_windows` gives overlapping rows that cover a text of any
-length, and training reads the first of them.
+`Tokenizer` can be stored as text. `read_windows` gives the rows in which a text is read, the same
+in training, evaluation and serving: overlapping ones that cover any length, and its sentences.
 
 A row, or window, is what the encoder reads at once: at most `max_length` tokens. A context, such as
 a parent comment, comes before the text in its row, and the two are then `paired`.
@@ -10,13 +10,14 @@ a parent comment, comes before the text in its row, and the two are then `paired
 import hashlib
 import json
 import logging
+import math
 import re
 from array import array
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, islice, repeat
+from itertools import chain, islice, pairwise, repeat, tee, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,9 +25,11 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from marginal_abuse import normalise
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import temporary_folder
-from marginal_abuse.text import mend_surrogates
+from marginal_abuse.tasks.windows import EMPTY, PART, WHOLE
+from marginal_abuse.text import SENTENCE, mend_surrogates
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +45,7 @@ _PIECES = re.compile(
     """,
     re.DOTALL | re.VERBOSE,
 )
-_SENTENCES = (
+_SAMPLES = (
     "The moderators removed the comment, and nobody was surprised.",
     "@sam you're WRONG!!! see https://example.org/a?b=12 #politics 🙄",
     "  Ça alors,  très naïve…\nПривет, 你好 ",
@@ -58,6 +61,7 @@ class Window(NamedTuple):
         start: Where the text begins in the row.
         truncated: Whether part of the text goes unread.
         context_truncated: Whether the row lacks part of the context.
+        kind: `PART` for one sentence of several, `EMPTY` for no text, or else `WHOLE`.
     """
 
     owner: int
@@ -65,6 +69,7 @@ class Window(NamedTuple):
     start: int
     truncated: bool
     context_truncated: bool
+    kind: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,13 +77,17 @@ class Tokens:
     """Rows of token ids, end to end. Row i is `ids[offsets[i]:offsets[i + 1]]`.
 
     Attributes:
-        truncated: Which texts were cut.
+        owners: The position of each row's text. A text's rows follow each other.
+        kinds: Each row's `Window.kind`.
+        truncated: Which rows' texts were cut.
         starts: Where each row's text begins, after its context. Empty if there is no context.
         context_cut: Which contexts were cut.
     """
 
     ids: NDArray[np.int32]
     offsets: NDArray[np.int64]
+    owners: NDArray[np.int64]
+    kinds: NDArray[np.int64]
     truncated: NDArray[np.bool_]
     starts: NDArray[np.int64]
     context_cut: NDArray[np.bool_]
@@ -87,12 +96,36 @@ class Tokens:
     def of(cls, windows: Iterable[Window], paired: bool = False) -> "Tokens":
         """Return the rows of some windows, whose texts follow a context if they are `paired`."""
         ids, marks = array("i"), array("q")  # lists are slower, and take ten times the memory
-        for _, row, start, truncated, context_truncated in windows:
+        for owner, row, *others in windows:
             ids.fromlist(row)
-            marks.fromlist([len(ids), start, truncated, context_truncated])
-        ends, starts, cut, context_cut = np.reshape(marks, (-1, 4)).T
+            marks.fromlist([len(ids), owner, *others])
+        ends, owners, starts, cut, context_cut, kinds = np.reshape(marks, (-1, 6)).T
         starts = starts if paired else starts[:0]
-        return cls(np.asarray(ids), np.append(0, ends), cut > 0, starts, context_cut > 0)
+        offsets = np.append(0, ends)
+        return cls(np.asarray(ids), offsets, owners, kinds, cut > 0, starts, context_cut > 0)
+
+    @cached_property
+    def bounds(self) -> NDArray[np.int64]:
+        """Each text's first row, and then the number of rows."""
+        return np.append(0, np.bincount(self.owners).cumsum())
+
+    def rows_of(self, texts: NDArray[np.integer]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the rows of the texts at these positions, and each row's place among `texts`."""
+        counts = self.bounds[texts + 1] - self.bounds[texts]
+        places = np.arange(len(texts)).repeat(counts)
+        return np.arange(len(places)) + (self.bounds[texts + 1] - counts.cumsum())[places], places
+
+    def distinct(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the rows that repeat no earlier one, and which of those each row equals."""
+        rows = (self.ids[start:end].tobytes() for start, end in pairwise(self.offsets.tolist()))
+        first: dict[tuple[bytes, int], int] = {}
+        keys = zip_longest(rows, self.starts.tolist())
+        return np.unique([first.setdefault(k, i) for i, k in enumerate(keys)], return_inverse=True)
+
+    @property
+    def is_long(self) -> NDArray[np.bool_]:
+        """Which texts are past the length limit."""
+        return np.bincount(self.owners, (self.kinds == WHOLE) * (1 + self.truncated)) > 1
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
@@ -127,6 +160,9 @@ class Tokenizer:
         suffix: The special tokens after each text.
         pad_id: The token that fills short rows.
         separator: The tokens between a context and its text.
+        normalising: The version of `normalise` that texts go through first, or 0 for none.
+        sentences: Whether a text's sentences are each read alone too. An empty text has none, so
+            it counts as harmless.
     """
 
     files: Mapping[str, str]
@@ -134,6 +170,8 @@ class Tokenizer:
     suffix: list[int]
     pad_id: int
     separator: list[int] = field(default_factory=list)
+    normalising: int = 0
+    sentences: bool = False
 
     @classmethod
     def from_transformers(cls, source: Any) -> "Tokenizer":
@@ -148,7 +186,7 @@ class Tokenizer:
         full = source("a")["input_ids"]
         start = next(i for i in range(len(full)) if full[i : i + len(bare)] == bare)
         copy = cls(files, full[:start], full[start + len(bare) :], source.pad_token_id or 0)
-        for text, ids in zip(_SENTENCES, copy.split(_SENTENCES), strict=True):
+        for text, ids in zip(_SAMPLES, copy.split(_SAMPLES), strict=True):
             if [*copy.prefix, *ids, *copy.suffix] != source(text)["input_ids"]:
                 raise UserError(
                     f"{type(source).__name__} gives other tokens after it is saved and loaded, so "
@@ -164,6 +202,7 @@ class Tokenizer:
         """A hash of all that decides the tokens, as a key for caches."""
         vocabulary = self.files.get("tokenizer.json", self.files)
         content = [vocabulary, self.prefix, self.separator, self.suffix]
+        content += [self.normalising, self.sentences]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     @cached_property
@@ -177,6 +216,19 @@ class Tokenizer:
     def vocabulary(self) -> dict[str, int]:
         """Return each token's id, by the piece of text that it stands for."""
         return self._backend.get_vocab()
+
+    def normalised(self, text: str) -> str:
+        """Return the text as the model reads it."""
+        if not self.normalising:
+            return text
+        pieces = _PIECES.findall(mend_surrogates(text))
+        return "".join(normalise.normalise(piece, self._lexicon) for piece in pieces)
+
+    def parts(self, text: str) -> list[str]:
+        """Return the normalised text, and then any of its sentences that are read alone."""
+        text = self.normalised(text)
+        sentences = SENTENCE.findall(text) if self.sentences else []
+        return [text, *dict.fromkeys(sentences)] if len(sentences) > 1 else [text]
 
     def split(self, texts: Sequence[str]) -> list[list[int]]:
         """Return each text's ids in full, with no special tokens. A `[SEP]` in it stays text."""
@@ -195,16 +247,17 @@ class Tokenizer:
         return max_length - len(self.prefix) - len(self.suffix) - separator
 
     def encode(
-        self, texts: Sequence[str], max_length: int, contexts: Sequence[str] | None = None
+        self,
+        texts: Sequence[str],
+        max_length: int,
+        contexts: Sequence[str] | None = None,
+        truncate: bool = True,
     ) -> Tokens:
-        """Return one row of token ids a text, after its context if `contexts` has one for each.
-
-        A text that does not fit in `max_length` tokens loses its end.
-        """
+        """Return the rows that `read_windows` gives for the same arguments."""
         paired = contexts is not None
         if self.room(max_length, paired) < 1:
             raise UserError(f"A max_length of {max_length} tokens leaves no room for the text.")
-        return Tokens.of(read_windows(self, texts, contexts, max_length, truncate=True), paired)
+        return Tokens.of(read_windows(self, texts, contexts, max_length, truncate), paired)
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer's files into a folder."""
@@ -214,7 +267,14 @@ class Tokenizer:
             (folder / name).write_bytes(content.encode("latin-1"))
 
     def __getstate__(self) -> dict[str, Any]:  # worker processes rebuild the backend
-        return {name: value for name, value in vars(self).items() if name != "_backend"}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    @cached_property
+    def _lexicon(self) -> normalise.Lexicon:
+        """The whole words in the vocabulary. Tokenizers number the commoner ones first."""
+        pieces = sorted(ids := self.vocabulary(), key=ids.__getitem__)
+        marked = [piece[1:] for piece in pieces if piece[:1] in "▁Ġ"]
+        return normalise.lexicon_of(marked if len(marked) > 100 else pieces)
 
     @cached_property
     def _backend(self) -> Any:
@@ -241,34 +301,46 @@ def read_windows(
     max_length: int,
     truncate: bool,
 ) -> Iterator[Window]:
-    """Yield every text's windows, made as they are read. The first is the row that training reads.
+    """Yield every text's windows, made as they are read: its start, the rest, and its sentences.
 
-    In that row a long text leaves no room for its context. So the windows that follow go over the
+    In the first, a long text leaves no room for its context. So the windows that follow go over the
     whole text again, and give the end of the context up to a quarter of their room. A context
     that does not fit loses its beginning: what came last is nearest to the text.
 
-    `contexts` has one string for each text, if there is any. With `truncate`, a text gets only its
-    first window.
+    `contexts` has one string for each text, if there is any. With `truncate`, nothing past the
+    first window is read.
     """
     room = tokenizer.room(max_length, contexts is not None)
     separator = [] if contexts is None else tokenizer.separator
     endings: Iterable[list[int]] = repeat([], len(texts))
     if contexts is not None:
-        endings = (list(deque(tokens, room + 1)) for tokens in _token_streams(tokenizer, contexts))
-    streams = _token_streams(tokenizer, texts)
-    for owner, (tokens, context) in enumerate(zip(streams, endings, strict=True)):
-        opening = list(islice(tokens, room + 1))
+        before = _token_streams(tokenizer, map(tokenizer.normalised, contexts))
+        endings = (list(deque(tokens, room + 1)) for tokens in before)
+
+    def row_of(context: list[int], text: list[int]) -> tuple[list[int], int]:
+        """Return the row of a text and as much context as fits, and where the text begins."""
+        lead = context[max(len(context) + len(text) - room, 0) :] + separator
+        ids = tokenizer.wrap(lead + text)
+        return ids, min(len(tokenizer.prefix) + len(lead), len(ids) - 1)
+
+    by_text, flat = tee(map(tokenizer.parts, texts))
+    streams = _token_streams(tokenizer, chain.from_iterable(flat))
+    for owner, (parts, context) in enumerate(zip(by_text, endings, strict=True)):
+        opening = list(islice(tokens := next(streams), room + 1))
         rows: Iterable[list[int]] = [opening[:room]]
+        kept = min(len(context), room // 4)
         if (long := len(opening) > room) and not truncate:
-            kept = min(len(context), room // 4)
             later = slide(chain(opening, tokens), room - kept)
             rows = chain(rows, later if kept else islice(later, 1, None))
+        kind = EMPTY if tokenizer.sentences and not (opening or context) else WHOLE
         for row in rows:
-            excess = max(len(context) + len(row) - room, 0)
-            lead = context[excess:] + separator
-            ids = tokenizer.wrap(lead + row)
-            start = min(len(tokenizer.prefix) + len(lead), len(ids) - 1)
-            yield Window(owner, ids, start, long and truncate, excess > 0)
+            lacks_context = len(context) + len(row) > room
+            yield Window(owner, *row_of(context, row), long and truncate, lacks_context, kind)
+        unread = room if long and truncate else math.inf
+        for tokens in islice(streams, len(parts) - 1):
+            unread -= len(row := list(islice(tokens, room + 1)))
+            if 0 < len(row) <= min(room, unread):  # the windows have read a longer one
+                yield Window(owner, *row_of(context[-kept:], row), long and truncate, False, PART)
 
 
 def slide(tokens: Iterator[int], room: int) -> Iterator[list[int]]:
@@ -283,10 +355,9 @@ def slide(tokens: Iterator[int], room: int) -> Iterator[list[int]]:
         yield window
 
 
-def _token_streams(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[Iterator[int]]:
+def _token_streams(tokenizer: Tokenizer, texts: Iterator[str]) -> Iterator[Iterator[int]]:
     """Yield an iterator of token ids for each text. All but huge ones are tokenised in bulk."""
-    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        batch = texts[start : start + _TEXTS_AT_ONCE]
+    while batch := list(islice(texts, _TEXTS_AT_ONCE)):
         rows = tokenizer.split(["" if len(text) > _PIECE else text for text in batch])
         for text, ids in zip(batch, rows, strict=True):
             yield _in_pieces(tokenizer, text) if len(text) > _PIECE else iter(ids)
@@ -298,21 +369,24 @@ def _in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[int]:
         yield from tokenizer.split([piece[0]])[0]
 
 
-def warn_of_unreadable_texts(tokenizer: Tokenizer, tokens: Tokens, split: str) -> None:
+def warn_of_unreadable_texts(
+    tokenizer: Tokenizer, tokens: Tokens, split: str, n_texts: int | None = None
+) -> None:
     """Warn if many of a split's texts are empty, or lose their meaning to unknown tokens.
 
-    `tokens` has a row for each text, and `split` is the split's name, for the message.
+    They are the first `n_texts` of `tokens`, or all. `split` is the split's name, for the message.
     """
-    starts = tokens.starts if len(tokens.starts) else len(tokenizer.prefix)
-    firsts = tokens.offsets[:-1] + starts
-    ends = tokens.offsets[1:] - len(tokenizer.suffix)
+    openings = tokens.bounds[:-1][:n_texts]
+    starts = tokens.starts[openings] if len(tokens.starts) else len(tokenizer.prefix)
+    firsts = tokens.offsets[openings] + starts
+    ends = tokens.offsets[openings + 1] - len(tokenizer.suffix)
     sizes = ends - firsts  # the text's tokens, without a context or special tokens
     filled = (sizes == 1) & (tokens.ids[ends - 1] == tokenizer.pad_id)
     empty = sizes <= 0 if tokenizer.prefix or tokenizer.suffix else filled
     places = np.flatnonzero(tokens.ids == tokenizer.unknown_id)
     unknown = np.searchsorted(places, ends) - np.searchsorted(places, firsts)
     mostly = ~empty & (2 * unknown > sizes)
-    partly = np.flatnonzero(~empty & ~mostly & (unknown > 0))
+    partly = openings[~empty & ~mostly & (unknown > 0)]
     rows = Counter(tokens.ids[slice(*tokens.offsets[i : i + 2])].tobytes() for i in partly)
     alike = sum(n for n in rows.values() if n > 1)
     counts = {

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,10 @@ from marginal_abuse.stats.bootstrap import Resampler, Truth
 from marginal_abuse.stats.metrics import Labels, Mask, Scores
 from marginal_abuse.tables import write_parquet
 from marginal_abuse.tasks import Binary, Decision, Task, decisions_of, dotted
+from marginal_abuse.tasks.windows import WindowScores
 
 Outputs = Mapping[str, NDArray[Any]]  # a model's arrays for one question, by name
-_NOT_COLUMNS = ("score", "row", "majority", "answered")
+_NOT_COLUMNS = ("score", "row", "majority", "answered", "windows")
 _OF_HEADS = ("vote_scores", "rater_variance", "rater_scores")
 _METADATA_KEY = "marginal_abuse"
 COLUMNS = (
@@ -41,6 +42,8 @@ COLUMNS = (
     "gold",
     "predicted",
     "unscored",
+    "long_text",
+    "windows",
 )
 
 
@@ -67,10 +70,11 @@ class Predictions:
             columns the model read beside the text), `backgrounds` (the columns that describe an
             item's raters), `gold_sample` (as in `Source`) and `questions` (each one's `Task`, by
             name).
-            `shipped` says that long texts were scored in windows, as a bundle scores them. Each
-            named decision then has `<decision>.score`, from its own highest window.
+            `shipped` says that each named decision has `<decision>.score`, from its own highest
+            window, as in a bundle.
             `out_of_fold` says that the model learnt from these items, and that each score is from
-            a model like it that did not.
+            a model like it that did not. The column `windows` then has what `WindowScores.by_text`
+            gives, so that models can be blended.
     """
 
     table: pl.DataFrame
@@ -266,17 +270,25 @@ class Predictions:
         table = self.table.with_columns(pl.Series(name, cells) for name, cells in columns.items())
         return Predictions(table, dict(self.metadata))
 
-    def with_probabilities(self, probabilities: Scores) -> "Predictions":
-        """Return the same items with another model's `probabilities`, and no raters' heads."""
-        columns: dict[str, Any] = {}
-        stale = []
+    def windows(self, question: str) -> WindowScores:
+        """Return one question's out-of-fold probabilities for every window of every item."""
+        lists = self.table[dotted(question, "windows")].to_numpy()
+        return WindowScores.from_lists(self.tasks[question], lists)
+
+    def with_windows(self, probabilities: Mapping[str, Scores]) -> "Predictions":
+        """Return the same items with other probabilities for the `windows` of each question.
+
+        The raters' heads are left out.
+        """
+        table = self.table
         for name, task in self.tasks.items():
-            shares, probabilities = np.hsplit(probabilities, [len(task.classes)])
-            columns |= {dotted(name, key): cells for key, cells in task.columns(shares).items()}
-            stale += [dotted(name, key) for key in _OF_HEADS]
-        return Predictions(self.table.drop(stale, strict=False), self.metadata).with_columns(
-            **columns
-        )
+            windows = replace(self.windows(name), probabilities=probabilities[name])
+            columns = task.columns(windows.distribution) | windows.decision_scores()
+            table = table.drop((dotted(name, key) for key in _OF_HEADS), strict=False).with_columns(
+                pl.Series(dotted(name, "windows"), windows.by_text().tolist()),
+                *(pl.Series(dotted(name, key), cells) for key, cells in columns.items()),
+            )
+        return Predictions(table, self.metadata)
 
     def save(self, path: Path) -> None:
         """Write a Parquet file atomically."""
@@ -369,7 +381,7 @@ def prediction_table(
     for name, task in tasks.items():
         scored = outputs[name]
         further_columns = {
-            k: v for k, v in scored.items() if k not in _NOT_COLUMNS and "vote_" not in k
+            k: v for k, v in scored.items() if k not in _NOT_COLUMNS and not k.startswith("vote_")
         }
         part = pl.DataFrame(
             {"row": scored["row"], **task.columns(task.expand(scored["score"])), **further_columns}

@@ -22,7 +22,7 @@ from rich.console import Console
 from rich.progress import track
 
 from marginal_abuse.data.annotations import Input
-from marginal_abuse.data.same_text import near_text, rows_at_once, text_hashes
+from marginal_abuse.data.same_text import rows_at_once, skeleton, text_hashes
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.splits import item_lots, split_by_lot
 from marginal_abuse.errors import UserError
@@ -235,7 +235,7 @@ def _grams(inputs: Sequence[Input]) -> list[Any]:
         dtype=np.float32,
     )
     parts = zip(*inputs, strict=True)
-    starts = (near_text(pl.Series(part)).fill_null("").str.head(_MOST_CHARACTERS) for part in parts)
+    starts = (skeleton(pl.Series(part)).fill_null("").str.head(_MOST_CHARACTERS) for part in parts)
     return [*map(hasher.transform, starts)]
 
 

@@ -25,6 +25,7 @@ from marginal_abuse import __version__
 from marginal_abuse.encoding import Readout
 from marginal_abuse.encoding.composite import encoder_from_config
 from marginal_abuse.encoding.encoder import Encoder, length_limit
+from marginal_abuse.encoding.features import Batching
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.migrations import Stored, upgraded, version_of
@@ -39,7 +40,7 @@ from marginal_abuse.models.checkpoint import (
 )
 from marginal_abuse.models.links import CutPoints
 from marginal_abuse.plugins import class_path, import_stored_class
-from marginal_abuse.tasks.kinds import Binary, Floats, Logits, Task, dotted
+from marginal_abuse.tasks.kinds import Binary, Floats, Logits, Positions, Task, dotted
 from marginal_abuse.tasks.pooling import Pooling
 
 Line = tuple[Floats, Floats]
@@ -67,7 +68,7 @@ class Classifier(LightningModule, ABC):
         outputs: What `describe` gave for the whole of the split that was scored last.
         is_warm: Whether the head was carried over from an earlier model.
         stage: What a Trainer is doing with the model, if anything: `fit`, `validate` and so on.
-        out_of_fold: While a frozen model is cross-fitted, the validation items' logits.
+        out_of_fold: While a frozen model is cross-fitted, the validation windows' logits.
     """
 
     any_question: ClassVar[bool] = False
@@ -100,7 +101,7 @@ class Classifier(LightningModule, ABC):
             head_learning_rate: The head's peak rate.
             weight_decay: AdamW's, on matrices only.
             warmup: The share of steps over which the rates rise. Then they fall to zero.
-            max_length: The most tokens of a text. Longer texts are cut, counted and marked.
+            max_length: The most tokens that are read at once. A longer text is read in windows.
             readout: A text's vector is the mean of its tokens' vectors, or the first token's.
                 `native` trains the architecture's own classification head, which `export
                 --transformers` needs.
@@ -278,14 +279,48 @@ class Classifier(LightningModule, ABC):
         """Return `forward`'s logits as a tensor [items, heads × (K − 1)] for each question."""
         return list(logits.split([m.n_heads * m.task.n_logits for m in self.members], dim=1))
 
-    def all_logits(self, batch: Batch) -> list[Tensor]:
-        """Return a batch's logits as `split_logits` does, from cached features if it has them."""
+    def window_logits(self, batch: Batch) -> list[Tensor]:
+        """Return the logits of a batch's windows, as `split_logits` does."""
         if self.stage == "validate" and self.out_of_fold is not None:
-            return self.split_logits(self.out_of_fold[batch.row])
+            return self.split_logits(self.out_of_fold[batch.window_row])
         if batch.features is not None:
             return self.split_logits(self.head_logits(batch.features))
+        if len(batch.input_ids) == len(batch.row) or torch.is_grad_enabled():
+            return self.split_logits(self._read(batch))
+        # The windows may be many, and of any length.
+        batching = Batching.on(self.device.type, None, self.encoder.width)
+        passes = list(batching.split(batch.attention_mask.sum(1).cpu().numpy()))
+        logits = torch.cat([self._read(batch.with_windows(rows)) for rows in passes])
+        return self.split_logits(logits[np.concatenate(passes).argsort()])
+
+    def _read(self, batch: Batch) -> Tensor:
+        """Return `forward`'s logits for a batch's windows."""
         segments = [] if batch.token_type_ids is None else [batch.token_type_ids]
-        return self.split_logits(self(batch.input_ids, batch.attention_mask, *segments))
+        return self(batch.input_ids, batch.attention_mask, *segments)
+
+    def best_windows(self, logits: Tensor, batch: Batch) -> Positions:
+        """Return each item's highest window, by the mean of this question's heads."""
+        scores = Pooling(task=self.task)(logits.detach().float().cpu().numpy())
+        return batch.window_scores(self.task, scores).best
+
+    def all_logits(self, batch: Batch) -> list[Tensor]:
+        """Return each item's logits as `split_logits` does: those of its highest window.
+
+        So a model learns from what it is scored by, as in multiple-instance learning. Only the
+        windows that are picked need gradients.
+        """
+        if len(batch.input_ids) == len(batch.row):
+            return self.window_logits(batch)
+        was_training = self.encoder.training
+        self.encoder.eval()
+        with torch.no_grad():
+            by_question = zip(self.members, self.window_logits(batch), strict=True)
+            best = np.stack([member.best_windows(logits, batch) for member, logits in by_question])
+        self.encoder.train(was_training)
+        torch.clear_autocast_cache()  # whose copies of the weights have no gradient
+        picked = np.unique(best)
+        logits = self.window_logits(batch.with_windows(picked))
+        return [part[rows] for part, rows in zip(logits, picked.searchsorted(best), strict=True)]
 
     # Training
 
@@ -364,12 +399,17 @@ class Classifier(LightningModule, ABC):
         split, in its order.
         """
         columns: Outputs = {"row": batch.row.cpu().numpy()}
-        by_question = zip(self.members, self.all_logits(batch), batch.questions, strict=True)
-        for member, logits, votes in by_question:
-            described = member.describe(logits.float().cpu().numpy(), votes)
+        unlabelled = Batch.unlabelled(batch.input_ids, batch.attention_mask)
+        by_question = zip(self.members, self.window_logits(batch), batch.questions, strict=True)
+        for member, tensor, votes in by_question:
+            logits = tensor.float().cpu().numpy()
+            windows = batch.window_scores(member.task, member.describe(logits, unlabelled)["score"])
+            described = member.describe(logits[windows.best], votes)
+            described["score"] = member.task.compact(windows.distribution)
             if self.stage == "fit":  # items × raters is large, and nothing would write it
                 described.pop("rater_scores", None)
-            member._scored.append(described | votes.labels())
+            of_windows = windows.decision_scores() | {"windows": windows.by_text()}
+            member._scored.append(of_windows | described | votes.labels())
             columns |= {dotted(member.question, name): value for name, value in described.items()}
         return columns
 

@@ -10,12 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, distributed
 
+from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE
 from marginal_abuse.errors import Diverged
 from marginal_abuse.stats.metrics import mean_aucs
-from marginal_abuse.tasks import Task
+from marginal_abuse.tasks import Task, dotted
+from marginal_abuse.tasks.windows import WindowScores
 
 Outputs = dict[str, NDArray[Any]]
 """Arrays by name. Those named `vote_*` have one entry a vote; the rest, one an item."""
+_OF_TOKENS = ("input_ids", "attention_mask", "token_type_ids")
+_OF_WINDOWS = (*_OF_TOKENS, "features", "window_item", "window_row", "window_kind")
 
 
 class Batch(NamedTuple):
@@ -24,8 +28,8 @@ class Batch(NamedTuple):
     For K classes or grades, `target` and `share` are [items, K], and labels are class positions.
 
     Attributes:
-        input_ids: [items, tokens].
-        attention_mask: [items, tokens].
+        input_ids: [windows, tokens]. Each item has one window or more.
+        attention_mask: [windows, tokens].
         row: Each item's row in its split; -1 for a filler, which keeps a rank in step when the
             items have run out.
         target: The aggregator's label, hard or soft. Outside training, the majority vote.
@@ -36,9 +40,12 @@ class Batch(NamedTuple):
         vote_rater: For each vote, its rater's head; -1 for a rater who has none.
         vote_label: For each vote, 0.0 or 1.0.
         vote_weight: One over the number of votes in an average batch.
-        token_type_ids: [items, tokens], if the texts follow a context.
-        features: [items, width], if a frozen encoder's were cached. The ids are then left out.
+        token_type_ids: [windows, tokens], if the texts follow a context.
+        features: [windows, width], if a frozen encoder's were cached. The ids are then left out.
         others: The same items' votes on each further question.
+        window_item: For each window, its item's row in this batch.
+        window_row: For each window, its row in its split's tokens.
+        window_kind: For each window, its `Window.kind`.
     """
 
     input_ids: Tensor
@@ -55,6 +62,9 @@ class Batch(NamedTuple):
     token_type_ids: Tensor | None = None
     features: Tensor | None = None
     others: tuple[Any, ...] = ()
+    window_item: Any = None
+    window_row: Any = None
+    window_kind: Any = None
 
     @classmethod
     def unlabelled(cls, input_ids: Tensor, attention_mask: Tensor) -> "Batch":
@@ -68,6 +78,19 @@ class Batch(NamedTuple):
     def questions(self) -> list["Batch"]:
         """A batch for each question. The first is this one."""
         return [self, *self.others]
+
+    def with_windows(self, windows: Any) -> "Batch":
+        """Return the batch with only the windows at these positions, and no needless padding."""
+        cut = {n: cells[windows] for n in _OF_WINDOWS if (cells := getattr(self, n)) is not None}
+        longest = int(cut["attention_mask"].sum(1).max())
+        length = longest + -longest % (CUDA_MULTIPLE if self.input_ids.is_cuda else 1)
+        cut |= {name: cut[name][:, :length] for name in _OF_TOKENS if name in cut}
+        return self._replace(**cut)
+
+    def window_scores(self, task: Task, scores: NDArray[Any]) -> WindowScores:
+        """Return the windows' `scores`, in the form of `Task.compact`, with their items."""
+        marks = (cells.cpu().numpy() for cells in (self.window_item, self.window_kind))
+        return WindowScores(task, task.expand(scores), *marks)
 
     def mean_over_items(self, losses: Tensor) -> Tensor:
         """Return the average of `losses` [items], as a scalar.
@@ -135,8 +158,7 @@ def ranking_metrics(questions: list[tuple[Task, Outputs]]) -> dict[str, float]:
     for task, outputs in questions:
         kept = outputs["answered"]
         classes = outputs["majority"][kept]
-        probabilities = task.expand(outputs["score"][kept])
         labelled_scores.append(
-            [(d.labels(classes), d.scores(probabilities)) for d in task.decisions]
+            [(d.labels(classes), outputs[dotted(d.name, "score")][kept]) for d in task.decisions]
         )
     return {name: value for name, value in mean_aucs(labelled_scores).items() if value is not None}

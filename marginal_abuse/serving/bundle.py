@@ -8,7 +8,7 @@ number. A window is as much of a text as the encoder reads at once.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -16,7 +16,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from marginal_abuse import __version__
+from marginal_abuse import __version__, normalise
 from marginal_abuse.data.history import History
 from marginal_abuse.encoding import Readout
 from marginal_abuse.encoding.tokenizer import Tokenizer
@@ -38,7 +38,6 @@ HISTORY = "history.safetensors"  # only in bundles of earlier releases
 STANDARD = "transformers"
 GRAPHS = {"onnx": "model.onnx", "int8": "model.int8.onnx"}
 _TOKENIZER = "tokenizer/"
-_SPECIAL_TOKENS = ("prefix", "suffix", "pad_id", "separator")
 # With thousands of rater heads, most of the time would go on fetching and allocating memory.
 _LOGITS_MULTIPLIED = 2**20  # many at a time, because each product reads all of the weights
 _LOGITS_POOLED = 2**15  # few at a time, so that each step's result stays in the processor's cache
@@ -194,7 +193,7 @@ class Bundle:
             **record,
             "max_length": self.max_length,
             "readout": self.readout,
-            "tokenizer": {key: getattr(self.tokenizer, key) for key in _SPECIAL_TOKENS},
+            "tokenizer": {k: v for k, v in asdict(self.tokenizer).items() if k != "files"},
             "context": self.context,
             **self._questions(),
             "on_int8": self.int8 and self.int8._questions(),
@@ -309,6 +308,7 @@ def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Bundle:
     context = manifest["context"]
     counts = [max_length, tokenizer.pad_id, *tokenizer.wrap(tokenizer.separator)]
     _require(tokenizer_files and all(type(n) is int and n >= 0 for n in counts), "tokenizer")
+    _require(tokenizer.normalising in range(normalise.VERSION + 1), "normalising")
     _require(tokenizer.room(max_length, bool(context)) > 0, "max_length")
     _require(readout in get_args(Readout), "readout")
     _require(all(isinstance(name, str) for name in context), "context")

@@ -138,7 +138,7 @@ def checked_sample(validation: Predictions, bundle: Bundle, predict: Predict) ->
     if validation.is_out_of_fold:  # its scores are those of other weights
         return inputs[rows]
     stored = validation.table[rows]
-    fresh = predict(inputs[rows], not validation.metadata.get("shipped"))
+    fresh = predict(inputs[rows], bool(stored["truncated"].any()))
     gaps = [
         np.abs((scores - stored[scores.name]).to_numpy()).mean()
         for scores in fresh.select(pl.selectors.float())

@@ -1,8 +1,9 @@
 """`Scorer`: the one way from texts to probabilities, flags and actions, for a run or a bundle.
 
 The encoder reads a limited number of tokens at once, so a longer text is read in overlapping parts,
-its windows. A raw score is the model's own, and a probability is that score calibrated. A context
-is the columns, such as a parent comment, that some models read before each text.
+its windows. Most models also read each sentence alone. A raw score is the model's own, and a
+probability is that score calibrated. A context is the columns, such as a parent comment, that some
+models read before each text.
 """
 
 import logging
@@ -32,6 +33,7 @@ from marginal_abuse.serving.bundle import Bundle, Floats
 from marginal_abuse.serving.explanations import explained
 from marginal_abuse.tasks import Task, decisions_of, dotted
 from marginal_abuse.tasks.actions import Action, first_action, never_applying
+from marginal_abuse.tasks.windows import PART, WindowScores
 
 if TYPE_CHECKING:
     from marginal_abuse.evaluation.predictions import Predictions
@@ -162,6 +164,7 @@ class Scorer:
             bundle.record.get("weights"),
             bundle.plugin and bundle.plugin.model.hparams,
             [head.pooling.state() for head in bundle.heads.values()],
+            bundle.tokenizer.fingerprint,
             bundle.max_length,
             self.backend,
             self.long_texts,
@@ -289,7 +292,7 @@ class Scorer:
         for question, task in self.tasks.items():
             columns |= answers.columns[question]
             for name in (dotted(question, decision.name) for decision in task.decisions):
-                values = calibrators[name](answers.highest[name])
+                values = calibrators[name](answers.highest[dotted(name, "score")])
                 threshold = self.thresholds[name]
                 flagged = [None] * len(values) if threshold is None else values >= threshold
                 columns[dotted(name, "flagged")] = pl.Series(flagged, dtype=pl.Boolean)
@@ -316,7 +319,7 @@ class Scorer:
             truncate: Whether to read only the start of a long text. By default, as was loaded.
         """
         answers = self._answer_items(items, truncate)
-        columns = {dotted(name, "score"): scores for name, scores in answers.highest.items()}
+        columns = dict(answers.highest)
         for question in self.tasks:
             columns |= answers.columns[question]
         return pl.DataFrame(
@@ -399,7 +402,7 @@ class Scorer:
                     f"The {self.backend} model in {bundle.path} gives non-finite scores."
                 )
             parts.append(output)
-            marks += [(w.owner, w.truncated, w.context_truncated) for w in chunk]
+            marks += [(w.owner, w.kind, w.truncated, w.context_truncated) for w in chunk]
         return _Answers(self.tasks, np.vstack(parts), marks)
 
 
@@ -409,43 +412,34 @@ class _Answers:
     Attributes:
         distributions: Each question's [texts, classes], from each text's highest-scoring window.
         columns: Each question's `Task.columns`, from that window.
-        highest: Each decision's highest score in any window, so that one class in one part of a
-            text does not hide another class in another part.
-        n_windows: How many windows each text was read in.
+        highest: Each decision's highest score in any window, by `<decision>.score`.
+        n_windows: How many windows each text was read in, without its sentences.
         truncated: Whether part of each text went unread.
         context_truncated: Whether any of each text's windows lacked part of the context.
     """
 
-    def __init__(
-        self, tasks: dict[str, Task], probabilities: Floats, marks: list[tuple[int, bool, bool]]
-    ) -> None:
+    def __init__(self, tasks: dict[str, Task], probabilities: Floats, marks: list[Any]) -> None:
         """Reduce the windows to their texts.
 
         Args:
             tasks: The questions.
             probabilities: A row for each window, with every question's classes side by side.
-            marks: For each window, its text's position, whether that text was cut, and whether its
-                context was.
+            marks: For each window, its text's position, its kind, whether that text was cut, and
+                whether its context was.
         """
-        owners, truncated, context_truncated = np.array(marks, np.int64).reshape(-1, 3).T
-        self.n_windows = np.bincount(owners)
+        owners, kinds, truncated, context_truncated = np.array(marks, int).reshape(-1, 4).T
+        self.n_windows = np.bincount(owners[kinds != PART])
         self.truncated = np.bincount(owners, truncated) > 0
         self.context_truncated = np.bincount(owners, context_truncated) > 0
-        ends = self.n_windows.cumsum()  # a text's windows follow each other
         self.distributions = {}
         self.columns = {}
         self.highest = {}
         for question, task in tasks.items():
-            windows, probabilities = np.hsplit(probabilities, [len(task.classes)])
-            best = np.lexsort((task.score(windows), owners))[ends - 1]
-            self.distributions[question] = windows[best]
-            self.columns[question] = {
-                dotted(question, name): values
-                for name, values in task.columns(windows[best]).items()
-            }
-            for decision in task.decisions:
-                highest = np.maximum.reduceat(decision.scores(windows), ends - self.n_windows)
-                self.highest[dotted(question, decision.name)] = highest
+            part, probabilities = np.hsplit(probabilities, [len(task.classes)])
+            windows = WindowScores(task, part, owners, kinds)
+            self.distributions[question] = best = windows.distribution
+            self.columns[question] = {dotted(question, k): v for k, v in task.columns(best).items()}
+            self.highest |= {dotted(question, k): v for k, v in windows.decision_scores().items()}
 
 
 def as_texts(texts: Iterable[str | None], what: str = "text") -> list[str]:

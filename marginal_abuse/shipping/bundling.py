@@ -39,8 +39,8 @@ class Reference:
     Attributes:
         model: The checkpoint's model.
         bundle: The same model, as a bundle: in memory, until it is written.
-        inputs: Each text, with what the model reads before it.
-        tokens: Their tokens.
+        inputs: Each text, with what the model reads before it. Both are normalised.
+        tokens: Their first windows.
         logits: The checkpoint's logits for them, for each question.
         checks: For each backend that was written, the `n_texts` that were compared, and the
             `largest_difference` between its scores and the checkpoint's.
@@ -54,9 +54,11 @@ class Reference:
         self.bundle = as_bundle(runner)
         self.checks = dict[str, Any]()
         sample = checked_sample(validation, self.bundle, Scorer(self.bundle, device="auto").predict)
-        self.inputs = text_inputs(sample, self.bundle.context)
-        texts, *contexts = zip(*self.inputs, strict=True)
-        self.tokens = model.tokenizer.encode(texts, model.max_length, *contexts)
+        inputs = text_inputs(sample, self.bundle.context)
+        self.inputs = [tuple(map(model.tokenizer.normalised, parts)) for parts in inputs]
+        texts, *contexts = zip(*inputs, strict=True)
+        whole = replace(model.tokenizer, sentences=False)
+        self.tokens = whole.encode(texts, model.max_length, contexts[0] if contexts else None)
         parts = np.array_split(range(len(texts)), len(texts) // _BATCH_SIZE or 1)
         self._batches = [self.tokens.inputs(rows, model.tokenizer.pad_id) for rows in parts]
         self.logits = [*map(np.vstack, zip(*map(runner.logits, self._batches), strict=True))]

@@ -95,7 +95,6 @@ class Fitter:
             out=run,
             resume=True,
             score=splits,
-            long_texts="truncate",  # in windows, even a frozen run would encode them again
         )
 
 

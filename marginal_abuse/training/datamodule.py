@@ -7,7 +7,7 @@ the questions, raters, tokenizer and data that it was built for.
 import logging
 import os
 from dataclasses import asdict, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
+from marginal_abuse import normalise
 from marginal_abuse.data import Questions, Source, load_questions, load_texts
 from marginal_abuse.data.annotations import Input, Ints
 from marginal_abuse.data.columns import context_columns
@@ -38,6 +39,7 @@ from marginal_abuse.training.batches import (
     training_batches,
 )
 from marginal_abuse.training.ngrams import fit_ngrams, spelt_by
+from marginal_abuse.training.padding import padded_copies
 from marginal_abuse.training.preparation import DataSettings, TrainingData, prepare
 from marginal_abuse.training.splits import (
     Split,
@@ -60,10 +62,12 @@ class RaterDataModule(LightningDataModule):
         settings: The constructor's arguments.
         seed: That of the latest `seed_everything`, when the module was made.
         model: The model that `attach` was last given.
+        truncate: Whether to read only the start of a long text.
     """
 
     model: Classifier
-    _features: dict[Input, Features]  # a frozen encoder's, by text
+    truncate = False
+    _features: dict[Input, Features]  # a frozen encoder's, for each text's windows
     _device = "cpu"
     _resumed_at = 0  # the batches that a checkpoint had trained on
 
@@ -147,13 +151,12 @@ class RaterDataModule(LightningDataModule):
         inputs = Split.of(read).inputs()
         model = self.model
         if isinstance(model.encoder, NGrams):
-            tokens = cached_tokens(model.tokenizer, inputs, model.max_length)
-            features = fit_ngrams(model.encoder, tokens, read)
-        else:
-            inputs += self.prepared.train.inputs()
-            reader = TextFeatures(model.encoder, model.tokenizer, model.max_length, float32=True)
-            features = reader.cached(inputs)
-        self._features = dict(zip(inputs, features, strict=True))
+            tokens = cached_tokens(model.tokenizer, inputs, model.max_length, self.truncate)
+            features = np.split(fit_ngrams(model.encoder, tokens, read), tokens.bounds[1:-1])
+            self._features = dict(zip(inputs, features, strict=True))
+            return
+        reader = TextFeatures(model.encoder, model.tokenizer, model.max_length, True, self.truncate)
+        self._features = reader.by_input(inputs + self.prepared.train.inputs())
 
     def batches(self, name: str) -> Batches:
         """Return the `split` of this name, tokenised. Index it with rows to get a `Batch`."""
@@ -165,22 +168,33 @@ class RaterDataModule(LightningDataModule):
         split = self.split(name)
         if not (inputs := split.inputs()):
             raise UserError(f"{self.settings.source.path} has no texts to score.")
-        tokens = cached_tokens(spec.tokenizer, inputs, length)
+        tokenizer = spec.tokenizer
+        copied, copies = np.zeros(0, int), []
+        if name == "train":  # votes are on whole texts, and models learn no better from sentences
+            tokenizer = replace(tokenizer, sentences=False)
+            if not self._features:  # a frozen model gains nothing from copies
+                copied, copies = padded_copies(split, self.settings.padded)
+        tokens = cached_tokens(tokenizer, inputs + copies, length, self.truncate)
         if not earlier:
-            warn_of_unreadable_texts(spec.tokenizer, tokens, name)
-            if cut := tokens.truncated.sum():
+            own = tokens.bounds[: len(inputs)]
+            warn_of_unreadable_texts(spec.tokenizer, tokens, name, len(inputs))
+            if cut := tokens.truncated[own].sum():
                 logger.warning(
                     f"{cut:,} of {len(inputs):,} {name} texts are longer than max_length "
-                    f"({length} tokens). Training reads only their start."
+                    f"({length} tokens). Only their start is read."
                 )
-            if cut := tokens.context_cut.sum():
+            if cut := tokens.context_cut[own].sum():
                 logger.warning(
                     f"{cut:,} {name} items are too long for max_length, so the start of their "
                     "context is cut."
                 )
         multiple = CUDA_MULTIPLE if "cuda" in self._device else 1
-        features = np.stack([self._features[text] for text in inputs]) if self._features else None
-        batches = Batches(split, tokens, spec, self.settings.batch_size, multiple, features, length)
+        features = None
+        if self._features:
+            sizes = zip(inputs, np.diff(tokens.bounds), strict=True)
+            features = np.concatenate([self._features[text][:size] for text, size in sizes])
+        size = self.settings.batch_size
+        batches = Batches(split, tokens, spec, size, multiple, features, length, copied)
         self._batches[name] = batches
         return batches
 
@@ -252,6 +266,12 @@ class RaterDataModule(LightningDataModule):
                 raise UserError("Only `build` can train with the readout 'ngrams'.")
             encoder = spelt_by(tokenizer, sum(task.n_logits for task in tasks.values()))
             model.hparams["encoder"] = NGRAMS
+        sentences = model.readout != "native" if settings.sentences is None else settings.sentences
+        tokenizer = replace(
+            tokenizer,
+            normalising=normalise.VERSION if settings.normalise else 0,
+            sentences=sentences and not all(task.presumed for task in tasks.values()),
+        )
         spec = TrainingSpec(crowds, tokenizer, settings.plain(), record, train.context)
         if start:
             start.build(model, spec)
@@ -289,21 +309,33 @@ class RaterDataModule(LightningDataModule):
     # The loaders
 
     def train_dataloader(self) -> Loader:
-        """Return a loader of this rank's batches. It goes on from the last batch trained on."""
+        """Return a loader of this rank's batches. It goes on from the last batch trained on.
+
+        A padded copy takes its item's place in every other epoch.
+        """
         trainer: Any = self.trainer
         batches = self.batches("train")
         rows = np.arange(len(batches.split.items))
         if self.settings.cross_fit and (fold := self.settings.fold):
             rows = rows[batches.split.items[FOLD].ne_missing(fold[0])]
-        in_epoch = partial(
-            training_batches,
-            batches.tokens.lengths[rows],
-            self.settings.batch_size,
-            self.seed,
-            trainer.global_rank,
-            trainer.world_size,
-            trainer.accumulate_grad_batches,
-        )
+
+        def in_epoch(epoch: int) -> list[Ints]:
+            """Return the rows of each of this rank's batches in an epoch."""
+            used = np.arange(n_items := len(batches.split.items))
+            copies = np.arange(epoch % 2, len(batches.copied), 2)
+            used[batches.copied[copies]] = n_items + copies
+            used = used[rows]
+            dealt = training_batches(
+                batches.lengths[used],
+                self.settings.batch_size,
+                self.seed,
+                trainer.global_rank,
+                trainer.world_size,
+                trainer.accumulate_grad_batches,
+                epoch,
+            )
+            return [used[batch] for batch in dealt]
+
         n_batches = len(in_epoch(0))
         limit = trainer.limit_train_batches
         n_used = min(n_batches, limit) if isinstance(limit, int) else int(n_batches * limit)
@@ -311,7 +343,7 @@ class RaterDataModule(LightningDataModule):
         def remaining() -> list[Ints]:
             """Return the rows of each batch that this rank has yet to train on in this epoch."""
             epoch, done = divmod(self.state_dict()["batches_done"], max(n_used, 1))
-            return [rows[batch] for batch in in_epoch(epoch)[done:]]
+            return in_epoch(epoch)[done:]
 
         return self._loader(batches, RankSampler(n_batches, remaining))
 
@@ -322,7 +354,7 @@ class RaterDataModule(LightningDataModule):
         """
         trainer: Any = self.trainer
         batches = self.batches(name)
-        lengths = batches.tokens.lengths
+        lengths = batches.lengths[: len(batches.split.items)]
         rows = np.sort(np.random.default_rng(self.seed).permutation(len(lengths))[:most])
         share = scoring_batches(
             lengths, rows, self.settings.batch_size, trainer.global_rank, trainer.world_size

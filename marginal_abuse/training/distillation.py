@@ -14,11 +14,12 @@ from marginal_abuse.data import Questions, stream_texts
 from marginal_abuse.data.annotations import has_text, text_inputs
 from marginal_abuse.data.history import History
 from marginal_abuse.data.same_text import text_hashes
-from marginal_abuse.encoding.features import TextFeatures
+from marginal_abuse.encoding.features import TextFeatures, cached_tokens
 from marginal_abuse.errors import UserError, silenced
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.backends import load_encoder
 from marginal_abuse.tasks.kinds import tasks_of
+from marginal_abuse.tasks.windows import WindowScores
 from marginal_abuse.training.splits import Split
 
 logger = logging.getLogger(__name__)
@@ -64,9 +65,15 @@ def teach(
         bundle = teacher.bundle
         if shared:
             encoder = load_encoder(bundle).to(teacher.device)
-            reader = TextFeatures(encoder, bundle.tokenizer, bundle.max_length, float32=True)
-            features = reader.cached(text_inputs(items, context))
-            scores = {name: head.probabilities(features) for name, head in bundle.heads.items()}
+            reader = TextFeatures(encoder, bundle.tokenizer, bundle.max_length, True, False)
+            features = reader.cached(texts := text_inputs(items, context))
+            tokens = cached_tokens(bundle.tokenizer, texts, bundle.max_length, truncate=False)
+            scores = {
+                name: WindowScores(
+                    head.task, head.probabilities(features), tokens.owners, tokens.kinds
+                ).distribution
+                for name, head in bundle.heads.items()
+            }
         else:
             scores = teacher.distributions(inputs)
         return {f"of {name}": task.compact(scores[name]) for name, task in tasks.items()}

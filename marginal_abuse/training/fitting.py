@@ -46,7 +46,7 @@ _FREE = ("model.rater_scores", "model.compile", "data.source.", "data.unseen")
 def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windows") -> RunFolder:
     """Train, score the splits named in `score`, and return the run's folder.
 
-    `long_texts` says how a text past the length limit is scored: whole, in `windows`, or with
+    `long_texts` says how a text past the length limit is read: whole, in `windows`, or with
     `truncate` by its start. Every rank calls this.
     """
     first_step = config.get("model.first_step")
@@ -55,6 +55,7 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
     cli = RunCLI(config.items())
     model = cli.model
     data = cli.datamodule
+    data.truncate = long_texts == "truncate"
     # A run keeps the encoders that it began with, and their commits or its lack of them.
     path = (RunFolder(lock.resumed.parent) if lock.resumed else lock.run).config
     record = RunConfig.of(path if path.is_file() else {})
@@ -133,7 +134,7 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
         if trainer.world_size > 1:
             cli.trainer_arguments["plugins"] = trainer.strategy.cluster_environment  # type: ignore[attr-defined]
         for split in score:
-            score_split(cli, run.best, split, run.predictions(split).parent, long_texts)
+            score_split(cli, split, run.predictions(split).parent)
     return run
 
 

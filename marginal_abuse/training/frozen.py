@@ -4,6 +4,8 @@ The head is fitted to convergence by L-BFGS under a ridge penalty. The penalty s
 relaxed for as long as that helps on the validation items. After a warm start it pulls towards the
 earlier head, not towards zero. No random number is drawn.
 
+A long text counts by its highest window, which is picked again at each penalty.
+
 In cross-fitting, a head is solved without each fold. All get the penalty that does best on the
 folds together, and the model gets the mean of their weights.
 """
@@ -33,7 +35,7 @@ _ITERATIONS = 25  # at each strength, starting from the solution at the one befo
 _CURVATURE = 0.15  # a typical p(1 − p), which is the loss's curvature in a logit
 _ROW_PENALTY = 4.0  # a head's departure from the mean head costs this much more than the mean
 _HOPELESS = 1e6  # a loss that only a step far too long gives
-_CELLS = 2_000_000  # items × heads at a time
+_CELLS = 2_000_000  # windows × heads at a time
 Spectrum = tuple[Tensor, Tensor]  # the variances and axes of the standardised features
 # One question's items with their standardised features, in a few large batches whose losses average
 # to that of all of them.
@@ -67,7 +69,7 @@ def solve(
         for i, member in enumerate(model.members)
     ]
     if cross_fit:
-        rows = torch.cat([batch.row for fold in held_out for batch in fold[0]])
+        rows = torch.cat([batch.window_row for fold in held_out for batch in fold[0]])
         model.out_of_fold = torch.cat(logits, dim=1)[rows.argsort()]
 
 
@@ -79,7 +81,7 @@ def _in_parts(model: Classifier, batches: Batches, mask: Mask, n_logits: int) ->
     """
     rows = np.flatnonzero(mask)
     parts = []
-    n_parts = math.ceil(len(rows) * n_logits / _CELLS)
+    n_parts = min(math.ceil(mask[batches.tokens.owners].sum() * n_logits / _CELLS), len(rows))
     large = replace(batches, batch_size=len(rows) / n_parts)
     for part in np.array_split(rows, n_parts):
         batch = model.transfer_batch_to_device(large[part], model.device, 0)
@@ -94,7 +96,7 @@ def _solve_head(
     """Fit one question's head under ever weaker penalties, and keep the one best on `held_out`.
 
     `learnt` has the question's training items for each fold, and `held_out` its validation items.
-    One split is one fold. Return the logits of all the validation items, fold by fold.
+    One split is one fold. Return the logits of all the validation windows, fold by fold.
     """
     parameters = [p for group, _ in model.head_groups() for p in group]
     parameters += model.cuts.parameters()
@@ -108,7 +110,8 @@ def _solve_head(
             for parameter, value in zip(parameters, values[fold], strict=True):
                 parameter.data = value
             moves = [_Move(*pair, model.n_heads, strength, spectrum) for pair in pairs]
-            _minimise(model, moves, batches)
+            is_blind = lowest == math.inf and not model.is_warm
+            _minimise(model, moves, [_one_window(model, batch, is_blind) for batch in batches])
             values[fold] = [p.data for p in parameters]
             logits += [model.cuts(model.head(batch.features)).detach() for batch in held_out[fold]]
         if not (loss := sum(map(_cross_entropy, repeat(model), logits, chain(*held_out)))) < lowest:
@@ -128,6 +131,21 @@ def _solve_head(
     )
     logger.info(titled(model.question, solved))
     return best_logits
+
+
+@torch.no_grad()
+def _one_window(model: Classifier, batch: Batch, is_blind: bool) -> Batch:
+    """Return the batch with the features of each item's highest window.
+
+    A head that `is_blind`, as it has learnt nothing yet, gets the mean of an item's windows.
+    """
+    assert batch.features is not None
+    if len(batch.features) == len(batch.row):
+        return batch
+    if not is_blind:
+        return batch.with_windows(model.best_windows(model.cuts(model.head(batch.features)), batch))
+    lengths = batch.window_item.bincount()
+    return batch._replace(features=torch.segment_reduce(batch.features, "mean", lengths=lengths))
 
 
 class _Move:
@@ -236,6 +254,6 @@ def _cross_entropy(model: Classifier, logits: Tensor, batch: Batch) -> float:
     The batch's items are weighted as in its loss. It is defined for any method.
     """
     task = model.task
-    scores = Pooling(task=task)(logits.cpu().numpy())
-    losses = class_losses(task.expand(batch.share.cpu().numpy()), task.expand(scores))
+    windows = batch.window_scores(task, Pooling(task=task)(logits.cpu().numpy()))
+    losses = class_losses(task.expand(batch.share.cpu().numpy()), windows.distribution)
     return float(losses @ batch.item_weight.cpu().numpy())

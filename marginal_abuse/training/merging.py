@@ -33,7 +33,8 @@ def average_folds(folds: Sequence[RunFolder], run: RunFolder) -> None:
             if weights.is_floating_point():
                 means[name] = means[name].lerp(weights, 1 / count)
     parts = [Predictions.load(fold.predictions("val")) for fold in folds]
-    table = pl.concat(part.table for part in parts)
+    table = pl.concat((part.table for part in parts), how="diagonal")
+    table = table.with_columns(pl.col("^long_text$").fill_null(False))
     _write(checkpoint, Predictions(table, parts[0].metadata), folds[0], run)
 
 
@@ -65,17 +66,17 @@ def _sharpen(mean: Predictions) -> tuple[Predictions, dict[str, list[float]]]:
     stay as they are, since their calibrator mends that.
     """
     sharpenings = {}
-    parts = []
+    parts = {}
     for name in mean.tasks:
-        part = mean.distribution("p", "score", name)
-        if part.shape[1] > 2:
+        windows = mean.windows(name)
+        if (part := windows.distribution).shape[1] > 2:
             usual = part.mean(0).clip(1e-9).tolist()
             tried = [[1 + step / 20, *usual] for step in range(21)]
             shares, answered = mean.question(name).shares, part[mean.answered(name)]
             losses = [class_losses(shares, sharpened(answered, each)).sum() for each in tried]
             sharpenings[name] = tried[np.argmin(losses)]
-        parts.append(sharpened(part, sharpenings.get(name)))
-    return mean.with_probabilities(np.hstack(parts)), sharpenings
+        parts[name] = sharpened(windows.probabilities, sharpenings.get(name))
+    return mean.with_windows(parts), sharpenings
 
 
 def _write(checkpoint: Stored, validation: Predictions, like: RunFolder, run: RunFolder) -> None:

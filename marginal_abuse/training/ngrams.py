@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from scipy import sparse
 from sklearn.linear_model import Ridge
+from sklearn.preprocessing import normalize
 
 from marginal_abuse.data import Questions
 from marginal_abuse.data.suggested_rows import FOLD
 from marginal_abuse.encoding.composite import N_BUCKETS, N_LETTERS, NGrams
 from marginal_abuse.encoding.tokenizer import Tokenizer, Tokens
+from marginal_abuse.tasks.windows import PART
 from marginal_abuse.training.batches import Features
 
 _MOST_FOLDS = 4
@@ -37,13 +39,14 @@ def spelt_by(tokenizer: Tokenizer, width: int) -> NGrams:
 def fit_ngrams(encoder: NGrams, tokens: Tokens, questions: Questions) -> Features:
     """Give the encoder the mean of the folds' regressions, and return out-of-fold features.
 
-    `tokens` has a row for each item of `questions`, whose items have a `FOLD`.
+    They have a row for each in `tokens`: the windows of the items of `questions`, which have a
+    `FOLD`. The regression reads all of an item's windows together.
     """
 
     def weighted() -> sparse.csr_array:
-        """Return the weight of each n-gram in each text, as [items, buckets]."""
+        """Return the weight of each n-gram in each window, as [windows, buckets]."""
         parts = []
-        for rows in np.array_split(np.arange(questions.n_items), questions.n_items // 64 + 1):
+        for rows in np.array_split(windows, len(windows) // 64 + 1):
             inputs = (torch.from_numpy(part).to(device) for part in tokens.inputs(rows, 0))
             buckets, weights = (part.cpu().numpy() for part in encoder.grams(*inputs))
             cells = weights[weights > 0], (weights.nonzero()[0], buckets[weights > 0])
@@ -51,11 +54,14 @@ def fit_ngrams(encoder: NGrams, tokens: Tokens, questions: Questions) -> Feature
         return sparse.vstack(parts)
 
     device = encoder.model.device
-    n_texts = np.bincount(weighted().indices, minlength=N_BUCKETS)
+    windows = np.arange(len(tokens.owners))
+    to_items = sparse.csr_array((1.0 * (tokens.kinds != PART), (tokens.owners, windows)))
+    n_texts = np.bincount((to_items @ weighted()).indices, minlength=N_BUCKETS)
     encoder.model.idf[:] = torch.from_numpy(1 + np.log((1 + questions.n_items) / (1 + n_texts)))
-    tfidf = weighted()
+    of_windows = weighted()
+    tfidf = normalize(to_items @ of_windows)
     folds = questions.items[FOLD].to_numpy() % _MOST_FOLDS
-    features = np.zeros((questions.n_items, encoder.width), np.float32)
+    features = np.zeros((len(windows), encoder.width), np.float32)
     maps = []
     for fold in np.unique(folds):
         columns = []
@@ -65,7 +71,8 @@ def fit_ngrams(encoder: NGrams, tokens: Tokens, questions: Questions) -> Feature
             ridge = Ridge(tol=1e-2).fit(tfidf[rows], votes.class_shares()[:, 1:], weights)
             columns.append(np.vstack([ridge.coef_.reshape(-1, N_BUCKETS).T, ridge.intercept_]))
         maps.append(np.hstack(columns))
-        features[folds == fold] = tfidf[folds == fold] @ maps[-1][:-1] + maps[-1][-1]
+        held_out = folds[tokens.owners] == fold
+        features[held_out] = of_windows[held_out] @ maps[-1][:-1] + maps[-1][-1]
     mean = torch.from_numpy(np.mean(maps, axis=0))
     encoder.model[0].weight[:], encoder.model.bias[:] = mean[:-1], mean[-1]
     return features

@@ -61,6 +61,10 @@ class DataSettings:
         teacher: A run or a bundle whose scores are the targets. `distil` sets it.
         unlabelled: A file of further texts for the teacher to score.
         unseen: The bundle of a warm start or a teacher never saw these items.
+        normalise: Whether the model reads texts without disguises, such as look-alike letters.
+        sentences: Whether a text gets the highest score of its sentences and of itself. By
+            default it does, unless the readout is `native`, which is for stock transformers.
+        padded: The share of the texts that fine-tuning also sees with harmless ones around them.
         cross_fit: Deal all but the test items into this many folds, and score each with a model of
             the others. With `fold`, train only the model that leaves that one out. `build` sets it.
     """
@@ -80,11 +84,16 @@ class DataSettings:
     teacher: str | None = None
     unlabelled: str | None = None
     unseen: bool = False
+    normalise: bool = True
+    sentences: bool | None = None
+    padded: float = 0.25
     cross_fit: int = 0
 
     def __post_init__(self) -> None:
         if self.batch_size < 1 or self.num_workers < 0:
             raise UserError("batch_size must be at least 1, and num_workers at least 0.")
+        if not 0 <= self.padded <= 1:
+            raise UserError(f"`padded` is a share of the texts, from 0 to 1, not {self.padded}.")
         fold = self.fold
         if fold is not None and not (len(fold) == 2 and fold[1] > 1 and 0 <= fold[0] < fold[1]):
             raise UserError(
@@ -145,8 +154,8 @@ def prepare(
     """
     teacher = None
     path = settings.teacher
-    if path:  # it reads only the start of a long text, as its student does
-        teacher = Scorer.load(path, backend="torch", device=device, long_texts="truncate")
+    if path:
+        teacher = Scorer.load(path, backend="torch", device=device)
         earlier = require_history(teacher.history, path, settings.unseen) | (earlier or History())
     questions = split_labels(labels, settings.source, settings.fold, earlier, settings.cross_fit)
     if was_suggested(questions.select_split("val").items).any() and not settings.source.draw:

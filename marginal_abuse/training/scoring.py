@@ -1,7 +1,6 @@
 """Score a split with a checkpoint, and write its predictions and metrics.
 
-A Trainer scores the start of every text, on as many devices as it has. A `Scorer` then reads the
-long texts whole, so that what is written is what a bundle would give.
+A Trainer scores every text's windows as a bundle would, on as many devices as it has.
 
 A rank is one of the processes that score together.
 """
@@ -12,6 +11,8 @@ import shutil
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+
+import polars as pl
 
 from marginal_abuse.data.backgrounds import backgrounds_among_items
 from marginal_abuse.data.datasets import is_simulated
@@ -24,10 +25,9 @@ from marginal_abuse.evaluation.predictions import Predictions, prediction_table
 from marginal_abuse.files import replacing_files, write_json
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.runs import METRICS, PREDICTIONS, RunFolder
-from marginal_abuse.serving import Scorer
-from marginal_abuse.serving.checkpoints import as_bundle, load_method
 from marginal_abuse.serving.runs import scored_pooling
 from marginal_abuse.stats.metrics import Figures
+from marginal_abuse.tasks import dotted
 from marginal_abuse.training.checkpoints import on_first_rank
 from marginal_abuse.training.config import Place, RunConfig
 from marginal_abuse.training.datamodule import RaterDataModule
@@ -37,7 +37,7 @@ from marginal_abuse.training.trainer import plain_messages, scoring_trainer
 logger = logging.getLogger(__name__)
 
 # Overriding one of these would misread the weights, or misname the method.
-_FIXED = r"model$|(model|data)\.(encoder|readout|frozen|aggregator|soft)\b"
+_FIXED = r"model$|(model|data)\.(encoder|readout|frozen|aggregator|soft|normalise|sentences)\b"
 # With another value of one of these, the results are not the run's own. Pooling is judged apart.
 _OTHER_RESULTS = r"model\.(?!pooling$|rater_scores|compile)|data\.source\.(gold|group)"
 
@@ -50,7 +50,7 @@ def score_checkpoint(
 
     Return (the folder that was written, the metrics of `score_split`). That folder is `out`, or by
     default the split's own in the run, if the results are the run's own, or else one beside it.
-    `long_texts` is as in `score_split`. Every rank calls this.
+    `long_texts` is as in `train`. Every rank calls this.
     """
     cli = RunCLI(config.items(), command)
     path = Path(config["ckpt_path"])
@@ -69,6 +69,7 @@ def score_checkpoint(
     # `evaluate` and `export` read the run's own folders, so only the run's own results go there.
     folder = run.path / name
     data = cli.datamodule
+    data.truncate = long_texts == "truncate"
     data.attach(cli.model, training=False)
     if name == "val" and data.is_out_of_fold:
         raise UserError(
@@ -103,18 +104,16 @@ def score_checkpoint(
             )
     if folder == run.path / "predict" and holds_hatecheck(folder / PREDICTIONS):
         Predictions.load(folder / PREDICTIONS).save(run.hatecheck)  # for `evaluate` and `export`
-    return folder, score_split(cli, path, name, folder, long_texts)
+    return folder, score_split(cli, name, folder)
 
 
-def score_split(cli: RunCLI, checkpoint: Path, name: str, out: Path, long_texts: str) -> Figures:
+def score_split(cli: RunCLI, name: str, out: Path) -> Figures:
     """Score a split with `cli.model`, and write its predictions and metrics.
 
     Args:
         cli: The model, the data module and the trainer's arguments.
-        checkpoint: The file whose weights the model has already.
         name: The split: `val`, `test` or `predict`.
         out: The folder to write.
-        long_texts: `windows` scores a text past the length limit whole; `truncate`, by its start.
 
     Returns:
         The figures of `compute_metrics` by name, such as `n_items` and `pr_auc`. `n_truncated`
@@ -136,13 +135,7 @@ def score_split(cli: RunCLI, checkpoint: Path, name: str, out: Path, long_texts:
     def write() -> Figures:
         """Write the predictions and, for labelled items, the metrics. Return the metrics."""
         predictions = _predictions(data, name)
-        n_long = predictions.table["truncated"].sum()
-        # A Scorer would compute every score again if they are in the half precision asked for.
-        if n_long and long_texts == "windows" and trainer.precision in ("32-true", "64-true"):
-            logger.info(f"Scoring the {n_long:,} long {name} texts whole, as a bundle does.")
-            bundle = as_bundle(load_method(checkpoint, **model.hparams))
-            scorer = Scorer(bundle, device=str(trainer.strategy.root_device))
-            predictions = scorer.rescore(predictions)
+        n_long = int(data.batches(name).tokens.is_long[model.outputs["row"]].sum())
         with replacing_files(out, outdated=[METRICS]) as scratch:
             predictions.save(scratch / PREDICTIONS)
             if name == "predict":
@@ -172,14 +165,21 @@ def _predictions(data: RaterDataModule, name: str) -> Predictions:
             f"The limit on batches leaves {n_scored:,} of the {len(split.items):,} items in the "
             "results."
         )
+    is_long = batches.tokens.is_long
     table = prediction_table(
         split.items,
         split.questions,
         model.spec.tasks,
         {member.question: member.outputs for member in model.members},
-        truncated=batches.tokens.truncated,
+        truncated=is_long & data.truncate,
+        long_text=is_long if is_long.any() and not data.truncate else None,
         unit=split.questions and unit_names(split.items, settings.source),
     )
+    if is_out_of_fold := name == "val" and data.is_out_of_fold:
+        table = table.with_columns(
+            pl.Series(dotted(member.question, "windows"), member.outputs["windows"].tolist())
+            for member in model.members
+        )
     method = type(model).__name__
     if "pooling" in model.hparams:
         method += f", {model.hparams['pooling']} pooling"
@@ -197,7 +197,8 @@ def _predictions(data: RaterDataModule, name: str) -> Predictions:
         "pooling": model.hparams.get("pooling"),
         # A frozen model is a preview, unless `build` has compared it with the others.
         "frozen": model.hparams["frozen"] and not settings.cross_fit,
-        "out_of_fold": name == "val" and data.is_out_of_fold,
+        "out_of_fold": is_out_of_fold,
+        "shipped": True,
         "precision": model.trainer.precision,
         "data_fingerprint": split.questions and data.questions.fingerprint,
         "simulated": is_simulated(settings.source.path),

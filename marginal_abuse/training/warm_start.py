@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 # What a run hands on unless it is given anew. The columns of ids and texts are not among these,
 # since they belong to one file.
 _OF_THE_ENCODER = ("encoder", "readout", "max_length", "frozen")
-_RATER_FILTERS = ("exclude_raters", "min_rater_votes", "top_raters")
+_OF_THE_DATA = ("exclude_raters", "min_rater_votes", "top_raters", "normalise", "sentences")
 _MEANING = (*MAPPING, "questions")
 _SPLIT_BY = ("split", "time")
 _READING = ("label", "skip", "rater_scope", "context", "group", *_MEANING, *_SPLIT_BY, *DEFAULTS)
@@ -45,7 +45,7 @@ def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]
 
     The method has the class and arguments under `model`, and `aggregator` and `soft` under `data`.
     It is None for a blend, and for a bundle, which does not say how it was trained. The other layer
-    has the encoder's settings under `model`, and, from a run, the rater filters and the `source`
+    has the encoder's settings under `model`, and, from a run, `_OF_THE_DATA` and the `source`
     under `data`. `chosen` has the user's settings.
     """
     if _is_bundle(start):
@@ -62,7 +62,7 @@ def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]
         "model": {"class_path": checkpoint[KEY]["class_path"], **model},
         "data": _picked(data, ("aggregator", "soft")),
     }
-    filters = _picked(data, _RATER_FILTERS)
+    filters = _picked(data, _OF_THE_DATA)
     source = kept_source(data["source"], chosen.under(SOURCE))
     kept = (source | filters).items()
     if shown := [f"{k} {v}" for k, v in kept if v != DEFAULTS.get(k) and f"data.{k}" not in chosen]:

@@ -52,6 +52,12 @@ def test_near_copies_survive_trivial_edits(copies):
     assert exact_text(pl.Series(copies)).n_unique() > 1
 
 
+def test_a_history_knows_a_disguised_copy():
+    texts = ["уоu fооl", "y0u f001", "ʏᴏᴜ ꜰᴏᴏʟ", "y.o.u f o o l", "h4v3 4 n1c3 d4y", "you food"]
+    found = History.of(ITEMS).split_of(pl.DataFrame({"item": texts, "text": texts}))
+    assert found.tolist() == [TRAIN] * 4 + [VAL, UNKNOWN]
+
+
 def test_texts_without_words_stay_apart():
     texts = pl.Series(["😀", "😡", "😀😀", "!!!", "???", "...", "@one", "@two", "कि", "की"])
     assert near_text(texts).n_unique() == len(texts)

@@ -1,0 +1,98 @@
+"""A model reads a text in one way, in training, in its predictions and as a bundle."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from benchmarks.past_the_limit import buried
+from marginal_abuse import training
+from marginal_abuse.data import Source, load_questions, simulate
+from marginal_abuse.data.splits import cross_fit_splits
+from marginal_abuse.data.suggested_rows import FOLD
+from marginal_abuse.evaluation import Predictions, compute_metrics
+from marginal_abuse.evaluation.disguises import DISGUISES
+from marginal_abuse.serving import Scorer
+from marginal_abuse.tasks import Binary, Classes
+from marginal_abuse.tasks.windows import EMPTY, PART, WHOLE, WindowScores
+from marginal_abuse.training.padding import padded_copies
+from marginal_abuse.training.splits import Split
+
+ABUSE = "you are such a stupid idiot!"
+HARMLESS = "we looked it up last night."
+
+
+def raw(scorer, *texts):
+    return scorer.predict(pl.DataFrame({"text": texts}))["score"].to_numpy()
+
+
+def odds(p):
+    return p / (1 - p)
+
+
+def test_a_run_and_its_bundle_see_through_disguises(cli, trained, tmp_path):
+    assert cli("export", trained, "--out", tmp_path / "bundle", "--no_onnx").status == 0
+    texts = [DISGUISES[name](ABUSE) for name in ("full-width", "bold", "look-alikes", "dotted")]
+    for path in (trained, tmp_path / "bundle"):
+        scores = raw(Scorer.load(path), ABUSE, *texts)
+        np.testing.assert_allclose(scores, scores[0], atol=1e-6)
+
+
+def test_a_text_scores_as_its_whole_or_its_worst_sentence(cli, fit_args, tmp_path):
+    texts = [ABUSE, HARMLESS, f"{HARMLESS} {ABUSE} {HARMLESS}", "", DISGUISES["bold"](ABUSE)]
+    scores = {}
+    for is_on in (True, False):
+        flags = [f"--data.{name}={is_on}" for name in ("sentences", "normalise")]
+        assert cli(*fit_args(tmp_path / str(is_on), "majority", *flags)).status == 0
+        scorer = Scorer.load(tmp_path / str(is_on) / "last.ckpt")
+        scores[is_on] = odds(raw(scorer, *texts))
+        assert scorer.predict(pl.DataFrame({"text": texts}))["n_windows"].to_list() == [1] * 5
+    abuse, harmless, whole, empty, bold = scores[False]  # training reads no sentences, so is alike
+    expected = [abuse, harmless, max(whole, 0.75 * abuse, 0.75 * harmless), empty / 1000, abuse]
+    np.testing.assert_allclose(scores[True], expected, rtol=1e-4)
+    assert abs(bold / abuse - 1) > 1e-3
+
+
+def test_windows_count_by_their_kind():
+    owners, kinds = np.array([0, 0, 0, 1, 1, 2]), np.array([WHOLE, PART, PART, WHOLE, PART, EMPTY])
+    yes = np.array([0.2, 0.1, 0.8, 0.6, 0.65, 0.5])
+    windows = WindowScores(Binary(), Binary().expand(yes), owners, kinds)
+    assert windows.best.tolist() == [2, 3, 5]
+    np.testing.assert_allclose(windows.decision_scores()["score"], [0.75, 0.6, 1 / 1001])
+    again = WindowScores.from_lists(Binary(), windows.by_text())
+    np.testing.assert_array_equal(again.distribution, windows.distribution)
+    topics = WindowScores(Classes(("a", "b"), presumed="a"), windows.probabilities, owners, kinds)
+    np.testing.assert_allclose(topics.decision_scores()["is_b.score"], [0.2, 0.6, 0.5])
+
+
+@pytest.mark.parametrize(("frozen", "n_items", "least"), [(False, 500, 0.85), (True, 1500, 0.7)])
+def test_abuse_past_the_length_limit_is_learnt(tmp_path, frozen, n_items, least):
+    settings = {"model.max_length": 40, "model.frozen": frozen, "data.batch_size": 16}
+    settings |= {"trainer.max_epochs": 4, "trainer.enable_progress_bar": False}
+    run = training.fit(
+        buried(n_items, 0),
+        out=tmp_path / "run",
+        encoder="scratch",
+        score=["test"],
+        settings=settings,
+    )
+    predictions = Predictions.load(run.predictions("test"))
+    assert predictions.table["long_text"].all()
+    assert predictions.labels.mean() < 0.4
+    assert compute_metrics(predictions)["pr_auc"] > least
+    served = raw(Scorer.load(run.best), *predictions.table["text"])
+    np.testing.assert_allclose(served, predictions.scores, atol=1e-4)
+
+
+def test_padding_is_harmless_and_stays_in_its_fold():
+    votes = simulate(n_items=200, prevalence=0.4, seed=0).annotations
+    named = votes.with_items(votes.items.with_columns(text=pl.format("t{}", pl.int_range(200))))
+    questions = cross_fit_splits(load_questions(named), Source(test_fraction=0), 4)
+    rows = {text: row for row, text in enumerate(questions.items["text"])}
+    folds, shares = questions.items[FOLD], questions.first.class_shares()
+    items, copies = padded_copies(Split.of(questions), 0.5)
+    assert 90 < len(items) == len(set(items)) <= 100
+    for item, (text,) in zip(items, copies, strict=True):
+        padding = [rows[word] for word in text.split()]
+        padding.remove(item)
+        assert padding
+        assert all(shares[row, 0] == 1 and folds[row] == folds[int(item)] for row in padding)
