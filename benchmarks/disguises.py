@@ -22,7 +22,7 @@ from marginal_abuse.text import SENTENCE
 def reading(scorer, **fields):
     """Return a scorer of the same model, whose tokenizer has other fields."""
     bundle = replace(scorer.bundle, tokenizer=replace(scorer.bundle.tokenizer, **fields), int8=None)
-    return Scorer(bundle, scorer.backend)
+    return Scorer(bundle, scorer.backend, "cpu", scorer.batch_size, scorer.long_texts)
 
 
 def robustness(scorer, texts, labels, n_flagged, n_items):

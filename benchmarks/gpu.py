@@ -76,7 +76,7 @@ class Benchmark:
         items[votes.item_index].with_columns(
             rater=pl.Series(votes.raters).gather(votes.rater_index), label=votes.label_index
         ).write_parquet(self.labels)
-        self.texts = texts if tiny else texts * 2
+        self.texts = texts if tiny else [*texts, *(f"the {text}" for text in texts)]
         sizes = {"tiny": (2, 64, 1000)} if tiny else SIZES
         self.encoders = {name: self.make_encoder(name, *size) for name, size in sizes.items()}
 

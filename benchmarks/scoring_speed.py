@@ -14,6 +14,7 @@ os.environ.update(OMP_NUM_THREADS="1", RAYON_NUM_THREADS="1", POLARS_MAX_THREADS
 import argparse
 import time
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ import polars as pl
 import torch
 from sklearn.metrics import average_precision_score
 
+from benchmarks.disguises import reading
 from benchmarks.stock_pipeline import stock_pipeline
 from marginal_abuse.encoding.tokenizer import read_windows
 from marginal_abuse.serving import Scorer
@@ -39,6 +41,7 @@ def contestants(folder):
     found = {"pipeline": lambda texts: pipeline(texts, batch_size=BATCH_SIZE), "sorted": presorted}
     for name in ("torch", *(name for name, file in GRAPHS.items() if (folder / file).exists())):
         scorer = Scorer.load(folder, backend=name, batch_size=BATCH_SIZE, long_texts="truncate")
+        scorer = reading(scorer, sentences=False)  # as the pipeline reads
         found[name] = lambda texts, scorer=scorer: scorer.table(texts)["score"].to_numpy()
     return found
 
@@ -64,7 +67,11 @@ def main():
             scores[name].extend(score(timed[start : start + BLOCK]))
             seconds[name] += time.process_time() - began
     bundle, began = Bundle.read(options.bundle), time.process_time()
-    list(read_windows(bundle.tokenizer, timed, None, bundle.max_length, True))
+    list(
+        read_windows(
+            replace(bundle.tokenizer, sentences=False), timed, None, bundle.max_length, True
+        )
+    )
     tokenising = time.process_time() - began
 
     processor = torch.cpu.get_capabilities().get("cpu_name", "")

@@ -22,10 +22,12 @@ from marginal_abuse import aggregation, models
 from marginal_abuse.data import Source, assign_splits, load
 from marginal_abuse.data.splits import split_units
 from marginal_abuse.encoding.features import TextFeatures
+from marginal_abuse.encoding.tokenizer import Tokens, Window
 from marginal_abuse.models.checkpoint import Crowd, TrainingSpec
 from marginal_abuse.stats.bootstrap import Resampler
 from marginal_abuse.stats.metrics import Ranking, aucs, cross_entropy
 from marginal_abuse.study.statistics import GainEstimator, best_of, decide
+from marginal_abuse.tasks.windows import WHOLE
 from marginal_abuse.training.batches import Batches
 from marginal_abuse.training.frozen import solve
 from marginal_abuse.training.splits import Split
@@ -186,7 +188,11 @@ def trained(split, features, encoder, method):
     spec, model = TrainingSpec({"": Crowd.of(train)}, None, {}, {}), kind(frozen=True)
     torch.manual_seed(0)
     model.build(spec, encoder)
-    solve(model, *(Batches(p, None, spec, 32, 1, features[p.items["row"]]) for p in parts))
+    batches = []
+    for part in parts:  # features stand for the tokens, of which each item has one row
+        tokens = Tokens.of(Window(k, [0], 0, False, False, WHOLE) for k in range(len(part.items)))
+        batches.append(Batches(part, tokens, spec, 32, 1, features[part.items["row"]]))
+    solve(model, *batches)
     with torch.no_grad():
         return model.pool()(model.head_logits(torch.from_numpy(features)).numpy())
 

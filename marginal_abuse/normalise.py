@@ -60,7 +60,7 @@ _NUMBER_OR_CODE = regex.compile(
 )
 _DIGIT_INSIDE = regex.compile(r"(?=(?:\P{L}*\p{L}){3})[^@].*?(?<=\p{L})(?:[013457$@]+|99)\p{Ll}.*")
 _SIGN = r"[\p{P}\p{S}]"
-_LONE = r"(?P<letter>[\p{Cased}\d@$]) (?![\p{L}\p{N}])"
+_LONE = r"(?P<letter>[\p{Cased}\d@$]) (?!\p{L}|\p{N}(?!\d))"
 _SPELT_OUT = regex.compile(
     rf"""(?:{_LINK})(*SKIP)(*FAIL)
     | (?<![\p{{L}}\p{{N}}]|\p{{L}}['’]) {_LONE}
@@ -195,8 +195,12 @@ def _in_letters(found: regex.Match[str], lexicon: Lexicon) -> Reading:
     cost = lexicon.get(best.lower(), math.inf)
     is_inside = _DIGIT_INSIDE.fullmatch(word) and "!" not in word
     is_sure = bool(is_inside or cost < _COMMON) and not _NUMBER_OR_CODE.fullmatch(word)
-    is_possible = cost < math.inf or len(word) == 1 or regex.match(r"[^@].*\p{L}", word)
-    return best if is_possible else word, is_sure
+    if word.isdecimal():
+        is_ending = found.string.endswith(("'", "’"), 0, found.start())  # it'5
+        return best if cost < _VERY_COMMON + 2 or word in ("1", "4") or is_ending else word, is_sure
+    if cost == math.inf and (kept := regex.search(r"^@.*|\d*[2689]\d*$", word)):  # covid19
+        best = best[: kept.start()] + kept[0]
+    return best, is_sure
 
 
 def _joined(found: regex.Match[str], lexicon: Lexicon) -> Reading:
@@ -208,9 +212,11 @@ def _joined(found: regex.Match[str], lexicon: Lexicon) -> Reading:
     is_abbreviation = found.string.startswith(".", found.end()) and "." in found[0]
     is_known = len(letters) > 2 and _cost(letters, lexicon) < _COMMON and not is_abbreviation
     words = normalise(letters, lexicon)
-    return _segmented(words, lexicon) if found["space"] else words, is_known or len(
-        letters
-    ) >= least
+    if found["space"] and "  " not in found.string[found.end() : found.end() + 2]:
+        words = _segmented(words, lexicon)  # no wider gap shows where a word ends
+    elif found["space"] and words.lower() not in lexicon and words[1:].lower() in lexicon:
+        words = f"{words[0]} {words[1:]}"
+    return words, is_known or len(letters) >= least
 
 
 def _segmented(letters: str, lexicon: Lexicon) -> str:
@@ -223,7 +229,7 @@ def _segmented(letters: str, lexicon: Lexicon) -> str:
         for start in range(max(end - _LONGEST_WORD, 0), end):
             cost, before = best[start]
             word = letters[start:end]
-            options.append((cost + _cost(word, lexicon), f"{before} {word}"))
+            options.append((cost + 1 + _cost(word, lexicon), f"{before} {word}"))
         best.append(min(options))
     return best[-1][1].lstrip()
 

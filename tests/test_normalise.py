@@ -37,6 +37,8 @@ LEXICON = lexicon_of([*COMMONEST.split(), *FILLERS, *OTHERS.split()])
         ("I h-a-t-e you", "I hate you"),
         ("you are a s t u p i d i d i o t", "you are a stupid idiot"),
         ("you are a d o l t", "you are a dolt"),  # which the lexicon lacks
+        ("l a w l e s s  c o v i d19", "lawless  covid19"),
+        ("5tup1d 1d10t5 in 51 covid19 w4rd5", "stupid idiots in 51 covid19 wards"),
         ("you 1.d.1.o.t", "you idiot"),
         ("you stu pid id.iot", "you stupid idiot"),
     ],

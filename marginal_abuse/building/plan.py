@@ -27,6 +27,8 @@ FOLDS = 4  # which two or four workers share evenly
 _MOST_FOR_FOLDS = 10_000  # items; with more, one fold has enough to set thresholds on
 _LEAST_RARE = 250  # items outside its commonest class that each question needs in such a fold
 _WINDOW = 1_000  # about the size of the longest text that is read at once
+_PROBED = 400_000  # the most size of the disguised texts, in float32 and then at int8's pace
+_HATECHECK = 60_000  # and that of its sample
 _STEP_SIZE = 16
 _LEAST_STEPS = 100
 _SHARES = (1, 1 / 2, 1 / 3)  # of an encoder's layers that may learn
@@ -128,12 +130,11 @@ class Planner:
         self.n_items = int(np.sum(~is_test))
         self._n_workers = n_workers
         self._size = sizes[~is_test].mean()
-        learnt = _sizes(inputs)[~is_test]
-        # A long text is read whole, but learnt from in one window. Padding lengthens others.
-        self._size_learnt = learnt.clip(max=_WINDOW).mean() * (1 + DataSettings.padded)
-        self._size_picked_from = learnt.mean() if learnt.max() > _WINDOW else 0
-        # Test texts are scored, and a sample of the others, twice each.
-        self._shipped = 2 * (sizes[is_test].sum() + 400 * sizes.mean())
+        # All of a text's windows are read, but one is learnt from. Padding lengthens some texts.
+        self._size_learnt = _sizes(inputs)[~is_test].clip(max=_WINDOW).mean()
+        # Test texts are scored, and a sample of the others, twice each. Then come the probes.
+        probed = min(900 * sizes.mean(), _PROBED) + _HATECHECK
+        self._shipped = 2 * (sizes[is_test].sum() + 400 * sizes.mean()) + probed
         votes = questions.select_split("train").votes.values()
         self._n_decisions = sum(len(Task.of(question).decisions) for question in votes)
         n_rare = min(
@@ -228,8 +229,8 @@ class Planner:
             batch_size //= 2
         for epochs in range(enough_epochs(n_trained, _STEP_SIZE), 0, -1):
             n_steps = epochs * n_trained / _STEP_SIZE
-            size = self._size_learnt * (1 + 2.6 * share)  # learning takes that much more
-            passes = pace.seconds * (size + self._size_picked_from) * epochs * n_trained
+            size = self._size * (1 + DataSettings.padded) + self._size_learnt * (1 + 2.6 * share)
+            passes = pace.seconds * size * epochs * n_trained
             limit = _MARGIN * (passes + n_steps / 25)
             each = limit + self.reading(pace, n_judged) + _RUN_SECONDS
             total = each * math.ceil(self.n_held_out / self._n_workers)

@@ -106,7 +106,7 @@ def suggest(
         raise UserError(f"Cannot write {out}: its name must end in one of {listed(known)}.")
     refuse_overwriting(input_files(settings, Source.of(unlabelled).path), [out])
 
-    # A long text is read by its start, as training would read it.
+    # A long text is read by its start, as the quick head reads it.
     scorer = Scorer.load(run, device="auto", long_texts="truncate") if run else None
     if scorer and scorer.context and not settings.context:
         source["context"] = scorer.context

@@ -70,8 +70,8 @@ def fit(
         seed: The random seed; 0 by default.
         resume: Go on with an interrupted run in the folder, if there is one.
         score: The splits, of `val` and `test`, to score with the best weights afterwards.
-        long_texts: How those scores read a text past the length limit: whole, in `windows`, as a
-            bundle does, or with `truncate` only its start, as training does.
+        long_texts: How a text past the length limit is read: whole, in `windows`, as a bundle
+            does, or with `truncate` only its start.
         configs: Config files, or mappings of settings. Later ones override earlier ones.
         settings: Any other setting by its dotted name, such as `{"data.batch_size": 16}`.
         **source: Fields of `Source`, such as `positive="toxic"`.

@@ -23,7 +23,7 @@ from marginal_abuse.data.history import History
 from marginal_abuse.data.splits import keeps_own_splits, out_of_fold_items
 from marginal_abuse.data.suggested_rows import FOLD
 from marginal_abuse.encoding.composite import NGRAMS, NGrams
-from marginal_abuse.encoding.encoder import load_pretrained, make_scratch
+from marginal_abuse.encoding.encoder import length_limit, load_pretrained, make_scratch
 from marginal_abuse.encoding.features import TextFeatures, cached_tokens
 from marginal_abuse.encoding.languages import choose_encoder
 from marginal_abuse.encoding.revisions import SCRATCH
@@ -168,13 +168,10 @@ class RaterDataModule(LightningDataModule):
         split = self.split(name)
         if not (inputs := split.inputs()):
             raise UserError(f"{self.settings.source.path} has no texts to score.")
-        tokenizer = spec.tokenizer
-        copied, copies = np.zeros(0, int), []
-        if name == "train":  # votes are on whole texts, and models learn no better from sentences
-            tokenizer = replace(tokenizer, sentences=False)
-            if not self._features:  # a frozen model gains nothing from copies
-                copied, copies = padded_copies(split, self.settings.padded)
-        tokens = cached_tokens(tokenizer, inputs + copies, length, self.truncate)
+        copied, copies = np.zeros(0, int), list[Input]()
+        if name == "train" and not self._features:  # a frozen model gains nothing from copies
+            copied, copies = padded_copies(split, self.settings.padded)
+        tokens = cached_tokens(spec.tokenizer, inputs + copies, length, self.truncate)
         if not earlier:
             own = tokens.bounds[: len(inputs)]
             warn_of_unreadable_texts(spec.tokenizer, tokens, name, len(inputs))
@@ -189,10 +186,7 @@ class RaterDataModule(LightningDataModule):
                     "context is cut."
                 )
         multiple = CUDA_MULTIPLE if "cuda" in self._device else 1
-        features = None
-        if self._features:
-            sizes = zip(inputs, np.diff(tokens.bounds), strict=True)
-            features = np.concatenate([self._features[text][:size] for text, size in sizes])
+        features = np.vstack([self._features[text] for text in inputs]) if self._features else None
         size = self.settings.batch_size
         batches = Batches(split, tokens, spec, size, multiple, features, length, copied)
         self._batches[name] = batches
@@ -264,6 +258,8 @@ class RaterDataModule(LightningDataModule):
         if model.readout == "ngrams":
             if not (settings.cross_fit and model.hparams["frozen"]):
                 raise UserError("Only `build` can train with the readout 'ngrams'.")
+            wanted = model.hparams["max_length"]  # a blend's members must read the same windows
+            model.hparams["max_length"] = min(wanted, length_limit(encoder) or wanted)
             encoder = spelt_by(tokenizer, sum(task.n_logits for task in tasks.values()))
             model.hparams["encoder"] = NGRAMS
         sentences = model.readout != "native" if settings.sentences is None else settings.sentences

@@ -4,7 +4,7 @@ The head is fitted to convergence by L-BFGS under a ridge penalty. The penalty s
 relaxed for as long as that helps on the validation items. After a warm start it pulls towards the
 earlier head, not towards zero. No random number is drawn.
 
-A long text counts by its highest window, which is picked again at each penalty.
+An item counts by its highest window, which is picked again at each penalty.
 
 In cross-fitting, a head is solved without each fold. All get the penalty that does best on the
 folds together, and the model gets the mean of their weights.

@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 # since they belong to one file.
 _OF_THE_ENCODER = ("encoder", "readout", "max_length", "frozen")
 _OF_THE_DATA = ("exclude_raters", "min_rater_votes", "top_raters", "normalise", "sentences")
+_USUAL = DEFAULTS | {"normalise": True}
 _MEANING = (*MAPPING, "questions")
 _SPLIT_BY = ("split", "time")
 _READING = ("label", "skip", "rater_scope", "context", "group", *_MEANING, *_SPLIT_BY, *DEFAULTS)
@@ -65,7 +66,7 @@ def kept_settings(start: str, chosen: RunConfig) -> tuple[Stored | None, Stored]
     filters = _picked(data, _OF_THE_DATA)
     source = kept_source(data["source"], chosen.under(SOURCE))
     kept = (source | filters).items()
-    if shown := [f"{k} {v}" for k, v in kept if v != DEFAULTS.get(k) and f"data.{k}" not in chosen]:
+    if shown := [f"{k} {v}" for k, v in kept if v != _USUAL.get(k) and f"data.{k}" not in chosen]:
         logger.info(f"Kept from {start}: {', '.join(shown)}.")
     others = {"model": _picked(model, _OF_THE_ENCODER), "data": filters | {"source": source}}
     is_blend = "head_weights" in model

@@ -22,6 +22,7 @@ from marginal_abuse.shipping import export
 from marginal_abuse.study import launch
 from marginal_abuse.tasks.kinds import Grades
 from marginal_abuse.tasks.pooling import Pooling
+from marginal_abuse.tasks.windows import PART, WHOLE
 from marginal_abuse.training.merging import _sharpen
 
 
@@ -77,6 +78,7 @@ def test_a_blend_gives_the_weighted_mean_of_its_members(demo, unseen):
     folder, _ = demo
     [chosen] = (each for each in summary_of(folder)["candidates"] if each["chosen"])
     items = unseen.items[:40]
+    items = items.with_columns(pl.col("text").str.replace_all("[.!?]", ""))  # one window each
     members = [Scorer.load(folder / run).predict(items)["score"] for run in chosen["runs"]]
     blended = Scorer.load(folder, backend="onnx").predict(items)["score"]
     weights = np.linalg.lstsq(np.transpose(members), blended)[0]
@@ -85,7 +87,12 @@ def test_a_blend_gives_the_weighted_mean_of_its_members(demo, unseen):
     np.testing.assert_allclose(weights @ np.array(members), blended, atol=1e-4)
     stored = [Predictions.load(folder / run / "val/predictions.parquet") for run in chosen["runs"]]
     certified = Predictions.load(folder / "val/predictions.parquet")
-    expected = (16 * weights).round() / 16 @ [part.table.sort("item")["score"] for part in stored]
+    windows = [Predictions(part.table.sort("item")).windows("") for part in stored]
+    means = (16 * weights).round() / 16 @ [part.probabilities[:, 1] for part in windows]
+    odds = means / (1 - means) * np.where(windows[0].kinds == PART, 0.75, 1)
+    highest = pl.DataFrame({"item": windows[0].owners, "odds": odds}).group_by("item").max()
+    assert len(odds) > 2 * len(highest)
+    expected = 1 / (1 + 1 / highest.sort("item")["odds"].to_numpy())
     np.testing.assert_allclose(certified.scores, expected)
     assert chosen["pr_auc"] == pytest.approx(average_precision_score(certified.labels, expected))
 
@@ -98,7 +105,9 @@ def test_a_blend_of_timid_grades_is_sharpened_to_the_truth():
     timid, truth = (each / each.sum(1, keepdims=True) for each in (clues, truth))
     task = Grades(("a", "b", "c"))
     shares = {f"share_{name}": truth[:, k] for k, name in enumerate(task.classes)}
-    table = pl.DataFrame({"label": truth.argmax(1), **task.columns(timid), **shares})
+    windows = np.c_[np.full(len(timid), WHOLE), timid].tolist()
+    table = pl.DataFrame({"label": truth.argmax(1), "windows": windows, **shares})
+    table = table.with_columns(**task.columns(timid))
     mean = Predictions(table.with_row_index("item"), {"questions": {"": task.state()}})
     sharp, sharpenings = _sharpen(mean)
     assert sharpenings[""][0] == pytest.approx(1.6, abs=0.051)

@@ -61,7 +61,7 @@ def test_folds_follow_the_time_and_the_size():
         planner.screened([SMALL], seconds)
         return planner.n_folds, planner.n_held_out
 
-    assert [folds(labels(6000), seconds) for seconds in (100, 500, 5000)] == [
+    assert [folds(labels(6000), seconds) for seconds in (100, 800, 5000)] == [
         (4, 4),
         (2, 2),
         (4, 4),

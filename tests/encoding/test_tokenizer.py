@@ -40,7 +40,7 @@ def test_a_copy_that_differs_from_its_source_is_refused(tmp_path, monkeypatch):
 
 @given(strategies.lists(strategies.integers(1, 30), min_size=1), strategies.integers(1, 16))
 def test_padding_rounds_up_to_a_multiple_but_not_past_the_limit(lengths, multiple):
-    tokens = Tokens.of(Window(0, [7] * n, 0, False, False) for n in lengths)
+    tokens = Tokens.of(Window(0, [7] * n, 0, False, False, 0) for n in lengths)
     ids, mask = tokens.inputs(np.arange(len(lengths)), 1, multiple, 30)
     fitting = [n for n in range(max(lengths), 31) if n % multiple == 0 or n == 30]
     assert ids.shape[1] == fitting[0]

@@ -112,7 +112,8 @@ def test_the_graded_head_recovers_each_raters_cut_points():
     votes, early = replace(votes, ordered=True), np.arange(n_items) < 2000
     model, training = build(SharedRater, votes.select_items(early), features[early], frozen=True)
     held_out = Split.of(votes.select_items(~early))
-    frozen.solve(model, training, Batches(held_out, None, model.spec, 32, 1, features[~early]))
+    tokens = model.tokenizer.encode(held_out.items["text"].to_list(), 8)
+    frozen.solve(model, training, Batches(held_out, tokens, model.spec, 32, 1, features[~early]))
     with torch.no_grad():  # at severity 0, each logit is minus a cut-point
         found = -model.head_logits(torch.zeros(1, 4)).view(6, 3).numpy()
     assert np.abs(cuts - cuts.mean(0)).mean() > 0.4
