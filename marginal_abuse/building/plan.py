@@ -21,7 +21,6 @@ from marginal_abuse.encoding.tokenizer import warn_of_unreadable_texts
 from marginal_abuse.tasks import Task
 from marginal_abuse.text import SENTENCE
 from marginal_abuse.training.config import enough_epochs
-from marginal_abuse.training.preparation import DataSettings
 
 FOLDS = 4  # which two or four workers share evenly
 _MOST_FOR_FOLDS = 10_000  # items; with more, one fold has enough to set thresholds on
@@ -44,7 +43,7 @@ class Pace(NamedTuple):
         seconds: To read a character, without learning.
         n_layers: The number of its layers.
         width: That of each layer.
-        longest: The most tokens that it reads of a text, or of ten that padding has joined.
+        longest: The most tokens that it reads of a text.
         tokens: A hash of the tokens that it reads. Encoders that share it can be blended.
     """
 
@@ -73,8 +72,7 @@ class Pace(NamedTuple):
         seconds = min(times) / _sizes(timed).clip(max=_WINDOW).sum()
         config = reader.encoder.model.config
         digest = hashlib.sha256(np.append(tokens.ids, reader.max_length).data).hexdigest()
-        longest = np.clip(10 * tokens.lengths.mean(), tokens.lengths.max(), reader.max_length)
-        shape = config.num_hidden_layers, config.hidden_size, int(longest)
+        shape = config.num_hidden_layers, config.hidden_size, int(tokens.lengths.max())
         return cls(encoder, seconds, *shape, digest)
 
 
@@ -130,7 +128,7 @@ class Planner:
         self.n_items = int(np.sum(~is_test))
         self._n_workers = n_workers
         self._size = sizes[~is_test].mean()
-        # All of a text's windows are read, but one is learnt from. Padding lengthens some texts.
+        # All of a text's windows are read, but one is learnt from.
         self._size_learnt = _sizes(inputs)[~is_test].clip(max=_WINDOW).mean()
         # Test texts are scored, and a sample of the others, twice each. Then come the probes.
         probed = min(900 * sizes.mean(), _PROBED) + _HATECHECK
@@ -229,7 +227,7 @@ class Planner:
             batch_size //= 2
         for epochs in range(enough_epochs(n_trained, _STEP_SIZE), 0, -1):
             n_steps = epochs * n_trained / _STEP_SIZE
-            size = self._size * (1 + DataSettings.padded) + self._size_learnt * (1 + 2.6 * share)
+            size = self._size + self._size_learnt * (1 + 2.6 * share)  # with gradients
             passes = pace.seconds * size * epochs * n_trained
             limit = _MARGIN * (passes + n_steps / 25)
             each = limit + self.reading(pace, n_judged) + _RUN_SECONDS

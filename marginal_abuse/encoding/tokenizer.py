@@ -369,14 +369,12 @@ def _in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[int]:
         yield from tokenizer.split([piece[0]])[0]
 
 
-def warn_of_unreadable_texts(
-    tokenizer: Tokenizer, tokens: Tokens, split: str, n_texts: int | None = None
-) -> None:
+def warn_of_unreadable_texts(tokenizer: Tokenizer, tokens: Tokens, split: str) -> None:
     """Warn if many of a split's texts are empty, or lose their meaning to unknown tokens.
 
-    They are the first `n_texts` of `tokens`, or all. `split` is the split's name, for the message.
+    Each is judged by its first row in `tokens`. `split` is the split's name, for the message.
     """
-    openings = tokens.bounds[:-1][:n_texts]
+    openings = tokens.bounds[:-1]
     starts = tokens.starts[openings] if len(tokens.starts) else len(tokenizer.prefix)
     firsts = tokens.offsets[openings] + starts
     ends = tokens.offsets[openings + 1] - len(tokenizer.suffix)

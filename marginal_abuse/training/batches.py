@@ -7,7 +7,7 @@ out of items.
 
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -34,14 +34,13 @@ class Batches(Dataset[Batch]):
 
     Attributes:
         split: The items, with their votes and targets.
-        tokens: The token ids of each item's windows, and then of each copy's.
+        tokens: The token ids of each item's windows.
         spec: The questions, raters and tokenizer of the model to feed.
         batch_size: What a batch's loss is divided by.
         multiple: A batch's length is padded to a multiple of this.
         features: A frozen encoder's vectors [windows, width], if they were cached. They take the
             place of the tokens.
         max_length: Padding stops at this length.
-        copied: The item of each padded copy, whose votes it has. Their rows follow the items'.
     """
 
     split: Split
@@ -51,17 +50,14 @@ class Batches(Dataset[Batch]):
     multiple: int = 1
     features: Features | None = None
     max_length: int = sys.maxsize
-    copied: Ints = field(default_factory=lambda: np.zeros(0, int))
 
     def __post_init__(self) -> None:
         crowds = self.spec.crowds.items()
         self._answers = [_Answers(self.split, *named, self.batch_size) for named in crowds]
-        # The item of each row, and of a filler.
-        self._item_of = np.r_[: len(self.split.items), self.copied, -1]
 
     @property
     def lengths(self) -> Ints:
-        """The number of tokens in each row's first window, which is its longest."""
+        """The number of tokens in each item's first window, which is its longest."""
         return self.tokens.lengths[self.tokens.bounds[:-1]]
 
     def __getitem__(self, rows: Ints) -> Batch:
@@ -80,10 +76,7 @@ class Batches(Dataset[Batch]):
             "window_row": torch.from_numpy(windows),
             "window_kind": torch.from_numpy(self.tokens.kinds[windows]),
         }
-        first, *others = (
-            Batch(ids, mask, **answers.of(self._item_of[rows]), **shared)
-            for answers in self._answers
-        )
+        first, *others = (Batch(ids, mask, **each.of(rows), **shared) for each in self._answers)
         return first._replace(
             token_type_ids=types[0] if types else None, features=features, others=tuple(others)
         )

@@ -7,7 +7,7 @@ the questions, raters, tokenizer and data that it was built for.
 import logging
 import os
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -39,7 +39,6 @@ from marginal_abuse.training.batches import (
     training_batches,
 )
 from marginal_abuse.training.ngrams import fit_ngrams, spelt_by
-from marginal_abuse.training.padding import padded_copies
 from marginal_abuse.training.preparation import DataSettings, TrainingData, prepare
 from marginal_abuse.training.splits import (
     Split,
@@ -168,27 +167,22 @@ class RaterDataModule(LightningDataModule):
         split = self.split(name)
         if not (inputs := split.inputs()):
             raise UserError(f"{self.settings.source.path} has no texts to score.")
-        copied, copies = np.zeros(0, int), list[Input]()
-        if name == "train" and not self._features:  # a frozen model gains nothing from copies
-            copied, copies = padded_copies(split, self.settings.padded)
-        tokens = cached_tokens(spec.tokenizer, inputs + copies, length, self.truncate)
+        tokens = cached_tokens(spec.tokenizer, inputs, length, self.truncate)
         if not earlier:
-            own = tokens.bounds[: len(inputs)]
-            warn_of_unreadable_texts(spec.tokenizer, tokens, name, len(inputs))
-            if cut := tokens.truncated[own].sum():
+            warn_of_unreadable_texts(spec.tokenizer, tokens, name)
+            if cut := tokens.truncated[tokens.bounds[:-1]].sum():
                 logger.warning(
                     f"{cut:,} of {len(inputs):,} {name} texts are longer than max_length "
                     f"({length} tokens). Only their start is read."
                 )
-            if cut := tokens.context_cut[own].sum():
+            if cut := tokens.context_cut[tokens.bounds[:-1]].sum():
                 logger.warning(
                     f"{cut:,} {name} items are too long for max_length, so the start of their "
                     "context is cut."
                 )
         multiple = CUDA_MULTIPLE if "cuda" in self._device else 1
         features = np.vstack([self._features[text] for text in inputs]) if self._features else None
-        size = self.settings.batch_size
-        batches = Batches(split, tokens, spec, size, multiple, features, length, copied)
+        batches = Batches(split, tokens, spec, self.settings.batch_size, multiple, features, length)
         self._batches[name] = batches
         return batches
 
@@ -305,33 +299,21 @@ class RaterDataModule(LightningDataModule):
     # The loaders
 
     def train_dataloader(self) -> Loader:
-        """Return a loader of this rank's batches. It goes on from the last batch trained on.
-
-        A padded copy takes its item's place in every other epoch.
-        """
+        """Return a loader of this rank's batches. It goes on from the last batch trained on."""
         trainer: Any = self.trainer
         batches = self.batches("train")
         rows = np.arange(len(batches.split.items))
         if self.settings.cross_fit and (fold := self.settings.fold):
             rows = rows[batches.split.items[FOLD].ne_missing(fold[0])]
-
-        def in_epoch(epoch: int) -> list[Ints]:
-            """Return the rows of each of this rank's batches in an epoch."""
-            used = np.arange(n_items := len(batches.split.items))
-            copies = np.arange(epoch % 2, len(batches.copied), 2)
-            used[batches.copied[copies]] = n_items + copies
-            used = used[rows]
-            dealt = training_batches(
-                batches.lengths[used],
-                self.settings.batch_size,
-                self.seed,
-                trainer.global_rank,
-                trainer.world_size,
-                trainer.accumulate_grad_batches,
-                epoch,
-            )
-            return [used[batch] for batch in dealt]
-
+        in_epoch = partial(
+            training_batches,
+            batches.lengths[rows],
+            self.settings.batch_size,
+            self.seed,
+            trainer.global_rank,
+            trainer.world_size,
+            trainer.accumulate_grad_batches,
+        )
         n_batches = len(in_epoch(0))
         limit = trainer.limit_train_batches
         n_used = min(n_batches, limit) if isinstance(limit, int) else int(n_batches * limit)
@@ -339,7 +321,7 @@ class RaterDataModule(LightningDataModule):
         def remaining() -> list[Ints]:
             """Return the rows of each batch that this rank has yet to train on in this epoch."""
             epoch, done = divmod(self.state_dict()["batches_done"], max(n_used, 1))
-            return in_epoch(epoch)[done:]
+            return [rows[batch] for batch in in_epoch(epoch)[done:]]
 
         return self._loader(batches, RankSampler(n_batches, remaining))
 
@@ -350,7 +332,7 @@ class RaterDataModule(LightningDataModule):
         """
         trainer: Any = self.trainer
         batches = self.batches(name)
-        lengths = batches.lengths[: len(batches.split.items)]
+        lengths = batches.lengths
         rows = np.sort(np.random.default_rng(self.seed).permutation(len(lengths))[:most])
         share = scoring_batches(
             lengths, rows, self.settings.batch_size, trainer.global_rank, trainer.world_size

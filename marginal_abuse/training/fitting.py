@@ -19,7 +19,7 @@ from lightning import Trainer
 from marginal_abuse.data.history import History
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import naming_errors
-from marginal_abuse.models.checkpoint import DATA_SETTINGS, KEY, read_checkpoint
+from marginal_abuse.models.checkpoint import KEY, read_checkpoint
 from marginal_abuse.models.second_step import SecondStep
 from marginal_abuse.runs import LAST, RunFolder
 from marginal_abuse.training.checkpoints import (
@@ -38,8 +38,8 @@ from marginal_abuse.training.trainer import fitting_trainer, plain_messages
 logger = logging.getLogger(__name__)
 
 # A resumed run may change these. They change neither the batches nor the weights, or the data's
-# fingerprint covers them, or the checkpoint's value stays.
-_FREE = ("model.rater_scores", "model.compile", "data.source.", "data.unseen", "data.padded")
+# fingerprint covers them.
+_FREE = ("model.rater_scores", "model.compile", "data.source.", "data.unseen")
 
 
 @plain_messages()
@@ -171,10 +171,9 @@ def _restore(cli: RunCLI, trainer: Trainer, path: Path) -> int:
                 f"Cannot resume: {name} was {before!r} and is now {now!r}. Start a new run in "
                 "another folder."
             )
-    settings = cli.datamodule.settings
     if draws := changes.get("data.source.draw"):  # the default may have changed since it began
-        settings = replace(settings, source=replace(settings.source, draw=draws[0]))
-    cli.datamodule.settings = replace(settings, padded=checkpoint[DATA_SETTINGS].get("padded", 0))
+        settings = cli.datamodule.settings
+        cli.datamodule.settings = replace(settings, source=replace(settings.source, draw=draws[0]))
     crowds = cli.model.restore(checkpoint).spec.crowds
     cli.datamodule.attach(cli.model, training=False, device=trainer.strategy.root_device)
     data = cli.datamodule.prepared

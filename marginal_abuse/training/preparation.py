@@ -64,7 +64,6 @@ class DataSettings:
         normalise: Whether the model reads texts without disguises, such as look-alike letters.
         sentences: Whether a text gets the highest score of its sentences and of itself. By
             default it does, unless the readout is `native`, which is for stock transformers.
-        padded: The share of the texts that fine-tuning also sees with harmless ones around them.
         cross_fit: Deal all but the test items into this many folds, and score each with a model of
             the others. With `fold`, train only the model that leaves that one out. `build` sets it.
     """
@@ -86,14 +85,11 @@ class DataSettings:
     unseen: bool = False
     normalise: bool = True
     sentences: bool | None = None
-    padded: float = 0.25
     cross_fit: int = 0
 
     def __post_init__(self) -> None:
         if self.batch_size < 1 or self.num_workers < 0:
             raise UserError("batch_size must be at least 1, and num_workers at least 0.")
-        if not 0 <= self.padded <= 1:
-            raise UserError(f"`padded` is a share of the texts, from 0 to 1, not {self.padded}.")
         fold = self.fold
         if fold is not None and not (len(fold) == 2 and fold[1] > 1 and 0 <= fold[0] < fold[1]):
             raise UserError(

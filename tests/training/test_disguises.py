@@ -1,21 +1,18 @@
 """A model reads a text in one way, in training, in its predictions and as a bundle."""
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 import pytest
 
 from benchmarks.past_the_limit import buried
 from marginal_abuse import training
-from marginal_abuse.data import Source, load_questions, simulate
-from marginal_abuse.data.splits import cross_fit_splits
-from marginal_abuse.data.suggested_rows import FOLD
 from marginal_abuse.evaluation import Predictions, compute_metrics
 from marginal_abuse.evaluation.disguises import DISGUISES
 from marginal_abuse.serving import Scorer
 from marginal_abuse.tasks import Binary, Classes
 from marginal_abuse.tasks.windows import EMPTY, PART, WHOLE, WindowScores
-from marginal_abuse.training.padding import padded_copies
-from marginal_abuse.training.splits import Split
 
 ABUSE = "you are such a stupid idiot!"
 HARMLESS = "we looked it up last night."
@@ -38,18 +35,17 @@ def test_a_run_and_its_bundle_see_through_disguises(cli, trained, tmp_path):
 
 
 def test_a_text_scores_as_its_whole_or_its_worst_sentence(cli, fit_args, tmp_path):
+    flags = ["--data.sentences=false", "--data.normalise=false"]
+    assert cli(*fit_args(tmp_path, "majority", *flags)).status == 0
+    plain = Scorer.load(tmp_path)
+    tokenizer = replace(plain.bundle.tokenizer, normalising=1, sentences=True)
+    defended = Scorer(replace(plain.bundle, tokenizer=tokenizer))
     texts = [ABUSE, HARMLESS, f"{HARMLESS} {ABUSE} {HARMLESS}", "", DISGUISES["bold"](ABUSE)]
-    scores = {}
-    for is_on in (True, False):
-        flags = [f"--data.{name}={is_on}" for name in ("sentences", "normalise")]
-        assert cli(*fit_args(tmp_path / str(is_on), "majority", *flags)).status == 0
-        scorer = Scorer.load(tmp_path / str(is_on) / "last.ckpt")
-        scores[is_on] = odds(raw(scorer, *texts))
-        assert scorer.predict(pl.DataFrame({"text": texts}))["n_windows"].to_list() == [1] * 5
-    abuse, harmless, whole, empty, bold = scores[False]  # training reads no sentences, so is alike
+    abuse, harmless, whole, empty, bold = odds(raw(plain, *texts))
     expected = [abuse, harmless, max(whole, 0.75 * abuse, 0.75 * harmless), empty / 1000, abuse]
-    np.testing.assert_allclose(scores[True], expected, rtol=1e-4)
+    np.testing.assert_allclose(odds(raw(defended, *texts)), expected, rtol=1e-4)
     assert abs(bold / abuse - 1) > 1e-3
+    assert defended.predict(pl.DataFrame({"text": texts}))["n_windows"].to_list() == [1] * 5
 
 
 def test_windows_count_by_their_kind():
@@ -81,18 +77,3 @@ def test_abuse_past_the_length_limit_is_learnt(tmp_path, frozen, n_items, least)
     assert compute_metrics(predictions)["pr_auc"] > least
     served = raw(Scorer.load(run.best), *predictions.table["text"])
     np.testing.assert_allclose(served, predictions.scores, atol=1e-4)
-
-
-def test_padding_is_harmless_and_stays_in_its_fold():
-    votes = simulate(n_items=200, prevalence=0.4, seed=0).annotations
-    named = votes.with_items(votes.items.with_columns(text=pl.format("t{}", pl.int_range(200))))
-    questions = cross_fit_splits(load_questions(named), Source(test_fraction=0), 4)
-    rows = {text: row for row, text in enumerate(questions.items["text"])}
-    folds, shares = questions.items[FOLD], questions.first.class_shares()
-    items, copies = padded_copies(Split.of(questions), 0.5)
-    assert 90 < len(items) == len(set(items)) <= 100
-    for item, (text,) in zip(items, copies, strict=True):
-        padding = [rows[word] for word in text.split()]
-        padding.remove(item)
-        assert padding
-        assert all(shares[row, 0] == 1 and folds[row] == folds[int(item)] for row in padding)
