@@ -64,8 +64,11 @@ _LONE = r"(?P<letter>[\p{Cased}\d@$]) (?!\p{L}|\p{N}(?!\d))"
 _SPELT_OUT = regex.compile(
     rf"""(?:{_LINK})(*SKIP)(*FAIL)
     | (?<![\p{{L}}\p{{N}}]|\p{{L}}['’]) {_LONE}
-      (?: (?: (?!['’]){_SIGN}{{1,3}}? {_LONE} ){{1,200}}
-        | (?: (?P<space>[.\-]?[ ]) {_LONE} (?!(?!['’]s\b){_SIGN}\w) ){{1,200}}
+      (?: (?: [.\-_*]{{1,3}} {_LONE} ){{1,200}}
+        | (?!['’]) (?P<gap>{_SIGN}{{1,3}}?) {_LONE} (?: (?P=gap) {_LONE} ){{0,200}}
+        | (?= (?P<space>(?:[ ]?[.\-_*])?\s) )
+          (?: (?P=space) {_LONE} (?![.\-_*]\w|['’](?!s\b)\w) ){{1,200}}
+        | (?: (?P<space>[ ]{{2}}) {_LONE} ){{3,200}}
       )""",
     regex.VERBOSE,
 )
@@ -98,7 +101,7 @@ def _cost(word: str, lexicon: Lexicon) -> float:
     """Return how unlikely a word is. A lone letter may be one, and an unknown one goes by size."""
     if len(word) == 1:
         return 5.5 if word in "aAiIy" else 7.5
-    return lexicon.get(word.lower(), 9 + 2.2 * len(word))
+    return lexicon.get(word.lower(), 9 + 2.4 * len(word))
 
 
 # Unicode
@@ -142,8 +145,11 @@ def _unmixed(text: str, lexicon: Lexicon) -> str:
         return text
     to_latin, *from_latin = _look_alikes()
     has_mixed = not all(map(_ONE_SCRIPT.fullmatch, words))
-    is_latin = (has_mixed or 2 * sum(map(str.isascii, words)) >= len(words)) and all(
-        word.translate(to_latin).isascii() for word in words if min(word) >= "\u0250"
+    foreign = [word.translate(to_latin).lower() for word in words if max(word) >= "\u0250"]
+    # Short Russian or Greek texts can consist of look-alikes too, so there must be more to it.
+    is_latin = all(map(str.isascii, foreign)) and (
+        _most(map(str.isascii, "".join(words)))
+        or (has_mixed and _most(len(word) == 1 or word in lexicon for word in foreign))
     )
 
     def respelt(found: regex.Match[str]) -> str:
@@ -157,6 +163,10 @@ def _unmixed(text: str, lexicon: Lexicon) -> str:
         return min(readings, key=lambda it: (not _ONE_SCRIPT.fullmatch(it), _cost(it, lexicon)))
 
     return _LETTERS.sub(respelt, text)
+
+
+def _most(truths: Iterable[bool]) -> bool:
+    return sum(2 * truth - 1 for truth in truths) > 0
 
 
 # Digits and separators
@@ -192,13 +202,18 @@ def _in_letters(found: regex.Match[str], lexicon: Lexicon) -> Reading:
     spellings = islice(product(*(_STANDS_FOR.get(sign, sign) for sign in word)), 32)
     best = min(map("".join, spellings), key=lambda spelling: _cost(spelling, lexicon))
     best = best.upper() if word.isupper() and sum(map(str.isalpha, word)) > 1 else best
+    best = plain_letters(best, lexicon)  # in the word's own script
+    if not all(map(_ONE_SCRIPT.fullmatch, _LETTERS.findall(best))):
+        return word, False
     cost = lexicon.get(best.lower(), math.inf)
-    is_inside = _DIGIT_INSIDE.fullmatch(word) and "!" not in word
+    is_shouted = word.isupper() and not found.string.endswith("#", 0, found.start())
+    is_inside = _DIGIT_INSIDE.fullmatch(word.lower() if is_shouted else word) and "!" not in word
     is_sure = bool(is_inside or cost < _COMMON) and not _NUMBER_OR_CODE.fullmatch(word)
     if word.isdecimal():
         is_ending = found.string.endswith(("'", "’"), 0, found.start())  # it'5
-        return best if cost < _VERY_COMMON + 2 or word in ("1", "4") or is_ending else word, is_sure
-    if cost == math.inf and (kept := regex.search(r"^@.*|\d*[2689]\d*$", word)):  # covid19
+        is_word = cost < (_COMMON if len(word) > 2 else _VERY_COMMON + 2) or word in ("1", "4")
+        return best if is_word or is_ending else word, is_sure
+    if cost == math.inf and (kept := regex.search(r"^@.+|\d*[2689]\d*$", word)):  # covid19
         best = best[: kept.start()] + kept[0]
     return best, is_sure
 
@@ -229,7 +244,7 @@ def _segmented(letters: str, lexicon: Lexicon) -> str:
         for start in range(max(end - _LONGEST_WORD, 0), end):
             cost, before = best[start]
             word = letters[start:end]
-            options.append((cost + 1 + _cost(word, lexicon), f"{before} {word}"))
+            options.append((cost + _cost(word, lexicon), f"{before} {word}"))
         best.append(min(options))
     return best[-1][1].lstrip()
 

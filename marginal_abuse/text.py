@@ -8,9 +8,14 @@ import regex
 CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 # How a cell starts that a spreadsheet would run as a formula.
 FORMULA = r"^(?:\s*[=+\-@＝＋－＠]|[\t\r])"
-# Up to the end of a line, or to what ends a sentence in any script. In ASCII a space must follow.
 SENTENCE = regex.compile(
-    r"""\S.*?(?:\p{STerm}[\p{Pe}\p{Pf}"']*(?=\s)|[^\P{STerm}.!?]+[\p{Pe}\p{Pf}]*|$)""", regex.M
+    r"""\S.*?(?:
+        \p{STerm} [\p{Pe}\p{Pf}"']* (?=\s)  # A stop ends a sentence before a space,
+      | [^\P{STerm}.!?]+ [\p{Pe}\p{Pf}]*  # or with none, in scripts that have their own,
+      | [!?] (?=[\p{Lu}\p{Lo}]) | (?<=\p{Ll}{2}) \. (?=\p{Lu})  # or where a new one plainly starts.
+      | (?=[\r\u2028\u2029]) | $  # So does the end of a line.
+    )""",
+    regex.MULTILINE | regex.VERBOSE,
 )
 
 

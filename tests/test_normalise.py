@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from marginal_abuse.evaluation.disguises import DISGUISES
 from marginal_abuse.normalise import lexicon_of, normalise
+from marginal_abuse.text import SENTENCE
 
 COMMONEST = "the of and in to was he is as for on with that it his by at you are be no so me go off"
 OTHERS = "all will such people kill hell stupid idiot loser hate cop oh atheist per cent percent"
@@ -39,6 +40,12 @@ LEXICON = lexicon_of([*COMMONEST.split(), *FILLERS, *OTHERS.split()])
         ("you are a d o l t", "you are a dolt"),  # which the lexicon lacks
         ("l a w l e s s  c o v i d19", "lawless  covid19"),
         ("5tup1d 1d10t5 in 51 covid19 w4rd5", "stupid idiots in 51 covid19 wards"),
+        ("вот cука", "вот сука"),  # a Latin c
+        ("иди0тка", "идиотка"),
+        ("YOU W4NKER", "YOU WANKER"),
+        ("you i  d  i  o  t", "you idiot"),
+        ("you i - d - i - o - t,ok", "you idiot,ok"),
+        ("you i/d/i/o/t", "you idiot"),
         ("you 1.d.1.o.t", "you idiot"),
         ("you stu pid id.iot", "you stupid idiot"),
     ],
@@ -52,6 +59,8 @@ def test_a_disguise_is_undone(disguised, plain):
     [
         "Привет! Я и ты в саду. Это сор, а не оса.",
         "OK, а он сор",
+        "ok он",
+        "x+y+z=w #Tech4Good #DPA4PPE",
         "Καλημέρα, το νερό και ο ΤΟΜ με iPhone",
         "مرحبا بالعالم ١٢٣ می\u200cخواهم",
         "น้ำ สวัสดีครับ",
@@ -67,6 +76,21 @@ def test_a_disguise_is_undone(disguised, plain):
 )
 def test_real_writing_stays_as_it_is(text):
     assert normalise(text, LEXICON) == text
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Nice day.", " You idiot"],
+        ["Nice day.", "You idiot"],
+        ["nice day", "\ryou idiot"],
+        ["今天天气很好！", "你是傻逼。", "再见"],
+        ["see example.org/a?b=1.5 on Amazon.com"],
+    ],
+)
+def test_sentences_are_found_in_normalised_text(sentences):
+    plain = [normalise(sentence, LEXICON) for sentence in sentences]
+    assert SENTENCE.findall("".join(plain)) == [sentence.strip() for sentence in plain]
 
 
 @given(

@@ -340,7 +340,8 @@ def read_windows(
         for tokens in islice(streams, len(parts) - 1):
             unread -= len(row := list(islice(tokens, room + 1)))
             if 0 < len(row) <= min(room, unread):  # the windows have read a longer one
-                yield Window(owner, *row_of(context[-kept:], row), long and truncate, False, PART)
+                ending = context[-min(kept, 3 * len(row)) :]  # so that tiny ones stay cheap
+                yield Window(owner, *row_of(ending, row), long and truncate, False, PART)
 
 
 def slide(tokens: Iterator[int], room: int) -> Iterator[list[int]]:

@@ -385,7 +385,7 @@ class Classifier(LightningModule, ABC):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the mean of the questions' losses."""
-        by_question = zip(self.members, self.all_logits(batch), batch.questions, strict=True)
+        by_question = zip(self.members, self.all_logits(batch), batch.by_item(), strict=True)
         return torch.stack(
             [member.loss(logits, votes) for member, logits, votes in by_question]
         ).mean()
@@ -400,7 +400,7 @@ class Classifier(LightningModule, ABC):
         """
         columns: Outputs = {"row": batch.row.cpu().numpy()}
         unlabelled = Batch.unlabelled(batch.input_ids, batch.attention_mask)
-        by_question = zip(self.members, self.window_logits(batch), batch.questions, strict=True)
+        by_question = zip(self.members, self.window_logits(batch), batch.by_item(), strict=True)
         for member, tensor, votes in by_question:
             logits = tensor.float().cpu().numpy()
             windows = batch.window_scores(member.task, member.describe(logits, unlabelled)["score"])

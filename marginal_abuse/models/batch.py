@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     For K classes or grades, `target` and `share` are [items, K], and labels are class positions.
 
     Attributes:
-        input_ids: [windows, tokens]. Each item has one window or more.
+        input_ids: [windows, tokens]. A method's `loss` and `describe` get one for each item.
         attention_mask: [windows, tokens].
         row: Each item's row in its split; -1 for a filler, which keeps a rank in step when the
             items have run out.
@@ -86,6 +86,13 @@ class Batch(NamedTuple):
         length = longest + -longest % (CUDA_MULTIPLE if self.input_ids.is_cuda else 1)
         cut |= {name: cut[name][:, :length] for name in _OF_TOKENS if name in cut}
         return self._replace(**cut)
+
+    def by_item(self) -> list["Batch"]:
+        """Return `questions` with each item's first window alone, which is what a method sees."""
+        if len(self.input_ids) == len(self.row):
+            return self.questions
+        firsts = self.window_item.diff(prepend=self.window_item[:1] - 1) > 0
+        return [question.with_windows(firsts) for question in self.questions]
 
     def window_scores(self, task: Task, scores: NDArray[Any]) -> WindowScores:
         """Return the windows' `scores`, in the form of `Task.compact`, with their items."""

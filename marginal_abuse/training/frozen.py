@@ -56,6 +56,7 @@ def solve(
             member.scaler.fit(features)
     features = model.scaler(features)
     spectrum = torch.linalg.eigh(features.T @ features / len(features))
+    del features
     widest = max(member.n_heads * member.task.n_logits for member in model.members)
     trained, judged = (np.ones(len(b.split.items), bool) for b in (training, validation))
     masks = [(trained, judged)]

@@ -128,7 +128,7 @@ def test_contexts_in_any_form_give_a_column_of_scores_for_each_question(table, s
     for contexts in (table, table[["post"]].to_pandas(), {"Post": posts.to_list()}, iter(posts)):
         np.testing.assert_allclose(raw(scorer, texts, contexts), expected, atol=1e-5)
     assert np.abs(raw(scorer, texts, posts.reverse()) - expected).max() > 1e-4
-    assert len(np.unique(raw(scorer, ["hi"] * 3, ["", None, float("nan")]), axis=0)) == 1
+    assert np.ptp(raw(scorer, ["hi"] * 3, ["", None, float("nan")]), axis=0).max() < 1e-12
     assert raw(scorer, [], []).shape == (0, 3)
     assert scorer.table([], []).schema == scorer.table(texts, posts).schema
 

@@ -61,7 +61,7 @@ def test_an_item_with_5000_votes_does_not_inflate_other_batches():
         {"item": items, "rater": [*range(5000), 3, 9, 9], "label": [0] * 5001 + [1, 1]}
     )
     votes = load(frame)
-    tokens = Tokens.of([Window(0, [2, 3], 1, False, False)] * 3)
+    tokens = Tokens.of(Window(item, [2, 3], 1, False, False, 0) for item in range(3))
     spec = TrainingSpec(
         {"": Crowd(["9"], [2], [0.5, 0.5], Binary())}, Tokenizer({}, [], [], 0), {}, {}
     )

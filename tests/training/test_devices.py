@@ -47,6 +47,7 @@ def step_on_meta(model, data):
 @pytest.mark.parametrize("method", sorted(CONFIGS.glob("method/*.yaml")), ids=lambda p: p.stem)
 def test_a_training_step_stays_on_its_device(method, labels):
     config = resolve([method, {"model.encoder": "scratch", "data.source.path": labels}])
+    config |= {"data.sentences": False}  # picking among them needs values
     if method.stem == "with_text":
         config |= {"data.aggregator.encoder": "scratch"}
     cli = RunCLI(config.items())
@@ -59,7 +60,7 @@ def test_a_tensor_left_on_the_cpu_is_caught(votes):
             return super().loss(logits[torch.arange(len(logits))], batch)
 
     with pytest.raises(RuntimeError, match="mixes devices"):
-        step_on_meta(Faulty(encoder="scratch"), RaterDataModule.from_frame(votes))
+        step_on_meta(Faulty(encoder="scratch"), RaterDataModule.from_frame(votes, sentences=False))
 
 
 def test_float16_leaves_the_choice_of_optimiser_to_torch(votes):

@@ -32,7 +32,7 @@ def solved(model, data):
 
 def test_the_baselines_head_is_scikit_learns_ridge_regression(votes, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("marginal_abuse"), "propagate", True)
-    data = RaterDataModule.from_frame(votes)
+    data = RaterDataModule.from_frame(votes, sentences=False)
     with caplog.at_level(logging.INFO, "marginal_abuse"):
         features, scores = solved(Baseline(encoder="scratch", frozen=True), data)
     strength = float(re.search(r"penalty of ([\d.e-]+),", caplog.text)[1])
