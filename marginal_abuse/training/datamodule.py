@@ -6,6 +6,7 @@ the questions, raters, tokenizer and data that it was built for.
 
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -68,7 +69,7 @@ class RaterDataModule(LightningDataModule):
     truncate = False
     _features: dict[Input, Features]  # a frozen encoder's, for each text's windows
     _device = "cpu"
-    _resumed_at = 0  # the batches that a checkpoint had trained on
+    _resumed: Mapping[str, Any] = {}  # the `state_dict` of a checkpoint that training goes on from
 
     def __init__(self, source: Source = Source(), **settings: Any) -> None:  # noqa: B008 (frozen)
         """Keep the settings, which are the fields of `DataSettings`. Files are read when needed."""
@@ -167,7 +168,8 @@ class RaterDataModule(LightningDataModule):
         split = self.split(name)
         if not (inputs := split.inputs()):
             raise UserError(f"{self.settings.source.path} has no texts to score.")
-        tokens = cached_tokens(spec.tokenizer, inputs, length, self.truncate)
+        truncate = (self._resumed if name == "train" else {}).get("truncate", self.truncate)
+        tokens = cached_tokens(spec.tokenizer, inputs, length, truncate)
         if not earlier:
             warn_of_unreadable_texts(spec.tokenizer, tokens, name)
             if cut := tokens.truncated[tokens.bounds[:-1]].sum():
@@ -361,17 +363,18 @@ class RaterDataModule(LightningDataModule):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Return `batches_done`: how many batches this rank has trained on, over all epochs."""
+        """Return this rank's `batches_done` over all epochs, and `truncate` as training began."""
         trainer: Any = self.trainer
         counted = trainer.fit_loop.epoch_loop.batch_progress.total.processed
         # Lightning may start the loader before it has restored its own counters.
-        return {"batches_done": max(self._resumed_at, counted)}
+        done = max(self._resumed.get("batches_done", 0), counted)
+        return {"truncate": self.truncate, **self._resumed, "batches_done": done}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._resumed_at = state_dict["batches_done"]
+        self._resumed = {"truncate": True} | state_dict  # earlier releases learnt only from starts
 
     def teardown(self, stage: str) -> None:
-        self._resumed_at = 0
+        self._resumed = {}
 
 
 def _leave_process_group(worker: int) -> None:

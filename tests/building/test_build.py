@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 from sklearn.metrics import average_precision_score, precision_score, recall_score
 
-from marginal_abuse.building import build
+from marginal_abuse.building import build, plan
 from marginal_abuse.cli import main
 from marginal_abuse.data import simulate
 from marginal_abuse.errors import UserError
@@ -41,7 +41,9 @@ def demo(tmp_path_factory):
     """The demo's build, and what it printed."""
     folder = tmp_path_factory.mktemp("demo") / "model"
     to_onnx = patch.dict(export.__globals__, _LEAST_WIDTH=1)  # as for a real encoder
-    with redirect_stdout(printed := io.StringIO()), to_onnx:
+    # After one epoch, the fine-tuned model still gains from a blend.
+    brief = patch.multiple(plan, enough_epochs=lambda *_: 1, _LEAST_STEPS=50)
+    with redirect_stdout(printed := io.StringIO()), to_onnx, brief:
         assert main(["demo", "--out", str(folder)]) == 0
     return folder, printed.getvalue()
 

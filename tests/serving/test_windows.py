@@ -64,6 +64,7 @@ def test_a_text_starts_as_in_training_and_its_later_windows_carry_the_context(be
         *trained.starts,
         *trained.truncated,
         *trained.context_cut,
+        *trained.kinds,
     )
     first, *later = read_windows(tokenizer, texts, contexts, limit, truncate=False)
     assert (first.ids, first.truncated, bool(later)) == (only.ids, False, size > room)

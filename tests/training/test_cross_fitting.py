@@ -79,7 +79,7 @@ def test_frozen_folds_are_scikit_learns_cross_validation(votes, monkeypatch):
     monkeypatch.setattr(frozen, "_STRENGTHS", np.array([0.3]))
     torch.manual_seed(0)
     model = Baseline(encoder="scratch", frozen=True)
-    data = RaterDataModule.from_frame(votes, ALL, cross_fit=4)
+    data = RaterDataModule.from_frame(votes, ALL, cross_fit=4, sentences=False)
     data.attach(model, training=True)
     data.cache_features()
     train = data.batches("train")

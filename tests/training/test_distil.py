@@ -55,7 +55,7 @@ def test_a_student_learns_its_teacher_and_no_held_out_text(cli, tmp_path):
 
     learnt = learnt_by(student)
     assert set(learnt.items["text"]) & {*texts, *held} == set(new)
-    taught = Scorer.load(teacher, long_texts="truncate").predict(learnt.items)["score"]
+    taught = Scorer.load(teacher).predict(learnt.items)["score"]
     np.testing.assert_allclose(learnt.targets[""], taught, atol=1e-5)
 
     ours, theirs = scored(student), scored(teacher)
