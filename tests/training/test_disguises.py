@@ -62,8 +62,8 @@ def test_windows_count_by_their_kind():
 
 @pytest.mark.parametrize(("frozen", "n_items", "least"), [(False, 500, 0.85), (True, 1500, 0.7)])
 def test_abuse_past_the_length_limit_is_learnt(tmp_path, frozen, n_items, least):
-    settings = {"model.max_length": 40, "model.frozen": frozen, "data.batch_size": 16}
-    settings |= {"trainer.max_epochs": 4, "trainer.enable_progress_bar": False}
+    settings = {"model.max_length": 40, "model.frozen": frozen}
+    settings |= {"trainer.enable_progress_bar": False}
     run = training.fit(
         buried(n_items, 0),
         out=tmp_path / "run",
