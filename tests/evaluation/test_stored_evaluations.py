@@ -31,6 +31,7 @@ def test_a_stored_evaluation_keeps_its_thresholds_and_its_verdict(path, tmp_path
     assert EvaluationResult.read(tmp_path / "evaluation.json") == result
     record = {"simulated": True, "frozen": False, "encoder": "scratch", "checks": {}, "int8": None}
     record["training"] = {"n_items": 100, "n_votes": 500, "n_raters": 12}
-    bundle = {"max_length": 128, "context": []}
+    tokenizer = {"normalising": 0, "sentences": False}
+    bundle = {"max_length": 128, "context": [], "tokenizer": tokenizer}
     card = render_markdown("card.md", result=result, record=record, bundle=bundle)
     assert f"{stored['test']['pr_auc']:.3f}" in card

@@ -112,11 +112,13 @@ def test_the_card_escapes_names_and_holds_no_texts_raters_or_backgrounds():
     ).result()
     record = {"simulated": True, "frozen": False, "encoder": "scratch", "checks": {}, "int8": None}
     record["training"] = {"n_items": 1200, "n_votes": 6000, "n_raters": 12}
-    bundle = {"max_length": 128, "context": ["post"]}
+    tokenizer = {"normalising": 1, "sentences": True}
+    bundle = {"max_length": 128, "context": ["post"], "tokenizer": tokenizer}
     card = render_markdown("card.md", result=result, record=record, bundle=bundle)
     assert r"| \*bold\*\|\<b\>.is\_\[b\](c) | " in card
     assert "threat: Fairness by about" in card
     assert "trained on 1,200 items" in card
+    assert "highest score of itself and of its sentences" in card
     assert not re.search(r"<b>|\[b\]|forum|night|\br\d+\b|text \d", card)
 
 
