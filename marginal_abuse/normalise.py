@@ -48,11 +48,13 @@ _ALPHABETS = regex.compile("[А-я]"), regex.compile("[Α-ω]")
 
 _STANDS_FOR = {
     "0": "o", "1": "il", "3": "e", "4": "a", "5": "s", "6": "g", "7": "t", "8": "b", "9": "g",
-    "@": "a", "$": "s", "!": "i",
+    "@": "a", "$": "s", "!": "i", "|": "li",
 }  # fmt: skip
+_IN_WORD = r"[\p{L}\p{M}\d@$]"
 _WITH_DIGITS = regex.compile(
     rf"""(?:{_LINK}|\d+[.,:]\d+)(*SKIP)(*FAIL)
-    | (?<![\w@$]) (?=\p{{L}}*+(?:[\d@$]|![\w$])) [\w@$] (?:[\w@$]|!(?=[\w$]))*+""",
+    | (?<!{_IN_WORD}) (?=\p{{L}}*+(?:[\d@$]|[!|][\w$])) (?:{_IN_WORD}|\|(?=\w))
+      (?:{_IN_WORD}|[!|](?=[\w$]))*+""",
     regex.VERBOSE,
 )
 _NUMBER_OR_CODE = regex.compile(
@@ -60,7 +62,7 @@ _NUMBER_OR_CODE = regex.compile(
 )
 _DIGIT_INSIDE = regex.compile(r"(?=(?:\P{L}*\p{L}){3})[^@].*?(?<=\p{L})(?:[013457$@]+|99)\p{Ll}.*")
 _SIGN = r"[\p{P}\p{S}]"
-_LONE = r"(?P<letter>[\p{Cased}\d@$]) (?!\p{L}|\p{N}(?!\d))"
+_LONE = r"(?P<letter>\p{Cased}|[\d@$](?!\d)) (?!\p{L}|\p{N}(?!\d))"
 _SPELT_OUT = regex.compile(
     rf"""(?:{_LINK})(*SKIP)(*FAIL)
     | (?<![\p{{L}}\p{{N}}]|\p{{L}}['’]) {_LONE}
@@ -72,7 +74,11 @@ _SPELT_OUT = regex.compile(
       )""",
     regex.VERBOSE,
 )
-_NEIGHBOURS = regex.compile(r"(?<![\w'’])(\p{L}++)[ .\-_*](?=(\p{L}++)(?![\w'’]))")
+_PIECES = regex.compile(
+    rf"""(?:{_LINK})(*SKIP)(*FAIL)
+    | (?<![\w'’]) (?P<piece>\p{{L}}++) (?: [ .\-_*] (?P<piece>\p{{L}}++) ){{1,200}} (?![\d'’])""",
+    regex.VERBOSE,
+)
 
 
 def normalise(text: str, lexicon: Lexicon) -> str:
@@ -80,7 +86,10 @@ def normalise(text: str, lexicon: Lexicon) -> str:
     text = plain_letters(text, lexicon)
     text = _undisguised(text, _SPELT_OUT, _joined, lexicon)
     text = _undisguised(text, _WITH_DIGITS, _in_letters, lexicon)
-    return _NEIGHBOURS.sub(lambda pair: pair[_is_one_word(pair[1], pair[2], lexicon)], text)
+    mended = _PIECES.sub(lambda found: _mended(found, lexicon, is_wary=True), text)
+    if len(text) - len(mended) > max(1, len(text) / 30):  # so many words are broken on purpose
+        return _PIECES.sub(lambda found: _mended(found, lexicon, is_wary=False), text)
+    return mended
 
 
 def plain_letters(text: str, lexicon: Lexicon) -> str:
@@ -249,9 +258,29 @@ def _segmented(letters: str, lexicon: Lexicon) -> str:
     return best[-1][1].lstrip()
 
 
-def _is_one_word(first: str, second: str, lexicon: Lexicon) -> bool:
-    """Return whether two neighbours are far likelier to be the halves of one known word."""
-    if not (whole := lexicon.get((first + second).lower())):
-        return False
-    halves = _cost(first, lexicon), _cost(second, lexicon)
-    return min(halves) > _VERY_COMMON and sum(halves) > whole + 10
+def _mended(found: regex.Match[str], lexicon: Lexicon, is_wary: bool) -> str:
+    """Return neighbouring words, joined where they are likelier to be the pieces of one.
+
+    If it `is_wary`, that must be a known word, and far likelier.
+    """
+    pieces = found.captures("piece")
+    costs = [_cost(piece, lexicon) for piece in pieces]
+    gaps = ["", *(found.string[end] for end in found.ends("piece")[:-1])]
+    best = [(0.0, "")]  # the cost and the words, up to each piece
+    for last, word in enumerate(pieces):
+        options = [(best[last][0] + costs[last], best[last][1] + gaps[last] + word)]
+        n_spaces = 0
+        for first in reversed(range(last)):
+            word = pieces[first] + word
+            n_spaces += gaps[first + 1] == " "
+            if len(word) > _LONGEST_WORD:
+                break
+            is_initials = len(word) == last - first + 1
+            if is_initials or ((is_wary or n_spaces) and word.lower() not in lexicon):
+                continue
+            if is_wary and n_spaces and min(costs[first : last + 1]) <= _VERY_COMMON:
+                continue
+            cost = _cost(word, lexicon) + (10 if is_wary else 2) * max(n_spaces, 1)
+            options.append((best[first][0] + cost, best[first][1] + gaps[first] + word))
+        best.append(min(options))
+    return best[-1][1]

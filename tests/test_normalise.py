@@ -48,6 +48,10 @@ LEXICON = lexicon_of([*COMMONEST.split(), *FILLERS, *OTHERS.split()])
         ("you i/d/i/o/t", "you idiot"),
         ("you 1.d.1.o.t", "you idiot"),
         ("you stu pid id.iot", "you stupid idiot"),
+        ("you id.i.ot", "you idiot"),
+        ("st-u-pid pe op le are d*o*lt*s", "stupid people are dolts"),
+        ("you_1d10t |oser", "you_idiot loser"),
+        ("k i l l 2015", "kill 2015"),
     ],
 )
 def test_a_disguise_is_undone(disguised, plain):
@@ -72,6 +76,7 @@ def test_a_disguise_is_undone(disguised, plain):
         "$100 or 50k by the 1st, 10am, in the 2020s: 10², 1½, 5μg",
         "see https://t.co/a1b3c4 or mail a.b.c.d@example.org, @us3r",
         "he is a theist, and five per cent are",
+        "so-so, a go-to cop | yes|no|off, snake_case_name",
     ],
 )
 def test_real_writing_stays_as_it_is(text):
