@@ -60,7 +60,7 @@ class Pace(NamedTuple):
         inputs = _spread(sorted(inputs, key=lambda parts: sum(map(len, parts))), 2_000)
         texts, *contexts = zip(*inputs, strict=True)
         reader = TextFeatures.load(encoder, texts=texts, float32=True)
-        tokens = reader.tokenizer.encode(texts, reader.max_length, *contexts)
+        tokens = reader.tokenizer.encode(texts, reader.max_length, next(iter(contexts), None))
         warn_of_unreadable_texts(reader.tokenizer, tokens, "sampled")
         # Texts of like size go together, since a pass holds several of those.
         starts = _spread(range(len(inputs)), 8)

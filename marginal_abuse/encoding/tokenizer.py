@@ -201,8 +201,8 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """A hash of all that decides the tokens, as a key for caches."""
         vocabulary = self.files.get("tokenizer.json", self.files)
-        content = [vocabulary, self.prefix, self.separator, self.suffix]
-        content += [self.normalising, self.sentences]
+        special = self.prefix, self.separator, self.suffix
+        content = [vocabulary, *special, self.normalising, self.sentences]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     @cached_property

@@ -433,7 +433,7 @@ class _Answers:
         self.context_truncated = np.bincount(owners, context_truncated) > 0
         self.distributions = {}
         self.columns = {}
-        self.highest = {}
+        self.highest: dict[str, Floats] = {}
         for question, task in tasks.items():
             part, probabilities = np.hsplit(probabilities, [len(task.classes)])
             windows = WindowScores(task, part, owners, kinds)

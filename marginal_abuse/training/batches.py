@@ -71,7 +71,7 @@ class Batches(Dataset[Batch]):
         else:
             features = torch.from_numpy(self.features[windows])
         ids, mask, *types = map(torch.from_numpy, inputs)
-        shared = {
+        shared: dict[str, Any] = {
             "window_item": torch.from_numpy(owners),
             "window_row": torch.from_numpy(windows),
             "window_kind": torch.from_numpy(self.tokens.kinds[windows]),
