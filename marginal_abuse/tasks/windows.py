@@ -16,6 +16,8 @@ WHOLE, PART, EMPTY = range(3)  # a window holds as much text as fits, one senten
 # How much each kind's odds of abuse count, on which stored models rely. A sentence is read out of
 # context, and is one of several chances. What an encoder makes of no text is arbitrary.
 _ODDS = np.array([1, 0.75, 1e-3])
+# Read together, many borderline sentences look worse than any one is. So they count for less.
+_MANY_SENTENCES, _ODDS_OF_MANY = 7, 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,10 +76,11 @@ class WindowScores:
         if self.task.presumed:
             kept = np.arange(len(self.owners)) * (self.kinds != PART)
             return self.probabilities[np.maximum.accumulate(kept)]
+        many = np.bincount(self.owners, self.kinds == PART)[self.owners] >= _MANY_SENTENCES
+        weights = np.where(many & (self.kinds == WHOLE), _ODDS_OF_MANY, _ODDS[self.kinds])[:, None]
         odds = self.probabilities.copy()
-        odds[:, 1:] *= _ODDS[self.kinds, None]
-        odds /= odds.sum(1, keepdims=True)
-        return np.where(self.kinds[:, None] == WHOLE, self.probabilities, odds)
+        odds[:, 1:] *= weights
+        return np.where(weights == 1, self.probabilities, odds / odds.sum(1, keepdims=True))
 
     @property
     def _firsts(self) -> Positions:

@@ -60,6 +60,15 @@ def test_windows_count_by_their_kind():
     np.testing.assert_allclose(topics.decision_scores()["is_b.score"], [0.2, 0.6, 0.5])
 
 
+@pytest.mark.parametrize(("n_sentences", "expected"), [(6, 0.6), (7, 3 / 7)])
+def test_the_whole_of_many_sentences_counts_half(n_sentences, expected):
+    kinds = np.array([WHOLE, WHOLE, *n_sentences * [PART], WHOLE])
+    last = np.arange(len(kinds)) == len(kinds) - 1  # another text, of one sentence
+    yes = Binary().expand(np.where(kinds == WHOLE, 0.6, 0.3))
+    scores = WindowScores(Binary(), yes, last.astype(int), kinds).decision_scores()["score"]
+    np.testing.assert_allclose(scores, [expected, 0.6])
+
+
 @pytest.mark.parametrize(("frozen", "n_items", "least"), [(False, 500, 0.85), (True, 1500, 0.7)])
 def test_abuse_past_the_length_limit_is_learnt(tmp_path, frozen, n_items, least):
     settings = {"model.max_length": 40, "model.frozen": frozen}
