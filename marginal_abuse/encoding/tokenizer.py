@@ -28,7 +28,7 @@ from numpy.typing import NDArray
 from marginal_abuse import normalise
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import temporary_folder
-from marginal_abuse.tasks.windows import EMPTY, PART, WHOLE
+from marginal_abuse.tasks.windows import EMPTY, MANY, PART, WHOLE
 from marginal_abuse.text import SENTENCE, mend_surrogates
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Window(NamedTuple):
         start: Where the text begins in the row.
         truncated: Whether part of the text goes unread.
         context_truncated: Whether the row lacks part of the context.
-        kind: `PART` for one sentence of several, `EMPTY` for no text, or else `WHOLE`.
+        kind: `PART` for one sentence of several, `EMPTY` for no text, `MANY` or else `WHOLE`.
     """
 
     owner: int
@@ -125,7 +125,7 @@ class Tokens:
     @property
     def is_long(self) -> NDArray[np.bool_]:
         """Which texts are past the length limit."""
-        return np.bincount(self.owners, (self.kinds == WHOLE) * (1 + self.truncated)) > 1
+        return np.bincount(self.owners, (self.kinds != PART) * (1 + self.truncated)) > 1
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
@@ -163,6 +163,7 @@ class Tokenizer:
         normalising: The version of `normalise` that texts go through first, or 0 for none.
         sentences: Whether a text's sentences are each read alone too. An empty text has none, so
             it counts as harmless.
+        many: From so many sentences on, a text's whole windows are of the kind `MANY`.
     """
 
     files: Mapping[str, str]
@@ -172,6 +173,7 @@ class Tokenizer:
     separator: list[int] = field(default_factory=list)
     normalising: int = 0
     sentences: bool = False
+    many: int | None = None
 
     @classmethod
     def from_transformers(cls, source: Any) -> "Tokenizer":
@@ -202,7 +204,7 @@ class Tokenizer:
         """A hash of all that decides the tokens, as a key for caches."""
         vocabulary = self.files.get("tokenizer.json", self.files)
         special = self.prefix, self.separator, self.suffix
-        content = [vocabulary, *special, self.normalising, self.sentences]
+        content = [vocabulary, *special, self.normalising, self.sentences, self.many]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     @cached_property
@@ -332,7 +334,9 @@ def read_windows(
         if (long := len(opening) > room) and not truncate:
             later = slide(chain(opening, tokens), room - kept)
             rows = chain(rows, later if kept else islice(later, 1, None))
-        kind = EMPTY if tokenizer.sentences and not (opening or context) else WHOLE
+        kind = MANY if tokenizer.many and len(parts) > tokenizer.many else WHOLE
+        if tokenizer.sentences and not (opening or context):
+            kind = EMPTY
         for row in rows:
             lacks_context = len(context) + len(row) > room
             yield Window(owner, *row_of(context, row), long and truncate, lacks_context, kind)

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from marginal_abuse.tasks.kinds import Floats, Positions, Task, dotted
 
-WHOLE, PART, EMPTY = range(3)  # a window holds as much text as fits, one sentence, or nothing
+# A window holds as much text as fits, one sentence, nothing, or what fits of many sentences.
+WHOLE, PART, EMPTY, MANY = range(4)
+MANY_SENTENCES = 7
 # How much each kind's odds of abuse count, on which stored models rely. A sentence is read out of
-# context, and is one of several chances. What an encoder makes of no text is arbitrary.
-_ODDS = np.array([1, 0.75, 1e-3])
-# Read together, many borderline sentences look worse than any one is. So they count for less.
-_MANY_SENTENCES, _ODDS_OF_MANY = 7, 0.5
+# context, and is one of several chances. What an encoder makes of no text is arbitrary. Many
+# borderline sentences look worse together than any one is.
+_ODDS = np.array([1, 0.75, 1e-3, 0.5])
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,11 +77,10 @@ class WindowScores:
         if self.task.presumed:
             kept = np.arange(len(self.owners)) * (self.kinds != PART)
             return self.probabilities[np.maximum.accumulate(kept)]
-        many = np.bincount(self.owners, self.kinds == PART)[self.owners] >= _MANY_SENTENCES
-        weights = np.where(many & (self.kinds == WHOLE), _ODDS_OF_MANY, _ODDS[self.kinds])[:, None]
         odds = self.probabilities.copy()
-        odds[:, 1:] *= weights
-        return np.where(weights == 1, self.probabilities, odds / odds.sum(1, keepdims=True))
+        odds[:, 1:] *= _ODDS[self.kinds, None]
+        odds /= odds.sum(1, keepdims=True)
+        return np.where(self.kinds[:, None] == WHOLE, self.probabilities, odds)
 
     @property
     def _firsts(self) -> Positions:

@@ -32,6 +32,7 @@ from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, warn_of_unreadable_
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.models import Batch, Classifier, MultiRater
 from marginal_abuse.models.checkpoint import TrainingSpec
+from marginal_abuse.tasks.windows import MANY_SENTENCES
 from marginal_abuse.training.batches import (
     Batches,
     Features,
@@ -263,6 +264,7 @@ class RaterDataModule(LightningDataModule):
             tokenizer,
             normalising=normalise.VERSION if settings.normalise else 0,
             sentences=sentences and not all(task.presumed for task in tasks.values()),
+            many=MANY_SENTENCES,
         )
         spec = TrainingSpec(crowds, tokenizer, settings.plain(), record, train.context)
         if start:

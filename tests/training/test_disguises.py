@@ -12,7 +12,7 @@ from marginal_abuse.evaluation import Predictions, compute_metrics
 from marginal_abuse.evaluation.disguises import DISGUISES
 from marginal_abuse.serving import Scorer
 from marginal_abuse.tasks import Binary, Classes
-from marginal_abuse.tasks.windows import EMPTY, PART, WHOLE, WindowScores
+from marginal_abuse.tasks.windows import EMPTY, MANY, PART, WHOLE, WindowScores
 
 ABUSE = "you are such a stupid idiot!"
 HARMLESS = "we looked it up last night."
@@ -48,25 +48,31 @@ def test_a_text_scores_as_its_whole_or_its_worst_sentence(cli, fit_args, tmp_pat
     assert defended.predict(pl.DataFrame({"text": texts}))["n_windows"].to_list() == [1] * 5
 
 
+def test_the_whole_of_seven_sentences_counts_half(tmp_path):
+    run = training.fit("simulated:n_items=60", out=tmp_path / "run", encoder="scratch", score=[])
+    defended = Scorer.load(run.best)
+    tokenizer = replace(defended.bundle.tokenizer, sentences=False)
+    plain = Scorer(replace(defended.bundle, tokenizer=tokenizer))
+    sentences = [f"It is day {k}." for k in range(7)]
+    for n, kind, weight in (6, WHOLE, 1), (7, MANY, 0.5):
+        text = " ".join(sentences[:n])
+        assert defended.bundle.tokenizer.encode([text], 128).kinds.tolist() == [kind] + n * [PART]
+        expected = odds(raw(plain, text, *sentences[:n])) * [weight, *n * [0.75]]
+        np.testing.assert_allclose(odds(raw(defended, text)), expected.max(), rtol=1e-4)
+
+
 def test_windows_count_by_their_kind():
     owners, kinds = np.array([0, 0, 0, 1, 1, 2]), np.array([WHOLE, PART, PART, WHOLE, PART, EMPTY])
     yes = np.array([0.2, 0.1, 0.8, 0.6, 0.65, 0.5])
     windows = WindowScores(Binary(), Binary().expand(yes), owners, kinds)
     assert windows.best.tolist() == [2, 3, 5]
     np.testing.assert_allclose(windows.decision_scores()["score"], [0.75, 0.6, 1 / 1001])
+    many = WindowScores(Binary(), Binary().expand(yes[3:4]), np.array([0]), np.array([MANY]))
+    np.testing.assert_allclose(many.decision_scores()["score"], [3 / 7])
     again = WindowScores.from_lists(Binary(), windows.by_text())
     np.testing.assert_array_equal(again.distribution, windows.distribution)
     topics = WindowScores(Classes(("a", "b"), presumed="a"), windows.probabilities, owners, kinds)
     np.testing.assert_allclose(topics.decision_scores()["is_b.score"], [0.2, 0.6, 0.5])
-
-
-@pytest.mark.parametrize(("n_sentences", "expected"), [(6, 0.6), (7, 3 / 7)])
-def test_the_whole_of_many_sentences_counts_half(n_sentences, expected):
-    kinds = np.array([WHOLE, WHOLE, *n_sentences * [PART], WHOLE])
-    last = np.arange(len(kinds)) == len(kinds) - 1  # another text, of one sentence
-    yes = Binary().expand(np.where(kinds == WHOLE, 0.6, 0.3))
-    scores = WindowScores(Binary(), yes, last.astype(int), kinds).decision_scores()["score"]
-    np.testing.assert_allclose(scores, [expected, 0.6])
 
 
 @pytest.mark.parametrize(("frozen", "n_items", "least"), [(False, 500, 0.85), (True, 1500, 0.7)])
