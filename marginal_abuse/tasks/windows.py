@@ -14,7 +14,7 @@ from marginal_abuse.tasks.kinds import Floats, Positions, Task, dotted
 
 # A window holds as much text as fits, one sentence, nothing, or what fits of many sentences.
 WHOLE, PART, EMPTY, MANY = range(4)
-MANY_SENTENCES = 7
+MANY_SENTENCES = 9
 # How much each kind's odds of abuse count, on which stored models rely. A sentence is read out of
 # context, and is one of several chances. What an encoder makes of no text is arbitrary. Many
 # borderline sentences look worse together than any one is.

@@ -48,13 +48,13 @@ def test_a_text_scores_as_its_whole_or_its_worst_sentence(cli, fit_args, tmp_pat
     assert defended.predict(pl.DataFrame({"text": texts}))["n_windows"].to_list() == [1] * 5
 
 
-def test_the_whole_of_seven_sentences_counts_half(tmp_path):
+def test_the_whole_of_nine_sentences_counts_half(tmp_path):
     run = training.fit("simulated:n_items=60", out=tmp_path / "run", encoder="scratch", score=[])
     defended = Scorer.load(run.best)
     tokenizer = replace(defended.bundle.tokenizer, sentences=False)
     plain = Scorer(replace(defended.bundle, tokenizer=tokenizer))
-    sentences = [f"It is day {k}." for k in range(7)]
-    for n, kind, weight in (6, WHOLE, 1), (7, MANY, 0.5):
+    sentences = [f"It is day {k}." for k in range(9)]
+    for n, kind, weight in (8, WHOLE, 1), (9, MANY, 0.5):
         text = " ".join(sentences[:n])
         assert defended.bundle.tokenizer.encode([text], 128).kinds.tolist() == [kind] + n * [PART]
         expected = odds(raw(plain, text, *sentences[:n])) * [weight, *n * [0.75]]
