@@ -22,7 +22,7 @@ Reading = tuple[str, bool]  # a word without its disguise, and whether it plainl
 _COMMON = 11.5  # the cost of about the 10,000th word
 _VERY_COMMON = 6.5  # and of the 60th
 _LONGEST_WORD = 16
-_LINK = r"https?://\S+|www\.\S+|(?<![\w.])[\w.]+@\w+\.\w+"
+_LINK = r"https?://\S+|www\.\S+|(?<![\w.])[\w.]+(?:@\w+\.\w+|\w\.[a-z]{2,3}/\S+)"
 _CHARACTER = regex.compile(
     r"""
     (?: (?<!\p{RI})(?:\p{RI}{2})++(?!\p{RI})  # Leave flags,
@@ -30,7 +30,7 @@ _CHARACTER = regex.compile(
       | \p{ExtPict}\uFE0F | (?<=[\d#*])\uFE0F(?=\u20E3)
       | (?<=\p{ExtPict}[\uFE0F\p{EMod}]?)\u200D(?=\p{ExtPict})  # other emoji,
       | (?<=[\p{L}\p{M}])(?<![\p{Cased}\p{Inherited}])[\u200C\u200D](?=\P{Cased})  # Persian ZWNJ,
-      | [\p{No}´¨¯™\u0E33\u0EB3]  # and what NFKC would spoil: 10², 1½, it´s, a Thai vowel.
+      | [\p{No}´¨¯™№\u0E33\u0EB3]  # and what NFKC would spoil: 10², 1½, it´s, a Thai vowel.
     )(*SKIP)(*FAIL)
     | [^\x00-\x7F]
     """,
@@ -52,7 +52,7 @@ _STANDS_FOR = {
 }  # fmt: skip
 _IN_WORD = r"[\p{L}\p{M}\d@$]"
 _WITH_DIGITS = regex.compile(
-    rf"""(?:{_LINK}|\d+[.,:]\d+)(*SKIP)(*FAIL)
+    rf"""(?:{_LINK}|\d+[.,:]\d+|(?<!\w)\p{{Lu}}{{1,3}}\$\d+\b)(*SKIP)(*FAIL)  # A$5 is a price
     | (?<!{_IN_WORD}) (?=\p{{L}}*+(?:[\d@$]|[!|][\w$])) (?:{_IN_WORD}|\|(?=\w))
       (?:{_IN_WORD}|[!|](?=[\w$]))*+""",
     regex.VERBOSE,
@@ -157,7 +157,7 @@ def _unmixed(text: str, lexicon: Lexicon) -> str:
     foreign = [word.translate(to_latin).lower() for word in words if max(word) >= "\u0250"]
     # Short Russian or Greek texts can consist of look-alikes too, so there must be more to it.
     is_latin = all(map(str.isascii, foreign)) and (
-        _most(map(str.isascii, "".join(words)))
+        (_most(map(str.isascii, "".join(words))) and (has_mixed or len({*foreign}) == 1))
         or (has_mixed and _most(len(word) == 1 or word in lexicon for word in foreign))
     )
 
@@ -189,16 +189,17 @@ def _undisguised(
 ) -> str:
     """Return the text with the words that match a `pattern` as `read` gives them.
 
-    A doubtful word, such as `50` or `a.m`, changes only if a quarter of the text is plainly so
-    disguised.
+    A doubtful word, such as `50` or `a.m`, changes only if other words, and a quarter of the text,
+    are plainly so disguised.
     """
     readings = {found.span(): read(found, lexicon) for found in pattern.finditer(text)}
-    if not (size := sum(end - start for (start, end), (_, sure) in readings.items() if sure)):
+    if not (sizes := [end - start for (start, end), (_, sure) in readings.items() if sure]):
         return text
+    is_widespread = len(sizes) > 1 and 4 * sum(sizes) >= len(text)
 
     def chosen(found: regex.Match[str]) -> str:
         reading, is_sure = readings[found.span()]
-        return reading if is_sure or 4 * size >= len(text) else found[0]
+        return reading if is_sure or is_widespread else found[0]
 
     return pattern.sub(chosen, text)
 

@@ -14,7 +14,8 @@ SENTENCE = regex.compile(
       | [^\P{STerm}.!?]+ [\p{Pe}\p{Pf}]*  # or with none, in scripts that have their own,
       | [!?] (?=[\p{Lu}\p{Lo}]) | (?<=\p{Ll}{2}) \. (?=\p{Lu})  # or where a new one plainly starts.
       | (?=[\r\u2028\u2029]) | $  # So does the end of a line.
-    )""",
+    ) (?: (?<! \b (?:\p{Lu}|[DFHJMS]r[as]?|Ms|St|Prof) \. ) | (?![ ]*\p{Lu}) )  # Not: Dr. J. Doe
+    """,
     regex.MULTILINE | regex.VERBOSE,
 )
 

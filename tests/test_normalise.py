@@ -52,6 +52,7 @@ LEXICON = lexicon_of([*COMMONEST.split(), *FILLERS, *OTHERS.split()])
         ("st-u-pid pe op le are d*o*lt*s", "stupid people are dolts"),
         ("you_1d10t |oser", "you_idiot loser"),
         ("k i l l 2015", "kill 2015"),
+        ("l0ser 70", "loser 70"),  # one disguised word does not make a number one
     ],
 )
 def test_a_disguise_is_undone(disguised, plain):
@@ -75,6 +76,8 @@ def test_a_disguise_is_undone(disguised, plain):
         "B2B, mp3, 4x4, H1N1, COVID19, R2D2, A4, 5G, Win10, 1080p",
         "$100 or 50k by the 1st, 10am, in the 2020s: 10², 1½, 5μg",
         "see https://t.co/a1b3c4 or mail a.b.c.d@example.org, @us3r",
+        "Is it A$5 or US$15? №5 at pic.twitter.com/a1B5sT0x",
+        "Το Facebook και το Twitter",
         "he is a theist, and five per cent are",
         "so-so, a go-to cop | yes|no|off, snake_case_name",
     ],
@@ -90,6 +93,7 @@ def test_real_writing_stays_as_it_is(text):
         ["Nice day.", "You idiot"],
         ["nice day", "\ryou idiot"],
         ["今天天气很好！", "你是傻逼。", "再见"],
+        ["Ask Mrs. Butt or Philip K. Dick.", " Take plan B.", "\nThen go"],
         ["see example.org/a?b=1.5 on Amazon.com"],
     ],
 )

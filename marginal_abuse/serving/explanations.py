@@ -55,6 +55,7 @@ _WORD = regex.compile(
           (?: (?=\p{Han}) \X ){1,2}
         | (?: (?=(?&syllable)) \X ){1,4}
         | (?&lone) (?: (?: \.?\p{Zs} | \p{P} ) (?&lone) ){2,}    # i d i o t
+        | (?&lone) (?<gap>[\p{Zs}\p{P}\p{Sm}]{1,3}) (?&lone) (?: \g<gap> (?&lone) ){2,}  # i - d - i
         | (?&letter)+ (?: (?&joint) (?&letter)+ )*               # idiot, id.iot, i**ot
         | (?=\p{So}) \X                                          # an emoji
     )""",

@@ -66,6 +66,7 @@ def removed(text, row):
         ("Only a moron would say so. What an idiot you are, you fool", ["moron", "idiot", "fool"]),
         ("Idiot, idiot, you IDIOT, such an idiot", ["Idiot", "idiot", "IDIOT", "idiot"]),
         ("you are an i d i o t my friend", ["i d i o t"]),
+        ("you are an i..d..i..o..t, friend", ["i..d..i..o..t"]),
         ("such an i.d.i.o.t, and a mo\u200br*on.", ["i.d.i.o.t", "mo\u200br*on"]),
         ("ну ты и дурак, конечно", ["дурак"]),
         ("你是一个笨蛋，真的", ["笨蛋"]),
@@ -73,7 +74,7 @@ def removed(text, row):
         (FILLER * 30 + "An idiot. " + FILLER * 30 + "A moron. " + FILLER, ["idiot", "moron"]),
         ((FILLER * 3 + "Idiot. ") * 9, ["Idiot"] * 9),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_the_insults_are_named_and_nothing_else(text, words):
     (row,) = Lexicon().explain([text]).to_dicts()
