@@ -1,4 +1,4 @@
-"""What a study shows: its plan, its state, and its results as sentences, tables and files.
+"""A study's results, as sentences, tables and files.
 
 An *axis* is a setting that the study varies, and a *cell* is one data set with one value on each
 axis. A *gain* is by how much a method beats the baseline method, signed so that more is better. A
@@ -19,7 +19,6 @@ from typing import Any
 import polars as pl
 
 from marginal_abuse import __version__, reports
-from marginal_abuse.errors import UserError
 from marginal_abuse.files import as_json, replacing_files, write_json, write_text
 from marginal_abuse.migrations import version_of
 from marginal_abuse.presets import fixed_data
@@ -33,12 +32,12 @@ from marginal_abuse.study.comparison import (
     deciding_cells,
 )
 from marginal_abuse.study.config import METRICS, spell
-from marginal_abuse.study.plan import FIGURES, Cell, Run, count_trainings
+from marginal_abuse.study.plan import FIGURES, Cell, Run
 from marginal_abuse.study.statistics import ALPHA, SMALLEST_USEFUL_GAIN, Gain, Spread
-from marginal_abuse.study.store import STATES, Store
 from marginal_abuse.tables import write_table
 
 _FIXED = fixed_data(__file__)
+PREVIEW = _FIXED["preview"]
 
 
 @dataclass(eq=False)
@@ -70,84 +69,6 @@ class StudyResult:
     def show(self) -> None:
         """Print the main tables, then the verdict, which is what stays on the screen."""
         reports.print_parts(*self.shown)
-
-
-# Before and during training
-
-
-def outlook(cells: list[Cell]) -> list[str]:
-    """Return lines that name the encoder, and say how small a gain each data set can show."""
-    metric = cells[0].study.metric
-    lines = [f"Encoder: {', '.join(_encoders(cells))}."]
-    if any(cell.frozen for cell in cells):
-        lines.append(_FIXED["preview"])
-    for data in dict.fromkeys(cell.data for cell in cells):
-        counts = data.gold_counts if data.gold_counts.n_items else data.counts
-        splits = f"{data.n_folds} folds" if data.n_folds else "one split"
-        evidence = counts.n_items if metric == "cross_entropy" else counts.n_rarer
-        least = float(_FIXED["widths"][metric]) / max(evidence, 1) ** 0.5
-        lines.append(
-            f"{data.label}: {splits}, with {counts.n_items:,} items to judge by. A gain smaller "
-            f"than about {least:.1g} {METRICS[metric]} cannot be told from luck."
-        )
-    return lines
-
-
-def plan(cells: list[Cell]) -> StudyResult:
-    """Return the result of a dry run: how many runs each method has, and how many are to train.
-
-    Its table has the columns Data, Method, Runs, Finished and To train. With a search, Trials takes
-    the place of the last two.
-    """
-    study = cells[0].study
-    rows = []
-    lacking: dict[str, Run] = {}
-    for cell in cells:
-        for method in study.methods:
-            runs = [run for run in cell.runs if run.method == method]
-            unfinished = {run.key: run for run in runs if run.folder.state() != "finished"}
-            counts = {
-                "#Finished": len(runs) - len(unfinished),
-                "#To train": len(unfinished.keys() - lacking),
-            }
-            if study.trials:  # which runs have finished is known only after the search
-                counts = {"#Trials": study.trials * len(cell.data.tested)}
-            rows.append({"Data": cell.label, "Method": method, "#Runs": len(runs), **counts})
-            lacking |= unfinished
-    total = f"{count_trainings([*lacking.values()]):,} runs to train in {cell.store.root}."
-    title = " ".join([f"At most {total}" if study.trials else total, *outlook(cells)])
-    table = Table.of(title, rows)
-    return StudyResult(title, pl.DataFrame(table.rows, table.names, orient="row"), shown=[table])
-
-
-def status(store: Store) -> StudyResult:
-    """Return the state of each study that was started in a folder. No data or config is read.
-
-    The result's table has `data`, `method`, and the number of runs in each of `STATES`.
-    """
-    tables = []
-    failures = []
-    every_row = []
-    header = ["Data", "Method", *(f"#{state.capitalize()}" for state in STATES)]
-    for saved_plan in store.plans():
-        states = defaultdict(list)
-        try:
-            for run in saved_plan["runs"]:
-                folder = store.run(run["key"])
-                states[run["cell"], run["method"]].append(folder.state())
-                if folder.error:
-                    failures.append(f"Failed: {run['label']}: {folder.error} (see {folder.log})")
-            n_finished = sum(run_states.count("finished") for run_states in states.values())
-            title = f"{saved_plan['name']}: {n_finished:,} of {saved_plan['total']:,} runs finished"
-        except (KeyError, TypeError, ValueError) as error:
-            raise UserError(f"A plan.json in {store.root} is damaged ({error!r}).") from error
-        rows = [[*pair, *map(run_states.count, STATES)] for pair, run_states in states.items()]
-        tables.append(Table(title, header, rows))
-        every_row += rows
-    verdict = "; ".join(table.title for table in tables)
-    verdict = verdict or f"No study has been started in {store.root}."
-    frame = pl.DataFrame(every_row, ["data", "method", *STATES], orient="row")
-    return StudyResult(verdict, frame, shown=[*tables, *failures] or [verdict])
 
 
 # The verdict in words
@@ -381,7 +302,7 @@ def _gain(gain: Gain) -> reports.Cell:
     return reports.Cell(signed(gain.value), interval)
 
 
-def _encoders(cells: list[Cell]) -> list[str]:
+def encoder_names(cells: list[Cell]) -> list[str]:
     """Return the names of the encoders that the study's runs have."""
     return sorted({run.config["model.encoder"] for cell in cells for run in cell.runs})
 
@@ -511,7 +432,7 @@ class Report:
             tables_of=_cell_tables,
             next_steps=_next_steps,
             plots=plots,
-            preview=_FIXED["preview"],
+            preview=PREVIEW,
         )
 
     def _summary(self, command: str) -> Any:
@@ -530,7 +451,7 @@ class Report:
             "preview": self.preview,
             "axes": {axis: [*map(spell, values)] for axis, values in study.axes.items()},
             "trials": study.trials,
-            "encoders": _encoders(cells),
+            "encoders": encoder_names(cells),
             "cells": [
                 {
                     "label": comparison.cell.label,
@@ -638,5 +559,5 @@ class Report:
             shown += ["", Finding("note", f"{name}: {verdict['sentence']}", verdict["reason"])]
             shown += [f"  {step}" for step in _next_steps(comparison)]
         if self.preview:
-            shown += ["", _FIXED["preview"]]
+            shown += ["", PREVIEW]
         return [*shown, "", f"Report: {cell.store.root / 'report.html'}"]

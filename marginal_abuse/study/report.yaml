@@ -37,7 +37,3 @@ for_rival:
 
 # The libraries whose versions summary.json records.
 libraries: [torch, lightning, transformers, crowd-kit, optuna, numpy, scipy]
-
-# On the public data sets, half of a gain's interval is about this figure over the square root of
-# the number of items (for PR AUC and ROC AUC, of the items in the rarer class).
-widths: {pr_auc: 0.5, roc_auc: 0.25, cross_entropy: 0.3}

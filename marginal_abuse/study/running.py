@@ -19,7 +19,7 @@ from marginal_abuse.data import storable
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import StrPath
 from marginal_abuse.reports import counted
-from marginal_abuse.study import launch, report
+from marginal_abuse.study import launch, overview, report
 from marginal_abuse.study.comparison import Comparison, deciding_cells
 from marginal_abuse.study.config import METRICS, Range, Study
 from marginal_abuse.study.plan import Cell, Run, count_trainings, finished, make_cells
@@ -107,7 +107,7 @@ def compare(
     store = Store(Path(out))
     fitter = launch.Fitter()
     if status:
-        return report.status(store)
+        return overview.status(store)
 
     keys = given(
         {"methods": methods, "seeds": seeds, "folds": folds, "metric": metric, "trials": trials}
@@ -130,8 +130,8 @@ def compare(
         logger.info("Reading the data and checking each method's settings.")
         cells = make_cells(study, store, partial(call, fitter.resolve))
         if dry_run:
-            return report.plan(cells)
-        logger.info("%s", "\n".join(report.outlook(cells)))
+            return overview.plan(cells)
+        logger.info("%s", "\n".join(overview.outlook(cells)))
         with store.locked():
             comparisons = _Runner(cells, fitter, launcher).run(keep_checkpoints)
             path = fields.get("path")
