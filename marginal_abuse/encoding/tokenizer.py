@@ -163,7 +163,7 @@ class Tokenizer:
         normalising: The version of `normalise` that texts go through first, or 0 for none.
         sentences: Whether a text's sentences are each read alone too. An empty text has none, so
             it counts as harmless.
-        many: From so many sentences on, a text's whole windows are of the kind `MANY`.
+        many: From so many sentences on, a text's whole windows are of the kind `MANY`. 0 is never.
     """
 
     files: Mapping[str, str]
@@ -173,7 +173,7 @@ class Tokenizer:
     separator: list[int] = field(default_factory=list)
     normalising: int = 0
     sentences: bool = False
-    many: int | None = None
+    many: int = 0
 
     @classmethod
     def from_transformers(cls, source: Any) -> "Tokenizer":
@@ -334,7 +334,7 @@ def read_windows(
         if (long := len(opening) > room) and not truncate:
             later = slide(chain(opening, tokens), room - kept)
             rows = chain(rows, later if kept else islice(later, 1, None))
-        kind = MANY if tokenizer.many and len(parts) > tokenizer.many else WHOLE
+        kind = MANY if 0 < tokenizer.many < len(parts) else WHOLE
         if tokenizer.sentences and not (opening or context):
             kind = EMPTY
         for row in rows:

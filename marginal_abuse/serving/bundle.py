@@ -306,8 +306,7 @@ def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Bundle:
     max_length = manifest["max_length"]
     readout = manifest["readout"]
     context = manifest["context"]
-    counts = [max_length, tokenizer.pad_id, tokenizer.many or 0]
-    counts += tokenizer.wrap(tokenizer.separator)
+    counts = [max_length, tokenizer.pad_id, tokenizer.many, *tokenizer.wrap(tokenizer.separator)]
     _require(tokenizer_files and all(type(n) is int and n >= 0 for n in counts), "tokenizer")
     _require(tokenizer.normalising in range(normalise.VERSION + 1), "normalising")
     _require(tokenizer.room(max_length, bool(context)) > 0, "max_length")
