@@ -6,6 +6,7 @@ only today's formats.
 """
 
 import logging
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -101,13 +102,39 @@ def _bundle_2_to_3(manifest: Stored) -> Stored:
     return manifest | {"on_int8": None, "renamed": renamed}
 
 
+def _bundle_6_to_7(manifest: Stored) -> Stored:
+    """Return the manifest with its `target` and its `unfit` decisions, as far as it tells them.
+
+    Only actions recorded a target, and gave its confidence and prevalence in words. Without
+    actions, only a lone decision had its verdict recorded.
+    """
+
+    def with_unfit(part: Stored) -> Stored:
+        """Return one backend's part of the manifest, with `actions` and `unfit`."""
+        actions = part.get("actions", [])
+        statuses = {"": manifest.get("verdict")}
+        statuses |= {each["decision"]: each["verdict"]["status"] for each in actions[::-1]}
+        return part | {"actions": actions, "unfit": [n for n in statuses if statuses[n] == "unfit"]}
+
+    manifest = with_unfit(manifest)
+    keys = {"name", "decision", "precision", "recall"}
+    entries = [{key: each[key] for key in keys & each.keys()} for each in manifest["actions"]]
+    words = r"(?:with|precision at) ([\d.]+)% (confidence|prevalence)"
+    target = {key: float(f"{n}e-2") for n, key in re.findall(words, str(manifest["actions"]))}
+    int8 = manifest["on_int8"]
+    return manifest | {
+        "on_int8": int8 and with_unfit(int8),
+        "target": target | {"actions": entries},
+    }
+
+
 # Each format's steps, from version 1 up. A step that is `dict` changes nothing: its version keeps
 # older releases from misreading a new key, such as `harmless`, `actions` or `normalising`.
 # Audits and budgets are written, but never read.
 FORMATS: dict[str, list[Callable[[Stored], Stored]]] = {
     "audit": [dict],
     "budget": [],
-    "bundle": [_bundle_1_to_2, _bundle_2_to_3, dict, dict, dict],
+    "bundle": [_bundle_1_to_2, _bundle_2_to_3, dict, dict, dict, _bundle_6_to_7],
     "build": [],
     "calibrator": [],
     "checkpoint": [_checkpoint_1_to_2, dict, dict],

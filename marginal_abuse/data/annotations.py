@@ -44,6 +44,7 @@ class ReadReport:
         simulated: Whether the simulator made the data.
         columns: For the item, rater, label and text: the column taken, and one of its values.
         anonymous: Whether nobody knows who gave the votes, so that the rater ids are made up.
+        subject: What the question is about, such as `spam`, if its names say so.
     """
 
     dropped: Mapping[str, int] = field(default_factory=dict)
@@ -52,6 +53,7 @@ class ReadReport:
     simulated: bool = False
     columns: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     anonymous: bool = False
+    subject: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

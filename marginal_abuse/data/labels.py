@@ -149,6 +149,30 @@ def as_scale(classes: Sequence[str]) -> list[str] | None:
     return None
 
 
+def subject_of(heading: str, mapping: LabelMapping) -> str | None:
+    """Return what a question is about, such as `spam`, or None if its names are general ones.
+
+    That is the one thing that its positive labels name, or else what its column's `heading` does.
+    The heading says nothing if the positive label is a no.
+    """
+    positives = [label for label, side in mapping.summary.items() if side == "1"]
+    if mapping.classes != BINARY:
+        positives = []
+    if _keys(positives) & {"0", "false"}:
+        return None
+    named = set(map(_subject_in, positives))
+    return (len(named) == 1 and named.pop()) or _subject_in(heading)
+
+
+def _subject_in(name: str) -> str | None:
+    """Return a name's telling words, joined by `_`. None if they are general, or a whole phrase."""
+    words = re.findall(r"[^\W\d_]{3,}", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = [*dict.fromkeys(word for word in words if not re.fullmatch(_WORDS["filler"], word))]
+    if len(words) > 3 or all(re.fullmatch(_WORDS["general"], word) for word in words):
+        return None
+    return _WORDS["subjects"].get(subject := "_".join(words), subject)
+
+
 def _graded(names: dict[str, str], grades: list[str], skip: set[str]) -> dict[str, int]:
     """Return {a grade's `label_key`: its position in `grades`}, or refuse a label that is no grade.
 

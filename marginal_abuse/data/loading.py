@@ -48,7 +48,9 @@ from marginal_abuse.tables import write_table
 logger = logging.getLogger(__name__)
 
 
-READ_AS = "read_as.json"  # beside the saved votes: the settings that the frame was read with
+READ_AS = (
+    "read_as.json"  # beside the saved votes: the settings that read the frame, and its subject
+)
 _FORMATS = ("csv", "tsv", "xlsx", "parquet", "json", "jsonl", "txt", *LAYOUTS)
 _SPLITTING = ("time", "group", "val_fraction", "test_fraction", "split_seed", "draw", "gold_sample")
 
@@ -200,7 +202,8 @@ def storable(data: Any, folder: Path, **fields: Any) -> Source:
     if (facts := questions.backgrounds) is not None:
         settings["backgrounds"] = saved("backgrounds", facts.rename({"rater": "vote_rater"}))
     # The side files are left out, since they may be frames too.
-    write_json(folder / READ_AS, {k: v for k, v in vars(source).items() if k not in SIDE_FILES})
+    read_as = {k: v for k, v in vars(source).items() if k not in SIDE_FILES}
+    write_json(folder / READ_AS, read_as | {"subject": questions.first.report.subject})
     settings |= {"questions": asked} if len(asked) > 1 else reading
     return Source(
         saved("labels", questions.items.join(pl.concat(answers, how="align"), keys)),

@@ -84,11 +84,13 @@ class Answers:
             them, and its further columns.
         taken: For each role, where it was taken from and one of its values.
         source: The settings that apply to this question.
+        heading: The names of its columns of labels, unless they are those of raters or items.
     """
 
     rows: pl.DataFrame
     taken: Taken
     source: Source
+    heading: str = ""
 
 
 def read_votes(source: Source, data: Any) -> Questions:
@@ -132,7 +134,9 @@ def read_votes(source: Source, data: Any) -> Questions:
     for name, answers in questions if len(questions) > 1 else [("", questions[0][1])]:
         with naming(source.path or "The table"), about(name):
             rows = with_splits(answers.rows, answers.source)
-            votes[name] = rows_to_annotations(rows, answers.source, answers.taken, name)
+            votes[name] = rows_to_annotations(
+                rows, answers.source, answers.taken, name, answers.heading
+            )
     return Questions.of(votes)
 
 
@@ -171,6 +175,7 @@ def _answers(
     parts: list[pl.DataFrame] = []
     suggested = []
     taken: Taken = {}
+    heading = str(source.label or "")
     for part, settings in separate_suggested(files, source):
         is_one_of_several = voting and source.path not in (None, part.file) and not texts
         if is_one_of_several and usual_columns(part.rows.columns, "rater"):
@@ -181,6 +186,7 @@ def _answers(
                 source = settings = replace(settings, rater="none")
             roles = find_roles(layout, settings, voting)
         rows = select_roles(layout, roles, settings)
+        heading += f" {roles.get('label')}"
         taken = examples(layout, roles) | (taken if parts else {})
         if KIND in rows and TEXT in rows:  # suggested rows bring texts that a second file lacks
             suggested.append(rows)
@@ -202,7 +208,7 @@ def _answers(
     is_mapped = source.positive or source.negative or source.grades
     if layout.classes and roles.get("label") in layout.roles["label"] and not is_mapped:
         source = Source.of(source, **layout.classes)
-    return Answers(rows, taken, source)
+    return Answers(rows, taken, source, heading)
 
 
 def _read_files(source: Source, data: Any, voting: bool) -> list[TablePart]:

@@ -39,7 +39,14 @@ from marginal_abuse.data.columns import (
     user_columns,
     without,
 )
-from marginal_abuse.data.labels import EMPTY, FORMULA_ERRORS, SKIPPED, as_scale, map_labels
+from marginal_abuse.data.labels import (
+    EMPTY,
+    FORMULA_ERRORS,
+    SKIPPED,
+    as_scale,
+    map_labels,
+    subject_of,
+)
 from marginal_abuse.data.readers.cells import AND, check_size, is_blank, nulls, trimmed
 from marginal_abuse.data.readers.files import SUFFIX
 from marginal_abuse.data.source import Source, flag
@@ -63,12 +70,16 @@ _CLASHES = {
 
 
 def rows_to_annotations(
-    rows: pl.DataFrame, source: Source, taken: dict[str, tuple[str, str]], question: str
+    rows: pl.DataFrame,
+    source: Source,
+    taken: dict[str, tuple[str, str]],
+    question: str,
+    heading: str,
 ) -> Annotations:
     """Return the votes in one question's rows.
 
     `taken` is {role: (its column, one of its values)}, for the `ReadReport`. `question` is the
-    question's name, for the log.
+    question's name, for the log. `heading` has the names of its columns of labels.
     """
     has_id = ~rows[ITEM].is_in(_NO_ID)
     dropped = Counter({"no item id": len(rows) - int(has_id.sum())})
@@ -146,6 +157,7 @@ def rows_to_annotations(
             columns=taken,
             # A survey's row is one person. The votes of a frame are saved under their made-up ids.
             anonymous=(is_nameless and not source.items) or "all (2)" in raters,
+            subject=subject_of(heading, mapping),
         ),
         ordered=bool(source.grades),
         context=tuple(context_columns(items, source)),

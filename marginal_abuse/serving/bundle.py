@@ -25,6 +25,7 @@ from marginal_abuse.files import file_names, read_json, sha256, write_json
 from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.stats.calibration import Calibrator
+from marginal_abuse.stats.thresholds import Target
 from marginal_abuse.tasks import Task, dotted
 from marginal_abuse.tasks.pooling import Pooling
 
@@ -134,13 +135,15 @@ class Bundle:
         readout: How the encoder makes one vector from a window's tokens.
         context: The columns that the encoder reads before each text.
         files: The encoder, in each form that the bundle has.
-        record: What the manifest says of the model, such as its `encoder` and its `weights` hash.
+        record: What the manifest says of the model, such as its `subject` and its `weights` hash.
         heads: What answers each question, by its name. A lone question has the empty name.
         calibrators: From a score to a probability, for each decision, by the name that its
             columns start with. Empty for a model that comes straight from a checkpoint.
         thresholds: Each decision's least probability to flag, if the validation split supports one.
         actions: What to do with a text, in order. Empty if the model was given no target.
-        int8: The same bundle, with the calibrators, thresholds and actions of its 8-bit model.
+        target: What the thresholds and actions promise, and with what confidence.
+        unfit: The decisions whose verdict is `unfit`.
+        int8: The same bundle, with the calibrators, thresholds and verdicts of its 8-bit model.
         data_record: What a checkpoint says of the data that it was trained on.
         plugin: A method that is more than an encoder with linear heads. Its own code gives the
             probabilities, in place of the encoder and `heads`. Such a bundle exists only in memory.
@@ -157,6 +160,8 @@ class Bundle:
     calibrators: Mapping[str, Calibrator] = field(default_factory=dict)
     thresholds: Mapping[str, float | None] = field(default_factory=dict)
     actions: list[dict[str, Any]] = field(default_factory=list)
+    target: Target = field(default_factory=Target)
+    unfit: list[str] = field(default_factory=list)
     int8: "Bundle | None" = None
     data_record: Mapping[str, Any] | None = None
     plugin: Any = None
@@ -195,6 +200,7 @@ class Bundle:
             "readout": self.readout,
             "tokenizer": {k: v for k, v in asdict(self.tokenizer).items() if k != "files"},
             "context": self.context,
+            "target": asdict(self.target),
             **self._questions(),
             "on_int8": self.int8 and self.int8._questions(),
             "files": {
@@ -222,7 +228,7 @@ class Bundle:
             raise UserError(f"{path} is damaged ({error!r}). Copy or export it again.") from error
 
     def _questions(self) -> dict[str, Any]:
-        """Return the manifest's keys that describe the questions, and its `actions`.
+        """Return the manifest's keys that describe the questions, its `actions` and its `unfit`.
 
         A question has a `pooling`, and a decision has a `calibrator` and a `threshold`. Named
         questions are under `questions`, and named decisions under `views`. A lone one with the
@@ -239,7 +245,8 @@ class Bundle:
                 }
             stored = decisions.get("", {"views": decisions})
             questions[question] = stored | {"pooling": head.pooling.state()}
-        return questions.get("", {"questions": questions}) | {"actions": self.actions}
+        stored = questions.get("", {"questions": questions})
+        return stored | {"actions": self.actions, "unfit": self.unfit}
 
     def _with_questions(self, stored: dict[str, Any]) -> "Bundle":
         """Return a copy with the heads, and with what `_questions` `stored`."""
@@ -261,16 +268,22 @@ class Bundle:
                 thresholds[name] = threshold = view["threshold"]
                 _require(threshold is None or 0 <= threshold <= 1, dotted(question, "threshold"))
         _require(heads, "questions")
-        actions = stored.get("actions", [])
+        actions = stored["actions"]
         for action in actions:
             _require(
                 isinstance(action["name"], str)
                 and action["decision"] in thresholds
+                and action["verdict"]["status"]
                 and 0 <= (action["threshold"] or 0) <= 1,
                 "actions",
             )
         return replace(
-            self, heads=heads, calibrators=calibrators, thresholds=thresholds, actions=actions
+            self,
+            heads=heads,
+            calibrators=calibrators,
+            thresholds=thresholds,
+            actions=actions,
+            unfit=[name for name in thresholds if name in stored["unfit"]],
         )
 
 
@@ -313,7 +326,7 @@ def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Bundle:
     _require(readout in get_args(Readout), "readout")
     _require(all(isinstance(name, str) for name in context), "context")
     bundle = Bundle(folder, tokenizer, max_length, readout, tuple(context), files, manifest, {})
-    bundle = bundle._with_questions(manifest)
+    bundle = replace(bundle._with_questions(manifest), target=Target(**manifest["target"]))
     if not manifest["on_int8"]:
         return bundle
     int8 = bundle._with_questions(manifest["on_int8"])

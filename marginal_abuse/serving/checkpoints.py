@@ -105,7 +105,7 @@ def as_bundle(runner: MethodRunner) -> Bundle:
         model.readout,
         model.spec.context,
         Files(runner.path, files),
-        {"weights": weights_hash(model)},
+        {"weights": weights_hash(model), "subject": model.spec.data_record.get("subject")},
         heads,
         data_record=model.spec.data_record,
         plugin=plugin,

@@ -187,12 +187,14 @@ def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
 
 
 def with_evaluation(bundle: Bundle, evaluation: EvaluationResult) -> Bundle:
-    """Return the bundle with the evaluation's calibrators, thresholds and actions."""
+    """Return the bundle with the evaluation's calibrators, thresholds, actions and verdicts."""
     return replace(
         bundle,
         calibrators=evaluation.calibrators,
         thresholds=evaluation.thresholds,
         actions=evaluation.actions,
+        target=evaluation.target,
+        unfit=[each.name for each in evaluation.decisions if each.verdict.status == "unfit"],
     )
 
 

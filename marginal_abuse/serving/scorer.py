@@ -6,6 +6,8 @@ probability is that score calibrated. A context is the columns, such as a parent
 models read before each text.
 """
 
+import hashlib
+import json
 import logging
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,13 +17,13 @@ from functools import cached_property
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from marginal_abuse.data.columns import named_context
+from marginal_abuse.data.columns import named_context, without
 from marginal_abuse.data.history import History
 from marginal_abuse.data.source import Source
 from marginal_abuse.encoding.features import Batching, choose_device
@@ -60,6 +62,8 @@ class Scorer:
         decisions: The name of each yes/no decision, such as `threat` or `severity.at_least_high`.
             Its columns start with that name. A lone yes/no question's is empty.
         context: The columns that the model reads before each text, if any.
+        subject: What a lone question is about, such as `spam`. None if its labels had only general
+            names, such as `label` or `toxic`, or if the model does not record it.
     """
 
     def __init__(
@@ -83,6 +87,7 @@ class Scorer:
         self.tasks = {name: head.task for name, head in bundle.heads.items()}
         self.decisions = list(decisions_of(self.tasks))
         self.context = list(bundle.context)
+        self.subject: str | None = bundle.record.get("subject")
         self._encode = load_backend(bundle, self.backend, self.device)
         width = next(iter(bundle.heads.values())).weight.shape[1]
         self._batching = Batching.on(self.device, batch_size, width, float32)
@@ -137,13 +142,6 @@ class Scorer:
     def __repr__(self) -> str:
         return f"<Scorer of {self.bundle.path}: {self.backend} backend>"
 
-    def __call__(self, *_: object, **__: object) -> NoReturn:
-        """Refuse the call of earlier releases, whose scores were not on the threshold's scale."""
-        raise UserError(
-            "A Scorer cannot be called. Use scorer.probabilities(texts), which is on the scale of "
-            "the threshold, or scorer.flags(texts). scorer.table(texts) has the raw `score` too."
-        )
-
     def __reduce__(self) -> tuple[Any, ...]:
         bundle = self.bundle
         with suppress(UserError):  # a run that cannot be calibrated still gives raw scores
@@ -171,6 +169,40 @@ class Scorer:
         ]
         return repr(key)
 
+    @property
+    def model_id(self) -> str:
+        """A short hash of the weights, calibrators, thresholds and actions that are in use."""
+        bundle = self._calibrated()
+        key = [
+            bundle.record.get("weights"),
+            self.backend == "int8",
+            [head.pooling.state() for head in bundle.heads.values()],
+            bundle.calibrators,
+            self.thresholds,
+            [
+                (each["name"], each["decision"], each["threshold"])
+                for each in self.action_thresholds
+            ],
+        ]
+        return hashlib.sha256(json.dumps(key, default=vars).encode()).hexdigest()[:12]
+
+    @property
+    def unfit(self) -> list[str]:
+        """The decisions that were found unfit to ship, unless their threshold was set by hand."""
+        return self._calibrated().unfit
+
+    def mute_unfit(self) -> None:
+        """Make the thresholds of `unfit` decisions and of unfit actions infinite.
+
+        They then flag nothing. A later action on the same decision still applies.
+        """
+        self.thresholds.update(dict.fromkeys(self.unfit, np.inf))
+        actions = [
+            action | {"threshold": np.inf} if action["verdict"]["status"] == "unfit" else action
+            for action in self.bundle.actions
+        ]
+        self.bundle = replace(self.bundle, actions=actions)
+
     @cached_property
     def thresholds(self) -> dict[str, float | None]:
         """The least probability that is flagged, or None, for each of `decisions`."""
@@ -196,6 +228,7 @@ class Scorer:
             if value is not None and not 0 <= value <= 1:
                 raise UserError(f"The threshold is a probability, from 0 to 1, not {value:g}.")
         self.thresholds.update(named)
+        self.bundle = replace(self.bundle, unfit=without(self.unfit, named))
 
     @property
     def action_thresholds(self) -> list[Action]:
@@ -343,7 +376,7 @@ class Scorer:
         """
         from marginal_abuse.serving.runs import rescored
 
-        return rescored(predictions, self.predict, original and original.predict)
+        return rescored(predictions, self.predict, original.predict if original else None)
 
     def _calibrated(self) -> Bundle:
         """Return the bundle with its calibrators and thresholds. A run's are found at first use."""

@@ -64,6 +64,11 @@ def score(
     target = None if out in (None, "-") else Path(str(out))
     refuse_overwriting(input_files(Source.of(data)), [target])
     scorer = ready_scorer(bundle, scoring)
+    if scorer.unfit:
+        logger.warning(
+            f"{listed(filter(None, scorer.unfit), 30) or 'The model'} was found unfit to ship, so "
+            "do not act on its flags. `evaluate` and a bundle's README.md say why."
+        )
     # With one column to name, a comma is part of the name.
     whole = [context] if isinstance(context, str) and len(scorer.context) == 1 else []
     columns = as_list(context, known=whole) or scorer.context

@@ -148,6 +148,7 @@ def export(
             "encoder": encoder.name if encoder.is_absolute() else model.hparams["encoder"],
             "simulated": bool(evaluation.simulated),
             "frozen": bool(model.hparams["frozen"]),
+            "subject": model.spec.data_record.get("subject"),
             "training": model.spec.data_record["training"],
             "verdict": evaluation.status,
             "checks": reference.checks,

@@ -240,6 +240,7 @@ class RaterDataModule(LightningDataModule):
                     raise UserError(
                         f"This model has no head for the training raters {listed(new)}."
                     )
+            record["subject"] = record["subject"] or spec.data_record.get("subject")
             model.spec = replace(spec, data_settings=settings.plain(), data_record=record)
             return
 

@@ -23,11 +23,12 @@ from marginal_abuse.data import Annotations, Questions, Source, filter_raters, s
 from marginal_abuse.data.annotations import has_text
 from marginal_abuse.data.history import History, require_history
 from marginal_abuse.data.labels import label_key
+from marginal_abuse.data.loading import READ_AS
 from marginal_abuse.data.reading import about
 from marginal_abuse.data.source import SIDE_FILES, as_list
 from marginal_abuse.data.suggested_rows import was_suggested
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.files import sha256
+from marginal_abuse.files import read_json, sha256
 from marginal_abuse.models.checkpoint import Crowd, leaves, plain_values
 from marginal_abuse.serving import Scorer
 from marginal_abuse.tasks.kinds import Floats, Task
@@ -123,11 +124,12 @@ class TrainingData(NamedTuple):
         questions: All the labels, with their splits.
         train: The training items that pass the filters, with their targets.
         crowds: Each question's kind and training raters, by its name.
-        record: What a checkpoint keeps of the data. `fingerprint` is their hash, and `simulated` is
-            true of simulated data. `history` has the items seen by this model and by those that it
-            learns from, `inherited` says whether there are such models, and `earlier` has their
-            `history` alone. `sides` has the answer that each label of a yes/no question was read
-            as. `training` has `n_items`, `n_votes` and `n_raters`.
+        record: What a checkpoint keeps of the data. `subject` is what a lone question is about.
+            `fingerprint` is their hash, and `simulated` is true of simulated data. `history` has
+            the items seen by this model and by those that it learns from, `inherited` says whether
+            there are such models, and `earlier` has their `history` alone. `sides` has the answer
+            that each label of a yes/no question was read as. `training` has `n_items`, `n_votes`
+            and `n_raters`.
     """
 
     questions: Questions
@@ -181,7 +183,11 @@ def prepare(
     assert train.questions is not None
     sizes = {name: getattr(train.questions, name) for name in ("n_items", "n_votes", "n_raters")}
     logger.info("Training on {:,} items, with {:,} votes by {:,} raters.".format(*sizes.values()))
+    subject = labels.first.report.subject
+    if (read_as := Path(settings.source.path or "").parent / READ_AS).is_file():  # a saved frame
+        subject = read_json(read_as).get("subject")
     record = {
+        "subject": (subject or (teacher and teacher.subject)) if "" in labels.votes else None,
         "fingerprint": questions.fingerprint,
         "simulated": questions.first.report.simulated,
         "history": _tensors(history),

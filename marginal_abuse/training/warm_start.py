@@ -123,12 +123,14 @@ class WarmStart:
             bundle = Bundle.read(Path(path))
             name = bundle.record["encoder"]
             history = bundle.history()
+            self._subject = bundle.record.get("subject")
             self._heads = bundle.heads
             self.encoder = load_encoder(bundle)
             self.tokenizer = bundle.tokenizer
         else:
             old = self._old = Classifier.load_from_checkpoint(checkpoint := checkpoint_of(path))
             history = History.of_run(RunFolder(checkpoint.parent), old.spec.data_record)
+            self._subject = old.spec.data_record.get("subject")
             name = old.hparams["encoder"]
             self.encoder = old.encoder
             self.tokenizer = old.tokenizer
@@ -163,6 +165,8 @@ class WarmStart:
         if old and old.hparams["frozen"] != frozen:  # only one of the two standardises them
             alike = False
         shared = [name for name, head in heads.items() if spec.tasks.get(name) == head.task]
+        if "" in shared:  # later labels may have a general name for the same question
+            spec.data_record["subject"] = spec.data_record["subject"] or self._subject
         starts = {name: _mean_head(heads[name]) for name in shared if alike and not frozen}
         members = {member.question: member for member in old.members} if old and alike else {}
         model.build(spec, encoder.train(), starts)

@@ -257,7 +257,7 @@ def test_mixed_questions_with_context_gold_a_test_split_and_a_student_survive_a_
 def test_one_label_an_item_and_no_time_give_one_frozen_model(cli, tmp_path):
     crowd = simulate(n_items=200, prevalence=0.4).annotations
     table = crowd.items.select("text", label=crowd.majority(), votes=pl.lit("12 upvotes"))
-    table.write_csv(path := tmp_path / "labels.csv")
+    table.rename({"label": "hate_speech"}).write_csv(path := tmp_path / "labels.csv")
     options = ["--encoders=[scratch]", "--minutes=0.01", "--out", out := tmp_path / "model"]
     result = cli("build", path, *options)
     assert result.status == 0, result.err
@@ -267,6 +267,7 @@ def test_one_label_an_item_and_no_time_give_one_frozen_model(cli, tmp_path):
     assert summary["encoder"] == "character TF-IDF"
     assert "A cheap baseline wins" in result.out
     assert summary["verdict"]["status"] == "no_target"
+    assert Scorer.load(out).subject == "hate"
 
     pl.read_csv(path)[1:].write_csv(path)
     assert "holds a model of other labels" in cli("build", path, *options).err

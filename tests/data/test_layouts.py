@@ -194,6 +194,38 @@ def test_votes_survive_every_layout(read, layout, votes):
     assert found.fingerprint == read(long(votes[::-1])).fingerprint
 
 
+@pytest.mark.parametrize("layout", WRITERS)
+def test_a_layout_gives_the_subject_that_its_question_names_and_none_of_its_own(read, layout):
+    content = WRITERS[layout]([("007", "1e3", "yes"), ("7", "1e3", "no"), ("7", "Zoë", "yes")])
+    assert read(content, **({"raters": "1*,Z*"} if layout == "wide" else {})).report.subject is None
+    if isinstance(content, str) and "abuse" in content:
+        assert read(content.replace("abuse", "spam")).report.subject == "spam"
+
+
+@pytest.mark.parametrize(
+    ("column", "labels", "positive", "subject"),
+    [
+        ("is_spam", "0 1", None, "spam"),
+        ("isSpam", "no yes", None, "spam"),
+        ("Is this comment spam?", "no yes", None, "spam"),
+        ("label", "ham spam", "spam", "spam"),
+        ("hate_speech", "0 1", None, "hate"),
+        ("Self-harm", "none mild severe", "mild,severe", "self_harm"),
+        ("sexual_abuse", "0 1", None, "sexual_abuse"),
+        ("is_spam", "0 1", "0", None),
+        ("label", "0 1", None, None),
+        ("class", "fine hate offensive", "hate,offensive", None),
+        ("rating", "fine toxic", "toxic", None),
+        ("is_abusive", "no yes", None, None),
+        ("rater_2", "0 1", None, None),
+        ("Would most people want to leave the discussion?", "0 1", None, None),
+    ],
+)
+def test_the_subject_follows_the_column_and_the_positive_labels(column, labels, positive, subject):
+    frame = pl.DataFrame({column: labels.split()}).with_row_index("item")
+    assert load(frame, label=column, rater="none", positive=positive).report.subject == subject
+
+
 def test_frames_and_binary_files(read):
     import datasets
 

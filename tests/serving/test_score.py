@@ -178,9 +178,3 @@ def test_what_is_no_model_is_named(cli, tmp_path):
     (texts := tmp_path / "texts.csv").write_text("text\nhello\n")
     assert "neither a run nor a bundle" in cli("score", tmp_path, texts).err
     assert "There is no folder" in cli("score", texts, tmp_path / "bundle").err
-
-
-def test_the_raw_call_names_what_to_use(exported):
-    for model in exported:  # a run, and its bundle
-        with pytest.raises(UserError, match=r"probabilities.*flags"):
-            Scorer.load(model)(["a text"])

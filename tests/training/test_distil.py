@@ -70,13 +70,14 @@ def test_a_student_learns_its_teacher_and_no_held_out_text(cli, tmp_path):
 def test_a_student_skips_near_copies_of_test_texts_and_keeps_its_teachers_new_items(tmp_path):
     texts = [*(f"text {n}" for n in range(40)), "Text 38!", "text, 25"]
     splits = ["train"] * 20 + ["val"] * 10 + ["test"] * 10 + ["train"] * 2
-    run = fit(votes_on(texts, split=splits), tmp_path / "run")
+    run = fit(votes_on(texts, split=splits).rename({"label": "sexist"}), tmp_path / "run")
     is_new = [False] * 7 + [True] * 3  # as after a warm start
     path = run.predictions("test")
     Predictions.load(path).with_columns(came_later=is_new).save(path)
     student = distil(run, "scratch", out=tmp_path / "student", epochs=1)
     assert set(learnt_by(student).items["text"]) == set(texts[:20])
     assert len(scored(student)) == 10
+    assert Scorer.load(student).subject == "sexist"
     assert list(run_assessment(student).test.table["came_later"]) == is_new
 
 

@@ -43,7 +43,8 @@ def labels():
 @pytest.fixture(scope="module")
 def earlier(labels, tmp_path_factory):
     out, settings = tmp_path_factory.mktemp("earlier"), QUIET | {"trainer.max_epochs": 4}
-    return training.fit(labels[0], out=out, encoder="scratch", settings=settings, score=BOTH)
+    votes = labels[0].rename({"label": "hateful"})
+    return training.fit(votes, out=out, encoder="scratch", settings=settings, score=BOTH)
 
 
 def go_on(data, start, out, method=None, **more):
@@ -127,6 +128,7 @@ def test_a_bundle_gives_its_encoder_and_its_average_rater_but_no_history(labels,
     table = pl.read_parquet(run.predictions("test"))
     before = Scorer.load(bundle).predict(table)["score"].to_numpy()
     assert np.abs(table["score"].to_numpy() - before).max() < np.ptp(before) / 10
+    assert Scorer.load(bundle).subject == Scorer.load(run).subject == "hate"
 
 
 def test_a_full_stop_on_each_text_brings_no_training_item_into_the_test(labels, earlier, tmp_path):
@@ -244,6 +246,7 @@ def test_a_warm_start_resumes_and_refuses_another_encoder(cli, labels, earlier, 
     assert "4 known raters. Each new rater (1 in" in cli(*command, "--trainer.max_epochs=1").err
     result = cli(*command, "--trainer.max_epochs=2")
     assert result.status == 0, result.err
+    assert Scorer.load(tmp_path / "run").subject == "hate"
     assert "There is no" in cli(*command, "--model.warm_start", tmp_path / "none").err
 
 
