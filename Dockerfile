@@ -1,7 +1,8 @@
 # PyPI's torch for Linux brings its own CUDA libraries, so one image serves GPU and CPU:
 #   docker build -t marginal-abuse .
 #   docker run --rm --gpus all --shm-size 1g -v "$PWD:/work" --user "$(id -u)" marginal-abuse demo
-#   docker run --rm -p 127.0.0.1:8000:8000 -v "$PWD:/work" marginal-abuse serve bundle --host 0.0.0.0
+#   docker run --rm -p 127.0.0.1:8000:8000 -v "$PWD:/work" marginal-abuse \
+#       serve bundle --host 0.0.0.0 --no_key
 # That torch needs NVIDIA driver 580 and a card newer than the V100. For older ones, build with
 #   --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cu126
 FROM python:3.11-slim-bookworm

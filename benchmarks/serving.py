@@ -1,4 +1,4 @@
-"""`serve` against a plain FastAPI route around the pipeline; then under overload and SIGTERM.
+"""`serve` against a plain FastAPI route around the pipeline; then overloads and signals.
 
     marginal-abuse export RUN --out BUNDLE --int8
     python -m benchmarks.serving RUN BUNDLE
@@ -11,11 +11,16 @@ Linux, and exits with status 1 if an accepted request goes unanswered.
 import argparse
 import asyncio
 import itertools
+import json
 import os
+import random
 import re
+import shutil
+import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -70,11 +75,18 @@ class Server:
             await asyncio.sleep(0.2)
 
     async def texts_taken(self, session):
-        """How many texts are scored or in the queue, which leaves out the batch in hand."""
+        """How many texts are scored or in the queue, which leaves out those in hand."""
         async with session.get(f"{self.url}/metrics") as reply:
             lines = await reply.text()
         found = re.findall(r"^marginal_abuse_(?:texts_total|queued_texts) (.*)", lines, re.M)
         return sum(map(float, found))
+
+    async def model(self, session):
+        async with session.get(f"{self.url}/healthz") as reply:
+            return (await reply.json())["model"]
+
+    def megabytes(self):
+        return psutil.Process(self.process.pid).memory_info().rss / 1e6
 
     def cpu(self):
         return sum(psutil.Process(self.process.pid).cpu_times()[:2])
@@ -135,8 +147,76 @@ async def overload(server, session, texts, seconds):
     return outcomes.keys() == {200, 429}
 
 
+async def probe(server, session, texts, task):
+    """Send one text at a time until the task ends. Return the statuses, and the waits in ms."""
+    outcomes, waits = Counter(), []
+    while not task.done():
+        began = time.perf_counter()
+        outcomes[(await server.post(session, [next(texts)]))[0]] += 1
+        waits.append(1000 * (time.perf_counter() - began))
+        await asyncio.sleep(0.05)
+    return outcomes, waits
+
+
+async def long_texts(server, session, texts, seconds):
+    """21 clients send 1 to 50 texts of 20,000 characters at a time, and one sends short texts."""
+    words = [text.encode("ascii", "ignore").decode() for text in itertools.islice(texts, 900)]
+    draw = random.Random(0)
+
+    async def client(n_texts):
+        while time.monotonic() < end:
+            batch = [" ".join(draw.choices(words, k=400))[:20_000] for _ in range(n_texts)]
+            began = time.monotonic()
+            status, _ = await server.post(session, batch)
+            outcomes[status] += 1
+            waits[status] = max(waits[status], time.monotonic() - began)
+            await asyncio.sleep(status == 429)
+
+    outcomes, waits, end = Counter(), Counter(), time.monotonic() + seconds
+    load = asyncio.gather(*map(client, [50, 20, 10, 5, 2, 1, 1] * 3))
+    small, small_waits = await probe(server, session, texts, load)
+    await load
+    p50, p99 = np.percentile(small_waits, [50, 99])
+    print(
+        f"Long texts: {dict(outcomes)}. Longest wait: {waits[200]:.1f} s for an answer, "
+        f"{waits[429]:.2f} s for a 429. Short texts meanwhile: {dict(small)}, p50 {p50:.0f} ms, "
+        f"p99 {p99:.0f} ms. Peak MB: {server.peak_megabytes():.0f}."
+    )
+    return outcomes.keys() == {200, 429} and small.keys() == {200}
+
+
+async def reload(server, session, texts, bundle, times=10):
+    """The 32 clients go on sending, while the bundle gets a new threshold and SIGHUP comes."""
+
+    async def change():
+        manifest = json.loads((bundle / "bundle.json").read_text())
+        for n in range(times):
+            old = await server.model(session)
+            (manifest["on_int8"] or manifest)["threshold"] = 0.5 + n / 100
+            (bundle / "bundle.json").write_text(json.dumps(manifest))
+            began = time.monotonic()
+            server.process.send_signal(signal.SIGHUP)
+            while await server.model(session) == old:
+                await asyncio.sleep(0.05)
+            seconds.append(time.monotonic() - began)
+            await asyncio.sleep(1)
+            memory.append(server.megabytes())
+
+    seconds, memory = [], [server.megabytes()]
+    changes = asyncio.ensure_future(change())
+    seen = await asyncio.gather(*(probe(server, session, texts, changes) for _ in range(CLIENTS)))
+    await changes
+    outcomes = sum((statuses for statuses, _ in seen), Counter())
+    print(
+        f"{times} reloads, of {np.median(seconds):.1f} s each: {dict(outcomes)}. Longest wait: "
+        f"{max(max(waits) for _, waits in seen):.0f} ms. MB before, and after each: "
+        f"{', '.join(f'{size:.0f}' for size in memory)}. Peak: {server.peak_megabytes():.0f}."
+    )
+    return outcomes.keys() == {200}
+
+
 async def terminate(server, session, texts):
-    """SIGTERM comes when 28 requests of 32 texts are accepted. The 32 clients go on sending."""
+    """SIGTERM comes when 16 requests of 32 texts are accepted. The 32 clients go on sending."""
 
     async def client():
         outcome = None
@@ -145,10 +225,10 @@ async def terminate(server, session, texts):
             later[outcome] += 1
 
     later, before = Counter(), await server.texts_taken(session)
-    batches = ([*itertools.islice(texts, 32)] for _ in range(28))
+    batches = ([*itertools.islice(texts, 32)] for _ in range(16))
     accepted = asyncio.gather(*(server.post(session, batch) for batch in batches))
     await asyncio.sleep(0.2)
-    while await server.texts_taken(session) < before + 26 * 32:
+    while await server.texts_taken(session) < before + 13 * 32:
         await asyncio.sleep(0.02)
     server.process.terminate()
     began = time.monotonic()
@@ -167,14 +247,24 @@ async def main(options):
     rows = table.select(pl.col("text").fill_null(""), "score").rows()[: options.requests]
     texts = itertools.cycle(text for text, _ in rows)
     with ExitStack() as stack:
-        servers = {name: Server(stack, own, options.bundle) for name, own in SERVERS.items()}
+        bundle = Path(stack.enter_context(tempfile.TemporaryDirectory()), "bundle")
+        shutil.copytree(options.bundle, bundle)
+        commands = {} if options.no_comparison else SERVERS
+        servers = {name: Server(stack, own, bundle) for name, own in commands.items()}
+        server = Server(stack, ["marginal_abuse", "serve"], bundle)
         os.sched_setaffinity(0, CORES[:-1] or CORES)
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-            for server in servers.values():
-                await server.ready(session)
-            await compare(servers, session, rows, options.rounds)
-            sound = await overload(servers["serve"], session, texts, options.overload)
-            return await terminate(servers["serve"], session, texts) and sound
+            for each in (*servers.values(), server):
+                await each.ready(session)
+            if servers:
+                await compare(servers, session, rows, options.rounds)
+            sound = [
+                await overload(server, session, texts, options.overload),
+                await long_texts(server, session, texts, options.long),
+                await reload(server, session, texts, bundle),
+                await terminate(server, session, texts),
+            ]
+            return all(sound)
 
 
 if __name__ == "__main__":
@@ -184,4 +274,6 @@ if __name__ == "__main__":
     parser.add_argument("--requests", type=int, default=900, help="To each server.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--overload", type=float, default=5, help="Its length in seconds.")
+    parser.add_argument("--long", type=float, default=60, help="That of the long texts.")
+    parser.add_argument("--no_comparison", action="store_true", help="The plain route is left out.")
     sys.exit(not asyncio.run(asyncio.wait_for(main(parser.parse_args()), 600)))

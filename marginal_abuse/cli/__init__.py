@@ -8,6 +8,7 @@ import logging
 import os
 import pkgutil
 import shlex
+import signal
 import sys
 import threading
 from collections.abc import Sequence
@@ -66,6 +67,9 @@ def _run(name: str, args: list[str]) -> int:
         problem = f"unknown command {name!r}" if name else "no command given"
         print(f"{_USAGE}\n\nerror: {problem}", file=sys.stderr)
         return 2
+    hangups: list[object] = []
+    if name == "serve" and hasattr(signal, "SIGHUP"):  # it asks for a reload, even while starting
+        signal.signal(signal.SIGHUP, lambda number, _: hangups.append(number))
     logger = logging.getLogger("marginal_abuse")
     logger.handlers = [_StderrHandler()]
     logger.propagate = False
@@ -97,7 +101,7 @@ def _run(name: str, args: list[str]) -> int:
     with sole_writer(out, wait=False), sole_writer(keywords.get("rater_table"), wait=False):
         result = function(**keywords)
     if name == "serve":
-        result.wait()
+        result.wait(hangups)
     elif hasattr(result, "show"):
         result.show()
     return getattr(result, "exit_status", 0)

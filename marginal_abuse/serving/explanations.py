@@ -111,7 +111,7 @@ async def reason(
     column = dotted(name, "probability")
 
     async def log_odds(texts: Sequence[str]) -> Floats:
-        return _logit([each[column] for each in await score(variants(row, texts))])
+        return logit([each[column] for each in await score(variants(row, texts))])
 
     passages = list(_PASSAGE.finditer(row[0]))
     kept = [passage[0] for passage in passages]
@@ -120,7 +120,7 @@ async def reason(
     elif len(kept) > _PASSAGES_KEPT:
         highest = np.argsort(await log_odds(kept))[-_PASSAGES_KEPT:]
         kept = [kept[k] for k in sorted(highest)]
-    enough = _logit(min(scorer.thresholds[name] or 1, result[column] / 2))
+    enough = logit(min(scorer.thresholds[name] or 1, result[column] / 2))
     words = await _words(kept, log_odds, enough)
     spans = [
         {"start": match.start("word"), "end": match.end()}
@@ -131,7 +131,7 @@ async def reason(
     return dict(zip(_columns(scorer), (", ".join(words.values()), spans, name), strict=False))
 
 
-def _logit(probabilities: ArrayLike) -> Floats:
+def logit(probabilities: ArrayLike) -> Floats:
     """Return finite log odds. Unlike a probability near 1, they show a fall."""
     p = np.clip(probabilities, 1e-15, 1 - 1e-15)
     return np.log(p / (1 - p))

@@ -1,4 +1,4 @@
-"""The three APIs that score texts: the server's own, OpenAI's moderations, and Perspective's.
+"""The APIs that score texts: our own, OpenAI's, Perspective's and text-embeddings-inference's.
 
 Each has its request, its route, and its reply. `error_body` words a refusal as each does.
 
@@ -9,17 +9,24 @@ and Perspective calls them attributes. Each is answered by one of the model's de
 import json
 import math
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, Body, Request, Response
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Discriminator, Field, Tag
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
 
 from marginal_abuse.errors import listed
-from marginal_abuse.serving.explanations import Result, variants
-from marginal_abuse.serving.web.service import EXAMPLE, Refusal, Service, busy
+from marginal_abuse.serving.explanations import Result, logit
+from marginal_abuse.serving.web.service import EXAMPLE, Model, Refusal, Service, busy
 from marginal_abuse.serving.web.settings import PROTOCOLS
 from marginal_abuse.tasks import dotted
 from marginal_abuse.text import SENTENCE
@@ -27,6 +34,7 @@ from marginal_abuse.text import SENTENCE
 SCORE = "/score"
 MODERATIONS = "/v1/moderations"
 ANALYZE = "/v1alpha1/comments:analyze"
+PREDICT = "/predict"
 _UNDETERMINED = ["und"]  # the language code for "not known": no language is detected here
 _JSON_TYPES = {float: "number", int: "integer", str: "string"}
 
@@ -53,7 +61,8 @@ def error_body(path: str, refusal: Refusal) -> dict[str, Any]:
     """Return the JSON body of a refusal, in the shape of the API that a URL's `path` belongs to.
 
     OpenAI's has an `error` with `message`, `type`, `param` and `code`. Perspective's has an `error`
-    with `code`, `message`, `status` and perhaps `details`. The server's own has only `detail`.
+    with `code`, `message`, `status` and perhaps `details`. That of /predict has `error` and
+    `error_type`, and the server's own only `detail`.
     """
     status = refusal.status
     message = refusal.message
@@ -62,6 +71,8 @@ def error_body(path: str, refusal: Refusal) -> dict[str, Any]:
         kind = "rate_limit_error" if status == 429 else "invalid_request_error"
         kind = "server_error" if status >= 500 else kind
         return {"error": {"message": message, "type": kind, "param": None, "code": refusal.code}}
+    if path.startswith(PREDICT):
+        return {"error": message, "error_type": PROTOCOLS["tei_errors"].get(status, "Validation")}
     if version != "v1alpha1":
         return {"detail": message}
     name = PROTOCOLS["google_statuses"].get(status, "INVALID_ARGUMENT")
@@ -88,6 +99,12 @@ def _post(router: APIRouter, path: str, summary: str, **shown: Any) -> Callable[
     )
 
 
+def _example_contexts(model: Model) -> dict[str, Any]:
+    """Return the `contexts` field that an example of one text needs, if the model reads any."""
+    columns = model.scorer.context
+    return {"contexts": {name: [""] for name in columns}} if columns else {}
+
+
 # The server's own API
 
 
@@ -99,16 +116,15 @@ class ScoreRequest(BaseModel, extra="forbid"):
 
 def add_score(router: APIRouter, service: Service) -> None:
     """Add the route that gives the columns of the `score` command, as JSON."""
-    example: dict[str, Any] = {"texts": [EXAMPLE]}
-    if contexts := service.no_context(1):
-        example["contexts"] = contexts
-    results = {"results": [service.sample]}
+    example = {"texts": [EXAMPLE], **_example_contexts(service.model)}
+    sample = service.model.sample
+    reply = {"model": service.model.id, "results": [sample]}
 
-    @_post(router, SCORE, "Score texts", example=results, schema=_schema(service.sample))
+    @_post(router, SCORE, "Score texts", example=reply, schema=_schema(sample))
     async def score(
         body: Annotated[ScoreRequest, Body(examples=[example])], request: Request
     ) -> Response:
-        """One result for each text, in order.
+        """One result for each text, in order, and the id of the `model` that gave them.
 
         `probability` is the calibrated chance that the raters' majority would say yes. `flagged`
         is whether it reaches the threshold, or null if the model has no threshold. `score` is the
@@ -118,8 +134,8 @@ def add_score(router: APIRouter, service: Service) -> None:
         With `explain`, a flagged text's `reason` has up to three words whose removal lowers its
         probability most, and `reason_spans` has their `start` and `end` in code points.
         """
-        rows = service.rows(body.texts, body.contexts, body.explain)
-        return _reply({"results": await service.score(request, rows, body.explain)})
+        results = await service.score(request, body.texts, body.contexts, body.explain)
+        return _reply({"model": request.state.model.id, "results": results})
 
 
 def _schema(sample: Result) -> dict[str, Any]:
@@ -129,7 +145,8 @@ def _schema(sample: Result) -> dict[str, Any]:
         kind = _JSON_TYPES.get(type(value), "boolean")  # a flag is None if it has no threshold
         columns[name] = {"type": [kind, "null"] if name.endswith("flagged") else kind}
     result = {"type": "object", "properties": columns, "required": list(sample)}
-    return {"type": "object", "properties": {"results": {"type": "array", "items": result}}}
+    fields = {"model": {"type": "string"}, "results": {"type": "array", "items": result}}
+    return {"type": "object", "properties": fields}
 
 
 # OpenAI's moderations
@@ -141,10 +158,10 @@ class Part(BaseModel):
 
 
 def _form(given: Any) -> str:
-    """Return the form that `input` takes, `(text)`, `(texts)` or `(parts)`, for errors to name."""
+    """Return the form of an input, `(text)`, `(texts)` or `(parts)`, for errors to name."""
     if not isinstance(given, list):
         return "(text)"
-    return "(parts)" if given and isinstance(given[0], dict) else "(texts)"
+    return "(parts)" if given and isinstance(given[0], dict | list) else "(texts)"
 
 
 class ModerationRequest(BaseModel):
@@ -174,66 +191,104 @@ class ModerationRequest(BaseModel):
         return ["\n".join(part.text or "" for part in parts)]
 
 
-def why_no_moderations(
-    categories: Mapping[str, str], thresholds: Mapping[str, float | None]
-) -> str | None:
-    """Return None if moderations can flag texts, or else a message that says why they cannot.
-
-    A null flag would pass for "harmless". `categories` names the decision behind each category, and
-    `thresholds` has each decision's threshold, if any.
-    """
-    if not categories:
-        return "None of the model's decisions answers as a category. --categories chooses them."
-    lacking = [name for name, decision in categories.items() if thresholds[decision] is None]
-    if len(lacking) == len(categories):
-        return "The model has no threshold, so it cannot flag texts. --threshold sets one."
-    if lacking:
-        return (
-            f"The model has no threshold for {listed(lacking, 30)}, so such texts would pass as "
-            f"harmless. Set one, as in --threshold '{{{categories[lacking[0]]}: 0.5}}', or name "
-            "only the other categories in --categories."
-        )
-    return None
-
-
-def add_moderations(router: APIRouter, service: Service, categories: Mapping[str, str]) -> None:
-    """Add OpenAI's route. `categories` names the decision that answers as each category."""
-    example_reply = _moderations([service.sample], categories)
+def add_moderations(router: APIRouter, service: Service) -> None:
+    """Add OpenAI's route."""
+    example = {"input": EXAMPLE, **_example_contexts(service.model)}
+    example_reply = _moderations([service.model.sample], service.model)
 
     @_post(router, MODERATIONS, "Moderate texts, as OpenAI's API does", example=example_reply)
     async def moderations(
-        body: Annotated[ModerationRequest, Body(examples=[{"input": EXAMPLE}])], request: Request
+        body: Annotated[ModerationRequest, Body(examples=[example])], request: Request
     ) -> Response:
-        """Categories that the model was not trained on are left out."""
-        if reason := why_no_moderations(categories, service.scorer.thresholds):
+        """A category that the model lacks is false, with a score of 0 and no input type."""
+        model = request.state.model
+        if reason := model.why_no_moderations():
             raise Refusal(400, f"This server is not set up for moderations. {reason}")
-        texts = body.texts()
-        contexts = service.no_context(len(texts)) if body.contexts is None else body.contexts
-        results = await service.score(request, service.rows(texts, contexts))
-        return _reply(_moderations(results, categories))
+        results = await service.score(request, body.texts(), body.contexts)
+        return _reply(_moderations(results, model))
 
 
-def _moderations(results: list[Result], categories: Mapping[str, str]) -> dict[str, Any]:
+def _moderations(results: list[Result], model: Model) -> dict[str, Any]:
     """Return OpenAI's reply: an `id`, the `model`, and `results` with an entry for each text.
 
     An entry's `flagged` says whether any category is. Its `categories` (the flags),
     `category_scores` (the probabilities) and `category_applied_input_types` are keyed by category.
+    Typed clients require all of OpenAI's own.
     """
+    categories = model.categories
+    names = [*PROTOCOLS["openai_categories"], *categories]
+    types = {name: ["text"] if name in categories else [] for name in names}
     moderated = []
     for result in results:
         flags, scores = (
-            {name: result[dotted(decision, column)] for name, decision in categories.items()}
-            for column in ("flagged", "probability")
+            dict.fromkeys(names, lacking)
+            | {name: result[dotted(decision, column)] for name, decision in categories.items()}
+            for column, lacking in (("flagged", False), ("probability", 0.0))
         )
         moderated.append(
             {
                 "flagged": any(flags.values()),
                 "categories": flags,
                 "category_scores": scores,
-                "category_applied_input_types": {name: ["text"] for name in categories},
+                "category_applied_input_types": types,
             }
         )
-    return {"id": f"modr-{uuid.uuid4().hex}", "model": "marginal-abuse", "results": moderated}
+    return {"id": f"modr-{uuid.uuid4().hex}", "model": model.id, "results": moderated}
+
+
+# text-embeddings-inference
+
+
+class PredictRequest(BaseModel):
+    inputs: Annotated[
+        Annotated[str, Tag("(text)")]
+        | Annotated[_List[str], Tag("(texts)")]
+        | Annotated[_List[_List[str]], Tag("(parts)")],
+        Discriminator(_form),
+    ]
+    truncate: bool | None = Field(None, description="Cut a text that is past the server's limit.")
+    raw_scores: bool | None = Field(None, description="Give log odds.")
+
+
+def add_predict(router: APIRouter, service: Service) -> None:
+    """Add text-embeddings-inference's route for classifiers."""
+    example = {"inputs": [[*("" for _ in service.model.scorer.context), EXAMPLE]]}
+    example_reply = [_predictions(service.model.sample, service.model, False)]
+
+    @_post(router, PREDICT, "Classify, as text-embeddings-inference does", example=example_reply)
+    async def predict(
+        body: Annotated[PredictRequest, Body(examples=[example])], request: Request
+    ) -> Response:
+        """Each label's probability, highest first. A list of inputs gives a list of those.
+
+        An input is a text or, for a model that reads a context, `[context, text]`.
+        """
+        model = request.state.model
+        columns = model.scorer.context
+        form = _form(body.inputs)
+        single = form == "(text)" or (form == "(texts)" and columns)
+        given: Sequence[Any] = [body.inputs] if single else body.inputs
+        inputs = [[each] if isinstance(each, str) else each for each in given]
+        if any(len(each) != len(columns) + 1 for each in inputs):
+            raise Refusal(
+                400,
+                f"This model reads {listed(columns, 30) or 'no context'} before each text, so each "
+                f"input must be [{', '.join([*columns, 'text'])}].",
+            )
+        most = service.limits.max_characters if body.truncate else None
+        contexts = {name: [each[k] for each in inputs] for k, name in enumerate(columns)}
+        results = await service.score(request, [x[-1][:most] for x in inputs], contexts or None)
+        predictions = [_predictions(result, model, body.raw_scores) for result in results]
+        return _reply(predictions[0] if single else predictions)
+
+
+def _predictions(result: Result, model: Model, raw: bool | None) -> list[dict[str, Any]]:
+    """Return a text's `label`s, highest first. A `score` is a probability, or `raw` log odds."""
+    scores = [(result[dotted(by, "probability")], label) for label, by in model.labels.items()]
+    return [
+        {"label": label, "score": logit(score) if raw else score}
+        for score, label in sorted(scores, reverse=True)
+    ]
 
 
 # Perspective
@@ -243,7 +298,14 @@ _OneOrMore = Annotated[_List[str], BeforeValidator(lambda v: [v] if isinstance(v
 
 
 class _Message(BaseModel, alias_generator=to_camel, populate_by_name=True):
-    """Google's APIs take a field's name in camel case or with underscores."""
+    """Google's APIs take a field's name in camel case or with underscores, and null for none."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
 
 
 class TextEntry(_Message):
@@ -257,16 +319,32 @@ class ArticleAndParentComment(_Message):
 
 
 class Context(_Message, extra="forbid"):
-    entries: _List[TextEntry] = []
+    entries: _List[TextEntry] | None = None
     article_and_parent_comment: ArticleAndParentComment | None = None
 
-    def texts(self) -> list[str]:
-        """Return the context's texts in order, from either of its two forms."""
-        if not (pair := self.article_and_parent_comment):
-            return [entry.text for entry in self.entries]
-        if self.entries:
-            raise Refusal(400, "Give `context` either entries or articleAndParentComment.")
-        return [pair.article.text, pair.parent_comment.text]
+    def cells(self, columns: Sequence[str]) -> dict[str, list[str]] | None:
+        """Return it as `{column: [text]}`, or None for a model with no context `columns`.
+
+        They take an entry each, in order, and the last takes any further ones, a line each. With an
+        empty list of entries, all are empty.
+        """
+        entries = self.entries
+        if pair := self.article_and_parent_comment:
+            if entries:
+                raise Refusal(400, "Give `context` either entries or articleAndParentComment.")
+            entries = [pair.article, pair.parent_comment]
+        if not columns:
+            return None
+        if entries is None or 0 < len(entries) < len(columns):
+            raise Refusal(
+                400,
+                f"This model reads {listed(columns, 30)} before each text. Give an entry for each "
+                'in `context.entries`, or send "context": {"entries": []} if there is none.',
+            )
+        texts = [entry.text for entry in entries] or [""] * len(columns)
+        last = len(columns) - 1
+        cells = [*texts[:last], "\n".join(filter(None, texts[last:]))]
+        return {name: [cell] for name, cell in zip(columns, cells, strict=True)}
 
 
 class AttributeParameters(_Message):
@@ -277,26 +355,31 @@ class AttributeParameters(_Message):
 class AnalyzeRequest(_Message):
     comment: TextEntry = TextEntry()
     requested_attributes: dict[str, AttributeParameters | None]
-    context: Context | None = None
+    context: Context = Context()
     languages: _OneOrMore | None = None
     client_token: str | None = None
     drop_unsupported_attributes: bool | None = None
     span_annotations: bool | None = None
 
 
-def add_analyze(router: APIRouter, service: Service, attributes: Mapping[str, str]) -> None:
-    """Add Perspective's routes. `attributes` names the decision that answers as each attribute."""
-    example = {"comment": {"text": EXAMPLE}, "requestedAttributes": {a: {} for a in attributes}}
+def add_analyze(router: APIRouter, service: Service) -> None:
+    """Add Perspective's routes."""
+    example = {
+        "comment": {"text": EXAMPLE},
+        "requestedAttributes": {name: {} for name in service.model.attributes},
+        "context": {"entries": []},
+    }
     example_reply = _analysis(
-        AnalyzeRequest.model_validate(example), service.sample, {}, attributes
+        AnalyzeRequest.model_validate(example), service.model.sample, {}, service.model.attributes
     )
-    offer = f"This server scores {listed(attributes, 30) or 'nothing'}; --attributes sets that."
 
     @_post(router, ANALYZE, "Analyse a comment, as the Perspective API does", example=example_reply)
     async def analyze(
         body: Annotated[AnalyzeRequest, Body(examples=[example])], request: Request
     ) -> Response:
         """An attribute that the model was not trained on is refused, and never given a score."""
+        attributes = request.state.model.attributes
+        offer = f"This server scores {listed(attributes, 30) or 'nothing'}; --attributes sets that."
         if not body.comment.text:
             raise Refusal(400, "Comment must be non-empty.", "empty_text")
         if not body.requested_attributes:
@@ -304,31 +387,26 @@ def add_analyze(router: APIRouter, service: Service, attributes: Mapping[str, st
         unknown = [name for name in body.requested_attributes if name not in attributes]
         if unknown and not body.drop_unsupported_attributes:
             raise Refusal(400, f"The model has no score for {listed(unknown)}. {offer}")
-        contexts = _contexts((body.context or Context()).texts(), service.scorer.context)
+        contexts = body.context.cells(request.state.model.scorer.context)
         text = body.comment.text
-        (row,) = service.rows([text], contexts)
-        (result,) = await service.score(request, [row])
-        spans = _sentences(text, service.limits.max_texts) if body.span_annotations else []
-        parts = await service.wait_for(request, variants(row, [text[a:b] for a, b in spans]))
+        limits = service.limits
+        wanted = body.span_annotations and len(text) <= limits.max_characters
+        spans = _sentences(text, limits.max_texts) if wanted else []
+        sentences = [text[begin:end] for begin, end in spans]
+        result, *parts = await service.score(request, [text], contexts, parts=sentences)
         return _reply(_analysis(body, result, dict(zip(spans, parts, strict=True)), attributes))
 
     @router.get("/$discovery/rest", include_in_schema=False)
     async def discovery(request: Request) -> Response:
-        root = str(request.base_url)
-        return _reply(PROTOCOLS["google_discovery"] | {"rootUrl": root, "baseUrl": root})
-
-
-def _contexts(entries: Sequence[str], columns: Sequence[str]) -> dict[str, list[str]] | None:
-    """Return a request's context `entries` as `{column: [text]}`, or None with no `columns`.
-
-    The model's context columns take an entry each, in order. The last takes any further ones, a
-    line each.
-    """
-    if not columns:
-        return None
-    last = len(columns) - 1
-    cells = [*entries[:last], "\n".join(filter(None, entries[last:]))]
-    return {name: [cell] for name, cell in zip_longest(columns, cells, fillvalue="")}
+        # Anyone may set these headers, since they change only that client's own reply.
+        scheme, host, prefix = (
+            request.headers.get(f"x-forwarded-{name}", usual).split(",")[0]
+            for name, usual in (("proto", "http"), ("host", request.url.netloc), ("prefix", ""))
+        )
+        root = f"{scheme}://{host}{prefix.rstrip('/')}/"
+        reply = _reply(PROTOCOLS["google_discovery"] | {"rootUrl": root, "baseUrl": root})
+        reply.headers["cache-control"] = "no-store"
+        return reply
 
 
 def _sentences(text: str, most: int) -> list[_Span]:
@@ -339,7 +417,7 @@ def _sentences(text: str, most: int) -> list[_Span]:
 
 
 def _analysis(
-    body: AnalyzeRequest, result: Result, parts: dict[_Span, Result], attributes: Mapping[str, str]
+    body: AnalyzeRequest, result: Result, parts: dict[_Span, Result], attributes: dict[str, str]
 ) -> dict[str, Any]:
     """Return Perspective's reply to the request `body`, from its text's `result`.
 

@@ -1,17 +1,22 @@
-"""The web application around the routes: its guard, its errors, and how it stops."""
+"""The web application around the routes: its guard, errors and connections, and how it stops."""
 
 import asyncio
 import hmac
 import json
+import os
 import socket
-from collections.abc import Mapping
+import zlib
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, cast
 
+import pyjson5
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -25,27 +30,28 @@ from marginal_abuse import __version__
 from marginal_abuse.serving.web import apis
 from marginal_abuse.serving.web.service import CLIENT_GONE, Refusal, Service, busy, failure
 
-_SCORING = (apis.SCORE, apis.MODERATIONS, apis.ANALYZE)
+_SCORING = (apis.SCORE, apis.MODERATIONS, apis.ANALYZE, apis.PREDICT)
+_MODEL_HEADER = "x-model-id"
 _METRICS = "/metrics"
 _PRIVATE = (*_SCORING, _METRICS)  # these need the key, and are counted by name
 _BODIES_HELD = 32  # all open requests together may hold as many bytes as this many of the largest
+_GZIP = 31  # zlib's `wbits` for it
+_BACKLOG = 2048
 _LINGER_SECONDS = 2
+_WRITING_SECONDS = 5  # for clients that do not read their last reply
 _HANDOVER_SECONDS = 0.01  # asyncio drops a connection that it is still setting up when it closes
 _NOTICE_SECONDS = 1  # open connections may send one more request for this long
 _RETRY = {"retry-after": "1"}
 _HEADERS = {401: {"www-authenticate": 'Bearer realm="marginal-abuse"'}, 429: _RETRY, 503: _RETRY}
 
 
-def create_app(
-    service: Service, categories: Mapping[str, str], attributes: Mapping[str, str], key: str | None
-) -> FastAPI:
-    """Return the application, with the routes of all three APIs, /healthz and /metrics.
+def create_app(service: Service, key: str | None, origins: Sequence[str]) -> FastAPI:
+    """Return the application, with the routes of all the APIs, /healthz and /metrics.
 
     Args:
         service: Scores the texts.
-        categories: The decision that answers as each of OpenAI's categories.
-        attributes: The decision that answers as each of Perspective's attributes.
         key: The API key that the scoring routes and /metrics need, if any.
+        origins: The sites whose pages may call it from a browser.
     """
     app = FastAPIOffline(  # its API page loads no script from another host
         title="marginal-abuse",
@@ -54,25 +60,34 @@ def create_app(
         telemetry={"logs": False, "tracing": False},  # they would record texts and keys
         exception_handlers=dict.fromkeys((Refusal, HTTPException, RequestValidationError), _handle),
     )
-    app.state.service = service
     # `Guard` checks the key. This only gives the API page a box to type it in.
     keyed = [Depends(HTTPBearer(auto_error=False))] if key else []
     router = APIRouter(dependencies=keyed)
     apis.add_score(router, service)
-    apis.add_moderations(router, service, categories)
-    apis.add_analyze(router, service, attributes)
+    apis.add_moderations(router, service)
+    apis.add_analyze(router, service)
+    apis.add_predict(router, service)
     app.include_router(router)
 
-    @app.get("/healthz", summary="Whether the server is up")
+    @app.get("/healthz", summary="Whether the server wants requests, and its model")
     @app.head("/healthz", include_in_schema=False)
-    async def healthz() -> dict[str, str]:
-        return {"status": "ok"}
+    async def healthz(request: Request, response: Response) -> dict[str, str]:
+        response.status_code, status = (503, "draining") if service.draining else (200, "ok")
+        return {"status": status, "model": request.state.model.id}
 
     @app.get(_METRICS, summary="Prometheus metrics", response_class=Response, dependencies=keyed)
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     app.add_middleware(Guard, service=service, key=key)
+    if origins:  # outside the guard, since a browser's preflight request has no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=[_MODEL_HEADER, *_RETRY],
+        )
     return app
 
 
@@ -115,18 +130,22 @@ def _as_refusal(error: Exception) -> Refusal:
 class Guard:
     """ASGI middleware that checks a request's key, and its body's size and time to arrive.
 
-    It also counts requests, and keeps errors' messages out of the log.
+    It also gives each request its model, counts requests, and keeps errors' messages out of the
+    log.
 
     Attributes:
         app: What it guards.
         service: Has the limits and the metrics.
         key: The API key, if requests need one.
+        _held: The bytes in all open requests' bodies.
+        _uploads: The unfinished bodies by their timers. The longest silent is the first.
     """
 
     app: ASGIApp
     service: Service
     key: str | None
     _held: int = 0
+    _uploads: dict[asyncio.Timeout, bytearray] = field(default_factory=dict)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         clock = asyncio.get_running_loop().time
@@ -134,7 +153,7 @@ class Guard:
         began = clock()
         path = scope["path"]
         body = bytearray()
-        deadline = connection.state.deadline = began + self.service.limits.timeout
+        model = None
         route = path if path in _PRIVATE else "other"
         metrics = self.service.metrics
         started = replayed = False
@@ -145,13 +164,17 @@ class Guard:
             if replayed:
                 return await receive()
             replayed = True
-            return {"type": "http.request", "body": bytes(body)}
+            return {
+                "type": "http.request",
+                "body": _strict(body) if path == apis.ANALYZE else bytes(body),
+            }
 
         async def counting(message: Message) -> None:
             """Send part of the reply, and count the request as its reply starts."""
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
+                MutableHeaders(scope=message)[_MODEL_HEADER] = (model or self.service.model).id
                 metrics.requests.labels(route, message["status"]).inc()
                 metrics.seconds.labels(route).observe(clock() - began)
             await send(message)
@@ -159,9 +182,13 @@ class Guard:
         try:
             self._check(connection)
             if path in _PRIVATE:  # or clients without the key could use up the room for bodies
-                await self._read(receive, body, deadline)
+                await self._read(receive, body)
+                if "gzip" in connection.headers.get("content-encoding", "").lower():
+                    self._decompress(body)
                 # So that `curl -d` works, which calls its body a form.
                 MutableHeaders(scope=scope)["content-type"] = "application/json"
+            model = connection.state.model = self.service.model
+            model.requests += 1
             await self.app(scope, replaying, counting)
             return
         except Exception as error:
@@ -169,6 +196,9 @@ class Guard:
         finally:
             self._held -= len(body)
             body.clear()
+            if model:  # an idle connection keeps its last scope, and must not keep an old model
+                del connection.state.model
+                model.requests -= 1
         if not started:
             await _send_early(_refuse(path, refusal), receive, counting)
 
@@ -185,8 +215,12 @@ class Guard:
             if not any(hmac.compare_digest(key.encode(), self.key.encode()) for key in offered):
                 message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
                 raise Refusal(401, message, "invalid_api_key")
-        if headers.get("content-encoding", "identity").lower() != "identity":
-            raise Refusal(415, "The body must not be compressed.")
+        if headers.get("content-encoding", "identity").lower() not in (
+            "identity",
+            "gzip",
+            "x-gzip",
+        ):
+            raise Refusal(415, "Send the body as it is, or compressed with gzip.")
         self._check_size(int(headers.get("content-length", 0)))
 
     def _check_size(self, size: int) -> None:
@@ -199,30 +233,68 @@ class Guard:
                 "body_too_large",
             )
 
-    async def _read(self, receive: Receive, body: bytearray, deadline: float) -> None:
-        """Read into `body`. A chunked one states no length, so bytes are counted as they come.
-
-        `deadline` is the time on the event loop's clock by which it must have arrived.
-        """
-        limits = self.service.limits
+    async def _read(self, receive: Receive, body: bytearray) -> None:
+        """Read into `body`. A chunked one states no length, so bytes are counted as they come."""
+        timeout = self.service.limits.timeout
+        timer = asyncio.timeout(timeout)
         more = True
         try:
-            async with asyncio.timeout_at(deadline):
+            async with timer:
                 while more:
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         raise Refusal(CLIENT_GONE, "The client has gone.")
-                    chunk = message.get("body", b"")
+                    self._uploads.pop(timer, None)
+                    self._add(body, message.get("body", b""))
+                    self._uploads[timer] = body
                     more = message.get("more_body", False)
-                    self._check_size(len(body) + len(chunk))
-                    if self._held + len(chunk) > _BODIES_HELD * limits.max_body_bytes:
-                        raise busy()
-                    body += chunk
-                    self._held += len(chunk)
         except TimeoutError:
             raise Refusal(
-                408, f"The body did not arrive within {limits.timeout:g} seconds."
+                408,
+                f"The body did not arrive within {timeout:g} seconds, or it stalled while other "
+                "requests needed its room.",
             ) from None
+        finally:
+            self._uploads.pop(timer, None)
+
+    def _add(self, body: bytearray, chunk: bytes) -> None:
+        """Add to a body. To make room, end the uploads that have been silent the longest."""
+        self._check_size(len(body) + len(chunk))
+        excess = self._held + len(chunk) - _BODIES_HELD * self.service.limits.max_body_bytes
+        for timer, stalled in self._uploads.items():
+            if excess <= 0:
+                break
+            excess -= len(stalled)
+            if not timer.expired():
+                timer.reschedule(0)
+        if excess > 0:
+            raise busy()
+        body += chunk
+        self._held += len(chunk)
+
+    def _decompress(self, body: bytearray) -> None:
+        """Replace a gzip body by its content, of which nothing past the limit is made."""
+        stream = zlib.decompressobj(_GZIP)
+        with suppress(zlib.error):
+            content = stream.decompress(body, self.service.limits.max_body_bytes + 1)
+            self._held -= len(body)
+            body.clear()
+            self._add(body, content)
+        if not stream.eof or stream.unused_data:
+            raise Refusal(400, "The body is not one whole gzip stream, as its header says it is.")
+
+
+def _strict(body: bytearray) -> bytes:
+    """Return a body as JSON if it is JSON5, such as Google takes: keys need no quotes there.
+
+    Any other comes back as it is, for the route to say what is wrong with it.
+    """
+    with suppress(ValueError, RecursionError, pyjson5.Json5Exception):
+        try:
+            json.loads(body)
+        except json.JSONDecodeError:
+            return json.dumps(pyjson5.decode(body.decode())).encode()
+    return bytes(body)
 
 
 async def _send_early(response: Response, receive: Receive, send: Send) -> None:
@@ -240,13 +312,99 @@ async def _send_early(response: Response, receive: Receive, send: Send) -> None:
     await send({"type": "http.response.body"})
 
 
+class _Connection(H11Protocol):
+    """A connection that is closed if it keeps the server waiting, or if its place is needed.
+
+    uvicorn alone would wait for ever for a request's headers.
+
+    Attributes:
+        most: How many may be open.
+        timeout: The seconds in which a request's headers must arrive.
+        heard: When it last sent something, or was answered.
+    """
+
+    most: int
+    timeout: float
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._expect(self.timeout)
+        if len(self.connections) > self.most:
+            others = cast(set[_Connection], self.connections)
+            waiting = [each for each in others if each._is_idle() or each.cycle.more_body]
+            # With no other to close, that is this one.
+            min(waiting, key=lambda c: (c.transport.is_closing(), c.heard)).transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self.heard = self.loop.time()
+        super().data_received(data)
+
+    def on_response_complete(self) -> None:
+        self._timer.cancel()
+        self._expect(self.timeout_keep_alive + self.timeout)
+        super().on_response_complete()
+
+    def _is_idle(self) -> bool:
+        """Return whether it has no request under way, or does not read its reply."""
+        return not self.cycle or self.cycle.response_complete or self.flow.write_paused
+
+    def _expect(self, seconds: float) -> None:
+        """Close it if it is idle so many seconds from now."""
+        self.heard = self.loop.time()
+        self._timer = self.loop.call_later(seconds, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
+        if self._is_idle():
+            self.transport.abort()
+
+
 class GentleServer(uvicorn.Server):
     """Stops without cutting off a client that has already connected.
 
     uvicorn alone would reset the connections whose first request it has not yet read.
     """
 
+    def __init__(self, service: Service, key: str | None, origins: Sequence[str]) -> None:
+        """Prepare to run the application that `create_app` makes of these."""
+        self.service = service
+        limits = service.limits
+        most = limits.max_connections
+        with suppress(AttributeError):  # on Windows
+            most = min(most, os.sysconf("SC_OPEN_MAX") * 3 // 4)
+        self._protocol = type(
+            "Connection", (_Connection,), {"most": most, "timeout": limits.timeout}
+        )
+        config = uvicorn.Config(
+            create_app(service, key, origins),
+            http=self._protocol,  # h11 limits the size of the headers
+            loop="asyncio",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,  # an address may hold the key
+            server_header=False,
+            backlog=most // 32 + 1,  # asyncio accepts so many at once, before any can be closed
+            timeout_keep_alive=limits.keep_alive,
+            timeout_graceful_shutdown=int(limits.timeout) + _WRITING_SECONDS,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or []:
+            listener.listen(_BACKLOG)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        service = self.service
+        service.draining = service.limits.drain > 0
+        self.server_state.lame_duck = True  # from now on, each reply closes its connection
+        for each in self.server_state.connections:
+            each.retire(within=0)
+        await asyncio.sleep(service.limits.drain)
         (listener,) = sockets or []
         loop = asyncio.get_running_loop()
         waiting = []
@@ -254,12 +412,14 @@ class GentleServer(uvicorn.Server):
             loop.remove_reader(listener)
         await asyncio.sleep(_HANDOVER_SECONDS)
         with suppress(OSError):  # no more are waiting
-            for _ in range(self.config.backlog):
+            for _ in range(_BACKLOG):
                 waiting.append(listener.accept()[0])
         for server in self.servers:
             server.close()
-        protocol = partial(H11Protocol, self.config, self.server_state, self.lifespan.state)
+        protocol = partial(self._protocol, self.config, self.server_state, self.lifespan.state)
         for connection in waiting:
             await loop.connect_accepted_socket(protocol, connection)
+        while any(queue.accepted for queue in service.queues):  # however long they take
+            await asyncio.sleep(_HANDOVER_SECONDS)
         self.config.timeout_lame_duck = _NOTICE_SECONDS if self.server_state.connections else 0
         await super().shutdown(sockets)

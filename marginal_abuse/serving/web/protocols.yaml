@@ -15,6 +15,12 @@ openai_categories:
   - violence
   - violence/graphic
 
+# text-embeddings-inference's `error_type` for an HTTP status. Any other is Validation.
+tei_errors:
+  429: Overloaded
+  500: Backend
+  503: Overloaded
+
 # Google's name for an HTTP status. Any other is INVALID_ARGUMENT.
 google_statuses:
   401: UNAUTHENTICATED
@@ -43,7 +49,17 @@ google_discovery:
   baseUrl: null
   servicePath: ""
   parameters:
-    key: {type: string, location: query}
+    key: &text {type: string, location: query}
+    # Every Google API takes these, and a client refuses one that is not listed. They change nothing.
+    $.xgafv: *text
+    access_token: *text
+    alt: {type: string, location: query, default: json, enum: [json]}
+    fields: *text
+    oauth_token: *text
+    prettyPrint: {type: boolean, location: query}
+    quotaUser: *text
+    uploadType: *text
+    upload_protocol: *text
   resources:
     comments:
       methods:

@@ -28,8 +28,15 @@ class Limits:
         max_body_bytes: The largest request body, in bytes.
         max_texts: The most texts in one request.
         max_characters: The most characters in one text, or in one cell of its context.
-        max_queue: The most texts that may wait for the model. Further requests get 429.
-        timeout: The most seconds that a request may take to arrive and to be scored.
+        max_queue: The most texts that may wait in each of the two queues, for small and for large
+            requests. Further requests get 429.
+        timeout: The most seconds that a request may take to arrive, and then to have its turn. Each
+            queue takes as much work as the model does in a third of this.
+        max_connections: The most open connections, or 3/4 of the limit on open files if that is
+            lower. Past it, the one that has been silent the longest is closed.
+        keep_alive: The seconds that a connection stays open after a reply. Make it longer than a
+            load balancer's own.
+        drain: The seconds to go on answering after SIGTERM, while /healthz gives 503.
     """
 
     max_body_bytes: int = 2**20
@@ -37,10 +44,13 @@ class Limits:
     max_characters: int = 20_480
     max_queue: int = 1024
     timeout: float = 30.0
+    max_connections: int = 4096
+    keep_alive: int = 75
+    drain: float = 0.0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not 0 < value < math.inf:
+            if not 0 < value < math.inf and (name, value) != ("drain", 0):
                 raise UserError(f"{name} must be a number above 0, not {value}.")
 
 
@@ -61,15 +71,17 @@ class Naming:
 
     Attributes:
         setting: The setting that chooses the names.
-        lone: What a model with one question answers as.
-        spell: The name that one of several questions answers as.
+        lone: What a model with one question answers as, unless it has a subject.
+        spell: The name that a subject, or one of several questions, answers as.
     """
 
     setting: str
     lone: str
     spell: Callable[[str], str]
 
-    def decisions(self, tasks: Mapping[str, Task], given: Names) -> dict[str, str]:
+    def decisions(
+        self, tasks: Mapping[str, Task], given: Names, subject: str | None = None
+    ) -> dict[str, str]:
         """Return the name of the decision that answers each name that the API will offer.
 
         Args:
@@ -77,6 +89,7 @@ class Naming:
             given: The user's choice. A mapping gives the question or decision behind each name. A
                 list gives names for the model's one question. With None, every question is
                 offered that has grades or one decision.
+            subject: As in `Scorer`.
         """
         # A graded question stands for "above the lowest grade", and two classes of which one is
         # harmless for the other. Otherwise no one decision speaks for a question's classes.
@@ -93,8 +106,9 @@ class Naming:
                     f"for such a question. To offer one, name it: --{self.setting} "
                     f"'{{{self.lone}: {example}}}'."
                 )
+            lone = self.spell(subject) if subject else self.lone
             return {
-                self.lone if len(tasks) == 1 else self.spell(name): decision
+                lone if len(tasks) == 1 else self.spell(name): decision
                 for name, decision in questions.items()
             }
         decisions = list(decisions_of(tasks))
@@ -122,7 +136,9 @@ class Naming:
 
     def describe(self, decisions: Mapping[str, str]) -> str:
         """Return the result of `decisions` as words for a message, such as `hate (from slur)`."""
-        shown = [f"{name} (from {by})" if by else name for name, by in decisions.items()]
+        shown = [
+            name if by in ("", name) else f"{name} (from {by})" for name, by in decisions.items()
+        ]
         return ", ".join(shown) or f"nothing, until --{self.setting} names a decision"
 
 

@@ -1,6 +1,8 @@
 """Real servers on loopback, for the released bundles: v1 has one yes/no question, and v2 has a
 yes/no question, grades, classes and a context."""
 
+import json
+import shutil
 import threading
 import time
 from contextlib import ExitStack
@@ -54,6 +56,19 @@ def released():
 
 
 @pytest.fixture
+def edited(tmp_path):
+    """Copy a released bundle over a folder, with other values in its manifest."""
+
+    def write(name, version="v1", **values):
+        folder = shutil.copytree(RELEASED / version / "bundle", tmp_path / name, dirs_exist_ok=True)
+        manifest = folder / "bundle.json"
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | values))
+        return folder
+
+    return write
+
+
+@pytest.fixture
 def start():
     with ExitStack() as stack:
         yield lambda *args, **settings: _start(stack, *args, **settings)
@@ -68,26 +83,32 @@ def binary():
 @pytest.fixture(scope="module")
 def several():
     with ExitStack() as stack:
-        yield _start(stack, "v2")
+        yield _start(stack, "v2", categories={"harassment": "rude", "severity": "severity"})
 
 
 @pytest.fixture
 def held(start):
-    """A server whose model waits for `gate` to open, and records its batches. It fails on "bad"."""
+    """A server whose model waits for `gate` to open, and records its batches.
+
+    It fails on "bad", and does not wait on "quick". It seems to take a millisecond for a token.
+    """
     gate, entered, batches = threading.Event(), threading.Event(), []
 
-    def begin(**limits):
-        served = start(limits=limits)
+    def begin(scorer=None, **limits):
+        served = start(scorer=scorer, limits=limits)
+        model = served.server._server.service.model
+        model.token_seconds = 1e-3
 
-        def table(texts, contexts, real=served.scorer.table):
-            batches.append(list(texts))
-            entered.set()
-            assert gate.wait(30)
+        def table(texts, contexts, real=model.scorer.table):
+            if texts != ["quick"]:
+                batches.append(list(texts))
+                entered.set()
+                assert gate.wait(30)
             if bad := [text for text in texts if text.startswith("bad")]:
                 raise ValueError(bad)
             return real(texts, contexts)
 
-        served.scorer.table = table
+        model.scorer.table = table
         return served
 
     begin.gate, begin.entered, begin.batches = gate, entered, batches

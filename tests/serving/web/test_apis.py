@@ -1,6 +1,8 @@
-"""The three APIs give `score`'s probabilities, to their own official clients."""
+"""The APIs give `score`'s probabilities, to their own official clients."""
 
+import gzip
 import json
+import math
 from pathlib import Path
 
 import httplib2
@@ -8,6 +10,7 @@ import openai
 import pytest
 from googleapiclient import discovery
 from googleapiclient.errors import HttpError
+from openai.types import ModerationCreateResponse
 
 from marginal_abuse.errors import UserError
 from marginal_abuse.serving import Scorer, score
@@ -42,11 +45,18 @@ def analyzer(served, key="unused"):
         http=httplib2.Http(proxy_info=None),
     )
     comments = served.stack.enter_context(client).comments()
-    return lambda body: comments.analyze(body=body).execute()
+    return lambda body, **parameters: comments.analyze(body=body, **parameters).execute()
 
 
 def asking(text, *names, **more):
     return {"comment": {"text": text}, "requestedAttributes": {n: {} for n in names}, **more}
+
+
+def answered(result):
+    """The scores of the categories that OpenAI's reply says it applied to the text."""
+    types = result.category_applied_input_types.model_dump(by_alias=True)
+    scores = result.category_scores.model_dump(by_alias=True)
+    return {name: score for name, score in scores.items() if types[name] == ["text"]}
 
 
 def values(analysis):
@@ -55,12 +65,12 @@ def values(analysis):
 
 def test_score_gives_the_commands_rows(binary, several):
     rows = [pytest.approx(row, abs=1e-6) for row in expected(binary).to_dicts()]
-    assert binary.score(*TEXTS).json() == {"results": rows}
-    assert binary.score().json() == {"results": []}
+    assert binary.score(*TEXTS).json() == {"model": binary.scorer.model_id, "results": rows}
+    assert binary.score().json()["results"] == []
     rows = [pytest.approx(row, abs=1e-6) for row in expected(several, posts=POSTS).to_dicts()]
     for contexts in ({"post": POSTS}, [post or None for post in POSTS]):
         found = several.http.post("/score", json={"texts": TEXTS, "contexts": contexts})
-        assert found.json() == {"results": rows}
+        assert found.json()["results"] == rows
 
 
 def test_score_refuses_a_context_that_is_missing_or_not_read(binary, several):
@@ -83,8 +93,12 @@ def test_openais_client_with_one_question(start, released):
     assert [r.categories.harassment for r in results] == [r.flagged for r in results]
     assert [r.flagged for r in results] == table["flagged"].to_list()
     assert 0 < table["flagged"].sum() < len(table)
-    assert results[0].category_scores.model_dump(exclude_none=True).keys() == {"harassment"}
-    assert results[0].category_applied_input_types.harassment == ["text"]
+    reply = client.with_raw_response.create(input=TEXTS).text
+    typed = ModerationCreateResponse.model_validate_json(reply, strict=True)
+    assert typed.model == served.scorer.model_id
+    for result in typed.results:
+        assert answered(result).keys() == {"harassment"}
+        assert (result.categories.illicit, result.category_scores.self_harm) == (False, 0)
 
     whole = expected(served, ["\n".join(TEXTS[:2])])["probability"].item()
     for given in ("\n".join(TEXTS[:2]), [{"type": "text", "text": text} for text in TEXTS[:2]]):
@@ -107,9 +121,7 @@ def test_openais_client_with_several_questions(start, several):
     assert results == moderations(served).create(input=TEXTS, extra_body={"context": POSTS}).results
     for result, row in zip(results, table.to_dicts(), strict=True):
         scores = {name: row[f"{own}.probability"] for name, own in mapping.items()}
-        assert result.category_scores.model_dump(exclude_none=True) == pytest.approx(
-            scores, abs=1e-6
-        )
+        assert answered(result) == pytest.approx(scores, abs=1e-6)
         own = result.categories
         assert (own.harassment, own.violence, own.hate, result.flagged) == (
             False,
@@ -119,9 +131,55 @@ def test_openais_client_with_several_questions(start, several):
         )
 
     row = expected(several).row(0, named=True)
-    (result,) = moderations(several).create(input=TEXTS[0]).results
-    assert result.category_scores.model_dump(exclude_none=True) == pytest.approx(
-        {"rude": row["rude.probability"], "severity": row["severity.at_least_1.probability"]}
+    (result,) = moderations(several).create(input=TEXTS[0], extra_body={"contexts": [""]}).results
+    assert answered(result) == pytest.approx(
+        {"harassment": row["rude.probability"], "severity": row["severity.at_least_1.probability"]}
+    )
+
+
+def test_a_model_answers_under_its_subject_and_never_under_another(start, edited):
+    spam = start(scorer=edited("spam", subject="spam"))
+    with pytest.raises(openai.BadRequestError, match=r"answers spam.*--categories"):
+        moderations(spam).create(input="a")
+    assert values(
+        analyzer(spam)(asking("a", "SPAM", "TOXICITY", dropUnsupportedAttributes=True))
+    ).keys() == {"SPAM"}
+    assert spam.http.post("/predict", json={"inputs": "a"}).json()[0]["label"] == "spam"
+    assert CATEGORIES.decisions({"": Binary()}, None, "self_harm") == {"self-harm": ""}
+
+
+def test_no_api_scores_without_the_context(several):
+    for path, body in [
+        ("/v1/moderations", {"input": "a"}),
+        ("/predict", {"inputs": "a"}),
+        ("/predict", {"inputs": [["b", "a"], ["a"]]}),
+        *((ANALYZE, asking("a", "RUDE", context=c)) for c in (None, {}, {"entries": None})),
+    ]:
+        found = several.http.post(path, json=body)
+        assert (found.status_code, "'post'" in found.text) == (400, True)
+
+
+def test_predict_has_the_shape_of_text_embeddings_inference(binary, several):
+    def predict(served, inputs, **more):
+        return served.http.post("/predict", json={"inputs": inputs, **more}).json()
+
+    chances = expected(binary)["probability"]
+    rows = [[{"label": "harassment", "score": pytest.approx(p, abs=1e-6)}] for p in chances]
+    assert predict(binary, TEXTS[0], truncate=None) == rows[0]
+    assert predict(binary, TEXTS) == predict(binary, [[text] for text in TEXTS]) == rows
+    (raw,) = predict(binary, TEXTS[0], raw_scores=True)
+    assert 1 / (1 + math.exp(-raw["score"])) == pytest.approx(chances[0])
+    assert predict(binary, "a " * 10_240 + "fool", truncate=True) == predict(binary, "a " * 10_240)
+    assert predict(binary, [["b", "a"]])["error_type"] == "Validation"
+
+    row = expected(several, TEXTS[:1], POSTS[:1]).row(0, named=True)
+    found = predict(several, [POSTS[0], TEXTS[0]])
+    assert predict(several, [[POSTS[0], TEXTS[0]]]) == [found]
+    scores = {each["label"]: each["score"] for each in found}
+    assert [*scores.values()] == sorted(scores.values(), reverse=True)
+    assert len(scores) == len(several.scorer.decisions)
+    assert [scores["harassment"], scores["target.is_person"]] == pytest.approx(
+        [row["rude.probability"], row["target.is_person.probability"]]
     )
 
 
@@ -156,6 +214,56 @@ def test_googles_client_with_one_question(binary):
         assert (caught.value.status_code, caught.value.error_details[0]["errorType"]) == (400, kind)
 
 
+def test_perspective_takes_what_googles_own_server_takes(binary):
+    body = asking(TEXTS[1], "TOXICITY")
+    usual = binary.http.post(ANALYZE, json=body).json()
+    assert values(usual)
+    parameters = {
+        "fields": "attributeScores",
+        "quotaUser": "7",
+        "prettyPrint": False,
+        "x__xgafv": "2",
+    }
+    assert analyzer(binary)(body, alt="json", **parameters) == usual
+    unquoted = f"{{comment: {{text: '{TEXTS[1]}'}},\n requestedAttributes: {{TOXICITY:{{}}}} }}"
+    nulls = body | dict.fromkeys(["context", "languages", "spanAnnotations", "doNotStore"])
+    nulls["context"] = {"entries": [{"text": None}], "articleAndParentComment": None}
+    for content in (unquoted, json.dumps(nulls)):
+        assert binary.http.post(ANALYZE, content=content).json() == usual
+        packed = gzip.compress(content.encode())
+        chunks = iter([packed[:9], packed[9:]])  # as Google's Java client sends it
+        found = binary.http.post(ANALYZE, content=chunks, headers={"content-encoding": "gzip"})
+        assert found.json() == usual
+    assert "COMMENT_EMPTY" in binary.http.post(ANALYZE, json=body | {"comment": None}).text
+
+
+def test_discovery_gives_the_address_that_a_proxy_was_called_at(binary):
+    for headers, root in [
+        ({"host": "mod.example", "x-forwarded-proto": "https"}, "https://mod.example/"),
+        (
+            {"x-forwarded-host": "a.example:8, b.example", "x-forwarded-prefix": "/mod/"},
+            "http://a.example:8/mod/",
+        ),
+    ]:
+        assert binary.http.get("/$discovery/rest", headers=headers).json()["rootUrl"] == root
+
+
+def test_a_browser_is_let_in_only_from_the_origins_named(start, binary):
+    served, origin = start(cors_origins=["https://a.example"], api_key="k"), "https://a.example"
+    asks = {
+        "access-control-request-method": "POST",
+        "access-control-request-headers": "x-goog-api-key",
+    }
+    for reply, allowed in [
+        (served.http.options(ANALYZE, headers={"origin": origin, **asks}), origin),
+        (served.http.post(ANALYZE, headers={"origin": origin}), origin),  # so it can read the 401
+        (served.http.options(ANALYZE, headers={"origin": "https://b.example", **asks}), None),
+        (binary.http.options(ANALYZE, headers={"origin": origin, **asks}), None),
+    ]:
+        assert reply.headers.get("access-control-allow-origin") == allowed
+        assert reply.is_success == (reply.request.method == "OPTIONS" and bool(allowed))
+
+
 def test_perspective_with_several_questions_and_context(start, several):
     served = start("v2", attributes={"TOXICITY": "rude", "SEVERE_TOXICITY": "severity.at_least_3"})
     row = expected(served, TEXTS[:1], ["you\nwhat a day"]).row(0, named=True)
@@ -173,7 +281,9 @@ def test_perspective_with_several_questions_and_context(start, several):
     for unread in ({"entry": []}, context | {"articleAndParentComment": pair}):
         assert served.http.post(ANALYZE, json=body | {"context": unread}).status_code == 400
     assert several.http.post(ANALYZE, json=body).json()["error"]["status"] == "INVALID_ARGUMENT"
-    found = several.http.post(ANALYZE, json=asking(TEXTS[0], "RUDE")).json()
+    found = several.http.post(
+        ANALYZE, json=asking(TEXTS[0], "RUDE", context={"entries": []})
+    ).json()
     assert values(found) == {"RUDE": pytest.approx(expected(several)["rude.probability"][0])}
 
 
@@ -221,7 +331,7 @@ def test_each_client_sends_the_key_in_its_own_way(start, monkeypatch):
         moderations(served, "sesam").create(input="a")
     with pytest.raises(HttpError, match="401"):
         analyzer(served, "sésame")(asking("a", "TOXICITY"))
-    statuses = {"/metrics": 401, "/score": 401, "/healthz": 200, "/docs": 200}
+    statuses = {"/metrics": 401, "/score": 401, "/predict": 401, "/healthz": 200, "/docs": 200}
     assert {path: served.http.get(path).status_code for path in statuses} == statuses
     assert served.http.head("/healthz").status_code == 200
 
@@ -230,11 +340,13 @@ def test_the_api_page_is_self_contained_and_its_examples_run(several):
     assert "http" not in several.http.get("/docs").text
     document = several.http.get("/openapi.json").json()
     posts = {path: own["post"] for path, own in document["paths"].items() if "post" in own}
-    assert posts.keys() == {"/score", "/v1/moderations", ANALYZE}
+    assert posts.keys() == {"/score", "/v1/moderations", ANALYZE, "/predict"}
     for path, route in posts.items():
         (example,) = route["requestBody"]["content"]["application/json"]["schema"]["examples"]
         shown = route["responses"]["200"]["content"]["application/json"]["example"]
-        assert several.http.post(path, json=example).json().keys() == shown.keys()
+        found = several.http.post(path, json=example)
+        assert (found.status_code, len(found.json())) == (200, len(shown))
+        assert found.json() == shown or found.json().keys() == shown.keys()
     assert '"target.predicted": {"type": "string"}' in json.dumps(posts["/score"])
 
 

@@ -1,6 +1,7 @@
-"""Bad requests, slow clients, batching, overload and stopping."""
+"""Bad requests, slow clients, batching, overload, reloading and stopping."""
 
 import gc
+import gzip
 import json
 import logging
 import re
@@ -23,6 +24,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from marginal_abuse.errors import UserError
+from marginal_abuse.files import read_json
+from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.serving import Scorer, serve
 
 ANALYZE = "/v1alpha1/comments:analyze"
@@ -30,13 +33,31 @@ SHAPES = {
     "/score": lambda body: body["detail"],
     "/v1/moderations": lambda body: body["error"]["type"] and body["error"]["message"],
     ANALYZE: lambda body: body["error"]["status"] and body["error"]["message"],
+    "/predict": lambda body: body["error_type"] and body["error"],
 }
+
+# The command line, but after each load of a model it waits for a line of input.
+PAUSING = """
+import sys
+from marginal_abuse.cli import main
+from marginal_abuse.serving import server
+
+def pausing(*args, load=server.ready_scorer):
+    scorer = load(*args)
+    print("loaded", file=sys.stderr)
+    input()
+    return scorer
+
+server.ready_scorer = pausing
+sys.exit(main())
+"""
 
 
 def body_for(path, text):
     return {
         "/score": {"texts": [text]},
         "/v1/moderations": {"input": text},
+        "/predict": {"inputs": text},
         ANALYZE: {"comment": {"text": text}, "requestedAttributes": {"TOXICITY": {}}},
     }[path]
 
@@ -51,6 +72,36 @@ def begun(url, body, sent=None, path="/score"):
 
 def status_of(connection):
     return int(connection.recv(65536).split()[1])
+
+
+def long_text(n):
+    return f"you fool {n} " * 500
+
+
+@pytest.fixture
+def command():
+    """Start `serve` as a process. Its `says` waits for a line of the log, and returns the match."""
+    with ExitStack() as stack:
+
+        def start(*options, program=("-m", "marginal_abuse")):
+            words = ["sh", "-c", 'ulimit -n 128; exec "$@"', "sh", sys.executable, *program]
+            pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+            process = subprocess.Popen([*words, "serve", "--port=0", *options], text=True, **pipes)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            process.log = ""
+
+            def says(pattern):
+                while line := process.stderr.readline():
+                    process.log += line
+                    if found := re.search(pattern, line):
+                        return found[0]
+                raise AssertionError(process.log)
+
+            process.says = says
+            return process
+
+        yield start
 
 
 @pytest.fixture
@@ -79,11 +130,31 @@ def test_bad_bodies_are_refused_in_the_apis_shape_and_never_quoted(binary, path)
         assert "secret" not in found.text
     assert "Method Not Allowed" in SHAPES[path](binary.http.get(path).json())
     assert "takes POST at /score" in SHAPES[path](binary.http.post(f"{path}s").json())
-    assert binary.http.post(path, headers={"content-encoding": "gzip"}).status_code == 415
+    packed = gzip.compress(json.dumps(body_for(path, "a")).encode())
+    for encoding, content, status in [
+        ("br", packed, 415),
+        ("gzip", packed, 200),
+        ("gzip", gzip.compress(b" " * 200_001), 413),
+        *(("gzip", damaged, 400) for damaged in (b"{}", packed[:-1], packed * 2)),
+    ]:
+        found = binary.http.post(path, content=content, headers={"content-encoding": encoding})
+        assert (found.status_code, found.headers["x-model-id"]) == (status, binary.scorer.model_id)
+        assert status != 400 or "gzip" in SHAPES[path](found.json())
 
 
 def test_any_json_gets_an_answer_or_a_4xx(several):
-    names = ["texts", "input", "contexts", "post", "comment", "text", "type", "\ud83d", "RUDE"]
+    names = [
+        "texts",
+        "input",
+        "inputs",
+        "contexts",
+        "post",
+        "comment",
+        "text",
+        "type",
+        "\ud83d",
+        "RUDE",
+    ]
     names = st.sampled_from([*names, "requestedAttributes", "context", "entries", "clientToken"])
     values = st.recursive(
         st.none() | st.floats() | st.booleans() | names,
@@ -119,13 +190,16 @@ def test_a_client_that_sends_all_before_it_reads_still_learns_why(binary):
     caught.value.close()
 
 
-def test_stalled_uploads_hold_bounded_memory(start):
+def test_stalled_uploads_make_room_for_others(start):
     served, body = start(limits={"max_body_bytes": 100}), b'{"texts": []}'.ljust(100)
     with ExitStack() as stack:
         stalled = [stack.enter_context(begun(served.server.url, body, 99)) for _ in range(34)]
-        served.until("requests_total", 2, status="429")
-    served.until("requests_total", 32, status="499")
-    assert served.score("a" * 80).status_code == 200
+        served.until("requests_total", 2, status="408")
+        assert served.score("a" * 80).status_code == 200
+        assert [*map(status_of, stalled[:3])] == [408] * 3
+        stalled[-1].sendall(body[99:])
+        assert status_of(stalled[-1]) == 200
+    served.until("requests_total", 30, status="499")
 
     with ExitStack() as stack:  # no other path needs the key, so none may take up that room
         stalled = [stack.enter_context(begun(served.server.url, body, 99, "/x")) for _ in range(34)]
@@ -133,9 +207,38 @@ def test_stalled_uploads_hold_bounded_memory(start):
         assert served.score("a" * 80).status_code == 200
 
 
-def test_a_stalled_upload_times_out(start):
-    with begun(start(limits={"timeout": 0.1}).server.url, b"{}", 1) as stalled:
+def test_a_client_that_falls_silent_is_cut_off(start):
+    server = start(limits={"timeout": 0.5, "keep_alive": 1}).server
+    address = "127.0.0.1", httpx.URL(server.url).port
+    with begun(server.url, b"{}", 1) as stalled:
         assert status_of(stalled) == 408
+    health = b"HEAD /healthz HTTP/1.1\r\nHost: test\r\n\r\n"
+    with ExitStack() as stack:
+        silent, idle, again = (
+            stack.enter_context(socket.create_connection(address, timeout=20)) for _ in range(3)
+        )
+        for connection in (idle, again):
+            connection.sendall(health)
+            assert status_of(connection) == 200
+        again.sendall(health[:9])
+        assert [connection.recv(1) for connection in (silent, idle, again)] == [b""] * 3
+
+
+def test_a_new_connection_displaces_the_longest_silent_but_none_that_waits(held):
+    served = held(max_connections=3)
+    url, body = served.server.url, b'{"texts": ["first"]}'
+    with ExitStack() as stack:
+        waiting = stack.enter_context(begun(url, body))
+        assert held.entered.wait(30)
+        idle = stack.enter_context(begun(url, b"{}"))
+        assert status_of(idle) == 400
+        upload = stack.enter_context(begun(url, body, 5))
+        assert served.http.get("/healthz").status_code == 200
+        while idle.recv(65536):
+            pass
+        held.gate.set()
+        upload.sendall(body[5:])
+        assert [status_of(waiting), status_of(upload)] == [200, 200]
 
 
 def test_clients_share_a_batch_and_a_failure_stays_with_its_request(
@@ -159,29 +262,41 @@ def test_clients_share_a_batch_and_a_failure_stays_with_its_request(
 
 
 def test_a_large_request_keeps_its_order_and_lets_a_small_one_pass(held, pool):
-    served, texts = held(), [" ".join(["you", "the"][n % 2 :] * (n % 7)) for n in range(200)]
+    served, texts = held(), [" ".join(["you", "the"][n % 2 :] * (n % 11)) for n in range(200)]
     large = pool.submit(served.score, *texts)
     assert held.entered.wait(30)
-    small = pool.submit(served.score, "small")
-    served.until("queued_texts", 200 - len(held.batches[0]) + 1)
+    assert served.score("quick").status_code == 200
     held.gate.set()
-    assert small.result().status_code == 200
     found = [result["score"] for result in large.result().json()["results"]]
-    assert ("small" in held.batches[1], len(held.batches)) == (True, 4)
+    assert len(held.batches) == 4
     assert found == pytest.approx(served.scorer.table(texts, None)["score"].to_list(), abs=1e-6)
 
 
-def test_explaining_takes_turns_and_stops_when_its_client_goes(held, pool):
-    served = held()
+def test_long_texts_are_admitted_by_their_size_and_all_answered(held, pool):
+    served = held(timeout=300)  # so a queue takes 100 s of work: 100,000 tokens
+    model, texts = served.server._server.service.model, [long_text(n) for n in range(8)]
+    bundle = model.scorer.bundle
+    tokens = len(bundle.tokenizer.encode(texts, bundle.max_length, truncate=False).ids)
+    assert sum(model.tokens([(text,) for text in texts])) == pytest.approx(tokens, rel=0.2)
+    replies = [pool.submit(served.score, *texts) for _ in range(12)]
+    n_accepted = int(100_000 // sum(model.tokens([(text,) for text in texts])))
+    assert 1 < n_accepted < 12
+    served.until("requests_total", 12 - n_accepted, status="429")
+    assert served.score("quick").status_code == 200
+    held.gate.set()
+    assert [reply.result().status_code for reply in replies].count(200) == n_accepted
+
+
+def test_explaining_counts_as_more_work_and_stops_when_its_client_goes(held, pool):
+    served = held(timeout=6)
     served.scorer.threshold = 0
     body = {"texts": ["you are a fool"] * 8, "explain": True}
     explained = pool.submit(served.http.post, "/score", json=body)
     assert held.entered.wait(30)
-    small = pool.submit(served.score, "small")
-    served.until("queued_texts", 1)
+    assert served.http.post("/score", json=body).status_code == 429
+    assert served.score("quick").status_code == 200
     held.gate.set()
-    assert (small.result().status_code, explained.result().status_code) == (200, 200)
-    assert "small" in held.batches[1]
+    assert explained.result().status_code == 200
     assert len(held.batches) > 8
 
     held.gate.clear(), held.entered.clear(), held.batches.clear()
@@ -212,15 +327,74 @@ def test_a_full_queue_refuses_and_a_vanished_client_leaves_it(held, pool):
     assert held.batches == [["first"], ["a", "b", "c"]]
 
 
-def test_a_request_that_waits_too_long_gets_503(held):
+def test_a_request_that_waits_too_long_gets_503_but_one_that_has_begun_is_finished(held):
     served = held(timeout=0.5)
     with begun(served.server.url, b'{"texts": ["first"]}') as first:  # in one piece, so no 408
         assert held.entered.wait(30)
         with begun(served.server.url, b'{"texts": ["second"]}') as second:
-            assert [status_of(first), status_of(second)] == [503, 503]
-    held.gate.set()
-    served.until("texts_total", 1)
+            assert status_of(second) == 503
+        held.gate.set()
+        assert status_of(first) == 200
     assert (served.metric("queued_texts"), held.batches) == (0, [["first"]])
+
+
+def test_a_request_is_answered_by_one_model_which_is_then_freed(held, edited, pool):
+    served = held(edited("bundle", threshold=0))
+    old = weakref.ref(served.server._server.service.model.scorer)
+    ids = [
+        served.score("quick").json()["model"],
+        Scorer.load(edited("bundle", threshold=1)).model_id,
+    ]
+    with httpx.Client(trust_env=False, verify=False) as idle:
+        assert idle.get(f"{served.server.url}/healthz").json()["model"] == ids[0] != ids[1]
+        body = {"texts": ["you fool"] * 100}
+        before = pool.submit(served.http.post, "/score", json=body)
+        assert held.entered.wait(30)
+        reloaded = pool.submit(served.server.reload)
+        served.until("info", 1, model=ids[1])
+        after = pool.submit(served.score, "you fool")
+        held.gate.set()
+        for reply, model, flagged in zip((before, after), ids, (True, False), strict=True):
+            assert reply.result().json()["model"] == reply.result().headers["x-model-id"] == model
+            assert {each["flagged"] for each in reply.result().json()["results"]} == {flagged}
+        assert (reloaded.result(30), old()) == (ids[1], None)
+    assert (served.metric("reloads_total", outcome="ok"), served.metric("threshold")) == (1, 1)
+
+
+def test_a_bad_new_bundle_leaves_the_old_one_serving(start, edited, binary):
+    served = start(scorer=edited("bundle"))
+    before = served.score("you fool").json()
+    cases = [
+        ("v1", {"files": {"head.safetensors": "0"}}, "damaged"),
+        ("v1", {"verdict": "unfit"}, "unfit"),
+        ("v1", {"subject": "hate"}, "not answer 'TOXICITY', 'harassment'"),
+        ("v1", {"threshold": None}, "not answer '/v1/moderations', 'flagged'"),
+        ("v2", {}, "reads 'post', and clients send none"),
+    ]
+    for version, values, message in cases:
+        edited("bundle", version, **values)
+        with pytest.raises(UserError, match=message):
+            served.server.reload()
+        assert served.score("you fool").json() == before
+    assert served.metric("reloads_total", outcome="failed") == len(cases)
+    with pytest.raises(UserError, match="given a path"):
+        binary.server.reload()
+
+
+def test_an_unfit_decision_flags_nothing_unless_asked_to(cli, start, edited, released):
+    result = cli("serve", released("v7"), "--port=0")
+    assert (result.status, "unfit to ship" in result.err) == (2, True)
+    assert start("v7", allow_unfit=True).score("a").status_code == 200
+
+    stored = json.loads((released("v2") / "bundle.json").read_text())["questions"]
+    stored["rude"]["threshold"] = stored["severity"]["views"]["at_least_1"]["threshold"] = 0
+    latest = upgraded("bundle", read_json(edited("b", "v2", questions=stored) / "bundle.json"), "")
+    bundle = edited("b", "v2", **latest | version_of("bundle") | {"unfit": ["rude"]})
+    for allow_unfit in (False, True):
+        served = start(scorer=bundle, allow_unfit=allow_unfit)
+        found = served.http.post("/score", json={"texts": ["a"], "contexts": [""]}).json()
+        (row,) = found["results"]
+        assert (row["rude.flagged"], row["severity.at_least_1.flagged"]) == (allow_unfit, True)
 
 
 def test_metrics_give_the_share_flagged_and_the_distribution(start, released):
@@ -237,29 +411,64 @@ def test_metrics_give_the_share_flagged_and_the_distribution(start, released):
     assert served.metric("requests_total", route="other", status="404") == 1
 
 
-def test_the_command_answers_what_it_accepted_before_sigterm(released):
-    command = [sys.executable, "-m", "marginal_abuse", "serve", released("v1"), "--port=0"]
-    command += ["--attributes=INSULT,THREAT", "--max_texts=300"]
+def test_the_command_reloads_outlasts_idle_connections_and_drains(command, edited, tmp_path):
+    folders = [edited(f"v{n}", threshold=n / 4) for n in range(3)]
+    (link := tmp_path / "live").symlink_to(folders[0])
+    process = command(link, "--drain=60", "--cors_origins=*", program=["-c", PAUSING])
+
+    def switch(folder):
+        (tmp_path / "next").symlink_to(folder)
+        (tmp_path / "next").replace(link)
+        process.send_signal(signal.SIGHUP)
+
+    for folder in [*folders[1:], None]:  # during the start, and during the reload that this brings
+        process.says("loaded")
+        if folder:
+            switch(folder)
+        print(file=process.stdin, flush=True)
+    process.says(f"Serving the model {(model := Scorer.load(folders[2]).model_id)}")
+    url = re.search(r"http://127.0.0.1:\d+", process.log)[0]
     with ExitStack() as stack:
-        process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
-        stack.callback(process.kill)
-        log = ""
-        while not (found := re.search(r"http://127.0.0.1:\d+", log)):
-            log += (line := process.stderr.readline())
-            assert line, log
+        for _ in range(200):  # more than it has files for
+            stack.enter_context(socket.create_connection(("127.0.0.1", httpx.URL(url).port), 30))
+        http = httpx.Client(base_url=url, timeout=20, trust_env=False, verify=False)
+        stack.enter_context(http)
+        assert http.get("/healthz").json() == {"status": "ok", "model": model}
+        switch(tmp_path / "nowhere")
+        process.says(f"Still serving {model}. There is no folder")
+
+        process.send_signal(signal.SIGTERM)
+        process.says("Stopping")
+        while (health := http.get("/healthz")).status_code == 200:
+            time.sleep(0.01)
+        assert (health.status_code, health.json()["status"]) == (503, "draining")
+        reply = http.post("/predict", json={"inputs": "a"}, headers={"origin": "https://a.example"})
+        assert (reply.status_code, reply.headers["connection"]) == (200, "close")
+        assert reply.headers["access-control-allow-origin"] == "*"
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(30) == -signal.SIGTERM
+    assert "Traceback" not in process.log + process.stderr.read()
+
+
+def test_the_command_answers_what_it_accepted_before_sigterm(command, released):
+    process = command(
+        released("v1"), "--attributes=INSULT,THREAT", "--max_texts=300", "--drain=0.1"
+    )
+    url = process.says(r"http://127.0.0.1:\d+")
+    with ExitStack() as stack:
         body = json.dumps({"texts": ["a secret"] * 300}).encode()
-        unfinished = stack.enter_context(begun(found[0], body, 50))
-        queued = [stack.enter_context(begun(found[0], body)) for _ in range(3)]
+        unfinished = stack.enter_context(begun(url, body, 50))
+        queued = [stack.enter_context(begun(url, body)) for _ in range(3)]
         assert status_of(queued.pop(0)) == 200
         process.send_signal(signal.SIGTERM)
         with pytest.raises(ConnectionError):  # noqa: PT012
             for _ in range(3000):
-                with begun(found[0], b"{}") as probe:
+                with begun(url, b"{}") as probe:
                     probe.recv(1)
         unfinished.sendall(body[50:])
         assert [*map(status_of, [unfinished, *queued])] == [200] * 3
         assert process.wait(30) == 0
-        log += process.stderr.read()
+    log = process.log + process.stderr.read()
     assert "answers INSULT, THREAT" in log
     assert not re.search("secret|Traceback|warning", log)
 
@@ -283,8 +492,8 @@ def test_a_client_that_connected_before_the_stop_may_still_send(start, pool, mon
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_a_stopped_server_leaves_no_thread_and_frees_its_model(released, version):
     threads, scorer = set(threading.enumerate()), Scorer.load(released(version))
-    body = json.dumps(body_for("/v1/moderations", "a")).encode()
-    with serve(scorer, port=0) as server, begun(server.url, body, path="/v1/moderations") as sent:
+    body = json.dumps({"texts": ["a"], "contexts": [""] if scorer.context else None}).encode()
+    with serve(scorer, port=0) as server, begun(server.url, body) as sent:
         assert status_of(sent) == 200
         with pytest.raises(UserError, match="Cannot listen"):
             serve(scorer, port=httpx.URL(server.url).port)
@@ -294,10 +503,26 @@ def test_a_stopped_server_leaves_no_thread_and_frees_its_model(released, version
     assert (model(), set(threading.enumerate()) - threads) == (None, set())
 
 
+def test_an_open_address_needs_a_key_or_no_key(cli, released, monkeypatch):
+    def listen(address, family):
+        raise OSError(f"it was about to listen at {address[0]}")
+
+    monkeypatch.setattr(socket, "create_server", listen)
+    words = "serve", released("v1"), "--port=0"
+    for host in ("0.0.0.0", "::", "0"):
+        result = cli(*words, f"--host={host}")
+        assert (result.status, "pass --no_key" in result.err) == (2, True)
+    assert "about to listen at 127." in cli(*words, "--host=localhost").err
+    assert "about to listen at 0.0.0.0" in cli(*words, "--host=0.0.0.0", "--no_key").err
+    monkeypatch.setenv("MARGINAL_ABUSE_API_KEY", "sesame")
+    assert "about to listen at 0.0.0.0" in cli(*words, "--host=0.0.0.0").err
+
+
 def test_bad_settings_are_named(cli, binary, released, monkeypatch):
     for options, message in [
         ([f"--port={httpx.URL(binary.server.url).port}"], "Cannot listen on 127.0.0.1"),
         (["--port=70000"], "port from 0 to 65535"),
+        (["--port=0", "--drain=-1"], "drain must be"),
         (["--port=0", "--max_queue=0"], "max_queue must be a number above 0"),
         (["--port=0", "--categories={hate: slur}"], "does not have"),
         (
