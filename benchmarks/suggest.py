@@ -25,8 +25,9 @@ from marginal_abuse.data import Questions, Source, load
 from marginal_abuse.data.annotations import text_inputs
 from marginal_abuse.data.splits import split_units, with_unique_ids
 from marginal_abuse.encoding import SMALL_ENCODER
+from marginal_abuse.files import temporary_database
 from marginal_abuse.labelling.head import frozen_features
-from marginal_abuse.labelling.pool import empty_pool
+from marginal_abuse.labelling.pool import Pool
 from marginal_abuse.labelling.suggestions import choose, quick_model
 from marginal_abuse.stats.metrics import aucs
 
@@ -74,7 +75,8 @@ class Campaign:
         """As `suggest --test_share 0` chooses, with the features looked up."""
         labels = Questions.of(self.labels(bought))
         waiting = self.votes.items.filter(~self.tested & (bought == 0))
-        with empty_pool(["item", "text"]) as pool:
+        with temporary_database() as database:
+            pool = Pool(database, ["item", "text"])
             pool.add(
                 [waiting],
                 labels.items,

@@ -7,11 +7,12 @@ import json
 import os
 import re
 import shutil
+import sqlite3
 import sys
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,19 @@ def temporary_folder() -> Iterator[Path]:
     place = f"in the temporary folder {tempfile.gettempdir()}, which TMPDIR can move"
     with naming_errors(place), tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
+
+
+@contextmanager
+def temporary_database() -> Iterator[sqlite3.Connection]:
+    """Yield an empty database on disk, which sorts any number of texts in the same memory."""
+    try:
+        with closing(sqlite3.connect("")) as database:  # it is deleted when closed
+            yield database
+    except sqlite3.OperationalError as error:
+        raise UserError(
+            f"Cannot keep the texts in a temporary file: {error}. Set TMPDIR to a folder with "
+            "room for three times the size of their file."
+        ) from error
 
 
 @contextmanager

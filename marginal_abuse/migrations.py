@@ -141,6 +141,7 @@ FORMATS: dict[str, list[Callable[[Stored], Stored]]] = {
     "evaluation": [_evaluation_1_to_2, dict],
     "history": [],
     "label model": [],
+    "monitor": [],
     "predictions": [_predictions_1_to_2],
     "study": [],
 }

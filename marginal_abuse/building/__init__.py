@@ -1,5 +1,6 @@
-"""The whole job, from labels to a model that is ready to serve, made of the other rooms' steps."""
+"""The whole job, made of the other rooms' steps: build a model from labels, and watch it work."""
 
 from marginal_abuse.building.api import build
+from marginal_abuse.building.monitoring import monitor
 
-__all__ = ["build"]
+__all__ = ["build", "monitor"]

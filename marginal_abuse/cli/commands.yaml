@@ -7,6 +7,10 @@ demo:
 build:
   function: building:build
   summary: Build the best model that your labels allow, ready to serve
+monitor:
+  function: building:monitor
+  summary: Find out whether a model still works on your traffic, and how much abuse there is
+  positional: 2
 audit:
   function: audit:audit
   summary: Report on the quality of a label file and its raters

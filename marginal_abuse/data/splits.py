@@ -518,9 +518,7 @@ def time_ranks(column: pl.Series) -> Ints:
 
 def _dates(column: pl.Series) -> pl.Series:
     """Return dates as microseconds, or refuse them if their order is in doubt."""
-    text = column.str.replace(r"([0-9])T([0-9])", "$1 $2").str.replace_many(_TIMES["zones"])
-    text = text.str.replace(r" ([+-][0-9:]+)$", "$1")
-    readings = [_parsed(text, order) for order in ("day_first", "month_first")]
+    readings = date_readings(column)
     whole = [reading for reading in readings if not reading.has_nulls()]
     if not whole:
         unread = column.filter(min(readings, key=pl.Series.null_count).is_null())[0]
@@ -534,6 +532,13 @@ def _dates(column: pl.Series) -> pl.Series:
             "have the day or the month first. Write dates as 2024-01-31."
         )
     return whole[0]
+
+
+def date_readings(column: pl.Series) -> list[pl.Series]:
+    """Return each date as microseconds or null, twice: with the day first, and the month first."""
+    text = column.str.replace(r"([0-9])T([0-9])", "$1 $2").str.replace_many(_TIMES["zones"])
+    text = text.str.replace(r" ([+-][0-9:]+)$", "$1")
+    return [_parsed(text, order) for order in ("day_first", "month_first")]
 
 
 def _parsed(text: pl.Series, order: str) -> pl.Series:

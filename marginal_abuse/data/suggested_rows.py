@@ -298,6 +298,18 @@ def _marked_by_file(rows: pl.DataFrame, source: Source, context: list[str]) -> p
     )
 
 
+def answer_rows(asked: pl.DataFrame, answered: pl.DataFrame, context: Sequence[str]) -> pl.Series:
+    """Return each asked item's row among the `answered` items, or null. See `_matching_rows`."""
+    words = [name for name in ("text", *context) if name in answered]
+    names = {"item": ITEM, "text": TEXT}
+    asked, answered = (
+        t.select("item", *words).rename(names, strict=False) for t in (asked, answered)
+    )
+    asked = asked.with_columns(_unescaped(pl.col(ITEM)))
+    answered = answered.with_columns(_unescaped(pl.col(ITEM)))
+    return _matching_rows(asked, answered, [names.get(name, name) for name in words])
+
+
 def _matching_rows(rows: pl.DataFrame, known: pl.DataFrame, words: list[str]) -> pl.Series:
     """Return each row's position in `known`: by its id and text, or else its text; or null.
 

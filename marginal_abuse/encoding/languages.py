@@ -31,6 +31,15 @@ def _detector() -> Any:
     return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
 
 
+def language_of(text: str) -> tuple[str | None, float]:
+    """Return the ISO 639 code of a text's first 300 characters, or None, and how sure that is."""
+    # Links, mentions, hashtags and placeholders such as <user> look alike in every language.
+    words = re.sub(r"(?a)https?://\S+|[@#<]\w+>?", " ", text[:300])
+    language, confidence = _detector().classify(words)
+    is_known = confidence > 0.2 and language != "zxx"  # which is the code for no language
+    return language if is_known else None, confidence
+
+
 def language_shares(texts: Texts) -> dict[str, float]:
     """Return each language's share of the texts by its ISO 639 code, the largest first.
 
@@ -38,13 +47,11 @@ def language_shares(texts: Texts) -> dict[str, float]:
     counts by how sure the detector is of it, so "ok", emoji and links count for nothing. If no text
     has a language, the result is empty.
     """
-    detector = _detector()
     starts = sorted({text[:300] for text in texts if text})
-    weights = Counter[str]()
+    weights: Any = Counter()
     for text in starts[:: len(starts) // 1000 + 1]:
-        # Links, mentions, hashtags and placeholders such as <user> look alike in every language.
-        language, confidence = detector.classify(re.sub(r"(?a)https?://\S+|[@#<]\w+>?", " ", text))
-        if confidence > 0.2 and language != "zxx":  # which is the code for no language
+        language, confidence = language_of(text)
+        if language:
             weights[language] += confidence
     return {language: weight / weights.total() for language, weight in weights.most_common()}
 

@@ -12,7 +12,6 @@ import math
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -36,19 +35,6 @@ _PAGE = 512
 SIMILAR = 0.8  # the cosine between two texts' sets of four characters in a row
 _MOST_CHARACTERS = 2000  # more than a model reads; whole books would all look alike
 _BLOCK = 10_000  # known texts compared at a time
-
-
-@contextmanager
-def empty_pool(columns: Sequence[str]) -> Iterator["Pool"]:
-    """Yield a pool for texts with these columns, of which the first two are item and text."""
-    try:
-        with closing(sqlite3.connect("")) as database:  # on disk, and deleted when closed
-            yield Pool(database, columns)
-    except sqlite3.OperationalError as error:
-        raise UserError(
-            f"Cannot keep the unlabelled texts in a temporary file: {error}. Set TMPDIR to a "
-            "folder with room for twice the size of their file."
-        ) from error
 
 
 class Pool:

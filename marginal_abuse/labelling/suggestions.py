@@ -27,7 +27,7 @@ from marginal_abuse.data.splits import fixed_group, item_units
 from marginal_abuse.data.suggested_rows import AGAIN, NEW, TEST, record_suggested, refuse_answered
 from marginal_abuse.encoding import SMALL_ENCODER
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.files import StrPath, refuse_overwriting, write_json
+from marginal_abuse.files import StrPath, refuse_overwriting, temporary_database, write_json
 from marginal_abuse.labelling.head import (
     Answers,
     Features,
@@ -36,7 +36,7 @@ from marginal_abuse.labelling.head import (
     frozen_features,
     require_texts,
 )
-from marginal_abuse.labelling.pool import KEY, Pool, SimilarityFilter, empty_pool
+from marginal_abuse.labelling.pool import KEY, Pool, SimilarityFilter
 from marginal_abuse.labelling.report import Suggestions
 from marginal_abuse.serving import Scorer
 from marginal_abuse.tables import SUFFIXES, write_table
@@ -133,7 +133,8 @@ def suggest(
     sheet_columns = [*columns, *aliases, "kind", "priority"]
     if path:
         refuse_answered(path, sheet_columns)
-    with empty_pool(list(dict.fromkeys(columns))) as pool:
+    with temporary_database() as database:
+        pool = Pool(database, list(dict.fromkeys(columns)))
         if unlabelled is not None:  # before the encoder runs, since the file may be wrong
             batches = _new_texts(unlabelled, roles, settings, context, group)
             pool.add(batches, votes.items, context, group, settings, seed)

@@ -69,19 +69,7 @@ def score(
             f"{listed(filter(None, scorer.unfit), 30) or 'The model'} was found unfit to ship, so "
             "do not act on its flags. `evaluate` and a bundle's README.md say why."
         )
-    # With one column to name, a comma is part of the name.
-    whole = [context] if isinstance(context, str) and len(scorer.context) == 1 else []
-    columns = as_list(context, known=whole) or scorer.context
-    if len(columns) != len(scorer.context):
-        raise UserError(
-            f"`context` names {listed(columns)}, but the model reads "
-            f"{listed(scorer.context) or 'no context'}. Name one column for each that it reads."
-        )
-    if columns and not context:
-        logger.info(
-            f"The model reads a context before each text, so the input needs {listed(columns, 30)}."
-            " --context names other columns."
-        )
+    columns = context_columns_for(scorer, context)
     given = {"item": item, "text": text, "context": columns, "format": format, "encoding": encoding}
     fields: dict[str, Any] = {name: value for name, value in given.items() if value}
     tables = _scored(scorer, stream_texts(data, **fields), explain)
@@ -89,6 +77,24 @@ def score(
         return pl.concat(tables)
     write_tables(tables, target)
     return None
+
+
+def context_columns_for(scorer: Scorer, given: Any) -> list[str]:
+    """Return a file's columns for the model's context: those `given`, or else the model's own."""
+    # With one column to name, a comma is part of the name.
+    whole = [given] if isinstance(given, str) and len(scorer.context) == 1 else []
+    columns = as_list(given, known=whole) or scorer.context
+    if len(columns) != len(scorer.context):
+        raise UserError(
+            f"`context` names {listed(columns)}, but the model reads "
+            f"{listed(scorer.context) or 'no context'}. Name one column for each that it reads."
+        )
+    if columns and not given:
+        logger.info(
+            f"The model reads a context before each text, so the input needs {listed(columns, 30)}."
+            " --context names other columns."
+        )
+    return columns
 
 
 def ready_scorer(bundle: str | os.PathLike[str] | Scorer, scoring: dict[str, Any]) -> Scorer:

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from marginal_abuse.data import Questions, Source, assign_splits, load, load_questions, simulate
+from marginal_abuse.files import temporary_database
 from marginal_abuse.labelling import suggest
-from marginal_abuse.labelling.pool import SimilarityFilter, empty_pool
+from marginal_abuse.labelling.pool import Pool, SimilarityFilter
 from marginal_abuse.labelling.suggestions import Priorities, choose
 from marginal_abuse.serving import Scorer
 from marginal_abuse.tasks import Binary
@@ -61,7 +62,8 @@ def chosen(chances, n, labels=USUAL, **options):
 
     texts = pl.DataFrame({"item": "", "text": list(chances)})
     held_out = {"test_fraction": options.setdefault("test_share", 0), "val_fraction": 0}
-    with empty_pool(["item", "text"]) as pool:
+    with temporary_database() as database:
+        pool = Pool(database, ["item", "text"])
         pool.add([texts], split.items, (), None, Source(**held_out), 0)
         return choose(split, answer, answer(split.select_split("train").items), pool, n, **options)
 
