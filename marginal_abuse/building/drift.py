@@ -75,14 +75,15 @@ def changes(reference: pl.DataFrame, later: pl.DataFrame) -> list[Change]:
     low, high = clopper_pearson(counts, sizes, 1 - _FALSE_ALARMS / 2 / counts.size)
     shares = counts / sizes.clip(1)
     low, high, angles = 2 * np.arcsin(np.sqrt([low, high, shares]))
-    gaps = np.maximum(low[1:] - high[0], low[0] - high[1:])  # between the two intervals
+    is_apart = (low[1:] > high[0]) | (low[0] > high[1:])
     effects = np.abs(angles[1:] - angles[0]) * (sizes[1:] * sizes[0] > 0)
+    evidence = is_apart * effects * np.sqrt(sizes[1:])  # the most for all of a change's days
     marks = [name.split("\0") for name in table.columns]
     found: dict[object, Change] = {}
     for aspect, least in _MATTERS.items():
         if not (own := [k for k, parts in enumerate(marks) if parts[0] == aspect]):
             continue
-        clear = gaps[:, own] * (effects[:, own] >= least)
+        clear = evidence[:, own] * (effects[:, own] >= least)
         period, k = divmod(int(clear.argmax()), len(own))
         if not (alarm := bool(clear[period, k] > 0)):
             period, k = len(days), int(effects[len(days), own].argmax())

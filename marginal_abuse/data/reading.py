@@ -26,6 +26,7 @@ from marginal_abuse.data.columns import (
     ITEM,
     KIND,
     LABEL,
+    RATER,
     ROW,
     SPLIT,
     TEXT,
@@ -176,16 +177,23 @@ def _answers(
     suggested = []
     taken: Taken = {}
     heading = str(source.label or "")
-    for part, settings in separate_suggested(files, source):
+    pieces = list(separate_suggested(files, source))
+    n_own = sum(KIND not in part.rows for part, _ in pieces)
+    for part, settings in pieces:
         is_one_of_several = voting and source.path not in (None, part.file) and not texts
         if is_one_of_several and usual_columns(part.rows.columns, "rater"):
             settings = replace(settings, counts=None)  # such as later answers, beside counts
         with naming(part.file, _FOLDER_ADVICE if is_one_of_several else ""):
             layout = find_layout(part.rows, part.tool, settings, voting)
-            if voting and len(files) == 1 and has_lone_labels(layout, settings):
-                source = settings = replace(settings, rater="none")
+            may_be_lone = voting and (n_own == 1 or KIND in part.rows)
+            if is_lone := may_be_lone and has_lone_labels(layout, settings):
+                settings = replace(settings, rater="none")
             roles = find_roles(layout, settings, voting)
         rows = select_roles(layout, roles, settings)
+        if is_lone and len(files) == 1:
+            source = settings
+        elif is_lone:  # such as the answers to a list, beside labels that name their raters
+            rows = rows.with_columns(pl.lit(Path(part.file).stem).alias(RATER))
         heading += f" {roles.get('label')}"
         taken = examples(layout, roles) | (taken if parts else {})
         if KIND in rows and TEXT in rows:  # suggested rows bring texts that a second file lacks

@@ -1,4 +1,4 @@
-"""The answers to what `suggest` asked for, which must not bias the judging of a model.
+"""The answers to what `suggest` or `monitor` asked for, which must not bias the judging of a model.
 
 Such a row has a `kind`: `new` (picked by a model, so no fair sample), `test` (drawn at random) or
 `again` (a further vote on a known item). No earlier item's split depends on that: see the stable
@@ -181,6 +181,12 @@ def link_suggested(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
     if KIND not in rows:
         return rows
     kind = pl.col(KIND)
+    if FILE in rows and TEXT in rows:  # traffic may use an id that an earlier file has
+        texts = hashed(near_keys(rows.with_columns(text=TEXT), context)).bin.encode("hex")
+        rows = rows.with_columns(texts.set(is_blank(rows[TEXT]), None).alias(_MARK))
+        clashes = kind.is_in([NEW, TEST]) & (pl.col(_MARK).drop_nulls().n_unique().over(ITEM) > 1)
+        free = pl.when(clashes).then(pl.col(ITEM) + "-" + pl.col(_MARK).str.head(8))
+        rows = rows.with_columns(pl.coalesce(free, ITEM).alias(ITEM)).drop(_MARK)
     split = _split_column(rows, source)
     keys = [ITEM]
     if split:

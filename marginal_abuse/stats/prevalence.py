@@ -141,7 +141,7 @@ class WeightedSample:
         for unknown in (0, 1):
             known = np.where(answered, labels, unknown)
             rates = (others @ known + further * unknown) / (others.sum(axis=1) + further)
-            draws.append(counts @ known + rest * rates)
+            draws.append(counts @ known + np.round(rest * rates))
         stands_for = (weights - counts + 1e-9)[answered]
         rate = self.middles[first:end].mean()  # only for a band with no answer
         if answered.any():
