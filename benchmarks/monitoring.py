@@ -1,11 +1,11 @@
-"""Whether `monitor`'s intervals hold, what its sample saves, when it raises an alarm, and its memory.
+"""Whether `monitor`'s intervals hold, what its sample saves, when it alarms, and its memory.
 
-    python -m benchmarks.monitoring intervals --models MD_BUILD CONVABUSE_BUILD --out runs/monitoring
-    python -m benchmarks.monitoring alarms --models MD_BUILD CONVABUSE_BUILD --out runs/monitoring
+    python -m benchmarks.monitoring intervals --models MD CONVABUSE --out runs/monitoring
+    python -m benchmarks.monitoring alarms --models MD CONVABUSE --out runs/monitoring
     python -m benchmarks.monitoring memory --out runs/monitoring
 
 Traffic is replayed from the test splits of MD-Agreement and ConvAbuse, whose raters' majority is
-the truth. The models' scores are kept in --out.
+the truth. The two models are builds from those sets, and their scores are kept in --out.
 """
 
 import argparse
