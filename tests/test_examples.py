@@ -136,7 +136,9 @@ def prepared(tmp_path_factory):
         fit += ["--model.encoder=scratch", "--trainer.devices=1"]
         assert main([*fit, "--trainer.default_root_dir=RUN"]) == 0
         assert main(["export", "RUN", "--out=bundle"]) == 0
-        for name in ("run", "last_month"):
+        new.drop("post").write_csv("traffic.csv")
+        votes(seed=1).select("text", "rater", label="hate").write_csv("answers.csv")
+        for name in ("run", "last_month", "model", "model2"):
             shutil.copytree("RUN", name)
     return folder
 
@@ -194,7 +196,8 @@ def test_the_commands_run_or_parse(page, cli):
         if name == "aggregate" and "with_text" in args:
             args.append("--settings.encoder=scratch")
         for flag, value in pairwise(args):
-            if flag in ("--out", "--trainer.default_root_dir") and "--resume" not in args:
+            goes_on = "--resume" in args or name == "monitor"
+            if flag in ("--out", "--trainer.default_root_dir") and not goes_on:
                 shutil.rmtree(value, ignore_errors=True)
         result = cli(name, *args)
         assert result.status == 0, (line, result.err)

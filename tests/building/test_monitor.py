@@ -118,8 +118,8 @@ def test_what_to_do_follows_the_answers_and_the_traffic(scored):
     assert "now the reference" in repr(check(worse, model=other))
 
 
-@pytest.mark.parametrize(("right", "status"), [(1, "nothing"), (0.2, "retrain")])
-def test_each_action_is_held_to_its_own_target_and_questions_may_go_unanswered(right, status, cli):
+@pytest.mark.parametrize(("missed", "status"), [(False, "nothing"), (True, "retrain")])
+def test_each_action_is_held_to_its_own_target_and_questions_may_go_unanswered(missed, status, cli):
     scorer = Scorer.load(MIXED)
     rows = pl.DataFrame({"text": TEXTS[:400], "post": TEXTS[400:800]})
     flags = scorer.table(rows["text"], rows)["rude.flagged"]
@@ -132,7 +132,7 @@ def test_each_action_is_held_to_its_own_target_and_questions_may_go_unanswered(r
     )
     assert sheet().columns == ["item", "text", "post", "kind", "priority"]
     assert set(sheet()["kind"]) == {"test"}
-    rude = flags & pl.Series(np.arange(400) < 400 * right)
+    rude = flags | missed
     answers = sheet().join(rows.with_columns(rude=rude, severity=rude.cast(int)), ["text", "post"])
     answers.write_csv("answers.csv")
     assert "'target'" in cli("monitor", "--labels=answers.csv", "--out=watch").err
@@ -144,9 +144,9 @@ def test_each_action_is_held_to_its_own_target_and_questions_may_go_unanswered(r
     assert decisions["target.is_person"]["prevalence"] is None
     assert decisions["severity.at_least_1"]["prevalence"]["value"] == rude.mean()
     assert decisions["severity.at_least_2"]["prevalence"] == {"value": 0, "low": 0, "high": 0}
-    assert [
-        (each["name"], each["precision"]["value"]) for each in decisions["rude"]["actions"]
-    ] == [(name, pytest.approx(rude.sum() / flags.sum())) for name in ("remove", "review")]
+    assert [(each["name"], each["recall"]["value"]) for each in decisions["rude"]["actions"]] == [
+        (name, pytest.approx(flags.sum() / rude.sum())) for name in ("remove", "review")
+    ]
     assert cli("monitor", "--labels=answers.csv", "--label=rude", "--out=watch").status == 0
     assert summary()["decisions"]["rude"] == decisions["rude"]
 
