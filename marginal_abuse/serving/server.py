@@ -1,5 +1,6 @@
 """`serve`: put a run or a bundle behind HTTP. The routes are in `web`."""
 
+import ctypes
 import gc
 import ipaddress
 import logging
@@ -9,7 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -98,6 +99,8 @@ class Server(AbstractContextManager["Server"]):
                 time.sleep(_POLL_SECONDS)
             del old
             gc.collect()
+            with suppress(OSError, AttributeError):  # glibc would keep much of what was freed
+                ctypes.CDLL("libc.so.6").malloc_trim(0)
             return new.id
 
     def wait(self, hangups: list[object] | None = None) -> None:

@@ -38,6 +38,7 @@ _EXPLAINING_COST = 32  # a text to explain counts as this many
 _SMALL_TOKENS = 1024
 _SHARE_OF_TIMEOUT = 1 / 3  # the rest is for the other queue's work, and for a wrong estimate
 _MEMORY = 0.9  # how much of the earlier batches' times each new one leaves
+_LEAST_DENSITY = 1 / 8  # tokens a character, in case the sample fell on blanks
 _SLICES = 8  # so many pieces of a request are tokenised, to estimate its size
 _LONG_EXAMPLE = " ".join(f"Comment {n} was kind, and it made my day." for n in range(30))
 
@@ -113,12 +114,13 @@ class Model:
         starts = range(0, len(whole), max(len(whole) // _SLICES, _USUAL_CHARACTERS))
         sample = "".join(whole[start : start + _USUAL_CHARACTERS] for start in starts)
         density = len(tokenizer.split([tokenizer.normalised(sample)])[0]) / len(sample)
+        density = max(density, _LEAST_DENSITY)
         sizes = []
         for text, *context in rows:
             size = density * len(text)
-            if size > window:  # windows overlap by a quarter, and sentences are read again
+            if size > window:  # windows overlap by a quarter
                 size = window if self.scorer.long_texts == "truncate" else size * 4 / 3
-                size *= 1 + tokenizer.sentences
+            size *= 1 + tokenizer.sentences  # each is read again alone
             sizes.append(2 + size + min(density * sum(map(len, context)), window))
         return sizes
 
