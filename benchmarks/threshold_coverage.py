@@ -1,18 +1,25 @@
 """How often the threshold's bounds hold, in simulated splits whose true rates are known.
 
-    python benchmarks/threshold_coverage.py [--repeats 1000]
+    python benchmarks/threshold_coverage.py [--repeats 1000] [--retest]
 
 Logits are normal with unit variance in each class, so any threshold's true precision and recall
 follow from the normal distribution. The naive rule tries every threshold and keeps the lowest whose
 exact bound passes, and takes every item as independent.
+
+With --retest, a shipped threshold is judged on new labels, as `evaluate MODEL LABELS` judges it. It
+lies where the true figure is exactly the target, or some points below it.
 """
 
 import argparse
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
+from scipy.optimize import brentq
 from scipy.special import expit, logit, ndtr
 
+from marginal_abuse.evaluation import Assessment, Predictions
 from marginal_abuse.stats.bounds import at_prevalence, bounded_metrics, p_value
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.stats.metrics import sweep
@@ -31,6 +38,13 @@ class Scenario(NamedTuple):
     @property
     def units(self):
         return np.arange(self.n_items) // self.group
+
+    @property
+    def cells(self):
+        """The start of its row in a table."""
+        kind = ", tied scores" if self.step else ""
+        kind += f", groups of {self.group} that share {self.shared:.0%}" if self.group > 1 else ""
+        return f"| {self.target}{kind} | {self.n_items:,} | {self.positive_rate:.0%}"
 
     def draw(self, rng):
         def noise():
@@ -107,21 +121,58 @@ def _naive(labels, scores, target):
     return min(values[p_value(hits, flagged, rate) <= alpha], default=None)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=1000)
-    repeats = parser.parse_args().repeats
+RETESTS = [
+    Scenario(Target(precision=0.8), 1000, 0.3, 2.0),
+    Scenario(Target(precision=0.8), 300, 0.04, 3.0),
+    Scenario(Target(precision=0.8), 1000, 0.3, 2.0, group=20),
+    Scenario(Target(precision=0.5, prevalence=0.05), 1000, 0.3, 2.0),
+    Scenario(Target(recall=0.8), 300, 0.04, 3.0),
+    Scenario(Target(recall=0.8), 400, 0.3, 2.0, group=20, shared=0.95),
+]
+
+
+def retest(scenario, shortfall, repeats, seed=0):
+    """Each status's share of the repeats, if the true figure is `shortfall` below the target."""
+    target, rng = scenario.target, np.random.default_rng(seed)
+    cut = brentq(lambda cut: scenario.truth(cut) - (target.least - shortfall), -5, 8)
+    shipped = {"thresholds": {"": expit(cut)}, "calibrators": {"": Calibrator()}}
+    items = pl.DataFrame({"item": range(scenario.n_items), "unit": scenario.units}).cast(pl.String)
+    statuses = Counter()
+    for _ in range(repeats):
+        labels, scores = scenario.draw(rng)
+        test = Predictions(items.with_columns(label=labels, score=scores))
+        statuses[Assessment(test.select(labels < 0), test, target, **shipped).result().status] += 1
+    return {status: statuses[status] / repeats for status in ("fit", "unproven", "unfit")}
+
+
+def print_choices(repeats):
     print(
         "| Target | Items | Positive | ROC AUC | Allowed to fail | Threshold given "
         "| Target missed | Test bound failed | Naive rule missed |\n" + "| --- " * 9 + "|"
     )
     for seed, case in enumerate(SCENARIOS):
         shares = " | ".join(f"{value:.1%}" for value in simulate(case, repeats, seed))
-        kind = ", tied scores" if case.step else ""
-        kind += f", groups of {case.group} that share {case.shared:.0%}" if case.group > 1 else ""
         print(
-            f"| {case.target}{kind} | {case.n_items:,} "
-            f"| {case.positive_rate:.0%} | {ndtr(case.separation / 2**0.5):.2f} "
+            f"{case.cells} | {ndtr(case.separation / 2**0.5):.2f} "
             f"| {1 - case.target.confidence:.0%} | {shares} |",
             flush=True,
         )
+
+
+def print_retests(repeats):
+    print(
+        "| Target | Items | Positive | Just met, called unfit | 5 points short, called fit "
+        "| 15 points short, called fit |\n" + "| --- " * 6 + "|"
+    )
+    for seed, case in enumerate(RETESTS):
+        wrong = {0: "unfit", 0.05: "fit", 0.15: "fit"}
+        shares = [retest(case, gap, repeats, seed)[status] for gap, status in wrong.items()]
+        print(f"{case.cells} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--repeats", type=int, default=1000)
+    parser.add_argument("--retest", action="store_true")
+    arguments = parser.parse_args()
+    (print_retests if arguments.retest else print_choices)(arguments.repeats)

@@ -77,7 +77,7 @@ def read_gold(source: Source, questions: Collection[str]) -> dict[str, pl.DataFr
         splits = {"split": SPLIT} if SPLIT in rows else {}
         for question in questions:
             labels = matching_columns(names, question or label or "gold")
-            if not question:
+            if len(questions) == 1:
                 truths = [name for name in names if re.fullmatch(_TRUTH, plain(name))]
                 labels = truths or labels or usual_columns(names, "label")
             if len(items) != 1 or len(labels) > 1 or not (labels or question):

@@ -1,7 +1,8 @@
 """Evaluate a model from its predictions. Only the validation split decides anything.
 
 Every question is evaluated as yes/no decisions. Each decision gets a calibrator and a threshold
-from the validation split, and is then measured on the test split.
+from the validation split, and is then measured on the test split. In a retest, a model brings those
+that it ships with, and every item is a test item.
 """
 
 from collections.abc import Mapping, Sequence
@@ -119,6 +120,9 @@ class Assessment:
             It moves no threshold.
         thresholds: By each decision's name, one that was chosen earlier on these validation
             predictions and for this target. It stays as it is, for the decision's first action.
+        calibrators: For a retest, those that the model ships with, by each decision's name. Then
+            `validation` is empty and nothing is chosen: each decision keeps its one of
+            `thresholds`, and each of the target's actions its own `threshold`.
         slices: Columns of `test` to break the figures down by; by default, its categories.
         groups: Columns of `test` that name the groups an item is about, for fairness.
         hatecheck: The same model's predictions on HateCheck.
@@ -137,6 +141,7 @@ class Assessment:
     target: Target = field(default_factory=Target)
     prevalence: float | None = None
     thresholds: Mapping[str, float | None] = field(default_factory=dict)
+    calibrators: Mapping[str, Calibrator] = field(default_factory=dict)
     slices: Sequence[str] | None = None
     groups: Sequence[str] = ()
     hatecheck: Predictions | None = None
@@ -164,14 +169,14 @@ class Assessment:
         judged = {}
         for action in actions:
             name = action["decision"]
-            result = unused.pop(name, None) or self._decision(name, target.of(action))
+            result = unused.pop(name, None) or self._decision(name, action)
             judged[f"{action['title']} at {target.of(action)}"] = result
             action.update(
                 threshold=result.threshold.value,
                 verdict=asdict(result.verdict),
                 test=result.threshold.test,
             )
-        if target.actions and actions:
+        if target.actions and actions and len(actions) + len(decisions) > 2:
             whole["verdict"] = report.overall_verdict(
                 judged, target, self._shown.prevalence, self.test.metadata
             )
@@ -319,16 +324,16 @@ class Assessment:
                 self._shown.prevalence,
                 self.test.metadata,
             ),
-            "validation": _without_parts(compute_metrics(validation)),
+            "validation": {} if self.calibrators else _without_parts(compute_metrics(validation)),
             "test": _without_parts(metrics_with_intervals(test, self.target.confidence)),
             "against": None,
         }
 
-    def _decision(self, name: str, later: Target | None = None) -> DecisionResult:
+    def _decision(self, name: str, later: Figures | None = None) -> DecisionResult:
         """Return one decision's evaluation. A split is empty if no rater answered there.
 
-        It is for the decision's first action or, if there is none, for `target`. `later` is the
-        target of another action, which shares the first one's calibrator and labels.
+        It is for the decision's first action or, if there is none, for `target`. `later` is
+        another action, which shares the first one's calibrator and labels.
         """
         question, side = self.test.decisions[name]
         actions = actions_for(self.target.entries, self.test.tasks)
@@ -336,9 +341,16 @@ class Assessment:
         confidence = target.confidence
         validation = self.validation.decision(name)
         test = self.test.decision(name)
+        is_retest = bool(self.calibrators)
         calibrator, choice, by_experts = _calibrate(validation, target)
         if later:
-            target = later
+            target = target.of(later)
+        if is_retest:
+            calibrator = self.calibrators[name]
+            choice = Choice(later["threshold"] if later else self.thresholds[name], "shipped")
+            is_sample = test.metadata.get("gold_sample") == "random"
+            by_experts = is_sample and can_be_judged(test.by_experts().labels, _LEAST_GOLD)
+        elif later:
             _, choice = _fitted(_judging(by_experts, validation)[0], target)
         elif choice.value and self.thresholds.get(name):
             choice = replace(choice, value=self.thresholds[name])
@@ -371,10 +383,10 @@ class Assessment:
         figures = metrics_with_intervals(test, confidence) | {"n_units": len(set(test.units))}
         if not test.is_scored.all():
             figures["scored"] = metrics_with_intervals(test.select(test.is_scored), confidence)
-        worth = survey_equivalence(validation, test, confidence)
+        worth = survey_equivalence(test if is_retest else validation, test, confidence)
         measured = DecisionResult(
             verdict=Verdict("unproven", "", [], []),  # until it has been judged by the rest
-            validation=compute_metrics(validation),
+            validation={} if is_retest else compute_metrics(validation),
             test=figures,
             against=comparison,
             question=question,
@@ -431,7 +443,9 @@ class Assessment:
         else:
             threshold = replace(
                 threshold,
-                validation=decision_metrics(validation.labels, validation.scores >= value),
+                validation=None
+                if self.calibrators
+                else decision_metrics(validation.labels, validation.scores >= value),
                 test=bounded_metrics(
                     test.labels,
                     (test.scores >= value) & test.is_scored,

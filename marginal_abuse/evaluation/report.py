@@ -192,7 +192,10 @@ def _listings(
 def _verdict(
     status: Status, headline: str, grounds: list[str], cautions: list[str], model: Figures
 ) -> Verdict:
-    """Return the verdict, marked if the `model` is a preview or was measured out of fold."""
+    """Return the verdict, worded for a `model` that is retested, out of fold, or a preview."""
+    if model.get("model_id"):
+        headline = retested(headline)
+        grounds, cautions = ([*map(retested, lines)] for lines in (grounds, cautions))
     if model.get("out_of_fold"):
         headline, *grounds = (
             line.replace("On test", "In cross-validation") for line in (headline, *grounds)
@@ -206,6 +209,13 @@ def _verdict(
             *cautions,
         ]
     return Verdict(status, headline, grounds, cautions)
+
+
+def retested(line: str) -> str:
+    """Return a sentence as it must read if a shipped model is tested on new labels alone."""
+    for usual, instead in WORDS["retest"].items():
+        line = line.replace(usual, instead)
+    return line
 
 
 def _grounds(decision: DecisionResult, target: Target, scale_name: str) -> Iterator[str]:
@@ -340,7 +350,7 @@ def threshold_reason(
     if choice.supported:
         most, recall = choice.supported
         reason += f" These data support a target of {most}%, which catches {recall:.0%} there."
-    if by_experts:
+    if by_experts and len(labels):
         reason += f" This goes by the experts' labels on {len(labels):,} validation items."
     return reason
 

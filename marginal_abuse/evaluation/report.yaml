@@ -32,6 +32,20 @@ out of fold: "No items were kept for testing, so validation and test are the sam
   scored by a model that did not learn from it. A target allows for that, but the other figures may
   be a little off for the model that ships."
 
+# What a verdict says in place of some words if a model is tested as it ships, on new labels alone.
+retest:
+  On test: On the new labels
+  on test: on the new labels
+  as in the test split: as the new labels are
+  the test split's: the new labels'
+  in the test split: among those tested
+  the test split: the new labels
+  validation supports it, but test falls short: the new labels fall short
+  no threshold is shown to reach it, but it is not ruled out: the model ships with no threshold for it
+  No target was given: The model records no target for these labels
+  The raters' vote set the threshold. The experts' labels can set it:
+    The raters' vote gives these figures. The experts' labels give them
+
 disguise faults:
   kept_rate: "Disguised abuse gets through. Of the rightly flagged items, these shares stay flagged: {}."
   wrong_rate: "Disguises get harmless items flagged, in these shares: {}."
@@ -59,6 +73,7 @@ outcomes:
 reasons:
   met: It is the best threshold at which validation shows {}.
   best: No target was given, so this threshold has {target} on validation.
+  shipped: That is as the model ships, and nothing was chosen on these labels.
   no action: No action covers this decision, so it flags nothing.
   no items: No validation item has a vote on this.
   no negatives: The validation split has no negative item to tell positives from.

@@ -18,7 +18,7 @@ from marginal_abuse.stats.thresholds import Target
 from marginal_abuse.tasks import Task, dotted
 
 Status = Literal["unfit", "unproven", "no_target", "fit"]  # from the worst to the best
-MODEL_KEYS = ("weights", "method", "encoder", "simulated", "frozen", "out_of_fold")
+MODEL_KEYS = ("weights", "model_id", "method", "encoder", "simulated", "frozen", "out_of_fold")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ class Level:
 
     Attributes:
         verdict: Of several decisions, its status is the worst of theirs.
-        validation: The figures of `compute_metrics`. Of several decisions, they are means.
+        validation: The figures of `compute_metrics`. Of several decisions, they are means. A
+            retest has none.
         test: The same, with intervals.
         against: The comparison with another scorer, if there is one.
     """
@@ -174,6 +175,7 @@ class EvaluationResult(Level):
     """All that an evaluation found. Its fields of `MODEL_KEYS` are the predictions' metadata.
 
     Attributes:
+        model_id: For a retest, the `Scorer.model_id` of what was tested as it ships.
         prevalence: The share of positives at which precision is also shown: the one that was asked
             for, or else the target's.
         as_shipped: Whether every text was scored as a bundle scores it.
@@ -195,6 +197,7 @@ class EvaluationResult(Level):
     frozen: bool
     out_of_fold: bool
     as_shipped: bool
+    model_id: str | None = None
     actions: list[Figures] = field(default_factory=list)
     posts: Figures | None = None
     disguises: list[Figures] = field(default_factory=list)

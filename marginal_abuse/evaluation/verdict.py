@@ -86,7 +86,9 @@ def achieved(
     """
     if not figures or figures[name] is None:
         return None, 1.0
-    if name == "precision" and prevalence and (moved := figures["at_prevalence"]):
+    if name == "precision" and prevalence:
+        if not (moved := figures["at_prevalence"]):  # items of one class cannot tell
+            return None, 1.0
         shown = moved.get("prevalence", prevalence)
         return (
             at_prevalence(moved["precision"], shown, prevalence),

@@ -145,7 +145,7 @@ class Scorer:
     def __reduce__(self) -> tuple[Any, ...]:
         bundle = self.bundle
         with suppress(UserError):  # a run that cannot be calibrated still gives raw scores
-            bundle = replace(self._calibrated(), thresholds=self.thresholds)
+            bundle = replace(self.calibrated(), thresholds=self.thresholds)
         settings = self.backend, self.device, self.batch_size, self.long_texts
         return Scorer, (self_contained(bundle, self.backend), *settings, not self._batching.bf16)
 
@@ -172,7 +172,7 @@ class Scorer:
     @property
     def model_id(self) -> str:
         """A short hash of the weights, calibrators, thresholds and actions that are in use."""
-        bundle = self._calibrated()
+        bundle = self.calibrated()
         key = [
             bundle.record.get("weights"),
             self.backend == "int8",
@@ -189,7 +189,7 @@ class Scorer:
     @property
     def unfit(self) -> list[str]:
         """The decisions that were found unfit to ship, unless their threshold was set by hand."""
-        return self._calibrated().unfit
+        return self.calibrated().unfit
 
     def mute_unfit(self) -> None:
         """Make the thresholds of `unfit` decisions and of unfit actions infinite.
@@ -206,7 +206,7 @@ class Scorer:
     @cached_property
     def thresholds(self) -> dict[str, float | None]:
         """The least probability that is flagged, or None, for each of `decisions`."""
-        return dict(self._calibrated().thresholds)
+        return dict(self.calibrated().thresholds)
 
     @property
     def threshold(self) -> float | None:
@@ -239,7 +239,7 @@ class Scorer:
         unused = dict(self.thresholds)
         return [
             action | {"threshold": unused.pop(action["decision"], action["threshold"])}
-            for action in self._calibrated().actions
+            for action in self.calibrated().actions
         ]
 
     def probabilities(self, texts: Iterable[str | None], contexts: Any = None) -> Floats:
@@ -318,7 +318,7 @@ class Scorer:
             contexts: A frame or a dict that has the columns in `context`, with a row for each
                 text. If there is one such column, its values alone will do.
         """
-        calibrators = self._calibrated().calibrators
+        calibrators = self.calibrated().calibrators
         answers = self._answer(texts, contexts)
         columns: dict[str, Any] = {}
         probabilities = {}
@@ -378,12 +378,12 @@ class Scorer:
 
         return rescored(predictions, self.predict, original.predict if original else None)
 
-    def _calibrated(self) -> Bundle:
+    def calibrated(self) -> Bundle:
         """Return the bundle with its calibrators and thresholds. A run's are found at first use."""
         if not self.bundle.calibrators:
-            from marginal_abuse.serving.runs import calibrated
+            from marginal_abuse.serving import runs
 
-            self.bundle = calibrated(self.bundle, self.predict)
+            self.bundle = runs.calibrated(self.bundle, self.predict)
         return self.bundle
 
     def _by_decision(self, column: str, texts: Iterable[str | None], contexts: Any) -> NDArray[Any]:

@@ -25,12 +25,13 @@ from marginal_abuse.serving.runs import is_current, prediction_digests
 from marginal_abuse.shipping import run_predictions
 from marginal_abuse.shipping.builds import ship_again
 from marginal_abuse.shipping.external_scores import (
+    as_asked_by,
     file_assessment,
     load_rivals,
     model_assessment,
 )
 from marginal_abuse.shipping.probing import probing_run
-from marginal_abuse.shipping.score_files import Missing
+from marginal_abuse.shipping.score_files import Missing, Origin
 from marginal_abuse.stats.thresholds import share
 from marginal_abuse.tables import write_table
 from marginal_abuse.tasks.actions import ALLOW, actions_for
@@ -88,11 +89,13 @@ def evaluate(
     With no target, the threshold is the one with the best F1. Each grade, class and question gets
     a threshold of its own. A new target also rewrites a build's bundle and page.
 
+    With labels and no target, test the model's thresholds and actions on them, as it ships.
+
     Args:
         model: The folder that `build` or `fit` wrote or, with labels, a bundle too. With `scores`
             there is no model, and this is the labels.
-        labels: Labels to use in place of the run's own validation and test items. The threshold
-            is chosen afresh on them, and the model keeps the one that it has.
+        labels: New labels to test the model on, which never change it. With a target, thresholds
+            are chosen afresh on half of them, and tested on the rest.
         target_precision: The least precision to accept, such as 0.9. Its action is `remove`.
         target_recall: The least recall to accept, such as 0.8. Its action is `review`.
         actions: In place of those, a YAML file that lists what to do, with a target for each, as in
@@ -136,6 +139,7 @@ def evaluate(
     )
     _protect_files(folder, input_files(reading, scores, against))
 
+    origin = Origin(reading.path if run else labels, reading)
     backgrounds = source.get("backgrounds")
     kept = {}  # by file name, the predictions on which the run's later verdicts rest too
     if run:
@@ -152,18 +156,24 @@ def evaluate(
         if hatecheck and splits.hatecheck:
             kept[run.hatecheck.name] = splits.hatecheck
     else:
-        scorer = _load_model(model, folder) if scores is None else None
+        _protect_models(folder)
+        scorer = Scorer.load(model, device="auto") if scores is None else None
         if scorer and scorer.context and not reading.context:
             reading = replace(reading, context=[*scorer.context])
         votes = load_questions(labels, **vars(reading))
+        if scorer:
+            votes = as_asked_by(scorer, votes, origin.question)
         actions_for(target.actions, tasks_of(votes))  # to refuse before any scoring
         backgrounds = chosen_backgrounds(votes, reading, rater_groups)
         if scorer:
-            splits = model_assessment(RunFolder.of(model), scorer, votes, reading, unseen)
+            retest = not asked.entries
+            splits = model_assessment(RunFolder.of(model), scorer, votes, reading, unseen, retest)
+            if retest:
+                target = replace(splits.target, **given({"confidence": confidence}))
         else:
-            splits = file_assessment(scores, votes, reading, missing)
+            splits = file_assessment(scores, votes, reading, missing, labels)
     if against is not None:
-        splits.against = load_rivals(against, splits.test, reading.group, unseen, missing)
+        splits.against = load_rivals(against, splits.test, reading.group, unseen, missing, origin)
         # If the other model knows only some of the test items, the rest came after it.
         new = next(iter(splits.against.values())).unknown
         if run and CAME_LATER not in splits.test.table and new is not None and 0 < new.mean() < 1:
@@ -309,13 +319,16 @@ def _run_alone(path: Place, source: dict[str, Any]) -> RunFolder:
     return run
 
 
-def _load_model(path: Place, out: Path) -> Scorer:
-    """Return the scorer of a run or a bundle. Refuse an `out` folder that would change it."""
-    model = RunFolder.of(path)
-    is_inside = out.resolve().is_relative_to(model.path.resolve())
-    if (is_inside and (model.path / MANIFEST).is_file()) or _is_shipped_from(out, model):
-        raise UserError(f"Writing to {out} would change {model}. Choose another --out.")
-    return Scorer.load(path, device="auto")
+def _protect_models(out: Path) -> None:
+    """Refuse to write into a bundle, over a build's page, or over a run's own evaluation."""
+    path = out.resolve()
+    run = RunFolder(path.parent)
+    if (
+        any((folder / MANIFEST).is_file() for folder in (path, *path.parents))
+        or RunFolder(path).is_build
+        or (run.best.is_file() and _is_shipped_from(out, run))
+    ):
+        raise UserError(f"Writing to {out} would change a model. Choose another --out.")
 
 
 def _is_shipped_from(folder: Path, run: RunFolder) -> bool:

@@ -2,7 +2,8 @@
 
 A `MatchedModel` and a `ScoreFile` can each serve in two ways. Either can be evaluated on labels,
 where nothing is trained, so that every item with a score may choose the threshold or test it. Or it
-can be the rival of `--against`.
+can be the rival of `--against`. A model that is given no new target is retested: it keeps the
+calibrators and thresholds that it ships with, and every item tests them.
 """
 
 import logging
@@ -15,16 +16,17 @@ import numpy as np
 import polars as pl
 
 from marginal_abuse.data import Questions, Source, assign_splits
-from marginal_abuse.data.annotations import Mask, text_inputs
+from marginal_abuse.data.annotations import Mask, text_inputs, with_unique_ids
 from marginal_abuse.data.backgrounds import backgrounds_among_items
 from marginal_abuse.data.columns import matching_columns
 from marginal_abuse.data.history import TEST, UNKNOWN, History, require_history
 from marginal_abuse.data.splits import keeps_own_splits, unit_names
-from marginal_abuse.data.suggested_rows import NEW, apply_holdout_rules, was_suggested
+from marginal_abuse.data.suggested_rows import NEW, apply_holdout_rules, first_votes, was_suggested
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation import Assessment, Predictions
 from marginal_abuse.evaluation.against import Rival
 from marginal_abuse.evaluation.predictions import prediction_table
+from marginal_abuse.reports import titled
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import MANIFEST
@@ -37,6 +39,7 @@ from marginal_abuse.shipping.run_predictions import (
 )
 from marginal_abuse.shipping.score_files import (
     Missing,
+    Origin,
     ScoreFile,
     match_columns,
     wanted_columns,
@@ -147,14 +150,16 @@ class MatchedModel:
 
 
 def file_assessment(
-    scores: Any, labels: Questions, source: Source, missing: Missing | None = None
+    scores: Any, labels: Questions, source: Source, missing: Missing | None = None, data: Any = None
 ) -> Assessment:
     """Return the labels with a file's scores, divided into validation and test.
 
     `scores` is the file's path, or a frame. `source` says how the labels were read and are split.
-    `missing` says what to make of items with no score. Without it, they are refused.
+    `missing` says what to make of items with no score. Without it, they are refused. `data` is the
+    labels' path or frame.
     """
-    file = ScoreFile(scores, tasks_of(labels), labels.items, labels.first.context)
+    origin = Origin(data, source)
+    file = ScoreFile(scores, tasks_of(labels), labels.items, labels.first.context, origin)
     if missing is None:
         items = np.arange(labels.n_items)
         needed = {name: np.isin(items, rows) for name, rows in labels.rows.items()}
@@ -166,9 +171,9 @@ def file_assessment(
 
 
 def model_assessment(
-    folder: RunFolder, scorer: Scorer, labels: Questions, source: Source, unseen: bool
+    folder: RunFolder, scorer: Scorer, labels: Questions, source: Source, unseen: bool, retest: bool
 ) -> Assessment:
-    """Return the labels with a model's scores, divided into validation and test.
+    """Return the labels with a model's scores, to be assessed.
 
     Items that the model was trained or validated on are left out.
 
@@ -178,34 +183,84 @@ def model_assessment(
         labels: The votes to judge it by.
         source: How they were read and are split.
         unseen: The user's word that the model never saw these items. See `MatchedModel.used`.
+        retest: Whether to test what it ships with on every item. Otherwise the items are divided
+            into validation and test.
     """
     name = folder.name
-    labels = _with_harmless_of(scorer, labels)
-    model = MatchedModel(folder, scorer, tasks_of(labels), labels.items)
-    used = model.used(labels.items, source.group, unseen)
-    if used.all():
-        raise UserError(f"{name} was trained or validated on all {len(used):,} items.")
     notes = [
         "The threshold and the calibration were chosen afresh on these labels. They are not those "
         f"that {name} ships with, which are neither tested here nor changed."
     ]
+    if retest:
+        bundle = scorer.calibrated()
+        labels, notes = _shared_questions(name, scorer, labels)
+    model = MatchedModel(folder, scorer, tasks_of(labels), labels.items)
+    used = model.used(labels.items, source.group, unseen)
+    if used.all():
+        raise UserError(f"{name} was trained or validated on all {len(used):,} items.")
     if used.any():
         notes.append(
             f"{used.sum():,} of the {len(used):,} labelled items were left out, because {name} was "
             "trained or validated on them."
         )
-    splits = _assessment(model, labels.select_items(~used), source, notes)
+    splits = _assessment(model, labels.select_items(~used), source, notes, retest=retest)
+    if retest:
+        splits.calibrators = bundle.calibrators
+        splits.thresholds = bundle.thresholds
+        splits.target = bundle.target
+        if bundle.target.actions:
+            actions = [
+                {key: each[key] for key in each if key not in ("title", "verdict", "test")}
+                for each in bundle.actions
+                if each["decision"] in splits.test.decisions
+            ]
+            splits.target = replace(bundle.target, actions=actions)
+        splits.test.metadata.update(
+            model_id=scorer.model_id, method=f"{name} as it ships, on {scorer.backend}"
+        )
     return probing(splits, model.predict, scorer.context)
 
 
-def _with_harmless_of(scorer: Scorer, labels: Questions) -> Questions:
-    """Return the labels with the model's harmless class, where they have its classes and none."""
-    marked = dict(labels.votes)
-    for name, task in scorer.tasks.items():
-        votes = marked.get(name)
-        if task.harmless and votes and not votes.harmless and {*votes.classes} == {*task.classes}:
-            marked[name] = votes.with_classes(task.classes, harmless=task.harmless)
-    return replace(labels, votes=marked)
+def as_asked_by(scorer: Scorer, labels: Questions, question: str) -> Questions:
+    """Return the labels in a model's terms, as far as the user's settings left those open.
+
+    A lone question takes the name `question`, if the model asks that one. Plain classes that are
+    among the model's become those, with its order and its harmless one.
+    """
+    asked = dict(labels.votes)
+    if "" in asked and question in scorer.tasks:
+        asked = {question: labels.first}
+    for name, votes in asked.items():
+        task = scorer.tasks.get(name)
+        is_open = not (votes.is_binary or votes.ordered or votes.harmless)
+        if task and is_open and {*votes.classes} <= {*task.classes}:
+            asked[name] = votes.with_classes(
+                task.classes, ordered=task.ordered, harmless=task.harmless
+            )
+    return Questions.of(asked)
+
+
+def _shared_questions(name: str, scorer: Scorer, labels: Questions) -> tuple[Questions, list[str]]:
+    """Return the votes on the questions that a model asks in the same way, and a note on the rest.
+
+    `name` is the model's. Its thresholds say nothing of any other question.
+    """
+    ours, theirs = tasks_of(labels), scorer.tasks
+    if not (shared := {key: labels.votes[key] for key in ours if ours[key] == theirs.get(key)}):
+        asks, answer = (
+            "; ".join(
+                titled(key, f"{it.kind} {listed(it.classes, 20)}") for key, it in tasks.items()
+            )
+            for tasks in (theirs, ours)
+        )
+        raise UserError(
+            f"These labels cannot test the thresholds of {name}. It asks ({asks}), and they answer "
+            f"({answer}). Read them as its own were read, with --label, --positive, --grades or "
+            "--harmless."
+        )
+    rest = [key for key in theirs | ours if key not in shared]
+    note = f"Not tested, as {name} and these labels do not ask it alike: {listed(rest, 30)}."
+    return Questions.of(shared), [note] if rest else []
 
 
 def _assessment(
@@ -214,12 +269,23 @@ def _assessment(
     source: Source,
     notes: list[str],
     missing: Missing | None = None,
+    retest: bool = False,
 ) -> Assessment:
-    """Return the labelled items as validation and test predictions.
+    """Return the labelled items as validation and test predictions. In a `retest`, all are tested.
 
     Items with no score are left out, unless `missing` is `unflagged`. Sentences that say so are
     added to `notes`, which the result holds.
     """
+    picked = was_suggested(labels.items, NEW)
+    if picked.all():
+        raise UserError(
+            f"A model picked all {len(picked):,} items that are left to judge by (their `kind` is "
+            "new), so they are no fair sample. Label some that are drawn at random. If these are "
+            "the answers to `monitor`'s sample, `monitor --labels` uses them."
+        )
+    if retest and picked.any():
+        notes.append(f"{picked.sum():,} items were left out, because a model picked them.")
+        labels = labels.select_items(~picked)
     tasks = _answered(scorer, labels, notes)
     kept = {}
     original = {}
@@ -253,7 +319,12 @@ def _assessment(
                 f"{absent.sum():,} of the {len(absent):,} labelled items have no score{about} in "
                 f"{scorer.name}, and {fate}."
             )
-    labels = _divide(Questions.of(kept), source)
+    labels = Questions.of(kept)
+    if retest:
+        labels = first_votes(labels)
+        labels = labels.with_items(with_unique_ids(labels.items).with_columns(split=pl.lit("test")))
+    else:
+        labels = _divide(labels, source)
     if n_training := (labels.items["split"] == "train").sum():
         notes.append(
             f"The {n_training:,} items of the training split were left out. If the scorer was not "
@@ -365,6 +436,7 @@ def load_rivals(
     group: str | None = None,
     unseen: bool = False,
     missing: Missing | None = None,
+    origin: Origin | None = None,
 ) -> dict[str, Rival]:
     """Return another scorer's scores for the test items, by each decision that both have.
 
@@ -374,10 +446,11 @@ def load_rivals(
         group: The column by which those items were split from the rest.
         unseen: The user's word that the model never saw these items. See `MatchedModel.used`.
         missing: What to make of items that a file has no score for. Without it, they are refused.
+        origin: Where the items' labels come from.
     """
     if isinstance(given, str | os.PathLike) and RunFolder.of(given).path.is_dir():
         return _model_rivals(RunFolder.of(given), test, group, unseen)
-    file = ScoreFile(given, test.tasks, test.table, test.context)
+    file = ScoreFile(given, test.tasks, test.table, test.context, origin)
     rivals = {}
     none = np.zeros(len(test), dtype=bool)
     if missing is None:
@@ -410,14 +483,14 @@ def _model_rivals(
 ) -> dict[str, Rival]:
     """Return what `load_rivals` does, for a run or a bundle.
 
-    A run's stored scores serve wherever it has them.
+    A run's stored scores serve wherever it has them, but in a retest it scores as it ships too.
     """
     name = folder.name
     stored = None
     notes = []
     is_bundle = (folder.path / MANIFEST).is_file()
     can_score = is_bundle or folder.best.is_file()
-    if folder.predictions("test").is_file():
+    if folder.predictions("test").is_file() and not (can_score and test.metadata.get("model_id")):
         [stored] = as_shipped(folder, load_split(folder, "test"))
     elif not can_score:
         raise UserError(
@@ -457,9 +530,9 @@ def _model_rivals(
 
     new = fair & ~tested
     scored = model.predict(items.filter(new)) if can_score and new.any() else None
-    certified: Any = model.scorer.bundle if is_bundle else None
-    if folder.evaluation.is_file():  # a run has thresholds once it is evaluated
-        certified = current_evaluation(folder)
+    certified = None
+    if is_bundle or folder.evaluation.is_file():  # a run has thresholds once it is evaluated
+        certified = current_evaluation(folder) if stored else model.scorer.calibrated()
     history = model.history
     # Release 0.1's used.parquet lacks the test items.
     unknown = (history.split_of(items, source.context) == UNKNOWN) & ~tested if history else None
@@ -471,8 +544,8 @@ def _model_rivals(
             scores[fair & tested] = match.scores(stored.table)[rows[fair & tested]].clip(0, 1)
         if scored is not None:
             scores[new] = scored[dotted(decision, "score")]
-        if certified and not match.ranking and certified.thresholds.get(match.name) is not None:
-            calibrated = certified.calibrators[match.name](np.nan_to_num(scores))
-            flagged = calibrated >= certified.thresholds[match.name]
+        least = certified.thresholds.get(match.name) if certified else None
+        if certified and not match.ranking and least is not None:
+            flagged = certified.calibrators[match.name](np.nan_to_num(scores)) >= least
         rivals[decision] = Rival(name, scores, flagged, not match.ranking, used, notes, unknown)
     return rivals

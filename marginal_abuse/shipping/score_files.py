@@ -6,6 +6,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,11 +14,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import polars as pl
 
+from marginal_abuse.data import Source, stream_texts
 from marginal_abuse.data.columns import plain, split_named, usual_columns
 from marginal_abuse.data.readers.files import item_column, naming, read_table
-from marginal_abuse.errors import UserError, listed
+from marginal_abuse.data.source import as_list, question_list
+from marginal_abuse.errors import UserError, listed, silenced
 from marginal_abuse.stats.metrics import Mask, Scores
 from marginal_abuse.tasks import Binary, Classes, Decision, Task, dotted, sigmoid
+from marginal_abuse.text import FORMULA
 
 # Patterns for the name of a lone column of scores, the likeliest first.
 _NAMES = ("score", "probability", "prob", "logit", "prediction", ".*score", ".*")
@@ -29,14 +33,33 @@ _WIDEST_LOGIT = 20  # beyond about 37, the sigmoid would make different scores e
 Missing = Literal["unflagged", "skip"]  # what it means that a file has no score for an item
 
 
+class Origin(NamedTuple):
+    """Where our labels come from: their path or frame, and the settings that read them."""
+
+    data: Any
+    source: Source
+
+    @property
+    def question(self) -> str:
+        """What the settings call a lone question, whose own name is empty."""
+        names = [entry["name"] for entry in question_list(self.source.questions)]
+        return [*as_list(self.source.label), *as_list(self.source.options), *names, ""][0]
+
+    def inputs(self) -> pl.DataFrame:
+        """Return `item`, `text` and any context of each row, as `score` reads them, or nothing."""
+        names = ("item", "text", "context", "format", "encoding")
+        with suppress(UserError), silenced("marginal_abuse.data"):
+            return pl.concat(stream_texts(self.data, **{n: vars(self.source)[n] for n in names}))
+        return pl.DataFrame()
+
+
 class Match(NamedTuple):
     """Where another scorer has one of our decisions.
 
     Attributes:
         name: Its name for the decision.
         columns: The columns whose sum is the score.
-        classes: From our column for each class's probability to its own. It is empty unless
-            `columns` are such probabilities.
+        classes: From our column for each class's probability to its own, if it has those.
         ranking: Whether the score only ranks the items, as one score for a whole scale does.
     """
 
@@ -96,6 +119,7 @@ class ScoreFile:
     """A file or frame of scores, asked the questions in `tasks` about our `items`.
 
     It need not answer them all. If it has no ids, items are found by their text and `context`.
+    With the labels' `origin`, what `score` wrote for their own file is matched to it row by row.
 
     Attributes:
         name: The file's name, for messages.
@@ -104,7 +128,12 @@ class ScoreFile:
     """
 
     def __init__(
-        self, given: Any, tasks: dict[str, Task], items: pl.DataFrame, context: Sequence[str] = ()
+        self,
+        given: Any,
+        tasks: dict[str, Task],
+        items: pl.DataFrame,
+        context: Sequence[str] = (),
+        origin: Origin | None = None,
     ) -> None:
         self.name = Path(given).name if isinstance(given, str | os.PathLike) else "the given table"
         table = read_table(given)
@@ -112,7 +141,12 @@ class ScoreFile:
         self._tasks = tasks
         with naming(self.name):
             keys, cells = _keys(table, context)
-            self.matches = match_columns(cells.columns, tasks) or _match_any(cells.columns, tasks)
+            asked = ""
+            if origin and "n_windows" in cells:  # `score` wrote it
+                asked = origin.question
+                keys, cells = _by_input(keys, cells, items, origin)
+            columns = cells.columns
+            self.matches = match_columns(columns, tasks, asked) or _match_any(columns, tasks)
             for decision, match in self.matches.items():
                 for scores in _read(cells, keys.to_series(), decision, match):
                     rows = keys.with_columns(score=scores).drop_nulls("score")
@@ -133,10 +167,12 @@ class ScoreFile:
                     )
 
 
-def match_columns(columns: Sequence[str], tasks: Mapping[str, Task]) -> dict[str, Match]:
+def match_columns(
+    columns: Sequence[str], tasks: Mapping[str, Task], asked: str = ""
+) -> dict[str, Match]:
     """Return a `Match` for each decision of `tasks` that the columns cover, by our name for it.
 
-    Questions go by name, unless each side has only one.
+    Questions go by name, unless each side has only one. Our lone one may be `asked` by a name.
 
     `columns` are another scorer's, named as the `score` command names them.
     """
@@ -144,10 +180,10 @@ def match_columns(columns: Sequence[str], tasks: Mapping[str, Task]) -> dict[str
     scored = [name.removesuffix(".score") for name in columns if name.endswith(".score")]
     matches: dict[str, Match] = {}
     for question, task in tasks.items():
-        names = [question]
-        if len(tasks) == 1 and question:
+        names = [question or asked]
+        if len(tasks) == 1:
             names.append("")
-        elif len(tasks) == len(scored) == 1:
+        if not question and len(scored) == 1:
             names += scored
         for decision, theirs in product(task.decisions, names):
             if match := _match(spellings, question, theirs, task, decision):
@@ -189,10 +225,12 @@ def _match(
     start = dotted(theirs, "p_")
     n_classes = len({c for c in real.values() if _folded(c).startswith(_folded(start))})
     classes = present(*(start + label for label in task.classes))
+    own = present(dotted(name, "score"), dotted(name, "probability"))
     if decision.name and len(classes) == len(task.classes) == n_classes:
         by_ours = dict(zip(wanted_columns({ours: task}), classes, strict=True))
-        return Match(name, [classes[k] for k in decision.classes], by_ours)
-    if columns := present(dotted(name, "score"), dotted(name, "probability"), name):
+        # Its own column follows the decision's highest window, and the classes' follow one for all.
+        return Match(name, own[:1] or [classes[k] for k in decision.classes], by_ours)
+    if columns := own + present(name):
         # Beside classes' probabilities, `score` is their expected grade.
         return Match(name, columns[:1], {}, ranking=not decision.name and n_classes > 1)
     whole = [] if isinstance(task, Classes) else present(dotted(theirs, "score"), theirs)
@@ -242,10 +280,37 @@ def _keys(cells: pl.DataFrame, context: Sequence[str]) -> tuple[pl.DataFrame, pl
     splits = [name for name in cells.columns if plain(name) == "split"]
     if len(splits) == 1:
         names["split"] = splits[0]
-    keys = cells.select(**names).select(pl.all().fill_null("").str.strip_chars())
+    keys = _tidied(cells.select(**names))
     if "split" in keys:
         keys = keys.with_columns(keys["split"].map_elements(split_named, pl.String))
     return keys, cells.drop(*names.values(), *splits)
+
+
+def _tidied(keys: pl.DataFrame) -> pl.DataFrame:
+    """Return ids or texts without spaces around them, or the apostrophe that a CSV file adds."""
+    return keys.select(
+        pl.all().fill_null("").str.replace(f"^'({FORMULA[1:]})", "$1").str.strip_chars()
+    )
+
+
+def _by_input(
+    keys: pl.DataFrame, cells: pl.DataFrame, items: pl.DataFrame, origin: Origin
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Return the `_keys` of what `score` wrote, with a row for each text that it read.
+
+    Its ids may be the rows' numbers, restart in each split, or repeat for each vote, with scores
+    that differ by rounding. If they are those of the labels' rows, in order, the texts are known.
+    """
+    ids = keys.to_series()
+    is_known = ids.is_in(items["item"].implode()).any()
+    if is_known and ids.is_unique().all():
+        return keys, cells
+    inputs = _tidied(origin.inputs())
+    if "item" not in inputs or not ids.equals(inputs["item"]):
+        return keys, cells
+    keys = inputs if is_known else inputs.drop("item")
+    first = keys.to_struct().is_first_distinct()
+    return keys.filter(first), cells.filter(first)
 
 
 def _scores_of(items: pl.DataFrame, table: pl.DataFrame) -> Scores:
@@ -254,7 +319,7 @@ def _scores_of(items: pl.DataFrame, table: pl.DataFrame) -> Scores:
     if key not in items:
         raise UserError("It needs an `item` column, since the labels have no texts.")
     keys = [name for name in table.columns[:-1] if name in items]
-    wanted = items.select(pl.col(keys).fill_null("").str.strip_chars())
+    wanted = _tidied(items[keys])
     rows = table.join(wanted, keys, "semi").unique([*keys, "score"])
     if rows.is_empty():
         raise UserError(
@@ -287,13 +352,14 @@ def _read(cells: pl.DataFrame, ids: pl.Series, decision: str, match: Match) -> p
     The columns are those of `Match.renamed`, and null is no score. `cells` is the file's table of
     strings, and `ids` names its rows in messages.
     """
-    names = match.classes.values() or match.columns
-    numbers = pl.DataFrame({name: _numbers(cells[name], ids) for name in names})
+    names = [*match.classes.values()] or match.columns
+    numbers = pl.DataFrame({name: _numbers(cells[name], ids) for name in names + match.columns})
     if numbers.drop_nulls().is_empty():
         raise UserError(f"There are no scores in {listed(names)}.")
     scores = match.renamed(decision, numbers)
     if not match.classes:
         return scores
+    numbers = numbers[names]
     totals = numbers.sum_horizontal(ignore_nulls=False)
     whole = totals.is_between(0.9, 1.1) | totals.is_between(90, 110)  # give or take their rounding
     if len(bad := (~whole | (numbers.min_horizontal() < 0)).arg_true()):

@@ -33,7 +33,14 @@ LEAST_RECALL = 0.1  # a threshold that catches fewer of the positives is of no u
 _AIMED = 0.8  # the share of alpha for the run of tests that starts where it is likeliest to pass
 _USUAL_PERCENTS = (30, 50, 60, 70, 80, 90, 95)  # target precisions that a user may choose among
 _Obstacle = Literal[
-    "no action", "no items", "no negatives", "no positives", "too few", "mistakes", "unscored"
+    "no action",
+    "no items",
+    "no negatives",
+    "no positives",
+    "too few",
+    "mistakes",
+    "unscored",
+    "shipped",
 ]
 
 
@@ -118,7 +125,7 @@ class Choice:
 
     Attributes:
         value: Flag an item whose score is at least this. None if the data supports no threshold.
-        obstacle: Why there is none.
+        obstacle: Why there is none, or `shipped` if the model came with `value` as it is.
         positives_needed: If they are too few, how many would do for a model that makes no mistake.
         positives_likely: The same, for one that makes half the mistakes that the target allows.
         n_positive_units: How many independent positives the items are worth.

@@ -174,6 +174,13 @@ def test_a_build_is_compared_and_goes_on_by_items_that_it_did_not_learn(
     assert average_precision_score(validation.labels, validation.scores) > 0.7
 
     assert cli("evaluate", run, "--against", folder).status == 0
+    retest = ["evaluate", folder, tmp_path / "all.csv", "--against", folder, "--out"]
+    assert "would change a model" in cli(*retest, folder).err
+    assert cli(*retest, tmp_path / "new").status == 0
+    found = json.loads((tmp_path / "new/evaluation.json").read_text())
+    assert found["model_id"] == Scorer.load(folder).model_id
+    assert 280 < found["against"]["n_items"] == found["test"]["n_items"] < 300
+    assert found["against"]["changed"] == []
     assert "newer ones as --labels" in cli("distil", folder).err
 
     [member] = next(c["runs"] for c in summary_of(folder)["candidates"] if c["kind"] == "frozen")

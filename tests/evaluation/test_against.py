@@ -225,6 +225,11 @@ def test_a_rival_and_a_model_on_labels_both_lose_the_groups_that_they_saw(run, t
     votes = test.table.select("item", "text", "thread", rater="raters", label="votes")
     for unseen, n_items in ((False, 500), (True, 600)):
         result = shipping.evaluate(
-            old, votes.explode("rater", "label"), group="thread", unseen=unseen, out=tmp_path / "o"
+            old,
+            votes.explode("rater", "label"),
+            target_recall=0.5,
+            group="thread",
+            unseen=unseen,
+            out=tmp_path / "o",
         )
         assert result.validation["n_items"] + result.test["n_items"] == n_items
