@@ -128,7 +128,7 @@ def alarms(scorers, args):
 
 def memory(_, args):
     """Print the command's time and peak memory on distinct simulated texts, with a tiny model."""
-    model = Path(__file__).parent.parent / "tests/compatibility/v6/bundle"
+    model = Path(__file__).parent.parent / "tests/compatibility/v1/bundle"
     texts = simulate(n_items=5000).annotations.items["text"]
     for size in (100_000, 300_000, 1_000_000):
         rows = pl.DataFrame({"text": texts.sample(size, with_replacement=True, seed=0)})

@@ -59,20 +59,22 @@ class Scale:
     def of(cls, scorer: Scorer, decision: str) -> "Scale":
         """Return the empty scale of one of a model's decisions."""
         flag = {"name": "flag", "decision": decision, "threshold": scorer.thresholds[decision]}
-        shipped = {
-            each["threshold"]: each["test"]
-            for each in scorer.bundle.actions
-            if each["decision"] == decision
+        bundle = scorer.calibrated()
+        recalls = {bundle.thresholds[decision]: bundle.recalls.get(decision)} | {
+            action["threshold"]: action["test"]["recall"]
+            for action in bundle.actions
+            if action["decision"] == decision and action["test"]
         }
         actions = [
             {
                 "name": action["name"],
                 "threshold": threshold,
                 "target": {key: action[key] for key in ("precision", "recall") if key in action},
-                "shipped_recall": (shipped.get(threshold) or {}).get("recall"),
+                "shipped_recall": recalls.get(threshold),
             }
             for action in scorer.action_thresholds or [flag]
-            if action["decision"] == decision and (threshold := action["threshold"]) is not None
+            if action["decision"] == decision
+            and (threshold := action["threshold"]) not in (None, np.inf)
         ]
         edges = sorted({0, 0.005, *cls.STEPS, *(action["threshold"] for action in actions)})
         return cls(actions, edges, [0] * len(edges))

@@ -305,15 +305,21 @@ def _marked_by_file(rows: pl.DataFrame, source: Source, context: list[str]) -> p
 
 
 def answer_rows(asked: pl.DataFrame, answered: pl.DataFrame, context: Sequence[str]) -> pl.Series:
-    """Return each asked item's row among the `answered` items, or null. See `_matching_rows`."""
+    """Return each asked item's row among the `answered` items, or null.
+
+    It is found as in `_matching_rows` or, if a tool has changed its quotes or the like, by its id
+    and a near copy of its text. An id beside another text is another item's.
+    """
     words = [name for name in ("text", *context) if name in answered]
-    names = {"item": ITEM, "text": TEXT}
-    asked, answered = (
-        t.select("item", *words).rename(names, strict=False) for t in (asked, answered)
+    ours, theirs = (
+        items.select(*words, _unescaped(pl.col("item")).alias(ITEM)) for items in (asked, answered)
     )
-    asked = asked.with_columns(_unescaped(pl.col(ITEM)))
-    answered = answered.with_columns(_unescaped(pl.col(ITEM)))
-    return _matching_rows(asked, answered, [names.get(name, name) for name in words])
+    if "text" not in words:
+        return _matching_rows(ours, theirs, [])
+    near = [t.select(ITEM, (t[ITEM] + near_keys(t, words[1:])).alias(TEXT)) for t in (ours, theirs)]
+    exact = [t.rename({"text": TEXT}) for t in (ours, theirs)]
+    rows = _matching_rows(exact[0], exact[1], [TEXT, *words[1:]])
+    return rows.fill_null(_matching_rows(near[0], near[1], [TEXT]))
 
 
 def _matching_rows(rows: pl.DataFrame, known: pl.DataFrame, words: list[str]) -> pl.Series:

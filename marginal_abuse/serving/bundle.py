@@ -143,6 +143,7 @@ class Bundle:
         actions: What to do with a text, in order. Empty if the model was given no target.
         target: What the thresholds and actions promise, and with what confidence.
         unfit: The decisions whose verdict is `unfit`.
+        recalls: Each decision's recall on test at its threshold, where that is recorded.
         int8: The same bundle, with the calibrators, thresholds and verdicts of its 8-bit model.
         data_record: What a checkpoint says of the data that it was trained on.
         plugin: A method that is more than an encoder with linear heads. Its own code gives the
@@ -162,6 +163,7 @@ class Bundle:
     actions: list[dict[str, Any]] = field(default_factory=list)
     target: Target = field(default_factory=Target)
     unfit: list[str] = field(default_factory=list)
+    recalls: Mapping[str, float] = field(default_factory=dict)
     int8: "Bundle | None" = None
     data_record: Mapping[str, Any] | None = None
     plugin: Any = None
@@ -228,7 +230,7 @@ class Bundle:
             raise UserError(f"{path} is damaged ({error!r}). Copy or export it again.") from error
 
     def _questions(self) -> dict[str, Any]:
-        """Return the manifest's keys that describe the questions, its `actions` and its `unfit`.
+        """Return the manifest's keys that describe the questions, and what was found of them.
 
         A question has a `pooling`, and a decision has a `calibrator` and a `threshold`. Named
         questions are under `questions`, and named decisions under `views`. A lone one with the
@@ -246,7 +248,7 @@ class Bundle:
             stored = decisions.get("", {"views": decisions})
             questions[question] = stored | {"pooling": head.pooling.state()}
         stored = questions.get("", {"questions": questions})
-        return stored | {"actions": self.actions, "unfit": self.unfit}
+        return stored | {"actions": self.actions, "unfit": self.unfit, "recalls": self.recalls}
 
     def _with_questions(self, stored: dict[str, Any]) -> "Bundle":
         """Return a copy with the heads, and with what `_questions` `stored`."""
@@ -284,6 +286,7 @@ class Bundle:
             thresholds=thresholds,
             actions=actions,
             unfit=[name for name in thresholds if name in stored["unfit"]],
+            recalls=dict(stored.get("recalls", {})),
         )
 
 

@@ -195,6 +195,9 @@ def with_evaluation(bundle: Bundle, evaluation: EvaluationResult) -> Bundle:
         actions=evaluation.actions,
         target=evaluation.target,
         unfit=[each.name for each in evaluation.decisions if each.verdict.status == "unfit"],
+        recalls={
+            d.name: d.threshold.test["recall"] for d in evaluation.decisions if d.threshold.test
+        },
     )
 
 

@@ -14,6 +14,7 @@ from marginal_abuse.building.drift import changes, mark, split_reference
 from marginal_abuse.data import load, simulate
 from marginal_abuse.data.suggested_rows import was_suggested
 from marginal_abuse.serving import Scorer
+from marginal_abuse.shipping import export
 
 STORED = Path(__file__).parent.parent / "compatibility"
 MODEL, MIXED = STORED / "v6/bundle", STORED / "v5/bundle"
@@ -149,6 +150,28 @@ def test_each_action_is_held_to_its_own_target_and_questions_may_go_unanswered(m
     ]
     assert cli("monitor", "--labels=answers.csv", "--label=rude", "--out=watch").status == 0
     assert summary()["decisions"]["rude"] == decisions["rude"]
+
+
+def test_a_model_with_no_target_is_held_to_its_recall_at_shipping(cli):
+    assert (
+        cli(
+            "fit",
+            "simulated:n_items=300,prevalence=0.4",
+            "--encoder=scratch",
+            "--frozen",
+            "--out=run",
+        ).status
+        == 0
+    )
+    shipped = export("run", "bundle").decisions[0].threshold.test["recall"]
+    flags = Scorer.load("bundle").flags(TEXTS)
+    rows = pl.DataFrame({"text": [*TEXTS.filter(flags)[:20], *TEXTS.filter(~flags)[:80]]})
+    monitor("bundle", rows, out="watch")
+    result = monitor(labels=rows.with_columns(label=1), out="watch")
+    assert result.status == "retrain"
+    assert f"It is 20.0% (20.0% to 20.0%), against {shipped:.0%} when it was shipped" in repr(
+        result
+    )
 
 
 def test_a_sample_grows_and_skipped_rows_widen_its_intervals(scored):
@@ -316,7 +339,7 @@ def test_a_mistake_names_its_cause_and_changes_nothing(arguments, cause, cli, sc
 
 
 def test_texts_and_names_stay_text(cli, open_page):
-    texts = ["=1+1", "@you <script>alert(1)</script>", "-", "two\nlines"]
+    texts = ["=1+1", "@you <script>alert(1)</script>", "-", "it's two\nlines"]
     name = "<img src=x onerror=alert(1)>$a$.csv"
     pl.DataFrame({"id": ["=A1", "+2x", "", "+2x"], "text": texts}).write_csv(name)
     assert cli("monitor", MODEL, name, "--out=watch").status == 0
@@ -326,6 +349,8 @@ def test_texts_and_names_stay_text(cli, open_page):
     for columns in (["item"], ["text"], ["item", "text"]):
         monitor(labels=written[columns].with_columns(label=1), out="watch")
         assert summary()["prevalence"] == {"value": 1, "low": 1, "high": 1}
+    curly = written.with_columns(pl.col("text").str.replace("t's", "t’s"), label=1, empty=None)
+    assert monitor(labels=curly, out="watch").summary["n_answered"] == 4
     assert name in open_page("watch/report.html").inner_text("main")
 
 

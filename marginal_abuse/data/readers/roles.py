@@ -82,7 +82,7 @@ def has_lone_labels(layout: Layout, source: Source) -> bool:
         refuse_counts(rows, layout.names)
     others = [] if source.label else without(layout.names, [label, key])
     values = {"", None, *rows[label]}
-    return not any({*rows[name].unique()} <= values for name in others)
+    return not any(set() < {*rows[name].unique()} - {"", None} <= values for name in others)
 
 
 def find_roles(layout: Layout, source: Source, voting: bool) -> Roles:
