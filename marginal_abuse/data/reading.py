@@ -20,7 +20,7 @@ from typing import Any
 
 import polars as pl
 
-from marginal_abuse.data.annotations import Questions
+from marginal_abuse.data.annotations import Questions, has_text
 from marginal_abuse.data.columns import (
     FILE,
     ITEM,
@@ -63,13 +63,14 @@ from marginal_abuse.data.source import (
     refuse_repeated,
 )
 from marginal_abuse.data.splits import with_splits
-from marginal_abuse.data.suggested_rows import link_suggested, separate_suggested
+from marginal_abuse.data.suggested_rows import link_suggested, separate_suggested, was_suggested
 from marginal_abuse.data.votes import item_table, rows_to_annotations
 from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
 _MARKS = f"[][,;|'\"\n{AND}{THEN}]"  # that may stand between the choices in one answer
+_MOST_BLANK = 0.05  # of the items; with more, texts were probably lost on the way
 _FOLDER_ADVICE = (
     " Every file in a folder is read as votes. If this one holds the texts, give it as --texts. "
     "If it holds no votes, move it out of the folder."
@@ -155,6 +156,19 @@ def read_texts(source: Source, data: Any, like: Source | None) -> pl.DataFrame:
         if (nameless := rows[ITEM] == "").any() and texts.taken["item"] != texts.taken["text"]:
             raise UserError(f"Row {nameless.arg_true()[0] + 1:,} has no item id.")
         return item_table(with_splits(rows, source), source)[0]
+
+
+def refuse_lost_texts(labels: Questions, source: Source) -> None:
+    """Refuse labels of which many items have no text, or any that `suggest` asked for."""
+    blank = labels.items.filter(~has_text(labels.items))
+    are_lost = len(blank) > _MOST_BLANK * labels.n_items or was_suggested(blank).any()
+    if are_lost and source.asks:
+        raise UserError(
+            f"{len(blank):,} items have no text, such as {listed(blank['item'], 3)}. If a "
+            "labelling tool dropped the texts of a list from `suggest`, give that list as "
+            "--suggestions. If they are in another file, give it as --texts. To keep empty "
+            "texts, add --doubts ignore."
+        )
 
 
 def about(question: str) -> AbstractContextManager[None]:

@@ -20,6 +20,7 @@ from marginal_abuse.data.annotations import Mask, text_inputs, with_unique_ids
 from marginal_abuse.data.backgrounds import backgrounds_among_items
 from marginal_abuse.data.columns import matching_columns
 from marginal_abuse.data.history import TEST, UNKNOWN, History, require_history
+from marginal_abuse.data.reading import refuse_lost_texts
 from marginal_abuse.data.splits import keeps_own_splits, unit_names
 from marginal_abuse.data.suggested_rows import NEW, apply_holdout_rules, first_votes, was_suggested
 from marginal_abuse.errors import UserError, listed
@@ -195,6 +196,7 @@ def model_assessment(
         bundle = scorer.calibrated()
         labels, notes = _shared_questions(name, scorer, labels)
     model = MatchedModel(folder, scorer, tasks_of(labels), labels.items)
+    refuse_lost_texts(labels, source)
     used = model.used(labels.items, source.group, unseen)
     if used.all():
         raise UserError(f"{name} was trained or validated on all {len(used):,} items.")
@@ -322,15 +324,16 @@ def _assessment(
     labels = Questions.of(kept)
     if retest:
         labels = first_votes(labels)
-        labels = labels.with_items(with_unique_ids(labels.items).with_columns(split=pl.lit("test")))
+        labels = labels.with_items(with_unique_ids(labels.items))
+        parts = [labels.select_items(np.zeros(labels.n_items, bool)), labels]
     else:
         labels = _divide(labels, source)
-    if n_training := (labels.items["split"] == "train").sum():
-        notes.append(
-            f"The {n_training:,} items of the training split were left out. If the scorer was not "
-            "trained on them, --split none uses every item."
-        )
-    parts = [labels.select_split(split) for split in ("val", "test")]
+        if n_training := (labels.items["split"] == "train").sum():
+            notes.append(
+                f"The {n_training:,} items of the training split were left out. If the scorer was "
+                "not trained on them, --split none uses every item."
+            )
+        parts = [labels.select_split(split) for split in ("val", "test")]
     for name in tasks:
         if scale := scales.get(column := dotted(name, "score")):  # a file's yes/no question
             rows = [part.votes[name].items[_ROW] for part in parts]

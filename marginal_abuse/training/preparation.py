@@ -20,11 +20,10 @@ import torch
 from marginal_abuse.aggregation import Aggregator, MajorityVote, aggregate, hard_labels
 from marginal_abuse.caching import Arrays, cached_arrays
 from marginal_abuse.data import Annotations, Questions, Source, filter_raters, subsample
-from marginal_abuse.data.annotations import has_text
 from marginal_abuse.data.history import History, require_history
 from marginal_abuse.data.labels import label_key
 from marginal_abuse.data.loading import READ_AS
-from marginal_abuse.data.reading import about
+from marginal_abuse.data.reading import about, refuse_lost_texts
 from marginal_abuse.data.source import SIDE_FILES, as_list
 from marginal_abuse.data.suggested_rows import was_suggested
 from marginal_abuse.errors import UserError, listed
@@ -38,7 +37,6 @@ from marginal_abuse.training.splits import Split, require_two_classes, split_lab
 logger = logging.getLogger(__name__)
 
 FLAGGED = "flagged"
-_MOST_BLANK = 0.05  # of the items; with more, texts were probably lost on the way
 _PATHS = {"path", *SIDE_FILES, "teacher", "unlabelled"}
 
 
@@ -162,15 +160,7 @@ def prepare(
             "on those that a model picked. Put the earlier labels in the same folder, and give "
             "that folder. To validate on picked items anyway, add --draw stratified."
         )
-    blank = labels.items.filter(~has_text(labels.items))
-    are_lost = len(blank) > _MOST_BLANK * labels.n_items or was_suggested(blank).any()
-    if are_lost and settings.source.asks:
-        raise UserError(
-            f"{len(blank):,} items have no text, such as {listed(blank['item'], 3)}. If a "
-            "labelling tool dropped the texts of a list from `suggest`, give that list as "
-            "--suggestions. If they are in another file, give it as --texts. To train on empty "
-            "texts, add --doubts ignore."
-        )
+    refuse_lost_texts(labels, settings.source)
     context = questions.first.context
     history = History.of(questions.items, context, settings.source.group) | (earlier or History())
 

@@ -41,6 +41,8 @@ def test_a_bundle_is_evaluated_as_its_file_of_scores_is(cli, bundle, tmp_path):
     assert "holds no labels" in cli("evaluate", bundle).err
     assert "--unseen" in cli("evaluate", bundle, labels, "--out", out).err
     assert "would change" in cli("evaluate", bundle, labels, "--unseen", "--out", bundle).err
+    votes.with_columns(text=None).write_csv(lost := tmp_path / "lost.csv")
+    assert "have no text" in cli("evaluate", bundle, lost, "--unseen", "--out", out).err
     assert "not both" in cli("evaluate", bundle, labels, "--scores", labels).err
     result = cli("evaluate", bundle, labels, "--unseen", "--target_recall=0.5", "--out", out)
     assert "chosen afresh on these labels" in " ".join(result.out.split())
