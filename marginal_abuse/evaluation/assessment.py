@@ -134,6 +134,7 @@ class Assessment:
             validation items' and then the test items'.
         scale_name: What to call that file.
         notes: Further cautions, such as what was left out.
+        serious: Further cautions that must stand beside the verdict.
     """
 
     validation: Predictions
@@ -152,6 +153,7 @@ class Assessment:
     original_scores: Mapping[str, Scores] = field(default_factory=dict)
     scale_name: str = ""
     notes: Sequence[str] = ()
+    serious: Sequence[str] = ()
 
     def result(self) -> EvaluationResult:
         """Return the evaluation of every question, with the verdict on them all."""
@@ -189,7 +191,7 @@ class Assessment:
         cautions = whole["verdict"].cautions
         shipped = target.entries and actions
         posts, disguises = self._of_posts(actions, decisions) if actions else (None, [])
-        serious = report.serious_faults(decisions, disguises)
+        serious = [*self.serious, *report.serious_faults(decisions, disguises)]
         cautions[:0] = (
             unclear_classes(target.entries, test.tasks) + never_applying(shipped) + serious
         )

@@ -188,13 +188,15 @@ def model_assessment(
             into validation and test.
     """
     name = folder.name
-    notes = [
-        "The threshold and the calibration were chosen afresh on these labels. They are not those "
-        f"that {name} ships with, which are neither tested here nor changed."
-    ]
+    notes = []
     if retest:
         bundle = scorer.calibrated()
-        labels, notes = _shared_questions(name, scorer, labels)
+        labels, untested = _shared_questions(name, scorer, labels)
+    else:
+        notes.append(
+            "The threshold and the calibration were chosen afresh on these labels. They are not "
+            f"those that {name} ships with, which are neither tested here nor changed."
+        )
     model = MatchedModel(folder, scorer, tasks_of(labels), labels.items)
     refuse_lost_texts(labels, source)
     used = model.used(labels.items, source.group, unseen)
@@ -207,6 +209,7 @@ def model_assessment(
         )
     splits = _assessment(model, labels.select_items(~used), source, notes, retest=retest)
     if retest:
+        splits.serious = untested
         splits.calibrators = bundle.calibrators
         splits.thresholds = bundle.thresholds
         splits.target = bundle.target
@@ -261,7 +264,9 @@ def _shared_questions(name: str, scorer: Scorer, labels: Questions) -> tuple[Que
             "--harmless."
         )
     rest = [key for key in theirs | ours if key not in shared]
-    note = f"Not tested, as {name} and these labels do not ask it alike: {listed(rest, 30)}."
+    note = (
+        f"The verdict leaves out {listed(rest, 30)}, which the model and these labels do not share."
+    )
     return Questions.of(shared), [note] if rest else []
 
 

@@ -196,7 +196,7 @@ def test_labels_may_answer_some_of_the_questions(cli, answers, tmp_path):
     command = ["evaluate", bundle, labels, "--unseen", "--out", tmp_path]
     for asked, rest in (("rude", "'severity', 'target'"), ("rude,target", "'severity'")):
         result = cli(*command, "--label", asked)
-        assert f"do not ask it alike: {rest}." in " ".join(result.out.split()), result.err
+        assert f"! The verdict leaves out {rest}, which" in " ".join(result.out.split()), result.err
         assert not re.search("(?i)validation", result.out + (tmp_path / "report.html").read_text())
         found = EvaluationResult.read(tmp_path / "evaluation.json")
         assert found.thresholds.items() <= shipped.thresholds.items()
