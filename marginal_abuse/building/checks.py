@@ -13,6 +13,7 @@ import numpy as np
 import polars as pl
 
 from marginal_abuse.data import Questions
+from marginal_abuse.data.annotations import leading
 from marginal_abuse.data.labels import label_key
 from marginal_abuse.data.suggested_rows import NEW, TEST, answer_rows
 from marginal_abuse.errors import UserError, listed
@@ -28,6 +29,7 @@ from marginal_abuse.stats.prevalence import (
 from marginal_abuse.tables import write_parquet
 from marginal_abuse.tasks import Task, decisions_of
 
+MOST_N = 10_000  # texts in a sample
 # Columns of a check's texts. No context column's name starts with a space.
 COUNT = " count"  # how often the text occurs
 BINS = " bins"  # its bin on each decision's scale
@@ -35,6 +37,10 @@ WEIGHT = " weight"
 PRIORITY = " priority"
 LOT = " lot"  # a second random number
 _ANSWER = " answer "  # and a question's name: the position of its raters' majority, or null
+_WAITING = (
+    " waiting"  # whether the text was on the last list, so that the next answers speak for it
+)
+_RATES = "recall", "false_positive_rate"  # these do not depend on the share of abuse
 _IS_UNANSWERED = pl.all_horizontal(True, pl.selectors.starts_with(_ANSWER).is_null())
 
 
@@ -44,8 +50,8 @@ class Scale:
 
     Attributes:
         actions: Those of the decision that have a threshold. Each has its `name` and `threshold`,
-            the `target` precision or recall by that name, and the `shipped_recall` if it is known.
-            A model with no target has one, named `flag`.
+            the `target` precision or recall by that name, and the `_RATES` as `shipped`, if they
+            are known. A model with no target has one, named `flag`.
         edges: Each bin's least probability. Every threshold is among them.
         sizes: How many texts each bin holds.
     """
@@ -60,17 +66,17 @@ class Scale:
         """Return the empty scale of one of a model's decisions."""
         flag = {"name": "flag", "decision": decision, "threshold": scorer.thresholds[decision]}
         bundle = scorer.calibrated()
-        recalls = {bundle.thresholds[decision]: bundle.recalls.get(decision)} | {
-            action["threshold"]: action["test"]["recall"]
-            for action in bundle.actions
-            if action["decision"] == decision and action["test"]
+        tested = {bundle.thresholds[decision]: bundle.tested.get(decision)} | {
+            each["threshold"]: each["test"]
+            for each in bundle.actions
+            if each["decision"] == decision
         }
         actions = [
             {
                 "name": action["name"],
                 "threshold": threshold,
                 "target": {key: action[key] for key in ("precision", "recall") if key in action},
-                "shipped_recall": recalls.get(threshold),
+                "shipped": {key: (tested.get(threshold) or {}).get(key) for key in _RATES},
             }
             for action in scorer.action_thresholds or [flag]
             if action["decision"] == decision
@@ -116,7 +122,8 @@ class Check:
         texts: Distinct texts, in the order in which they are drawn. There may be more than `n`, so
             that the sample can grow with no more scoring.
         n: How many of them are the sample.
-        votes: The mean number of votes behind an answer, or 0 before any answer.
+        single: The share of the last answers that are one rater's.
+        tied: The share on which the raters were tied.
     """
 
     name: str
@@ -130,7 +137,8 @@ class Check:
     scales: dict[str, Scale]
     texts: pl.DataFrame = field(repr=False)
     n: int = 0
-    votes: float = 0
+    single: float = 0
+    tied: float = 0
 
     def save(self, path: Path) -> None:
         """Write the file that `load` reads."""
@@ -156,6 +164,11 @@ class Check:
         return sum(self.marks["texts"])
 
     @property
+    def days(self) -> pl.DataFrame:
+        """The table of `marks`. If some texts have a time, it lacks those that have none."""
+        return pl.DataFrame(self.marks).filter((pl.col("day") != "") | (pl.len() == 1))
+
+    @property
     def n_answered(self) -> int:
         """How many of the sample's texts have an answer to some question."""
         return len(self.texts[: self.n].remove(_IS_UNANSWERED))
@@ -171,8 +184,8 @@ class Check:
     def sheet(self, unanswered: bool = False) -> pl.DataFrame:
         """Return the sample, or its `unanswered` texts, in the columns of `suggest`'s list.
 
-        Those of the kind `test` are a simple random sample, which may judge a later model: each is
-        marked with the odds that cancel its weight.
+        Those of the kind `test` were drawn whatever their scores, so they may judge a later model:
+        each is marked with the odds that cancel its weight.
         """
         texts = self.texts[: self.n]
         plain = self._chances(texts[COUNT].to_numpy() * self.least_weight)
@@ -184,10 +197,22 @@ class Check:
             texts = texts.filter(_IS_UNANSWERED)
         return texts.select("item", "text", *self.context, "kind", "priority")
 
+    def asking(self) -> "Check":
+        """Return the check once its unanswered texts are listed. The answers so far then stay."""
+        return replace(self, texts=self.texts.with_columns(_IS_UNANSWERED.alias(_WAITING)))
+
+    def overlap(self, labels: Questions) -> float:
+        """Return the share of these items that are in the sample, or the reverse if it is more."""
+        rows = answer_rows(self.texts[: self.n], labels.items, self.context)
+        return rows.count() / min(self.n, labels.n_items)
+
     def with_answers(self, labels: Questions) -> "Check":
-        """Return the check with these answers in place of any others. Its questions are ours."""
-        answers = {}
-        n_votes = []
+        """Return the check with these answers, in place of any others to the last list's texts.
+
+        Their questions must have the model's names. Its other questions keep their answers.
+        """
+        texts = self.texts
+        doubts: list[tuple[bool, bool]] = []
         for name, votes in labels.votes.items():
             task = self.questions[name]
             known = {label_key(label): label for label in task.classes}
@@ -199,11 +224,14 @@ class Check:
             votes = replace(votes, classes=tuple(known[label_key(c)] for c in votes.classes))
             majority = votes.with_classes(task.classes, ordered=task.ordered).majority()
             rows = answer_rows(self.texts[: self.n], votes.items, self.context)
-            n_votes += votes.votes_per_item()[rows.drop_nulls()].tolist()
-            rows = rows.extend_constant(None, len(self.texts) - len(rows))
-            answers[_ANSWER + name] = pl.Series(majority)[rows]
-        texts = self.texts.drop(pl.selectors.starts_with(_ANSWER)).with_columns(**answers)
-        return replace(self, texts=texts, votes=float(np.mean(n_votes or [0])))
+            counts = votes.class_counts()[rows.drop_nulls()]
+            doubts += zip(counts.sum(axis=1) == 1, leading(counts).sum(axis=0) > 1, strict=True)
+            answers = pl.Series(majority)[rows.extend_constant(None, len(texts) - len(rows))]
+            if (column := _ANSWER + name) in texts:
+                answers = answers.fill_null(texts[column].set(texts[_WAITING], None))
+            texts = texts.with_columns(answers.alias(column))
+        single, tied = np.mean(doubts or [(0, 0)], axis=0).tolist()
+        return replace(self, texts=texts, single=single, tied=tied)
 
     def figures(self) -> dict[str, Figures]:
         """Return each decision's part of monitor.json, by its name."""

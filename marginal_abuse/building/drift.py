@@ -57,9 +57,11 @@ def trials(table: pl.DataFrame, column: str) -> pl.Series:
 def split_reference(first: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Return the reference among the first traffic's days, and the later days.
 
-    It is the first week, or the first half of fewer than 14 days.
+    It is the first week, or the first half of fewer than 14 days. Further days join it until it has
+    a fifth of the texts or 5,000, since a few stray dates could show no change.
     """
-    n_days = min((len(first) + 1) // 2, 7)
+    too_few = first["texts"].cum_sum() < min(first["texts"].sum() / 5, 5000)
+    n_days = max(min((len(first) + 1) // 2, 7), int(too_few.sum()) + 1)
     return first[:n_days], first[n_days:]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from marginal_abuse.building.checks import Check
+from marginal_abuse.building.checks import MOST_N, Check
 from marginal_abuse.building.report import Monitoring
 from marginal_abuse.building.traffic import Traffic
 from marginal_abuse.data import Questions, Source, load_questions
@@ -17,6 +17,7 @@ from marginal_abuse.data.suggested_rows import record_suggested, refuse_answered
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import (
     StrPath,
+    read_json,
     refuse_overwriting,
     replacing_files,
     temporary_database,
@@ -31,7 +32,6 @@ _SUMMARY = "monitor.json"
 _PAGE = "report.html"
 _CHECKS = "checks"
 _USUAL_N = 300
-_MOST_N = 10_000
 _KEPT = 3000  # texts, so that a sample can grow with no more scoring
 
 
@@ -60,8 +60,8 @@ def monitor(
     Args:
         model: The folder that `build`, `export` or `fit` wrote. In Python, a `Scorer` too.
         texts: The traffic, as `score` reads it. It may be of any size. Leave out this and the
-            model to go on with a sample that --out holds.
-        labels: All the answers to the sample so far: a file or a folder. In Python, also a frame.
+            model to go on with the last sample in --out.
+        labels: The answers to the sample: a file or a folder. In Python, also a frame.
         n: The sample's size; at first 300. A larger one adds texts to the same sample.
         out: The folder for to_label.csv, monitor.json and report.html, and the chances of
             selection.
@@ -77,8 +77,8 @@ def monitor(
     """
     folder = Path(out)
     paths = sorted(folder.glob(f"{_CHECKS}/[0-9]*.parquet"))
-    if n is not None and not 1 <= n <= _MOST_N:
-        raise UserError(f"--n must be from 1 to {_MOST_N:,}, not {n:,}.")
+    if n is not None and not 1 <= n <= MOST_N:
+        raise UserError(f"--n must be from 1 to {MOST_N:,}, not {n:,}.")
     if not paths and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise UserError(f"{out} is not empty, and `monitor` did not write it. Give another --out.")
     if (model is None) != (texts is None) or (model is None and not paths):
@@ -98,6 +98,8 @@ def monitor(
 
     if labels is None:
         protect_sheet()
+    name = read_json(folder / _SUMMARY).get("check") if (folder / _SUMMARY).is_file() else None
+    name = name if name in checks else max(checks, default="")
     names = list(checks)
     if model is not None:
         scorer = model if isinstance(model, Scorer) else Scorer.load(model, device="auto")
@@ -112,21 +114,27 @@ def monitor(
             names = [name for name in names if (checks[name].digest, checks[name].model) == key]
             if labels is None:
                 title = Path(texts).name if isinstance(texts, str | os.PathLike) else "a table"
-                names = names or [f"{int(paths[-1].stem) + 1 if paths else 1:04}.parquet"]
-                checks[names[0]] = _checked(traffic, scorer, title, checks.get(names[0]), n)
+                name = (
+                    names[0] if names else f"{int(paths[-1].stem) + 1 if paths else 1:04}.parquet"
+                )
+                checks[name] = _checked(traffic, scorer, title, checks.get(name), n)
             elif not names:
                 raise UserError(
                     f"{out} holds no sample that this model drew from these texts. If either has "
                     f"changed since, leave both out: monitor --labels ANSWERS --out {out}"
                 )
-    name = names[-1]
     if labels is not None:
-        answers = _read_answers(labels, checks[name], source)
-        answered = {name: checks[name].with_answers(answers) for name in reversed(names)}
-        name = max(answered, key=lambda name: answered[name].n_answered)
-        checks[name] = answered[name]
-        if not checks[name].n_answered:
-            raise UserError(f"None of the answers is to a text of a sample in {out}.")
+        answers = _read_answers(labels, checks[names[-1]], source)
+        # Samples share common texts, and a folder may hold the answers to several.
+        overlaps = {name: check.overlap(answers) for name, check in checks.items()}
+        least = max(0.8 * max(overlaps.values()), 0.5)
+        if not (names := [name for name in names if overlaps[name] >= least]):
+            raise UserError(
+                f"These are not the answers to {'that' if model else 'any'} sample in {out}: too "
+                "few of their ids and texts match. Give one sample's answers, with no other labels."
+            )
+        name = names[-1]
+        checks[name] = checks[name].with_answers(answers)
         if answers_path and not was_suggested(answers.items).any():  # a tool has dropped `kind`
             record_suggested(checks[name].sheet(), checks[name].context, answers_path)
     check = checks[name]
@@ -134,10 +142,11 @@ def monitor(
     if not check.can_draw(size):
         raise UserError("For so large a sample, give the model and the texts, and no --labels.")
     is_asking = labels is None or size > check.n
-    checks[name] = check = replace(check, n=size)
-    result = Monitoring(folder, check, list(checks.values()))
+    check = replace(check, n=size)
     if is_asking:
+        check = check.asking()
         protect_sheet()  # again, since scoring may have taken an hour
+    result = Monitoring(folder, name, checks | {name: check})
     with replacing_files(folder) as scratch:
         check.save(scratch / _CHECKS / name)
         write_json(scratch / _SUMMARY, result.summary)

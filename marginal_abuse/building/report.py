@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
-from marginal_abuse.building.checks import Check
+from marginal_abuse.building.checks import MOST_N, Check
 from marginal_abuse.building.drift import Change, changes, mark, split_reference, trials
+from marginal_abuse.data.columns import without
+from marginal_abuse.errors import listed
 from marginal_abuse.migrations import version_of
 from marginal_abuse.presets import fixed_data
 from marginal_abuse.reports import (
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _WORDS = fixed_data(__file__)
-_RECALL_KEPT = 0.8  # of the recall at shipping. Precision also falls where abuse is only rarer.
+_RECALL_KEPT = 0.8  # of the recall at shipping
 _VAGUE = 0.25  # a goal is not shown to be met by an interval that reaches this far below it
 
 
@@ -50,45 +52,51 @@ class Monitoring:
         summary: The content of monitor.json.
     """
 
-    def __init__(self, folder: Path, check: Check, checks: list[Check]) -> None:
+    def __init__(self, folder: Path, name: str, checks: dict[str, Check]) -> None:
+        """Judge the check called `name`. `checks` has all of the folder's, the earliest first."""
         self.folder = folder
-        self._check = check
-        self._history = {each: each.figures() for each in checks}
+        self._check = check = checks[name]
+        self._history = {each: each.figures() for each in checks.values()}
         self.decisions = self._history[check]
-        own = [each for each in checks[: checks.index(check) + 1] if each.model == check.model]
+        own = [each for key, each in checks.items() if key <= name and each.model == check.model]
         self._first = own[0]
-        self._reference, later = split_reference(pl.DataFrame(own[0].marks))
-        self.changes = changes(self._reference, pl.DataFrame(check.marks) if own[1:] else later)
+        self._reference, later = split_reference(own[0].days)
+        self.changes = changes(self._reference, check.days if own[1:] else later)
         alarms = [change for change in self.changes if change.alarm]
         lasting = [change for change in alarms if change.last_day == check.marks["day"][-1]]
         recent = [change.first_day for change in lasting if 2 * change.n_texts < check.n_texts]
-        # A change calls for new answers. Without one, the latest answers still speak.
-        speaking = [each for each in (own[-1:] if alarms else own) if each.n_answered]
-        findings = [*_shortfalls(self._history[speaking[-1]])] if speaking else []
-        self.status = "nothing" if speaking and not findings else "label"
-        if any(finding.level == "problem" for finding in findings):
-            self.status = "retrain"
-        cause = self.status
-        if not speaking:
-            cause = "changed" if alarms else "unlabelled"
-        elif not check.n_answered:
-            findings.append(_said("earlier answers", name=speaking[-1].name))
-        elif self.status == "label" and check.n_answered < check.n:
-            cause = "unanswered"
-        elif self.status == "nothing" and recent:
-            self.status, cause = "label", "recent"
-        advice = _said(
-            cause, folder=folder, n=check.n, more=2 * check.n, day=min(recent, default="")
-        )
+        findings = []
+        cause = "changed" if alarms else "unlabelled"
+        if check.n_answered:
+            findings = [*_shortfalls(self.decisions)]
+            cause = _status(findings)
+            if cause == "label" and check.n_answered < check.n:
+                cause = "unanswered"
+            elif cause == "label" and check.n == min(check.n_distinct, MOST_N):
+                cause = "exhausted"
+            elif cause == "nothing" and recent:
+                cause = "recent"
+        elif answered := [each for each in own if each.n_answered]:
+            # The latest answers still speak, unless the traffic has changed since.
+            earlier = [*_shortfalls(self._history[answered[-1]])]
+            is_steady = not any(change.alarm for change in changes(answered[-1].days, check.days))
+            if is_steady and _status(earlier) != "label":
+                findings = [*earlier, _said("earlier answers", name=answered[-1].name)]
+                cause = _status(earlier)
+        self.status = cause if cause in ("nothing", "retrain") else "label"
+        more = min(2 * check.n, MOST_N)
+        advice = _said(cause, folder=folder, n=check.n, more=more, day=min(recent, default=""))
         self.findings = [advice, *findings, *self._facts(), *map(_alarm, alarms)]
         self.summary = {
             **version_of("monitor"),
             "verdict": {"status": self.status, "headline": advice.headline},
             "findings": [*map(str, self.findings)],
+            "check": name,
             "model": check.model,
             "traffic": check.name,
             "n_texts": check.n_texts,
             "n_drawn": check.n,
+            "n_answered": check.n_answered,
             "alarm": bool(alarms),
             "changes": [change._asdict() for change in self.changes],
             **self.decisions.get("", {"decisions": self.decisions}),
@@ -99,7 +107,7 @@ class Monitoring:
 
     def show(self) -> None:
         """Print what to do and why, and the live figures."""
-        print_parts(self.findings[0])
+        print_parts(f"For {self._check.name}:", self.findings[0])
         print_findings(self.findings[1:])
         print_parts(_actions(self.decisions), f"Read {self.folder / 'report.html'} in a browser.")
 
@@ -152,12 +160,14 @@ class Monitoring:
                     missing=missing,
                     n=check.n,
                 )
-        if 0 < check.votes < 2:
+        if check.single > 0.5:
             yield _said("single votes")
+        if check.tied > 0.03:
+            yield _said("ties", share=check.tied)
         if not self.changes:
             yield _said("reference")
         elif not any(change.alarm for change in self.changes):
-            yield _said("steady", name=self._first.name)
+            yield _said("steady", name=self._first.name, n=self._reference["texts"].sum())
 
     @plot
     def _chart(self) -> "Figure":
@@ -165,13 +175,9 @@ class Monitoring:
         from matplotlib.ticker import MaxNLocator, PercentFormatter
 
         checks = list(self._history)
-        days = pl.concat([pl.DataFrame(check.marks) for check in checks], how="diagonal").fill_null(
-            0
-        )
-        names = [day or shortened(c.name, 20) for c in checks for day in c.marks["day"]]
-        starts = dict(
-            zip(checks, accumulate([0, *(len(c.marks["day"]) for c in checks)]), strict=False)
-        )
+        days = pl.concat([check.days for check in checks], how="diagonal").fill_null(0)
+        names = [day or shortened(check.name, 20) for check in checks for day in check.days["day"]]
+        ends = dict(zip(checks, accumulate(len(check.days) for check in checks), strict=True))
         marks = [change for change in self.changes if change.aspect != "flags"]
         figure = new_figure(11, 6 if marks else 3.2)
         panels = figure.subplots(2 if marks else 1, sharex=True, squeeze=False)[:, 0]
@@ -182,12 +188,13 @@ class Monitoring:
             shares /= trials(days, column).replace(0, None).to_numpy()
             panels[panel].plot(shares, marker=".", label=shortened(label, 50), **style)
 
-        for name, colour in zip(self.decisions, COLOURS, strict=False):
+        acting = [name for name, figures in self.decisions.items() if figures["actions"]]
+        for name, colour in zip(acting or self.decisions, COLOURS, strict=False):
             line(0, mark("flags", "", name), titled(name, "flagged"), color=colour)
             label = f"{name or 'abusive'}, by the answers"
             for check, decisions in self._history.items():
                 if share := decisions.get(name, {}).get("prevalence"):
-                    span = starts[check] - 0.4, starts[check] + len(check.marks["day"]) - 0.6
+                    span = ends[check] - len(check.days) - 0.4, ends[check] - 0.6
                     panels[0].fill_between(
                         span, share["low"], share["high"], color=colour, alpha=0.15, lw=0
                     )
@@ -195,7 +202,7 @@ class Monitoring:
                     label = ""
         for change in marks:
             line(1, mark(*change[:3]), _having(change))
-        start = starts[self._first] - 0.5
+        start = ends[self._first] - len(self._first.days) - 0.5
         for panel, title in zip(panels, _WORDS["panels"], strict=False):
             panel.axvspan(
                 start, start + len(self._reference), color=GREY, alpha=0.12, lw=0, label="reference"
@@ -216,30 +223,52 @@ def _said(key: str, **values: object) -> Finding:
     return Finding(level, headline.format(**values), detail.format(**values), key)
 
 
-def _shortfalls(decisions: dict[str, Figures]) -> Iterator[Finding]:
-    """Yield a problem for each goal that the answers show to be missed, and a note for each doubt.
+def _status(shortfalls: list[Finding]) -> str:
+    """Return what the gravest of them calls for: `retrain`, `label` or `nothing`."""
+    levels = {finding.level for finding in shortfalls}
+    return "retrain" if "problem" in levels else "label" if "note" in levels else "nothing"
 
-    An action's goals are its target and, unless that is a recall, most of its recall at shipping.
-    """
-    if not any(figures["actions"] for figures in decisions.values()):
+
+def _shortfalls(decisions: dict[str, Figures]) -> Iterator[Finding]:
+    """Yield a problem for each goal that the answers show to be missed, and a note for doubts."""
+    acting = [name for name, figures in decisions.items() if figures["actions"]]
+    unchecked = [name for name in acting if not decisions[name]["prevalence"]]
+    if not acting:
         yield _said("no threshold")
-    for name, figures in decisions.items():
-        for action in figures["actions"] if figures["prevalence"] else ():
-            shipped = action["shipped_recall"] or 0
-            goals = {"recall": max(_RECALL_KEPT * shipped, LEAST_RECALL)} | action["target"]
-            for figure, goal in goals.items():
-                live = action[figure]
-                if (live["value"] or 0) < goal or live["low"] < goal - _VAGUE:
-                    basis = "target" if figure in action["target"] else "shipped"
-                    if basis == "shipped" and goal == LEAST_RECALL:
-                        basis = "least"
-                    yield _said(
-                        "short" if live["high"] < goal else "in doubt",
-                        action=titled(name, repr(action["name"])),
-                        figure=figure,
-                        live=_shown(live),
-                        goal=_WORDS["goals"][basis].format(goal=goal, shipped=shipped),
-                    )
+    elif unchecked:
+        said = _said("unchecked", names=listed(unchecked))
+        yield said._replace(level="note") if unchecked == acting else said
+    for name in without(acting, unchecked):
+        for action in decisions[name]["actions"]:
+            yield from _of_action(
+                titled(name, repr(action["name"])), action, decisions[name]["prevalence"]
+            )
+
+
+def _of_action(title: str, action: Figures, prevalence: Figures) -> Iterator[Finding]:
+    """Yield one action's shortfalls: from its target and, in the other figure, from its shipping.
+
+    Precision falls where abuse is only rarer, so without a target the false flags stand for it.
+    """
+    recall, false_rate = action["shipped"].values()
+    goals = {"recall": (LEAST_RECALL, "least")}
+    if _RECALL_KEPT * (recall or 0) > LEAST_RECALL:
+        goals["recall"] = _RECALL_KEPT * recall, "shipped"
+    goals |= {figure: (goal, "target") for figure, goal in action["target"].items()}
+    for figure, (goal, basis) in goals.items():
+        live = action[figure]
+        if (live["value"] or 0) < goal or live["low"] < max(goal - _VAGUE, goal / 2):
+            yield _said(
+                "short" if live["high"] < goal else "in doubt",
+                action=title,
+                figure=figure,
+                live=_shown(live),
+                goal=_WORDS["goals"][basis].format(goal=goal, shipped=recall),
+            )
+    least = action["share"] * (1 - action["precision"]["high"]) / max(1 - prevalence["low"], 1e-9)
+    most = 0.5 if false_rate is None else false_rate + np.clip(false_rate, 0.02, 0.15)
+    if "precision" not in goals and least > most:
+        yield _said("false flags", action=title, least=least, shipped=percent(false_rate))
 
 
 def _alarm(change: Change) -> Finding:
@@ -279,7 +308,7 @@ def _actions(decisions: dict[str, Figures]) -> Table:
             "#Applies to": percent(action["share"]),
             "#Precision": _shown(action.get("precision")),
             "#Recall": _shown(action.get("recall")),
-            "#Recall at shipping": percent(action["shipped_recall"]),
+            "#Recall at shipping": percent(action["shipped"]["recall"]),
         }
         for name, figures in decisions.items()
         for action in figures["actions"]

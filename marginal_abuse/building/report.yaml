@@ -17,13 +17,17 @@ label:
   - Label more
   - >-
     The answers do not yet show whether the model holds. Run `monitor --n {more} --out {folder}` for
-    further texts, and then give all of the answers as --labels.
+    further texts, and then give their answers as --labels.
 unanswered:
   - note
   - Label more
   - >-
     The answers do not yet show whether the model holds. Have the sample's unanswered texts labelled
     first. `monitor --out {folder}` lists them in to_label.csv, and a larger --n adds others.
+exhausted:
+  - note
+  - "Label more: this traffic is too little to tell"
+  - Its sample cannot grow, and holds too few abusive or flagged texts. Run `monitor` on more traffic.
 recent:
   - note
   - "Label more: the traffic changed near its end"
@@ -54,6 +58,14 @@ goals:
   target: a target of {goal:.0%}
   shipped: "{shipped:.0%} when it was shipped"
   least: "{goal:.0%}, the least that is of use"
+false flags:
+  - problem
+  - "{action} takes too many harmless texts"
+  - "It applies to at least {least:.1%} of them. When it was shipped: {shipped}."
+unchecked:
+  - good
+  - Some actions are not checked
+  - There are no answers for {names}.
 no threshold:
   - problem
   - The model has no threshold
@@ -78,6 +90,10 @@ single votes:
   - >-
     If the model learnt from a majority of several, a lone rater's slips make it look worse than it
     is.
+ties:
+  - note
+  - The raters are tied on {share:.0%} of the texts
+  - A tie counts as abuse, as it does in training. A further vote on those would settle them.
 reference:
   - good
   - This traffic is now the reference
@@ -85,7 +101,7 @@ reference:
 steady:
   - good
   - The traffic has not changed by enough to matter
-  - The reference is the start of {name}.
+  - The reference is the first {n:,} texts of {name}.
 alarm:
   - problem
   - The {aspect} have changed

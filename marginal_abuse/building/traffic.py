@@ -31,7 +31,7 @@ from marginal_abuse.tasks.actions import ALLOW
 
 logger = logging.getLogger(__name__)
 
-_TIMES = ["date", "day", "timestamp", "datetime", "created_at", "posted_at", "created", "time"]
+_TIMES = "date timestamp datetime created_at created_utc posted_at sent_at created time day".split()  # noqa: SIM905
 _LENGTHS = [10, 20, 40, 80, 160, 320, 640, 1280, 2560]
 _SURE = 0.8  # below this, the detector takes much short English for other languages
 _PAGE = 4096
@@ -50,7 +50,7 @@ class Traffic:
 
     Attributes:
         digest: A hash of the texts and how often each occurs.
-        days: The days that it covers, as in 2027-01-31. With no times, only the empty string.
+        days: The days that it covers, as in 2027-01-31. Texts with no time have the day "".
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Traffic:
             keys = np.frombuffer(b"".join(hashed(cells)), "<i8")
             total += int(keys.sum())
             blank = pl.Series(column, [""] * len(rows), pl.String)
-            days = _days(rows.get_column(column, default=blank)) if column else [blank, blank]
+            days = _days(rows.get_column(column or "", default=blank))
             entries = zip(keys.tolist(), *days, rows["item"], cells, strict=True)
             database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", entries)
         self.digest = f"{total % 2**64:016x}"
@@ -92,7 +92,9 @@ class Traffic:
         self._day = next(iter(whole))
         self.days = sorted(set(whole[self._day]))
         if column:
-            logger.info(f"The times are from {column!r}: {self.days[0]} to {self.days[-1]}.")
+            logger.info(f"The times are from {column!r}, and the last day is {self.days[-1]}.")
+        elif wanted:
+            logger.info("The traffic has no times, so it counts as one day. --time names a column.")
         if n_empty:
             logger.info(f"{n_empty:,} rows have no text, and are left out.")
 
@@ -109,8 +111,10 @@ class Traffic:
         for page in self._pages(query, COUNT, "item", "cells", BINS):
             bins = page[BINS].str.json_decode(pl.List(pl.Int64))
             by_decision = [w[bins.list.get(k)] for k, w in enumerate(weights)]
-            # Each month's traffic has lots of its own, or a common text might never be drawn.
-            lots = np.frombuffer(b"".join(hashed(self.digest + page["key"].cast(str))), "<u4")
+            # Each check has lots of its own, or it would draw what the last one taught the model.
+            lots = np.frombuffer(
+                b"".join(hashed(self.digest + scorer.model_id + page["key"].cast(str))), "<u4"
+            )
             lots = (lots.reshape(-1, 2) + 0.5) / 2**32
             weight = np.mean(by_decision, axis=0) * page[COUNT].to_numpy()
             drawn = {BINS: bins, WEIGHT: weight, PRIORITY: lots[:, 0] / weight, LOT: lots[:, 1]}
@@ -204,7 +208,7 @@ def _days(column: pl.Series) -> list[pl.Series]:
     for times in date_readings(text.str.replace(r"^([0-9]{4})([0-9]{2})([0-9]{2})$", "$1-$2-$3")):
         times = times.fill_null(seconds * 10**6)
         days = times.set(~times.is_between(*_YEARS), None).cast(pl.Datetime("us"))
-        readings.append(days.dt.to_string("%F"))
+        readings.append(days.dt.to_string("%F").set(text == "", ""))
     if len(unread := text.filter(readings[0].is_null() & readings[1].is_null())):
         raise UserError(
             f"The time column {column.name!r} holds {listed(unread[:1])}, which is no date. Write "

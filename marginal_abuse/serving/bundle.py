@@ -143,7 +143,7 @@ class Bundle:
         actions: What to do with a text, in order. Empty if the model was given no target.
         target: What the thresholds and actions promise, and with what confidence.
         unfit: The decisions whose verdict is `unfit`.
-        recalls: Each decision's recall on test at its threshold, where that is recorded.
+        tested: Each decision's figures on test at its threshold, where those are recorded.
         int8: The same bundle, with the calibrators, thresholds and verdicts of its 8-bit model.
         data_record: What a checkpoint says of the data that it was trained on.
         plugin: A method that is more than an encoder with linear heads. Its own code gives the
@@ -163,7 +163,7 @@ class Bundle:
     actions: list[dict[str, Any]] = field(default_factory=list)
     target: Target = field(default_factory=Target)
     unfit: list[str] = field(default_factory=list)
-    recalls: Mapping[str, float] = field(default_factory=dict)
+    tested: Mapping[str, Any] = field(default_factory=dict)
     int8: "Bundle | None" = None
     data_record: Mapping[str, Any] | None = None
     plugin: Any = None
@@ -248,7 +248,7 @@ class Bundle:
             stored = decisions.get("", {"views": decisions})
             questions[question] = stored | {"pooling": head.pooling.state()}
         stored = questions.get("", {"questions": questions})
-        return stored | {"actions": self.actions, "unfit": self.unfit, "recalls": self.recalls}
+        return stored | {"actions": self.actions, "unfit": self.unfit, "tested": self.tested}
 
     def _with_questions(self, stored: dict[str, Any]) -> "Bundle":
         """Return a copy with the heads, and with what `_questions` `stored`."""
@@ -286,7 +286,7 @@ class Bundle:
             thresholds=thresholds,
             actions=actions,
             unfit=[name for name in thresholds if name in stored["unfit"]],
-            recalls=dict(stored.get("recalls", {})),
+            tested=dict(stored.get("tested", {})),
         )
 
 

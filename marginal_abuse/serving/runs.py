@@ -195,9 +195,7 @@ def with_evaluation(bundle: Bundle, evaluation: EvaluationResult) -> Bundle:
         actions=evaluation.actions,
         target=evaluation.target,
         unfit=[each.name for each in evaluation.decisions if each.verdict.status == "unfit"],
-        recalls={
-            d.name: d.threshold.test["recall"] for d in evaluation.decisions if d.threshold.test
-        },
+        tested={each.name: each.threshold.test for each in evaluation.decisions},
     )
 
 

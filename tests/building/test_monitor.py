@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import numpy as np
 import polars as pl
 import pytest
 
+from marginal_abuse import UserError
 from marginal_abuse.building import monitor
+from marginal_abuse.building.checks import LOT, PRIORITY, WEIGHT, Check
 from marginal_abuse.building.drift import changes, mark, split_reference
 from marginal_abuse.data import load, simulate
 from marginal_abuse.data.suggested_rows import was_suggested
@@ -62,7 +65,7 @@ def test_a_month_from_traffic_to_answers_and_the_page(cli, scored, open_page):
     traffic = pl.concat([scored, flood])
     traffic["id", "text"].write_csv("january.csv")
     first = cli("monitor", MODEL, "january.csv", "--n", 200, "--out", "watch")
-    assert first.out.startswith("Label the sample")
+    assert first.out.startswith("For january.csv:\nLabel the sample")
     assert summary()["prevalence"] is None
     assert summary()["model"] == Scorer.load(MODEL).model_id
     assert sheet().columns == ["item", "text", "kind", "priority"]
@@ -115,6 +118,8 @@ def test_what_to_do_follows_the_answers_and_the_traffic(scored):
     assert missed.status == "retrain"
     assert "falls short in recall" in repr(missed)
     assert check(rows[:900]).status == "retrain"
+    assert check(worse[1:], "flagged").status == "nothing"
+    assert check(worse[5:]).status == "nothing"
     other = Scorer.load(MODEL, threshold=0.1)
     assert "now the reference" in repr(check(worse, model=other))
 
@@ -149,7 +154,8 @@ def test_each_action_is_held_to_its_own_target_and_questions_may_go_unanswered(m
         (name, pytest.approx(flags.sum() / rude.sum())) for name in ("remove", "review")
     ]
     assert cli("monitor", "--labels=answers.csv", "--label=rude", "--out=watch").status == 0
-    assert summary()["decisions"]["rude"] == decisions["rude"]
+    assert summary()["decisions"] == decisions
+    assert "There are no answers for 'target.is_person'" in str(summary()["findings"])
 
 
 def test_a_model_with_no_target_is_held_to_its_recall_at_shipping(cli):
@@ -192,14 +198,62 @@ def test_a_sample_grows_and_skipped_rows_widen_its_intervals(scored):
     assert sheet("again")["item"].equals(both["item"])
 
 
+def test_answers_go_to_their_own_sample_and_to_no_other(scored):
+    Path("answers").mkdir()
+    months = {"october": scored[:900]["id", "text"], "november": scored[500:]["id", "text"]}
+    for (month, rows), label in zip(
+        months.items(), (pl.col("flagged"), ~pl.col("flagged")), strict=True
+    ):
+        monitor(MODEL, rows, n=100, out="watch")
+        answered(scored, label)[2 * (month == "november") :].write_csv(f"answers/{month}.csv")
+    both = monitor(labels="answers", rater="file", out="watch")
+    assert (both.summary["check"], both.status) == ("0002.parquet", "retrain")
+    with pytest.raises(UserError, match="not the answers to that sample"):
+        monitor(MODEL, months["november"], labels="answers/october.csv", out="watch")
+    assert monitor(labels="answers/october.csv", out="watch").status == "nothing"
+    grown = monitor(n=150, out="watch").summary
+    assert (grown["check"], grown["n_answered"], len(sheet())) == ("0001.parquet", 100, 50)
+    assert monitor(labels=answered(scored, "flagged"), out="watch").summary["n_answered"] == 150
+
+
+@pytest.mark.parametrize(
+    ("n_texts", "n_answers", "label", "headline", "reason"),
+    [
+        (600, 1, pl.col("flagged"), "Label more", "may fall short in recall"),
+        (600, 300, pl.col("flagged"), "Nothing to do", "holds"),
+        (600, 300, pl.col("flagged") & (pl.col("id") % 3 == 0), "Retrain", "too many harmless"),
+        (10, 300, pl.lit(False), "Retrain", "too many harmless"),
+    ],
+)
+def test_nothing_to_do_needs_evidence(n_texts, n_answers, label, headline, reason, scored):
+    rows = pl.concat([scored.filter(flagged=True)] * 9 + [scored.filter(flagged=False)[:400]])
+    monitor(MODEL, rows[: n_texts * 4]["id", "text"], out="watch")
+    result = monitor(labels=answered(scored, label)[:n_answers], out="watch")
+    assert result.findings[0].headline.startswith(headline)
+    assert reason in repr(result)
+
+
+def test_stray_and_missing_times_hide_no_change(scored):
+    strays = dated(scored[:7], 7, date(2026, 9, 1))
+    untimed = scored[7:20].select("text", created_at=pl.lit(None, pl.Date))
+    first = monitor(MODEL, pl.concat([strays, untimed, dated(scored[20:620], 20)]), out="watch")
+    assert (first.summary["n_texts"], first.summary["alarm"]) == (620, False)
+    assert monitor(MODEL, scored.filter(flagged=True)[["text"]], out="watch").summary["alarm"]
+
+
 def test_the_rows_of_the_kind_test_are_a_fair_sample(scored):
-    monitor(MODEL, scored["id", "text"], n=700, out="watch")
-    drawn = (
-        sheet().join(scored, "text").with_columns(doubt=pl.col("probability").is_between(0.2, 0.8))
-    )
-    usual = scored["probability"].is_between(0.2, 0.8).mean()
-    assert drawn["doubt"].mean() > usual + 0.04
-    assert drawn.filter(kind="test")["doubt"].mean() == pytest.approx(usual, abs=0.03)
+    monitor(MODEL, scored["id", "text"], out="watch")
+    check = Check.load(Path("watch/checks/0001.parquet"))
+    rng = np.random.default_rng(0)
+    sheets = []
+    for lots in rng.random((60, 2, len(scored))):
+        again = check.texts.with_columns(**{PRIORITY: lots[0] / check.texts[WEIGHT], LOT: lots[1]})
+        sheets.append(replace(check, texts=again.sort(PRIORITY)).sheet())
+    drawn = pl.concat(sheets).join(scored, "text")
+    assert drawn["flagged"].mean() > scored["flagged"].mean() + 0.05
+    fair = drawn.filter(kind="test")
+    for column in ("flagged", "probability"):
+        assert fair[column].mean() == pytest.approx(scored[column].mean(), abs=0.006)
 
 
 @pytest.mark.parametrize("lost", [[], ["kind", "priority"]])
@@ -320,7 +374,7 @@ def test_nothing_that_people_made_is_overwritten(cli, scored):
             [MODEL, "a.csv", "--threshold=0.3", "--labels=words.csv"],
             "no sample that this model drew",
         ),
-        (["--labels=strays.csv"], "None of the answers"),
+        (["--labels=strays.csv"], "not the answers to any sample"),
         (["--labels=words.csv"], "with --positive"),
     ],
 )
