@@ -230,7 +230,7 @@ class Check:
             if (column := _ANSWER + name) in texts:
                 answers = answers.fill_null(texts[column].set(texts[_WAITING], None))
             texts = texts.with_columns(answers.alias(column))
-        single, tied = np.mean(doubts or [(0, 0)], axis=0).tolist()
+        single, tied = np.mean(doubts or [(False, False)], axis=0).tolist()
         return replace(self, texts=texts, single=single, tied=tied)
 
     def figures(self) -> dict[str, Figures]:

@@ -124,7 +124,7 @@ def monitor(
                     f"changed since, leave both out: monitor --labels ANSWERS --out {out}"
                 )
     if labels is not None:
-        answers = _read_answers(labels, checks[names[-1]], source)
+        answers = _read_answers(labels, latest := checks[names[-1]], source)
         # Samples share common texts, and a folder may hold the answers to several.
         overlaps = {name: check.overlap(answers) for name, check in checks.items()}
         least = max(0.8 * max(overlaps.values()), 0.5)
@@ -133,7 +133,8 @@ def monitor(
                 f"These are not the answers to {'that' if model else 'any'} sample in {out}: too "
                 "few of their ids and texts match. Give one sample's answers, with no other labels."
             )
-        name = names[-1]
+        if checks[name := names[-1]].tasks != latest.tasks:
+            answers = _read_answers(labels, checks[name], source)
         checks[name] = checks[name].with_answers(answers)
         if answers_path and not was_suggested(answers.items).any():  # a tool has dropped `kind`
             record_suggested(checks[name].sheet(), checks[name].context, answers_path)
