@@ -122,7 +122,7 @@ class Monitoring:
                 "When": _when(change),
                 "Status": Cell("changed", badge="warn")
                 if change.alarm
-                else Cell("steady", badge="good"),
+                else Cell("no alarm", badge="plain"),
             }
             for change in self.changes
         ]
@@ -130,7 +130,7 @@ class Monitoring:
             {"Traffic": check.name, "Model": check.model, "#Texts": check.n_texts}
             | {"#Answers": check.n_answered}
             | {
-                f"#{titled(name, figure).capitalize()}": _shown(figures[figure])
+                f"#{name or figure.capitalize()}": _shown(figures[figure])
                 for name, figures in decisions.items()
                 for figure in ("prevalence", "precision", "recall")[: 1 if name else 3]
             }
@@ -143,23 +143,19 @@ class Monitoring:
             check=self._check,
             actions=_actions(self.decisions),
             changes=Table.of("", rows),
-            checks=Table.of("", checks),
+            checks=Table.of("", checks).without_empty(),
             chart=self._chart(),
         )
 
     def _facts(self) -> Iterator[Finding]:
         """Yield the share of abuse, what it rests on, and what the traffic was compared with."""
         check = self._check
-        for name, figures in self.decisions.items():
-            if figures["prevalence"]:
-                missing = check.n - figures["n_answered"]
-                yield _said(
-                    "prevalence with gaps" if missing else "prevalence",
-                    share=_shown(figures["prevalence"]),
-                    what=f"counts as {name!r}" if name else "is abusive",
-                    missing=missing,
-                    n=check.n,
-                )
+        answered = {name: each for name, each in self.decisions.items() if each["prevalence"]}
+        for name, figures in answered.items():
+            what = f"counts as {name!r}" if name else "is abusive"
+            yield _said("prevalence", share=_shown(figures["prevalence"]), what=what)
+        if missing := max((check.n - each["n_answered"] for each in answered.values()), default=0):
+            yield _said("gaps", missing=missing, n=check.n)
         if check.single > 0.5:
             yield _said("single votes")
         if check.tied > 0.03:
@@ -186,7 +182,7 @@ class Monitoring:
             """Draw each day's share of texts with a mark."""
             shares = np.zeros(len(days)) + days.get_column(column, default=0)
             shares /= trials(days, column).replace(0, None).to_numpy()
-            panels[panel].plot(shares, marker=".", label=shortened(label, 50), **style)
+            panels[panel].plot(shares, marker=".", label=shortened(label, 70), **style)
 
         acting = [name for name, figures in self.decisions.items() if figures["actions"]]
         for name, colour in zip(acting or self.decisions, COLOURS, strict=False):

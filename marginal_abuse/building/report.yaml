@@ -76,14 +76,12 @@ earlier answers:
   - Label to_label.csv for this traffic's own figures.
 prevalence:
   - good
-  - "{share} of the traffic {what}"
-  - That is by {n:,} answers, with a 95% interval.
-prevalence with gaps:
+  - "{share.text} of the traffic {what}"
+  - "The 95% interval is {share.interval}."
+gaps:
   - note
-  - "{share} of the traffic {what}"
-  - >-
-    {missing:,} of the {n:,} texts have no answer. They may have been skipped for what they say, so
-    the 95% intervals allow for any answer to them.
+  - "{missing:,} of the {n:,} texts have no answer"
+  - They may have been skipped for what they say, so the intervals allow for any answer to them.
 single votes:
   - note
   - Most answers are one rater's
