@@ -96,9 +96,9 @@ class MatchedModel:
 
     @cached_property
     def scorer(self) -> Scorer:
-        """Its `Scorer`, which is loaded at first use."""
+        """Its `Scorer`. Predictions go with the checkpoint's, since a build's may be in int8."""
         model = self._model
-        return model if isinstance(model, Scorer) else Scorer.load(self._folder, device="auto")
+        return model if isinstance(model, Scorer) else Scorer.load(self._folder.best, device="auto")
 
     @cached_property
     def history(self) -> History | None:

@@ -18,6 +18,7 @@ from marginal_abuse.evaluation.verdict import achieved
 from marginal_abuse.files import read_json, write_json
 from marginal_abuse.serving import Scorer, score
 from marginal_abuse.shipping import evaluate, export
+from marginal_abuse.shipping.external_scores import load_rivals
 from marginal_abuse.stats.bounds import bounded_metrics
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.tables import write_table
@@ -159,6 +160,21 @@ def test_two_models_are_compared_as_shipped_on_what_neither_has_seen(exported, s
     assert (found.test["n_items"], found.against["n_items"]) == (260, 60 + len(stored(run)))
     texts = pl.concat([stored(run)["text"], new.unique("item")["text"]])
     assert found.against["decisions"]["ours"]["n_flagged"] == Scorer.load(bundle).flags(texts).sum()
+
+
+def test_a_rival_builds_stored_scores_and_thresholds_are_not_mixed_with_its_int8(
+    run, bundle, stored
+):
+    evaluate(run)
+    bundle.rename(run / "bundle")
+    write_json(run / "build.json", {})
+    assert Scorer.load(run).backend == "int8"
+    test = Predictions.load(run / "test/predictions.parquet")
+    texts = "new " + stored(run)["text"]
+    (rival,) = load_rivals(run, test.with_columns(text=texts)).values()
+    wanted = Scorer.load(run / "best.ckpt").table(texts)
+    assert rival.scores == pytest.approx(wanted["score"].to_numpy(), abs=1e-6)
+    assert rival.flagged.tolist() == wanted["flagged"].to_list()
 
 
 def test_items_that_a_model_picked_do_not_judge(cli, tmp_path):
