@@ -30,6 +30,7 @@ FORMULA_ERRORS = _WORDS["formula_errors"]
 _PLAIN = _WORDS["plain"]
 _MISSING = {*_WORDS["missing"], *map(str.lower, FORMULA_ERRORS)}
 _ABSTENTION = re.compile(_WORDS["abstention"])
+_SUBJECT = re.compile(_WORDS["subject"])
 _NUMBER = re.compile(r"[+-]?([0-9]{1,20}([.,][0-9]{0,20})?|[.,][0-9]{1,20})([eE][+-]?0?[0-9])?")
 
 
@@ -150,27 +151,31 @@ def as_scale(classes: Sequence[str]) -> list[str] | None:
 
 
 def subject_of(heading: str, mapping: LabelMapping) -> str | None:
-    """Return what a question is about, such as `spam`, or None if its names are general ones.
+    """Return what a question is about, such as `spam`, or None for abuse in general.
 
-    That is the one thing that its positive labels name, or else what its column's `heading` does.
-    The heading says nothing if the positive label is a no.
+    Its positive labels or classes say so, or else its column's `heading`. A name that holds no
+    known subject counts only if it is short, and has no general word.
     """
-    positives = [label for label, side in mapping.summary.items() if side == "1"]
-    if mapping.classes != BINARY:
-        positives = []
-    if _keys(positives) & {"0", "false"}:
+    is_binary = mapping.classes == BINARY
+    labels = [label for label, side in mapping.summary.items() if side == "1" or not is_binary]
+    is_no = is_binary and bool(_keys(labels) & {"0", "false"})
+    words: list[str] = []
+    for name in (" ".join(labels), heading):
+        text = " ".join(re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name))).lower()
+        if re.search(_WORDS["abuse"], _SUBJECT.sub("", text)):
+            return None
+        found = {match[0].replace(" ", "_"): match["abusive"] for match in _SUBJECT.finditer(text)}
+        known = dict.fromkeys(_WORDS["subjects"].get(each, each) for each in found)
+        if len(known) == 1 or (known and not any(found.values())):
+            is_denied = is_binary and is_no != bool(re.match("(is )?no[nt]? ", text))
+            return "not_" * is_denied + "_".join(known)
+        if not (words or known) and (len(labels) == 1 or name == heading):
+            words = [
+                w for w in text.split() if len(w) > 2 and not re.fullmatch(_WORDS["filler"], w)
+            ]
+    if is_no or len(words) > 3 or any(re.fullmatch(_WORDS["general"], word) for word in words):
         return None
-    named = set(map(_subject_in, positives))
-    return (len(named) == 1 and named.pop()) or _subject_in(heading)
-
-
-def _subject_in(name: str) -> str | None:
-    """Return a name's telling words, joined by `_`. None if they are general, or a whole phrase."""
-    words = re.findall(r"[^\W\d_]{3,}", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    words = [*dict.fromkeys(word for word in words if not re.fullmatch(_WORDS["filler"], word))]
-    if len(words) > 3 or all(re.fullmatch(_WORDS["general"], word) for word in words):
-        return None
-    return _WORDS["subjects"].get(subject := "_".join(words), subject)
+    return "_".join(dict.fromkeys(words)) or None
 
 
 def _graded(names: dict[str, str], grades: list[str], skip: set[str]) -> dict[str, int]:

@@ -35,26 +35,14 @@ abstention: >-
 # What to take from a label to leave the labels that it is akin to, as `very toxic` is to `toxic`.
 qualifier: '(?i)[,;]|(?<=.)#(?=.)|^(?:very|highly|extremely|severe|severely|strongly|mild|mildly|slightly|somewhat)[\s_-]'
 
-# Words in a column's or a label's name that are no part of what a question is about. Nor are numbers,
-# and words of one or two letters.
-filler: >-
-  (?x) ( label|vote|rating|answer|response|annotation|judge?ment|class|categor(y|ie)|decision|verdict
-  | choice|option|result|outcome|output|target|value|score|grade|level|degree|scale|type|kind|tag|code
-  | flag|status|question|task|field|col(umn)?|rater|annotator|worker|coder|judge|reviewer|labell?er
-  | moderator|contributor|expert|human|crowd|user|comment|post|text|message|tweet|content|item|sentence
-  | contain|include|suggestion|selection|check(box)?|radio|topic|reason|action ) s?
-  | classes|classification|labell?ed|moderation|review|majority|final|gold|truth|ground|binary|bool
-  | has|was|are|does|how|you|your|think|find|this|that|the|any|following|should|would|language
-
-# Words that say that a text is bad, or how bad, but not in what way.
-general: >-
-  (?x) \w*toxi[ck]\w* | abus\w* | offen[cs]\w* | sever\w* | violat\w* | polic(y|ies) | rules? | harm(ful)?
-  | (un|in|non)?(safe(ty)?|acceptable|appropriate|civil(ity)?) | rude(ness)? | bad | nasty | mean | off
-  | problem(atic)? | objectionable | sensitive | sentiment | risky? | flagged | reported | moderated
-  | (remov|delet|hid)(e|e?d|al) | (block|reject|accept|allow|check|select|tick)(ed)? | ban(ned)? | keep
-  | yes|true|false|not|non|oui|sim|tak|positive|pos|negative|neg|present|other|okay|clean|normal
-  | very|low|mild(ly)?|medium|moderate(ly)?|high(ly)?|strong(ly)?|extreme(ly)?|slight(ly)?|somewhat
-  | agree|maybe|likely|probably|definitely|clearly|unsure
+# What a question may be about. Several of the `abusive` subjects together are abuse in general.
+subject: >-
+  (?x) \b(?: (?P<abusive> (identity\ )?hate(\ ?speech|ful)? | identity\ attack | insult\w* | threat\w*
+  | violen(t|ce) | profan\w+ | obscen\w+ | (rac|sex|able)is[tm] | misogyn\w+ | \w+phobi[ac] | antisemit\w+
+  | sexual(ly)?(\ (abuse|harassment|explicit))? )
+  | (spam|scam|phish|fraud|advert|promot|porn|suicid|terror|extremis|dox|groom|impersonat|sarcas)\w*
+  | (ad|bot|drug|weapon|spoiler)s? | [dm]isinfo\w* | fake(\ news)? | self\ ?harm | child\ abuse | off\ ?topic
+  | nsfw | nudity | csam | pii | illicit | gambling | clickbait | copyright )\b
 
 # Other names for what moderation APIs call `hate` and the like.
 subjects:
@@ -63,4 +51,27 @@ subjects:
   hateful: hate
   violent: violence
   selfharm: self_harm
-  harassing: harassment
+
+# Parts of words that mean abuse in general.
+abuse: 'to(x|ks)i|tóxi|токси|abus|offen[cs]|harass|bull(y|ie)|personal attack|\brude|respect|civil|aggress|hostil|beleidig'
+
+# Words that add nothing to a name. Nor do numbers, and words of one or two letters.
+filler: >-
+  (?x) (comment|post|text|message|tweet|content|item|sentence|contain|include|answer|response|choice) s?
+  | has|was|are|does|how|you|your|think|find|this|that|the|any|following|should|would|language
+  | yes|true|oui|sim|tak|positive|pos|present | (check|select|tick)(ed)?
+  | very|low|medium|high(ly)? | (mild|moderate|strong|extreme|slight|severe)(ly)? | somewhat
+  | agree|maybe|likely|probably|definitely|clearly|unsure
+
+# Words which show that a name says who judged a text, or how bad it is, but not in what way.
+general: >-
+  (?x) ( label\w*|vote|rating|annotat\w+|judge\w*|judgment|class\w*|categor\w+|decision|verdict|predict\w*
+  | option|result|outcome|output|target|value|score|grade|level|degree|scale|type|kind|tag|code|flag\w*
+  | status|question|(sub)?task|field|col(umn)?|rater|worker|coder|review\w*|mod(erat\w+)?|contributor
+  | expert|human|crowd|user|suggestion|selection|checkbox|radio|topic|reason|action\w*|guideline|rule ) s?
+  | majority|consensus|final|overall|manual|gold|truth|binary|bool|gpt|llm|hof|off
+  | eti(quet|chett)\w+|étiquette|etykieta|rótulo|bewertung|k?lasse|clase|kategori\w*|метка|класс|оценка
+  | severity | violat\w* | breach | polic(y|ies) | harm(ful)? | (un|in|non)?(safe(ty)?|acceptable|appropriate)
+  | bad | nasty | mean | problem(atic)? | objectionable | sensitive | sentiment | risky? | report(ed)?
+  | (remov|delet|hid|escalat|approv)(e|e?d|al|den) | (block|reject|accept|allow|warn)(ed)? | ban(ned)?
+  | take(down)? | keep | false|not|non|negative|neg|other|okay|clean|normal
