@@ -4,6 +4,7 @@ import ctypes
 import gc
 import ipaddress
 import logging
+import math
 import os
 import signal
 import socket
@@ -19,7 +20,8 @@ from marginal_abuse.data.source import as_list
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.serving.scorer import Scorer
 from marginal_abuse.serving.scoring import ready_scorer
-from marginal_abuse.serving.web.settings import ATTRIBUTES, CATEGORIES, Limits, Names
+from marginal_abuse.serving.web.settings import ATTRIBUTES, CATEGORIES, Limits, Names, can_flag
+from marginal_abuse.tasks import dotted
 
 if TYPE_CHECKING:
     from marginal_abuse.serving.web.app import GentleServer
@@ -203,26 +205,27 @@ def serve(
             _mute_unfit(scorer)
         return Model(scorer, categories, attributes)
 
+    origins = [origin.rstrip("/") for origin in as_list(cors_origins)]  # as a browser sends them
     model = load()
     with _listening(host, port):
         listener = socket.create_server(address, family=family)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms
     _announce(model)
     # Last, since from here on it must be stopped.
-    server = GentleServer(Service(model, limits), key, as_list(cors_origins))
+    server = GentleServer(Service(model, limits), key, origins)
     return Server(server, listener, load if isinstance(source, Path) else None)
 
 
 def _mute_unfit(scorer: Scorer) -> None:
     """Keep unfit decisions and actions from flagging, or refuse a model that has only those."""
     advice = "`evaluate` and a bundle's README.md say why. --allow_unfit overrides this."
-    unfit = scorer.unfit
-    if unfit and all(name in unfit or at is None for name, at in scorer.thresholds.items()):
-        raise UserError(f"The model in {scorer.bundle.path} was found unfit to ship. {advice}")
-    actions = [a["name"] for a in scorer.action_thresholds if a["verdict"]["status"] == "unfit"]
-    if unfit or actions:
-        logger.warning(f"Unfit to ship, and so switched off: {listed(unfit + actions)}. {advice}")
     scorer.mute_unfit()
+    least = {dotted(name, "flagged"): at for name, at in scorer.thresholds.items()}
+    least |= {dotted(a["decision"], a["name"]): a["threshold"] for a in scorer.action_thresholds}
+    if muted := [name for name, at in least.items() if at == math.inf]:
+        if not any(map(can_flag, least.values())):
+            raise UserError(f"The model in {scorer.bundle.path} was found unfit to ship. {advice}")
+        logger.warning(f"Unfit to ship, and so switched off: {listed(muted, 30)}. {advice}")
 
 
 def _announce(model: "Model") -> None:

@@ -348,6 +348,9 @@ class _Connection(H11Protocol):
         self._expect(self.timeout_keep_alive + self.timeout)
         super().on_response_complete()
 
+    def _unsupported_upgrade_warning(self) -> None:
+        """Log nothing, since Java's client offers HTTP/2 with every request."""
+
     def _is_idle(self) -> bool:
         """Return whether it has no request under way, or does not read its reply."""
         return not self.cycle or self.cycle.response_complete or self.flow.write_paused

@@ -26,7 +26,14 @@ from marginal_abuse import __version__
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.serving.explanations import Result, Row, reason, table_of, variants
 from marginal_abuse.serving.scorer import Scorer, context_cells
-from marginal_abuse.serving.web.settings import ATTRIBUTES, CATEGORIES, PROTOCOLS, Limits, Names
+from marginal_abuse.serving.web.settings import (
+    ATTRIBUTES,
+    CATEGORIES,
+    PROTOCOLS,
+    Limits,
+    Names,
+    can_flag,
+)
 from marginal_abuse.tasks import dotted
 
 logger = logging.getLogger(__name__)
@@ -130,13 +137,14 @@ class Model:
         A null flag would pass for "harmless", and so would one that no client looks for.
         """
         categories = self.categories
+        thresholds = self.scorer.thresholds
         if categories.keys().isdisjoint(usual := PROTOCOLS["openai_categories"]):
             return (
                 f"The model answers {CATEGORIES.describe(categories)}, so a client that reads "
                 f"OpenAI's categories would pass every text. With --categories, choose from "
                 f"{listed(usual, 30)}."
             )
-        lacking = [name for name, by in categories.items() if self.scorer.thresholds[by] is None]
+        lacking = [name for name, by in categories.items() if thresholds[by] is None]
         if len(lacking) == len(categories):
             return "The model has no threshold, so it cannot flag texts. --threshold sets one."
         if lacking:
@@ -145,13 +153,17 @@ class Model:
                 f"as harmless. Set one, as in --threshold '{{{categories[lacking[0]]}: 0.5}}', or "
                 "name only the other categories in --categories."
             )
+        if not any(can_flag(thresholds[by]) for name, by in categories.items() if name in usual):
+            return "Its flags are unfit, so every text would pass. --allow_unfit overrides this."
         return None
 
     def names(self) -> set[str]:
-        """Return every column, label, attribute and route that a client may now rely on."""
-        columns = [name for name, value in self.sample.items() if value is not None]
+        """Return every column, action, label, attribute and route that a client may rely on."""
+        scorer = self.scorer
+        off = [dotted(n, "flagged") for n, at in scorer.thresholds.items() if not can_flag(at)]
+        actions = [each["name"] for each in scorer.action_thresholds if can_flag(each["threshold"])]
         route = [] if self.why_no_moderations() else ["/v1/moderations"]
-        return {*columns, *self.labels, *self.attributes, *route}
+        return {*self.sample.keys() - off, *actions, *self.labels, *self.attributes, *route}
 
 
 @dataclass(eq=False)
@@ -410,7 +422,7 @@ class Metrics(SimpleNamespace):
         self.share.clear()
         self.threshold.clear()
         for name, threshold in model.scorer.thresholds.items():
-            if threshold is not None:
+            if can_flag(threshold):
                 self.threshold.labels(name).set(threshold)
                 self.flagged.labels(name)
 

@@ -382,9 +382,10 @@ def test_a_bad_new_bundle_leaves_the_old_one_serving(start, edited, binary):
 
 
 def test_an_unfit_decision_flags_nothing_unless_asked_to(cli, start, edited, released):
-    result = cli("serve", released("v7"), "--port=0")
+    remove, _ = read_json(released("v7") / "bundle.json")["actions"]
+    result = cli("serve", edited("a", "v7", actions=[remove]), "--port=0")
     assert (result.status, "unfit to ship" in result.err) == (2, True)
-    assert start("v7", allow_unfit=True).score("a").status_code == 200
+    assert start(scorer=edited("a", "v7", actions=[remove]), allow_unfit=True).score("a").is_success
 
     stored = json.loads((released("v2") / "bundle.json").read_text())["questions"]
     stored["rude"]["threshold"] = stored["severity"]["views"]["at_least_1"]["threshold"] = 0
@@ -395,6 +396,33 @@ def test_an_unfit_decision_flags_nothing_unless_asked_to(cli, start, edited, rel
         found = served.http.post("/score", json={"texts": ["a"], "contexts": [""]}).json()
         (row,) = found["results"]
         assert (row["rude.flagged"], row["severity.at_least_1.flagged"]) == (allow_unfit, True)
+
+
+def test_a_fit_action_is_served_beside_an_unfit_one_and_no_reload_mutes_it(start, edited, released):
+    remove, review = read_json(released("v7") / "bundle.json")["actions"]
+    review["threshold"] = 0
+    values = {"threshold": 0, "subject": None, "actions": [remove, review]}
+    served = start(scorer=edited("bundle", "v7", **values))
+    (row,) = served.score("a").json()["results"]
+    assert (row["flagged"], row["action"]) == (False, "review")
+    refused = served.http.post("/v1/moderations", json={"input": "a"})
+    assert (refused.status_code, "--allow_unfit" in refused.text) == (400, True)
+    assert not re.search(r"(?m) (\+Inf|NaN)$", served.http.get("/metrics").text)
+
+    fit = values | {"unfit": [], "actions": [remove | {"verdict": review["verdict"]}, review]}
+    edited("bundle", "v7", **fit)
+    served.server.reload()
+    edited("bundle", "v7", **values)
+    with pytest.raises(UserError, match="not answer '/v1/moderations', 'flagged', 'remove',"):
+        served.server.reload()
+    assert served.score("a").json()["results"][0]["action"] == "remove"
+
+
+def test_a_browser_and_a_client_that_offers_http2_are_answered_quietly(start, caplog):
+    headers = {"origin": "https://a.example", "connection": "upgrade", "upgrade": "h2c"}
+    reply = start(cors_origins="https://a.example/").http.get("/healthz", headers=headers)
+    assert reply.headers["access-control-allow-origin"] == "https://a.example"
+    assert "upgrade" not in caplog.text
 
 
 def test_metrics_give_the_share_flagged_and_the_distribution(start, released):
