@@ -132,7 +132,7 @@ def build(
         require_two_classes(questions.select_split("test"), "test split")
     if n_unfair := questions.select_split("train").n_items - fair.n_items:
         logger.info(
-            f"{n_unfair:,} items train, but set no threshold: `suggest` picked them, or a group in "
+            f"{n_unfair:,} items train, but set no threshold: a model picked them, or a group in "
             "another fold has the same text."
         )
     if run.build.is_file() and read_json(run.build)["fingerprint"] != questions.fingerprint:

@@ -419,7 +419,7 @@ def place_suggested(splits: pl.Series, items: pl.DataFrame, units: Ints) -> pl.S
         splits = splits.set(placed, split)
         counts[kind] = placed.sum()
     logger.info(
-        f"Of the items that `suggest` asked for, {counts[NEW]:,} were picked by a model and are "
+        f"Of the items that were asked for, {counts[NEW]:,} were picked by a model and are "
         f"used only for training, and {counts[TEST]:,} are used only for testing. If the column "
         "`kind` is your own, set `suggestions` to none."
     )

@@ -94,7 +94,7 @@ def budget(
 
 
 def _fair_sample(labels: Questions) -> Questions:
-    """Return the labels without empty texts, and without the votes that `suggest`'s model picked.
+    """Return the labels without empty texts, and without the votes that a model picked.
 
     Those are its `new` items and its `again` votes, which no random purchase would bring.
     """
@@ -109,8 +109,5 @@ def _fair_sample(labels: Questions) -> Questions:
         raise UserError("A model picked all of these items. Give the earlier labels too.")
     fair = first_votes(labels.select_items(~picked))
     if n_left := labels.n_votes - fair.n_votes:
-        logger.info(
-            f"{n_left:,} votes that `suggest` asked for as `new` or `again` are left out, because "
-            "they are no random sample."
-        )
+        logger.info(f"{n_left:,} votes are left out, because a model picked them.")
     return fair
