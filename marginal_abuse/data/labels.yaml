@@ -39,7 +39,7 @@ qualifier: '(?i)[,;]|(?<=.)#(?=.)|^(?:very|highly|extremely|severe|severely|stro
 subject: >-
   (?x) \b(?: (?P<abusive> (identity\ )?hate(\ ?speech|ful)? | identity\ attack | insult\w* | threat\w*
   | violen(t|ce) | profan\w+ | obscen\w+ | (rac|sex|able)is[tm] | misogyn\w+ | \w+phobi[ac] | antisemit\w+
-  | sexual(ly)?(\ (abuse|harassment|explicit))? )
+  | sex(ual(ly)?)?\ (abuse|harassment|explicit) | sexual )
   | (spam|scam|phish|fraud|advert|promot|porn|suicid|terror|extremis|dox|groom|impersonat|sarcas)\w*
   | (ad|bot|drug|weapon|spoiler)s? | [dm]isinfo\w* | fake(\ news)? | self\ ?harm | child\ abuse | off\ ?topic
   | nsfw | nudity | csam | pii | illicit | gambling | clickbait | copyright )\b

@@ -218,6 +218,7 @@ def test_a_layout_gives_the_subject_that_its_question_names_and_none_of_its_own(
         ("label", "ham scam spam", "scam,spam", "scam_spam"),
         ("label", "ham spam", None, "spam"),
         ("Was this message sent in bulk to sell things, as spam is?", "no yes", None, "spam"),
+        ("sex_harassment", "0 1", None, "sex_harassment"),
         ("is_shilling", "no yes", None, "shilling"),
         ("label", "fine shilling", "shilling", "shilling"),
         ("is_kind", "0 1", "0", None),
