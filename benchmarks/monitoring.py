@@ -10,7 +10,6 @@ the truth. The two models are builds from those sets, and their scores are kept 
 
 import argparse
 import logging
-import os
 import subprocess
 import sys
 import time
@@ -19,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import psutil
 from ppi_py import ppi_mean_ci
 
 from marginal_abuse.building.checks import Scale
@@ -137,15 +137,15 @@ def memory(_, args):
         )
         rows.write_csv(path := args.out / f"{size}.csv")
         command = ["monitor", model, path, "--out", args.out / f"{size}-{time.time():.0f}"]
-        process = subprocess.Popen(
-            [sys.executable, "-m", "marginal_abuse", *command], stdout=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
-        seconds = usage.ru_utime + usage.ru_stime
-        print(
-            f"{size:,} texts: {usage.ru_maxrss / 1024:.0f} MB, {seconds:.0f} s of CPU", flush=True
-        )
+        program = [sys.executable, "-m", "marginal_abuse"]
+        process = psutil.Popen([*program, *command], stdout=subprocess.DEVNULL)
+        peak = 0
+        while process.poll() is None:  # the kernel's own peak would count this process too
+            peak = max(peak, process.memory_info().rss)
+            seconds = sum(process.cpu_times()[:2])
+            time.sleep(0.05)
+        assert process.returncode == 0
+        print(f"{size:,} texts: {peak / 1e6:.0f} MB, {seconds:.0f} s of CPU", flush=True)
 
 
 def main():

@@ -326,6 +326,7 @@ def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Bundle:
     _require(tokenizer_files and all(type(n) is int and n >= 0 for n in counts), "tokenizer")
     _require(tokenizer.normalising in range(normalise.VERSION + 1), "normalising")
     _require(tokenizer.room(max_length, bool(context)) > 0, "max_length")
+    _require(isinstance(manifest.get("subject") or "", str), "subject")
     _require(readout in get_args(Readout), "readout")
     _require(all(isinstance(name, str) for name in context), "context")
     bundle = Bundle(folder, tokenizer, max_length, readout, tuple(context), files, manifest, {})
