@@ -106,21 +106,22 @@ class Traffic:
         scales = {decision: Scale.of(scorer, decision) for decision in scorer.decisions}
         marks = self._score(scorer, scales)
         weights = [scale.weights() for scale in scales.values()]
+        # Each check has lots of its own, or it would draw what the last one taught the model.
+        salt = self.digest + scorer.model_id
         kept = []
-        query = "SELECT key, count, item, cells, bins FROM texts ORDER BY key"
-        for page in self._pages(query, COUNT, "item", "cells", BINS):
+        for page in self._pages("SELECT key, count, bins FROM texts", COUNT, BINS):
             bins = page[BINS].str.json_decode(pl.List(pl.Int64))
             by_decision = [w[bins.list.get(k)] for k, w in enumerate(weights)]
-            # Each check has lots of its own, or it would draw what the last one taught the model.
-            lots = np.frombuffer(
-                b"".join(hashed(self.digest + scorer.model_id + page["key"].cast(str))), "<u4"
-            )
+            lots = np.frombuffer(b"".join(hashed(salt + page["key"].cast(str))), "<u4")
             lots = (lots.reshape(-1, 2) + 0.5) / 2**32
             weight = np.mean(by_decision, axis=0) * page[COUNT].to_numpy()
             drawn = {BINS: bins, WEIGHT: weight, PRIORITY: lots[:, 0] / weight, LOT: lots[:, 1]}
             kept.append(page.with_columns(**drawn))
             kept = [pl.concat(kept).sort(PRIORITY, "key").head(n_kept)]
-        texts = kept[0]
+        # Only now, since a frame that keeps one text of a page keeps all of them in memory.
+        query = "SELECT item, cells FROM texts WHERE key = ?"
+        rows = [self._database.execute(query, [key]).fetchone() for key in kept[0]["key"]]
+        texts = kept[0].hstack(pl.DataFrame(rows, ["item", "cells"], orient="row"))
         item = pl.col("item").str.strip_chars()
         code = "text-" + pl.col("key").reinterpret(signed=False).cast(str)
         texts = texts.with_columns(
