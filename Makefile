@@ -8,9 +8,10 @@ PYTEST_ARGS ?=
 demo: $(VENV)/.installed
 	$(BIN)/marginal-abuse demo
 
-# One thread a worker: torch's threads spin when they have to share cores.
+# One thread a worker: torch's threads spin when they have to share cores. A third worker uses the
+# time in which the others wait for servers and jobs.
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -30,8 +30,10 @@ TEXTS = (
 
 
 @pytest.fixture(autouse=True)
-def _in_a_new_folder(tmp_path, monkeypatch):
+def _in_a_new_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    if "open_page" not in request.fixturenames:  # rendering the chart would take most of the time
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 @pytest.fixture(scope="module")
