@@ -28,6 +28,7 @@ from marginal_abuse.stats.prevalence import (
 )
 from marginal_abuse.tables import write_parquet
 from marginal_abuse.tasks import Task, decisions_of
+from marginal_abuse.tasks.actions import can_flag
 
 MOST_N = 10_000  # texts in a sample
 # Columns of a check's texts. No context column's name starts with a space.
@@ -37,9 +38,7 @@ WEIGHT = " weight"
 PRIORITY = " priority"
 LOT = " lot"  # a second random number
 _ANSWER = " answer "  # and a question's name: the position of its raters' majority, or null
-_WAITING = (
-    " waiting"  # whether the text was on the last list, so that the next answers speak for it
-)
+_WAITING = " waiting"  # whether it was on the last list, so that the next answers speak for it
 _RATES = "recall", "false_positive_rate"  # these do not depend on the share of abuse
 _IS_UNANSWERED = pl.all_horizontal(True, pl.selectors.starts_with(_ANSWER).is_null())
 
@@ -79,8 +78,7 @@ class Scale:
                 "shipped": {key: (tested.get(threshold) or {}).get(key) for key in _RATES},
             }
             for action in scorer.action_thresholds or [flag]
-            if action["decision"] == decision
-            and (threshold := action["threshold"]) not in (None, np.inf)
+            if action["decision"] == decision and can_flag(threshold := action["threshold"])
         ]
         edges = sorted({0, 0.005, *cls.STEPS, *(action["threshold"] for action in actions)})
         return cls(actions, edges, [0] * len(edges))

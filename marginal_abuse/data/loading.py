@@ -48,9 +48,7 @@ from marginal_abuse.tables import write_table
 logger = logging.getLogger(__name__)
 
 
-READ_AS = (
-    "read_as.json"  # beside the saved votes: the settings that read the frame, and its subject
-)
+READ_AS = "read_as.json"  # beside the saved votes: how the frame was read, and its subject
 _FORMATS = ("csv", "tsv", "xlsx", "parquet", "json", "jsonl", "txt", *LAYOUTS)
 _SPLITTING = ("time", "group", "val_fraction", "test_fraction", "split_seed", "draw", "gold_sample")
 

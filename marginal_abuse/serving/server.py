@@ -20,8 +20,9 @@ from marginal_abuse.data.source import as_list
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.serving.scorer import Scorer
 from marginal_abuse.serving.scoring import ready_scorer
-from marginal_abuse.serving.web.settings import ATTRIBUTES, CATEGORIES, Limits, Names, can_flag
+from marginal_abuse.serving.web.settings import ATTRIBUTES, CATEGORIES, Limits, Names
 from marginal_abuse.tasks import dotted
+from marginal_abuse.tasks.actions import can_flag
 
 if TYPE_CHECKING:
     from marginal_abuse.serving.web.app import GentleServer

@@ -74,6 +74,11 @@ def unclear_classes(entries: list[Action], tasks: Mapping[str, Task]) -> list[st
     ]
 
 
+def can_flag(threshold: float | None) -> bool:
+    """Return whether there is a threshold, and it is not that of an unfit decision or action."""
+    return threshold not in (None, np.inf)
+
+
 def first_action(actions: list[Action], probabilities: Mapping[str, Floats]) -> np.ndarray:
     """Return, for each text, the name of the first action that applies to it, or `ALLOW`.
 

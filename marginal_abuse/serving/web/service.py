@@ -26,15 +26,9 @@ from marginal_abuse import __version__
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.serving.explanations import Result, Row, reason, table_of, variants
 from marginal_abuse.serving.scorer import Scorer, context_cells
-from marginal_abuse.serving.web.settings import (
-    ATTRIBUTES,
-    CATEGORIES,
-    PROTOCOLS,
-    Limits,
-    Names,
-    can_flag,
-)
+from marginal_abuse.serving.web.settings import ATTRIBUTES, CATEGORIES, PROTOCOLS, Limits, Names
 from marginal_abuse.tasks import dotted
+from marginal_abuse.tasks.actions import can_flag
 
 logger = logging.getLogger(__name__)
 

@@ -54,11 +54,6 @@ class Limits:
                 raise UserError(f"{name} must be a number above 0, not {value}.")
 
 
-def can_flag(threshold: float | None) -> bool:
-    """Return whether there is a threshold, and it is not that of an unfit decision or action."""
-    return threshold not in (None, math.inf)
-
-
 def _as_attribute(question: str) -> str:
     """Return a question's name in Perspective's style, as `SELF_HARM`."""
     return re.sub(r"\W+", "_", question).upper()
