@@ -74,8 +74,9 @@ class Traffic:
             self._page = min(self._page, rows_at_once(cells.str.len_bytes().max()))
             keys = np.frombuffer(b"".join(hashed(cells)), "<i8")
             total += int(keys.sum())
-            blank = pl.Series(column, [""] * len(rows), pl.String)
-            days = _days(rows.get_column(column or "", default=blank))
+            days: list[Any] = [[""] * len(rows)] * 2
+            if column and column in rows:
+                days = [*_days(rows[column])]
             entries = zip(keys.tolist(), *days, rows["item"], cells, strict=True)
             database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", entries)
         self.digest = f"{total % 2**64:016x}"

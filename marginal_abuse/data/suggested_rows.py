@@ -181,12 +181,8 @@ def link_suggested(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
     if KIND not in rows:
         return rows
     kind = pl.col(KIND)
-    if FILE in rows and TEXT in rows:  # traffic may use an id that an earlier file has
-        texts = hashed(near_keys(rows.with_columns(text=TEXT), context)).bin.encode("hex")
-        rows = rows.with_columns(texts.set(is_blank(rows[TEXT]), None).alias(_MARK))
-        clashes = kind.is_in([NEW, TEST]) & (pl.col(_MARK).drop_nulls().n_unique().over(ITEM) > 1)
-        free = pl.when(clashes).then(pl.col(ITEM) + "-" + pl.col(_MARK).str.head(8))
-        rows = rows.with_columns(pl.coalesce(free, ITEM).alias(ITEM)).drop(_MARK)
+    if FILE in rows and TEXT in rows:
+        rows = rows.with_columns(_unclashing_ids(rows, context))
     split = _split_column(rows, source)
     keys = [ITEM]
     if split:
@@ -206,6 +202,23 @@ def link_suggested(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
         )
     mark = kind.replace(AGAIN, None).max().over(keys)  # `test` sorts after `new`, and so beats it
     return pl.concat([earlier, strays, joined], how="diagonal").with_columns(mark.alias(_MARK))
+
+
+def _unclashing_ids(rows: pl.DataFrame, context: Sequence[str]) -> pl.Series:
+    """Return the rows' ids, with a code after that of a new text if another text has it too.
+
+    Traffic may use the ids that an earlier file has.
+    """
+    is_new = pl.col(KIND).is_in([NEW, TEST])
+    sharing = rows.with_row_index(" position").filter(
+        is_new.any().over(ITEM), ~is_blank(rows[TEXT])
+    )
+    codes = hashed(near_keys(sharing.with_columns(text=TEXT), context)).bin.encode("hex")
+    clashing = sharing.select(" position", ITEM, KIND, code=codes).filter(
+        is_new, pl.n_unique("code").over(ITEM) > 1
+    )
+    free = clashing[ITEM] + "-" + clashing["code"].str.head(8)
+    return rows[ITEM].clone().scatter(clashing[" position"], free)
 
 
 def is_requeried(rows: pl.DataFrame) -> Mask:
