@@ -44,9 +44,9 @@ READING = {"popquorn": {"positive": "3,4,5", "test_fraction": 0.3}}
 
 
 def measured_build(labels, out, *flags):
-    """Run the command, and return its minutes and the peak GB of all its processes together."""
+    """Run the command, and return its minutes, and the CPU minutes and peak GB of its processes."""
     started = time.monotonic()
-    peak = 0
+    peak, cpu_seconds = 0, {}
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "marginal_abuse", "build", labels, "--out", out, *flags]
         process = psutil.Popen(command, env=os.environ | {"MARGINAL_ABUSE_CACHE": cache})
@@ -54,6 +54,7 @@ def measured_build(labels, out, *flags):
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(each.memory_full_info().pss for each in family))
+                cpu_seconds |= {each.pid: sum(each.cpu_times()[:2]) for each in family}
             with suppress(psutil.TimeoutExpired):
                 process.wait(1)
     if process.returncode:
@@ -62,6 +63,7 @@ def measured_build(labels, out, *flags):
     return {
         "model": f"{summary['encoder']} ({summary['kind']}, {summary['speed']['backend']})",
         "minutes": (time.monotonic() - started) / 60,
+        "cpu_minutes": sum(cpu_seconds.values()) / 60,
         "gigabytes": peak / 1e9,
         "verdict": summary["verdict"]["status"],
         "pr_auc": summary["pr_auc"],
