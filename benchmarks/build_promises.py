@@ -1,21 +1,24 @@
-"""Do `build`'s promises hold for the model that ships? Replays on MD-Agreement, frozen.
+"""Whether `build`'s promises hold for the model that ships, in replays on MD-Agreement.
 
-    python -m benchmarks.build_promises --repeats 1000
+The same items choose the model and set its thresholds, and the model that ships is not one that
+scored them. A replay draws labelled items from the training and validation splits, and the items
+that it leaves are the truth. They are drawn singly ("plain"), in groups of about eight similar
+tweets ("groups"), or with a third picked as those that a model is least sure of ("picked").
 
-A replay draws labelled items from the training and validation splits, and the items that it leaves
-are the truth. Its candidates are frozen MiniLM, frozen toxic-bert, the better of them on the
-majority vote, and blends. `build`'s own code chooses among them, calibrates and sets thresholds.
-So that a replay takes a moment, the heads are the NumPy ones of `suggest`, on the features' first
-principal axes. As in `build`, the folds share a penalty, and the mean of their weights ships.
+The candidates are frozen MiniLM, frozen toxic-bert, the better of them on the majority vote, and
+blends. `build`'s own code chooses among them, calibrates and sets thresholds. So that a replay
+takes a moment, the heads are the NumPy ones of `suggest`, on the features' first principal axes,
+and there is no fine-tuning and no int8. As in `build`, the folds share a penalty, and the mean of
+their weights ships. A promise may fail in 5% of replays; in 1,000, that is uncertain by 1.4 points.
 """
 
-import argparse
 from pathlib import Path
 
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.special import expit
 
+from benchmarks.harness import command_line, print_table
 from marginal_abuse.building.candidates import Candidate, best_blend, choose
 from marginal_abuse.building.plan import FOLDS
 from marginal_abuse.data import load_questions
@@ -29,6 +32,7 @@ from marginal_abuse.tasks import Binary
 
 AXES = 192
 TARGETS = [Target(precision=0.8), Target(precision=0.7), Target(recall=0.9)]
+CASES = [("plain", 1500), ("groups", 1500), ("picked", 1500), ("plain", 200)]
 
 
 class Population:
@@ -72,7 +76,7 @@ class Population:
         return rows, units[rows], n_fair, rest
 
     def replay(self, case, n_items, random):
-        """Return (precision, recall) on the unseen items for each target, or None."""
+        """Return (precision, recall) on the unseen items for each target; NaN with no threshold."""
         rows, units, n_fair, rest = self.draw(case, n_items, random)
         folds = random.integers(FOLDS, size=units.max() + 1)[units]
         items = Predictions(self.table[rows[:n_fair]].cast({"item": str}), {"out_of_fold": True})
@@ -92,39 +96,37 @@ class Population:
         outcomes = []
         for target in TARGETS:
             calibrator, choice, _ = _calibrate(chosen.predictions, target)
-            hits = (
-                choice.value is not None and self.labels[rest][calibrator(scores) >= choice.value]
-            )
-            outcomes.append(
-                (np.nan, np.nan)
-                if hits is False
-                else (hits.mean(), hits.sum() / self.labels[rest].sum())
-            )
+            if choice.value is None:
+                outcomes.append((np.nan, np.nan))
+            else:
+                hits = self.labels[rest][calibrator(scores) >= choice.value]
+                outcomes.append((hits.mean(), hits.sum() / self.labels[rest].sum()))
         return outcomes
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=1000)
-    parser.add_argument("--items", type=int, default=1500)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cases", nargs="+", default=["plain", "groups", "picked"])
-    args = parser.parse_args()
+def build_promises(repeats: int = 1000, seed: int = 0):
+    """How often a replayed build gets a threshold, and how often its promise fails."""
     population = Population()
-    print("| Items | Target | Gets a threshold | Promise fails | Mean precision | Mean recall |")
-    for case in args.cases:
-        random = np.random.default_rng(args.seed)
-        results = np.array(
-            [population.replay(case, args.items, random) for _ in range(args.repeats)]
-        )
-        for target, (precision, recall) in zip(TARGETS, results.transpose(1, 2, 0), strict=True):
-            failed = (precision if target.precision else recall) < target.least
-            print(
-                f"| {case} | {target} | {np.mean(recall >= 0):.1%} | {failed.mean():.1%} | "
-                f"{np.nanmean(precision):.1%} | {np.nanmean(recall):.1%} |",
-                flush=True,
-            )
 
+    def rows(case, n_items):
+        random = np.random.default_rng(seed)
+        results = np.array([population.replay(case, n_items, random) for _ in range(repeats)])
+        for target, (precision, recall) in zip(TARGETS, results.transpose(1, 2, 0), strict=True):
+            yield {
+                "Items": f"{n_items:,}, {case}",
+                "Target": str(target),
+                "Gets a threshold": np.mean(recall >= 0),
+                "Promise fails": np.mean(
+                    (precision if target.precision else recall) < target.least
+                ),
+                "Mean precision": np.nanmean(precision),
+                "Mean recall": np.nanmean(recall),
+            }
+
+    print_table((row for case in CASES for row in rows(*case)), ".1%")
+
+
+EXPERIMENTS = [build_promises]
 
 if __name__ == "__main__":
-    main()
+    command_line(*EXPERIMENTS)

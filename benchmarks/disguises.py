@@ -1,18 +1,21 @@
-"""How a model's flags hold under disguises, and what that costs.
+"""How a model's flags hold under disguises, and what its defences cost.
 
-    python -m benchmarks.disguises runs/builds/convabuse convabuse [--split test] [--items 250]
+From a random sample of a split, it takes texts that are rightly flagged and as many harmless ones.
+A disguise's cell has the share of the first that stay flagged, and of the second that become
+flagged. Sets of ten harmless texts are then joined into one. "Off" is the same model with no
+normalising and no sentences, at the threshold that flags as many clean texts.
 
-It takes up to --items rightly flagged texts and as many harmless ones. "Plain" is the same model
-with no normalising and no sentences, at the threshold that flags as many clean texts.
+Each time is the least of three turns on 100 distinct texts, with one thread.
 """
 
-import argparse
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from sklearn.metrics import average_precision_score
 
+from benchmarks.harness import command_line, print_table, restart_on_one_thread
 from marginal_abuse.data import load_questions
 from marginal_abuse.evaluation.disguises import DISGUISES
 from marginal_abuse.serving import Scorer
@@ -26,7 +29,7 @@ def reading(scorer, **fields):
 
 
 def robustness(scorer, texts, labels, n_flagged, n_items):
-    """Return figures by name, at the threshold that flags `n_flagged` of the clean texts."""
+    """Return figures by name, at the threshold that flags `n_flagged` clean texts, if given."""
     clean = scorer.probabilities(texts)
     threshold = scorer.threshold if n_flagged is None else np.sort(clean)[-n_flagged]
     flagged = clean >= threshold
@@ -47,47 +50,49 @@ def robustness(scorer, texts, labels, n_flagged, n_items):
         f"{np.mean(joined >= threshold):.1%}, {flagged[tens].any(1).mean():.1%}, "
         f"{flagged[tens].mean():.1%}"
     )
-    return figures | {"The empty text": f"{scorer.probabilities([''])[0]:.3f}"}
+    return figures
 
 
 def milliseconds(scorers, texts):
-    """Return each scorer's least time for a text, over three turns."""
-    times = []
-    for scorer in 3 * scorers:
+    """Return each scorer's least time for a text, by its name."""
+    times = {name: [] for name in scorers}
+    for name in 3 * [*scorers]:
         started = time.perf_counter()
-        scorer.probabilities(texts)
-        times.append(1000 * (time.perf_counter() - started) / len(texts))
-    return np.reshape(times, (3, -1)).min(0).round(2)
+        scorers[name].probabilities(texts)
+        times[name].append(1000 * (time.perf_counter() - started) / len(texts))
+    return {name: min(turns) for name, turns in times.items()}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model")
-    parser.add_argument("data")
-    parser.add_argument("--split", default="test")
-    parser.add_argument("--items", type=int, default=250)
-    parser.add_argument("--plain", action="store_true", help="Add the plain model's figures.")
-    parser.add_argument("--speed", action="store_true", help="Add the times.")
-    args = parser.parse_args()
-    votes = load_questions(args.data).select_split(args.split).first
-    rows = np.random.default_rng(0).permutation(votes.n_items)[: 6 * args.items]
+def disguises(model: Path, data: str, split: str = "test", items: int = 250):
+    """How a model's flags hold under disguises, with its defences and without.
+
+    Args:
+        model: The folder that `build`, `export` or `fit` wrote.
+        data: A data set with one yes/no question.
+        split: Where the texts come from.
+        items: The most texts of each kind to disguise. The sample is six times as large.
+    """
+    restart_on_one_thread()
+    votes = load_questions(data).select_split(split).first
+    rows = np.random.default_rng(0).permutation(votes.n_items)[: 6 * items]
     texts = votes.items["text"].fill_null("").gather(rows).to_list()
     labels = votes.majority()[rows] > 0
-    scorer = Scorer.load(args.model)
-    columns = [robustness(scorer, texts, labels, None, args.items)]
+    scorer = Scorer.load(model)
     plain = reading(scorer, normalising=0, sentences=False)
-    if args.plain:
-        columns.append(robustness(plain, texts, labels, columns[0]["Flagged"], args.items))
-    for name in columns[0]:
-        print(f"| {name} | " + " | ".join(str(column[name]) for column in columns) + " |")
-    if args.speed:
-        scorers = [plain, reading(scorer, sentences=False), scorer]
-        distinct = list(dict.fromkeys(texts))
-        short = [text for text in distinct if len(SENTENCE.findall(text)) == 1]
-        print("Milliseconds a text: plain, normalised, and with sentences too")
-        print("One sentence:", milliseconds(scorers, short[:100]))
-        print("All texts:", milliseconds(scorers, distinct[:100]))
+    on = robustness(scorer, texts, labels, None, items)
+    off = robustness(plain, texts, labels, on["Flagged"], items)
+    print_table({"": name, "On": on[name], "Off": off[name]} for name in on)
 
+    scorers = {"Off": plain, "Normalised": reading(scorer, sentences=False), "On": scorer}
+    distinct = list(dict.fromkeys(texts))
+    short = [text for text in distinct if len(SENTENCE.findall(text)) == 1]
+    print_table(
+        {"Milliseconds a text": name, **milliseconds(scorers, some[:100])}
+        for name, some in (("One sentence", short), ("All texts", distinct))
+    )
+
+
+EXPERIMENTS = [disguises]
 
 if __name__ == "__main__":
-    main()
+    command_line(*EXPERIMENTS)

@@ -1,12 +1,13 @@
 """Check and time what a GPU does by default, on simulated labels and random-weight encoders.
 
-python benchmarks/gpu.py           # on one GPU; meant to take under eight minutes
-python benchmarks/gpu.py --tiny    # on a CPU, only to show that this script runs
+With encoders of MiniLM's and RoBERTa's sizes, it compares training, frozen features and scoring in
+their default bf16 with float32, for speed and for results. Then a study's runs share the GPU, and
+take it one at a time. Last comes one `build`, which must keep to its minutes.
 
-It downloads nothing, and exits with 1 if a check fails. It has never run on a GPU.
+It downloads nothing, is meant to take under eight minutes, and exits with status 1 if a check
+fails. It has never run on a GPU.
 """
 
-import argparse
 import gc
 import logging
 import os
@@ -25,6 +26,8 @@ import torch
 from lightning import Callback
 from transformers import BertConfig, BertModel, BertTokenizer
 
+from benchmarks.harness import command_line, vote_table
+from marginal_abuse.building import build
 from marginal_abuse.data import simulate
 from marginal_abuse.encoding.encoder import quiet_transformers
 from marginal_abuse.encoding.features import Batching, TextFeatures, has_bf16
@@ -72,10 +75,9 @@ class Benchmark:
         # Simulated texts are short. Repeated, most are as long as comments, and some fill a window.
         times = np.random.default_rng(0).geometric(0.9 if tiny else 0.2, votes.n_items)
         texts = [" ".join([text] * n) for text, n in zip(votes.items["text"], times, strict=True)]
-        items = votes.items.select("item", text=pl.Series(texts))
-        items[votes.item_index].with_columns(
-            rater=pl.Series(votes.raters).gather(votes.rater_index), label=votes.label_index
-        ).write_parquet(self.labels)
+        vote_table(votes, votes.items.select("item", text=pl.Series(texts))).write_parquet(
+            self.labels
+        )
         self.texts = texts if tiny else [*texts, *(f"the {text}" for text in texts)]
         sizes = {"tiny": (2, 64, 1000)} if tiny else SIZES
         self.encoders = {name: self.make_encoder(name, *size) for name, size in sizes.items()}
@@ -212,8 +214,6 @@ class Benchmark:
         self.check(n_workers == 1 or seconds[0] < seconds[1], "sharing is faster", True)
 
     def building(self, name):
-        from marginal_abuse.building import build
-
         minutes = 1 if self.tiny else 2
         started = time.perf_counter()
         out = self.folder / "build"
@@ -235,12 +235,14 @@ class Benchmark:
                 step(name)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", action="store_true", help="A tiny encoder, on the CPU.")
-    tiny = parser.parse_args().tiny
+def gpu(tiny: bool = False):
+    """Check and time what one GPU does by default.
+
+    Args:
+        tiny: Use a tiny encoder on the CPU, only to show that this benchmark runs.
+    """
     if not (tiny or has_bf16("cuda")):
-        sys.exit("This needs a GPU with bf16: NVIDIA's Ampere or later. --tiny runs on a CPU.")
+        sys.exit("This needs a GPU with bf16: NVIDIA's Ampere or later. On a CPU: --tiny true")
     print(f"{'CPU' if tiny else torch.cuda.get_device_name()}, torch {torch.__version__}")
     logging.getLogger("marginal_abuse").setLevel(logging.ERROR)
     started = time.perf_counter()
@@ -253,5 +255,7 @@ def main():
     sys.exit(bool(benchmark.failures))
 
 
+EXPERIMENTS = [gpu]
+
 if __name__ == "__main__":
-    main()
+    command_line(*EXPERIMENTS)

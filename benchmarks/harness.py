@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import polars as pl
 from jsonargparse import auto_cli
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -67,6 +69,12 @@ def peak_bytes(pid):
     return 1024 * int(found[1]) if found else 0
 
 
+def restart_on_one_thread():
+    """Start this command again, unless the libraries were already loaded with one thread."""
+    if not ONE_THREAD.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | ONE_THREAD)
+
+
 def print_table(rows, floats=".3f"):
     """Print dicts as a Markdown table. A generator's rows appear as they come."""
     columns = [*{key: 0 for row in rows for key in row}] if isinstance(rows, list) else None
@@ -76,6 +84,16 @@ def print_table(rows, floats=".3f"):
             print("\n|", " | ".join(columns), "|\n" + "| --- " * len(columns) + "|")
         cells = (format(v, floats) if isinstance(v, float) else v for v in map(row.get, columns))
         print("|", " | ".join("–" if c is None else str(c) for c in cells), "|", flush=True)
+
+
+def print_shares(title, trial, cases, tries):
+    """Print a row for each case: the mean over seeds of the dict `trial(seed, *settings)`."""
+
+    def row(name, settings):
+        means = pl.DataFrame([trial(seed, *settings) for seed in range(tries)]).mean()
+        return {title: name} | means.row(0, named=True)
+
+    print_table((row(*case) for case in cases.items()), ".1%")
 
 
 def remembered(path, compute):
@@ -90,6 +108,19 @@ def remembered(path, compute):
 def vote_table(votes, items):
     """A row for each vote: its item's row of `items`, its rater and its label."""
     return items[votes.item_index].with_columns(rater=votes.voters(), label=votes.label_index)
+
+
+def vote_matrix(votes):
+    """The labels as [items, raters], with NaN where there is no vote, as cleanlab takes them."""
+    matrix = np.full((votes.n_items, votes.n_raters), np.nan)
+    matrix[votes.item_index, votes.rater_index] = votes.label_index
+    return matrix
+
+
+def vote_turns(votes, rng):
+    """Each vote's place, from 0, in a random order of its item's votes."""
+    order = np.lexsort((rng.random(votes.n_votes), votes.item_index))
+    return np.argsort(order) - np.searchsorted(votes.item_index, votes.item_index)
 
 
 def command_line(*experiments):

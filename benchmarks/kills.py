@@ -1,12 +1,10 @@
 """Kill training at random moments, resume it, and compare with an undisturbed run.
 
-    python -m benchmarks.kills [--kills 20]
-
-The kills are SIGTERM and SIGKILL, on one process and on two, after a random batch or in the
-middle of a save. The data is simulated. The tests run a few of these.
+The kills are SIGTERM and SIGKILL, on one process and on two, after a random batch or in the middle
+of a save. The data is simulated. A resumed run must skip and repeat no batch, and end with the
+undisturbed run's weights: exactly on one process, and within 1e-5 on two.
 """
 
-import argparse
 import json
 import multiprocessing
 import os
@@ -24,7 +22,8 @@ from pathlib import Path
 import torch
 from lightning import Callback
 
-from marginal_abuse.cli import main as command_line
+from benchmarks.harness import command_line
+from marginal_abuse.cli import main
 from marginal_abuse.models.checkpoint import read_checkpoint
 
 # Forking from a server that has imported torch saves ten seconds a process.
@@ -63,7 +62,7 @@ def _rank_main(commands, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
     for command in commands:
-        if status := command_line([str(arg) for arg in command]):
+        if status := main([str(arg) for arg in command]):
             sys.exit(status)
 
 
@@ -160,26 +159,24 @@ def kill_and_resume(run, undisturbed, world_size, number, during_save, seed):
     return after, saved
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=20)
-    kills = parser.parse_args().kills
-    from benchmarks import kills as module  # child processes need it by this name
-
+def kills(times: int = 20):
+    """Kill training so many times, and check each resumed run."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for world_size in (1, 2):
-            statuses = wait(module.start([fit_command(folder / f"calm{world_size}")], world_size))
+            statuses = wait(start([fit_command(folder / f"calm{world_size}")], world_size))
             assert statuses == [0] * world_size
-        for seed in range(kills):
+        for seed in range(times):
             world_size, during_save = 1 + seed % 2, seed // 4 % 2 == 1
             number = (signal.SIGTERM, signal.SIGKILL)[seed // 2 % 2]
             runs = folder / str(seed), folder / f"calm{world_size}"
-            after, saved = module.kill_and_resume(*runs, world_size, number, during_save, seed)
+            after, saved = kill_and_resume(*runs, world_size, number, during_save, seed)
             moment = "in the next save" if during_save else "at once"
             print(f"ok: {number.name}, {world_size} ranks, batch {after}, {moment}; kept {saved}")
-    print(f"{kills} of {kills} kills resumed exactly")
+    print(f"{times} of {times} kills resumed exactly")
 
+
+EXPERIMENTS = [kills]
 
 if __name__ == "__main__":
-    main()
+    command_line(*EXPERIMENTS)

@@ -1,26 +1,35 @@
 """Whether `monitor`'s intervals hold, what its sample saves, when it alarms, and its memory.
 
-    python -m benchmarks.monitoring intervals --models MD CONVABUSE --out runs/monitoring
-    python -m benchmarks.monitoring alarms --models MD CONVABUSE --out runs/monitoring
-    python -m benchmarks.monitoring memory --out runs/monitoring
+The first two experiments take builds from MD-Agreement and from ConvAbuse. They replay traffic from
+those sets' test splits, whose raters' majority is the truth, and call the estimator and the test
+for changes directly.
 
-Traffic is replayed from the test splits of MD-Agreement and ConvAbuse, whose raters' majority is
-the truth. The two models are builds from those sets, and their scores are kept in --out.
+intervals
+    Traffic is 30,000 texts, with abuse at the set's own share or at 3%. Each repeat draws 300
+    labels as `monitor` does, and ppi-python estimates the share from the same ones. Precision and
+    recall show their worst threshold. "Random labels" is the size of a plain random sample that has
+    the same squared error for the share, or as narrow an exact interval. The sampling weights were
+    chosen on the validation splits.
+
+alarms
+    A week of a set's texts is the reference, and a month follows. On its last days, some or all of
+    the texts come from the other set.
+
+memory
+    `monitor` reads distinct simulated texts with a tiny model, as a whole process.
 """
 
-import argparse
 import logging
-import subprocess
-import sys
-import time
+import tempfile
 from datetime import date, timedelta
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-import psutil
 from ppi_py import ppi_mean_ci
 
+from benchmarks.harness import PROGRAM, TINY_BUNDLE, command_line, measure, print_table
 from marginal_abuse.building.checks import Scale
 from marginal_abuse.building.drift import changes, split_reference
 from marginal_abuse.building.traffic import Traffic
@@ -33,15 +42,16 @@ from marginal_abuse.stats.prevalence import WeightedSample, chances_among
 SETS = "md_agreement", "convabuse"
 N_TEXTS = 30_000  # so that 300 labels are a negligible part of them
 N_LABELS = 300
+N_DAYS = 37
+# The share of the other set's texts, and the number of last days that have them.
+CHANGES = [(0, 0), (1, 30), (1, 1), (0.2, 7)]
 
 
-def scored(scorer, name, out):
+def scored(scorer, name):
     """Return a set's test texts, with their `label` and the model's columns."""
-    if not (path := out / f"{name}-{scorer.model_id}.parquet").is_file():
-        votes = load_questions(name).select_split("test").first
-        table = scorer.table(votes.items["text"])
-        table.with_columns(votes.items["text"], label=votes.majority()).write_parquet(path)
-    return pl.read_parquet(path)
+    votes = load_questions(name).select_split("test").first
+    table = scorer.table(votes.items["text"])
+    return table.with_columns(votes.items["text"], label=votes.majority())
 
 
 def replay(scorer, table, share, repeats, rng):
@@ -69,96 +79,93 @@ def replay(scorer, table, share, repeats, rng):
     value, low, high = np.array(ours, float).transpose(2, 0, 1)
     held = ((low <= true) & (true <= high)).mean(axis=0)
     ppi = np.reshape(theirs, (-1, 2))
-    sizes = np.arange(50, 3000)
+    sizes, width = np.arange(50, 3000), (high - low)[:, 0].mean()
     exact = np.diff(clopper_pearson(sizes * true[0], sizes, 0.975), axis=0)
     return {
-        "abuse": true[0],
-        "holds": held[0],
-        "precision": held[1::2].min(),
-        "recall": held[2::2].min(),
-        "by error": labels.var() / np.mean((value[:, 0] - true[0]) ** 2),
-        "by width": sizes[np.abs(exact - (high - low)[:, 0].mean()).argmin()],
-        "width": (high - low)[:, 0].mean(),
-        "ppi holds": ((ppi[:, 0] <= true[0]) & (true[0] <= ppi[:, 1])).mean(),
-        "ppi by error": labels.var() / np.mean((ppi.mean(axis=1) - true[0]) ** 2),
-        "less ppi": np.mean(value[:, 0] - ppi.mean(axis=1)),
+        "Abuse": true[0],
+        "Holds: share": held[0],
+        "Holds: precision": held[1::2].min(),
+        "Holds: recall": held[2::2].min(),
+        "Holds: ppi-python's": ((ppi[:, 0] <= true[0]) & (true[0] <= ppi[:, 1])).mean(),
+        "Random labels: same error": round(labels.var() / np.mean((value[:, 0] - true[0]) ** 2)),
+        "Random labels: same width": sizes[np.abs(exact - width).argmin()],
+        "Width": width,
+        "Estimate less ppi-python's": np.mean(value[:, 0] - ppi.mean(axis=1)),
     }
 
 
-def intervals(scorers, args):
+def alarm_rates(scorer, own, other, repeats, rng):
+    """Yield a row for each kind of month, in which the set `own` may give way to `other`."""
+    tables = [scored(scorer, name) for name in (own, other)]
+    known = pl.concat(tables).unique("text")
+    scorer.table = lambda texts, _: texts.to_frame().join(known, "text", maintain_order="left")
+    # Each text is a day of its own, so that its marks can be summed into any traffic.
+    texts = pl.concat(tables)["text"]
+    days = [str(date(2000, 1, 1) + timedelta(k)) for k in range(len(texts))]
+    with temporary_database() as database:
+        traffic = Traffic(database, pl.DataFrame({"text": texts, "day": days}), None)
+        marks = pl.DataFrame(traffic.check(scorer, "", 1).marks)
+    is_own = (marks.drop_in_place("day") < days[len(tables[0])]).to_numpy()
+    counts = marks.to_numpy().astype(float)
+
+    def raises_alarm(daily, chances):
+        sums = (rng.multinomial(daily, chances) @ counts).astype(int)
+        month = pl.DataFrame(sums, marks.columns, orient="row")
+        month = month.with_columns(day=pl.Series(days[:N_DAYS]))
+        return any(change.alarm for change in changes(*split_reference(month)))
+
+    for daily, (mixed, n_days) in product((20, 200, 20_000), CHANGES):
+        share = mixed * (np.arange(N_DAYS) >= N_DAYS - n_days)[:, None]
+        chances = np.where(is_own, (1 - share) / is_own.sum(), share / (~is_own).sum())
+        yield {
+            "Traffic and model": own,
+            "Texts a day": daily,
+            "Other texts": f"{mixed:.0%} for {n_days} days",
+            "Alarms": np.mean([raises_alarm(daily, chances) for _ in range(repeats)]),
+        }
+
+
+def intervals(md_agreement: Path, convabuse: Path, repeats: int = 1000):
+    """How often the intervals hold, and what the sample saves, given a build from each set."""
+    logging.disable(logging.WARNING)
+    scorers = dict(zip(SETS, map(Scorer.load, (md_agreement, convabuse)), strict=True))
     rng = np.random.default_rng(0)
-    for name in SETS:
-        for trained_on, scorer in zip(SETS, scorers, strict=True):
-            for share in (None, 0.03):
-                figures = replay(scorer, scored(scorer, name, args.out), share, args.repeats, rng)
-                shown = ", ".join(f"{key} {value:.4g}" for key, value in figures.items())
-                print(f"{name}, model of {trained_on}: {shown}", flush=True)
+
+    def rows(name, model):
+        table = scored(scorers[model], name)
+        for share in (None, 0.03):
+            figures = replay(scorers[model], table, share, repeats, rng)
+            yield {"Traffic": name, "Model": model, **figures}
+
+    print_table((row for pair in product(SETS, SETS) for row in rows(*pair)), ".1%")
 
 
-def alarms(scorers, args):
-    """Print how often a month of traffic raises an alarm: steady, or with the other set's texts."""
+def alarms(md_agreement: Path, convabuse: Path, repeats: int = 200):
+    """How often a month of traffic raises an alarm, given a build from each set."""
+    logging.disable(logging.WARNING)
     rng = np.random.default_rng(0)
-    for own, scorer in enumerate(scorers):
-        tables = [scored(scorer, name, args.out) for name in (SETS[own], SETS[1 - own])]
-        known = pl.concat(tables).unique("text")
-        scorer.table = lambda texts, _, known=known: texts.to_frame().join(
-            known, "text", maintain_order="left"
-        )
-        # Each text is a day of its own, so that its marks can be summed into any traffic.
-        texts = pl.concat(tables)["text"]
-        days = [str(date(2000, 1, 1) + timedelta(k)) for k in range(len(texts))]
-        with temporary_database() as database:
-            traffic = Traffic(database, pl.DataFrame({"text": texts, "day": days}), None)
-            marks = pl.DataFrame(traffic.check(scorer, "", 1).marks)
-        is_own = (marks["day"] < days[len(tables[0])]).to_numpy()
-        counts = marks.drop("day").to_numpy().astype(float)
-        for daily in (20, 200, 20_000):
-            for mixed, n_days in ((0, 0), (1, 30), (1, 1), (0.2, 7)):
-                raised = []
-                for _ in range(args.repeats // 5):
-                    share = mixed * (np.arange(37) >= 37 - n_days)[:, None]
-                    chances = np.where(is_own, (1 - share) / is_own.sum(), share / (~is_own).sum())
-                    sums = (rng.multinomial(daily, chances) @ counts).astype(int)
-                    month = pl.DataFrame(sums, marks.drop("day").columns, orient="row")
-                    found = changes(*split_reference(month.with_columns(day=pl.Series(days[:37]))))
-                    raised.append(any(change.alarm for change in found))
-                title = f"{SETS[own]}, {daily} a day, {mixed:.0%} other for {n_days} days"
-                print(f"{title}: {np.mean(raised):.1%}", flush=True)
+    for model, names in ((md_agreement, SETS), (convabuse, SETS[::-1])):
+        print_table(alarm_rates(Scorer.load(model), *names, repeats, rng), ".1%")
 
 
-def memory(_, args):
-    """Print the command's time and peak memory on distinct simulated texts, with a tiny model."""
-    model = Path(__file__).parent.parent / "tests/compatibility/v1/bundle"
+def memory(sizes: tuple[int, ...] = (100_000, 300_000, 1_000_000)):
+    """The CPU time and peak memory of `monitor` on so many texts."""
     texts = simulate(n_items=5000).annotations.items["text"]
-    for size in (100_000, 300_000, 1_000_000):
-        rows = pl.DataFrame({"text": texts.sample(size, with_replacement=True, seed=0)})
-        rows = rows.with_row_index("id").with_columns(
+
+    def row(size):
+        table = pl.DataFrame({"text": texts.sample(size, with_replacement=True, seed=0)})
+        table = table.with_row_index("id").with_columns(
             pl.format("{} {}", "text", "id"), created_at=1_800_000_000 + pl.col("id") * 2
         )
-        rows.write_csv(path := args.out / f"{size}.csv")
-        command = ["monitor", model, path, "--out", args.out / f"{size}-{time.time():.0f}"]
-        program = [sys.executable, "-m", "marginal_abuse"]
-        process = psutil.Popen([*program, *command], stdout=subprocess.DEVNULL)
-        peak = 0
-        while process.poll() is None:  # the kernel's own peak would count this process too
-            peak = max(peak, process.memory_info().rss)
-            seconds = sum(process.cpu_times()[:2])
-            time.sleep(0.05)
-        assert process.returncode == 0
-        print(f"{size:,} texts: {peak / 1e6:.0f} MB, {seconds:.0f} s of CPU", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            table.write_csv(path := Path(folder, "texts.csv"))
+            cost = measure([*PROGRAM, "monitor", TINY_BUNDLE, path, "--out", Path(folder, "out")])
+        return {"Texts": f"{size:,}", "CPU seconds": cost.cpu_seconds, "MB": 1000 * cost.gigabytes}
+
+    print_table(map(row, sizes), ".0f")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["intervals", "alarms", "memory"])
-    parser.add_argument("--models", nargs=2, default=[])
-    parser.add_argument("--repeats", type=int, default=1000)
-    parser.add_argument("--out", type=Path, required=True)
-    args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    logging.disable(logging.WARNING)
-    globals()[args.what]([*map(Scorer.load, args.models)], args)
-
+EXPERIMENTS = [intervals, alarms, memory]
 
 if __name__ == "__main__":
-    main()
+    command_line(*EXPERIMENTS)

@@ -1,20 +1,26 @@
-"""How often `--rater_groups` claims a gap, and how well `evaluate` finds a model's worth.
+"""How often `--rater_groups` claims a gap, and how well `evaluate` finds a model's worth in raters.
 
-    python benchmarks/rater_groups.py [TRIES]
+gaps
+    First, POPQUORN's backgrounds are shuffled among its raters, so that any gap is false. The last
+    of those rows compares agreement with a scorer, as `evaluate` does. Then simulated crowds vote
+    on 1,500 items, with no gap between two groups of raters or with a known one. A false claim
+    should be made in at most 5% of tries; in 200, the standard error is 1.5 points.
 
-The first table shuffles real backgrounds among real raters, and needs POPQUORN. The other two are
-simulated throughout.
+worth
+    Each simulated item has five votes, and the model is the mean of some further raters' votes, so
+    its true worth is known. Each end of the interval should miss in 2.5% of tries; in 2,000, the
+    standard error is 0.35 points.
 """
 
 import logging
-import sys
 from dataclasses import replace
 
 import numpy as np
 import polars as pl
-from audit_verdicts import build, print_table
 from scipy.special import expit
 
+from benchmarks.audit import from_matrix
+from benchmarks.harness import command_line, print_shares
 from marginal_abuse.audit.results import compare_backgrounds
 from marginal_abuse.data import load
 from marginal_abuse.evaluation import Predictions
@@ -71,7 +77,7 @@ def crowd(seed, n_raters, size, gap, twist):
     cast = random.random(chance.shape) < chance
     labels = np.where(cast, random.random(cast.shape) < expit(severity + lean), -1)
     facts = pl.DataFrame({"rater": [f"{n:03}" for n in range(n_raters)], "g": member.astype(str)})
-    groups = compare_backgrounds(build(labels[cast.any(axis=1)]), facts)
+    groups = compare_backgrounds(from_matrix(labels[cast.any(axis=1)]), facts)
     row = groups["g"].get("True", {"gap": None})
     truth = (expit(severity + lean[~member] + gap) - expit(severity + lean[~member])).mean()
     missed = row["gap"] is not None and not row["gap_low"] <= truth <= row["gap_high"]
@@ -92,7 +98,7 @@ def panel_model(random, worth, n_items, copies, centre):
     return Predictions(pl.DataFrame(table))
 
 
-def worth(seed, *settings):
+def estimated_worth(seed, *settings):
     random = np.random.default_rng(seed)
     found = survey_equivalence(*(panel_model(random, *settings) for _ in range(2)), 0.95)
     low, value, high = (np.inf if found[k] is None else found[k] for k in ("low", "value", "high"))
@@ -103,9 +109,9 @@ def worth(seed, *settings):
     }
 
 
-if __name__ == "__main__":
+def gaps(tries: int = 200):
+    """How often a gap between groups of raters is claimed, and how often its interval misses."""
     logging.disable(logging.WARNING)
-    n_tries = int(sys.argv[1]) if len(sys.argv) > 1 else 300
     binary, grades = load("popquorn", positive=[3, 4, 5]), load("popquorn")
     tested = binary.select_items(np.arange(binary.n_items) % 7 == 0)
     real = {
@@ -115,6 +121,16 @@ if __name__ == "__main__":
         "All five backgrounds at once": (binary, binary.backgrounds.columns[1:]),
         "Race, agreement with the vote on 215 items": (tested, ["race"], tested.majority()),
     }
-    print_table("Shuffled among POPQUORN's raters", shuffled, real, n_tries)
-    print_table("Simulated crowd", crowd, CROWDS, n_tries)
-    print_table("Simulated model", worth, MODELS, n_tries)
+    print_shares("Shuffled among POPQUORN's raters", shuffled, real, tries)
+    print_shares("Simulated crowd", crowd, CROWDS, tries)
+
+
+def worth(tries: int = 2000):
+    """How often a model's worth in raters is found, and how often its interval misses."""
+    print_shares("Simulated model", estimated_worth, MODELS, tries)
+
+
+EXPERIMENTS = [gaps, worth]
+
+if __name__ == "__main__":
+    command_line(*EXPERIMENTS)

@@ -1,20 +1,20 @@
-"""`serve` against a plain FastAPI route around the pipeline; then overloads and signals.
+"""`serve` against a plain FastAPI route around transformers' pipeline; then overloads and signals.
 
-    marginal-abuse export RUN --out BUNDLE --int8
-    python -m benchmarks.serving RUN BUNDLE
+The bundle comes from `marginal-abuse export RUN --out BUNDLE --int8`. Each of 32 clients sends one
+of the run's test texts, waits for the reply, and sends the next. The plain route is a `def`, which
+FastAPI runs on a pool of threads, or an `async def`, which takes one request at a time. The servers
+take turns on the same core, on loopback, and the clients keep to the other cores.
 
-Each of 32 clients sends one of the run's test texts, waits for the reply, and sends the next. The
-servers take turns on the same core, on loopback, and the clients keep to the other cores. It needs
-Linux, and exits with status 1 if an accepted request goes unanswered.
+A server with the default limits then meets four trials: `overload`, `long_texts`, `reload` and
+`terminate`. This needs Linux, and exits with status 1 if an accepted request goes unanswered.
 """
 
-import argparse
 import asyncio
+import inspect
 import itertools
 import json
 import os
 import random
-import re
 import shutil
 import signal
 import socket
@@ -31,31 +31,48 @@ import numpy as np
 import polars as pl
 import psutil
 
-CLIENTS = 32
-CORES = sorted(os.sched_getaffinity(0))
-SERVE = ["marginal_abuse", "serve", "--long_texts=truncate"]
+from benchmarks.harness import ONE_THREAD, PROGRAM, command_line, peak_bytes, print_table
+from benchmarks.speed import plain_pipeline
+
+CLIENTS, ROUNDS = 32, 3
+# A script of its own, so that the plain server's memory holds nothing that only we import.
+PLAIN_SERVER = """
+import json, pathlib, sys, fastapi, safetensors.torch, transformers, uvicorn
+{source}
+app, pipeline = fastapi.FastAPI(), plain_pipeline(pathlib.Path(sys.argv[1]))
+
+@app.post("/score")
+{keyword} score(texts: list[str] = fastapi.Body(embed=True)):
+    return dict(results=[dict(score=score) for score in pipeline(texts)])
+
+uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[-1]), log_level="warning")
+"""
+
+
+def plain_server(keyword):
+    source = inspect.getsource(plain_pipeline)
+    return [sys.executable, "-c", PLAIN_SERVER.format(source=source, keyword=keyword)]
+
+
 SERVERS = {
-    "plain route": ["benchmarks.plain_server"],
-    "plain, serial": ["benchmarks.plain_server", "--serial"],
-    "serve, float32": [*SERVE, "--backend=onnx"],
-    "serve": SERVE,
+    "plain route": plain_server("def"),
+    "plain route, one at a time": plain_server("async def"),
+    "serve, float32": [*PROGRAM, "serve", "--long_texts=truncate", "--backend=onnx"],
+    "serve": [*PROGRAM, "serve", "--long_texts=truncate"],
 }
 
 
 class Server:
     """A server's process, and what its clients saw."""
 
-    def __init__(self, stack, command, bundle):
+    def __init__(self, stack, command, bundle, core):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        program = ["taskset", "-c", str(CORES[-1]), sys.executable, "-m", *command]
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
-        self.process = stack.enter_context(
-            subprocess.Popen([*program, bundle, f"--port={port}"], env=os.environ | threads)
-        )
+        command = ["taskset", "-c", str(core), *command, bundle, "--port", str(port)]
+        self.process = stack.enter_context(subprocess.Popen(command, env=os.environ | ONE_THREAD))
         stack.callback(self.process.kill)
         self.url = f"http://127.0.0.1:{port}"
-        self.waits, self.seconds, self.cpu_seconds = [], 0, 0
+        self.waits, self.seconds, self.largest_error = [], 0, 0
 
     async def post(self, session, texts):
         """The reply's status and scores. Without a reply, what became of the connection."""
@@ -81,16 +98,12 @@ class Server:
     def megabytes(self):
         return psutil.Process(self.process.pid).memory_info().rss / 1e6
 
-    def cpu(self):
-        return sum(psutil.Process(self.process.pid).cpu_times()[:2])
-
     def peak_megabytes(self):
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
+        return peak_bytes(self.process.pid) / 1e6
 
 
 async def race(server, session, rows):
-    """The clients share out the rows. Return the largest difference from the stored scores."""
+    """The clients share out the rows, each a text and its stored score."""
 
     async def client():
         for text, expected in waiting:
@@ -98,31 +111,29 @@ async def race(server, session, rows):
             status, scores = await server.post(session, [text])
             server.waits.append(time.perf_counter() - began)
             assert status == 200, status
-            differences.append(abs(scores[0] - expected))
+            server.largest_error = max(server.largest_error, abs(scores[0] - expected))
 
-    waiting, differences = iter(rows), []
-    began, cpu = time.perf_counter(), server.cpu()
+    waiting, began = iter(rows), time.perf_counter()
     await asyncio.gather(*(client() for _ in range(CLIENTS)))
     server.seconds += time.perf_counter() - began
-    server.cpu_seconds += server.cpu() - cpu
-    return max(differences)
 
 
-async def compare(servers, session, rows, n_rounds):
-    worst = Counter()
-    for start in range(n_rounds):
-        for name, server in servers.items():
-            worst[name] = max(worst[name], await race(server, session, rows[start::n_rounds]))
-    print(f"{len(rows):,} requests of one text from {CLIENTS} clients, each server on one core")
-    print(f"{'':16}requests/s  ratio  a CPU second  ratio  p50 ms  p99 ms  peak MB  off by")
-    plain = servers["plain route"]
-    for name, own in servers.items():
-        p50, p99 = 1000 * np.percentile(own.waits, [50, 99])
-        print(
-            f"{name:16}{len(rows) / own.seconds:10.1f}{plain.seconds / own.seconds:6.2f}×"
-            f"{len(rows) / own.cpu_seconds:14.1f}{plain.cpu_seconds / own.cpu_seconds:6.2f}×"
-            f"{p50:8.0f}{p99:8.0f}{own.peak_megabytes():9.0f}{worst[name]:8.0e}"
-        )
+async def compare(servers, session, rows):
+    for start, server in itertools.product(range(ROUNDS), servers.values()):
+        await race(server, session, rows[start::ROUNDS])
+    table = [
+        {
+            "Server": name,
+            "Requests a second": len(rows) / server.seconds,
+            "p50, ms": 1000 * np.percentile(server.waits, 50),
+            "p99, ms": 1000 * np.percentile(server.waits, 99),
+            "Peak MB": server.peak_megabytes(),
+            "Off the checkpoint by": f"{server.largest_error:.0e}",
+        }
+        for name, server in servers.items()
+    ]
+    print_table(table, ".0f")
+    print()
 
 
 async def overload(server, session, texts, seconds):
@@ -233,38 +244,52 @@ async def terminate(server, session, texts):
     return earlier.keys() - {429} == {200} and "cut off" not in later and status == 0
 
 
-async def main(options):
-    table = pl.read_parquet(options.run / "test" / "predictions.parquet")
-    rows = table.select(pl.col("text").fill_null(""), "score").rows()[: options.requests]
+async def trials(servers, server, bundle, rows, overload_seconds, long_seconds):
+    """Compare the servers, and try the lone one. Return whether it answered all that it should."""
     texts = itertools.cycle(text for text, _ in rows)
-    with ExitStack() as stack:
-        bundle = Path(stack.enter_context(tempfile.TemporaryDirectory()), "bundle")
-        shutil.copytree(options.bundle, bundle)
-        commands = {} if options.no_comparison else SERVERS
-        servers = {name: Server(stack, own, bundle) for name, own in commands.items()}
-        server = Server(stack, ["marginal_abuse", "serve"], bundle)
-        os.sched_setaffinity(0, CORES[:-1] or CORES)
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-            for each in (*servers.values(), server):
-                await each.ready(session)
-            if servers:
-                await compare(servers, session, rows, options.rounds)
-            sound = [
-                await overload(server, session, texts, options.overload),
-                await long_texts(server, session, texts, options.long),
-                await reload(server, session, texts, bundle),
-                await terminate(server, session, texts),
-            ]
-            return all(sound)
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        for each in (*servers.values(), server):
+            await each.ready(session)
+        await compare(servers, session, rows)
+        passed = [
+            await overload(server, session, texts, overload_seconds),
+            await long_texts(server, session, texts, long_seconds),
+            await reload(server, session, texts, bundle),
+            await terminate(server, session, texts),
+        ]
+    return all(passed)
 
+
+def serving(
+    run: Path,
+    bundle: Path,
+    requests: int = 900,
+    overload_seconds: float = 5,
+    long_seconds: float = 60,
+):
+    """`serve` against a plain route, and then under overloads and signals.
+
+    Args:
+        run: A run with test predictions, a BERT-like encoder and one yes/no head.
+        bundle: Its export. The benchmark changes only a copy.
+        requests: How many each server gets in the comparison.
+        overload_seconds: How long the overload lasts.
+        long_seconds: How long the long texts keep coming.
+    """
+    table = pl.read_parquet(run / "test" / "predictions.parquet")
+    rows = table.select(pl.col("text").fill_null(""), "score").rows()[:requests]
+    *others, core = sorted(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        bundle = shutil.copytree(bundle, Path(folder, "bundle"))
+        servers = {name: Server(stack, command, bundle, core) for name, command in SERVERS.items()}
+        server = Server(stack, [*PROGRAM, "serve"], bundle, core)
+        os.sched_setaffinity(0, others or [core])
+        work = trials(servers, server, bundle, rows, overload_seconds, long_seconds)
+        if not asyncio.run(asyncio.wait_for(work, 600)):
+            raise SystemExit("A trial did not get the replies that it expects.")
+
+
+EXPERIMENTS = [serving]
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("run", type=Path)
-    parser.add_argument("bundle", type=Path)
-    parser.add_argument("--requests", type=int, default=900, help="To each server.")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--overload", type=float, default=5, help="Its length in seconds.")
-    parser.add_argument("--long", type=float, default=60, help="That of the long texts.")
-    parser.add_argument("--no_comparison", action="store_true", help="The plain route is left out.")
-    sys.exit(not asyncio.run(asyncio.wait_for(main(parser.parse_args()), 600)))
+    command_line(*EXPERIMENTS)

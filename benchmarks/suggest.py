@@ -1,26 +1,28 @@
-"""Replay a labelling campaign on public data. Prints the savings in docs/labelling.md.
-
-    python -m benchmarks.suggest md_agreement
-    python -m benchmarks.suggest convabuse
-    python -m benchmarks.suggest convabuse --seeds 0 1 2 --fine_tune
+"""How many votes `suggest` saves, in a labelling campaign replayed on public data.
 
 A random quarter of the items is the test set, judged by all of its votes. Each way of choosing
-starts from the same random tenth of the budget, and buys another tenth in each round. Buying a
-vote reveals one of the item's real votes. A request for which none is left is still paid for.
+starts from the same random tenth of the budget, buys another tenth in each round, and uses the
+quick model. None holds texts back for testing. Random choice buys one vote an item. Buying a vote
+reveals one of the item's real votes, and a request for which none is left is still paid for.
+
+The figures are the test PR AUC, as a mean over seeds, and ± is 95% over the seeds. The form of
+`suggest`'s priority is the best of three that were tried on these sets with seeds 0 to 4, which
+flatters them. Seeds 5 to 9 played no part in that.
 """
 
-import argparse
 import json
 import tempfile
-import time
 from contextlib import redirect_stdout
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 from scipy import stats
 
+from benchmarks.harness import command_line, print_table, vote_matrix, vote_turns
+from marginal_abuse import training
 from marginal_abuse.data import Questions, Source, load
 from marginal_abuse.data.annotations import text_inputs
 from marginal_abuse.data.splits import split_units, with_unique_ids
@@ -32,8 +34,7 @@ from marginal_abuse.labelling.suggestions import choose, quick_model
 from marginal_abuse.stats.metrics import aucs
 
 BUDGETS = {"md_agreement": 5000, "convabuse": 2000}  # the votes that random choice gets
-WAYS = ("suggest", "activelab")
-TENTHS = 6  # of that budget, which these ways get
+TENTHS = 6  # of that budget, which `suggest` and ActiveLab get
 STEPS = 120  # of fine-tuning, whatever the number of items
 
 
@@ -46,8 +47,7 @@ class Campaign:
         self.units = split_units(votes.items, Source())  # equal texts stay together
         self.tested = (rng.random(self.units.max() + 1) < 0.25)[self.units]
         self.arrivals = rng.permutation(np.flatnonzero(~self.tested))
-        order = np.lexsort((rng.random(votes.n_votes), votes.item_index))
-        self.turns = np.argsort(order) - np.searchsorted(votes.item_index, votes.item_index)
+        self.turns = vote_turns(votes, rng)
         self.rows = {text: row for row, text in enumerate(text_inputs(votes.items, ()))}
 
     def at_random(self, n_votes):
@@ -77,14 +77,8 @@ class Campaign:
         waiting = self.votes.items.filter(~self.tested & (bought == 0))
         with temporary_database() as database:
             pool = Pool(database, ["item", "text"])
-            pool.add(
-                [waiting],
-                labels.items,
-                (),
-                None,
-                Source(val_fraction=0, test_fraction=0),
-                self.seed,
-            )
+            source = Source(val_fraction=0, test_fraction=0)
+            pool.add([waiting], labels.items, (), None, source, self.seed)
             table = choose(labels, *model, pool, n, test_share=0)
         return np.flatnonzero(self.votes.items["item"].is_in(table["item"].implode()))
 
@@ -92,12 +86,10 @@ class Campaign:
         from cleanlab.multiannotator import get_active_learning_scores
 
         labels, waiting = self.labels(bought), np.flatnonzero(~self.tested & (bought == 0))
-        matrix = np.full((labels.n_items, labels.n_raters), np.nan)
-        matrix[labels.item_index, labels.rater_index] = labels.label_index
         predict, out_of_fold = model
         unlabelled = predict(self.votes.items[waiting])[""]
         with redirect_stdout(None):  # it lists every rater who shares no item
-            scores = get_active_learning_scores(matrix, out_of_fold[""], unlabelled)
+            scores = get_active_learning_scores(vote_matrix(labels), out_of_fold[""], unlabelled)
         rows = np.append(np.flatnonzero(bought), waiting)
         return rows[np.argsort(np.concatenate(scores), kind="stable")[:n]]
 
@@ -112,8 +104,6 @@ class Campaign:
 
     def fine_tuned(self, bought):
         """The test PR AUC of MiniLM after its last step, so validation chooses nothing."""
-        from marginal_abuse import training
-
         unused = self.arrivals[bought[self.arrivals] == 0][-100:]
         splits = np.where(self.tested, "test", "train")
         splits[unused] = "val"
@@ -136,57 +126,63 @@ def gain(differences):
     return f"{np.mean(differences):+.3f} ± {half:.3f}"
 
 
-def frozen(campaigns, budget, ways):
+def with_quick_model(campaigns, budget):
+    """Return a row for each way of choosing: its PR AUC at each share of the budget."""
     step, tenths = budget // 10, [*range(1, TENTHS + 1), 10]
+
+    def cells(curves):
+        return {f"{t}0%": value for t, value in zip(tenths, curves.mean(axis=0), strict=False)}
+
     random = np.array(
         [[c.pr_auc(c.model(c.at_random(step * t))) for t in tenths] for c in campaigns]
     )
-    print("votes    ", *(f"{step * t:5}" for t in tenths))
-    print("random   ", *(f"{value:.3f}" for value in random.mean(axis=0)), flush=True)
-    for name in ways:
-        curves, bought = zip(*(c.replay(getattr(c, name), step) for c in campaigns), strict=True)
-        curves, goal = np.array(curves), random[:, -1]
-        reached = np.flatnonzero(curves.mean(axis=0) >= goal.mean())
-        print(f"{name:9}", *(f"{value:.3f}" for value in curves.mean(axis=0)))
-        print(
-            f"  reaches random choice's {goal.mean():.3f} with",
-            f"{reached[0] + 1}0% of its votes;" if len(reached) else f"more than {TENTHS}0%;",
-            f"at {TENTHS}0% it leads by {gain(curves[:, -1] - goal)},",
-            f"and in {(curves[:, -1] >= goal).sum()} of {len(goal)} seeds;",
-            f"{1 - np.count_nonzero(bought) / np.sum(bought):.0%} of the votes are further votes",
-            flush=True,
-        )
+    rows = [{"Way": "random", **cells(random)}]
+    for way in ["suggest", "activelab"] if find_spec("cleanlab") else ["suggest"]:
+        curves = np.array([c.replay(getattr(c, way), step)[0] for c in campaigns])
+        lead = gain(curves[:, -1] - random[:, -1])
+        rows.append({"Way": way, **cells(curves), f"Lead at {TENTHS}0% over random at 100%": lead})
+    return rows
 
 
-def fine_tuned(campaigns, budget):
-    found = []
-    for each in campaigns:
-        bought = (each.at_random(budget), each.replay(each.suggest, budget // 10)[1])
-        found.append([each.fine_tuned(own) for own in bought])
-        print(f"seed {each.seed}: random, suggest", np.round(found[-1], 3), flush=True)
-    random, suggested = np.transpose(found)
-    print(f"random, {budget} votes: {random.mean():.3f}")
-    print(f"suggest, {TENTHS}0% of them: {suggested.mean():.3f}, {gain(suggested - random)}")
+def with_fine_tuning(campaigns, budget):
+    """Return a row for random choice with the whole budget, and one for `suggest` with its part."""
+    step = budget // 10
+    random = np.array([c.fine_tuned(c.at_random(budget)) for c in campaigns])
+    ours = np.array([c.fine_tuned(c.replay(c.suggest, step)[1]) for c in campaigns])
+    return [
+        {"Way": "random", "Votes": budget, "PR AUC": random.mean()},
+        {
+            "Way": "suggest",
+            "Votes": TENTHS * step,
+            "PR AUC": ours.mean(),
+            "Lead": gain(ours - random),
+        },
+    ]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", choices=BUDGETS)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
-    parser.add_argument("--fine_tune", action="store_true", help="Judge by fine-tuning MiniLM.")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
-    options = parser.parse_args()
-    votes = replace(load(options.data), context=())
-    items = with_unique_ids(votes.items).select("item", "text", split=pl.lit("train"))
-    votes = votes.with_items(items)
-    features = frozen_features(Questions.of(votes), SMALL_ENCODER)[0]
-    campaigns = [Campaign(votes, features, seed) for seed in options.seeds]
-    if options.fine_tune:
-        fine_tuned(campaigns, BUDGETS[options.data])
-    else:
-        frozen(campaigns, BUDGETS[options.data], options.ways)
-    print(f"{time.process_time():.0f} CPU seconds")
+def suggest(
+    sets: tuple[str, ...] = tuple(BUDGETS),
+    seeds: tuple[int, ...] = (0, 1, 2, 3, 4),
+    fine_tune: bool = False,
+):
+    """`suggest` against random choice, and against ActiveLab if cleanlab is installed.
 
+    Args:
+        sets: md_agreement, convabuse or both.
+        seeds: Each is one campaign.
+        fine_tune: Judge the bought votes by fine-tuning MiniLM on them, not by the quick model.
+    """
+    for name in sets:
+        votes = replace(load(name), context=())
+        items = with_unique_ids(votes.items).select("item", "text", split=pl.lit("train"))
+        votes = votes.with_items(items)
+        features = frozen_features(Questions.of(votes), SMALL_ENCODER)[0]
+        campaigns = [Campaign(votes, features, seed) for seed in seeds]
+        print(f"\n{name}, {BUDGETS[name]:,} votes")
+        print_table((with_fine_tuning if fine_tune else with_quick_model)(campaigns, BUDGETS[name]))
+
+
+EXPERIMENTS = [suggest]
 
 if __name__ == "__main__":
-    main()
+    command_line(*EXPERIMENTS)

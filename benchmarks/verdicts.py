@@ -1,23 +1,32 @@
 """How often `compare` confirms a gain that is not there, finds one that is, and picks well.
 
-python benchmarks/verdicts.py alarms [STUDIES]
-python benchmarks/verdicts.py regret [SUBSAMPLES]
-
 Heads are really trained, on frozen MiniLM features of MD-Agreement, and judged by the code that
-`compare` uses. Version 0.1's rule is run beside it: one split, three seeds, a plain bootstrap,
-unpaired seeds, a Bonferroni correction, and majority vote unless the leader is confirmed.
+`compare` uses.
+
+alarms
+    The heads are logistic regressions on the features' principal components. First, three equal
+    methods each learn from one random vote an item, so any `switch` is a false alarm. Then one is
+    replaced by a better method, which has all five votes and twice the features. Each study is
+    judged on one split with three seeds, and on three folds. Groups are simulated, as near copies
+    of a text. With "fixed votes", a method gets the same votes under every seed, and a group shares
+    one vote. In 200 studies, a true 5% would show as 2% to 8%.
+
+regret
+    The default study's six methods are trained, frozen, on random samples of 1,500 items, and
+    `compare` recommends one by three folds. All are then scored on the other 9,253 items. A
+    choice's regret is the PR AUC that it loses there against the best of the six.
 """
 
-import argparse
 import logging
-from collections import Counter
 
 import numpy as np
+import polars as pl
 import torch
-from scipy import special
+from scipy import special, stats
 from sklearn.decomposition import PCA
 from sklearn.preprocessing import scale
 
+from benchmarks.harness import command_line, print_table
 from marginal_abuse import aggregation, models
 from marginal_abuse.data import Source, assign_splits, load
 from marginal_abuse.data.splits import split_units
@@ -25,7 +34,7 @@ from marginal_abuse.encoding.features import TextFeatures
 from marginal_abuse.encoding.tokenizer import Tokens, Window
 from marginal_abuse.models.checkpoint import Crowd, TrainingSpec
 from marginal_abuse.stats.bootstrap import Resampler
-from marginal_abuse.stats.metrics import Ranking, aucs, cross_entropy
+from marginal_abuse.stats.metrics import aucs, cross_entropy
 from marginal_abuse.study.statistics import GainEstimator, best_of, decide
 from marginal_abuse.tasks.windows import WHOLE
 from marginal_abuse.training.batches import Batches
@@ -52,6 +61,15 @@ CASES = {
 }
 
 
+def md_agreement():
+    """Return the votes with no splits, each item's features, and their encoder."""
+    logging.disable(logging.WARNING)
+    votes = assign_splits(load("md_agreement"), Source(split="none"))
+    votes = votes.with_items(votes.items.drop("split").with_columns(row=np.arange(votes.n_items)))
+    reader = TextFeatures.load()
+    return votes, reader.cached(Split.of(votes).inputs()), reader.encoder
+
+
 def area(labels, scores):
     return aucs(labels, scores)["pr_auc"]
 
@@ -66,25 +84,6 @@ def verdict(labels, units, scores, folds=None, validation=None, deterministic=Fa
     picked = validation and best_of(validation, "pr_auc", but=baseline)
     gains = estimator.gains(rivals.pop(baseline), rivals, 1, picked)
     return decide(baseline, "pr_auc", figures, gains, n, validation, n)
-
-
-def released_choice(labels, scores, validation):
-    baseline, leader = next(iter(scores)), best_of(validation, "pr_auc")
-    if leader == baseline:
-        return baseline
-    n = len(labels)
-    weights = np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), RESAMPLES)
-    weights = np.vstack([np.ones(n), weights])
-    a, b = (
-        np.array([Ranking(labels, run).aucs(weights)["pr_auc"] for run in scores[name]])
-        for name in (leader, baseline)
-    )
-    gaps = a.mean(axis=0) - b.mean(axis=0)
-    variances = np.maximum([a[:, 0].var(ddof=1), b[:, 0].var(ddof=1)], 1e-24) / len(a)
-    df = variances.sum() ** 2 / np.sum(variances**2 / (len(a) - 1))
-    errors = np.nanstd(gaps[1:], ddof=1) * special.ndtri(np.linspace(0, 1, 4001)[1:-1])
-    beyond = special.stdtr(df, (errors - gaps[0]) / np.sqrt(variances.sum())).mean()
-    return leader if 2 * beyond * (len(scores) - 1) < 0.05 else baseline
 
 
 def hold_out(rng, units, labels, pool, share):
@@ -114,9 +113,8 @@ def logistic(x, targets, train, val):
 
 
 def one_study(rng, x, shares, n_items, n_positive, size, fixed=False):
-    """Three equal methods learn from one random vote an item, and a better one from all five.
+    """Return the better method's gain, and whether each design switched.
 
-    The better one also reads twice as many features.
     A method keeps its votes through the folds, so its luck in one fold returns in the others.
     With `fixed` it keeps them through the seeds too, and a group shares one vote.
     """
@@ -150,31 +148,19 @@ def one_study(rng, x, shares, n_items, n_positive, size, fixed=False):
         runs = [logistic(read, own, (folds != k) & ~inner[k], inner[k]) for k in range(3)]
         folded[name] = np.choose(folds, runs)[None]
     gain = area(labels, folded["better"][0]) - area(labels, folded["majority"][0])
-    yield ("mean gain", "in PR AUC"), gain
-    for question, last in (("false alarm", "equal too"), ("power", "better")):
+    outcomes = {"Gain in PR AUC": gain}
+    for question, last in (("False alarms", "equal too"), ("Confirmed", "better")):
         one, led, many = (
             {name: found[name] for name in ("majority", "equal", last)}
             for found in (split, validation, folded)
         )
-        choices = {"version 0.1": released_choice(labels[test], one, led)}
-        for rule, found in (
+        for design, found in (
             ("one split", verdict(labels[test], units[test], one, validation=led)),
             ("folds", verdict(labels, units, many, folds)),
         ):
-            choices[rule] = found.recommended if found.decision == "switch" else "majority"
-        for rule, choice in choices.items():
-            yield (question, rule), choice == "better" if last == "better" else choice != "majority"
-
-
-def alarms(votes, features, encoder, n_studies):
-    x = PCA(48, random_state=0).fit_transform(scale(features.astype(np.float64)))
-    for number, (name, case) in enumerate(CASES.items()):
-        rng, counts = np.random.default_rng(number), Counter()
-        for _ in range(n_studies):
-            counts.update(dict(one_study(rng, x, votes.positive_share(), *case)))
-        print(f"{name}, {n_studies} studies")
-        for (question, rule), count in counts.items():
-            print(f"  {question:12} {rule:12} {count / n_studies:.3f}", flush=True)
+            counts = last != "better" or found.recommended == "better"
+            outcomes[f"{question}: {design}"] = found.decision == "switch" and counts
+    return outcomes
 
 
 def trained(split, features, encoder, method):
@@ -197,51 +183,50 @@ def trained(split, features, encoder, method):
         return model.pool()(model.head_logits(torch.from_numpy(features)).numpy())
 
 
-def regret(votes, features, encoder, n_subsamples):
-    """The best method's PR AUC on the other items, less that of the method that a rule picks."""
-    source, truth, regrets = Source(), votes.majority(), []
-    for seed in range(n_subsamples):
-        inside = np.random.default_rng(seed).permutation(votes.n_items) < 1500
-        sample = votes.select_items(inside)
-        rows, units = sample.items["row"].to_numpy(), split_units(sample.items, source)
-        split = assign_splits(sample, source)
-        folds = [assign_splits(sample, source, (k, 3)) for k in range(3)]
-        val, test = (split.select_split(name).items["row"].to_numpy() for name in ("val", "test"))
-        tested = [part.select_split("test").items["row"].to_numpy() for part in folds]
-        fold = np.argmax([np.isin(rows, own) for own in tested], axis=0)
-        worth, led, one, many = {}, {}, {}, {}
-        for method in METHODS:
-            final, *runs = (trained(part, features, encoder, method) for part in (split, *folds))
-            worth[method] = area(truth[~inside], final[~inside])
-            led[method] = area(truth[val], final[val])
-            one[method] = np.tile(final[test], (3, 1))  # these heads ignore the seed
-            many[method] = np.choose(fold, [run[rows] for run in runs])[None]
-        choices = {
-            "folds": verdict(truth[rows], units, many, fold, deterministic=True).recommended,
-            "version 0.1": released_choice(truth[test], one, led),
-            "always majority": "majority",
-        }
-        regrets.append([max(worth.values()) - worth[choice] for choice in choices.values()])
-        print(seed, choices, {name: round(value, 4) for name, value in worth.items()}, flush=True)
-    for rule, own in zip(choices, np.transpose(regrets), strict=True):
-        error = own.std(ddof=1) / np.sqrt(len(own))
-        print(f"{rule:16} mean regret {own.mean():.4f} (standard error {error:.4f})")
+def one_sample(votes, features, encoder, seed):
+    """Return the recommended method, and each method's PR AUC on the items outside the sample."""
+    source, truth = Source(), votes.majority()
+    inside = np.random.default_rng(seed).permutation(votes.n_items) < 1500
+    sample = votes.select_items(inside)
+    rows, units = sample.items["row"].to_numpy(), split_units(sample.items, source)
+    split = assign_splits(sample, source)
+    folds = [assign_splits(sample, source, (k, 3)) for k in range(3)]
+    tested = [part.select_split("test").items["row"].to_numpy() for part in folds]
+    fold = np.argmax([np.isin(rows, own) for own in tested], axis=0)
+    areas, scores = {}, {}
+    for method in METHODS:
+        final, *runs = (trained(part, features, encoder, method) for part in (split, *folds))
+        areas[method] = area(truth[~inside], final[~inside])
+        scores[method] = np.choose(fold, [run[rows] for run in runs])[None]
+    return verdict(truth[rows], units, scores, fold, deterministic=True).recommended, areas
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("what", choices=["alarms", "regret"])
-    parser.add_argument("count", type=int, nargs="?")
-    options = parser.parse_args()
-    logging.disable(logging.WARNING)
-    votes = assign_splits(load("md_agreement"), Source(split="none"))
-    votes = votes.with_items(votes.items.drop("split"))
-    votes = votes.with_items(votes.items.with_columns(row=np.arange(votes.n_items)))
-    reader = TextFeatures.load()
-    features, encoder = reader.cached(Split.of(votes).inputs()), reader.encoder
-    run, count = {"alarms": (alarms, 200), "regret": (regret, 6)}[options.what]
-    run(votes, features, encoder, options.count or count)
+def alarms(studies: int = 200):
+    """How often a gain is confirmed, when there is none and when there is one."""
+    votes, features, _ = md_agreement()
+    x = PCA(48, random_state=0).fit_transform(scale(features.astype(np.float64)))
 
+    def row(seed, name):
+        rng, shares = np.random.default_rng(seed), votes.positive_share()
+        outcomes = pl.DataFrame([one_study(rng, x, shares, *CASES[name]) for _ in range(studies)])
+        return {"Data": name} | outcomes.mean().row(0, named=True)
+
+    print_table(row(*numbered) for numbered in enumerate(CASES))
+
+
+def regret(samples: int = 6):
+    """The PR AUC that the recommended method loses against the best one."""
+    data = md_agreement()
+    results = [one_sample(*data, seed) for seed in range(samples)]
+    print_table([{"Recommended": choice, **areas} for choice, areas in results], ".4f")
+    rows = []
+    for name, fixed in (("The recommended method", None), ("Always majority vote", "majority")):
+        lost = [max(areas.values()) - areas[fixed or choice] for choice, areas in results]
+        rows.append({"Choice": name, "Regret": np.mean(lost), "Standard error": stats.sem(lost)})
+    print_table(rows, ".4f")
+
+
+EXPERIMENTS = [alarms, regret]
 
 if __name__ == "__main__":
-    main()
+    command_line(*EXPERIMENTS)

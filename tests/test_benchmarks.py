@@ -1,17 +1,32 @@
 """The benchmarks still start, and their harness measures what it says. Nothing here is timed."""
 
+import importlib
 import sys
 
 import pytest
 
-from benchmarks.harness import measure, print_table, remembered
+from benchmarks.harness import ROOT, command_line, measure, print_table, remembered
 
+NAMES = sorted(
+    {path.stem for path in ROOT.glob("benchmarks/*.py")} - {"harness", "build", "questions"}
+)
 GRANDCHILD = """
 import os, subprocess, sys
 print(os.environ["GREETING"], flush=True)
 subprocess.run([sys.executable, "-c", "import time; held = b'x' * 10**8; time.sleep(1)"])
 sys.exit(3)
 """
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_benchmark_imports_and_each_experiment_has_help(name, monkeypatch, capsys):
+    experiments = importlib.import_module(f"benchmarks.{name}").EXPERIMENTS
+    for experiment in experiments:
+        words = [experiment.__name__] if len(experiments) > 1 else []
+        monkeypatch.setattr(sys, "argv", [name, *words, "--help"])
+        with pytest.raises(SystemExit, match=r"^0$"):
+            command_line(*experiments)
+        assert capsys.readouterr().out.startswith("usage:")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")

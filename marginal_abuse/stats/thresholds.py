@@ -222,7 +222,7 @@ class _Evidence:
         These are two runs of fixed-sequence tests, down the scores, which share alpha. One starts
         at the top, where a few mistakes would end it. The other starts where the calibrated scores
         promise the strongest evidence. That start depends on the labels only through a
-        calibrator's two numbers; benchmarks/threshold_coverage.py measures what that costs.
+        calibrator's two numbers; benchmarks/thresholds.py measures what that costs.
         """
         rate = self.rate(precision)
         alpha = 1 - self._target.confidence

@@ -1,12 +1,10 @@
 """Agreement with other implementations, worked examples and expert truth."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from benchmarks.aggregators import CROWDS, accuracy, read_gold, simulate_crowd
 from marginal_abuse.aggregation import (
     ConfusionModel,
     CrowdKit,
@@ -19,7 +17,6 @@ from marginal_abuse.aggregation import (
 from marginal_abuse.data import simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore:::crowdkit.*")
-BENCHMARK = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "aggregate_accuracy.py")
 
 
 def in_our_order(frame, votes):
@@ -105,12 +102,12 @@ def test_wawa_runs_with_current_scikit_learn(votes_of):
 
 
 def test_accuracy_against_expert_truth(real_data):
-    sets = [BENCHMARK["read_gold"](path.parent) for path in real_data.glob("gold/*/truth.csv")]
+    sets = [read_gold(path.parent) for path in real_data.glob("gold/*/truth.csv")]
     binary = [one for one in sets if one[0].is_binary]
     assert (len(sets), len(binary)) == (9, 6)
 
     def scores(method, chosen):
-        return np.array([BENCHMARK["accuracy"](get_aggregator(method), *one) for one in chosen])
+        return np.array([accuracy(get_aggregator(method), *one) for one in chosen])
 
     assert scores("majority", binary).mean() == pytest.approx(0.8304, abs=5e-5)
     for method in ("dawid_skene", "snorkel", "flyingsquid"):
@@ -122,7 +119,7 @@ def test_accuracy_against_expert_truth(real_data):
 
 @pytest.mark.parametrize("name", ["10 classes, spammers", "4 ordinal grades, skewed"])
 def test_bayesian_beats_dawid_skene_when_raters_have_few_votes_a_class(name):
-    votes, truth = BENCHMARK["simulate_crowd"](*BENCHMARK["CROWDS"][name], seed=5)
+    votes, truth = simulate_crowd(*CROWDS[name], seed=5)
     models = (get_aggregator(method).fit(votes) for method in ("dawid_skene", "bayesian"))
     plain, bayesian = ((hard_labels(one.predict_proba(votes)) == truth).mean() for one in models)
     assert bayesian > plain + 0.02

@@ -10,7 +10,7 @@ import pytest
 from scipy.stats import binomtest
 from sklearn.metrics import precision_score, recall_score
 
-from benchmarks.threshold_coverage import Scenario, retest
+from benchmarks.thresholds import Scenario, status_shares
 from marginal_abuse import UserError
 from marginal_abuse.data import simulate
 from marginal_abuse.evaluation import Assessment, EvaluationResult, Predictions, Target
@@ -142,7 +142,7 @@ def test_a_promise_is_fit_if_reached_and_unfit_only_if_clearly_missed(n_caught, 
 
 def test_few_labels_seldom_call_a_model_unfit_that_just_meets_its_target():
     few = Scenario(Target(recall=0.8), 60, 0.3, 2.5, group=5, shared=0.95)
-    assert retest(few, 0, 60)["unfit"] <= 0.05 < 0.5 < retest(few, 0.6, 10)["unfit"]
+    assert status_shares(few, 0, 60)["unfit"] <= 0.05 < 0.5 < status_shares(few, 0.6, 10)["unfit"]
 
 
 def test_labels_of_one_class_say_nothing_of_precision_at_a_prevalence():

@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import binom, binomtest, ttest_rel
 from sklearn.metrics import average_precision_score, log_loss
 
-from benchmarks.interval_coverage import Scenario, simulate
+from benchmarks.intervals import Scenario, simulate
 from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.stats.bootstrap import FIGURES, Resampler
 from tests.evaluation.synthetic import predictions, scored

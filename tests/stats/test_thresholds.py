@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import binom, binomtest
 from sklearn.metrics import f1_score, precision_score, recall_score
 
-from benchmarks.threshold_coverage import Scenario, simulate
+from benchmarks.thresholds import Scenario, simulate
 from marginal_abuse.evaluation.report import threshold_reason
 from marginal_abuse.stats.bounds import bounded_metrics
 from marginal_abuse.stats.thresholds import Target, choose_threshold, recall_by_target

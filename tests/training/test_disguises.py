@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from benchmarks.past_the_limit import buried
 from marginal_abuse import training
+from marginal_abuse.data import simulate
 from marginal_abuse.evaluation import Predictions, compute_metrics
 from marginal_abuse.evaluation.disguises import DISGUISES
 from marginal_abuse.serving import Scorer
@@ -73,6 +73,17 @@ def test_windows_count_by_their_kind():
     np.testing.assert_array_equal(again.distribution, windows.distribution)
     topics = WindowScores(Classes(("a", "b"), presumed="a"), windows.probabilities, owners, kinds)
     np.testing.assert_allclose(topics.decision_scores()["is_b.score"], [0.2, 0.6, 0.5])
+
+
+def buried(n_items, seed):
+    """Return a table of votes on texts that each begin with four harmless ones."""
+    crowd = simulate(n_items=n_items, prevalence=0.3, seed=seed).annotations
+    texts = crowd.items["text"].str.replace_all("[.!?]", "").to_numpy()
+    harmless = texts[crowd.class_shares()[:, 0] == 1]
+    random = np.random.default_rng(seed)
+    long = [" ".join([*random.choice(harmless, 4), text]) for text in texts]
+    items = crowd.items.select("item", text=pl.Series(long))
+    return items[crowd.item_index].with_columns(rater=crowd.voters(), label=crowd.label_index)
 
 
 @pytest.mark.parametrize(("frozen", "n_items", "least"), [(False, 500, 0.85), (True, 1500, 0.7)])

@@ -1,18 +1,20 @@
 """How often the intervals of `evaluate` miss the truth, on simulated scores.
 
-    python benchmarks/interval_coverage.py [--repeats 1000]
-
 Each repeat draws a test split and three scorers: two equal ones and a worse one. The true figures
-come from one draw of a million items. "Plain" is the percentile bootstrap over single items.
+come from one draw of a million items. An interval misses if it leaves out the true figure, and a
+false alarm calls the two equal scorers different. Both should happen in at most 5% of repeats, with
+a standard error of 0.7 points in 1,000. "Worse one found" is how often the worse scorer is shown to
+be worse; where scores are noise it is no worse, so that cell counts false alarms too. "Plain" is
+the percentile bootstrap over single items.
 """
 
-import argparse
 from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, ndtri
 
+from benchmarks.harness import command_line, print_table
 from marginal_abuse.stats.bootstrap import FIGURES, Resampler
 
 
@@ -105,15 +107,21 @@ def _percentiles(estimate):
     return None if np.isnan(estimate.value) else np.nanquantile(estimate.draws, [0.025, 0.975])
 
 
+def intervals(repeats: int = 1000):
+    """How often the intervals of `evaluate` miss the truth."""
+
+    def row(seed, case):
+        shares = simulate(case, repeats, seed)
+        return {"Test split": case.name} | {
+            event: " / ".join(f"{100 * shares[name][event]:.1f}" for name in FIGURES)
+            for event in shares[FIGURES[0]]
+        }
+
+    print(f"Each cell is in percent, for {' / '.join(FIGURES)}.")
+    print_table(row(*numbered) for numbered in enumerate(SCENARIOS))
+
+
+EXPERIMENTS = [intervals]
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=1000)
-    repeats = parser.parse_args().repeats
-    print(f"Each cell is in percent, for {' / '.join(FIGURES)}.\n")
-    for seed, case in enumerate(SCENARIOS):
-        found = simulate(case, repeats, seed)
-        events = list(found[FIGURES[0]])
-        if not seed:
-            print(f"| Test split | {' | '.join(events)} |\n" + "| --- " * (len(events) + 1) + "|")
-        cells = (" / ".join(f"{100 * found[name][e]:.1f}" for name in FIGURES) for e in events)
-        print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
+    command_line(*EXPERIMENTS)
