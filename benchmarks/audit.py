@@ -61,7 +61,7 @@ def from_matrix(labels, n_classes=2):
     items, raters = np.nonzero(labels >= 0)
     table = pl.DataFrame({"item": np.arange(len(labels)).astype(str)})
     names, classes = [f"{n:03}" for n in range(labels.shape[1])], [*map(str, range(n_classes))]
-    votes = Annotations.from_matrix(table, names, classes, items, raters, labels[items, raters])
+    votes = Annotations.build(table, names, classes, items, raters, labels[items, raters])
     return replace(votes, ordered=n_classes > 2)
 
 
