@@ -1,165 +1,169 @@
-"""What `build` gives with its defaults on public data, in what time and memory.
+"""What `build` gives with its defaults on public data, and what that costs.
 
-    python -m benchmarks.build md_agreement --items 1500 --draws 0 1 2 --out runs/builds
-    python -m benchmarks.build convabuse popquorn germs --rivals --out runs/builds
-    python -m benchmarks.build simulated:n_items=20000 --out runs/builds
+    python -m benchmarks.build quality md_agreement --items 1500 --draws "[3,4]"
+    python -m benchmarks.build quality md_agreement --minutes 60
+    python -m benchmarks.build germs
 
-With --items, it builds from so many random training items, and the bundle then scores the test
-split. Otherwise `build` gets the whole set, and keeps the test split apart itself. --rivals
-compares it there with its own candidates, with character TF-IDF, and with MiniLM trained by `fit`.
-Each build has an empty cache of features. A result that is already in --out is printed again.
+`build` plans by the clock, so run this on an idle machine. Each build starts with an empty cache of
+features and with its encoders downloaded. A result that is already in --out is printed again.
 """
 
-import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import suppress
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-import psutil
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import average_precision_score, precision_score, recall_score
 
-from marginal_abuse.data import Source, load_questions, storable
-from marginal_abuse.data.splits import cross_fit_splits
+from benchmarks.harness import PROGRAM, command_line, measure, print_table, remembered, vote_table
+from marginal_abuse.data import load
 from marginal_abuse.serving import Scorer
-from marginal_abuse.shipping import evaluate
-from marginal_abuse.stats.metrics import cross_entropy
-from marginal_abuse.training import fit
+from marginal_abuse.stats.metrics import cross_entropy, js_distance
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-ACTIONS = [  # each gets [precision, recall] on test, if it has a threshold
+ACTIONS = [
     {"name": "precision 80", "precision": 0.8},
     {"name": "precision 70", "precision": 0.7},
     {"name": "recall 90", "recall": 0.9},
 ]
-READING = {"popquorn": {"positive": "3,4,5", "test_fraction": 0.3}}
+POWERS, FLOORS = (1, 1.25, 1.5, 2, 3), np.arange(0, 0.55, 0.05)
+
+
+def sample(name, items, draw):
+    """Return (so many random training items, or all that are not tested; the test items)."""
+    votes = load(name)
+    test = votes.select_split("test")
+    if items is None:
+        return votes.select_items((votes.items["split"] != "test").to_numpy()), test
+    train = votes.select_split("train")
+    return train.select_items(np.random.default_rng(draw).permutation(train.n_items) < items), test
+
+
+def figures(test, scores):
+    """Return the PR AUC against the majority, and the cross-entropy against the votes' shares."""
+    return {
+        "PR AUC": average_precision_score(test.majority(), scores),
+        "cross-entropy": cross_entropy(test.positive_share(), np.asarray(scores)),
+    }
+
+
+def with_mean(rows):
+    """Return the draws' rows and, if there are several, the mean of the figures that all have."""
+    keys = [key for key in rows[0] if all(isinstance(row.get(key), float) for row in rows)]
+    mean = {"draw": "mean"} | {key: np.mean([row[key] for row in rows]) for key in keys}
+    return [*rows, mean] if len(rows) > 1 else rows
 
 
 def measured_build(labels, out, *flags):
-    """Run the command, and return its minutes, and the CPU minutes and peak GB of its processes."""
-    started = time.monotonic()
-    peak, cpu_seconds = 0, {}
+    """Run the command, and return what it shipped and what that cost."""
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", "marginal_abuse", "build", labels, "--out", out, *flags]
-        process = psutil.Popen(command, env=os.environ | {"MARGINAL_ABUSE_CACHE": cache})
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(each.memory_full_info().pss for each in family))
-                cpu_seconds |= {each.pid: sum(each.cpu_times()[:2]) for each in family}
-            with suppress(psutil.TimeoutExpired):
-                process.wait(1)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    summary = json.loads((out / "build.json").read_text())
+        command = [*PROGRAM, "build", labels, "--out", out, *flags]
+        cost = measure(command, {"MARGINAL_ABUSE_CACHE": cache})
+    out.with_suffix(".log").write_text(cost.output)
+    built = json.loads((out / "build.json").read_text())
     return {
-        "model": f"{summary['encoder']} ({summary['kind']}, {summary['speed']['backend']})",
-        "minutes": (time.monotonic() - started) / 60,
-        "cpu_minutes": sum(cpu_seconds.values()) / 60,
-        "gigabytes": peak / 1e9,
-        "verdict": summary["verdict"]["status"],
-        "pr_auc": summary["pr_auc"],
-        "cross_entropy": summary["cross_entropy"],
+        "model": f"{built['encoder']} ({built['kind']}, {built['speed']['backend']})",
+        "minutes": cost.seconds / 60,
+        "CPU minutes": cost.cpu_seconds / 60,
+        "peak GB": cost.gigabytes,
     }
 
 
-def from_sample(name, n_items, draw, out, flags):
-    """Build from random training items, and measure the bundle on the test split."""
-    questions = load_questions(name)
-    training = questions.select_split("train")
-    chosen = np.random.default_rng(draw).permutation(training.n_items) < n_items
-    labels = storable(training.select_items(chosen), out.with_name("labels")).path
-    table = pl.read_parquet(labels).rename({"vote_rater": "rater", "vote_label": "label"})
-    table.select("item", "rater", "label", "text").write_csv(path := out.with_suffix(".csv"))
-    out.with_suffix(".yaml").write_text(json.dumps(ACTIONS))
-    result = measured_build(path, out, "--actions", out.with_suffix(".yaml"), *flags)
-    test = questions.select_split("test").first
+def tested_build(train, test, out, minutes):
+    """Build from `train`, and return the bundle's figures on `test`, which `build` never sees."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    labels, actions = out.with_suffix(".csv"), out.with_suffix(".yaml")
+    items = train.items.select("text", item=pl.concat_str("split", "item", separator="-"))
+    vote_table(train, items).write_csv(labels)
+    actions.write_text(json.dumps(ACTIONS))
+    row = measured_build(labels, out, "--actions", actions, "--minutes", minutes)
     scorer = Scorer.load(out)
     scores = scorer.table(test.items["text"])
+    row |= figures(test, scores["score"])
     for action in scorer.bundle.actions:
         if action["threshold"] is not None:
-            flagged = scores["probability"] >= action["threshold"]
-            figures = precision_score, recall_score
-            result[action["name"]] = [figure(test.majority(), flagged) for figure in figures]
-    return result | {
-        "out_of_fold_pr_auc": result["pr_auc"],
-        "pr_auc": average_precision_score(test.majority(), scores["score"]),
-        "cross_entropy": cross_entropy(test.positive_share(), scores["score"].to_numpy()),
+            pair = test.majority(), scores["probability"] >= action["threshold"]
+            row[action["name"]] = f"{precision_score(*pair):.1%}, {recall_score(*pair):.1%}"
+    return row
+
+
+def quality(
+    name: str,
+    items: int | None = None,
+    draws: tuple[int, ...] = (0,),
+    minutes: float = 20,
+    out: Path = Path("runs/builds"),
+):
+    """Build from a yes/no set, and measure the bundle on the published test split.
+
+    Each action's cell has its precision and recall there, if it got a threshold.
+
+    Args:
+        name: A named set.
+        items: How many random training items to build from. By default, all but the test split.
+        draws: The seeds that draw those items.
+        minutes: The time that `build` is given.
+        out: Where the builds are kept.
+    """
+    rows = []
+    for draw in draws:
+        folder = out / f"{name}-{items or 'all'}-{draw}-{minutes:.0f}"
+        build = partial(tested_build, *sample(name, items, draw), folder, minutes)
+        rows.append({"draw": draw} | remembered(folder.with_suffix(".json"), build))
+    print_table(with_mean(rows))
+
+
+def decoded(shares, power, floor):
+    """Return distributions that are sharpened by `power`, with shares under `floor` set to 0."""
+    sharp = shares**power / (shares**power).sum(axis=1, keepdims=True)
+    sharp[sharp < np.minimum(floor, sharp.max(axis=1, keepdims=True))] = 0
+    return sharp / sharp.sum(axis=1, keepdims=True)
+
+
+def distributions(run, split):
+    """Return (predicted, raters') shares over the five grades, and over grade 0 and the rest."""
+    table = pl.read_parquet(run / split / "predictions.parquet")
+    grades = [table.select(f"^{prefix}_.*$").to_numpy() for prefix in ("p", "share")]
+    return grades, [np.column_stack([each[:, 0], each[:, 1:].sum(axis=1)]) for each in grades]
+
+
+def germs(out: Path = Path("runs/builds")):
+    """Build from GerMS, and give the score of GermEval 2024's second subtask. Lower is better.
+
+    That is the mean of two Jensen-Shannon distances in base 2 to the raters' shares: over the five
+    grades, and over grade 0 against the rest. Most items are unanimous, so it rewards exact zeros.
+    Each of the two distributions is therefore decoded, with the power and the floor that do best
+    on the build's out-of-fold predictions.
+
+    Args:
+        out: Where the build is kept.
+    """
+    run = out / "germs"
+    print_table([remembered(out / "germs.json", partial(measured_build, "germs", run))])
+    splits = {split: distributions(run, split) for split in ("val", "test")}
+    chosen = [
+        min(product(POWERS, FLOORS), key=lambda way: js_distance(true, decoded(ours, *way)))
+        for ours, true in splits["val"]
+    ]
+    print("\nThe chosen powers and floors:", np.round(chosen, 2).tolist())
+    answers = {
+        "Always grade 0": lambda ours, k: np.eye(ours.shape[1])[[0] * len(ours)],
+        "The model's probabilities": lambda ours, k: ours,
+        "Those, decoded": lambda ours, k: decoded(ours, *chosen[k]),
     }
 
+    def score(answer, pairs):
+        return np.mean([js_distance(true, answer(ours, k)) for k, (ours, true) in enumerate(pairs)])
 
-def tfidf_scores(source):
-    """Return the test items' scores by logistic regression on character n-grams."""
-    questions = cross_fit_splits(load_questions(source), source, 4)
-    train, test = (questions.select_split(split).first for split in ("train", "test"))
-    vectorizer = TfidfVectorizer(
-        analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True, min_df=2
-    )
-    learnt = vectorizer.fit_transform(train.items["text"].fill_null(""))
-    model = LogisticRegressionCV(Cs=[1, 3, 10, 30], cv=3, scoring="neg_log_loss", max_iter=300)
-    model.fit(learnt, train.majority())
-    shares = model.predict_proba(vectorizer.transform(test.items["text"].fill_null("")))
-    columns = {f"p_{name}": shares[:, k] for k, name in enumerate(train.classes)}
-    return test.items.select("text").with_columns(
-        **({"score": shares[:, 1]} if train.is_binary else columns)
+    print_table(
+        {"answer": name} | {split: score(answer, pairs) for split, pairs in splits.items()}
+        for name, answer in answers.items()
     )
 
 
-def rivals(name, out):
-    """Return, by rival, the test PR AUC: [the build's, the rival's, the lead's 95% interval]."""
-    reading = READING.get(name, {})
-    others = {}
-    if name != "germs":  # where it is slow. docs/results.md has the figures of `fit`.
-        folder = out.with_suffix(".fit")
-        others["MiniLM by fit"] = fit(name, encoder=MINILM, out=folder, resume=True, **reading)
-    others["character TF-IDF"] = tfidf_scores(
-        Source.of(name, **{"test_fraction": 0} | reading)
-    ).unique("text")
-    for candidate in json.loads((out / "build.json").read_text())["candidates"]:
-        if len(candidate["runs"]) == 1 and not candidate["chosen"]:
-            others[f"{candidate['encoder']} ({candidate['kind']})"] = out / candidate["runs"][0]
-    gaps = {}
-    for title, other in others.items():
-        gap = evaluate(out, against=other, out=out.with_suffix(".against")).against
-        gaps[title] = [gap["pr_auc"][key] for key in ("ours", "theirs", "interval")]
-    return gaps
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="+")
-    parser.add_argument("--items", type=int)
-    parser.add_argument("--draws", type=int, nargs="+", default=[0])
-    parser.add_argument("--rivals", action="store_true")
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--minutes")
-    args, flags = parser.parse_known_args()
-    flags += ["--minutes", args.minutes] if args.minutes else []
-    for name in args.names:
-        for draw in args.draws:
-            title = f"{name}-{args.items}-{draw}" if args.items else name
-            out = args.out / "".join(c if c.isalnum() else "_" for c in title)
-            if not (path := out.with_suffix(".json")).is_file():
-                if args.items:
-                    result = from_sample(name, args.items, draw, out, flags)
-                else:
-                    reading = [f"--{key}={value}" for key, value in READING.get(name, {}).items()]
-                    result = measured_build(name, out, *reading, "--target_precision=0.8", *flags)
-                path.write_text(json.dumps(result))
-            result = json.loads(path.read_text())
-            if args.rivals and "rivals" not in result:
-                result["rivals"] = rivals(name, out)
-                path.write_text(json.dumps(result))
-            print(title, json.dumps(result, indent=2), flush=True)
-
+EXPERIMENTS = [quality, germs]
 
 if __name__ == "__main__":
-    main()
+    command_line(*EXPERIMENTS)
