@@ -19,10 +19,11 @@ import polars as pl
 import scipy  # it loads `scipy.stats`, which is slow, on first use
 
 from marginal_abuse.audit.agreement import Others
-from marginal_abuse.data.annotations import Annotations, Floats, Ints, Mask, Questions, median
+from marginal_abuse.data.annotations import Annotations, Floats, Ints, Questions, median
 from marginal_abuse.data.labels import map_labels
 from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.stats.metrics import mean
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +59,8 @@ class Candidate:
         humans = jury.annotations
         answered = answers != _NO_ANSWER
         raters = _contest(jury, answers, epsilon)
-        self.winning_rate = _mean(raters["beaten"])
-        self.advantage_probability = _mean(raters["candidate_wins"])
+        self.winning_rate = mean(raters["beaten"])
+        self.advantage_probability = mean(raters["candidate_wins"])
         self.passed = _passes(raters)
 
         # Where one answer is nearly always right, a candidate that reads nothing can pass.
@@ -74,15 +75,15 @@ class Candidate:
         majority = humans.majority()
         agrees = answers == majority
         yes_or_no = answered & humans.is_binary
-        self.agreement = _mean(agrees[answered])
-        self.sensitivity = _mean(agrees[yes_or_no & (majority == 1)])
-        self.specificity = _mean(agrees[yes_or_no & (majority == 0)])
+        self.agreement = mean(agrees[answered])
+        self.sensitivity = mean(agrees[yes_or_no & (majority == 1)])
+        self.specificity = mean(agrees[yes_or_no & (majority == 0)])
 
         on_gold = pl.Series()  # whether each answer on a gold item is right
         if humans.has_gold:
             on_gold = (humans.items["gold"] == answers).filter(answered).drop_nulls()
         self.gold_n = len(on_gold)
-        self.gold_accuracy = _mean(on_gold)
+        self.gold_accuracy = mean(on_gold)
         self.raters = raters.to_dicts()
 
 
@@ -206,11 +207,6 @@ def _passes(raters: pl.DataFrame) -> bool:
     `raters` is from `_contest`.
     """
     return 0 < len(raters) <= 2 * raters["beaten"].sum()
-
-
-def _mean(values: Mask | pl.Series) -> float | None:
-    """Return the mean, or None if there are no values."""
-    return float(np.asarray(values).mean()) if len(values) else None
 
 
 def _as_if_alone(humans: Annotations, names: Sequence[str]) -> Annotations:

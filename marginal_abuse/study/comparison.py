@@ -92,9 +92,8 @@ class MethodScores:
     def __init__(self, comparison: Comparison, gold: bool) -> None:
         self.cell = cell = comparison.cell
         study = cell.study
-        items = cell.data.judging(gold)
+        self.items = items = cell.data.judging(gold)
         self.judged_on = "gold" if gold else "labelled" if cell.data.n_folds else "test"
-        self.items = items
         self._pooled = not items.table["fold"].has_nulls()
         self.estimator = GainEstimator(
             items.resampler(gold=gold),

@@ -54,6 +54,7 @@ class Study:
         axes: The settings that the study varies, each with its values. The methods are compared
             in every combination of them.
         trials: How many settings a search tries for each method. With 0 there is no search.
+        metric: The figure that picks the winner. `metric_name` is what reports call it.
         shown_metrics: The two metrics whose gains a report shows, with `metric` first.
         space: What a search may try for each setting. It is empty if there are no `trials`.
     """
@@ -93,6 +94,7 @@ class Study:
         self.metric = str(keys.get("metric", "pr_auc"))
         if self.metric not in METRICS:
             raise UserError(f"`metric` is {self.metric!r}, and must be one of {listed(METRICS)}.")
+        self.metric_name = METRICS[self.metric]
         # Cross-entropy needs the fewest items to tell methods apart, so its gain is always shown.
         other = "pr_auc" if self.metric == "cross_entropy" else "cross_entropy"
         self.shown_metrics = self.metric, other
@@ -101,8 +103,14 @@ class Study:
         self.settings: Settings = keys["settings"] | fixed
         axes = _settings(keys.get("axes"), "axes")
         self.axes = {name: _choices(name, axes[name]) for name in axes if name not in fixed}
-        self.trials: int = keys.get("trials", 0)
-        self.space = _search_space(keys, fixed | axes)
+        if keys.get("space") and "trials" not in keys:
+            raise UserError(
+                "The study has a search `space`. Say how many `trials` each method gets."
+            )
+        self.trials = trials = keys.get("trials", 0)
+        if type(trials) is not int or trials < 0:
+            raise UserError(f"`trials` must be a whole number, 0 or more, and is {trials!r}.")
+        self.space = _search_space(keys.get("space"), fixed | axes) if trials else {}
 
 
 def spell(value: Any) -> str:
@@ -231,21 +239,13 @@ def _choices(name: str, values: object) -> list[Any]:
     return values
 
 
-def _search_space(keys: Settings, taken: Settings) -> dict[str, Range | list[Any]]:
-    """Return the range or the values that a search may try, by setting. With no search, nothing.
+def _search_space(space: object, taken: Settings) -> dict[str, Range | list[Any]]:
+    """Return the range or the values that a search may try, by setting.
 
-    The default space is that of the shipped study `search`.
-
-    `keys` are the study's. Settings in `taken` are fixed or are axes, and so are left out.
+    `space` is the config's key of that name, and by default that of the shipped study `search`.
+    Settings in `taken` are fixed or are axes, and so are left out.
     """
-    if keys.get("space") and "trials" not in keys:
-        raise UserError("The study has a search `space`. Say how many `trials` each method gets.")
-    trials = keys.get("trials", 0)
-    if type(trials) is not int or trials < 0:
-        raise UserError(f"`trials` must be a whole number, 0 or more, and is {trials!r}.")
-    if not trials:
-        return {}
-    space = keys.get("space") or _read_keys(preset("study", "search"))["space"]
+    space = space or _read_keys(preset("study", "search"))["space"]
     space = _settings(space, "space", may_change_data=False)
     if space.keys() <= taken.keys():
         raise UserError(

@@ -1,4 +1,4 @@
-"""A study's results, as sentences, tables and files.
+"""A study's plan, state and results, as sentences, tables and files.
 
 An *axis* is a setting that the study varies, and a *cell* is one data set with one value on each
 axis. A *gain* is by how much a method beats the baseline method, signed so that more is better. A
@@ -19,6 +19,7 @@ from typing import Any
 import polars as pl
 
 from marginal_abuse import __version__, reports
+from marginal_abuse.errors import UserError
 from marginal_abuse.files import as_json, replacing_files, write_json, write_text
 from marginal_abuse.migrations import version_of
 from marginal_abuse.presets import fixed_data
@@ -32,12 +33,16 @@ from marginal_abuse.study.comparison import (
     deciding_cells,
 )
 from marginal_abuse.study.config import METRICS, spell
-from marginal_abuse.study.plan import FIGURES, Cell, Run
+from marginal_abuse.study.plan import FIGURES, Cell, Run, count_trainings
 from marginal_abuse.study.statistics import ALPHA, SMALLEST_USEFUL_GAIN, Gain, Spread
+from marginal_abuse.study.store import STATES, Store
 from marginal_abuse.tables import write_table
 
 _FIXED = fixed_data(__file__)
-PREVIEW = _FIXED["preview"]
+_PREVIEW = _FIXED["preview"]
+# On the public data sets, half of a gain's interval is about this figure over the square root of
+# the number of items (for PR AUC and ROC AUC, of the items in the rarer class).
+_WIDTHS = {"pr_auc": 0.5, "roc_auc": 0.25, "cross_entropy": 0.3}
 
 
 @dataclass(eq=False)
@@ -69,6 +74,84 @@ class StudyResult:
     def show(self) -> None:
         """Print the main tables, then the verdict, which is what stays on the screen."""
         reports.print_parts(*self.shown)
+
+
+# Before there are results
+
+
+def outlook(cells: list[Cell]) -> list[str]:
+    """Return lines that name the encoder, and say how small a gain each data set can show."""
+    metric = cells[0].study.metric
+    lines = [f"Encoder: {', '.join(_encoder_names(cells))}."]
+    if any(cell.frozen for cell in cells):
+        lines.append(_PREVIEW)
+    for data in dict.fromkeys(cell.data for cell in cells):
+        counts = data.gold_counts if data.gold_counts.n_items else data.counts
+        splits = f"{data.n_folds} folds" if data.n_folds else "one split"
+        evidence = counts.n_items if metric == "cross_entropy" else counts.n_rarer
+        least = _WIDTHS[metric] / max(evidence, 1) ** 0.5
+        lines.append(
+            f"{data.label}: {splits}, with {counts.n_items:,} items to judge by. A gain smaller "
+            f"than about {least:.1g} {METRICS[metric]} cannot be told from luck."
+        )
+    return lines
+
+
+def dry_run(cells: list[Cell]) -> StudyResult:
+    """Return the result of a dry run: how many runs each method has, and how many are to train.
+
+    Its table has the columns Data, Method, Runs, Finished and To train. With a search, Trials takes
+    the place of the last two.
+    """
+    study = cells[0].study
+    rows = []
+    lacking: dict[str, Run] = {}
+    for cell in cells:
+        for method in study.methods:
+            runs = [run for run in cell.runs if run.method == method]
+            unfinished = {run.key: run for run in runs if run.folder.state() != "finished"}
+            counts = {
+                "#Finished": len(runs) - len(unfinished),
+                "#To train": len(unfinished.keys() - lacking),
+            }
+            if study.trials:  # which runs have finished is known only after the search
+                counts = {"#Trials": study.trials * len(cell.data.tested)}
+            rows.append({"Data": cell.label, "Method": method, "#Runs": len(runs), **counts})
+            lacking |= unfinished
+    total = f"{count_trainings([*lacking.values()]):,} runs to train in {cell.store.root}."
+    title = " ".join([f"At most {total}" if study.trials else total, *outlook(cells)])
+    table = Table.of(title, rows)
+    return StudyResult(title, pl.DataFrame(table.rows, table.names, orient="row"), shown=[table])
+
+
+def status(store: Store) -> StudyResult:
+    """Return the state of each study that was started in a folder. No data or config is read.
+
+    The result's table has `data`, `method`, and the number of runs in each of `STATES`.
+    """
+    tables = []
+    failures = []
+    every_row = []
+    header = ["Data", "Method", *(f"#{state.capitalize()}" for state in STATES)]
+    for saved_plan in store.plans():
+        states = defaultdict(list)
+        try:
+            for run in saved_plan["runs"]:
+                folder = store.run(run["key"])
+                states[run["cell"], run["method"]].append(folder.state())
+                if folder.error:
+                    failures.append(f"Failed: {run['label']}: {folder.error} (see {folder.log})")
+            n_finished = sum(run_states.count("finished") for run_states in states.values())
+            title = f"{saved_plan['name']}: {n_finished:,} of {saved_plan['total']:,} runs finished"
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"A plan.json in {store.root} is damaged ({error!r}).") from error
+        rows = [[*pair, *map(run_states.count, STATES)] for pair, run_states in states.items()]
+        tables.append(Table(title, header, rows))
+        every_row += rows
+    verdict = "; ".join(table.title for table in tables)
+    verdict = verdict or f"No study has been started in {store.root}."
+    frame = pl.DataFrame(every_row, ["data", "method", *STATES], orient="row")
+    return StudyResult(verdict, frame, shown=[*tables, *failures] or [verdict])
 
 
 # The verdict in words
@@ -114,7 +197,7 @@ def _worded(scores: MethodScores) -> dict[str, Any]:
     if verdict.rival and verdict.sureness:
         switch = verdict.recommended == verdict.rival
         advice = _FIXED["for_rival" if switch else "for_baseline"][verdict.sureness]
-        least = f"{SMALLEST_USEFUL_GAIN[study.metric]} {METRICS[study.metric]}"
+        least = f"{SMALLEST_USEFUL_GAIN[study.metric]} {study.metric_name}"
         sentence = advice.format(baseline=baseline, rival=verdict.rival, least=least)
         reason = _reason(scores, verdict.rival)
     else:
@@ -226,7 +309,7 @@ def _cell_tables(comparison: Comparison) -> list[Table]:
             "is left out of that mean. For classes and grades, PR AUC and ROC AUC are the mean "
             "over each class, or over each 'at least this grade'."
         )
-        title = f"{cell.title}: test {METRICS[cell.study.metric]} for each question"
+        title = f"{cell.title}: test {cell.study.metric_name} for each question"
         tables.append(Table.of(title, questions.values(), note))
     return tables
 
@@ -247,7 +330,7 @@ def _methods_table(comparison: Comparison, scores: MethodScores) -> Table:
         diverged = f"{result.n_runs} ({result.n_diverged} diverged)"
         row["#Runs"] = diverged if result.n_diverged else result.n_runs
         if scores.validation:
-            row[f"#Validation {METRICS[study.metric]}"] = _spread(result.val[study.metric])
+            row[f"#Validation {study.metric_name}"] = _spread(result.val[study.metric])
         for metric, figure in scores.test[result.method].items():
             text = _spread(figure)
             if gains and (p := gains[metric].t_test_p) is not None and p < ALPHA:
@@ -283,7 +366,7 @@ def _search_table(comparison: Comparison) -> Table:
         rows.append(row)
     note = (
         f"Each method had {study.trials} trials on each split or fold. The gap is its mean "
-        f"{METRICS[study.metric]} on the test items minus its best trial's on validation. A method "
+        f"{study.metric_name} on the test items minus its best trial's on validation. A method "
         "that falls much further than the others only suited the validation items by chance. The "
         "best seed is the one that did best on validation, and its figures are on the test items."
     )
@@ -302,7 +385,7 @@ def _gain(gain: Gain) -> reports.Cell:
     return reports.Cell(signed(gain.value), interval)
 
 
-def encoder_names(cells: list[Cell]) -> list[str]:
+def _encoder_names(cells: list[Cell]) -> list[str]:
     """Return the names of the encoders that the study's runs have."""
     return sorted({run.config["model.encoder"] for cell in cells for run in cell.runs})
 
@@ -373,6 +456,7 @@ class Report:
     Attributes:
         deciding: For each data set, the comparison whose verdict counts.
         effects: What each value of each axis gains over the first.
+        axis_tables: The tables that compare the cells, if there are axes.
     """
 
     def __init__(self, comparisons: list[Comparison]) -> None:
@@ -382,6 +466,7 @@ class Report:
         self.study = comparisons[0].study
         self.preview = any(cell.frozen for cell in self.cells)
         self.effects = axis_effects(comparisons)
+        self.axis_tables = self._axis_tables() if self.study.axes else []
 
     def publish(self, command: str) -> StudyResult:
         """Write the results, under the study's name and at the folder's top, and return them.
@@ -415,7 +500,7 @@ class Report:
         write_table(_run_table(runs), folder / "results.csv")
         if trials := [run for cell in self.cells for run in cell.trials]:
             write_table(_run_table(trials), folder / "trials.csv")
-        tables = self.axis_tables()
+        tables = [*self.axis_tables]
         for comparison in self.comparisons:
             tables += _cell_tables(comparison)
         markdown = (
@@ -432,7 +517,7 @@ class Report:
             tables_of=_cell_tables,
             next_steps=_next_steps,
             plots=plots,
-            preview=PREVIEW,
+            preview=_PREVIEW,
         )
 
     def _summary(self, command: str) -> Any:
@@ -451,7 +536,7 @@ class Report:
             "preview": self.preview,
             "axes": {axis: [*map(spell, values)] for axis, values in study.axes.items()},
             "trials": study.trials,
-            "encoders": encoder_names(cells),
+            "encoders": _encoder_names(cells),
             "cells": [
                 {
                     "label": comparison.cell.label,
@@ -493,17 +578,11 @@ class Report:
         text = f"{text[0].upper()}{text[1:]}."
         return f"Preview only. {text}" if self.preview else text
 
-    def axis_tables(self) -> list[Table]:
-        """Return a table of each cell's figures and verdict, then one of each axis's gains.
-
-        With no axes, the list is empty.
-        """
+    def _axis_tables(self) -> list[Table]:
+        """Return a table of each cell's figures and verdict, then one of each axis's gains."""
         study = self.study
         cells = []
         by_axis = defaultdict(list)
-        if not study.axes:
-            return []
-        name = METRICS[study.metric]
         preview = " (frozen preview)" if self.preview else ""
         for comparison in self.comparisons:
             row: dict[str, object] = {"Data": comparison.cell.data.name, **comparison.cell.axes}
@@ -512,16 +591,13 @@ class Report:
                 row[f"#{method}"] = _spread(figures[study.metric]) if figures else "failed"
             cells.append(row | {"Verdict": comparison.verdict.recommended})
         for effect in self.effects:
-            title = f"Gain in test {name} over {effect.axis}={effect.against}{preview}"
+            title = f"Gain in test {study.metric_name} over {effect.axis}={effect.against}{preview}"
             p = "<0.001" if effect.p is not None and effect.p < 0.001 else effect.p
             by_axis[title].append([effect.cell, effect.method, _gain(effect), p])
         header = ["Setting", "Method", "#Gain (95% interval)", "#p"]
-        return [
-            Table.of(f"Test {name} in each setting{preview}", cells, _FIXED["settings_note"]),
-            *(
-                Table(title, header, rows, _FIXED["effects_note"])
-                for title, rows in by_axis.items()
-            ),
+        overview = f"Test {study.metric_name} in each setting{preview}"
+        return [Table.of(overview, cells, _FIXED["settings_note"])] + [
+            Table(title, header, rows, _FIXED["effects_note"]) for title, rows in by_axis.items()
         ]
 
     def _method_frame(self) -> pl.DataFrame:
@@ -540,11 +616,11 @@ class Report:
 
         `failures` is the summary's list of that name.
         """
-        tables = self.axis_tables()[:1]
+        tables = self.axis_tables[:1]
         for comparison in self.deciding:
             tables += _cell_tables(comparison)
         if sys.stdout.isatty() and shutil.get_terminal_size().columns < 140:
-            name = METRICS[self.study.metric]
+            name = self.study.metric_name
             brief = ["Data", "Method", "Question", "Chosen settings", "Verdict", *self.study.axes]
             brief += [f"Test {name}", f"Gain in {name}", *self.study.methods]
             tables = [table.only(brief) for table in tables]
@@ -559,5 +635,5 @@ class Report:
             shown += ["", Finding("note", f"{name}: {verdict['sentence']}", verdict["reason"])]
             shown += [f"  {step}" for step in _next_steps(comparison)]
         if self.preview:
-            shown += ["", PREVIEW]
+            shown += ["", _PREVIEW]
         return [*shown, "", f"Report: {cell.store.root / 'report.html'}"]

@@ -19,9 +19,9 @@ from marginal_abuse.data import storable
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import StrPath
 from marginal_abuse.reports import counted
-from marginal_abuse.study import launch, overview, report
+from marginal_abuse.study import launch, report
 from marginal_abuse.study.comparison import Comparison, deciding_cells
-from marginal_abuse.study.config import METRICS, Range, Study
+from marginal_abuse.study.config import Range, Study
 from marginal_abuse.study.plan import Cell, Run, count_trainings, finished, make_cells
 from marginal_abuse.study.statistics import CONFIRMED
 from marginal_abuse.study.store import Store
@@ -105,9 +105,8 @@ def compare(
     if workers is not None and workers < 1:
         raise UserError(f"--workers is {workers}; it must be 1 or more.")
     store = Store(Path(out))
-    fitter = launch.Fitter()
     if status:
-        return overview.status(store)
+        return report.status(store)
 
     keys = given(
         {"methods": methods, "seeds": seeds, "folds": folds, "metric": metric, "trials": trials}
@@ -120,6 +119,7 @@ def compare(
     settings = dict(settings or {}) | given(named)
     fields = source if data is None else asdict(storable(data, store.root, **source))
     study = Study(config, keys, fields, settings)
+    fitter = launch.Fitter()
     with launch.worker_process(fitter) as call:
         if slurm:
             sbatch = launch.sbatch_settings(sbatch or {})
@@ -130,10 +130,10 @@ def compare(
         logger.info("Reading the data and checking each method's settings.")
         cells = make_cells(study, store, partial(call, fitter.resolve))
         if dry_run:
-            return overview.plan(cells)
-        logger.info("%s", "\n".join(overview.outlook(cells)))
+            return report.dry_run(cells)
+        logger.info("\n".join(report.outlook(cells)))
         with store.locked():
-            comparisons = _Runner(cells, fitter, launcher).run(keep_checkpoints)
+            comparisons = _Runner(cells, launcher).run(keep_checkpoints)
             path = fields.get("path")
             command = command or f"compare({path!r}, {config=}, **{source | keys}, {settings=})"
             return report.Report(comparisons).publish(command)
@@ -145,14 +145,13 @@ class _Runner:
     The caller holds the store's lock.
     """
 
-    def __init__(self, cells: list[Cell], fitter: launch.Fitter, launcher: launch.Launcher) -> None:
+    def __init__(self, cells: list[Cell], launcher: launch.Launcher) -> None:
         self._cells = cells
-        self._fitter = fitter
         self._launcher = launcher
         self._study = cells[0].study
         self._store = cells[0].store
         self._compare = cache(Comparison)
-        self._planned: list[Run] = []
+        self._planned: list[dict[str, str]] = []
         self._total = count_trainings([run for cell in cells for run in cell.runs])
         self._times = [time.monotonic()]  # of the start, and of each run's end
 
@@ -162,7 +161,8 @@ class _Runner:
             searches = [
                 _search(cell, method, fold)
                 for cell in self._cells
-                for method, fold in itertools.product(self._study.methods, cell.data.tested)
+                for method in self._study.methods
+                for fold in cell.data.tested
             ]
             for batches in zip(*searches, strict=True):  # which takes every search to its end
                 self._train([*itertools.chain(*batches)])
@@ -200,12 +200,11 @@ class _Runner:
         With `prune`, checkpoints that will not be shipped are removed as each run ends.
         """
         by_folder = {run.folder: run for run in runs}
-        self._planned += runs
-        entries = [
+        self._planned += [
             {"key": run.key, "cell": run.cell.label, "method": run.method, "label": run.label}
-            for run in self._planned
+            for run in runs
         ]
-        self._store.save_plan(self._study.name, self._total, entries)
+        self._store.save_plan(self._study.name, self._total, self._planned)
         jobs = []
         for folder, run in by_folder.items():
             folder.reset_if_damaged()
@@ -215,12 +214,12 @@ class _Runner:
                 data = run.cell.data
                 jobs.append(
                     launch.Job(
-                        self._fitter, folder, data.source, data.checksums, run.splits, may_ship
+                        launch.Fitter(), folder, data.source, data.checksums, run.splits, may_ship
                     )
                 )
         if not jobs:
             return
-        logger.info("Training %s, in the folder %s.", counted(len(jobs), "run"), self._store.root)
+        logger.info(f"Training {counted(len(jobs), 'run')}, in the folder {self._store.root}.")
         with closing(self._launcher(jobs)) as ended:
             for n_done, job in enumerate(ended, len(self._planned) - len(jobs) + 1):
                 self._log_progress(by_folder[job.folder], n_done)
@@ -236,16 +235,15 @@ class _Runner:
         # A preview's first run also encodes the texts for the later ones, which are much faster.
         start, *ends = self._times[1:] if run.frozen else self._times
         progress = f"{n_done}/{self._total}"
-        folder = run.folder
         if ends and n_done < self._total:
             minutes = math.ceil((ends[-1] - start) / len(ends) * (self._total - n_done) / 60)
             left = f"{minutes / 60:.1f} hours" if minutes > 90 else counted(minutes, "minute")
             progress += f", about {left} left"
         line = f"[{progress}] {run.label}"
-        if folder.finished:
-            logger.info("%s: validation %s %.3f", line, METRICS[self._study.metric], run.validation)
+        if run.folder.finished:
+            logger.info(f"{line}: validation {self._study.metric_name} {run.validation:.3f}")
         else:
-            logger.warning("%s: failed: %s (see %s)", line, folder.error, folder.log)
+            logger.warning(f"{line}: failed: {run.folder.error} (see {run.folder.log})")
 
     def _prune(self) -> None:
         """Remove every checkpoint that can no longer turn out to be one to ship."""
