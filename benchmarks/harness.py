@@ -128,5 +128,5 @@ def command_line(*experiments):
 
     A parameter with no default is positional. One with no annotation is read as YAML.
     """
-    summary = experiments[0].__globals__["__doc__"].partition("\n")[0]
+    summary = sys.modules[experiments[0].__module__].__doc__.partition("\n")[0]
     return auto_cli(list(experiments), description=summary)

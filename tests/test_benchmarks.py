@@ -1,14 +1,19 @@
-"""The benchmarks still start, and their harness measures what it says. Nothing here is timed."""
+"""The docs' benchmarks parse, and their harness measures what it says. Nothing here is timed."""
 
 import importlib
+import re
+import shlex
 import sys
+from functools import wraps
 
 import pytest
 
 from benchmarks.harness import ROOT, command_line, measure, print_table, remembered
 
-NAMES = sorted(
-    {path.stem for path in ROOT.glob("benchmarks/*.py")} - {"harness", "build", "questions"}
+NAMES = sorted({path.stem for path in ROOT.glob("benchmarks/*.py")} - {"harness"})
+CITED = re.findall(
+    r"python -m benchmarks\.(\w+)([^`\n]*)",
+    "".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md"))),
 )
 GRANDCHILD = """
 import os, subprocess, sys
@@ -19,14 +24,20 @@ sys.exit(3)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_benchmark_imports_and_each_experiment_has_help(name, monkeypatch, capsys):
-    experiments = importlib.import_module(f"benchmarks.{name}").EXPERIMENTS
-    for experiment in experiments:
-        words = [experiment.__name__] if len(experiments) > 1 else []
-        monkeypatch.setattr(sys, "argv", [name, *words, "--help"])
-        with pytest.raises(SystemExit, match=r"^0$"):
-            command_line(*experiments)
-        assert capsys.readouterr().out.startswith("usage:")
+def test_each_experiment_is_cited_by_a_command_that_parses(name, monkeypatch):
+    experiments, called = importlib.import_module(f"benchmarks.{name}").EXPERIMENTS, set()
+
+    def stand_in(experiment):
+        return wraps(experiment)(lambda *args, **kwargs: called.add(experiment))
+
+    for arguments in (arguments for cited, arguments in CITED if cited == name):
+        monkeypatch.setattr(sys, "argv", [name, *shlex.split(arguments, comments=True)])
+        command_line(*map(stand_in, experiments))
+    assert called == set(experiments)
+
+
+def test_each_cited_benchmark_exists():
+    assert {name for name, _ in CITED} == set(NAMES)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")

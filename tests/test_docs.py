@@ -6,7 +6,6 @@ test_examples.py runs or parses each example of the other pages.
 import json
 import os
 import re
-import runpy
 import shlex
 import subprocess
 import sys
@@ -22,20 +21,17 @@ import pytest
 from marginal_abuse.data import load, simulate
 from marginal_abuse.data.datasets import DATA_SETS
 from marginal_abuse.evaluation import Predictions
+from marginal_abuse.serving import Scorer
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TUTORIAL, EXPORT = "docs/tutorial.md", "ConvAbuseEMNLPfull.csv"
+TUTORIAL, EXPORT, TRAFFIC = "docs/tutorial.md", "ConvAbuseEMNLPfull.csv", "test_suite_cases.csv"
 # A virtual environment with the package installed, to run the tutorial in place of this checkout.
 INSTALLED = os.environ.get("MARGINAL_ABUSE_INSTALLED")
 PROGRAM = [f"{INSTALLED}/bin/marginal-abuse"] if INSTALLED else [sys.executable, ROOT / "main.py"]
 SMALL = {  # no download, and seconds to train
     "build": ["--encoders=[scratch]", "--minutes=0.1"],
-    "fit": ["--encoder=scratch", "--trainer.max_steps=60"],
-    "compare": [
-        *("--model.encoder=scratch", "--trainer.max_epochs=2"),
-        *("--folds=0", "--seeds=1", "--methods", "shared_rater"),
-    ],
+    "compare": ["--encoder=scratch", "--folds=0", "--methods", "shared_rater"],
 }
 
 
@@ -68,6 +64,18 @@ def write_export():
         + pl.col("text"),
         **{f"is_abuse.{k}": (grade == k).cast(int) for k in (1, 0, -1, -2, -3)},
     ).write_csv(EXPORT)
+
+
+def write_traffic():
+    """Simulated texts in HateCheck's columns, whose abuse has words that the model never met."""
+    texts = simulate(n_items=400, seed=1).annotations.items["text"]
+    cases = pl.DataFrame({"text": texts}).with_row_index("case_id")
+    hateful = pl.col("case_id") % 2 == 0
+    cases.select(
+        "case_id",
+        test_case="thanks " + pl.col("text"),
+        label_gold=pl.when(hateful).then(pl.lit("hateful")).otherwise(pl.lit("non-hateful")),
+    ).write_csv(TRAFFIC)
 
 
 @contextmanager
@@ -116,7 +124,7 @@ def run(cli, monkeypatch):
     return run
 
 
-def test_the_readmes_commands(run):
+def test_the_readmes_commands(run, cli):
     names = pl.col("label").replace_strict({0: "fine", 1: "toxic"})
     simulated_votes().with_columns(names).write_csv("labels.csv")
     for command in commands("README.md"):
@@ -128,56 +136,53 @@ def test_the_readmes_commands(run):
     assert 0 < answer["results"][0]["probability"] < 1
     assert answer["results"][0]["action"] in ("remove", "allow")
     assert Path("model/report.html").exists()
+    assert Path("runs/compare/report.html").exists()
+    [(_, *fit)] = commands("README.md", "python main.py")  # its data and encoder are downloads
+    assert "MultiTask" in cli(*fit, "--print_config").out
 
 
-def test_the_tutorial_goes_from_the_export_to_a_server(run):
+def test_the_tutorial_goes_from_the_export_to_a_monitored_server(run):
     write_export()
+    write_traffic()
     for name, language in (("labels.yaml", "yaml"), ("new.csv", "csv")):
         Path(name).write_text(*blocks(TUTORIAL, language))
-    *steps, serve = commands(TUTORIAL)
-    printed = {command[0]: run(command) for command in steps}
-    for folder in ("audit", "study", "run/evaluation"):
-        assert Path(folder, "report.html").exists()
+    build, score, serve, draw, answer = commands(TUTORIAL)
+    run(build)
+    assert Path("model/report.html").exists()
 
-    _, (address, _, body) = commands(TUTORIAL, "curl")
+    scores = pl.read_csv(run(score).encode())
+    assert scores["item"].to_list() == ["a", "b"]
+    assert scores["action"].to_list() == ["allow", "remove"]
+    assert scores["reason"].is_null().to_list() == [True, False]
+    assert ",".join(scores.columns) in (ROOT / TUTORIAL).read_text()
+
+    _, (address, _, body), _ = commands(TUTORIAL, "curl")
     assert str(urlsplit(address).port) == serve[-1]
     with served(serve) as url:
         answers = pl.DataFrame(post(url + urlsplit(address).path, body)["results"])
-    scores = pl.read_csv(printed["score"].encode())
-    assert scores["item"].to_list() == ["a", "b"]
-    assert answers["flagged"].to_list() == scores["flagged"].to_list() == [False, True]
+    assert answers["action"].equals(scores["action"])
     np.testing.assert_allclose(answers["probability"], scores["probability"], atol=1e-5)
 
+    run(draw)
+    assert len(pl.read_csv("watch/to_label.csv")) == 300
+    run(answer)
+    watched = json.loads(Path("watch/monitor.json").read_text())
+    assert watched["verdict"]["status"] == "retrain"
+    assert watched["prevalence"]["low"] < 0.5 < watched["prevalence"]["high"]
 
-def test_the_tutorial_reads_the_real_export_as_it_says(real_data):
-    url = f"{DATA_SETS['convabuse_full'].url}/{EXPORT}"
-    assert commands(TUTORIAL, "curl")[0] == ["-O", url]
-    assert url.removesuffix(EXPORT) in (ROOT / "examples/tutorial.py").read_text()
+
+def test_the_tutorial_reads_the_real_files_as_it_says(real_data):
+    export, _, traffic = commands(TUTORIAL, "curl")
+    assert export == ["-O", f"{DATA_SETS['convabuse_full'].url}/{EXPORT}"]
+    assert traffic == ["-O", f"{DATA_SETS['hatecheck'].url}/{TRAFFIC}"]
     Path(EXPORT).symlink_to(real_data / "convabuse_full" / EXPORT)
     Path("labels.yaml").write_text(*blocks(TUTORIAL, "yaml"))
     votes = load("labels.yaml")
     read = f"Read {votes.n_votes:,} votes by {votes.n_raters} raters on {votes.n_items:,} items."
     assert read in (ROOT / TUTORIAL).read_text()
-
-
-def test_the_tutorial_as_a_script(run):
-    write_export()
-    source = (ROOT / "examples/tutorial.py").read_text()
-    for full, small in (
-        ("sentence-transformers/all-MiniLM-L6-v2", "scratch"),
-        ('out="study"', 'out="study", methods=["shared_rater"], folds=0'),
-        ('out="run"', 'out="run", settings={"trainer.max_steps": 40}'),
-    ):
-        assert source.count(full) == 1
-        source = source.replace(full, small)
-    Path("small.py").write_text(source + 'Path("answer.json").write_text(json.dumps(answer))')
-    if INSTALLED:
-        subprocess.run([f"{INSTALLED}/bin/python", "small.py"], check=True)
-    else:
-        runpy.run_path("small.py")
-    assert len(json.loads(Path("answer.json").read_text())["results"]) == 2
-    for folder in ("audit", "study", "run/evaluation"):
-        assert Path(folder, "report.html").exists()
+    cases = pl.read_csv(real_data / "hatecheck" / TRAFFIC, infer_schema=False)
+    assert {"case_id", "test_case"} < {*cases.columns}
+    assert set(cases["label_gold"]) == {"hateful", "non-hateful"}
 
 
 def test_a_notebook_goes_from_a_pandas_frame_to_scores_with_no_flags(capsys):
@@ -188,10 +193,11 @@ def test_a_notebook_goes_from_a_pandas_frame_to_scores_with_no_flags(capsys):
     assert "test_pr_auc" in capsys.readouterr().out
     assert len(names["checked"].raters) == 8
     assert names["study"].table["method"].to_list() == ["majority", "shared_rater"]
-    scores, threshold = names["scores"], names["evaluation"].threshold
+    scores, threshold = names["scores"], Scorer.load(names["built"]).threshold
     assert scores["flagged"].equals(scores["probability"] >= threshold)
     assert 0 < scores["flagged"].sum() < len(scores) == 20
-    for name in ("checked", "study", "evaluation", "run", "tested"):
+    assert names["evaluation"].summary["against"]["status"] in ("better", "worse", "unclear")
+    for name in ("built", "checked", "study", "evaluation", "run"):
         assert len(repr(names[name])) < 2500
 
 

@@ -23,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # test_docs.py runs these from start to end.
 TOLD_WHOLE = ("README.md", "tutorial.md", "python-api.md", "contributing.md")
 EXAMPLES, OUTPUTS = ("bash", "sh", "python", "yaml", "csv", "json"), ("text", "promql")
-OTHER_PROGRAMS = (".", "curl", "docker", "eval", "export", "make", "pip", "pytest")
+OTHER_PROGRAMS = (".", "curl", "docker", "eval", "export", "make", "mkdir", "pip", "pytest")
 LIGHTNING = ("fit", "validate", "test", "predict")
 # What a line may need that a test lacks: a download, a GPU, a cluster, or a benchmark's output.
 NEEDS_MORE = re.compile(rf"\b({'|'.join(DATA_SETS.keys() - {'simulated'})})\b|gpu|slurm|runs/")
@@ -37,9 +37,8 @@ SMALL = {
 PLACEHOLDERS = {
     "DATA": "configs/data/simulated.yaml",
     "METHOD": "configs/method/majority.yaml",
-    "sentence-transformers/all-MiniLM-L6-v2": "scratch",
+    "google-bert/bert-base-uncased": "scratch",
     "auto-small": "scratch",
-    "configs/method/with_text.yaml": "with_text.yaml",
 }
 RATERS = ["ann", "bob", "cyd", "dee", "eli", "fay", "gpt-4o", "vendor"]
 
@@ -106,17 +105,16 @@ def prepared(tmp_path_factory):
         table = votes().select("item", "rater", "text", "label", "age")
         items = table.unique("item", keep="first", maintain_order=True)
         Path("labels").mkdir()
-        for name in ("labels/first.csv", "more_votes.csv", "newer_labels.csv"):
+        for name in ("labels/first.csv", "more_votes.csv", "newer_labels.csv", "both.csv"):
             table.write_csv(name)
         new = votes(seed=1).unique("item", maintain_order=True)
-        new = new.select(item="n" + pl.col("item"), text="text", post="post")
-        for name in ("new.csv", "unlabelled.csv"):
-            new.drop("post").write_csv(name)
-        new.rename({"text": "reply"}).write_csv("new_replies.csv")
+        new = new.select(item="n" + pl.col("item"), text="text")
+        for name in ("new.csv", "unlabelled.csv", "traffic.csv"):
+            new.write_csv(name)
         items.select("item", "text").write_csv("comments.csv")
         share = (pl.col("label") == "toxic").mean() * 0.9 + 0.05
-        table.group_by("item").agg(score=share).sort("item").write_csv("vendor.csv")
-        items.select("item", "label")[::3].write_csv("people.csv")
+        for name in ("vendor.csv", "perspective.csv"):
+            table.group_by("item").agg(score=share).sort("item").write_csv(name)
         teams = {"rater": RATERS, "team": ["a"] * 4 + ["b"] * 4, "age": ["young", "old"] * 4}
         pl.DataFrame(teams).write_csv("raters.csv")
         abuse = pl.Series(["insult", "threat", "unsure"] * len(table))[: len(table)]
@@ -128,16 +126,12 @@ def prepared(tmp_path_factory):
             label=pl.col("label").replace("toxic", "hateful"),
         )
         wide.pivot("rater", index="text", aggregate_function="first").write_csv("wide.csv")
-        method = yaml.safe_load((ROOT / "configs/method/with_text.yaml").read_text())
-        method["data"]["aggregator"]["init_args"] = {"encoder": "scratch"}
-        Path("with_text.yaml").write_text(yaml.safe_dump(method))
         fit = ["fit", "--config=configs/method/multi_task.yaml", "--trainer.max_steps=40"]
         fit += [f"--data.source.path={folder}/labels/first.csv", "--data.source.positive=toxic"]
         fit += ["--model.encoder=scratch", "--trainer.devices=1"]
         assert main([*fit, "--trainer.default_root_dir=RUN"]) == 0
         assert main(["export", "RUN", "--out=bundle"]) == 0
-        new.drop("post").write_csv("traffic.csv")
-        votes(seed=1).select("text", "rater", label="hate").write_csv("answers.csv")
+        votes(seed=1).select("text", "rater", "label").write_csv("answers.csv")
         for name in ("run", "last_month", "model", "model2"):
             shutil.copytree("RUN", name)
     return folder
@@ -163,12 +157,8 @@ def test_every_block_and_shell_line_is_of_a_kind_that_is_checked(page):
     assert {language for language, _ in blocks(page)} <= {*EXAMPLES, *OUTPUTS}
     for line in shell_lines(page):
         line = [word for word in line if not re.match(r"[A-Z_]+=", word)]
-        if own_arguments(line) or line[0] in OTHER_PROGRAMS or line[:3] == ["python", "-m", "venv"]:
-            continue
-        words = line[1:] if line[0] == "python" else line
-        script = words[1].replace(".", "/") + ".py" if words[0] == "-m" else words[0]
-        source = (ROOT / script).read_text()
-        assert all(f'"{word}"' in source for word in line if word.startswith("--")), line
+        is_python = line[:2] == ["python", "-m"] and re.match(r"venv|benchmarks\.", line[2])
+        assert own_arguments(line) or line[0] in OTHER_PROGRAMS or is_python, line
 
 
 @pages_with("bash", "sh")
@@ -193,8 +183,6 @@ def test_the_commands_run_or_parse(page, cli):
         args += SMALL.get(name, [])
         if name == "fit" and not re.search("encoder|warm_start|ckpt_path", " ".join(args)):
             args.append("--model.encoder=scratch")
-        if name == "aggregate" and "with_text" in args:
-            args.append("--settings.encoder=scratch")
         for flag, value in pairwise(args):
             goes_on = "--resume" in args or name == "monitor"
             if flag in ("--out", "--trainer.default_root_dir") and not goes_on:
@@ -207,16 +195,12 @@ def test_the_commands_run_or_parse(page, cli):
 @pytest.mark.usefixtures("_in_the_folder")
 def test_the_python_runs(page):
     frame = votes().select("item", "rater", "text", "post", toxic="hate")
-    names = {"frame": frame, "labels_frame": pl.read_csv("labels.csv")}
-    names["vendor_frame"] = pl.read_csv("vendor.csv")
+    names = {"frame": frame}
     for source in (text for language, text in blocks(page) if language == "python"):
-        if "scorer.context" in source:
-            names["scorer"] = names["Scorer"].load(ROOT / "tests/compatibility/v3/bundle")
         if "bundle/transformers" in source:
             assert main(["distil", "RUN", *SMALL["distil"], "--out=student"]) == 0
             assert main(["export", "student", "--out=bundle", "--overwrite", "--transformers"]) == 0
-        small = "compare(frame, methods=['majority_soft'], folds=0, seeds=1, encoder='scratch',"
-        exec(source.replace("compare(frame,", small), names)
+        exec(source, names)
 
 
 @pages_with("yaml", "csv", "json")
