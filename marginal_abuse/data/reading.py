@@ -12,7 +12,7 @@ import logging
 import re
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -50,7 +50,6 @@ from marginal_abuse.data.readers.roles import (
     Taken,
     examples,
     find_roles,
-    has_lone_labels,
     select_roles,
 )
 from marginal_abuse.data.readers.tools import find_layout
@@ -64,7 +63,7 @@ from marginal_abuse.data.source import (
 )
 from marginal_abuse.data.splits import with_splits
 from marginal_abuse.data.suggested_rows import link_suggested, separate_suggested, was_suggested
-from marginal_abuse.data.votes import item_table, rows_to_annotations
+from marginal_abuse.data.votes import Answers, item_table, rows_to_annotations
 from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
@@ -75,24 +74,6 @@ _FOLDER_ADVICE = (
     " Every file in a folder is read as votes. If this one holds the texts, give it as --texts. "
     "If it holds no votes, move it out of the folder."
 )
-
-
-@dataclass
-class Answers:
-    """One question's answers, before they become votes.
-
-    Attributes:
-        rows: A row for each answer, with `ITEM`, `RATER`, `LABEL` and `TEXT` where the data has
-            them, and its further columns.
-        taken: For each role, where it was taken from and one of its values.
-        source: The settings that apply to this question.
-        heading: The names of its columns of labels, unless they are those of raters or items.
-    """
-
-    rows: pl.DataFrame
-    taken: Taken
-    source: Source
-    heading: str = ""
 
 
 def read_votes(source: Source, data: Any) -> Questions:
@@ -135,10 +116,7 @@ def read_votes(source: Source, data: Any) -> Questions:
     votes = {}
     for name, answers in questions if len(questions) > 1 else [("", questions[0][1])]:
         with naming(source.path or "The table"), about(name):
-            rows = with_splits(answers.rows, answers.source)
-            votes[name] = rows_to_annotations(
-                rows, answers.source, answers.taken, name, answers.heading
-            )
+            votes[name] = rows_to_annotations(answers, name)
     return Questions.of(votes)
 
 
@@ -199,10 +177,9 @@ def _answers(
             settings = replace(settings, counts=None)  # such as later answers, beside counts
         with naming(part.file, _FOLDER_ADVICE if is_one_of_several else ""):
             layout = find_layout(part.rows, part.tool, settings, voting)
-            may_be_lone = voting and (n_own == 1 or KIND in part.rows)
-            if is_lone := may_be_lone and has_lone_labels(layout, settings):
-                settings = replace(settings, rater="none")
-            roles = find_roles(layout, settings, voting)
+            roles = find_roles(layout, settings, voting, n_own == 1 or KIND in part.rows)
+        if is_lone := voting and not ("rater" in roles or settings.rater or settings.items):
+            settings = replace(settings, rater="none")
         rows = select_roles(layout, roles, settings)
         if is_lone and len(files) == 1:
             source = settings

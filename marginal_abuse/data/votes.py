@@ -4,8 +4,8 @@ Rows become items, label values become classes, and a rater's repeated answers b
 Each row that gives no vote is counted, with the reason.
 
 Throughout, `rows` has a row for each answer. Its columns `ITEM`, `RATER`, `LABEL` and so on are the
-internal ones in `columns.py`, and the others are the user's further columns. `answers` are the rows
-in which a rater answered an item more than once. They also have `pair` (a number for the item and
+internal ones in `columns.py`, and the others are the user's further columns. `repeated` has the
+rows in which a rater answered an item more than once, with `pair` (a number for the item and
 rater), `label` (the class's position) and `later` (whether `suggest` asked for the vote).
 """
 
@@ -13,6 +13,7 @@ import logging
 import re
 import zlib
 from collections import Counter
+from dataclasses import dataclass
 from os.path import commonprefix
 from pathlib import PurePath
 
@@ -50,7 +51,7 @@ from marginal_abuse.data.labels import (
 from marginal_abuse.data.readers.cells import AND, check_size, is_blank, nulls, trimmed
 from marginal_abuse.data.readers.files import SUFFIX
 from marginal_abuse.data.source import Source, flag
-from marginal_abuse.data.splits import time_ranks
+from marginal_abuse.data.splits import time_ranks, with_splits
 from marginal_abuse.data.suggested_rows import is_requeried, with_requeried_raters
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.presets import fixed_data
@@ -69,18 +70,28 @@ _CLASHES = {
 }
 
 
-def rows_to_annotations(
-    rows: pl.DataFrame,
-    source: Source,
-    taken: dict[str, tuple[str, str]],
-    question: str,
-    heading: str,
-) -> Annotations:
-    """Return the votes in one question's rows.
+@dataclass
+class Answers:
+    """One question's answers, before they become votes.
 
-    `taken` is {role: (its column, one of its values)}, for the `ReadReport`. `question` is the
-    question's name, for the log. `heading` has the names of its columns of labels.
+    Attributes:
+        rows: A row for each answer, with `ITEM`, `RATER`, `LABEL` and `TEXT` where the data has
+            them, and its further columns.
+        taken: For each role, where it was taken from and one of its values.
+        source: The settings that apply to this question.
+        heading: The names of its columns of labels, unless they are those of raters or items.
     """
+
+    rows: pl.DataFrame
+    taken: dict[str, tuple[str, str]]
+    source: Source
+    heading: str = ""
+
+
+def rows_to_annotations(answers: Answers, question: str) -> Annotations:
+    """Return the votes in one question's answers. `question` is its name, for the log."""
+    source = answers.source
+    rows = with_splits(answers.rows, source)
     has_id = ~rows[ITEM].is_in(_NO_ID)
     dropped = Counter({"no item id": len(rows) - int(has_id.sum())})
     rows = rows.filter(has_id)
@@ -113,10 +124,10 @@ def rows_to_annotations(
 
     is_nameless = source.rater == "none"
     backgrounds = None if is_nameless else constant_columns(rows.with_columns(names), ~anonymous)
-    rater_index, raters = _categories(names)
+    rater_index, first = _factorize(names.to_frame())
 
     # Each pair of item and rater may have one vote.
-    pairs = item_index.astype(np.int64) * len(raters) + rater_index
+    pairs = item_index.astype(np.int64) * len(first) + rater_index
     repeats = None
     later = is_requeried(rows)
     if later.any() and not is_nameless:
@@ -127,16 +138,17 @@ def rows_to_annotations(
             check_size(len(rows), "votes by unknown raters")
         again = np.flatnonzero(keep & pl.Series(pairs).is_in(pl.Series(twice).implode()).to_numpy())
         places = rows.drop(user_columns(rows.columns))
-        answers = places.with_columns(names, pair=pairs, label=codes, later=later)[again]
-        _refuse_clashes(answers.filter(later=False), source)
+        repeated = places.with_columns(names, pair=pairs, label=codes, later=later)[again]
+        _refuse_clashes(repeated.filter(later=False), source)
         if is_nameless and source.repeats in (None, "merge"):
-            names = names.clone().scatter(again, _anonymous_ids(answers))
-            rater_index, raters = _categories(names)
+            names = names.clone().scatter(again, _anonymous_ids(repeated))
+            rater_index, first = _factorize(names.to_frame())
         else:
-            repeats = _consistency(answers)
-            stands, is_tied = _resolve_repeats(answers, source.repeats)
+            repeats = _consistency(repeated)
+            stands, is_tied = _resolve_repeats(repeated, source.repeats)
             drop("tied repeats", again[is_tied])
             drop("repeated vote", again[~stands])
+    raters = names[first].to_list()
     if len(raters) > MOST_RATERS:
         raise UserError(f"There are {len(raters):,} raters, and the limit is {MOST_RATERS:,}.")
 
@@ -154,16 +166,18 @@ def rows_to_annotations(
             dict(sorted((+dropped).items())),
             mapping.summary,
             repeats,
-            columns=taken,
+            columns=answers.taken,
             # A survey's row is one person. The votes of a frame are saved under their made-up ids.
             anonymous=(is_nameless and not source.items) or "all (2)" in raters,
-            subject=subject_of(heading, mapping),
+            subject=subject_of(answers.heading, mapping),
         ),
         ordered=bool(source.grades),
         context=tuple(context_columns(items, source)),
         backgrounds=backgrounds,
     )
-    if may_ask_of_ids and not source.texts and taken["item"][0] != "'item'":  # that name is plain
+    if (
+        may_ask_of_ids and not source.texts and answers.taken["item"][0] != "'item'"
+    ):  # that name is plain
         _refuse_numbered_votes(annotations)
     _log(annotations, _skipped(dropped), len(items), question)
     if source.asks and not (source.grades or source.harmless):
@@ -180,7 +194,7 @@ def _skipped(dropped: Counter[str]) -> str:
     )
 
 
-def _resolve_repeats(answers: pl.DataFrame, rule: str | None) -> Mask:
+def _resolve_repeats(repeated: pl.DataFrame, rule: str | None) -> Mask:
     """Return two masks over the repeated answers, as [2, answers]: `stands` and `tied`.
 
     An answer stands if it is its rater's last on the item, with the rule `last`, or else the first
@@ -188,26 +202,26 @@ def _resolve_repeats(answers: pl.DataFrame, rule: str | None) -> Mask:
     """
     if rule == "error":
         raise UserError(
-            f"Rater {listed(answers[RATER][:1])} answered item {listed(answers[ITEM][:1])} more "
+            f"Rater {listed(repeated[RATER][:1])} answered item {listed(repeated[ITEM][:1])} more "
             "than once, which --repeats error forbids."
         )
     if rule == "last":
         stands = pl.col("pair").is_last_distinct()
     else:
-        answers = answers.with_columns(count=pl.len().over("pair", "label"))
+        repeated = repeated.with_columns(count=pl.len().over("pair", "label"))
         is_commonest = pl.col("count") == pl.max("count").over("pair")
         stands = is_commonest & pl.struct("pair", "label").is_first_distinct()
-    answers = answers.with_columns(stands=stands)
-    return answers.select("stands", tied=pl.sum("stands").over("pair") > 1).to_numpy().T
+    repeated = repeated.with_columns(stands=stands)
+    return repeated.select("stands", tied=pl.sum("stands").over("pair") > 1).to_numpy().T
 
 
-def _consistency(answers: pl.DataFrame) -> pl.DataFrame:
+def _consistency(repeated: pl.DataFrame) -> pl.DataFrame:
     """Return a row for each rater: `rater`, `repeated` and `consistent`.
 
     These count the items that they answered more than once, and those of them on which all of their
     answers agree.
     """
-    pairs = answers.group_by("pair", rater=RATER).agg(same=pl.n_unique("label") == 1)
+    pairs = repeated.group_by("pair", rater=RATER).agg(same=pl.n_unique("label") == 1)
     counts = pairs.group_by("rater").agg(repeated=pl.len(), consistent=pl.sum("same"))
     return counts.cast({pl.UInt32: pl.Int64}).sort("rater")
 
@@ -338,20 +352,10 @@ def _factorize(keys: pl.DataFrame) -> tuple[Index, Index]:
 
     The distinct rows are numbered from 0, in order of appearance.
     """
-    # An item's rows are usually together, so only the first of each such run is looked up.
-    joined = keys.to_struct()
-    starts = joined.ne_missing(joined.shift())
-    runs = keys.filter(starts).lazy().with_row_index()  # a lazy query groups twice as fast
-    leaders = runs.select(pl.min("index").over(keys.columns)).collect()["index"].to_numpy()
-    is_first = leaders == np.arange(len(leaders))
-    index = (np.cumsum(is_first, dtype=np.int32) - 1)[leaders]
-    return index[starts.cum_sum() - 1], np.flatnonzero(starts)[is_first]
-
-
-def _categories(column: pl.Series) -> tuple[Index, list[str]]:
-    """Return each row's position among a column's few distinct values, and those values."""
-    values = column.unique(maintain_order=True)
-    return column.cast(pl.Enum(values)).to_physical().to_numpy(), values.to_list()
+    numbered = keys.lazy().with_row_index()  # a lazy query groups twice as fast
+    leaders = numbered.select(pl.min("index").over(keys.columns)).collect()["index"].to_numpy()
+    is_first = leaders == np.arange(len(keys))
+    return (np.cumsum(is_first, dtype=np.int32) - 1)[leaders], np.flatnonzero(is_first)
 
 
 def _texts(rows: pl.DataFrame, name: str, index: Index, first: Index) -> pl.Series:
@@ -416,20 +420,20 @@ def _rater_ids(rows: pl.DataFrame, source: Source) -> pl.Series:
     return ids.alias(RATER)
 
 
-def _refuse_clashes(answers: pl.DataFrame, source: Source) -> None:
+def _refuse_clashes(repeated: pl.DataFrame, source: Source) -> None:
     """Refuse one id's different answers to an item, if they are from places that may be two people.
 
-    `answers` has the repeated votes, with their `pair` of item and rater and their `label`.
+    `repeated` has the repeated votes, with their `pair` of item and rater and their `label`.
     """
     if source.rater_scope == "all" or source.repeats in ("last", "error"):
         return
     # An unknown rater's equal answers clash too: a file that repeats another would double them.
     if source.rater != "none" or not source.asks:
-        answers = answers.filter(pl.n_unique("label").over("pair") > 1)
+        repeated = repeated.filter(pl.n_unique("label").over("pair") > 1)
     for place, advice in _CLASHES.items():
-        if place not in answers or (source.rater == "none" and (place != FILE or source.raters)):
+        if place not in repeated or (source.rater == "none" and (place != FILE or source.raters)):
             continue
-        clashes = answers.filter(pl.n_unique(place).over("pair") > 1)
+        clashes = repeated.filter(pl.n_unique(place).over("pair") > 1)
         if clashes.is_empty():
             continue
         first = clashes.filter(pair=clashes["pair"][0])
@@ -448,15 +452,15 @@ def _refuse_clashes(answers: pl.DataFrame, source: Source) -> None:
         )
 
 
-def _anonymous_ids(answers: pl.DataFrame) -> pl.Series:
-    """Return a rater id for each of the `answers`: `all`, `all (2)` and so on within an item."""
+def _anonymous_ids(repeated: pl.DataFrame) -> pl.Series:
+    """Return a rater id for each of the `repeated`: `all`, `all (2)` and so on within an item."""
     logger.info("The raters are unknown, so every row or cell counts as a vote of its own.")
     # This order does not depend on that of the rows. Stored runs know their votes by it.
-    votes = answers["label", ITEM].iter_rows()
+    votes = repeated["label", ITEM].iter_rows()
     lots = pl.Series([zlib.crc32(f"{label} {item}".encode()) for label, item in votes])
     nth = pl.struct("later", "lot").rank("ordinal").over("pair")  # `suggest`'s votes come last
     ids = pl.when(nth > 1).then(pl.format("{} ({})", RATER, nth)).otherwise(RATER)
-    return answers.with_columns(lot=lots).select(ids).to_series()
+    return repeated.with_columns(lot=lots).select(ids).to_series()
 
 
 def _short_name(file: str) -> str:

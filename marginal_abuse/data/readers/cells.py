@@ -9,7 +9,6 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -106,11 +105,9 @@ def lower(column: pl.Series) -> pl.Series:
 
 def without_empty_rows(table: pl.DataFrame) -> pl.DataFrame:
     """Return the rows that have something in a cell. A lone column keeps its empty texts."""
-    # A row whose first cell starts with a visible character cannot be empty.
-    if table.width < 2 or not (suspect := (table.to_series() < "!").fill_null(True)).any():
+    if table.width < 2 or not is_blank(table.to_series()).any():
         return table
-    blank: Any = is_blank(pl.concat(table.filter(suspect))).to_numpy().reshape(table.width, -1)
-    return table.filter(~suspect.scatter(suspect.arg_true(), pl.Series(blank.all(axis=0))))
+    return table.filter(pl.any_horizontal(pl.all().str.contains(r"\S")))
 
 
 def is_objects(value: Any) -> bool:
@@ -188,9 +185,8 @@ def parse_list(text: str) -> list[Any] | None:
     return None
 
 
-def to_table(rows: Iterable[Row]) -> pl.DataFrame:
+def to_table(rows: list[Row]) -> pl.DataFrame:
     """Return a table with a column for every key that some row has."""
-    rows = list(rows)
     names = dict.fromkeys(name for row in rows for name in row)
     check_shape(len(rows), len(names))
     columns = []

@@ -21,10 +21,8 @@ from statistics import mode
 from typing import IO, Any
 from zipfile import ZipFile
 
-import numpy as np
 import polars as pl
 
-from marginal_abuse.data.annotations import Index
 from marginal_abuse.data.columns import (
     HEAD_ROWS,
     distinct_names,
@@ -168,29 +166,27 @@ class _CsvParser:
         """Return the rows that end in this block, without the empty ones. `last` ends the file."""
         text = self.held + block
         width = len(self.names)
-        data = text.encode()
-        line_ends = _positions(data, "\n")
-        check_size(len(line_ends) * width, "cells")
-        n_lines = self._regular_lines(data, line_ends)
-        if not self.padded and (n_lines == len(line_ends) or (n_lines and not last)):
-            header = self.separator.join(map(str, range(width))) + "\n"
-            cut = line_ends[:n_lines].max(initial=-1) + 1
+        check_size(text.count("\n") * width, "cells")
+        # Many programs write these with no quoting, so a quote there may be part of a text.
+        may_be_bare = self.quote and self.separator in ("\t", _ONE_COLUMN)
+        regular = _regular_rows(text, self.separator) if self.quote and '"' in text else text
+        if not self.padded and (regular == text or (regular and not (last or may_be_bare))):
+            header = self.separator.join(map(str, range(width)))
             with suppress(pl.exceptions.PolarsError):
                 table = pl.read_csv(
-                    header.encode() + data[:cut],
+                    f"{header}\n{regular}".encode(),
                     separator=self.separator,
                     quote_char=self.quote,
                     new_columns=self.names,
                     infer_schema=False,
                 )
-                self.lines_read += n_lines
-                self.held = data[cut:].decode()
+                self.lines_read += regular.count("\n")
+                self.held = text.removeprefix(regular)
                 return without_empty_rows(table)
 
         lines = list(io.StringIO(text))
-        # Many programs write TSV with no quoting, so a quote there may be part of a text.
         is_full = (line.count(self.separator) == width - 1 for line in filled(lines))
-        bare = self.quote and self.separator in ("\t", _ONE_COLUMN) and all(is_full)
+        bare = may_be_bare and all(is_full)
         with suppress(UserError) if bare else nullcontext():
             rows, used = self._by_csv(lines, last)
             if not (bare and used > len(rows) and width > 1):
@@ -200,22 +196,6 @@ class _CsvParser:
                 return without_empty_rows(pl.DataFrame(rows, schema, orient="row"))
         self.quote = None
         return self.parse(block, last)
-
-    def _regular_lines(self, data: bytes, line_ends: Index) -> int:
-        """Return the number of first lines that are whole rows, or 0 if there is a stray quote.
-
-        `line_ends` has the position of each line feed in `data`.
-        """
-        if not self.quote or b'"' not in data:
-            return len(line_ends)
-        quotes = _positions(data, '"')
-        # Quotes open and close by turns. A doubled one closes its cell and opens it again.
-        outside = np.frombuffer(data, "S1")[np.r_[quotes[::2] - 1, quotes[1::2] + 1]]
-        ends_row = np.searchsorted(quotes, line_ends) % 2 == 0
-        has_stray = outside.tobytes().strip(f'{self.separator}"\n'.encode())
-        if has_stray or (self.separator == "\t" and not ends_row.all()):
-            return 0
-        return int(np.flatnonzero(ends_row).max(initial=-1)) + 1
 
     def _by_csv(self, lines: list[str], last: bool) -> tuple[list[list[str]], int]:
         """Return the whole rows as lists of cells, and the number of lines that they take.
@@ -251,9 +231,15 @@ class _CsvParser:
         return rows, used
 
 
-def _positions(data: bytes, character: str) -> Index:
-    """Return each place where an ASCII character is."""
-    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord(character))
+def _regular_rows(text: str, separator: str) -> str:
+    """Return the whole rows that a text starts with, up to the first that has a stray quote.
+
+    In TSV, a cell of several lines ends them too, since its quotes may belong to two texts.
+    """
+    inside = r'[^"\n]' if separator == "\t" else '[^"]'
+    cell = f'(?:(?:"{inside}*")+|[^"{separator}\n]*)'  # a doubled quote closes and opens again
+    rows = rf"^(?:{cell}(?:[{separator}]{cell})*\n)*"
+    return pl.Series([text]).str.extract(rows, 0).item()  # several times quicker than `re`
 
 
 def _sniff(head: str, source: Source) -> _CsvParser:
@@ -545,14 +531,15 @@ def _class_names(schema: Any, source: Source) -> list[pl.Expr]:
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         classes = {
-            f.name: features.get(f.name, {}).get("names") for f in schema if "int" in str(f.type)
+            field.name: names
+            for field in schema
+            if "int" in str(field.type) and (names := features.get(field.name, {}).get("names"))
         }
     except (KeyError, ValueError, TypeError, AttributeError):
         return []
     given = as_list(source.positive) + as_list(source.negative) + as_list(source.grades)
     columns = []
-    for column in filter(classes.get, classes):
-        names = classes[column]
+    for column, names in classes.items():
         codes = range(len(names))
         if all(map(str.isdigit, given)) if given else len(names) == 2:
             if len(names) == 2:  # the abusive class may well be the first

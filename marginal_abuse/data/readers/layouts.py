@@ -10,7 +10,7 @@ space, such as `DROPPED`, is one of the internal columns in `data/columns.py`.
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, combinations
 from typing import Any
 
 import numpy as np
@@ -48,8 +48,7 @@ from marginal_abuse.data.readers.cells import (
     lower,
     nulls,
 )
-from marginal_abuse.data.readers.summaries import refuse_counts
-from marginal_abuse.data.source import Source, as_list
+from marginal_abuse.data.source import Source, as_list, flag
 from marginal_abuse.errors import UserError, listed
 
 ColumnsByRole = dict[str, list[str]]
@@ -249,6 +248,34 @@ def _paired(groups: ColumnsByRole, globs: dict[str, str]) -> ColumnsByRole:
                 f"{listed(groups[role])}. Columns are paired by what the * matches."
             )
     return {role: [keyed[role][key] for key in leader] for role in groups}
+
+
+def refuse_counts(table: pl.DataFrame, labels: list[str]) -> None:
+    """Refuse columns that count the votes for each class, if one of them is among `labels`.
+
+    They are neighbours, hold whole numbers, and add up to a constant or to another column. So may
+    raters' grades, but those rise together, whereas one class's count rises as another's falls.
+    """
+    sample = table.remove(table.to_series().str.contains(NAMES["summary row"]))[:1000]
+    numbers = sample.cast(pl.Float64, strict=False).to_numpy().T
+    whole = np.flatnonzero((numbers > 0).any(axis=1) & ~(numbers % 1 > 0).any(axis=1))[:40]
+    for start, end in combinations(range(len(whole) + 1), 2):
+        run = whole[start:end]
+        counts = np.nan_to_num(numbers[run])
+        total = counts.sum(axis=0)
+        compete = (
+            total.var() < 0.9 * counts.var(axis=1).sum() and counts.max() > 1 and len(total) > 2
+        )
+        # With gaps, these may be the grades of raters who took turns, beside their sum.
+        if compete and (not total.var() or (numbers == numbers[run].sum(axis=0)).all(axis=1).any()):
+            names = table[:, run].columns
+            if set(names) & set(labels):
+                raise UserError(
+                    f"The columns {listed(names, 20)} add up to a constant or to another column, "
+                    "so each counts the votes for one class, and none is a rater or a label. In "
+                    f"place of --raters or --label, give {flag('counts', names)}, and name those "
+                    "to flag with --positive. If they only happen to add up, give --doubts ignore."
+                )
 
 
 # Ticked options

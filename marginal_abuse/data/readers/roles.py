@@ -17,6 +17,7 @@ from marginal_abuse.data.columns import (
     ITEM,
     KIND,
     LABEL,
+    NAMES,
     RATER,
     ROLES,
     ROW,
@@ -39,11 +40,11 @@ from marginal_abuse.data.readers.cells import (
     THEN,
     check_shape,
     check_size,
+    lower,
     separated,
     trimmed,
 )
-from marginal_abuse.data.readers.layouts import Layout, joint_id, mark_dropped
-from marginal_abuse.data.readers.summaries import is_summary, refuse_counts
+from marginal_abuse.data.readers.layouts import Layout, joint_id, mark_dropped, refuse_counts
 from marginal_abuse.data.source import Source, flag
 from marginal_abuse.errors import UserError, listed
 
@@ -67,28 +68,11 @@ _ADVICE = {
 }
 
 
-def has_lone_labels(layout: Layout, source: Source) -> bool:
-    """Return whether a plain table names no rater, and has one row for nearly every item.
-
-    Unless the user named the label, no other column may hold the same values, as a rater's would.
-    """
-    if source.rater or layout.tool or layout.built:
-        return False
-    item, rater, label, text = (_column(layout, role, source, []) for role in ROLES)
-    rows = layout.rows
-    if rater or not label or not (key := item or text) or rows[key].n_unique() < 0.9 * len(rows):
-        return False
-    if source.asks:
-        refuse_counts(rows, layout.names)
-    others = [] if source.label else without(layout.names, [label, key])
-    values = {"", None, *rows[label]}
-    return not any(set() < {*rows[name].unique()} - {"", None} <= values for name in others)
-
-
-def find_roles(layout: Layout, source: Source, voting: bool) -> Roles:
+def find_roles(layout: Layout, source: Source, voting: bool, may_be_lone: bool = False) -> Roles:
     """Return {role: column name} for the roles that have a column.
 
-    Votes need an item, a label and usually a rater. Unless `voting`, only a text is needed.
+    Votes need an item, a label and usually a rater. Unless `voting`, only a text is needed. If
+    `may_be_lone`, a table with one label for each item needs no rater.
     """
     if voting and source.asks and not (layout.tool or layout.built):
         _check_header(layout.rows[layout.names])
@@ -116,7 +100,8 @@ def find_roles(layout: Layout, source: Source, voting: bool) -> Roles:
         "label": voting,
         "text": not (voting or source.texts),
     }
-    if missing := without(filter(is_needed.get, ROLES), roles):
+    missing = without(filter(is_needed.get, ROLES), roles)
+    if missing and not (may_be_lone and missing == ["rater"] and _is_lone(layout, roles, source)):
         raise UserError(
             f"Cannot tell which column holds the {missing[0]}; the columns are "
             f"{listed(layout.names, 30)}. Name it with the `{missing[0]}` setting "
@@ -129,6 +114,20 @@ def find_roles(layout: Layout, source: Source, voting: bool) -> Roles:
     ):
         _check_rater(layout.rows[roles["rater"]], layout.rows[roles["item"]])
     return roles
+
+
+def _is_lone(layout: Layout, roles: Roles, source: Source) -> bool:
+    """Return whether a plain table has one row for nearly every item, and so one label.
+
+    Unless the user named the label, no other column may hold the same values, as a rater's would.
+    """
+    rows = layout.rows
+    key = roles.get("item")
+    if layout.tool or layout.built or not key or rows[key].n_unique() < 0.9 * len(rows):
+        return False
+    others = [] if source.label else without(layout.names, [roles["label"], key])
+    values = {"", None, *rows[roles["label"]]}
+    return not any(set() < {*rows[name].unique()} - {"", None} <= values for name in others)
 
 
 def select_roles(layout: Layout, roles: Roles, source: Source) -> pl.DataFrame:
@@ -208,7 +207,7 @@ def _without_summaries(layout: Layout, label: str, source: Source) -> pl.DataFra
     setting = "counts" if source.counts else "items" if source.items else "raters"
     if source.asks and re.search(r"[*[]", getattr(source, setting) or ""):
         headings = cells[HEADING]
-        if summaries := set(headings.filter(is_summary(cells, HEADING, pl.col(HEADING)))):
+        if summaries := set(headings.filter(_is_summary(cells, HEADING, pl.col(HEADING)))):
             raise UserError(
                 f"The column {listed(sorted(summaries))} seems computed from the others. If so, "
                 f"leave it out: {flag(setting, sorted(set(headings) - summaries))}. If it does "
@@ -218,8 +217,42 @@ def _without_summaries(layout: Layout, label: str, source: Source) -> pl.DataFra
             _refuse_grid(headings.unique())
     others = [table[name].replace("", None) for name in without(layout.names, [label])[:5]]
     return mark_dropped(
-        table, is_summary(cells, ROW, pl.coalesce(*others, pl.lit(""))), "in a totals row"
+        table, _is_summary(cells, ROW, pl.coalesce(*others, pl.lit(""))), "in a totals row"
     )
+
+
+def _is_summary(cells: pl.DataFrame, line: str, name: pl.Expr) -> pl.Series:
+    """Return which cells are in a row or column that is named like a summary and holds one.
+
+    `cells` has each cell's `LABEL`, `ROW` and `HEADING`. `line` is `ROW` to judge rows, or
+    `HEADING` to judge columns, and `name` gives the name of each cell's line.
+
+    A summary holds a number that no vote has. Or else nearly each of its cells is a word that no
+    vote has, or what its name says of the votes across it. The names are in `data/columns.yaml`.
+    """
+    cells = cells.with_columns(is_vote=~name.str.contains(NAMES[f"summary{line}"]))
+    if cells["is_vote"].n_unique() < 2:
+        return cells["is_vote"] & False
+    across = HEADING if line == ROW else ROW
+    is_vote = pl.col("is_vote")
+    number = pl.col(LABEL).cast(pl.Float64, strict=False)
+    votes = number.filter(is_vote)
+    statistics = {
+        "sum": number == votes.sum().over(across),
+        "mean": number == votes.mean().over(across),
+        "median": number == votes.median().over(across),
+        "majority": 3 * is_vote.sum().over(across, LABEL) > is_vote.sum().over(across),
+    }
+    novel = ~is_vote.any().over(LABEL)
+    is_as_named = (equal & name.str.contains(NAMES[key]) for key, equal in statistics.items())
+    cells = cells.with_columns(lower(cells[LABEL])).select(
+        line,
+        is_vote,
+        computed=novel & pl.col(LABEL).str.contains("[0-9]"),
+        agrees=pl.any_horizontal(novel, *is_as_named).fill_null(False),
+    )
+    holds_one = pl.col("computed").any() | (pl.mean("agrees") > 0.8)
+    return cells.select(~is_vote & holds_one.over(line)).to_series()
 
 
 def _refuse_grid(names: pl.Series) -> None:

@@ -108,7 +108,7 @@ def records_to_table(rows: Rows, source: Source, voting: bool) -> tuple[pl.DataF
             return _unfolded(map(read, rows), tool, voting), tool
     if "nested" in allowed and any(held_votes(r, source) or rater_lists(r, source) for r in rows):
         return _unfolded((nested_record(r, source) for r in rows), "nested", voting), "nested"
-    return to_table(map(flatten, rows)), None
+    return to_table([*map(flatten, rows)]), None
 
 
 def _unfolded(items: Iterable[Answered], tool: str, voting: bool) -> pl.DataFrame:
