@@ -20,8 +20,8 @@ from marginal_abuse.files import read_json
 from marginal_abuse.reports import print_parts
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.shipping import evaluate
-from marginal_abuse.shipping.builds import ship
 from marginal_abuse.shipping.evaluate import read_target, settled_target
+from marginal_abuse.shipping.export import ship
 from marginal_abuse.study.launch import Fitter, worker_process
 from marginal_abuse.study.store import Store
 from marginal_abuse.tasks.actions import actions_for, unclear_classes

@@ -8,7 +8,7 @@ import os
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from marginal_abuse.encoding import chosen_threads
 from marginal_abuse.encoding.features import Backend
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-BACKENDS = ("auto", "torch", "onnx", "int8")
+BackendName = Literal["auto", "torch", "onnx", "int8"]
 ONNX_EXTRA = "pip install 'marginal-abuse[onnx]'"
 
 
@@ -30,8 +30,8 @@ def choose_backend(bundle: Bundle, name: str, device: str) -> str:
 
     Refuse one that cannot run this bundle on this device.
     """
-    if name not in BACKENDS:
-        raise UserError(f"There is no backend {name!r}. Choose from {listed(BACKENDS)}.")
+    if name not in (names := get_args(BackendName)):
+        raise UserError(f"There is no backend {name!r}. Choose from {listed(names)}.")
     graphs = [backend for backend in ("int8", "onnx") if GRAPHS[backend] in bundle.files.entries]
     cpu_will_do = device in ("cpu", "auto")
     if name == "auto":

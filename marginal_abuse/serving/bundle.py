@@ -22,7 +22,7 @@ from marginal_abuse.encoding import Readout
 from marginal_abuse.encoding.tokenizer import Tokenizer
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import file_names, read_json, sha256, write_json
-from marginal_abuse.migrations import upgraded, version_of
+from marginal_abuse.migrations import Stored, upgraded, version_of
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.stats.thresholds import Target
@@ -156,16 +156,16 @@ class Bundle:
     readout: Readout
     context: tuple[str, ...]
     files: Files
-    record: Mapping[str, Any]
+    record: Stored
     heads: Mapping[str, Head]
     calibrators: Mapping[str, Calibrator] = field(default_factory=dict)
     thresholds: Mapping[str, float | None] = field(default_factory=dict)
-    actions: list[dict[str, Any]] = field(default_factory=list)
+    actions: list[Stored] = field(default_factory=list)
     target: Target = field(default_factory=Target)
     unfit: list[str] = field(default_factory=list)
-    tested: Mapping[str, Any] = field(default_factory=dict)
+    tested: Stored = field(default_factory=dict)
     int8: "Bundle | None" = None
-    data_record: Mapping[str, Any] | None = None
+    data_record: Stored | None = None
     plugin: Any = None
 
     def history(self) -> History | None:
@@ -229,7 +229,7 @@ class Bundle:
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} is damaged ({error!r}). Copy or export it again.") from error
 
-    def _questions(self) -> dict[str, Any]:
+    def _questions(self) -> Stored:
         """Return the manifest's keys that describe the questions, and what was found of them.
 
         A question has a `pooling`, and a decision has a `calibrator` and a `threshold`. Named
@@ -250,7 +250,7 @@ class Bundle:
         stored = questions.get("", {"questions": questions})
         return stored | {"actions": self.actions, "unfit": self.unfit, "tested": self.tested}
 
-    def _with_questions(self, stored: dict[str, Any]) -> "Bundle":
+    def _with_questions(self, stored: Stored) -> "Bundle":
         """Return a copy with the heads, and with what `_questions` `stored`."""
         tensors = safetensors.numpy.load(self.files.content(HEAD))
         heads = {}
@@ -305,7 +305,7 @@ def check_destination(out: Path, overwrite: bool) -> None:
         raise UserError(f"{out} also holds {listed(others)}, which --overwrite would delete.")
 
 
-def _from_manifest(folder: Path, manifest: dict[str, Any]) -> Bundle:
+def _from_manifest(folder: Path, manifest: Stored) -> Bundle:
     """Return the bundle in a folder. Its `manifest` has no checksum, so its values are checked."""
     renamed = manifest.get("renamed", {})
     entries = {

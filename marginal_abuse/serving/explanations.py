@@ -63,12 +63,6 @@ _WORD = regex.compile(
 )
 
 
-def table_of(scorer: Any, rows: Sequence[Row]) -> pl.DataFrame:
-    """Return a scorer's `table` of the rows."""
-    contexts = {name: [row[k] for row in rows] for k, name in enumerate(scorer.context, 1)}
-    return scorer.table([row[0] for row in rows], contexts or None)
-
-
 def variants(row: Row, texts: Sequence[str]) -> list[Row]:
     """Return a row for each of the texts, with the context of `row`."""
     context = [cell[-_CONTEXT_KEPT:] for cell in row[1:]]
@@ -81,9 +75,9 @@ def explained(scorer: Any, rows: Sequence[Row], decision: str | None) -> pl.Data
         raise UserError(f"There is no decision {decision!r}, only {listed(scorer.decisions, 30)}.")
 
     async def score(rows: list[Row]) -> list[Result]:
-        return table_of(scorer, rows).to_dicts()
+        return scorer.table_of(rows).to_dicts()
 
-    table = table_of(scorer, rows)
+    table = scorer.table_of(rows)
     reasons = []
     for row, result in zip(rows, table.iter_rows(named=True), strict=True):
         try:  # `score` never waits, so this needs no event loop, and works inside one

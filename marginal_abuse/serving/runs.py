@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -19,14 +20,11 @@ from scipy.special import expit, logit
 
 from marginal_abuse.data.source import Source
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation.assessment import Assessment
-from marginal_abuse.evaluation.predictions import Predictions
-from marginal_abuse.evaluation.summary import EvaluationResult
+from marginal_abuse.evaluation import Assessment, EvaluationResult, Predictions, Target
 from marginal_abuse.files import sha256
 from marginal_abuse.migrations import shipped_scores
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving.bundle import Bundle, Floats
-from marginal_abuse.stats.thresholds import Target
 from marginal_abuse.tasks import dotted
 
 logger = logging.getLogger(__name__)
@@ -45,6 +43,16 @@ def prediction_digests(run: RunFolder) -> dict[str, str]:
     return {split: sha256(path) for split, path in paths.items() if path.is_file()}
 
 
+def stored_evaluation(run: RunFolder) -> EvaluationResult | None:
+    """Return what `evaluate` last wrote in the run, if anything."""
+    return EvaluationResult.read(run.evaluation) if run.evaluation.is_file() else None
+
+
+def run_source(run: RunFolder, **changes: Any) -> Source:
+    """Return how a run read its labels, with these fields changed. It may have lost its config."""
+    return Source.of(run.config if run.config.is_file() else None, **changes)
+
+
 def is_current(evaluation: EvaluationResult, run: RunFolder) -> bool:
     """Return whether an evaluation was made from the predictions that the run has now."""
     return prediction_digests(run).items() <= (evaluation.predictions_sha256 or {}).items()
@@ -53,8 +61,7 @@ def is_current(evaluation: EvaluationResult, run: RunFolder) -> bool:
 def load_predictions(run: RunFolder, split: str) -> Predictions:
     """Return a split's predictions, with any scores of whole texts that an old run kept apart."""
     path = run.predictions(split)
-    group = Source.of(run.config).group if run.config.is_file() else None
-    predictions = Predictions.load(path, group)
+    predictions = Predictions.load(path, run_source(run).group)
     scores = shipped_scores(path)
     return predictions if scores is None else rescored(predictions, lambda *_: scores)
 
@@ -64,10 +71,10 @@ def scored_pooling(run: RunFolder) -> str | None:
     for split in ("val", "test"):
         with suppress(UserError):  # a file that is absent or damaged can be made again
             return Predictions.load(run.predictions(split)).metadata.get("pooling")
-    if not run.evaluation.is_file():
+    if not (evaluation := stored_evaluation(run)):
         return None
     # An evaluation names its pooling only in `method`, as in "MultiLabel, vote pooling".
-    named = re.search(r", (\w+) pooling$", EvaluationResult.read(run.evaluation).method or "")
+    named = re.search(r", (\w+) pooling$", evaluation.method or "")
     return named[1] if named else None
 
 
@@ -166,8 +173,7 @@ def calibrated(bundle: Bundle, predict: Predict) -> Bundle:
     if run.predictions("val").is_file():
         validation = load_predictions(run, "val")
         checked_sample(validation, bundle, predict)
-    if run.evaluation.is_file():
-        evaluation = EvaluationResult.read(run.evaluation)
+    if evaluation := stored_evaluation(run):
         if is_current(evaluation, run) and evaluation.weights == bundle.record["weights"]:
             return with_evaluation(bundle, evaluation)
         target = evaluation.target

@@ -15,9 +15,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
@@ -29,21 +28,25 @@ from marginal_abuse.data.source import Source
 from marginal_abuse.encoding.features import Batching, choose_device
 from marginal_abuse.encoding.tokenizer import Tokens, read_windows
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.files import StrPath
 from marginal_abuse.runs import RunFolder, checkpoint_of
-from marginal_abuse.serving.backends import choose_backend, load_backend, self_contained
+from marginal_abuse.serving.backends import (
+    BackendName,
+    choose_backend,
+    load_backend,
+    self_contained,
+)
 from marginal_abuse.serving.bundle import Bundle, Floats
-from marginal_abuse.serving.explanations import explained
+from marginal_abuse.serving.explanations import Row, explained
 from marginal_abuse.tasks import Task, decisions_of, dotted
 from marginal_abuse.tasks.actions import Action, first_action, never_applying
 from marginal_abuse.tasks.windows import PART, WindowScores
-
-if TYPE_CHECKING:
-    from marginal_abuse.evaluation.predictions import Predictions
 
 logger = logging.getLogger(__name__)
 
 _WINDOWS_SORTED = 4096  # windows are sorted by length this many at a time
 _MISSING = ("None", "nan", "np.float64(nan)", "<NA>")  # as printed, so that pandas need not load
+Texts = Iterable[str | None]
 Thresholds = float | Mapping[str, float] | None
 
 
@@ -96,9 +99,9 @@ class Scorer:
     @classmethod
     def load(
         cls,
-        bundle: str | PathLike[str],
+        bundle: StrPath,
         *,
-        backend: Literal["auto", "torch", "onnx", "int8"] = "auto",
+        backend: BackendName = "auto",
         device: str = "cpu",
         batch_size: int | None = None,
         long_texts: Literal["windows", "truncate"] = "windows",
@@ -109,15 +112,18 @@ class Scorer:
 
         Args:
             bundle: The folder that `build`, `export` or `fit` wrote, or a checkpoint.
-            backend: `auto` takes the first that the bundle has of int8, onnx and torch.
-            device: A torch device, such as `cuda`. With `auto`, torch takes a GPU if there is one.
-            batch_size: The most windows in one pass of the encoder. By default 32 on a CPU, and on
-                a GPU as many as make 16,384 tokens.
+            backend: `auto` takes the first of int8, onnx and torch that the bundle has and that is
+                installed. onnx and torch give the checkpoint's scores. int8 is the fastest, and has
+                thresholds of its own. onnx and int8 need the `onnx` extra, and run on the CPU.
+            device: Where the torch backend runs, such as `cuda`. `auto` is a GPU if there is one.
+            batch_size: The most texts, or windows of texts, in one pass of the encoder. By default
+                32 on a CPU, and on a GPU as many as make 16,384 tokens.
             long_texts: A text past the length limit gets the highest score of its overlapping
                 `windows`. With `truncate`, it gets that of its start, and is marked as truncated.
-            threshold: The least probability to flag, in place of the model's. With several
-                thresholds, one number replaces them all, and '{threat: 0.8}' those that it names.
-                A decision's first action moves with it.
+                The thresholds' promises hold only for `windows`.
+            threshold: The least probability to flag, from 0 to 1, in place of the model's. With
+                several thresholds, one number replaces them all, and '{threat: 0.8}' those that it
+                names. A decision's first action moves with it.
             float32: On a GPU, compute in float32, as when the thresholds were set. By default one
                 that has bf16 uses that, so a text that is very near a threshold may change sides.
         """
@@ -129,9 +135,9 @@ class Scorer:
         checkpoint = checkpoint_of(path)
         is_run = path.is_dir() and checkpoint.is_file()
         if is_run or path.suffix == ".ckpt" or zipfile.is_zipfile(path):
-            from marginal_abuse.serving.checkpoints import as_bundle, load_method
+            from marginal_abuse.serving.checkpoints import MethodRunner
 
-            model = as_bundle(load_method(checkpoint))
+            model = MethodRunner(checkpoint).as_bundle()
         else:
             model = Bundle.read(path)
         scorer = cls(model, backend, device, batch_size, long_texts, float32)
@@ -242,7 +248,7 @@ class Scorer:
             for action in self.calibrated().actions
         ]
 
-    def probabilities(self, texts: Iterable[str | None], contexts: Any = None) -> Floats:
+    def probabilities(self, texts: Texts, contexts: Any = None) -> Floats:
         """Return, for each text, the calibrated chance that the raters' majority would say yes.
 
         Thresholds are on this scale. A lone yes/no question gives [texts]. A model that makes
@@ -251,7 +257,7 @@ class Scorer:
         """
         return self._by_decision("probability", texts, contexts)
 
-    def flags(self, texts: Iterable[str | None], contexts: Any = None) -> NDArray[np.bool_]:
+    def flags(self, texts: Texts, contexts: Any = None) -> NDArray[np.bool_]:
         """Return whether each of `probabilities` reaches its threshold, in the same shape."""
         if lack := self.missing_thresholds():
             raise UserError(
@@ -261,7 +267,7 @@ class Scorer:
             )
         return self._by_decision("flagged", texts, contexts)
 
-    def actions(self, texts: Iterable[str | None], contexts: Any = None) -> list[str]:
+    def actions(self, texts: Texts, contexts: Any = None) -> list[str]:
         """Return, for each text, the name of the first action that applies to it, or `allow`.
 
         The arguments are those of `table`.
@@ -272,7 +278,7 @@ class Scorer:
         return self.table(texts, contexts)["action"].to_list()
 
     def explain(
-        self, texts: Iterable[str | None], contexts: Any = None, decision: str | None = None
+        self, texts: Texts, contexts: Any = None, decision: str | None = None
     ) -> pl.DataFrame:
         """Return `table`, with the words whose removal lowers each flagged text's probability most.
 
@@ -286,9 +292,7 @@ class Scorer:
             contexts: As in `table`. No word of a context is named.
             decision: Explain this one of `decisions` for every text, flagged or not.
         """
-        strings = as_texts(texts)
-        cells = context_cells(contexts, self.context, len(strings))
-        return explained(self, [*zip(strings, *cells, strict=True)], decision)
+        return explained(self, as_rows(texts, contexts, self.context), decision)
 
     def warn_of_actions(self) -> None:
         """Log which actions never apply, for lack of a threshold."""
@@ -302,7 +306,7 @@ class Scorer:
         which = f" for {listed(lacking)}" if any(lacking) else ""
         return f"The model has no threshold{which} (`evaluate` and a bundle's README.md say why)"
 
-    def table(self, texts: Iterable[str | None], contexts: Any = None) -> pl.DataFrame:
+    def table(self, texts: Texts, contexts: Any = None) -> pl.DataFrame:
         """Return one row a text: `score`, `flagged`, `truncated`, `probability` and `n_windows`.
 
         `score` is the model's own and `probability` is that score calibrated. `flagged` is
@@ -318,8 +322,12 @@ class Scorer:
             contexts: A frame or a dict that has the columns in `context`, with a row for each
                 text. If there is one such column, its values alone will do.
         """
+        return self.table_of(as_rows(texts, contexts, self.context))
+
+    def table_of(self, rows: Sequence[Row]) -> pl.DataFrame:
+        """Return the `table` of rows such as `as_rows` gives."""
         calibrators = self.calibrated().calibrators
-        answers = self._answer(texts, contexts)
+        answers = self._answer(rows)
         columns: dict[str, Any] = {}
         probabilities = {}
         for question, task in self.tasks.items():
@@ -366,18 +374,6 @@ class Scorer:
         """
         return self._answer_items(items).distributions
 
-    def rescore(
-        self, predictions: "Predictions", original: "Scorer | None" = None
-    ) -> "Predictions":
-        """Return this model's stored predictions, scored as a bundle would: whole, in float32.
-
-        Only the rows that were truncated or in half precision are scored, unless this is a
-        rounded copy of the `original` model that made them.
-        """
-        from marginal_abuse.serving.runs import rescored
-
-        return rescored(predictions, self.predict, original.predict if original else None)
-
     def calibrated(self) -> Bundle:
         """Return the bundle with its calibrators and thresholds. A run's are found at first use."""
         if not self.bundle.calibrators:
@@ -386,7 +382,7 @@ class Scorer:
             self.bundle = runs.calibrated(self.bundle, self.predict)
         return self.bundle
 
-    def _by_decision(self, column: str, texts: Iterable[str | None], contexts: Any) -> NDArray[Any]:
+    def _by_decision(self, column: str, texts: Texts, contexts: Any) -> NDArray[Any]:
         """Return a column of `table` for each decision: [texts, decisions], or flat for one.
 
         `column` is `probability` or `flagged`.
@@ -400,28 +396,24 @@ class Scorer:
     def _answer_items(self, items: pl.DataFrame, truncate: bool | None = None) -> "_Answers":
         """Return the raw scores of a frame's `text`, read after its context, in float32."""
         items = items.cast({name: pl.String for name in ("text", *self.context) if name in items})
-        return self._answer(items["text"], items if self.context else None, truncate, float32=True)
+        rows = as_rows(items["text"], items if self.context else None, self.context)
+        return self._answer(rows, truncate, float32=True)
 
     def _answer(
-        self,
-        texts: Iterable[str | None],
-        contexts: Any,
-        truncate: bool | None = None,
-        float32: bool = False,
+        self, rows: Sequence[Row], truncate: bool | None = None, float32: bool = False
     ) -> "_Answers":
-        """Return the texts' raw scores, gathered from their windows. All scoring comes here.
+        """Return the rows' raw scores, gathered from their windows. All scoring comes here.
 
-        `texts` and `contexts` are as in `table`, and `truncate` as in `predict`. `float32` keeps
-        a GPU from using bf16.
+        `truncate` is as in `predict`. `float32` keeps a GPU from using bf16.
         """
         bundle = self.bundle
         batching = replace(self._batching, bf16=False) if float32 else self._batching
-        strings = as_texts(texts)
-        rows = zip(*context_cells(contexts, self.context, len(strings)), strict=True)
-        joined = ["\n".join(filter(None, cells)) for cells in rows] or None  # as `joined_context`
+        texts = [row[0] for row in rows]
+        # As `joined_context` does in training.
+        joined = ["\n".join(filter(None, row[1:])) for row in rows] if self.context else None
         if truncate is None:
             truncate = self.long_texts == "truncate"
-        windows = read_windows(bundle.tokenizer, strings, joined, bundle.max_length, truncate)
+        windows = read_windows(bundle.tokenizer, texts, joined, bundle.max_length, truncate)
         n_classes = sum(len(task.classes) for task in self.tasks.values())
         parts: list[NDArray[np.floating]] = [np.empty((0, n_classes))]
         marks = []
@@ -475,7 +467,7 @@ class _Answers:
             self.highest |= {dotted(question, k): v for k, v in windows.decision_scores().items()}
 
 
-def as_texts(texts: Iterable[str | None], what: str = "text") -> list[str]:
+def _strings(texts: Texts, what: str) -> list[str]:
     """Return the texts that a program gave as strings. A missing value becomes an empty one.
 
     `what` is the word for one of them in error messages.
@@ -495,29 +487,30 @@ def as_texts(texts: Iterable[str | None], what: str = "text") -> list[str]:
     return strings
 
 
-def context_cells(given: Any, columns: Sequence[str], n_texts: int) -> list[list[str]]:
-    """Return a list of `n_texts` strings for each of the context `columns` that a model reads.
+def as_rows(texts: Texts, contexts: Any, columns: Sequence[str]) -> list[Row]:
+    """Return each text with its cells in the context `columns` that a model reads, as strings.
 
-    `given` is the caller's `contexts`, as in `Scorer.table`. A missing value becomes an empty
-    string.
+    `texts` and `contexts` are a caller's, as in `Scorer.table`.
     """
-    if given is not None and not columns:
+    strings = _strings(texts, "text")
+    if contexts is not None and not columns:
         raise UserError("This model was trained without context, so give it the texts alone.")
-    if not (hasattr(given, "columns") or isinstance(given, Mapping)):
-        given = {columns[0]: given} if given is not None and len(columns) == 1 else {}
-    names = [name for name in getattr(given, "columns", given) if isinstance(name, str)]
+    if not (hasattr(contexts, "columns") or isinstance(contexts, Mapping)):
+        contexts = {columns[0]: contexts} if contexts is not None and len(columns) == 1 else {}
+    names = [name for name in getattr(contexts, "columns", contexts) if isinstance(name, str)]
     matches = {name: named_context(names, Source(context=[name]), strict=False) for name in columns}
     if missing := [name for name in columns if not matches[name]]:
         raise UserError(
             f"This model reads each text after its context, and the input lacks {listed(missing)}. "
             f"In `contexts`, give a value for each text under the names {listed(columns, 30)}."
         )
-    cells = []
+    cells = [strings]
     for name, (column,) in matches.items():
-        values = as_texts(given[column], "context")
-        if len(values) != n_texts:
+        values = _strings(contexts[column], "context")
+        if len(values) != len(strings):
             raise UserError(
-                f"There are {n_texts:,} texts, but the context {name!r} has {len(values):,} values."
+                f"There are {len(strings):,} texts, but the context {name!r} has {len(values):,} "
+                "values."
             )
         cells.append(values)
-    return cells
+    return list(zip(*cells, strict=True))

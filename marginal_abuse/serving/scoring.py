@@ -1,7 +1,6 @@
 """`score`: stream every row of a file or a frame through a `Scorer`."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ from marginal_abuse.data.loading import stream_texts
 from marginal_abuse.data.readers.files import input_files
 from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.files import refuse_overwriting
+from marginal_abuse.files import StrPath, refuse_overwriting
 from marginal_abuse.serving.scorer import Scorer
 from marginal_abuse.tables import write_tables
 from marginal_abuse.tasks import dotted
@@ -24,7 +23,7 @@ _ROWS_AT_ONCE = 4096
 
 
 def score(
-    bundle: str | os.PathLike[str] | Scorer,
+    bundle: StrPath | Scorer,
     data: Any = "-",
     *,
     out: str | Path | None = None,
@@ -97,7 +96,7 @@ def context_columns_for(scorer: Scorer, given: Any) -> list[str]:
     return columns
 
 
-def ready_scorer(bundle: str | os.PathLike[str] | Scorer, scoring: dict[str, Any]) -> Scorer:
+def ready_scorer(bundle: StrPath | Scorer, scoring: dict[str, Any]) -> Scorer:
     """Return `bundle` if it is a `Scorer`, or else load it with the arguments in `scoring`.
 
     Warn if it lacks a threshold, and so cannot flag texts or take an action.

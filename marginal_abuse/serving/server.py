@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from marginal_abuse.data.source import as_list
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.files import StrPath
 from marginal_abuse.serving.scorer import Scorer
 from marginal_abuse.serving.scoring import ready_scorer
 from marginal_abuse.serving.web.settings import ATTRIBUTES, CATEGORIES, Limits, Names
@@ -141,7 +142,7 @@ class Server(AbstractContextManager["Server"]):
 
 
 def serve(
-    bundle: str | os.PathLike[str] | Scorer,
+    bundle: StrPath | Scorer,
     *,
     host: str = "127.0.0.1",
     port: int = 8000,

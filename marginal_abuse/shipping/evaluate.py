@@ -21,9 +21,14 @@ from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
 from marginal_abuse.runs import EVALUATION, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import MANIFEST
-from marginal_abuse.serving.runs import is_current, prediction_digests
+from marginal_abuse.serving.runs import (
+    is_current,
+    prediction_digests,
+    run_source,
+    stored_evaluation,
+)
 from marginal_abuse.shipping import run_predictions
-from marginal_abuse.shipping.builds import ship_again
+from marginal_abuse.shipping.export import ship_again
 from marginal_abuse.shipping.external_scores import (
     as_asked_by,
     file_assessment,
@@ -127,16 +132,14 @@ def evaluate(
     run = _run_alone(model, source) if labels is None else None
     if hatecheck and not run:
         raise UserError("--hatecheck is for a run's own predictions, and cannot go with labels.")
-    stored = EvaluationResult.read(run.evaluation) if run and run.evaluation.is_file() else None
+    stored = stored_evaluation(run) if run else None
     target = settled_target(asked, stored, confidence)
     if groups is None:
         groups = stored.public_groups if stored else ()
     folder = Path(out or (run.evaluation.parent if run else "runs/evaluation"))
     if gold is not None:
         source["gold"] = gold
-    reading = (
-        run_predictions.run_source(run, **given(source)) if run else Source.of(labels, **source)
-    )
+    reading = run_source(run, **given(source)) if run else Source.of(labels, **source)
     _protect_files(folder, input_files(reading, scores, against))
 
     origin = Origin(reading.path if run else labels, reading)

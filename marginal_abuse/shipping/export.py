@@ -1,39 +1,51 @@
 """The `export` command: a run's best model as a bundle, with thresholds that hold for the bundle.
 
 The 8-bit model gives other scores than the checkpoint, so it is evaluated again for its own.
+`ship` exports a build, and writes its build.json and page, which follow from the same evaluation.
 """
 
 import logging
 import shlex
-from dataclasses import dataclass, replace
+import time
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from marginal_abuse.encoding import chosen_threads
 from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation import Assessment, EvaluationResult, Predictions, compute_metrics
+from marginal_abuse.evaluation import (
+    Assessment,
+    EvaluationResult,
+    Predictions,
+    compute_metrics,
+    report,
+    tables,
+)
 from marginal_abuse.evaluation.metrics import metrics_with_intervals
 from marginal_abuse.evaluation.render import render_markdown
-from marginal_abuse.evaluation.report import not_as_shipped, threshold_line
 from marginal_abuse.evaluation.verdict import judge
-from marginal_abuse.files import file_names, replacing_files
-from marginal_abuse.reports import titled
+from marginal_abuse.files import file_names, read_json, replacing_files, write_json
+from marginal_abuse.migrations import Stored, upgraded, version_of
+from marginal_abuse.reports import render_page, titled
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.backends import ONNX_EXTRA
-from marginal_abuse.serving.bundle import CARD, GRAPHS, STANDARD, Bundle, Floats, check_destination
-from marginal_abuse.serving.runs import with_evaluation
+from marginal_abuse.serving.bundle import CARD, GRAPHS, Bundle, Floats, check_destination
+from marginal_abuse.serving.runs import rescored, with_evaluation
 from marginal_abuse.shipping import run_predictions
 from marginal_abuse.shipping.probing import probing_run
+from marginal_abuse.stats.bootstrap import FIGURES
 from marginal_abuse.stats.metrics import can_be_judged
+from marginal_abuse.stats.thresholds import share
 from marginal_abuse.tasks.actions import never_applying
 from marginal_abuse.training.config import Place
 
 logger = logging.getLogger(__name__)
 
+_N_TIMED = 100
 _LEAST_WIDTH = 128  # a narrower encoder, such as `scratch`, is fast enough on torch
 _RECALL_TOLERANCE = 0.05  # that int8 may lose at a target, where its own threshold falls higher
 
@@ -101,9 +113,8 @@ def export(
         raise UserError(f"int8_tolerance must be from 0 to 1, not {int8_tolerance:g}.")
     check_destination(out, overwrite)
 
-    # These load torch, which is slow, so they come after the checks.
-    from marginal_abuse.shipping.bundling import Reference
-    from marginal_abuse.shipping.transformers_export import check_standard, write_standard
+    # This loads torch, which is slow, so it comes after the checks.
+    from marginal_abuse.shipping.bundling import Reference, add_standard, check_standard
 
     run_predictions.complete_predictions(run)
     splits = run_predictions.run_assessment(run)
@@ -119,29 +130,29 @@ def export(
     evaluation = _without_outdated_claims(evaluation, run, splits.test)
     with replacing_files(out, outdated=file_names(out)) as folder:
         check_destination(out, overwrite)  # another export may have come first
-        bundle = reference.write(with_evaluation(reference.bundle, evaluation), folder)
+        reference.write(with_evaluation(reference.bundle, evaluation), folder)
         if wants_onnx and can_convert:
             try:
-                bundle = reference.add_onnx(bundle, int8 is not False)
+                reference.add_onnx(int8 is not False)
                 if int8 is False and not onnx:
                     logger.info("With --int8, the bundle would also hold a faster, 8-bit model.")
             except Exception:  # the converter's errors share no narrower base
                 if onnx:
                     raise
-                for backend in GRAPHS:
-                    _remove_graph(bundle, backend)
+                _remove(folder, "*.onnx")
                 logger.warning(
                     "This encoder does not convert to ONNX, so it runs on torch. --onnx says why."
                 )
         if transformers:
-            reference.checks[STANDARD] = write_standard(reference, bundle, folder / STANDARD)
+            add_standard(reference)
+        bundle = reference.bundle
         if bundle.files.has(GRAPHS["int8"]):
             trial, of_int8 = _try_int8(run, bundle, splits, evaluation, int8_tolerance)
             if of_int8:  # it becomes the default backend, so the card's figures are its own
                 bundle = replace(bundle, int8=with_evaluation(bundle, of_int8))
                 evaluation = of_int8
         encoder = Path(model.hparams["encoder"])
-        record: dict[str, Any] = {
+        record = {
             "weights": evaluation.weights,
             "method": evaluation.method,
             # A whole path may name this machine's user.
@@ -161,15 +172,65 @@ def export(
     return Exported(out, **vars(evaluation))
 
 
-def _remove_graph(bundle: Bundle, backend: str) -> None:
-    """Delete the files of an ONNX backend from a bundle that is being written."""
-    for path in bundle.path.glob(f"{GRAPHS[backend]}*"):  # a large graph has a second file
+def ship(run: RunFolder, evaluation: EvaluationResult, facts: Stored) -> Stored:
+    """Export the run that has this evaluation, and return the content of its build.json.
+
+    That is the `facts` of how the model was chosen, with the bundle's own `verdict`, `pr_auc`,
+    `roc_auc` and `cross_entropy`, and its `speed`.
+    """
+    shipped = export(run, run.bundle, int8=None, overwrite=True)
+    scorer = Scorer.load(run.bundle)
+    texts = Predictions.load(run.predictions("val")).inputs()
+    texts = texts.gather_every(len(texts) // _N_TIMED + 1)
+    started = time.monotonic()
+    scorer.predict(texts)
+    speed = {
+        "texts_a_second": len(texts) / (time.monotonic() - started),
+        "backend": scorer.backend,
+        "threads": chosen_threads(),
+    }
+    figures = {name: shipped.test[name] for name in FIGURES}
+    summary = version_of("build") | facts | figures | _basis(evaluation)
+    summary |= {"verdict": asdict(shipped.verdict), "serious": shipped.serious, "speed": speed}
+    render_page(
+        "build.html",
+        run.report,
+        result=shipped,
+        build=summary,
+        run=run,
+        report=report,
+        tables=tables,
+        share=share,
+    )
+    write_json(run.build, summary)
+    return summary
+
+
+def ship_again(run: RunFolder, evaluation: EvaluationResult) -> None:
+    """Ship a finished build again, unless its bundle follows from this evaluation already."""
+    facts = upgraded("build", read_json(run.build), run.build)
+    if facts | _basis(evaluation) != facts:
+        ship(run, evaluation, facts)
+
+
+def _basis(evaluation: EvaluationResult) -> Stored:
+    """Return the keys of build.json that say what its thresholds and verdict follow from."""
+    return {
+        "target": asdict(evaluation.target),
+        "predictions": evaluation.predictions_sha256,
+        "float32_verdict": asdict(evaluation.verdict),
+    }
+
+
+def _remove(folder: Path, graphs: str) -> None:
+    """Delete the ONNX graphs that match a pattern from a bundle that is being written."""
+    for path in folder.glob(f"{graphs}*"):  # a large graph has a second file
         path.unlink()
 
 
 def _try_int8(
     run: RunFolder, bundle: Bundle, splits: Assessment, float32: EvaluationResult, tolerance: float
-) -> tuple[dict[str, Any], EvaluationResult | None]:
+) -> tuple[Stored, EvaluationResult | None]:
     """Return what `_int8_trial` measured, and int8's own evaluation for the same target.
 
     If it loses more than `tolerance` of PR AUC, or a threshold that float32 has, or much of the
@@ -178,7 +239,7 @@ def _try_int8(
     `splits` holds the checkpoint's predictions, and `float32` is their evaluation.
     """
     scorer = Scorer(bundle, "int8")
-    rounded = partial(scorer.rescore, original=Scorer(bundle, "onnx"))
+    rounded = partial(rescored, predict=scorer.predict, original=Scorer(bundle, "onnx").predict)
     is_one_split = splits.test.is_out_of_fold
     logger.info("Measuring int8 on the validation texts.")
     validation = rounded(splits.test if is_one_split else splits.validation)
@@ -202,7 +263,7 @@ def _try_int8(
             return trial, result
         logger.warning("int8 is left out: on validation, float32 meets a target much better.")
         trial |= {"accepted": False, "misses_target": True}
-    _remove_graph(bundle, "int8")
+    _remove(bundle.path, GRAPHS["int8"])
     return trial, None
 
 
@@ -223,7 +284,7 @@ def _recalls(result: EvaluationResult, items: Predictions) -> Floats:
     return recalls
 
 
-def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> dict[str, Any]:
+def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> Stored:
     """Return what rounding to int8 does to PR AUC on validation, and whether that is accepted.
 
     `before` and `after` are the validation predictions in float32 and in int8. The keys are
@@ -270,7 +331,7 @@ def _announce(evaluation: EvaluationResult) -> None:
         logger.warning(warning)
     for decision in evaluation.decisions:
         log = logger.warning if decision.threshold.value is None else logger.info
-        log(titled(decision.name, threshold_line(decision)))
+        log(titled(decision.name, report.threshold_line(decision)))
     if evaluation.simulated:
         logger.warning("The model comes from simulated data, and is of no use on real texts.")
 
@@ -294,7 +355,7 @@ def _without_outdated_claims(
     splits = (Predictions.load(run.predictions(split)) for split in ("val", "test"))
     if not result.as_shipped and (count := sum(len(split.rows_to_rescore()) for split in splits)):
         doubt = "long texts were judged by their start"
-        caution = not_as_shipped(count)
+        caution = report.not_as_shipped(count)
         logger.warning(f"In {run.evaluation}, {caution} {advice}")
         if caution not in verdict.cautions:
             verdict.cautions.append(caution)

@@ -162,11 +162,10 @@ def file_assessment(
     origin = Origin(data, source)
     file = ScoreFile(scores, tasks_of(labels), labels.items, labels.first.context, origin)
     if missing is None:
-        items = np.arange(labels.n_items)
-        needed = {name: np.isin(items, rows) for name, rows in labels.rows.items()}
+        needed = labels.rows
         if {"val", "test"} <= _given_splits(labels, source):
             is_held_out = (labels.items["split"] != "train").to_numpy()
-            needed = {name: voted_on & is_held_out for name, voted_on in needed.items()}
+            needed = {name: rows[is_held_out[rows]] for name, rows in needed.items()}
         file.refuse_gaps(needed)
     return _assessment(file, labels, source, [], missing)
 

@@ -23,7 +23,14 @@ from marginal_abuse.evaluation import Assessment, EvaluationResult, Predictions,
 from marginal_abuse.evaluation.breakdowns import holds_hatecheck
 from marginal_abuse.runs import PREDICTIONS, RunFolder
 from marginal_abuse.serving import Scorer
-from marginal_abuse.serving.runs import checked_sample, is_current, load_predictions
+from marginal_abuse.serving.runs import (
+    checked_sample,
+    is_current,
+    load_predictions,
+    rescored,
+    run_source,
+    stored_evaluation,
+)
 from marginal_abuse.shipping.probing import probing_run
 from marginal_abuse.tasks import dotted
 from marginal_abuse.training.config import Place
@@ -129,7 +136,7 @@ def as_shipped(run: RunFolder, *splits: Predictions) -> tuple[Predictions, ...]:
     except UserError as error:
         logger.warning(f"The checkpoint's own scores are used. {error}")
         return splits
-    return tuple(map(scorer.rescore, splits))
+    return tuple(rescored(split, scorer.predict) for split in splits)
 
 
 def current_evaluation(run: RunFolder, loaded: Assessment | None = None) -> EvaluationResult:
@@ -139,8 +146,7 @@ def current_evaluation(run: RunFolder, loaded: Assessment | None = None) -> Eval
     """
     target = Target()
     groups = []
-    if run.evaluation.is_file():
-        stored = EvaluationResult.read(run.evaluation)
+    if stored := stored_evaluation(run):
         if is_current(stored, run):
             return stored
         target = stored.target
@@ -150,11 +156,6 @@ def current_evaluation(run: RunFolder, loaded: Assessment | None = None) -> Eval
         )
     splits = probing_run(loaded, run) if loaded else run_assessment(run)
     return replace(splits, target=target, groups=groups).result()
-
-
-def run_source(run: RunFolder, **changes: Any) -> Source:
-    """Return how a run read its labels, with these fields changed. It may have lost its config."""
-    return Source.of(run.config if run.config.is_file() else None, **changes)
 
 
 def run_backgrounds(run: RunFolder, source: Source, names: Any) -> pl.DataFrame:

@@ -19,7 +19,7 @@ from marginal_abuse.data.columns import plain, split_named, usual_columns
 from marginal_abuse.data.readers.files import item_column, naming, read_table
 from marginal_abuse.data.source import as_list, question_list
 from marginal_abuse.errors import UserError, listed, silenced
-from marginal_abuse.stats.metrics import Mask, Scores
+from marginal_abuse.stats.metrics import Scores
 from marginal_abuse.tasks import Binary, Classes, Decision, Task, dotted, sigmoid
 from marginal_abuse.text import FORMULA
 
@@ -152,15 +152,15 @@ class ScoreFile:
                     rows = keys.with_columns(score=scores).drop_nulls("score")
                     self.columns[scores.name] = ScoreColumn(self.name, rows, items)
 
-    def refuse_gaps(self, needed: Mapping[str, Mask]) -> None:
-        """Ask what it means if an item has no score. `needed` marks those to check, by question."""
+    def refuse_gaps(self, needed: Mapping[str, np.ndarray]) -> None:
+        """Ask what it means if an item has no score. `needed` has each question's rows or mask."""
         for question, items in needed.items():
             for decision in self._tasks[question].decisions:
                 column = self.columns.get(dotted(question, decision.name, "score"))
-                if column and (count := np.isnan(column.scaled[items]).sum()):
+                if column and (gaps := np.isnan(column.scaled[items])).any():
                     about = f" on {question!r}" if question else ""
                     raise UserError(
-                        f"{self.name} has no score{about} for {count:,} of the {items.sum():,} "
+                        f"{self.name} has no score{about} for {gaps.sum():,} of the {len(gaps):,} "
                         "items to evaluate. Say what that means, since it changes the result:\n"
                         "  --missing unflagged  if the scorer failed on them, or refused them\n"
                         "  --missing skip       if you left them out, whatever their content"

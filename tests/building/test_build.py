@@ -142,7 +142,7 @@ def test_only_a_new_target_or_verdict_changes_what_a_build_serves(demo, cli, tmp
     refused = cli("validate", folder)
     assert refused.status == 2
     assert "learnt from all of these items" in refused.err
-    with patch("marginal_abuse.shipping.builds.export", side_effect=KeyboardInterrupt):
+    with patch("marginal_abuse.shipping.export.export", side_effect=KeyboardInterrupt):
         assert cli("evaluate", folder, "--target_recall=0.7").status == 130
     assert cli("evaluate", folder, "--target_recall=0.7").status == 0
     assert [action["name"] for action in Scorer.load(folder).bundle.actions] == ["review"]

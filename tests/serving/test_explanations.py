@@ -41,7 +41,8 @@ class Lexicon:
     def __init__(self, threshold=0.5, reads=None):
         self.decisions, self.thresholds, self.reads, self.seen = [""], {"": threshold}, reads, []
 
-    def table(self, texts, contexts):
+    def table_of(self, rows):
+        texts = [text for (text,) in rows]
         self.seen += texts
         letters = [re.sub(r"[ .*\u200b]", "", text[: self.reads].lower()) for text in texts]
         logits = [max([-4, *(v for k, v in INSULTS.items() if k in text)]) for text in letters]

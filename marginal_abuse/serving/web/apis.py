@@ -10,8 +10,11 @@ import json
 import math
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
+import pyjson5
 from fastapi import APIRouter, Body, Request, Response
 from pydantic import (
     AliasChoices,
@@ -26,6 +29,7 @@ from pydantic.alias_generators import to_camel
 
 from marginal_abuse.errors import listed
 from marginal_abuse.serving.explanations import Result, logit
+from marginal_abuse.serving.scorer import as_rows
 from marginal_abuse.serving.web.service import EXAMPLE, Model, Refusal, Service, busy
 from marginal_abuse.serving.web.settings import PROTOCOLS
 from marginal_abuse.tasks import dotted
@@ -38,6 +42,7 @@ PREDICT = "/predict"
 _UNDETERMINED = ["und"]  # the language code for "not known": no language is detected here
 _JSON_TYPES = {float: "number", int: "integer", str: "string"}
 
+Json = dict[str, Any]
 _Span = tuple[int, int]
 _Item = TypeVar("_Item")
 _List = Annotated[list[_Item], Field(fail_fast=True)]  # or each bad item would cost an error
@@ -52,12 +57,46 @@ Contexts = Annotated[
 ]
 
 
+def _form(given: Any) -> str:
+    """Return the form of an input, `(text)`, `(texts)` or `(parts)`, for errors to name."""
+    if not isinstance(given, list):
+        return "(text)"
+    return "(parts)" if given and isinstance(given[0], dict | list) else "(texts)"
+
+
+_Input = Annotated[
+    Annotated[str, Tag("(text)")]
+    | Annotated[_List[str], Tag("(texts)")]
+    | Annotated[_List[_Item], Tag("(parts)")],
+    Discriminator(_form),
+]
+
+
+def _parsed(body: bytes, json5: bool = False) -> Any:
+    """Return the value in a body of JSON or, if allowed, of JSON5, where keys need no quotes."""
+    try:
+        return json.loads(body)
+    except json.JSONDecodeError as error:
+        if json5:
+            with suppress(ValueError, RecursionError, pyjson5.Json5Exception):
+                return pyjson5.decode(body.decode())
+        message = f"The body is not valid JSON: {error.msg.lower()} (character {error.pos:,})."
+    except (ValueError, RecursionError):
+        message = "The body is not JSON in UTF-8, or it is nested too deeply."
+    raise Refusal(400, message, "invalid_json")
+
+
+# The guard has FastAPI hand each body over as bytes, for one of these to parse.
+_JSON = BeforeValidator(_parsed)
+_JSON5 = BeforeValidator(partial(_parsed, json5=True))
+
+
 def _reply(content: Any) -> Response:
     """Return JSON in ASCII, so that half an emoji in an echoed value is still valid."""
     return Response(json.dumps(content), media_type="application/json")
 
 
-def error_body(path: str, refusal: Refusal) -> dict[str, Any]:
+def error_body(path: str, refusal: Refusal) -> Json:
     """Return the JSON body of a refusal, in the shape of the API that a URL's `path` belongs to.
 
     OpenAI's has an `error` with `message`, `type`, `param` and `code`. Perspective's has an `error`
@@ -99,7 +138,7 @@ def _post(router: APIRouter, path: str, summary: str, **shown: Any) -> Callable[
     )
 
 
-def _example_contexts(model: Model) -> dict[str, Any]:
+def _example_contexts(model: Model) -> Json:
     """Return the `contexts` field that an example of one text needs, if the model reads any."""
     columns = model.scorer.context
     return {"contexts": {name: [""] for name in columns}} if columns else {}
@@ -122,7 +161,7 @@ def add_score(router: APIRouter, service: Service) -> None:
 
     @_post(router, SCORE, "Score texts", example=reply, schema=_schema(sample))
     async def score(
-        body: Annotated[ScoreRequest, Body(examples=[example])], request: Request
+        body: Annotated[ScoreRequest, _JSON, Body(examples=[example])], request: Request
     ) -> Response:
         """One result for each text, in order, and the id of the `model` that gave them.
 
@@ -134,11 +173,14 @@ def add_score(router: APIRouter, service: Service) -> None:
         With `explain`, a flagged text's `reason` has up to three words whose removal lowers its
         probability most, and `reason_spans` has their `start` and `end` in code points.
         """
-        results = await service.score(request, body.texts, body.contexts, body.explain)
-        return _reply({"model": request.state.model.id, "results": results})
+        model = request.state.model
+        rows = as_rows(body.texts, body.contexts, model.scorer.context)
+        return _reply(
+            {"model": model.id, "results": await service.score(request, rows, body.explain)}
+        )
 
 
-def _schema(sample: Result) -> dict[str, Any]:
+def _schema(sample: Result) -> Json:
     """Return the JSON schema of the reply to /score, whose results have the keys of `sample`."""
     columns = {}
     for name, value in sample.items():
@@ -157,20 +199,8 @@ class Part(BaseModel):
     text: str | None = None
 
 
-def _form(given: Any) -> str:
-    """Return the form of an input, `(text)`, `(texts)` or `(parts)`, for errors to name."""
-    if not isinstance(given, list):
-        return "(text)"
-    return "(parts)" if given and isinstance(given[0], dict | list) else "(texts)"
-
-
 class ModerationRequest(BaseModel):
-    input: Annotated[
-        Annotated[str, Tag("(text)")]
-        | Annotated[_List[str], Tag("(texts)")]
-        | Annotated[_List[Part], Tag("(parts)")],
-        Discriminator(_form),
-    ]
+    input: _Input[Part]
     model: str | None = Field(None, description="Ignored: the server has one model.")
     # OpenAI's other fields are ignored, so a slip in this name would go unnoticed.
     contexts: Contexts | None = Field(None, validation_alias=AliasChoices("contexts", "context"))
@@ -198,17 +228,17 @@ def add_moderations(router: APIRouter, service: Service) -> None:
 
     @_post(router, MODERATIONS, "Moderate texts, as OpenAI's API does", example=example_reply)
     async def moderations(
-        body: Annotated[ModerationRequest, Body(examples=[example])], request: Request
+        body: Annotated[ModerationRequest, _JSON, Body(examples=[example])], request: Request
     ) -> Response:
         """A category that the model lacks is false, with a score of 0 and no input type."""
         model = request.state.model
         if reason := model.why_no_moderations():
             raise Refusal(400, f"This server is not set up for moderations. {reason}")
-        results = await service.score(request, body.texts(), body.contexts)
-        return _reply(_moderations(results, model))
+        rows = as_rows(body.texts(), body.contexts, model.scorer.context)
+        return _reply(_moderations(await service.score(request, rows), model))
 
 
-def _moderations(results: list[Result], model: Model) -> dict[str, Any]:
+def _moderations(results: list[Result], model: Model) -> Json:
     """Return OpenAI's reply: an `id`, the `model`, and `results` with an entry for each text.
 
     An entry's `flagged` says whether any category is. Its `categories` (the flags),
@@ -240,12 +270,7 @@ def _moderations(results: list[Result], model: Model) -> dict[str, Any]:
 
 
 class PredictRequest(BaseModel):
-    inputs: Annotated[
-        Annotated[str, Tag("(text)")]
-        | Annotated[_List[str], Tag("(texts)")]
-        | Annotated[_List[_List[str]], Tag("(parts)")],
-        Discriminator(_form),
-    ]
+    inputs: _Input[_List[str]]
     truncate: bool | None = Field(None, description="Cut a text that is past the server's limit.")
     raw_scores: bool | None = Field(None, description="Give log odds.")
 
@@ -257,7 +282,7 @@ def add_predict(router: APIRouter, service: Service) -> None:
 
     @_post(router, PREDICT, "Classify, as text-embeddings-inference does", example=example_reply)
     async def predict(
-        body: Annotated[PredictRequest, Body(examples=[example])], request: Request
+        body: Annotated[PredictRequest, _JSON, Body(examples=[example])], request: Request
     ) -> Response:
         """Each label's probability, highest first. A list of inputs gives a list of those.
 
@@ -276,13 +301,12 @@ def add_predict(router: APIRouter, service: Service) -> None:
                 f"input must be [{', '.join([*columns, 'text'])}].",
             )
         most = service.limits.max_characters if body.truncate else None
-        contexts = {name: [each[k] for each in inputs] for k, name in enumerate(columns)}
-        results = await service.score(request, [x[-1][:most] for x in inputs], contexts or None)
+        results = await service.score(request, [(text[:most], *cells) for *cells, text in inputs])
         predictions = [_predictions(result, model, body.raw_scores) for result in results]
         return _reply(predictions[0] if single else predictions)
 
 
-def _predictions(result: Result, model: Model, raw: bool | None) -> list[dict[str, Any]]:
+def _predictions(result: Result, model: Model, raw: bool | None) -> list[Json]:
     """Return a text's `label`s, highest first. A `score` is a probability, or `raw` log odds."""
     scores = [(result[dotted(by, "probability")], label) for label, by in model.labels.items()]
     return [
@@ -322,8 +346,8 @@ class Context(_Message, extra="forbid"):
     entries: _List[TextEntry] | None = None
     article_and_parent_comment: ArticleAndParentComment | None = None
 
-    def cells(self, columns: Sequence[str]) -> dict[str, list[str]] | None:
-        """Return it as `{column: [text]}`, or None for a model with no context `columns`.
+    def cells(self, columns: Sequence[str]) -> list[str]:
+        """Return a cell for each of a model's context `columns`.
 
         They take an entry each, in order, and the last takes any further ones, a line each. With an
         empty list of entries, all are empty.
@@ -334,7 +358,7 @@ class Context(_Message, extra="forbid"):
                 raise Refusal(400, "Give `context` either entries or articleAndParentComment.")
             entries = [pair.article, pair.parent_comment]
         if not columns:
-            return None
+            return []
         if entries is None or 0 < len(entries) < len(columns):
             raise Refusal(
                 400,
@@ -343,8 +367,7 @@ class Context(_Message, extra="forbid"):
             )
         texts = [entry.text for entry in entries] or [""] * len(columns)
         last = len(columns) - 1
-        cells = [*texts[:last], "\n".join(filter(None, texts[last:]))]
-        return {name: [cell] for name, cell in zip(columns, cells, strict=True)}
+        return [*texts[:last], "\n".join(filter(None, texts[last:]))]
 
 
 class AttributeParameters(_Message):
@@ -375,7 +398,7 @@ def add_analyze(router: APIRouter, service: Service) -> None:
 
     @_post(router, ANALYZE, "Analyse a comment, as the Perspective API does", example=example_reply)
     async def analyze(
-        body: Annotated[AnalyzeRequest, Body(examples=[example])], request: Request
+        body: Annotated[AnalyzeRequest, _JSON5, Body(examples=[example])], request: Request
     ) -> Response:
         """An attribute that the model was not trained on is refused, and never given a score."""
         attributes = request.state.model.attributes
@@ -387,13 +410,13 @@ def add_analyze(router: APIRouter, service: Service) -> None:
         unknown = [name for name in body.requested_attributes if name not in attributes]
         if unknown and not body.drop_unsupported_attributes:
             raise Refusal(400, f"The model has no score for {listed(unknown)}. {offer}")
-        contexts = body.context.cells(request.state.model.scorer.context)
         text = body.comment.text
+        row = text, *body.context.cells(request.state.model.scorer.context)
         limits = service.limits
         wanted = body.span_annotations and len(text) <= limits.max_characters
         spans = _sentences(text, limits.max_texts) if wanted else []
         sentences = [text[begin:end] for begin, end in spans]
-        result, *parts = await service.score(request, [text], contexts, parts=sentences)
+        result, *parts = await service.score(request, [row], parts=sentences)
         return _reply(_analysis(body, result, dict(zip(spans, parts, strict=True)), attributes))
 
     @router.get("/$discovery/rest", include_in_schema=False)
@@ -418,7 +441,7 @@ def _sentences(text: str, most: int) -> list[_Span]:
 
 def _analysis(
     body: AnalyzeRequest, result: Result, parts: dict[_Span, Result], attributes: dict[str, str]
-) -> dict[str, Any]:
+) -> Json:
     """Return Perspective's reply to the request `body`, from its text's `result`.
 
     It has `attributeScores`, `languages`, `detectedLanguages` and `clientToken`, less any that is
@@ -432,7 +455,7 @@ def _analysis(
         """Return a position in the text in UTF-16 code units, as Perspective counts."""
         return len(text[:position].encode("utf-16-le", "surrogatepass")) // 2
 
-    def score(value: float) -> dict[str, Any]:
+    def score(value: float) -> Json:
         return {"value": value, "type": "PROBABILITY"}
 
     scores = {}

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
-import pyjson5
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -22,11 +21,11 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.requests import HTTPConnection
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from marginal_abuse import __version__
+from marginal_abuse import UserError, __version__
 from marginal_abuse.serving.web import apis
 from marginal_abuse.serving.web.service import CLIENT_GONE, Refusal, Service, busy, failure
 
@@ -35,7 +34,8 @@ _MODEL_HEADER = "x-model-id"
 _METRICS = "/metrics"
 _PRIVATE = (*_SCORING, _METRICS)  # these need the key, and are counted by name
 _BODIES_HELD = 32  # all open requests together may hold as many bytes as this many of the largest
-_GZIP = 31  # zlib's `wbits` for it
+_ENCODINGS = ("identity", "gzip", "x-gzip")
+_GZIP = 31  # zlib's `wbits` for gzip
 _BACKLOG = 2048
 _LINGER_SECONDS = 2
 _WRITING_SECONDS = 5  # for clients that do not read their last reply
@@ -58,7 +58,9 @@ def create_app(service: Service, key: str | None, origins: Sequence[str]) -> Fas
         version=__version__,
         redoc_url=None,
         telemetry={"logs": False, "tracing": False},  # they would record texts and keys
-        exception_handlers=dict.fromkeys((Refusal, HTTPException, RequestValidationError), _handle),
+        exception_handlers=dict.fromkeys(
+            (Refusal, UserError, HTTPException, RequestValidationError), _handle
+        ),
     )
     # `Guard` checks the key. This only gives the API page a box to type it in.
     keyed = [Depends(HTTPBearer(auto_error=False))] if key else []
@@ -108,13 +110,9 @@ def _as_refusal(error: Exception) -> Refusal:
     """Return an error as a `Refusal` in our own words, since FastAPI's would quote the input."""
     if isinstance(error, Refusal):
         return error
-    if isinstance(cause := error.__cause__, json.JSONDecodeError):
-        message = f"The body is not valid JSON: {cause.msg.lower()} (character {cause.pos:,})."
-        return Refusal(400, message, "invalid_json")
+    if isinstance(error, UserError):  # from `as_rows`, since a failure to score is a `Refusal`
+        return Refusal(400, str(error))
     if isinstance(error, HTTPException):
-        if error.status_code == 400:
-            message = "The body is not JSON in UTF-8, or it is nested too deeply."
-            return Refusal(400, message, "invalid_json")
         routes = f"This server takes POST at {', '.join(_SCORING)}, and /docs describes them."
         return Refusal(error.status_code, f"{error.detail}. {routes}")
     assert isinstance(error, RequestValidationError)
@@ -149,25 +147,19 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         clock = asyncio.get_running_loop().time
-        connection = HTTPConnection(scope)
+        request = Request(scope, receive)
         began = clock()
         path = scope["path"]
         body = bytearray()
         model = None
         route = path if path in _PRIVATE else "other"
         metrics = self.service.metrics
-        started = replayed = False
+        started = False
+        unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replaying() -> Message:
             """Return the body that was read here, and after it what else the connection says."""
-            nonlocal replayed
-            if replayed:
-                return await receive()
-            replayed = True
-            return {
-                "type": "http.request",
-                "body": _strict(body) if path == apis.ANALYZE else bytes(body),
-            }
+            return unread.pop() if unread else await receive()
 
         async def counting(message: Message) -> None:
             """Send part of the reply, and count the request as its reply starts."""
@@ -180,14 +172,14 @@ class Guard:
             await send(message)
 
         try:
-            self._check(connection)
+            self._check(request)
             if path in _PRIVATE:  # or clients without the key could use up the room for bodies
-                await self._read(receive, body)
-                if "gzip" in connection.headers.get("content-encoding", "").lower():
+                await self._read(request, body)
+                if "gzip" in request.headers.get("content-encoding", "").lower():
                     self._decompress(body)
-                # So that `curl -d` works, which calls its body a form.
-                MutableHeaders(scope=scope)["content-type"] = "application/json"
-            model = connection.state.model = self.service.model
+                # The routes parse it as JSON, even if it is called a form, as by `curl -d`.
+                MutableHeaders(scope=scope)["content-type"] = "application/octet-stream"
+            model = request.state.model = self.service.model
             model.requests += 1
             await self.app(scope, replaying, counting)
             return
@@ -197,29 +189,25 @@ class Guard:
             self._held -= len(body)
             body.clear()
             if model:  # an idle connection keeps its last scope, and must not keep an old model
-                del connection.state.model
+                del request.state.model
                 model.requests -= 1
         if not started:
             await _send_early(_refuse(path, refusal), receive, counting)
 
-    def _check(self, connection: HTTPConnection) -> None:
+    def _check(self, request: Request) -> None:
         """Refuse a request whose key, compression or stated size is wrong."""
-        headers = connection.headers
-        if self.key and connection.scope["path"] in _PRIVATE:
+        headers = request.headers
+        if self.key and request.scope["path"] in _PRIVATE:
             scheme, _, token = headers.get("authorization", "").partition(" ")
             offered = [
                 token.strip() if scheme.lower() == "bearer" else "",
                 headers.get("x-goog-api-key", ""),
-                connection.query_params.get("key", ""),
+                request.query_params.get("key", ""),
             ]
             if not any(hmac.compare_digest(key.encode(), self.key.encode()) for key in offered):
                 message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
                 raise Refusal(401, message, "invalid_api_key")
-        if headers.get("content-encoding", "identity").lower() not in (
-            "identity",
-            "gzip",
-            "x-gzip",
-        ):
+        if headers.get("content-encoding", "identity").lower() not in _ENCODINGS:
             raise Refusal(415, "Send the body as it is, or compressed with gzip.")
         self._check_size(int(headers.get("content-length", 0)))
 
@@ -233,21 +221,18 @@ class Guard:
                 "body_too_large",
             )
 
-    async def _read(self, receive: Receive, body: bytearray) -> None:
+    async def _read(self, request: Request, body: bytearray) -> None:
         """Read into `body`. A chunked one states no length, so bytes are counted as they come."""
         timeout = self.service.limits.timeout
         timer = asyncio.timeout(timeout)
-        more = True
         try:
             async with timer:
-                while more:
-                    message = await receive()
-                    if message["type"] == "http.disconnect":
-                        raise Refusal(CLIENT_GONE, "The client has gone.")
+                async for chunk in request.stream():
                     self._uploads.pop(timer, None)
-                    self._add(body, message.get("body", b""))
+                    self._add(body, chunk)
                     self._uploads[timer] = body
-                    more = message.get("more_body", False)
+        except ClientDisconnect:
+            raise Refusal(CLIENT_GONE, "The client has gone.") from None
         except TimeoutError:
             raise Refusal(
                 408,
@@ -282,19 +267,6 @@ class Guard:
             self._add(body, content)
         if not stream.eof or stream.unused_data:
             raise Refusal(400, "The body is not one whole gzip stream, as its header says it is.")
-
-
-def _strict(body: bytearray) -> bytes:
-    """Return a body as JSON if it is JSON5, such as Google takes: keys need no quotes there.
-
-    Any other comes back as it is, for the route to say what is wrong with it.
-    """
-    with suppress(ValueError, RecursionError, pyjson5.Json5Exception):
-        try:
-            json.loads(body)
-        except json.JSONDecodeError:
-            return json.dumps(pyjson5.decode(body.decode())).encode()
-    return bytes(body)
 
 
 async def _send_early(response: Response, receive: Receive, send: Send) -> None:

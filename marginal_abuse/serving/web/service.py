@@ -24,8 +24,8 @@ from fastapi import Request
 
 from marginal_abuse import __version__
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.serving.explanations import Result, Row, reason, table_of, variants
-from marginal_abuse.serving.scorer import Scorer, context_cells
+from marginal_abuse.serving.explanations import Result, Row, reason, variants
+from marginal_abuse.serving.scorer import Scorer
 from marginal_abuse.serving.web.settings import ATTRIBUTES, CATEGORIES, PROTOCOLS, Limits, Names
 from marginal_abuse.tasks import dotted
 from marginal_abuse.tasks.actions import can_flag
@@ -98,10 +98,10 @@ class Model:
         self.labels = {name or "positive": name for name in others} | self.categories
         self.requests = 0
         context = [""] * len(scorer.context)
-        (self.sample,) = table_of(scorer, [(EXAMPLE, *context)]).to_dicts()
+        (self.sample,) = scorer.table_of([(EXAMPLE, *context)]).to_dicts()
         rows = [(_LONG_EXAMPLE, *context)]
         began = time.monotonic()
-        table_of(scorer, rows)
+        scorer.table_of(rows)
         self.token_seconds = (time.monotonic() - began) / sum(self.tokens(rows))
 
     def tokens(self, rows: Sequence[Row]) -> list[float]:
@@ -287,7 +287,7 @@ class _Queue:
 def _results(scorer: Scorer, rows: Sequence[Row]) -> Iterator[Result] | Refusal:
     """Return an iterator of the rows' results, or a `Refusal` if scoring them fails."""
     try:
-        return iter(table_of(scorer, rows).to_dicts())
+        return iter(scorer.table_of(rows).to_dicts())
     except BaseException as error:  # a panic in polars or tokenizers is not an Exception
         return failure(error)
 
@@ -323,26 +323,20 @@ class Service:
         vars(self).pop("model", None)  # FastAPI caches the routes, so this outlives the server
 
     async def score(
-        self,
-        request: Request,
-        texts: Sequence[str],
-        contexts: Any,
-        explain: bool = False,
-        parts: Sequence[str] = (),
+        self, request: Request, given: list[Row], explain: bool = False, parts: Sequence[str] = ()
     ) -> list[Result]:
-        """Return the results of a request's texts and then of any `parts`, or raise a `Refusal`.
+        """Return the results of a request's rows and then of any `parts`, or raise a `Refusal`.
 
         Args:
             request: What they came in.
-            texts: The metrics count only these, since parts would distort the share flagged.
-            contexts: As in `Scorer.table`.
+            given: Its rows. The metrics count only these, since parts would distort the share
+                flagged.
             explain: Add the values of `Scorer.explain`.
             parts: Pieces of the first text, to read alone.
         """
         model: Model = request.state.model
-        rows = self._rows(model, texts, contexts, explain)
-        if parts:
-            rows += variants(rows[0], parts)
+        self._check(given, explain)
+        rows = given + variants(given[0], parts) if parts else given
         tokens = model.tokens(rows)
         size = sum(tokens) * (_EXPLAINING_COST if explain else 1)
         queue = self.queues[size > _SMALL_TOKENS]
@@ -353,7 +347,7 @@ class Service:
         queue.admit(request, len(rows), size * model.token_seconds)
         try:
             results = await queue.wait_for(request, rows, tokens)
-            self.metrics.count(model, results[: len(texts)])
+            self.metrics.count(model, results[: len(given)])
             if explain:
                 for row, result in zip(rows, results, strict=True):
                     result |= await reason(model.scorer, row, result, further)
@@ -361,26 +355,18 @@ class Service:
         finally:
             del queue.accepted[request]
 
-    def _rows(self, model: Model, texts: Sequence[str], contexts: Any, explain: bool) -> list[Row]:
-        """Return (text, *its context's cells) for each text. Refuse a request past the limits.
-
-        `contexts` is as in `Scorer.table`. Fewer texts are allowed if they are to `explain`.
-        """
+    def _check(self, rows: list[Row], explain: bool) -> None:
+        """Refuse rows that are past the limits. Fewer are allowed if they are to `explain`."""
         limits = self.limits
         most = max(limits.max_texts // _EXPLAINING_COST, 1) if explain else limits.max_texts
-        if len(texts) > most:
+        if len(rows) > most:
             why = f", with each text to explain counted as {_EXPLAINING_COST}" if explain else ""
             raise Refusal(
                 400,
-                f"The request has {len(texts):,} texts, and the limit is {most:,} (the server's "
+                f"The request has {len(rows):,} texts, and the limit is {most:,} (the server's "
                 f"--max_texts{why}). Send them in several requests.",
                 "too_many_texts",
             )
-        try:
-            cells = context_cells(contexts, model.scorer.context, len(texts))
-        except UserError as error:
-            raise Refusal(400, str(error)) from None
-        rows = list(zip(texts, *cells, strict=True))
         for position, row in enumerate(rows):
             if (longest := max(map(len, row))) > limits.max_characters:
                 raise Refusal(
@@ -390,7 +376,6 @@ class Service:
                     "server's --max_characters).",
                     "text_too_long",
                 )
-        return rows
 
 
 class Metrics(SimpleNamespace):
@@ -423,17 +408,14 @@ class Metrics(SimpleNamespace):
     def count(self, model: Model, results: Sequence[Result]) -> None:
         """Count some texts, and their probabilities, flags and actions."""
         totals = self._totals
-        totals[None] += len(results)
-        self.texts.inc(len(results))
         for result in results:
+            totals[None] += 1
+            self.texts.inc()
             if "action" in result:
                 self.actions.labels(result["action"]).inc()
-        for name in model.scorer.decisions:
-            histogram = self.probability.labels(name)
-            for result in results:
-                histogram.observe(result[dotted(name, "probability")])
-            flags = [result[dotted(name, "flagged")] for result in results]
-            if flags and None not in flags:
-                totals[name] += sum(flags)
-                self.flagged.labels(name).inc(sum(flags))
-                self.share.labels(name).set(totals[name] / totals[None])
+            for name in model.scorer.decisions:
+                self.probability.labels(name).observe(result[dotted(name, "probability")])
+                if (flagged := result[dotted(name, "flagged")]) is not None:
+                    totals[name] += flagged
+                    self.flagged.labels(name).inc(flagged)
+                    self.share.labels(name).set(totals[name] / totals[None])

@@ -99,16 +99,17 @@ def held(start):
         model = served.server._server.service.model
         model.token_seconds = 1e-3
 
-        def table(texts, contexts, real=model.scorer.table):
+        def table_of(rows, real=model.scorer.table_of):
+            texts = [text for (text,) in rows]
             if texts != ["quick"]:
-                batches.append(list(texts))
+                batches.append(texts)
                 entered.set()
                 assert gate.wait(30)
             if bad := [text for text in texts if text.startswith("bad")]:
                 raise ValueError(bad)
-            return real(texts, contexts)
+            return real(rows)
 
-        model.scorer.table = table
+        model.scorer.table_of = table_of
         return served
 
     begin.gate, begin.entered, begin.batches = gate, entered, batches

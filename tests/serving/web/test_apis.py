@@ -296,7 +296,7 @@ def test_score_explains_as_the_command_does_and_counts_only_the_texts_sent(start
     for name in ("reason", "reason_spans", "reason_decision"):
         assert [result[name] for result in results] == table[name].to_list()
     assert served.metric("texts_total") == len(TEXTS) < served.metric("batch_texts_sum")
-    refused = served.http.post("/score", json={"texts": ["a"] * 9, "explain": True})
+    refused = served.http.post("/score", json=body | {"texts": ["a"] * 9, "contexts": [""] * 9})
     assert "has 9 texts, and the limit is 8" in refused.json()["detail"]
 
 

@@ -246,7 +246,7 @@ def test_clients_share_a_batch_and_a_failure_stays_with_its_request(
 ):
     monkeypatch.setattr(logging.getLogger("marginal_abuse"), "handlers", [caplog.handler])
     served, texts = held(), ["you fool", "bad " + "secret", "good day", "the"]
-    expected = served.scorer.__class__.table(served.scorer, texts)["probability"]
+    expected = Scorer.table_of(served.scorer, [*zip(texts)])["probability"]
     first = pool.submit(served.score, "first")
     assert held.entered.wait(30)
     replies = [pool.submit(served.score, text) for text in texts]
