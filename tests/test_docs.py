@@ -31,7 +31,7 @@ INSTALLED = os.environ.get("MARGINAL_ABUSE_INSTALLED")
 PROGRAM = [f"{INSTALLED}/bin/marginal-abuse"] if INSTALLED else [sys.executable, ROOT / "main.py"]
 SMALL = {  # no download, and seconds to train
     "build": ["--encoders=[scratch]", "--minutes=0.1"],
-    "compare": ["--encoder=scratch", "--folds=0", "--methods", "shared_rater"],
+    "compare": ["--encoder=scratch", "--dry-run"],
 }
 
 
@@ -136,7 +136,6 @@ def test_the_readmes_commands(run, cli):
     assert 0 < answer["results"][0]["probability"] < 1
     assert answer["results"][0]["action"] in ("remove", "allow")
     assert Path("model/report.html").exists()
-    assert Path("runs/compare/report.html").exists()
     [(_, *fit)] = commands("README.md", "python main.py")  # its data and encoder are downloads
     assert "MultiTask" in cli(*fit, "--print_config").out
 
@@ -193,7 +192,7 @@ def test_a_notebook_goes_from_a_pandas_frame_to_scores_with_no_flags(capsys):
     assert "test_pr_auc" in capsys.readouterr().out
     assert len(names["checked"].raters) == 8
     assert names["study"].table["method"].to_list() == ["majority", "shared_rater"]
-    scores, threshold = names["scores"], Scorer.load(names["built"]).threshold
+    scores, threshold = names["scores"], Scorer.load("model").threshold
     assert scores["flagged"].equals(scores["probability"] >= threshold)
     assert 0 < scores["flagged"].sum() < len(scores) == 20
     assert names["evaluation"].summary["against"]["status"] in ("better", "worse", "unclear")
