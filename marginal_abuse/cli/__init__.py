@@ -79,12 +79,12 @@ def _run(name: str, args: list[str]) -> int:
         sys.path.append(here)  # finds plug-ins, whichever way the program was started
 
     from marginal_abuse.cli.options import CommandParser
-    from marginal_abuse.cli.training import lightning_keywords
 
-    function = pkgutil.resolve_name(f"marginal_abuse.{COMMANDS[name].function}")
-    parser = CommandParser(name, function, COMMANDS[name].positional)
+    command = COMMANDS[name]
+    function = pkgutil.resolve_name(f"marginal_abuse.{command.function}")
+    parser = CommandParser(name, function, command.positional)
     if name in _LIGHTNING_COMMANDS:
-        keywords = lightning_keywords(name, parser, args)
+        keywords = parser.lightning_keywords(args, is_fit=name == "fit")
         if any(os.environ.get(rank, "0") != "0" for rank in ("RANK", "LOCAL_RANK", "SLURM_PROCID")):
             logger.setLevel(logging.ERROR)  # the first process says and writes it all
             function(**keywords)

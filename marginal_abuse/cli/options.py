@@ -8,6 +8,8 @@ A parameter's annotation says how its option is read:
 - A dataclass adds an option for each of its fields, and `**source` one for each field of `Source`.
 - Text, paths and `Any` stay exactly as typed.
 - `Annotated[..., "python only"]` has no option.
+
+`fit`, `validate`, `test` and `predict` take LightningCLI's options beside their own.
 """
 
 import argparse
@@ -35,6 +37,15 @@ _PASSED_ON = {
 }
 _SOURCE_PREFIX = "data.source."
 _FLAGS = {"configs": ["--config"], "dry_run": ["--dry-run", "--dry_run"]}  # the rest are as named
+# How the options that LightningCLI reads begin.
+_LIGHTNING = r"--(config|model|data|trainer|seed_everything|ckpt_path|checkpoint_minutes)\b"
+_SWITCHES = {"--print_config": "print_config", "--help_all": "help"}
+_EPILOG = (
+    "Every other setting has a dotted name, such as --model.learning_rate, --model.max_length, "
+    "--model.pooling, --data.batch_size, --trainer.precision or --trainer.devices, which by "
+    "default takes every GPU. --help_all lists them. --config FILE reads them from YAML, and later "
+    "ones override earlier ones. --print_config prints the result, and runs nothing."
+)
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -90,6 +101,31 @@ class CommandParser(argparse.ArgumentParser):
             fields = arguments.keys() & signature(cls).parameters
             arguments[name] = cls(**{field: arguments.pop(field) for field in fields})
         return arguments
+
+    def lightning_keywords(self, args: Sequence[str], is_fit: bool) -> dict[str, Any]:
+        """Return what `keywords` does, for a command that takes LightningCLI's options too.
+
+        Each of those becomes a layer: a dict of one setting, which overrides the layers before it.
+        The command's function gets them as `configs`.
+        """
+        self.epilog = _EPILOG
+        words: list[str] = []
+        layers: list[dict[str, Any]] = [{"trainer.devices": "auto"}]
+        rest = list(args)
+        while rest:
+            word = rest.pop(0)
+            flag, equals, value = re.sub("^-c(?==|$)", "--config", word).partition("=")
+            if flag in _SWITCHES:
+                layers.append({_SWITCHES[flag]: True})
+            elif not re.match(_LIGHTNING, flag):
+                words.append(word)
+            elif not equals and (not rest or (value := rest.pop(0)).startswith("--")):
+                self.error(f"{flag} needs a value.")
+            elif flag == "--ckpt_path" and not is_fit:  # the same as RUN
+                words.insert(0, value)
+            else:
+                layers.append({flag.removeprefix("--"): None if value == "null" else value})
+        return self.keywords(words) | {"configs": layers}
 
     def _add_parameters(self, function: Callable[..., Any], group: Any, skip: int = 0) -> None:
         """Add an option to a group of `--help` for each parameter but the first `skip`.

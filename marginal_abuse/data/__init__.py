@@ -1,8 +1,8 @@
 """Read votes from label files, split them, and simulate them.
 
-A `Source` says where the labels are. `loading` takes it through `readers` (files to rows),
-`reading` (rows for each question) and `votes` (rows to `Annotations`). `splits` then divides the
-items, and `history` records which of them a model has seen.
+A `Source` says where the labels are. `loading` takes it through `readers` (files to rows) and
+`votes` (each question's rows to `Annotations`). `splits` then divides the items, and `history`
+records which of them a model has seen.
 """
 
 from marginal_abuse.data.annotations import Annotations, Questions

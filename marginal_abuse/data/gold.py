@@ -12,11 +12,10 @@ import polars as pl
 from marginal_abuse.data.annotations import Annotations, Ints, Questions
 from marginal_abuse.data.columns import SPLIT, matching_columns, plain, usual_columns, without
 from marginal_abuse.data.labels import EMPTY, map_labels
-from marginal_abuse.data.readers.files import naming, read_table
-from marginal_abuse.data.reading import about
+from marginal_abuse.data.readers.files import about, naming, read_table
 from marginal_abuse.data.source import Source
 from marginal_abuse.data.splits import with_splits
-from marginal_abuse.errors import UserError, listed, silenced
+from marginal_abuse.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
@@ -67,12 +66,12 @@ def read_gold(source: Source, questions: Collection[str]) -> dict[str, pl.DataFr
     gold: Any = source.gold
     label = source.label if isinstance(source.label, str) else None
     if isinstance(gold, Mapping):
-        gold = pl.DataFrame({"item": [*map(str, gold)], "label": [*map(str, gold.values())]})
+        gold = {"item": [*map(str, gold)], "label": [*map(str, gold.values())]}
     rows = read_table(gold)
     tables = {}
     with naming(gold if isinstance(gold, str) else "The gold labels"):
         names = rows.columns
-        items = usual_columns(rows.columns, "item")
+        items = usual_columns(names, "item")
         rows = with_splits(rows, Source()).select(pl.all().fill_null("").str.strip_chars())
         splits = {"split": SPLIT} if SPLIT in rows else {}
         for question in questions:
@@ -148,10 +147,7 @@ def _class_positions(annotations: Annotations, labels: list[str]) -> dict[str, i
     readings = []
     names = {name: name for name in classes} | (_WORDS if annotations.is_binary else {})
     for meanings in (annotations.report.mapping, names):
-        with silenced(map_labels.__module__):  # no file holds this mixture of values
-            codes = map_labels(
-                dict.fromkeys([*meanings, *labels], 1), Source(doubts="ignore")
-            ).codes
+        codes = map_labels(dict.fromkeys([*meanings, *labels], 1), Source(doubts="ignore")).codes
         position_of = {codes[value]: classes.index(name) for value, name in meanings.items()}
         if all(codes[label] in (*position_of, EMPTY) for label in labels):
             readings.append({label: position_of.get(codes[label]) for label in labels})

@@ -122,7 +122,7 @@ def separate_suggested(
     """
     for part in files:
         table = part.rows
-        ours = _suggest_columns(part.rows, "item", "text", "kind", "priority")
+        ours = _suggest_columns(table, "item", "text", "kind", "priority")
         if source.suggestions == "none" or (kinds := _kinds(table, ours, len(files) == 1)) is None:
             lost = {  # a list that lost its `kind` still has our names, and not the labels' own
                 role: ours[role]
@@ -166,13 +166,13 @@ def link_suggested(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
     `test` or null for each row's item. Data with no suggested rows comes back as it is.
     """
     context = named_context(rows.columns, source, strict=False)
+    groups = matching_columns(user_columns(rows.columns), source.group) if source.group else []
     if source.suggestions not in (None, "none"):
         with naming(source.suggestions):
-            rows = _marked_by_file(rows, source, context)
+            rows = _marked_by_file(rows, source, context, groups)
     if source.suggestions == "none" or ITEM not in rows:
         return rows
     words = [name for name in (TEXT, *context) if name in rows]
-    groups = matching_columns(user_columns(rows.columns), source.group) if source.group else []
     if source.path and TEXT in rows:
         rows = _marked_by_record(rows, source.path, context)
     rows = rows.with_columns(_unescaped_column(rows, name) for name in {ITEM, *words, *groups})
@@ -189,8 +189,8 @@ def link_suggested(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
         keys.append(split)
         placed = kind.replace({NEW: "train", AGAIN: "train"})
         rows = rows.with_columns(pl.coalesce(placed, split).alias(split))
-    earlier = rows.filter(~is_requeried(rows))
-    again = rows.filter(is_requeried(rows))
+    earlier = rows.remove(kind == AGAIN)
+    again = rows.filter(kind == AGAIN)
     origins = _matching_rows(again, earlier, words)
     joined = again.drop(words).with_columns(earlier[origins][keys]).drop_nulls(ITEM)
     strays = again.filter(origins.is_null()).with_columns(pl.lit(NEW).alias(KIND))
@@ -289,8 +289,13 @@ def _marked_by_record(rows: pl.DataFrame, labels: str, context: list[str]) -> pl
     return rows.with_columns(rows.get_column(KIND, default=kinds).fill_null(kinds))
 
 
-def _marked_by_file(rows: pl.DataFrame, source: Source, context: list[str]) -> pl.DataFrame:
-    """Return the rows, with a kind where their text or id is in the files that `suggest` wrote."""
+def _marked_by_file(
+    rows: pl.DataFrame, source: Source, context: list[str], groups: list[str]
+) -> pl.DataFrame:
+    """Return the rows, with a kind where their text or id is in the files that `suggest` wrote.
+
+    `context` and `groups` are the columns that the settings `context` and `group` name.
+    """
     table = read_table(source.suggestions)
     wanted = {ITEM: "item", TEXT: "text", KIND: "kind"} | {name: name for name in context}
     ours = _suggest_columns(table, *wanted.values())
@@ -307,7 +312,6 @@ def _marked_by_file(rows: pl.DataFrame, source: Source, context: list[str]) -> p
     if not asked[KIND].count():
         logger.warning(f"None of the texts in {source.suggestions} is among the labels.")
     # The votes that an item had before match too. They have its id, its split and its group.
-    groups = matching_columns(user_columns(rows.columns), source.group) if source.group else []
     is_earlier = rows[KIND].is_null() & (asked[KIND] == AGAIN) & (rows[ITEM] == asked[ITEM])
     for name in filter(None, [_split_column(rows, source), *groups]):
         is_earlier &= ~is_blank(rows[name])

@@ -20,7 +20,7 @@ from marginal_abuse.data.annotations import Mask, text_inputs, with_unique_ids
 from marginal_abuse.data.backgrounds import backgrounds_among_items
 from marginal_abuse.data.columns import matching_columns
 from marginal_abuse.data.history import TEST, UNKNOWN, History, require_history
-from marginal_abuse.data.reading import refuse_lost_texts
+from marginal_abuse.data.loading import refuse_lost_texts
 from marginal_abuse.data.splits import keeps_own_splits, unit_names
 from marginal_abuse.data.suggested_rows import NEW, apply_holdout_rules, first_votes, was_suggested
 from marginal_abuse.errors import UserError, listed

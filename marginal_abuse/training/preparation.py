@@ -22,8 +22,8 @@ from marginal_abuse.caching import Arrays, cached_arrays
 from marginal_abuse.data import Annotations, Questions, Source, filter_raters, subsample
 from marginal_abuse.data.history import History, require_history
 from marginal_abuse.data.labels import label_key
-from marginal_abuse.data.loading import READ_AS
-from marginal_abuse.data.reading import about, refuse_lost_texts
+from marginal_abuse.data.loading import READ_AS, refuse_lost_texts
+from marginal_abuse.data.readers.files import about
 from marginal_abuse.data.source import SIDE_FILES, as_list
 from marginal_abuse.data.suggested_rows import was_suggested
 from marginal_abuse.errors import UserError, listed

@@ -12,7 +12,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,7 +62,7 @@ class TablePart(NamedTuple):
     rows: pl.DataFrame
     file: str
     split: str | None
-    tool: str | None  # that wrote them, if they were records
+    tool: str | None
 
 
 def read_batches(
@@ -140,6 +140,11 @@ def naming(what: object, advice: str = "") -> Iterator[None]:
     except (OSError, EOFError, zlib.error, BadZipFile) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"{what}: Cannot read it: {reason}.") from error
+
+
+def about(question: str) -> AbstractContextManager[None]:
+    """Put the question's name, if it has one, before any error in the block."""
+    return naming(f"Question {question!r}") if question else nullcontext()
 
 
 def _path_and_sheet(given: str | os.PathLike[str]) -> tuple[Path, str | None]:
