@@ -1,5 +1,13 @@
 """Undo the disguises that any reader sees through, and leave other text as it is.
 
+- Variant and invisible characters go by Unicode's NFKC, character names and ignorable characters.
+- Look-alike letters go by Unicode's confusables, into the script of the word or of the text.
+- `1d10t`, `i.d.i.o.t` and `id iot` become the likeliest word in a lexicon.
+
+Other scripts, emoji, links, prices, numbers and codes such as `mp3` stay. The price is that
+`N.A.T.O.` loses its inner dots, Hausa's `ɗ` its hook, and a code that looks like a word, such as
+`Day5`, its digits. Misspellings, accents and `idi*t` are left to the model.
+
 Stored models rely on what this does. A change of its results needs a new `VERSION`, and the old
 rules must stay for the models that name them.
 

@@ -68,6 +68,11 @@ class Bayesian(Aggregator):
     which each item's votes, left out of the counts, are likeliest. If the result overturns more
     labels than it has evidence for, it is averaged with the vote shares in turn.
 
+    Votes cannot settle everything. Without gold labels, it corrects only part of a bias that the
+    whole crowd shares. Like Dawid-Skene, it trusts accounts that copy each other's answers. Where
+    raters often disagree, it gives a rare class to far fewer items than the vote does, which raises
+    accuracy but misses more of that class.
+
     Args:
         gold: Items whose class is known: a table with `item` and `label` columns, or a mapping
             from item to label. They keep that class, and teach the model about their raters.

@@ -25,6 +25,9 @@ class CrowdKit(Aggregator):
     The items that it was fitted on get crowd-kit's own probabilities. crowd-kit cannot score
     others, so those go through the confusion matrices that these probabilities imply.
 
+    GLAD and MACE are slow beyond some tens of thousands of votes. MACE starts at random, so it is
+    the one method whose result depends on the raters' names.
+
     Args:
         model: `glad`, `mace`, `one_coin` or `wawa`.
         n_iter: The most EM steps. None is crowd-kit's default. Wawa takes no steps.

@@ -21,6 +21,9 @@ class DawidSkene(Aggregator):
         M: prior[k] ∝ Σ q[item, k];  confusion[rater, k, vote] ∝ Σ q[item, k] over such votes
         E: q[item, k] ∝ prior[k] · ∏ confusion[rater, k, vote]
 
+    There is no prior on raters, so one with a handful of votes can look perfect. "Did not rate" is
+    no evidence about an item, unlike in Shin and Schoenauer Sebag's implementation (2022).
+
     Args:
         n_iter: The most EM steps.
 

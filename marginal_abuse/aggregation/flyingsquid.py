@@ -36,6 +36,11 @@ class FlyingSquid(Aggregator):
     J[a] takes the sign of a's covariance with the others. A rater who votes for the class at the
     rate m then has sensitivity m + (1 − p) · J and false-positive rate m − p · J.
 
+    The published method needs three raters who share many items and are equally accurate on both
+    classes, which crowds that label a rare class are not. Covariances give sensitivity and
+    specificity apart, pooling makes up for thin overlap, and the sign finds a rater who answers
+    backwards. Thin estimates are pulled towards the crowd's.
+
     Args:
         prior: The positive rate, or one rate a class. None is the rate under majority vote.
 

@@ -34,6 +34,10 @@ class Snorkel(Aggregator):
     over a ≠ b, with a weak pull to the crowd's matrix. Given the others, each μ[a] is a small
     linear system. Starting from the vote picks the solution whose classes are not permuted.
 
+    When every rater sees every item, this gives the `snorkel` package's converged result. But the
+    package compares a pair of raters on all items, which assumes that each rater is assigned
+    independently, and it takes 100 gradient steps in place of alternating least squares.
+
     Args:
         prior: The positive rate, or one rate a class. None is the rate under majority vote.
         n_iter: The most least-squares steps.

@@ -4,7 +4,9 @@ A unit is a set of items that must share a split: a group, a time, or the exact 
 
 There are two random draws. The stable one goes by an item's *lot*, a hash of its own text or group,
 so no other item and no vote has a say in its split. The stratified one shuffles the units of each
-class, so its shares are exact, but one more label deals all of them again.
+class, so its shares are exact, but one more label deals all of them again. The price of stability
+is uneven shares: of 300 items with 30 positives, the test split has 35 to 55 items and 2 to 8
+positives, nine times in ten.
 
 Stored runs find their splits by drawing them again, so neither draw may ever change.
 """
