@@ -12,6 +12,7 @@ VOTES = simulate(n_items=120, n_raters=5, prevalence=0.3).annotations
 FRAME = VOTES.items.select("item", "text", thread=pl.int_range(120) // 4)[
     VOTES.item_index
 ].with_columns(rater=VOTES.rater_index, label=VOTES.label_index)
+THREADS = load(FRAME, group="thread")
 
 
 def splits(frame, fold=None, **fields):
@@ -22,7 +23,7 @@ def splits(frame, fold=None, **fields):
 def test_folds_test_each_item_once_in_whole_groups_whatever_its_labels(n_folds, seed):
     fields, tested = {"group": "thread", "split_seed": seed}, []
     for fold in range(n_folds):
-        items = splits(FRAME, (fold, n_folds), **fields)
+        items = assign_splits(THREADS, Source(**fields), (fold, n_folds)).items
         assert items.select("thread", "split").n_unique() == 30
         assert set(items["split"]) == {"train", "val", "test"}
         tested.append(items.filter(split="test")["item"])
