@@ -37,9 +37,8 @@ from marginal_abuse.stats.bootstrap import Resampler
 from marginal_abuse.stats.metrics import aucs, cross_entropy
 from marginal_abuse.study.statistics import GainEstimator, best_of, decide
 from marginal_abuse.tasks.windows import WHOLE
-from marginal_abuse.training.batches import Batches
+from marginal_abuse.training.batches import Batches, Split
 from marginal_abuse.training.frozen import solve
-from marginal_abuse.training.splits import Split
 
 RESAMPLES = 200
 METHODS = {

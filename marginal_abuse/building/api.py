@@ -123,7 +123,7 @@ def build(
     from marginal_abuse.building.search import Search
     from marginal_abuse.training.distillation import read_unlabelled
     from marginal_abuse.training.merging import blend
-    from marginal_abuse.training.splits import require_two_classes, split_labels
+    from marginal_abuse.training.preparation import require_two_classes, split_labels
 
     questions = split_labels(labels, reading, None, None, FOLDS)
     fair = out_of_fold_items(questions, None)

@@ -15,8 +15,8 @@ import numpy as np
 
 from marginal_abuse.data import Questions
 from marginal_abuse.data.annotations import Input, Ints, text_inputs
+from marginal_abuse.encoding import SCRATCH
 from marginal_abuse.encoding.features import TextFeatures
-from marginal_abuse.encoding.revisions import SCRATCH
 from marginal_abuse.encoding.tokenizer import warn_of_unreadable_texts
 from marginal_abuse.tasks import Task
 from marginal_abuse.text import SENTENCE

@@ -19,15 +19,14 @@ import numpy as np
 import tokenizers
 import torch
 from huggingface_hub import constants
-from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils.logging import set_tqdm_hook
 
-from marginal_abuse.encoding import Readout, chosen_threads
-from marginal_abuse.encoding.revisions import SCRATCH, split_revision
-from marginal_abuse.encoding.tokenizer import Tokenizer
+from marginal_abuse.data.annotations import Ints
+from marginal_abuse.encoding import SCRATCH, Readout, chosen_threads, split_revision
+from marginal_abuse.encoding.tokenizer import Features, Tokenizer
 from marginal_abuse.errors import UserError, listed, silenced
 
 logger = logging.getLogger(__name__)
@@ -115,7 +114,7 @@ class Encoder(nn.Module):
         return (hidden.float() * weights).sum(1) / weights.sum(1)
 
     @torch.inference_mode()
-    def features(self, inputs: Sequence[NDArray[np.int64]]) -> NDArray[np.float32]:
+    def features(self, inputs: Sequence[Ints]) -> Features:
         """Return features [texts, width] from `forward`'s arguments, with NumPy arrays for both.
 
         It works wherever the weights are. This is a `Backend`.
@@ -272,18 +271,18 @@ def make_scratch(texts: Sequence[str], readout: Readout) -> tuple[Encoder, Token
     return Encoder(_model_class(readout).from_config(config), readout), tokenizer
 
 
-def length_limit(encoder: Encoder) -> int | None:
-    """Return the most tokens that the model takes, or None if it has no limit.
+def length_limit(encoder: Encoder, wanted: int) -> int:
+    """Return the most tokens to read at once: `wanted`, or the model's limit if that is lower.
 
-    It is read from the model, because tokenizers often report a wrong one.
+    The limit is read from the model, because tokenizers often report a wrong one.
     """
     positions: Any = getattr(encoder.model.config, "max_position_embeddings", None)
     if positions is None or positions <= 0:  # relative positions
-        return None
+        return wanted
     embeddings = getattr(encoder.model.base_model, "embeddings", None)
     table = getattr(embeddings, "position_embeddings", None)
     reserved = getattr(table, "padding_idx", None)  # RoBERTa counts from just past this index
-    return positions if reserved is None else positions - reserved - 1
+    return min(wanted, positions if reserved is None else positions - reserved - 1)
 
 
 @contextmanager

@@ -19,18 +19,17 @@ from numpy.typing import NDArray
 
 from marginal_abuse import normalise
 from marginal_abuse.caching import Arrays, cached_arrays
-from marginal_abuse.data.annotations import Input
-from marginal_abuse.encoding import SMALL_ENCODER, chosen_threads
+from marginal_abuse.data.annotations import Input, Ints
+from marginal_abuse.encoding import SCRATCH, SMALL_ENCODER, chosen_threads
 from marginal_abuse.encoding.languages import choose_encoder
-from marginal_abuse.encoding.revisions import SCRATCH
-from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, Tokenizer, Tokens
+from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, Features, Tokenizer, Tokens
 
 if TYPE_CHECKING:
     from marginal_abuse.encoding.encoder import Encoder
 
 logger = logging.getLogger(__name__)
 
-Backend = Callable[[Sequence[NDArray[np.int64]]], NDArray[np.floating]]
+Backend = Callable[[Sequence[Ints]], NDArray[np.floating]]
 """One pass of an encoder: from `Tokens.inputs`, each [rows, tokens], to features [rows, width]."""
 
 # For each thread, with an encoder as wide as MiniLM or wider:
@@ -89,7 +88,7 @@ class Batching:
         cheaper = max(_WIDTH / width, 1)
         return cls(rows or 32, _TOKENS * threads * cheaper, _PADDING * threads * cheaper**2)
 
-    def split(self, lengths: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
+    def split(self, lengths: Ints) -> Iterator[Ints]:
         """Yield, for each pass, its rows' positions in `lengths`, which counts each row's tokens.
 
         The longest come first, so that memory is reused.
@@ -167,14 +166,14 @@ class TextFeatures:
             )
         model.to(choose_device(device))
         tokenizer = replace(tokenizer, normalising=normalise.VERSION)
-        return cls(model, tokenizer, min(max_length, length_limit(model) or max_length), float32)
+        return cls(model, tokenizer, length_limit(model, max_length), float32)
 
-    def cached(self, inputs: list[Input]) -> NDArray[np.float32]:
+    def cached(self, inputs: list[Input]) -> Features:
         """Return features [windows, width], from the cache if these texts were encoded before."""
         by_input = self.by_input(inputs)
         return np.concatenate([by_input[each] for each in inputs])
 
-    def by_input(self, inputs: list[Input]) -> dict[Input, NDArray[np.float32]]:
+    def by_input(self, inputs: list[Input]) -> dict[Input, Features]:
         """Return what `cached` does, for each input apart."""
         from marginal_abuse.encoding.encoder import weights_hash
 
@@ -194,13 +193,13 @@ class TextFeatures:
             logger.info("Reusing cached features.")
         return dict(zip(distinct, np.split(arrays["features"], arrays["bounds"][1:]), strict=False))
 
-    def computed(self, inputs: list[Input]) -> NDArray[np.float32]:
+    def computed(self, inputs: list[Input]) -> Features:
         """Return features [windows, width] without the cache, for texts that are seen only once."""
         if not inputs:
             return np.empty((0, self.encoder.width), dtype=np.float32)
         return self._of_tokens(_encode(self.tokenizer, inputs, self.max_length, self.truncate))
 
-    def _of_tokens(self, tokens: Tokens) -> NDArray[np.float32]:
+    def _of_tokens(self, tokens: Tokens) -> Features:
         encoder = self.encoder.eval()
         batching = Batching.on(str(encoder.model.device), None, encoder.width, self.float32)
         return batching.run(encoder.features, tokens, self.tokenizer.pad_id, self.max_length)

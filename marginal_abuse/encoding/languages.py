@@ -45,7 +45,8 @@ def language_shares(texts: Texts) -> dict[str, float]:
 
     It reads the first 300 characters of up to 1,000 distinct texts, whatever their order. A text
     counts by how sure the detector is of it, so "ok", emoji and links count for nothing. If no text
-    has a language, the result is empty.
+    has a language, the result is empty. The detector does not know Hindi in Latin letters: it takes
+    such texts for various other languages, and a fifth of them among English ones can go unnoticed.
     """
     starts = sorted({text[:300] for text in texts if text})
     weights: Any = Counter()

@@ -26,12 +26,15 @@ import tokenizers
 from numpy.typing import NDArray
 
 from marginal_abuse import normalise
+from marginal_abuse.data.annotations import Ints, Mask
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import temporary_folder
 from marginal_abuse.tasks.windows import EMPTY, MANY, PART, WHOLE
 from marginal_abuse.text import SENTENCE, mend_surrogates
 
 logger = logging.getLogger(__name__)
+
+Features = NDArray[np.float32]  # what an encoder makes of rows of tokens: [rows, width]
 
 CUDA_MULTIPLE = 16  # CUDA plans its attention once for each length, so batches get few lengths
 _NOTABLE_SHARE = 0.05
@@ -85,12 +88,12 @@ class Tokens:
     """
 
     ids: NDArray[np.int32]
-    offsets: NDArray[np.int64]
-    owners: NDArray[np.int64]
-    kinds: NDArray[np.int64]
-    truncated: NDArray[np.bool_]
-    starts: NDArray[np.int64]
-    context_cut: NDArray[np.bool_]
+    offsets: Ints
+    owners: Ints
+    kinds: Ints
+    truncated: Mask
+    starts: Ints
+    context_cut: Mask
 
     @classmethod
     def of(cls, windows: Iterable[Window], paired: bool = False) -> "Tokens":
@@ -105,17 +108,17 @@ class Tokens:
         return cls(np.asarray(ids), offsets, owners, kinds, cut > 0, starts, context_cut > 0)
 
     @cached_property
-    def bounds(self) -> NDArray[np.int64]:
+    def bounds(self) -> Ints:
         """Each text's first row, and then the number of rows."""
         return np.append(0, np.bincount(self.owners).cumsum())
 
-    def rows_of(self, texts: NDArray[np.integer]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def rows_of(self, texts: Ints) -> tuple[Ints, Ints]:
         """Return the rows of the texts at these positions, and each row's place among `texts`."""
         counts = self.bounds[texts + 1] - self.bounds[texts]
         places = np.arange(len(texts)).repeat(counts)
         return np.arange(len(places)) + (self.bounds[texts + 1] - counts.cumsum())[places], places
 
-    def distinct(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def distinct(self) -> tuple[Ints, Ints]:
         """Return the rows that repeat no earlier one, and which of those each row equals."""
         rows = (self.ids[start:end].tobytes() for start, end in pairwise(self.offsets.tolist()))
         first: dict[tuple[bytes, int], int] = {}
@@ -123,18 +126,18 @@ class Tokens:
         return np.unique([first.setdefault(k, i) for i, k in enumerate(keys)], return_inverse=True)
 
     @property
-    def is_long(self) -> NDArray[np.bool_]:
+    def is_long(self) -> Mask:
         """Which texts are past the length limit."""
         return np.bincount(self.owners, (self.kinds != PART) * (1 + self.truncated)) > 1
 
     @cached_property
-    def lengths(self) -> NDArray[np.int64]:
+    def lengths(self) -> Ints:
         """The number of tokens in each row."""
         return np.diff(self.offsets)
 
     def inputs(
-        self, rows: NDArray[np.integer], pad_id: int, multiple: int = 1, max_length: int = 2**62
-    ) -> list[NDArray[np.int64]]:
+        self, rows: Ints, pad_id: int, multiple: int = 1, max_length: int = 2**62
+    ) -> list[Ints]:
         """Return what an encoder takes for the rows at these positions: [ids, attention mask].
 
         Each is [rows, tokens], and the ids are padded with `pad_id` to the longest row. That length
@@ -377,7 +380,9 @@ def _in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[int]:
 def warn_of_unreadable_texts(tokenizer: Tokenizer, tokens: Tokens, split: str) -> None:
     """Warn if many of a split's texts are empty, or lose their meaning to unknown tokens.
 
-    Each is judged by its first row in `tokens`. `split` is the split's name, for the message.
+    Uncased BERT vocabularies, MiniLM's among them, have no emoji, so two texts that differ only in
+    one look alike to them. Each text is judged by its first row in `tokens`. `split` is the
+    split's name, for the message.
     """
     openings = tokens.bounds[:-1]
     starts = tokens.starts[openings] if len(tokens.starts) else len(tokenizer.prefix)

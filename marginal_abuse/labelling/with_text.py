@@ -32,9 +32,8 @@ from marginal_abuse.data.annotations import (
     text_inputs,
 )
 from marginal_abuse.data.splits import split_units
-from marginal_abuse.encoding import SMALL_ENCODER
+from marginal_abuse.encoding import SMALL_ENCODER, pinned
 from marginal_abuse.encoding.languages import choose_encoder
-from marginal_abuse.encoding.revisions import pinned
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.labelling.graded_response import GradedResponse, GradedResponseFitter
 from marginal_abuse.labelling.head import Features, RidgeHead, Whitening, cross_fit

@@ -40,8 +40,9 @@ from marginal_abuse.models.checkpoint import (
 )
 from marginal_abuse.models.links import CutPoints
 from marginal_abuse.plugins import class_path, import_stored_class
-from marginal_abuse.tasks.kinds import Binary, Floats, Logits, Positions, Task, dotted
+from marginal_abuse.tasks.kinds import Binary, Floats, Logits, Task, dotted
 from marginal_abuse.tasks.pooling import Pooling
+from marginal_abuse.tasks.windows import WindowScores
 
 Line = tuple[Floats, Floats]
 """A linear head: its weights [logits, width], and its biases."""
@@ -72,6 +73,7 @@ class Classifier(LightningModule, ABC):
     """
 
     any_question: ClassVar[bool] = False
+    hparams: Any  # the constructor's arguments, as attributes
     is_warm = False
     stage: str | None = None
     out_of_fold: Tensor | None = None
@@ -117,7 +119,7 @@ class Classifier(LightningModule, ABC):
         super().__init__()
         self.save_hyperparameters(logger=False)  # a subclass's arguments too
         self.encoder_was_given = encoder is not None
-        self.hparams["encoder"] = "auto-base" if encoder is None else encoder
+        self.hparams.encoder = "auto-base" if encoder is None else encoder
         is_rate = learning_rate is None or learning_rate > 0
         if not (is_rate and head_learning_rate > 0 and weight_decay >= 0):
             raise UserError("Learning rates must be above 0, and weight_decay at least 0.")
@@ -174,15 +176,15 @@ class Classifier(LightningModule, ABC):
         """Return this question's parameters, less its cut-points, as (parameters, rate) pairs."""
         elsewhere = ("encoder.", "others.", "cuts.")
         parameters = [p for name, p in self.named_parameters() if not name.startswith(elsewhere)]
-        return [(parameters, self.hparams["head_learning_rate"])]
+        return [(parameters, self.hparams.head_learning_rate)]
 
     # The layers
 
     @property
     def readout(self) -> Readout:
         """The readout in use. A frozen model also reads the middle layer, in place of the mean."""
-        both = self.hparams["frozen"] and self.hparams["readout"] == "mean"
-        return "middle_and_last" if both else self.hparams["readout"]
+        both = self.hparams.frozen and self.hparams.readout == "mean"
+        return "middle_and_last" if both else self.hparams.readout
 
     @property
     def members(self) -> list[Self]:
@@ -200,8 +202,7 @@ class Classifier(LightningModule, ABC):
         """
         self.spec = spec
         self.encoder = encoder
-        wanted = self.hparams["max_length"]
-        self.max_length = min(wanted, length_limit(encoder) or wanted)
+        self.max_length = length_limit(encoder, self.hparams.max_length)
         self.others = nn.ModuleList(type(self)(**self.hparams) for _ in range(len(spec.crowds) - 1))
         for member, (question, crowd) in zip(self.members, spec.crowds.items(), strict=True):
             member.build_head(question, crowd, encoder.width, starts.get(question))
@@ -222,7 +223,7 @@ class Classifier(LightningModule, ABC):
         logits = start[1] if start else self.task.logits(shares / shares.sum())
         self._start = start
         self._start_logits = torch.from_numpy(logits).float()
-        self.scaler: Any = Scaler(width) if self.hparams["frozen"] else nn.Identity()
+        self.scaler: Any = Scaler(width) if self.hparams.frozen else nn.Identity()
         self.head = self.make_head(width)
         with torch.random.fork_rng([]):
             self.n_heads = self.head(torch.zeros(2, width)).shape[1] // self.task.n_scores
@@ -298,10 +299,10 @@ class Classifier(LightningModule, ABC):
         segments = [] if batch.token_type_ids is None else [batch.token_type_ids]
         return self(batch.input_ids, batch.attention_mask, *segments)
 
-    def best_windows(self, logits: Tensor, batch: Batch) -> Positions:
-        """Return each item's highest window, by the mean of this question's heads."""
+    def mean_scores(self, logits: Tensor, batch: Batch) -> WindowScores:
+        """Return each window's score by the mean of this question's heads, whatever the pooling."""
         scores = Pooling(task=self.task)(logits.detach().float().cpu().numpy())
-        return batch.window_scores(self.task, scores).best
+        return batch.window_scores(self.task, scores)
 
     def all_logits(self, batch: Batch) -> list[Tensor]:
         """Return each item's logits as `split_logits` does: those of its highest window.
@@ -315,7 +316,7 @@ class Classifier(LightningModule, ABC):
         self.encoder.eval()
         with torch.no_grad():
             by_question = zip(self.members, self.window_logits(batch), strict=True)
-            best = np.stack([member.best_windows(logits, batch) for member, logits in by_question])
+            best = np.stack([m.mean_scores(logits, batch).best for m, logits in by_question])
         self.encoder.train(was_training)
         torch.clear_autocast_cache()  # whose copies of the weights have no gradient
         picked = np.unique(best)
@@ -329,14 +330,14 @@ class Classifier(LightningModule, ABC):
         self.stage = stage
         if stage != "fit":
             return
-        if self.hparams["frozen"]:
+        if self.hparams.frozen:
             raise UserError(
                 "A Trainer cannot train a frozen model. `training.fit` solves its head."
             )
         self.encoder.freeze_unused()
-        if self.hparams["frozen_layers"] is not None:
-            self.encoder.freeze_lower(self.hparams["frozen_layers"])
-        if self.hparams["compile"]:
+        if self.hparams.frozen_layers is not None:
+            self.encoder.freeze_lower(self.hparams.frozen_layers)
+        if self.hparams.compile:
             self.encoder.compile(dynamic=True)
 
     def teardown(self, stage: str) -> None:
@@ -348,13 +349,13 @@ class Classifier(LightningModule, ABC):
         The rates rise and then fall to zero. Only matrices decay.
         """
         usual_rate = min(1e-3, 1e-4 * (384 / self.width) ** 1.5)  # wide encoders need small steps
-        rated = [(list(self.encoder.parameters()), self.hparams["learning_rate"] or usual_rate)]
+        rated = [(list(self.encoder.parameters()), self.hparams.learning_rate or usual_rate)]
         for member in self.members:
             rated += [*member.head_groups(), (list(member.cuts.parameters()), _CUT_RATE)]
         groups: list[dict[str, Any]] = [
             {"params": chosen, "lr": rate, "weight_decay": decay}
             for parameters, rate in rated
-            for matrix, decay in ((True, self.hparams["weight_decay"]), (False, 0.0))
+            for matrix, decay in ((True, self.hparams.weight_decay), (False, 0.0))
             if (chosen := [p for p in parameters if p.requires_grad and (p.ndim > 1) == matrix])
         ]
         # With float16 the fused optimiser unscales gradients itself, too late for clipping.
@@ -363,7 +364,7 @@ class Classifier(LightningModule, ABC):
         total = self.trainer.estimated_stepping_batches
         if not 0 <= total < math.inf:
             raise UserError("The schedule needs an end: set --trainer.max_epochs or max_steps.")
-        rising = round(self.hparams["warmup"] * total)
+        rising = round(self.hparams.warmup * total)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer,
             lambda step: min((step + 1) / (rising + 1), (total - step) / max(total - rising, 1)),

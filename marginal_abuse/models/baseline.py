@@ -14,7 +14,10 @@ class Baseline(Classifier):
     any_question = True
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """Return KL(target ‖ score), which on hard targets is the cross-entropy."""
+        """Return KL(target ‖ score), which on hard targets is the cross-entropy.
+
+        On soft ones it is the cross-entropy less a constant, so the two train the same model.
+        """
         target = batch.target
         if target.ndim == 1:
             target = torch.stack([1 - target, target], dim=1)

@@ -3,6 +3,7 @@
 A rank is one of the processes that train or score together.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +62,7 @@ class Batch(NamedTuple):
     vote_weight: float
     token_type_ids: Tensor | None = None
     features: Tensor | None = None
-    others: tuple[Any, ...] = ()
+    others: Sequence[Any] = ()
     window_item: Any = None
     window_row: Any = None
     window_kind: Any = None

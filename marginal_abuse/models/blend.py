@@ -8,8 +8,8 @@ import numpy as np
 from scipy.linalg import block_diag
 from torch import Tensor, nn
 
+from marginal_abuse.encoding import split_revision
 from marginal_abuse.encoding.composite import SideBySide
-from marginal_abuse.encoding.revisions import split_revision
 from marginal_abuse.errors import UserError
 from marginal_abuse.models.base import Classifier, Line
 from marginal_abuse.models.batch import Batch
@@ -56,7 +56,7 @@ class Blend(Classifier):
                 votes = np.ones(member.n_heads) if votes is None else votes
                 shares += (weight * votes / votes.sum()).tolist()
             head_weights[question] = shares
-        names = (Path(split_revision(model.hparams["encoder"])[0]).name for model in models)
+        names = (Path(split_revision(model.hparams.encoder)[0]).name for model in models)
         max_length = models[0].max_length
         blend = cls(head_weights, sharpenings, encoder=" + ".join(names), max_length=max_length)
         blend.build(models[0].spec, SideBySide([model.encoder for model in models]), starts)
@@ -70,15 +70,15 @@ class Blend(Classifier):
         self.crowd = crowd
         self.task = crowd.task
         self.width = width
-        self.n_heads = len(self.hparams["head_weights"][question])
+        self.n_heads = len(self.hparams.head_weights[question])
         self.scaler = self.cuts = nn.Identity()
         self.head = nn.Linear(width, self.n_heads * self.task.n_logits)
         if start:
             self.head.weight.data, self.head.bias.data = map(Tensor, start)
 
     def pool(self) -> Pooling:
-        weights = np.array(self.hparams["head_weights"][self.question])
-        sharpening = self.hparams["sharpenings"].get(self.question)
+        weights = np.array(self.hparams.head_weights[self.question])
+        sharpening = self.hparams.sharpenings.get(self.question)
         return Pooling(weights=weights, task=self.task, sharpening=sharpening)
 
     def loss(self, logits: Tensor, batch: Batch) -> NoReturn:

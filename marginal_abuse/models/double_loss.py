@@ -39,8 +39,8 @@ class DoubleLoss(LearnedPooling):
         """Return L as a scalar, from the raters' logits [items, raters]."""
         pooled = (logits * self.dense_weight).mean(1) + self.dense_bias
         losses = binary_cross_entropy_with_logits(pooled, batch.majority, reduction="none")
-        loss = super().loss(logits, batch) + self.hparams["beta"] * batch.mean_over_items(losses)
-        if self.hparams["frozen"]:  # or the layer would grow, to escape the ridge penalty
+        loss = super().loss(logits, batch) + self.hparams.beta * batch.mean_over_items(losses)
+        if self.hparams.frozen:  # or the layer would grow, to escape the ridge penalty
             loss = loss + (self.dense_weight - 1).square().mean()
         return loss
 

@@ -51,7 +51,7 @@ class MultiRater(Classifier):
 
     def pool(self) -> Pooling:
         """Return the pooling that the settings name, with all raters weighed alike."""
-        return Pooling(self.hparams["pooling"], task=self.task)
+        return Pooling(self.hparams.pooling, task=self.task)
 
     def describe(self, logits: Logits, batch: Batch) -> Outputs:
         """Return one question's columns in the predictions, by name, for a batch's logits.
@@ -74,7 +74,7 @@ class MultiRater(Classifier):
             "rater_variance": heads.var(1),
             "vote_scores": np.where(raters >= 0, heads[items, raters], scores[items]),
         }
-        wanted = self.hparams["rater_scores"]
+        wanted = self.hparams.rater_scores
         if wanted or (wanted is None and self.n_heads <= 1000):
             outputs["rater_scores"] = heads.astype(np.float32)
         return outputs
@@ -125,7 +125,7 @@ class LearnedPooling(MultiRater):
             pooling: `mean` or `vote` sets the learned pooling aside, at evaluation time too.
         """
         super().__init__(pooling="mean", **kwargs)
-        self.hparams["pooling"] = pooling
+        self.hparams.pooling = pooling
         self.has_softmax = heads == "multi_task"
 
     def check_questions(self, tasks: dict[str, Task]) -> None:
@@ -141,4 +141,4 @@ class LearnedPooling(MultiRater):
         """Return the learned pooling, as it is now."""
 
     def pool(self) -> Pooling:
-        return self.learned_pooling() if self.hparams["pooling"] == "learned" else super().pool()
+        return self.learned_pooling() if self.hparams.pooling == "learned" else super().pool()

@@ -53,7 +53,7 @@ class SecondStep(LearnedPooling):
 
         `fingerprint` is the hash of the present data and splits. The first step's must be the same.
         """
-        path = self.hparams["first_step"]
+        path = self.hparams.first_step
         checkpoint = read_checkpoint(checkpoint_of(path))
         stored = {"frozen": False} | checkpoint["hyper_parameters"]  # which the earliest lack
         wanted = class_path(MultiTask if self.has_softmax else MultiLabel)
@@ -82,7 +82,7 @@ class SecondStep(LearnedPooling):
         trainer: Any = self.trainer  # whose `datamodule` Lightning does not declare
         self._is_due = False
         parts = []
-        for batch in trainer.datamodule.scoring_loader("train", self.hparams["pooling_items"]):
+        for batch in trainer.datamodule.scoring_loader("train", self.hparams.pooling_items):
             with trainer.precision_plugin.forward_context():
                 (logits,) = self.all_logits(trainer.strategy.batch_to_device(batch))
             parts.append({"logits": logits.float().cpu().numpy()} | batch.labels())
@@ -106,7 +106,8 @@ class SecondStep(LearnedPooling):
 class TwoStep(SecondStep):
     """A dense layer on the frozen heads' logits, trained on the majority vote.
 
-    Its inputs never change, so they are computed once and the layer is solved to convergence.
+    Its inputs never change, so they are computed once and the layer is solved to convergence, as
+    a logistic regression with a unit L2 penalty.
     """
 
     def fit_pooling(self, logits: Logits, majority: Positions) -> Pooling:
@@ -134,7 +135,7 @@ class LabelModelPooling(SecondStep):
 
     def fit_pooling(self, logits: Logits, majority: Positions) -> Pooling:
         """Return the aggregator's model of the heads' yes/no decisions. `majority` is not used."""
-        aggregator = self.hparams["aggregator"] or DawidSkene()
+        aggregator = self.hparams.aggregator or DawidSkene()
         fitted = aggregate(aggregator, head_votes(logits), quiet=True)
         new = [alarm for alarm in fitted.alarms if alarm.kind not in self._alarmed]
         log_alarms({type(aggregator).__name__: new})

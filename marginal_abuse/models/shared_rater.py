@@ -19,6 +19,9 @@ class SharedRater(MultiRater):
     and a rater with few votes stays close to the average rater. Pooling weighs raters by their
     share of the training votes; a rater who was not in training gets the pooled score.
 
+    With v = W · features, the loss gains shrinkage · (Σ b² + 5 Σ (log a)² + 5 Σ u² + Σ W²), divided
+    by the number of training votes.
+
     For classes, z, b_r and u_r exist once for each class but the first. For grades, each rater also
     has cut-points of their own, which are shrunk to the crowd's.
     """
@@ -35,7 +38,9 @@ class SharedRater(MultiRater):
         """Keep the settings.
 
         Args:
-            rank: The size of u and v, for raters who differ in which texts they flag.
+            rank: The size of u and v, for raters who differ in which texts they flag. The
+                default was chosen from three on MD-Agreement's validation split, so this method's
+                validation figures there are slightly optimistic.
             shrinkage: The weight of the prior.
             rater_learning_rate: The peak rate of the raters' own terms.
         """
@@ -44,12 +49,12 @@ class SharedRater(MultiRater):
             raise UserError("rank and shrinkage must be at least 0, rater_learning_rate above 0.")
 
     def make_head(self, width: int) -> nn.Module:
-        return SharedHead(self.alike_heads(width, 1), len(self.crowd.raters), self.hparams["rank"])
+        return SharedHead(self.alike_heads(width, 1), len(self.crowd.raters), self.hparams.rank)
 
     def _penalty(self) -> Tensor:
         """Return the negative log prior of the raters' terms, times `shrinkage`, as a scalar."""
-        prior = self.hparams["shrinkage"] * (self.head.penalty() + super()._penalty())
-        if self.hparams["frozen"]:  # or all the scales would grow, to escape the ridge penalty
+        prior = self.hparams.shrinkage * (self.head.penalty() + super()._penalty())
+        if self.hparams.frozen:  # or all the scales would grow, to escape the ridge penalty
             votes = self.head.log_scale.new_tensor(self.crowd.n_votes)
             prior = prior + (self.head.log_scale @ votes).square() / votes.sum()
         return prior
@@ -57,14 +62,14 @@ class SharedRater(MultiRater):
     def pool(self) -> Pooling:
         """Return the pooling that the settings name, with raters weighed by their votes."""
         weights = np.array(self.crowd.n_votes, dtype=np.float64)
-        return Pooling(self.hparams["pooling"], weights, task=self.task)
+        return Pooling(self.hparams.pooling, weights, task=self.task)
 
     def head_groups(self) -> Groups:
         """Return two (parameters, rate) pairs: the layers that give z and v, and raters' terms."""
         shared = [p for module in self.head.children() for p in module.parameters()]
         return [
-            (shared, self.hparams["head_learning_rate"]),
-            (list(self.head.parameters(recurse=False)), self.hparams["rater_learning_rate"]),
+            (shared, self.hparams.head_learning_rate),
+            (list(self.head.parameters(recurse=False)), self.hparams.rater_learning_rate),
         ]
 
 

@@ -58,6 +58,7 @@ class Fitter:
         "marginal_abuse.training.fitting",
         "transformers.models.bert.modeling_bert",
         "torch._dynamo",
+        "torch.utils.tensorboard",
     )
 
     def resolve(self, layers: list[Any]) -> Resolved:

@@ -21,7 +21,7 @@ import polars as pl
 from marginal_abuse import __version__, reports
 from marginal_abuse.errors import UserError
 from marginal_abuse.files import as_json, replacing_files, write_json, write_text
-from marginal_abuse.migrations import version_of
+from marginal_abuse.migrations import Stored, version_of
 from marginal_abuse.presets import fixed_data
 from marginal_abuse.reports import Finding, Table, markdown_text, signed
 from marginal_abuse.stats.bootstrap import LEAST_UNITS
@@ -40,6 +40,8 @@ from marginal_abuse.tables import write_table
 
 _FIXED = fixed_data(__file__)
 _PREVIEW = _FIXED["preview"]
+
+Row = dict[str, object]  # of a table: each cell by its column's name
 # On the public data sets, half of a gain's interval is about this figure over the square root of
 # the number of items (for PR AUC and ROC AUC, of the items in the rarer class).
 _WIDTHS = {"pr_auc": 0.5, "roc_auc": 0.25, "cross_entropy": 0.3}
@@ -63,7 +65,7 @@ class StudyResult:
     verdict: str
     table: pl.DataFrame
     run: Path | None = None
-    summary: dict[str, Any] = field(default_factory=dict)
+    summary: Stored = field(default_factory=dict)
     shown: Sequence[Table | Finding | str] = ()
     exit_status: int = 0
 
@@ -157,7 +159,7 @@ def status(store: Store) -> StudyResult:
 # The verdict in words
 
 
-def _verdict(comparison: Comparison) -> dict[str, Any]:
+def _verdict(comparison: Comparison) -> Stored:
     """Return a cell's verdict as summary.json holds it, with all that qualifies it.
 
     The keys are those of `_worded`, and `preview`: whether an encoder was frozen. If gold labels
@@ -185,7 +187,7 @@ def _verdict(comparison: Comparison) -> dict[str, Any]:
     return verdict | {"preview": cell.frozen}
 
 
-def _worded(scores: MethodScores) -> dict[str, Any]:
+def _worded(scores: MethodScores) -> Stored:
     """Return the fields of the `Verdict` as a dict, with three more keys.
 
     `sentence` is the advice, `reason` gives the figures behind it, and `judged_on` names the items
@@ -290,7 +292,7 @@ def _cell_tables(comparison: Comparison) -> list[Table]:
     and each question's figures. Only the one against the vote is always there.
     """
     cell = comparison.cell
-    questions: dict[str, dict[str, object]] = {}
+    questions: dict[str, Row] = {}
     tables = [_search_table(comparison)] if cell.trials else []
     tables += [
         _methods_table(comparison, scores)
@@ -321,7 +323,7 @@ def _methods_table(comparison: Comparison, scores: MethodScores) -> Table:
     metric, and the gain in two metrics.
     """
     study = comparison.study
-    rows: dict[str, dict[str, object]] = {
+    rows: dict[str, Row] = {
         method: {"Method": method, "#Runs": "failed"} for method in study.methods
     }
     for result in comparison.results:
@@ -356,7 +358,7 @@ def _search_table(comparison: Comparison) -> Table:
     study = comparison.study
     rows = []
     for result in comparison.results:
-        row: dict[str, object] = {"Method": result.method, "Chosen settings": "every trial failed"}
+        row: Row = {"Method": result.method, "Chosen settings": "every trial failed"}
         if search := result.search:
             row["Chosen settings"] = ", ".join(map("=".join, search.settings.items()))
             row["#Best trial"] = search.val
@@ -393,7 +395,7 @@ def _encoder_names(cells: list[Cell]) -> list[str]:
 # A whole study's results
 
 
-def _data_set_json(comparison: Comparison) -> dict[str, Any]:
+def _data_set_json(comparison: Comparison) -> Stored:
     """Return a data set's entry in summary.json, given the comparison whose verdict counts.
 
     It has the data's `name`, `source`, `fingerprint` and `Data.facts`, and the number of `folds`.
@@ -434,12 +436,10 @@ def _run_table(runs: list[Run]) -> pl.DataFrame:
     for run in runs:
         cell = run.cell
         finished = run.folder.finished
-        row: dict[str, object] = {"data": cell.data.name, "method": run.method, **cell.axes}
+        row: Row = {"data": cell.data.name, "method": run.method, **cell.axes}
         row |= {"trial": run.trial} if run.trial else {"seed": run.seed}
-        if any(other.fold for other in runs):
-            row["fold"] = None if run.fold is None else run.fold + 1
-        if any(other.frozen for other in runs):
-            row["frozen_preview"] = run.frozen
+        row["fold"] = None if run.fold is None else run.fold + 1
+        row["frozen_preview"] = run.frozen
         row["status"] = "finished" if finished else "failed"
         for split in run.splits:
             for name in FIGURES:
@@ -447,7 +447,8 @@ def _run_table(runs: list[Run]) -> pl.DataFrame:
         for name in cell.study.space:
             row[name] = spell(run.varied[name]) if name in run.varied else None
         rows.append(row | {"run": run.path, "error": run.folder.error})
-    return pl.DataFrame(rows, infer_schema_length=None)
+    table = pl.DataFrame(rows, infer_schema_length=None)
+    return table.drop(name for name in ("fold", "frozen_preview") if not any(table[name]))
 
 
 class Report:
@@ -493,7 +494,7 @@ class Report:
             int(any(not failure["trial"] for failure in failures)),
         )
 
-    def _write(self, summary: dict[str, Any], folder: Path) -> None:
+    def _write(self, summary: Stored, folder: Path) -> None:
         """Write the summary, the CSV files, the tables and the page."""
         write_json(folder / "summary.json", summary)
         runs = [run for cell in self.cells for run in cell.runs]
@@ -585,7 +586,7 @@ class Report:
         by_axis = defaultdict(list)
         preview = " (frozen preview)" if self.preview else ""
         for comparison in self.comparisons:
-            row: dict[str, object] = {"Data": comparison.cell.data.name, **comparison.cell.axes}
+            row: Row = {"Data": comparison.cell.data.name, **comparison.cell.axes}
             for method in study.methods:
                 figures = comparison.vote.test.get(method)
                 row[f"#{method}"] = _spread(figures[study.metric]) if figures else "failed"

@@ -33,7 +33,7 @@ LIKELY = "likely"
 NO_DIFFERENCE = "no difference that matters"
 TOO_LITTLE = "too little data to tell"
 _LIKELY_P = 0.4  # two-sided: luck alone gives such a lead in one study of five
-_OVERLAP = 4 / 3  # in simulations, the variance was 1.1 to 1.5 times the resamples'
+_OVERLAP = 4 / 3  # in simulated linear models, the variance was 1.1 to 1.5 times the resamples'
 
 
 @dataclass

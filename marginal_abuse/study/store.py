@@ -29,17 +29,17 @@ logger = logging.getLogger(__name__)
 
 
 class StoredRun(RunFolder):
-    """A run's folder, with the study's own records of it."""
+    """A run's folder, with the study's own records of it.
 
-    @property
-    def settings(self) -> Path:
-        """The config of `fit` that trains it."""
-        return self.path / "settings.json"
+    Attributes:
+        settings: The config of `fit` that trains it.
+        log: All that its worker printed.
+    """
 
-    @property
-    def log(self) -> Path:
-        """All that its worker printed."""
-        return self.path / "log.txt"
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.settings = self.path / "settings.json"
+        self.log = self.path / "log.txt"
 
     @property
     def finished(self) -> bool:

@@ -99,9 +99,8 @@ def fit(
     from marginal_abuse.training.parsing import resolve
 
     config = resolve([_ONE_DEVICE, chosen_method, *configs, settings or {}, given(named)])
-    if _is_frame(
-        data
-    ):  # read as all the layers say, and saved for other processes and later commands
+    # A frame is read as all the layers say, and saved for other processes and later commands.
+    if _is_frame(data):
         folder = config["trainer.default_root_dir"] or str(RunFolder.new())
         saved = storable(data, Path(folder), **config.under(SOURCE) | {"path": None})
         config |= {"trainer.default_root_dir": folder, "data.source": asdict(saved)}

@@ -8,24 +8,53 @@ out of items.
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch.utils.data import Dataset, DistributedSampler
+import polars as pl
+from torch.utils.data import Dataset, DistributedSampler, default_convert
 
-from marginal_abuse.data.annotations import Ints
-from marginal_abuse.encoding.tokenizer import Tokens
+from marginal_abuse.data import Annotations, Questions
+from marginal_abuse.data.annotations import Floats, Input, Ints, text_inputs
+from marginal_abuse.encoding.tokenizer import Features, Tokens
 from marginal_abuse.models.batch import Batch
 from marginal_abuse.models.checkpoint import Crowd, TrainingSpec
-from marginal_abuse.training.splits import Split
-
-Features = NDArray[np.float32]
 
 # This many steps' items are sorted by length together, which leaves little padding and still mixes
 # the batches each epoch.
 _POOL = 50
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """The items that a model trains on or scores.
+
+    Attributes:
+        items: One row an item, with its id in `item`, its `text` and any further columns.
+        context: The columns that are read before the text.
+        questions: The votes, unless the items are unlabelled.
+        targets: In training, each question's targets by its name: [items] of P(yes), or
+            [items, classes] for classes and grades.
+        distilled: Whether the targets are another model's scores. They then cover all the items, of
+            which the unlabelled ones come last. Otherwise they cover those with votes on the
+            question.
+    """
+
+    items: pl.DataFrame
+    context: tuple[str, ...] = ()
+    questions: Questions | None = None
+    targets: dict[str, Floats] | None = None
+    distilled: bool = False
+
+    @classmethod
+    def of(cls, votes: Questions | Annotations, targets: dict[str, Any] | None = None) -> Self:
+        """Return a `Split` of all the items that these votes are on."""
+        questions = Questions.of(votes)
+        return cls(questions.items, questions.first.context, questions, targets)
+
+    def inputs(self) -> list[Input]:
+        """Return (text,) for each item, or (text, joined context) if there is context."""
+        return text_inputs(self.items, self.context)
 
 
 @dataclass
@@ -63,23 +92,24 @@ class Batches(Dataset[Batch]):
     def __getitem__(self, rows: Ints) -> Batch:
         rows = rows if len(rows) else np.array([-1])
         windows, owners = self.tokens.rows_of(rows.clip(0))  # a filler has the first item's text
-        inputs = [np.zeros((len(windows), 0), dtype=np.int64)] * 2
-        features = None
+        inputs: list[Any] = [np.zeros((len(windows), 0), dtype=np.int64)] * 2
+        features: Any = None
         if self.features is None:
             pad_id = self.spec.tokenizer.pad_id
             inputs = self.tokens.inputs(windows, pad_id, self.multiple, self.max_length)
         else:
-            features = torch.from_numpy(self.features[windows])
-        ids, mask, *types = map(torch.from_numpy, inputs)
+            features = self.features[windows]
+        ids, mask, *types = inputs
         shared: dict[str, Any] = {
-            "window_item": torch.from_numpy(owners),
-            "window_row": torch.from_numpy(windows),
-            "window_kind": torch.from_numpy(self.tokens.kinds[windows]),
+            "window_item": owners,
+            "window_row": windows,
+            "window_kind": self.tokens.kinds[windows],
         }
-        first, *others = (Batch(ids, mask, **each.of(rows), **shared) for each in self._answers)
-        return first._replace(
-            token_type_ids=types[0] if types else None, features=features, others=tuple(others)
+        first, *others = (Batch(ids, mask, **each.of(rows) | shared) for each in self._answers)
+        batch = first._replace(
+            token_type_ids=types[0] if types else None, features=features, others=others
         )
+        return default_convert(batch)  # which makes a tensor of each array
 
 
 class _Answers:
@@ -117,7 +147,7 @@ class _Answers:
         )
 
     def of(self, rows: Ints) -> dict[str, Any]:
-        """Return the keyword arguments of `Batch` for these rows that do not come from the texts.
+        """Return the fields of `Batch` for these rows that do not come from the texts, in NumPy.
 
         `row`, `target`, `majority`, `share` and `item_weight` have an entry for each item.
         `vote_item`, `vote_rater` and `vote_label` have one for each vote. `vote_weight` is a
@@ -127,13 +157,11 @@ class _Answers:
         vote_item = np.arange(len(rows)).repeat(counts)
         votes = np.arange(len(vote_item)) + (self._ends[rows] - counts.cumsum())[vote_item]
         return {
-            **{
-                name: torch.from_numpy(cells[rows]).float() for name, cells in self._columns.items()
-            },
-            "row": torch.from_numpy(rows),
-            "vote_item": torch.from_numpy(vote_item),
-            "vote_rater": torch.from_numpy(self._heads[votes]),
-            "vote_label": torch.from_numpy(self._labels[votes]).float(),
+            **{name: cells[rows].astype(np.float32) for name, cells in self._columns.items()},
+            "row": rows,
+            "vote_item": vote_item,
+            "vote_rater": self._heads[votes],
+            "vote_label": self._labels[votes].astype(np.float32),
             "vote_weight": self._vote_weight,
         }
 

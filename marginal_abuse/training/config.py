@@ -13,8 +13,8 @@ from typing import Any, Self
 import yaml
 
 from marginal_abuse.data import Source
+from marginal_abuse.encoding import pinned
 from marginal_abuse.encoding.languages import AUTO_ENCODERS
-from marginal_abuse.encoding.revisions import pinned
 from marginal_abuse.errors import UserError
 from marginal_abuse.presets import locate
 

@@ -23,29 +23,30 @@ from marginal_abuse.data.columns import context_columns
 from marginal_abuse.data.history import History
 from marginal_abuse.data.splits import keeps_own_splits, out_of_fold_items
 from marginal_abuse.data.suggested_rows import FOLD
+from marginal_abuse.encoding import SCRATCH
 from marginal_abuse.encoding.composite import NGRAMS, NGrams
 from marginal_abuse.encoding.encoder import length_limit, load_pretrained, make_scratch
 from marginal_abuse.encoding.features import TextFeatures, cached_tokens
 from marginal_abuse.encoding.languages import choose_encoder
-from marginal_abuse.encoding.revisions import SCRATCH
-from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, warn_of_unreadable_texts
+from marginal_abuse.encoding.tokenizer import CUDA_MULTIPLE, Features, warn_of_unreadable_texts
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.migrations import Stored
 from marginal_abuse.models import Batch, Classifier, MultiRater
 from marginal_abuse.models.checkpoint import TrainingSpec
 from marginal_abuse.tasks.windows import MANY_SENTENCES
 from marginal_abuse.training.batches import (
     Batches,
-    Features,
     RankSampler,
+    Split,
     scoring_batches,
     training_batches,
 )
-from marginal_abuse.training.ngrams import fit_ngrams, spelt_by
-from marginal_abuse.training.preparation import DataSettings, TrainingData, prepare
-from marginal_abuse.training.splits import (
-    Split,
+from marginal_abuse.training.preparation import (
+    DataSettings,
+    TrainingData,
     as_trained,
     held_out,
+    prepare,
     require_two_classes,
     split_labels,
 )
@@ -153,7 +154,7 @@ class RaterDataModule(LightningDataModule):
         model = self.model
         if isinstance(model.encoder, NGrams):
             tokens = cached_tokens(model.tokenizer, inputs, model.max_length, self.truncate)
-            features = np.split(fit_ngrams(model.encoder, tokens, read), tokens.bounds[1:-1])
+            features = np.split(model.encoder.fit(tokens, read), tokens.bounds[1:-1])
             self._features = dict(zip(inputs, features, strict=True))
             return
         reader = TextFeatures(model.encoder, model.tokenizer, model.max_length, True, self.truncate)
@@ -218,13 +219,13 @@ class RaterDataModule(LightningDataModule):
                 f"{type(model).__name__} learns from raters' votes, and would ignore the teacher. "
                 "Use `distil`, or a method with one head, such as majority_soft."
             )
-        is_solved = model.hparams["frozen"] or settings.fold
-        if settings.cross_fit and (model.hparams["warm_start"] or not is_solved):
+        is_solved = model.hparams.frozen or settings.fold
+        if settings.cross_fit and (model.hparams.warm_start or not is_solved):
             raise UserError(
                 "`cross_fit` needs `frozen` or a `fold`, and no warm start. Use `build`."
             )
-        if not spec and model.hparams["warm_start"]:
-            start = WarmStart(model.hparams["warm_start"], model, settings.unseen)
+        if not spec and model.hparams.warm_start:
+            start = WarmStart(model.hparams.warm_start, model, settings.unseen)
             self._start_afresh(start.history)
         self.questions, train, crowds, record = self.prepared
         tasks = {name: crowd.task for name, crowd in crowds.items()}
@@ -248,18 +249,18 @@ class RaterDataModule(LightningDataModule):
         if start:
             encoder = start.encoder
             tokenizer = start.tokenizer
-        elif model.hparams["encoder"] == SCRATCH:
+        elif model.hparams.encoder == SCRATCH:
             encoder, tokenizer = make_scratch(list(map(" ".join, train.inputs())), model.readout)
         else:
-            model.hparams["encoder"] = self.choose_encoder(model.hparams["encoder"])
-            encoder, tokenizer = load_pretrained(model.hparams["encoder"], model.readout)
+            model.hparams.encoder = self.choose_encoder(model.hparams.encoder)
+            encoder, tokenizer = load_pretrained(model.hparams.encoder, model.readout)
         if model.readout == "ngrams":
-            if not (settings.cross_fit and model.hparams["frozen"]):
+            if not (settings.cross_fit and model.hparams.frozen):
                 raise UserError("Only `build` can train with the readout 'ngrams'.")
-            wanted = model.hparams["max_length"]  # a blend's members must read the same windows
-            model.hparams["max_length"] = min(wanted, length_limit(encoder) or wanted)
-            encoder = spelt_by(tokenizer, sum(task.n_logits for task in tasks.values()))
-            model.hparams["encoder"] = NGRAMS
+            # A blend's members must read the same windows.
+            model.hparams.max_length = length_limit(encoder, model.hparams.max_length)
+            encoder = NGrams.spelt_by(tokenizer, sum(task.n_logits for task in tasks.values()))
+            model.hparams.encoder = NGRAMS
         sentences = model.readout != "native" if settings.sentences is None else settings.sentences
         tokenizer = replace(
             tokenizer,
@@ -365,7 +366,7 @@ class RaterDataModule(LightningDataModule):
             generator=torch.Generator(),  # starting a loader must not move the global generator
         )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Stored:
         """Return this rank's `batches_done` over all epochs, and `truncate` as training began."""
         trainer: Any = self.trainer
         counted = trainer.fit_loop.epoch_loop.batch_progress.total.processed
@@ -373,7 +374,7 @@ class RaterDataModule(LightningDataModule):
         done = max(self._resumed.get("batches_done", 0), counted)
         return {"truncate": self.truncate, **self._resumed, "batches_done": done}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Stored) -> None:
         self._resumed = {"truncate": True} | state_dict  # earlier releases learnt only from starts
 
     def teardown(self, stage: str) -> None:

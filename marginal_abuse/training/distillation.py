@@ -20,7 +20,7 @@ from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.backends import load_encoder
 from marginal_abuse.tasks.kinds import tasks_of
 from marginal_abuse.tasks.windows import WindowScores
-from marginal_abuse.training.splits import Split
+from marginal_abuse.training.batches import Split
 
 logger = logging.getLogger(__name__)
 

@@ -63,7 +63,7 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
     if record or not lock.resumed:
         names = map(str, record.values())
         config = config.with_commits({name.rpartition("@")[0] or name: name for name in names})
-    model.hparams["encoder"] = config["model.encoder"]
+    model.hparams.encoder = config["model.encoder"]
     if name := config.get("data.aggregator.encoder"):
         vars(data.settings.aggregator)["encoder"] = name
     arguments = cli.trainer_arguments
@@ -84,7 +84,7 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
     epochs_before = _restore(cli, trainer, lock.resumed) if lock.resumed else 0
     if first_step and isinstance(model, SecondStep):
         model.load_first_step(data.questions.fingerprint)
-    if model.hparams["frozen"]:
+    if model.hparams.frozen:
         logger.info(
             "This is a preview: the encoder is frozen, so only the last layer learns. Without "
             "--frozen, the model is usually better."
@@ -129,12 +129,12 @@ def train(config: RunConfig, score: Sequence[str] = (), long_texts: str = "windo
             best = read_checkpoint(run.best) if trainer.is_global_zero else {}
             model.restore(trainer.strategy.broadcast(best))
         # As `validate` would score, with none of what was meant for training.
-        scoring_arguments = ("accelerator", "devices", "num_nodes", "enable_progress_bar")
-        cli.trainer_arguments = {name: arguments[name] for name in scoring_arguments}
+        kept = ("accelerator", "devices", "num_nodes", "enable_progress_bar")
+        arguments = {name: arguments[name] for name in kept}
         if trainer.world_size > 1:
-            cli.trainer_arguments["plugins"] = trainer.strategy.cluster_environment  # type: ignore[attr-defined]
+            arguments["plugins"] = trainer.strategy.cluster_environment  # type: ignore[attr-defined]
         for split in score:
-            score_split(cli, split, run.predictions(split).parent)
+            score_split(data, arguments, split, run.path / split)
     return run
 
 
@@ -171,15 +171,15 @@ def _restore(cli: RunCLI, trainer: Trainer, path: Path) -> int:
                 f"Cannot resume: {name} was {before!r} and is now {now!r}. Start a new run in "
                 "another folder."
             )
+    data = cli.datamodule
     if draws := changes.get("data.source.draw"):  # the default may have changed since it began
-        settings = cli.datamodule.settings
-        cli.datamodule.settings = replace(settings, source=replace(settings.source, draw=draws[0]))
+        data.settings = replace(data.settings, source=replace(data.settings.source, draw=draws[0]))
     crowds = cli.model.restore(checkpoint).spec.crowds
-    cli.datamodule.attach(cli.model, training=False, device=trainer.strategy.root_device)
-    data = cli.datamodule.prepared
-    if stored["data"]["fingerprint"] != data.questions.fingerprint:
+    data.attach(cli.model, training=False, device=trainer.strategy.root_device)
+    prepared = data.prepared
+    if stored["data"]["fingerprint"] != prepared.questions.fingerprint:
         raise UserError("Cannot resume: the data (texts, raters, votes or splits) has changed.")
-    if any(crowd.raters != data.crowds[name].raters for name, crowd in crowds.items()):
+    if any(crowd.raters != prepared.crowds[name].raters for name, crowd in crowds.items()):
         raise UserError("Cannot resume: the training raters are not those of the checkpoint.")
     return stored["schedule"]["max_epochs"] or 0
 
@@ -188,7 +188,7 @@ def _fit_without_steps(cli: RunCLI, trainer: Trainer) -> None:
     """Solve a frozen model's head, or fit a pooling on a first step, and write best.ckpt."""
     model = cli.model
     data = cli.datamodule
-    if model.hparams["frozen"]:
+    if model.hparams.frozen:
         model.to(trainer.strategy.root_device)
         data.cache_features()
     if not model.hparams.get("first_step"):

@@ -25,7 +25,6 @@ from marginal_abuse.errors import Diverged
 from marginal_abuse.models import Batch, Classifier
 from marginal_abuse.reports import titled
 from marginal_abuse.stats.metrics import class_losses
-from marginal_abuse.tasks.pooling import Pooling
 from marginal_abuse.training.batches import Batches
 
 logger = logging.getLogger(__name__)
@@ -114,7 +113,7 @@ def _solve_head(
             is_blind = lowest == math.inf and not model.is_warm
             _minimise(model, moves, [_one_window(model, batch, is_blind) for batch in batches])
             values[fold] = [p.data for p in parameters]
-            logits += [model.cuts(model.head(batch.features)).detach() for batch in held_out[fold]]
+            logits += [_logits(model, batch).detach() for batch in held_out[fold]]
         if not (loss := sum(map(_cross_entropy, repeat(model), logits, chain(*held_out)))) < lowest:
             break
         lowest = loss
@@ -134,6 +133,11 @@ def _solve_head(
     return best_logits
 
 
+def _logits(model: Classifier, batch: Batch) -> Tensor:
+    """Return one question's logits for a batch whose features are standardised already."""
+    return model.cuts(model.head(batch.features))
+
+
 @torch.no_grad()
 def _one_window(model: Classifier, batch: Batch, is_blind: bool) -> Batch:
     """Return the batch with the features of each item's highest window.
@@ -144,7 +148,7 @@ def _one_window(model: Classifier, batch: Batch, is_blind: bool) -> Batch:
     if len(batch.features) == len(batch.row):
         return batch
     if not is_blind:
-        return batch.with_windows(model.best_windows(model.cuts(model.head(batch.features)), batch))
+        return batch.with_windows(model.mean_scores(_logits(model, batch), batch).best)
     lengths = batch.window_item.bincount()
     return batch._replace(features=torch.segment_reduce(batch.features, "mean", lengths=lengths))
 
@@ -232,7 +236,7 @@ def _minimise(model: Classifier, moves: list[_Move], batches: list[Batch]) -> No
             move.apply()
         total = torch.zeros((), device=model.device)
         for batch in batches:
-            loss = model.loss(model.cuts(model.head(batch.features)), batch) / len(batches)
+            loss = model.loss(_logits(model, batch), batch) / len(batches)
             loss.backward()
             total += loss.detach()
         penalty = torch.stack([move.penalty(n_items) for move in moves]).sum()
@@ -254,7 +258,6 @@ def _cross_entropy(model: Classifier, logits: Tensor, batch: Batch) -> float:
 
     The batch's items are weighted as in its loss. It is defined for any method.
     """
-    task = model.task
-    windows = batch.window_scores(task, Pooling(task=task)(logits.cpu().numpy()))
-    losses = class_losses(task.expand(batch.share.cpu().numpy()), windows.distribution)
+    shares = model.task.expand(batch.share.cpu().numpy())
+    losses = class_losses(shares, model.mean_scores(logits, batch).distribution)
     return float(losses @ batch.item_weight.cpu().numpy())

@@ -54,7 +54,7 @@ def blend(members: Mapping[RunFolder, float], validation: Predictions, run: RunF
         checkpoint[KEY].update(
             class_path=class_path(Blend), encoder_config=model.encoder.config_json
         )
-        described = {"method": "Blend", "encoder": model.hparams["encoder"], "pooling": None}
+        described = {"method": "Blend", "encoder": model.hparams.encoder, "pooling": None}
         validation = Predictions(validation.table, validation.metadata | described)
     _write(checkpoint, validation, next(iter(members)), run)
 

@@ -40,6 +40,8 @@ from marginal_abuse.training.warm_start import kept_settings
 DEFAULT_METHOD = "shared_rater"  # chosen on validation: see docs/results.md
 ONE_HEAD_METHOD = "majority_soft"  # a standard classifier has no place for raters' heads
 
+_PARSERS: dict[str, LightningArgumentParser] = {}
+
 
 @plain_messages()
 def resolve(layers: Iterable[Layer], command: str = "fit") -> RunConfig:
@@ -59,7 +61,7 @@ def resolve(layers: Iterable[Layer], command: str = "fit") -> RunConfig:
         raise UserError(f"`{command}` needs a model: give RUN, or --ckpt_path RUN/{BEST}.")
     cli = RunCLI([*_options(below), *options], command)
     config = RunConfig.of(yaml.safe_load(cli.parser.dump(cli.config, "yaml", skip_none=False)))
-    config |= {"model.encoder": cli.model.hparams["encoder"]}  # the default, if none was given
+    config |= {"model.encoder": cli.model.hparams.encoder}  # the default, if none was given
     if "print_config" in chosen:
         print(config.to_yaml(), end="")
         raise SystemExit
@@ -154,6 +156,14 @@ class RunCLI(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
+
+    def setup_parser(self, *args: Any) -> None:
+        """Make each command's parser once. Reading the signatures takes as long as parsing."""
+        command = str(self.parser_kwargs["prog"])
+        if command not in _PARSERS:
+            super().setup_parser(*args)
+            _PARSERS[command] = self.parser
+        self.parser = _PARSERS[command]
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.set_defaults({"model": {"class_path": class_path(Baseline)}})

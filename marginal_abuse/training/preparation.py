@@ -1,6 +1,7 @@
 """From labels to what a run learns from: split them, filter the raters, and make the targets.
 
-Aggregators and filters see the training split only. Evaluation uses every rater's vote.
+Aggregators and filters see the training split only. Evaluation uses every rater's vote. An item
+that trained a model, or chose its checkpoint, never judges that model or one that learnt from it.
 
 A target is what the model should predict for an item. A teacher is a trained model whose scores are
 the targets, and a warm start is a model that training goes on from.
@@ -11,7 +12,7 @@ import logging
 import os
 from dataclasses import KW_ONLY, asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -19,20 +20,35 @@ import torch
 
 from marginal_abuse.aggregation import Aggregator, MajorityVote, aggregate, hard_labels
 from marginal_abuse.caching import Arrays, cached_arrays
-from marginal_abuse.data import Annotations, Questions, Source, filter_raters, subsample
-from marginal_abuse.data.history import History, require_history
+from marginal_abuse.data import (
+    Annotations,
+    Questions,
+    Source,
+    assign_splits,
+    filter_raters,
+    subsample,
+)
+from marginal_abuse.data.annotations import SPLITS, with_unique_ids
+from marginal_abuse.data.history import UNKNOWN, History, require_history
 from marginal_abuse.data.labels import label_key
 from marginal_abuse.data.loading import READ_AS, refuse_lost_texts
 from marginal_abuse.data.readers.files import about
 from marginal_abuse.data.source import SIDE_FILES, as_list
-from marginal_abuse.data.suggested_rows import was_suggested
+from marginal_abuse.data.splits import cross_fit_splits, keeps_own_splits, split_units
+from marginal_abuse.data.suggested_rows import (
+    NEW,
+    apply_holdout_rules,
+    was_suggested,
+    with_came_later,
+)
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import read_json, sha256
+from marginal_abuse.migrations import Stored
 from marginal_abuse.models.checkpoint import Crowd, leaves, plain_values
 from marginal_abuse.serving import Scorer
 from marginal_abuse.tasks.kinds import Floats, Task
+from marginal_abuse.training.batches import Split
 from marginal_abuse.training.distillation import teach
-from marginal_abuse.training.splits import Split, require_two_classes, split_labels
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +115,7 @@ class DataSettings:
                 "Unlabelled texts need a trained model to score them first. Use `distil --texts`."
             )
 
-    def plain(self) -> dict[str, Any]:
+    def plain(self) -> Stored:
         """Return the settings by name as JSON values, as a checkpoint stores them.
 
         Paths are made absolute, and `num_workers` is left out.
@@ -109,7 +125,7 @@ class DataSettings:
         return plain_values(_resolved(settings))
 
 
-def _resolved(settings: dict[str, Any]) -> dict[str, Any]:
+def _resolved(settings: Stored) -> Stored:
     """Return the settings with absolute paths. The name of a data set is no path, and stays."""
     paths = {name: Path(settings[name]) for name in _PATHS if settings.get(name)}
     return settings | {name: path.resolve() for name, path in paths.items() if path.exists()}
@@ -133,7 +149,7 @@ class TrainingData(NamedTuple):
     questions: Questions
     train: Split
     crowds: dict[str, Crowd]
-    record: dict[str, Any]
+    record: Stored
 
 
 def prepare(
@@ -192,6 +208,150 @@ def prepare(
     }
     crowds = {name: Crowd.of(votes) for name, votes in train.questions.votes.items()}
     return TrainingData(questions, train, crowds, record)
+
+
+def split_labels(
+    labels: Questions,
+    source: Source,
+    fold: list[int] | None,
+    earlier: History | None,
+    cross_fit: int = 0,
+) -> Questions:
+    """Return the labels with a `split` for each item, given what an `earlier` model has seen.
+
+    Its training items stay in training, and its validation items never become test items. The items
+    that it does not know are marked as `CAME_LATER`.
+
+    If the splits are drawn by chance, every known item goes back to its earlier split, with the new
+    items of its text or group. So does one that is known only by its id or its group. Splits that
+    the user chose change no more than they must.
+
+    An item is left out of the result if `suggest` asked for it for another split, or if its group
+    is held out and its text has shaped the earlier model.
+
+    Args:
+        labels: The votes, as they were read.
+        source: Says how to split them.
+        fold: `[k, K]` to test on fold k of K, or None for the usual splits.
+        earlier: The items seen by a model that this one learns from, if there is one.
+        cross_fit: The number of folds for `cross_fit_splits`, which an earlier model must share.
+    """
+    if "text" not in labels.items.columns:
+        raise UserError(
+            f"{source.path} has no texts. Name their column with --text, or a file with --texts."
+        )
+    if cross_fit:
+        return cross_fit_splits(labels, source, cross_fit)
+    questions = assign_splits(labels, source, fold)
+    if earlier is None:
+        return questions
+    items = questions.items
+    present_splits = items["split"].replace_strict(SPLITS, range(len(SPLITS))).to_numpy()
+    earlier_splits = earlier.split_of(items, questions.first.context)
+    is_later = earlier_splits == UNKNOWN
+    if fold or source.time or keeps_own_splits(labels, source):
+        splits = np.minimum(present_splits, earlier_splits)
+    else:
+        # If a new export has only reused an id or a group's name, no harm is done: the item takes
+        # one random split in place of another. A suggested item is surely new, whatever its id.
+        by_group = earlier.split_of_group(items, source.group)
+        if not source.group:
+            by_group[~is_later | was_suggested(items)] = UNKNOWN
+        units = split_units(items, source)
+        first = np.full(len(items), UNKNOWN)
+        np.minimum.at(first, units, np.minimum(earlier_splits, by_group))
+        splits = np.where(first[units] == UNKNOWN, present_splits, first[units])
+        if source.group:  # a text that two groups share moves neither of them
+            splits = np.where(by_group == UNKNOWN, splits, by_group)
+    items = with_came_later(items, is_later)
+    if (moved := splits != present_splits).any():
+        logger.info(
+            f"{moved.sum():,} items change to the split in which the earlier model met them, their "
+            "text or their group. None that shaped that model may judge this one."
+        )
+        items = with_unique_ids(items).with_columns(split=pl.Series(SPLITS).gather(splits))
+    if (torn := (moved & was_suggested(items)) | (earlier_splits < splits)).any():
+        logger.warning(
+            f"{torn.sum():,} items are left out, because the earlier model met their text or their "
+            "group in another split."
+        )
+    return apply_holdout_rules(questions.select_items(~torn).with_items(items.filter(~torn)))
+
+
+def held_out(name: str, questions: Questions, has_splits: bool, record: Stored) -> Questions:
+    """Return the items, with their votes, that may judge a trained model in one split.
+
+    - If the labels are those of training, these are the items of that split.
+    - If they have changed and bring their own splits, it is their split of that name, without the
+      items that the model met in an earlier one.
+    - Otherwise, these are the items that were in that split during training. New items, except
+      those from `suggest`, join `test`, and also `val` if it would be empty without them.
+
+    Drawing the splits again would move training items into the test split, and would use only a
+    part of a file that is meant for evaluation as a whole.
+
+    Args:
+        name: `val` or `test`.
+        questions: All the labels, as they are split now.
+        has_splits: Whether those splits came with the labels, and were not drawn here.
+        record: The model's `data_record`, with the fingerprint and history of its data.
+    """
+    if questions.fingerprint == record["fingerprint"]:
+        return questions.select_split(name)
+    if has_splits:
+        questions = questions.select_split(name)
+    earlier_splits = History.of_record(record).split_of(questions.items, questions.first.context)
+    keep = earlier_splits == SPLITS.index(name)
+    if has_splits:
+        keep = earlier_splits >= SPLITS.index(name)
+    elif name == "test" or not keep.any():
+        keep |= earlier_splits == UNKNOWN
+        keep &= ~was_suggested(questions.items, NEW)  # those are no fair sample
+    logger.warning(
+        f"These are not the labels that the model was trained with. Evaluating {keep.sum():,} "
+        f"items, and leaving out {np.sum(~keep):,} that were not in the {name} split when it "
+        "was trained."
+    )
+    selected = questions.select_items(keep)
+    return selected.with_items(selected.items.with_columns(split=pl.lit(name)))
+
+
+def require_two_classes(questions: Questions, what: str) -> None:
+    """Refuse a split in which every item has the same label on every question.
+
+    `what` names the split in the message, such as `training split`.
+    """
+    if not questions.n_items:
+        raise UserError(f"The {what} has no items.")
+    if any(len(np.unique(votes.majority())) > 1 for votes in questions.votes.values()):
+        return
+    votes = next(votes for votes in questions.votes.values() if votes.n_items)
+    label = votes.majority()[0]
+    lacking = "negative item" if label else "positive item"
+    if not votes.is_binary:
+        lacking = f"label but {votes.classes[label]!r}"
+    raise UserError(
+        f"The {what} has no {lacking} among its {votes.n_items:,} items. Two classes are needed."
+    )
+
+
+def as_trained(questions: Questions, tasks: dict[str, Task]) -> Questions:
+    """Return the labels with their classes numbered as those of a model's `tasks` are."""
+    if set(questions.votes) != set(tasks):
+        raise UserError(
+            f"The model answers {listed(filter(None, tasks)) or 'one question'}, and these labels "
+            f"answer {listed(filter(None, questions.votes)) or 'one question'}."
+        )
+    renumbered = {}
+    for name, task in tasks.items():
+        votes = questions.votes[name]
+        if not set(votes.classes) <= set(task.classes):
+            raise UserError(
+                f"The model's classes are {listed(task.classes)}, and these labels have "
+                f"{listed(votes.classes)}. Read them with the `positive` or `grades` of training."
+            )
+        renumbered[name] = votes.with_classes(task.classes, ordered=task.ordered)
+    return Questions.of(renumbered)
 
 
 def _tensors(history: History) -> dict[str, torch.Tensor]:

@@ -19,8 +19,8 @@ from marginal_abuse.data.datasets import is_simulated
 from marginal_abuse.data.splits import unit_names
 from marginal_abuse.encoding.encoder import weights_hash
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.evaluation import compute_metrics
 from marginal_abuse.evaluation.breakdowns import holds_hatecheck
-from marginal_abuse.evaluation.metrics import compute_metrics
 from marginal_abuse.evaluation.predictions import Predictions, prediction_table
 from marginal_abuse.files import replacing_files, write_json
 from marginal_abuse.models.checkpoint import KEY, read_checkpoint
@@ -32,7 +32,7 @@ from marginal_abuse.training.checkpoints import on_first_rank
 from marginal_abuse.training.config import Place, RunConfig
 from marginal_abuse.training.datamodule import RaterDataModule
 from marginal_abuse.training.parsing import RunCLI
-from marginal_abuse.training.trainer import plain_messages, scoring_trainer
+from marginal_abuse.training.trainer import Arguments, plain_messages, scoring_trainer
 
 logger = logging.getLogger(__name__)
 
@@ -104,14 +104,15 @@ def score_checkpoint(
             )
     if folder == run.path / "predict" and holds_hatecheck(folder / PREDICTIONS):
         Predictions.load(folder / PREDICTIONS).save(run.hatecheck)  # for `evaluate` and `export`
-    return folder, score_split(cli, name, folder)
+    return folder, score_split(data, cli.trainer_arguments, name, folder)
 
 
-def score_split(cli: RunCLI, name: str, out: Path) -> Figures:
-    """Score a split with `cli.model`, and write its predictions and metrics.
+def score_split(data: RaterDataModule, arguments: Arguments, name: str, out: Path) -> Figures:
+    """Score a split with the data module's model, and write its predictions and metrics.
 
     Args:
-        cli: The model, the data module and the trainer's arguments.
+        data: The data module, which has the model attached.
+        arguments: Those of a Trainer.
         name: The split: `val`, `test` or `predict`.
         out: The folder to write.
 
@@ -120,9 +121,8 @@ def score_split(cli: RunCLI, name: str, out: Path) -> Figures:
         counts the texts past the length limit, and the `gold_` figures are against experts' labels,
         if there are any. For `predict`, there is only `n_items`.
     """
-    model = cli.model
-    data = cli.datamodule
-    trainer = scoring_trainer(cli.trainer_arguments, out.parent)
+    model = data.model
+    trainer = scoring_trainer(arguments, out.parent)
     data.attach(model, training=False, device=trainer.strategy.root_device)
     data.batches(name)  # bad input should fail before other ranks start
     model.outputs = {}
@@ -192,11 +192,11 @@ def _predictions(data: RaterDataModule, name: str) -> Predictions:
     metadata = {
         "split": name,
         "method": method,
-        "encoder": model.hparams["encoder"],
+        "encoder": model.hparams.encoder,
         "weights": weights_hash(model),
         "pooling": model.hparams.get("pooling"),
         # A frozen model is a preview, unless `build` has compared it with the others.
-        "frozen": model.hparams["frozen"] and not settings.cross_fit,
+        "frozen": model.hparams.frozen and not settings.cross_fit,
         "out_of_fold": is_out_of_fold,
         "shipped": True,
         "precision": model.trainer.precision,

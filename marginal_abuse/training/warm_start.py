@@ -131,13 +131,13 @@ class WarmStart:
             old = self._old = Classifier.load_from_checkpoint(checkpoint := checkpoint_of(path))
             history = History.of_run(RunFolder(checkpoint.parent), old.spec.data_record)
             self._subject = old.spec.data_record.get("subject")
-            name = old.hparams["encoder"]
+            name = old.hparams.encoder
             self.encoder = old.encoder
             self.tokenizer = old.tokenizer
             self._heads = {m.question: Head(*m.linear_head(), m.pool()) for m in old.members}
         if not new.encoder_was_given:
-            new.hparams["encoder"] = name
-        elif new.hparams["encoder"] not in (name, name.rpartition("@")[0]):
+            new.hparams.encoder = name
+        elif new.hparams.encoder not in (name, name.rpartition("@")[0]):
             raise UserError(
                 f"A warm start keeps the encoder of {path}, which is {name}. Leave --encoder out, "
                 "or use `distil` to move a model to another encoder."
@@ -147,7 +147,7 @@ class WarmStart:
                 f"{path} has the readout {self.encoder.readout!r}, and a warm start cannot change "
                 f"it to {new.readout!r}. `distil` makes a model with the native one."
             )
-        changes_layers = new.hparams["frozen_layers"] is not None or new.readout != "mean"
+        changes_layers = new.hparams.frozen_layers is not None or new.readout != "mean"
         if type(self.encoder) is not Encoder and (changes_layers or self.encoder.readout != "mean"):
             raise UserError(
                 f"{path} is a blend or a model of character n-grams. Only a blend can go on, and "
@@ -159,10 +159,10 @@ class WarmStart:
         """Build `model` on this encoder, with as much of the heads as fits it."""
         old = self._old
         heads = self._heads
-        frozen = model.hparams["frozen"]
+        frozen = model.hparams.frozen
         alike = model.readout == self.encoder.readout  # then the heads read the same features
         encoder = self.encoder if alike else Encoder(self.encoder.model, model.readout)
-        if old and old.hparams["frozen"] != frozen:  # only one of the two standardises them
+        if old and old.hparams.frozen != frozen:  # only one of the two standardises them
             alike = False
         shared = [name for name, head in heads.items() if spec.tasks.get(name) == head.task]
         if "" in shared:  # later labels may have a general name for the same question

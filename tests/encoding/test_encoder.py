@@ -143,7 +143,7 @@ def test_a_folder_without_tokenizer_files_is_refused(encoder_folder):
 @pytest.mark.parametrize(("model_type", "limit"), [("bert", 66), ("roberta", 65)])
 def test_the_length_limit_is_the_longest_input_that_works(encoder_folder, model_type, limit):
     encoder, tokenizer = load_pretrained(str(encoder_folder(model_type)), "mean")
-    assert length_limit(encoder) == limit
+    assert [length_limit(encoder, wanted) for wanted in (9, 900)] == [9, limit]
     encoder(*inputs(tokenizer, ["a " * 900], limit))
     with pytest.raises((IndexError, RuntimeError)):
         encoder(*inputs(tokenizer, ["a " * 900], limit + 1))

@@ -15,8 +15,7 @@ from marginal_abuse.models.checkpoint import Crowd, TrainingSpec
 from marginal_abuse.models.links import log_probabilities
 from marginal_abuse.tasks import Classes, Grades
 from marginal_abuse.training import frozen
-from marginal_abuse.training.batches import Batches
-from marginal_abuse.training.splits import Split
+from marginal_abuse.training.batches import Batches, Split
 
 METHODS = [Baseline, MultiLabel, MultiTask, SharedRater]
 YES_NO = simulate(n_items=40, n_raters=7, votes_per_item=3, prevalence=0.4).annotations

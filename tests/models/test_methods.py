@@ -12,8 +12,7 @@ from marginal_abuse.models.batch import check_scores, ranking_metrics
 from marginal_abuse.models.checkpoint import Crowd, TrainingSpec
 from marginal_abuse.tasks import Binary
 from marginal_abuse.tasks.pooling import Pooling
-from marginal_abuse.training.batches import Batches
-from marginal_abuse.training.splits import Split
+from marginal_abuse.training.batches import Batches, Split
 
 VOTES = simulate(n_items=40, n_raters=7, votes_per_item=3, prevalence=0.4).annotations
 

@@ -24,7 +24,7 @@ from marginal_abuse.models import Classifier
 from marginal_abuse.serving import Scorer, score
 from marginal_abuse.shipping import evaluate, export
 from marginal_abuse.tasks import dotted
-from marginal_abuse.training.splits import Split
+from marginal_abuse.training.batches import Split
 
 SIMULATED = "--data.source.path=simulated:n_items=250,n_raters=8,prevalence=0.5"
 MIXED = [f"{SIMULATED},questions=3,context=1", "--data.source.context=[post]"]

@@ -16,9 +16,8 @@ from marginal_abuse.models import Baseline, Classifier, LabelModelPooling, TwoSt
 from marginal_abuse.models.checkpoint import Crowd, TrainingSpec
 from marginal_abuse.tasks import Binary
 from marginal_abuse.training import RaterDataModule
-from marginal_abuse.training.batches import Batches, scoring_batches, training_batches
+from marginal_abuse.training.batches import Batches, Split, scoring_batches, training_batches
 from marginal_abuse.training.preparation import cached_probabilities
-from marginal_abuse.training.splits import Split
 
 small = st.integers(1, 4)
 

@@ -7,9 +7,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from marginal_abuse.data import Source, load_questions
 from marginal_abuse.data.splits import cross_fit_splits
-from marginal_abuse.encoding.composite import N_BUCKETS
+from marginal_abuse.encoding.composite import N_BUCKETS, NGrams
 from marginal_abuse.encoding.encoder import load_pretrained
-from marginal_abuse.training.ngrams import fit_ngrams, spelt_by
 
 
 def test_it_reads_words_across_their_tokens_as_scikit_learn_does(votes, encoder_folder):
@@ -20,8 +19,8 @@ def test_it_reads_words_across_their_tokens_as_scikit_learn_does(votes, encoder_
     )
     texts = questions.items["text"].to_list()
     tokens = tokenizer.encode(texts, 512)
-    encoder = spelt_by(tokenizer, 1)
-    out_of_fold = fit_ngrams(encoder, tokens, questions)[:, 0]
+    encoder = NGrams.spelt_by(tokenizer, 1)
+    out_of_fold = encoder.fit(tokens, questions)[:, 0]
 
     inputs = tokens.inputs(np.arange(len(texts)), 0)
     buckets, weights = (part.numpy() for part in encoder.grams(*map(torch.from_numpy, inputs)))

@@ -95,6 +95,15 @@ def test_later_settings_win_and_are_checked():
         training.fit("simulated", settings={"model.colour": "red"})
 
 
+def test_one_parse_leaves_nothing_behind_for_the_next():
+    before = resolve([])
+    changes = {"trainer.callbacks+": "ModelSummary", "data.source.positive": ["a"]}
+    resolve([preset("method", "snorkel"), changes, {"model.warmup": 0.3}])
+    with pytest.raises(UserError, match="colour"):
+        resolve([{"model": "MultiTask", "model.colour": "red"}])
+    assert resolve([]) == before
+
+
 def test_fit_reads_a_data_config_as_the_other_commands_do(cli, tmp_path):
     (config := tmp_path / "data.yaml").write_text(
         "data: {source: {path: a.csv, label: 1, positive: [no, 010], split_seed: 7}}"
