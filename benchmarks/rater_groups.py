@@ -24,7 +24,7 @@ from benchmarks.harness import command_line, print_shares
 from marginal_abuse.audit.results import compare_backgrounds
 from marginal_abuse.data import load
 from marginal_abuse.evaluation import Predictions
-from marginal_abuse.evaluation.survey_equivalence import survey_equivalence
+from marginal_abuse.evaluation.raters import survey_equivalence
 from marginal_abuse.stats.rater_groups import RaterGroups
 
 # Raters, the size of the smaller group, how much stricter it is, and how the crowd is awkward.

@@ -9,7 +9,8 @@ however good either set is. Camps with different views have a likeness below 1. 
 on half of the items and must hold on the other half, so that the search cannot fit one to chance.
 
 A rater's loading is how closely their votes follow a view. The two sets of a split are its sides,
-each a mask over the raters.
+each a mask over the raters. Raters who copy each other, or who misread the guidelines in the same
+way, form a camp too.
 """
 
 from itertools import pairwise

@@ -23,6 +23,7 @@ from marginal_abuse.data.annotations import Annotations, Floats, Ints, Questions
 from marginal_abuse.data.labels import map_labels
 from marginal_abuse.data.source import Source, as_list
 from marginal_abuse.errors import UserError, listed
+from marginal_abuse.reports import counted
 from marginal_abuse.stats.metrics import mean
 
 logger = logging.getLogger(__name__)
@@ -141,9 +142,11 @@ def set_candidates_apart(
         kept[question] = _as_if_alone(humans, names)
     others = Questions.of(kept)
     n_votes = questions.n_votes - others.n_votes
-    n_items = questions.n_items - others.n_items
-    items_note = f" So are {n_items:,} items that only they labelled." if n_items else ""
-    logger.info(f"The candidates' {n_votes:,} votes are left out of the other figures.{items_note}")
+    left_out = counted(n_votes, "vote is", "votes are")
+    note = f"The candidates' {left_out} left out of the other figures."
+    if n_items := questions.n_items - others.n_items:
+        note += f" So is any item that only they labelled ({n_items:,})."
+    logger.info(note)
     return others, results
 
 

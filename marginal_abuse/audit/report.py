@@ -112,8 +112,7 @@ def _overall(audit: Measurements) -> Iterator[_Point]:
         )
         yield _Point(
             "problem",
-            f"{len(flagged):,} of {audit.votes.n_raters:,} raters {_are(len(flagged))} flagged on "
-            "at least one question",
+            f"{_how_many_flagged(len(flagged), audit.votes.n_raters)} on at least one question",
             f"{'Review' if len(flagged) <= 3 else 'Review first'} {cases}. {_EXCLUDING}",
             "raters",
         )
@@ -227,7 +226,7 @@ def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[_Point]:
         kinds = flagged["verdict"].value_counts().sort("count", "verdict", descending=True)
         yield _Point(
             "problem",
-            f"{len(flagged):,} of {len(raters):,} raters {_are(len(flagged))} flagged "
+            f"{_how_many_flagged(len(flagged), len(raters))} "
             f"({', '.join(f'{n:,} {kind}' for kind, n in kinds.rows())})",
             f"Review {listed(summary.flagged_raters, 3)}, who cast "
             f"{flagged['n_votes'].sum() / summary.n_votes:.1%} of the votes. {_EXCLUDING}{rest}",
@@ -243,10 +242,10 @@ def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[_Point]:
         )
         yield _Point("note", "The raters cannot be judged", advice, "raters", advice=advice)
     else:
-        if (n := len(leaning)) and summary.kind == "binary":
+        if len(leaning) and summary.kind == "binary":
             rest = (
-                f"{counted(n, 'rater')} {_are(n)} strict or lenient, which is no reason for a "
-                f"flag.{rest}"
+                f"{counted(len(leaning), 'rater is', 'raters are')} strict or lenient, which is no "
+                f"reason for a flag.{rest}"
             )
         detail = rest.strip() or "Each follows the others' votes closely enough."
         yield _Point("good", "No rater is flagged", detail, "raters", None)
@@ -264,9 +263,9 @@ def _raters(summary: Summary, raters: pl.DataFrame) -> Iterator[_Point]:
         )
 
 
-def _are(count: int) -> str:
-    """Return the verb for this many things."""
-    return "is" if count == 1 else "are"
+def _how_many_flagged(count: int, n_raters: int) -> str:
+    """Return `2 of 12 raters are flagged`."""
+    return f"{count:,} of {counted(n_raters, 'rater')} {'is' if count == 1 else 'are'} flagged"
 
 
 def _gold(summary: Summary, raters: pl.DataFrame) -> Iterator[_Point]:
@@ -425,7 +424,10 @@ def question_table(audit: Measurements) -> Table:
 def size(audit: Measurements) -> str:
     """Return `7,500 votes by 12 raters on 1,500 items`."""
     votes = audit.votes
-    return f"{votes.n_votes:,} votes by {votes.n_raters:,} raters on {votes.n_items:,} items"
+    return (
+        f"{counted(votes.n_votes, 'vote')} by {counted(votes.n_raters, 'rater')} on "
+        f"{counted(votes.n_items, 'item')}"
+    )
 
 
 def candidate_table(summary: Summary) -> Table:

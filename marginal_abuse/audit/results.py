@@ -78,7 +78,7 @@ class Counts:
 
 
 class Summary(Counts):
-    """One question's figures, under the keys that docs/auditing.md explains for `audit.json`.
+    """One question's figures, under the keys that docs/outputs.md explains for `audit.json`.
 
     The arguments are what `audit_question` has found. A shared item has several votes.
 

@@ -23,6 +23,8 @@ votes are compared with. These are the verdicts, of which the first four flag a 
 - `suspect`: looks poor, but the evidence is too thin for a flag.
 - `consistent`: shown to be sound. `raters.py` may refine this to `strict` or `lenient`.
 - `unclear`: none of these is shown, or the id is made up.
+
+Items count as independent, so the intervals are too narrow if a rater's items are near copies.
 """
 
 import math

@@ -22,6 +22,7 @@ from marginal_abuse.evaluation.breakdowns import (
     slice_metrics,
     worst_mistakes,
 )
+from marginal_abuse.evaluation.disguises import Probe, disguise_metrics
 from marginal_abuse.evaluation.metrics import (
     compute_metrics,
     curves,
@@ -29,10 +30,9 @@ from marginal_abuse.evaluation.metrics import (
     gold_metrics,
     metrics_with_intervals,
     new_item_metrics,
-    pooled_gold_metrics,
+    threshold_metrics,
 )
 from marginal_abuse.evaluation.predictions import Predictions, pooled
-from marginal_abuse.evaluation.robustness import Probe, disguise_metrics
 from marginal_abuse.evaluation.summary import (
     MODEL_KEYS,
     DecisionResult,
@@ -42,8 +42,6 @@ from marginal_abuse.evaluation.summary import (
     Threshold,
     Verdict,
 )
-from marginal_abuse.evaluation.survey_equivalence import survey_equivalence
-from marginal_abuse.stats.bounds import bounded_metrics
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.stats.metrics import (
     LEAST_POSITIVES,
@@ -180,7 +178,7 @@ class Assessment:
             )
         if target.actions and actions and len(actions) + len(decisions) > 2:
             whole["verdict"] = report.overall_verdict(
-                judged, target, self._shown.prevalence, self.test.metadata
+                judged, target, self._shown.prevalence, test.metadata
             )
         if self.against and "" not in test.decisions:
             incomplete = [decision.question for decision in decisions if not decision.against]
@@ -227,20 +225,19 @@ class Assessment:
         scores = {}
         labels: Any = -1  # for an item with none
         for k, decision in covered.items():
-            scores[decision.name] = decision.calibrator(raw[:, k]) * (
-                raw[:, k] > 0
-            )  # 0 is unscored
+            is_scored = raw[:, k] > 0
+            scores[decision.name] = decision.calibrator(raw[:, k]) * is_scored
             [items] = _judging(decision.threshold.by_experts, self.test.decision(decision.name))
             known = self.test.table["item"].replace_strict(
                 items.table["item"], items.labels, default=-1
             )
             labels = np.maximum(labels, known.to_numpy())
-        flagging = {k: d for k, d in covered.items() if d.threshold.value is not None} or covered
+        # Decisions with no threshold flag at 0.5, unless another has one.
+        cuts = {k: d.threshold.value for k, d in covered.items() if d.threshold.value is not None}
+        cuts = cuts or dict.fromkeys(covered, 0.5)
 
         def flags(raw: Scores) -> Any:
-            return np.any(
-                [_flags(d.calibrator(raw[:, k]), d.threshold.value) for k, d in flagging.items()], 0
-            )
+            return np.any([covered[k].calibrator(raw[:, k]) >= cut for k, cut in cuts.items()], 0)
 
         disguises = []
         if self.probe:
@@ -292,9 +289,8 @@ class Assessment:
         if "" in test.decisions:
             [decision] = decisions
             parts: Figures = decision.shared_fields() | {"gold": decision.gold}
-            answers = _flags(
-                _calibrated(test, decision.calibrator).scores, decision.threshold.value
-            ).astype(int)
+            scaled = _calibrated(test, decision.calibrator)
+            answers = scaled.flags(decision.threshold.value).astype(int)
         else:
             parts = self._means(decisions, self.validation.question(name), test)
             answers = task.decide(test.probabilities)
@@ -357,16 +353,17 @@ class Assessment:
         elif choice.value and self.thresholds.get(name):
             choice = replace(choice, value=self.thresholds[name])
         scaled = _calibrated(test, calibrator)
+        scaled_validation = _calibrated(validation, calibrator)
         labels = test.labels
         value = choice.value
-        flagged = _flags(scaled.scores, value)
-        decided = None if value is None else flagged
-        scaled_validation = _calibrated(validation, calibrator)
-        gold = gold_metrics(test, decided, self._shown, self.n_gold.get(question, 0))
+        flagged = scaled.flags(value)
+        gold = gold_metrics(test, scaled, value, self._shown, self.n_gold.get(question, 0))
         if gold and value and not by_experts and validation.has_gold.any():  # so it can check too
-            gold["with_validation"] = pooled_gold_metrics(
-                scaled_validation, scaled, value, self._shown
-            )
+            both = pooled(scaled_validation.by_experts(), scaled.by_experts())
+            gold["with_validation"] = {
+                "n_positive": int(both.labels.sum()),
+                "decisions": threshold_metrics(both, value, self._shown),
+            }
         slices = self.slices
         # The items' columns that describe their raters, such as a site, are private.
         named = [] if self.backgrounds is None else self.backgrounds.columns[1:]
@@ -385,7 +382,7 @@ class Assessment:
         figures = metrics_with_intervals(test, confidence) | {"n_units": len(set(test.units))}
         if not test.is_scored.all():
             figures["scored"] = metrics_with_intervals(test.select(test.is_scored), confidence)
-        worth = survey_equivalence(test if is_retest else validation, test, confidence)
+        worth = raters.survey_equivalence(test if is_retest else validation, test, confidence)
         measured = DecisionResult(
             verdict=Verdict("unproven", "", [], []),  # until it has been judged by the rest
             validation={} if is_retest else compute_metrics(validation),
@@ -430,32 +427,25 @@ class Assessment:
         value = choice.value
         all_scores = np.r_[validation.scores, test.scores]
         validation, test = _judging(by_experts, validation, test)
+        ruled_out = False
+        chosen_on = None
+        if value is None:  # nothing is chosen, so the test items may add their evidence
+            both = pooled(validation, test)
+            ruled_out = rules_out(both.labels, both.scores, target, both.units)
+        elif not self.calibrators:
+            chosen_on = decision_metrics(validation.labels, validation.flags(value))
         threshold = Threshold(
             value,
             report.threshold_reason(choice, validation.labels, target, by_experts),
             choice.positives_needed,
+            ruled_out,
+            validation=chosen_on,
+            test=threshold_metrics(test, value, self._shown),
             by_experts=by_experts,
             recall_by_target=recall_by_target(
                 validation.labels, validation.scores, target, validation.units
             ),
         )
-        if value is None:  # nothing is chosen, so the test items may add their evidence
-            labels, scores, units = pooled(validation, test)
-            threshold = replace(threshold, ruled_out=rules_out(labels, scores, target, units))
-        else:
-            threshold = replace(
-                threshold,
-                validation=None
-                if self.calibrators
-                else decision_metrics(validation.labels, validation.scores >= value),
-                test=bounded_metrics(
-                    test.labels,
-                    (test.scores >= value) & test.is_scored,
-                    target.confidence,
-                    self._shown.prevalence,
-                    test.units,
-                ),
-            )
         if name not in self.original_scores:
             return threshold
         cut = None if value is None else _round_cut(self.original_scores[name], all_scores >= value)
@@ -473,11 +463,6 @@ def _round_cut(scores: Scores, flagged: Mask) -> float:
     highest = max(scores[scores < least], default=least)
     middles = (float(f"{(highest + least) / 2:.{digits}g}") for digits in range(1, 17))
     return next((middle for middle in middles if highest < middle <= least), least)
-
-
-def _flags(calibrated: Scores, threshold: float | None) -> Mask:
-    """Return which scores reach the threshold, or 0.5 if there is none."""
-    return calibrated >= (0.5 if threshold is None else threshold)
 
 
 def _without_parts(figures: Figures) -> Figures:

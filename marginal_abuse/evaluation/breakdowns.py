@@ -20,7 +20,6 @@ from marginal_abuse.evaluation.predictions import COLUMNS, Predictions
 from marginal_abuse.stats.bounds import rate_bounds
 from marginal_abuse.stats.metrics import (
     Figures,
-    Labels,
     Mask,
     Ranking,
     Scores,
@@ -64,30 +63,28 @@ def group_metrics(
     `overflagged`: whether the group's rate is clearly the higher, allowing for the number of
     groups. The two exact bounds are combined as Newcombe (1998) combines them.
     """
-    labels = predictions.labels
-    scores = predictions.scores
     units = predictions.units
     groups = _group_members(predictions.table, column)
-    ranking = Ranking(labels, scores)
-    harmless = labels == 0
-    flagged = scores >= (np.inf if threshold is None else threshold)
+    ranking = Ranking(predictions.labels, predictions.scores)
+    harmless = predictions.labels == 0
+    flagged = predictions.flags(threshold)
     overall = ranking.among(np.ones_like(harmless))["roc_auc"]
-    rows = []
-    for group, members in groups:
+    rows = _part_metrics(predictions, "group", groups, threshold)
+    for row, (group, members) in zip(rows, groups, strict=True):
         inside = np.zeros_like(harmless)
         inside[members] = True
-        row = {"group": group, **_part_metrics(labels[members], scores[members], threshold)}
-        row["subgroup_auc"] = row.pop("roc_auc")
-        row["bpsn_auc"] = ranking.among(inside == harmless)["roc_auc"]
-        row["bnsp_auc"] = ranking.among(inside != harmless)["roc_auc"]
-        row["overall_auc"] = overall
-        rows.append(row)
+        row.update(
+            subgroup_auc=row.pop("roc_auc"),
+            bpsn_auc=ranking.among(inside == harmless)["roc_auc"],
+            bnsp_auc=ranking.among(inside != harmless)["roc_auc"],
+            overall_auc=overall,
+        )
         if confidence:
             rate = row["false_positive_rate"]
             ours = harmless & inside
             rest = harmless & ~inside
             others = None if threshold is None else ratio(flagged[rest].sum(), rest.sum())
-            row |= {"rest_false_positive_rate": others, "overflagged": False}
+            row.update(rest_false_positive_rate=others, overflagged=False)
             if group and rate and others is not None and rate > others:
                 level = 1 - (1 - confidence) / len(groups)
                 least, _ = rate_bounds(flagged[ours], units[ours], level)
@@ -96,17 +93,29 @@ def group_metrics(
     return rows
 
 
-def _part_metrics(labels: Labels, scores: Scores, threshold: float | None) -> Figures:
-    """Return `n_items`, `n_positive`, `roc_auc`, `pr_auc` and `mean_score` of a group or slice.
+def _part_metrics(
+    predictions: Predictions, kind: str, parts: Members, threshold: float | None
+) -> list[Figures]:
+    """Return a row for each group or slice, which starts with its name under the key `kind`.
 
-    The keys of `_AT_THRESHOLD` follow, which are None without a threshold.
+    `n_items`, `n_positive`, `roc_auc`, `pr_auc` and `mean_score` follow, and then the keys of
+    `_AT_THRESHOLD`, which are None without a threshold.
     """
-    flags = {} if threshold is None else decision_metrics(labels, scores >= threshold)
-    return {
-        **ranking_metrics(labels, scores),
-        "mean_score": float(scores.mean()),
-        **{key: flags.get(key) for key in _AT_THRESHOLD},
-    }
+    labels = predictions.labels
+    scores = predictions.scores
+    flagged = predictions.flags(threshold)
+    rows = []
+    for name, members in parts:
+        decided = {} if threshold is None else decision_metrics(labels[members], flagged[members])
+        rows.append(
+            {
+                kind: name,
+                **ranking_metrics(labels[members], scores[members]),
+                "mean_score": float(scores[members].mean()),
+                **{key: decided.get(key) for key in _AT_THRESHOLD},
+            }
+        )
+    return rows
 
 
 def _group_members(table: pl.DataFrame, column: str) -> Members:
@@ -141,12 +150,7 @@ def default_slices(predictions: Predictions) -> list[str]:
 
 def slice_metrics(predictions: Predictions, column: str, threshold: float | None) -> list[Figures]:
     """Return a row for each slice of `column`: its `value` and its `_part_metrics`."""
-    labels = predictions.labels
-    scores = predictions.scores
-    return [
-        {"value": value, **_part_metrics(labels[members], scores[members], threshold)}
-        for value, members in slice_members(predictions, column)
-    ]
+    return _part_metrics(predictions, "value", slice_members(predictions, column), threshold)
 
 
 def slice_members(predictions: Predictions, column: str) -> Members:
@@ -188,12 +192,11 @@ def hatecheck_metrics(
     if unknown := [value for value in gold.unique().sort() if value not in _GOLD]:
         raise UserError(f"HateCheck's `label_gold` is {listed(_GOLD)}, not {listed(unknown)}.")
     cases = predictions.with_columns(label=gold.replace_strict(_GOLD))
-    labels = cases.labels
-    scores = cases.scores
+    decided = None if threshold is None else decision_metrics(cases.labels, cases.flags(threshold))
     return {
-        **ranking_metrics(labels, scores),
+        **ranking_metrics(cases.labels, cases.scores),
         "is_sample": "is_sample" in predictions.metadata,
-        "decisions": None if threshold is None else decision_metrics(labels, scores >= threshold),
+        "decisions": decided,
         "functionalities": group_metrics(cases, "functionality", threshold),
         "groups": group_metrics(cases, "target_ident", threshold, confidence),
     }

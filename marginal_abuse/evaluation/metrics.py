@@ -5,14 +5,13 @@ from collections.abc import Collection
 import numpy as np
 
 from marginal_abuse.data.suggested_rows import CAME_LATER
-from marginal_abuse.evaluation.predictions import Predictions, pooled
+from marginal_abuse.evaluation.predictions import Predictions
 from marginal_abuse.stats.bootstrap import FIGURES
 from marginal_abuse.stats.bounds import at_prevalence, bounded_metrics
 from marginal_abuse.stats.metrics import (
     AUCS,
     Figures,
     Labels,
-    Mask,
     Scores,
     aucs,
     can_be_judged,
@@ -81,16 +80,31 @@ def gold_distribution(test: Predictions) -> Figures | None:
     }
 
 
+def threshold_metrics(
+    items: Predictions, threshold: float | None, target: Target
+) -> Figures | None:
+    """Return the `bounded_metrics` of calibrated predictions at a threshold, if there is one."""
+    if threshold is None:
+        return None
+    return bounded_metrics(
+        items.labels, items.flags(threshold), target.confidence, target.prevalence, items.units
+    )
+
+
 def gold_metrics(
-    test: Predictions, flagged: Mask | None, target: Target, n_labelled: int
+    test: Predictions,
+    calibrated: Predictions,
+    threshold: float | None,
+    target: Target,
+    n_labelled: int,
 ) -> Figures | None:
     """Return a decision's figures on the items that have an expert's label, or None if none has.
 
-    `experts` and `vote` judge the model by each kind of label. `raters` has the `decision_metrics`
-    of the vote against the experts. `n_items` and `n_positive` count these items, and `n_left_out`
-    the experts' items in other splits.
+    `experts` and `vote` judge the model by each kind of label: each has `metrics_with_intervals` of
+    `test`, and as `decisions` the `threshold_metrics` of the same items `calibrated`. `raters` has
+    the `decision_metrics` of the vote against the experts. `n_items` and `n_positive` count these
+    items, and `n_left_out` the experts' items in other splits.
 
-    `flagged` marks the test items that reach the threshold, or is None if there is none.
     `n_labelled` counts the experts' items in all splits, or is 0 if that is not known.
     """
     experts = test.by_experts()
@@ -99,8 +113,8 @@ def gold_metrics(
         return None
 
     def figures(items: Predictions) -> Figures:
-        """Return `metrics_with_intervals`, with any flags' `bounded_metrics` as `decisions`."""
-        decisions = _at_threshold(items, flagged, test.has_gold, target)
+        scaled = items.with_columns(score=calibrated.scores[test.has_gold])
+        decisions = threshold_metrics(scaled, threshold, target)
         return metrics_with_intervals(items, target.confidence) | {"decisions": decisions}
 
     return {
@@ -113,21 +127,11 @@ def gold_metrics(
     }
 
 
-def pooled_gold_metrics(
-    validation: Predictions, test: Predictions, threshold: float, target: Target
-) -> Figures:
-    """Return `n_positive` and the threshold's `decisions` on the gold items of both splits."""
-    labels, scores, units = pooled(validation.by_experts(), test.by_experts())
-    flagged = scores >= threshold
-    decisions = bounded_metrics(labels, flagged, target.confidence, target.prevalence, units)
-    return {"n_positive": int(labels.sum()), "decisions": decisions}
-
-
 def new_item_metrics(test: Predictions, threshold: float | None, target: Target) -> Figures | None:
     """Return a decision's figures on the test items that came later, if only some of them did.
 
-    They are the `ranking_metrics`, `decisions` (the `bounded_metrics` at the `threshold`, or None
-    without one) and `earlier_pr_auc`, which is that of the other test items.
+    Many old items can hide a failure on a new kind of text. The figures are the `ranking_metrics`,
+    `decisions` (the `threshold_metrics`) and `earlier_pr_auc`, which is that of the other items.
     """
     if CAME_LATER not in test.table:
         return None
@@ -135,22 +139,10 @@ def new_item_metrics(test: Predictions, threshold: float | None, target: Target)
     if is_new.all() or not is_new.any():
         return None
     new = test.select(is_new)
-    flagged = None if threshold is None else test.scores >= threshold
     return ranking_metrics(new.labels, new.scores) | {
-        "decisions": _at_threshold(new, flagged, is_new, target),
+        "decisions": threshold_metrics(new, threshold, target),
         "earlier_pr_auc": aucs(test.labels[~is_new], test.scores[~is_new])["pr_auc"],
     }
-
-
-def _at_threshold(
-    items: Predictions, flagged: Mask | None, rows: Mask, target: Target
-) -> Figures | None:
-    """Return the `bounded_metrics` of `items`, whose flags are these `rows` of `flagged`."""
-    if flagged is None:
-        return None
-    return bounded_metrics(
-        items.labels, flagged[rows], target.confidence, target.prevalence, items.units
-    )
 
 
 def curves(labels: Labels, scores: Scores, prevalence: float | None) -> Figures | None:

@@ -203,6 +203,10 @@ class Predictions:
         shares = _share_columns(task, np.eye(len(task.classes))[gold])
         return self.select(self.has_gold).with_columns(label=gold, **shares)
 
+    def flags(self, threshold: float | None) -> Mask:
+        """Return which items have a score that reaches the threshold, or 0.5 if there is none."""
+        return (self.scores >= (0.5 if threshold is None else threshold)) & self.is_scored
+
     def rows_to_rescore(self) -> Labels:
         """Return the row numbers of the items that a bundle would score differently.
 
@@ -345,18 +349,16 @@ class Predictions:
         raise UserError(f"The predictions have no column {name!r}: the texts had no labels.")
 
 
-def pooled(first: Predictions, second: Predictions) -> tuple[Labels, Scores, Labels]:
+def pooled(first: Predictions, second: Predictions) -> Predictions:
     """Return the labels, scores and units of one decision's two splits, which share no unit.
 
     Out-of-fold test items are the validation items, and count once.
     """
     if second.is_out_of_fold:
-        return second.labels, second.scores, second.units
-    return (
-        np.r_[first.labels, second.labels],
-        np.r_[first.scores, second.scores],
-        np.r_[first.units, second.units + len(first)],
-    )
+        return second
+    parts = (split.table["item", "score", "label"] for split in (first, second))
+    both = Predictions(pl.concat(parts, how="vertical_relaxed"))
+    return both.with_columns(unit=np.r_[first.units, second.units + len(first)])
 
 
 def prediction_table(

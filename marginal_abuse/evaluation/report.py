@@ -13,6 +13,7 @@ from typing import get_args
 
 from marginal_abuse.errors import listed
 from marginal_abuse.evaluation.against import Rival, clearly_worse_slices
+from marginal_abuse.evaluation.raters import LEAST_ITEMS
 from marginal_abuse.evaluation.summary import (
     DecisionResult,
     EvaluationResult,
@@ -20,10 +21,9 @@ from marginal_abuse.evaluation.summary import (
     Status,
     Verdict,
 )
-from marginal_abuse.evaluation.survey_equivalence import LEAST_ITEMS
 from marginal_abuse.evaluation.verdict import achieved, judge
 from marginal_abuse.presets import fixed_data
-from marginal_abuse.reports import Cell, Finding, integer, number, percent, signed, titled
+from marginal_abuse.reports import Cell, Finding, counted, integer, number, percent, signed, titled
 from marginal_abuse.stats.metrics import LEAST_POSITIVES, Figures, Labels
 from marginal_abuse.stats.rater_groups import LEAST_RATERS, Rows
 from marginal_abuse.stats.thresholds import LEAST_RECALL, Choice, Target, share
@@ -41,21 +41,33 @@ def verdict(decision: DecisionResult, target: Target, model: Figures, scale_name
     `model` is the test predictions' metadata. `scale_name` names the file that the scores came
     from, if they did.
     """
+    words = _evidence_words(model)
     status, cause, figures = judge(decision, target)
-    headline = WORDS["headlines"][cause].format(target=target, least_recall=share(LEAST_RECALL))
-    where = "On test, by the experts' labels" if decision.threshold.by_experts else "On test"
+    headline = WORDS["headlines"][cause].format(
+        target=target, least_recall=share(LEAST_RECALL), **words
+    )
+    where = words["opening"]
+    test = decision.test
+    if decision.threshold.by_experts:
+        where += ", by the experts' labels"
+        test = decision.gold or test
     headline += _precision_and_recall(WORDS["measured on"].get(cause, where), [figures], target)
-    grounds = list(_grounds(decision, target, scale_name))
-    cautions = list(_faults(decision, target))
-    test = (decision.threshold.by_experts and decision.gold) or decision.test
+    cautions = [*_faults(decision, cause, words)]
     decided = decision.threshold.test
     if decided and test["n_items"] and not decided["at_prevalence"]:
         cautions.append(
             f"This precision is for items that are {test['n_positive'] / test['n_items']:.1%} "
-            "positive, as in the test split. If positives are rarer in your live content, it will "
+            f"positive, {words['likewise']}. If positives are rarer in your live content, it will "
             "be lower. To see by how much, give their share as --prevalence."
         )
+    grounds = [*_grounds(decision, target, scale_name, words)]
     return _verdict(status, headline, grounds, cautions, model)
+
+
+def _evidence_words(model: Figures) -> Figures:
+    """Return the words for the items that measure a `model`, from `evidence` in report.yaml."""
+    kind = "cross-validation" if model.get("out_of_fold") else "test"
+    return WORDS["evidence"]["retest" if model.get("model_id") else kind]
 
 
 def _precision_and_recall(where: str, parts: Sequence[Figures | None], target: Target) -> str:
@@ -93,6 +105,7 @@ def overall_verdict(
     For an actions file, each action counts as a decision, and a decision that has none is left out.
     `prevalence` is the share of positives at which their precision is shown, if any.
     """
+    words = _evidence_words(model)
     statuses = [decision.verdict.status for decision in decisions.values()]
     if target.actions:
         statuses = [status for status in statuses if status != "no_target"] or statuses
@@ -100,7 +113,7 @@ def overall_verdict(
     n_fit = statuses.count("fit")
     of_them = f"of the {len(statuses)} {'targets' if target.actions else 'yes/no decisions'}."
     if status == "no_target":
-        headline = WORDS["headlines"]["no target"]
+        headline = WORDS["headlines"]["no target"].format_map(words)
     elif not target.entries:
         n_doubtful = len(statuses) - statuses.count("no_target")
         headline = f"Not clearly better than chance on {n_doubtful} {of_them}"
@@ -119,21 +132,22 @@ def overall_verdict(
             grounds.append(f"{name} ({outcomes[name]}): {shown or decision.threshold.reason}")
     else:
         measured = [decision.threshold.test for decision in decisions.values() if decision.judged]
-        where = "On test" if all(measured) else "On test, where there is a threshold"
+        where = words["opening"] + ("" if all(measured) else ", where there is a threshold")
         headline += _precision_and_recall(where, measured, target)
         grounds = _listings(WORDS["outcomes"], outcomes, least=LEAST_POSITIVES)
     cautions = [
         f"Every decision is measured at {share(prevalence)} prevalence, though their "
         "real shares of positives may differ."
         if prevalence
-        else "Each precision is for the test split's share of positives. If positives are rarer "
+        else f"Each precision is for {words['whose']} share of positives. If positives are rarer "
         "in your live content, it will be lower."
     ]
     for name, decision in decisions.items():
-        if judge(decision, target)[1] in WORDS["measured on"]:  # which the table does not show
+        _, cause, _ = judge(decision, target)
+        if cause in WORDS["measured on"]:  # which the table does not show
             grounds.append(f"{name}: {decision.verdict.headline}")
         if decision.judged:
-            cautions += [f"{name}: {line}" for line in _faults(decision, target)]
+            cautions += [f"{name}: {line}" for line in _faults(decision, cause, words)]
     return _verdict(status, headline, grounds, cautions, model)
 
 
@@ -153,8 +167,9 @@ def outcome(decision: DecisionResult) -> str:
 def not_as_shipped(n_texts: int) -> str:
     """Return the caution for scores that are not those that a bundle would give."""
     return (
-        f"{n_texts:,} validation and test texts were not scored as a bundle scores them, which is "
-        "whole and in float32. It may flag more texts than these figures say."
+        f"{counted(n_texts, 'validation or test text was', 'validation and test texts were')} not "
+        "scored as a bundle scores them, which is whole and in float32. It may flag more texts "
+        "than these figures say."
     )
 
 
@@ -166,7 +181,7 @@ def summary_lines(result: EvaluationResult) -> list[str]:
         result.verdict.headline,
         *result.serious,
         *result.verdict.grounds,
-        f"{test['n_items']:,} test items: {mean}PR AUC {number(test['pr_auc'])}, "
+        f"{counted(test['n_items'], 'test item')}: {mean}PR AUC {number(test['pr_auc'])}, "
         f"ROC AUC {number(test['roc_auc'])}.",
     ]
     if result.against:
@@ -192,33 +207,22 @@ def _listings(
 def _verdict(
     status: Status, headline: str, grounds: list[str], cautions: list[str], model: Figures
 ) -> Verdict:
-    """Return the verdict, worded for a `model` that is retested, out of fold, or a preview."""
-    if model.get("model_id"):
-        headline = retested(headline)
-        grounds, cautions = ([*map(retested, lines)] for lines in (grounds, cautions))
+    """Return the verdict, with what must be said of a `model` that is out of fold or frozen."""
     if model.get("out_of_fold"):
-        headline, *grounds = (
-            line.replace("On test", "In cross-validation") for line in (headline, *grounds)
-        )
         grounds.append(WORDS["out of fold"])
     if model.get("frozen"):
         headline = f"Preview, with a frozen encoder. {headline}"
-        cautions = [
+        cautions.insert(
+            0,
             "Only the last layer of this model was trained. The figures hold for it, but training "
             "without --model.frozen often gives a better model.",
-            *cautions,
-        ]
+        )
     return Verdict(status, headline, grounds, cautions)
 
 
-def retested(line: str) -> str:
-    """Return a sentence as it must read if a shipped model is tested on new labels alone."""
-    for usual, instead in WORDS["retest"].items():
-        line = line.replace(usual, instead)
-    return line
-
-
-def _grounds(decision: DecisionResult, target: Target, scale_name: str) -> Iterator[str]:
+def _grounds(
+    decision: DecisionResult, target: Target, scale_name: str, words: Figures
+) -> Iterator[str]:
     """Yield the threshold, its figures on test, and what new items and the experts add."""
     threshold = decision.threshold
     yield threshold_line(decision)
@@ -229,7 +233,7 @@ def _grounds(decision: DecisionResult, target: Target, scale_name: str) -> Itera
                 "more."
             )
         if measured := _with_bounds(test):
-            yield f"On test, {measured}, with {share(target.confidence)} confidence."
+            yield f"{words['opening']}, {measured}, with {share(target.confidence)} confidence."
         if deployed := test["at_prevalence"]:
             yield (
                 f"At {share(deployed['prevalence'])} prevalence, precision is "
@@ -238,16 +242,17 @@ def _grounds(decision: DecisionResult, target: Target, scale_name: str) -> Itera
             )
     if new := decision.new_items:
         line = (
-            f"{new['n_items']:,} test items are new, with {new['n_positive']:,} positives. PR AUC "
-            f"is {number(new['pr_auc'])} on them, and {number(new['earlier_pr_auc'])} on the rest."
+            f"{counted(new['n_items'], 'test item is', 'test items are')} new, with "
+            f"{counted(new['n_positive'], 'positive')}. PR AUC is {number(new['pr_auc'])} on them, "
+            f"and {number(new['earlier_pr_auc'])} on the rest."
         )
         if measured := _with_bounds(new["decisions"] or {}):
             line += f" On them, {measured}."
         yield line
     if gold := decision.gold:
         line = (
-            f"{gold['n_items']:,} test items have experts' labels, and the raters' vote agrees "
-            f"with {gold['raters']['accuracy']:.1%} of them."
+            f"{counted(gold['n_items'], 'test item has', 'test items have')} experts' labels, and "
+            f"the raters' vote agrees with {gold['raters']['accuracy']:.1%} of them."
         )
         if (experts := gold["experts"]["pr_auc"]) and (vote := gold["vote"]["pr_auc"]):
             line += (
@@ -255,11 +260,11 @@ def _grounds(decision: DecisionResult, target: Target, scale_name: str) -> Itera
                 "vote."
             )
         yield line
-        if gold["n_left_out"]:
+        if count := gold["n_left_out"]:
             yield (
-                f"{gold['n_left_out']:,} other gold items were left out, because they are not in "
-                "the test split. An item that trained the model or set its threshold cannot judge "
-                "it."
+                f"{counted(count, 'other gold item was', 'other gold items were')} left out, "
+                f"because {'it is' if count == 1 else 'they are'} not {words['among']}. An item "
+                "that trained the model or set its threshold cannot judge it."
             )
 
 
@@ -269,16 +274,16 @@ def _with_bounds(figures: Figures) -> str:
     return " and ".join(f"{name} is {cell}" for name, cell in cells.items() if cell)
 
 
-def _faults(decision: DecisionResult, target: Target) -> Iterator[str]:
+def _faults(decision: DecisionResult, cause: str, words: Figures) -> Iterator[str]:
     """Yield a caution for each thing that is wrong, whether or not the target is met."""
     auc = decision.ranking_interval
     if auc and auc[1] < 0.5:
         yield "Negative items score above positive ones. Is the scale, or `positive`, reversed?"
-    if judge(decision, target)[1] == "experts disagree":
+    if cause == "experts disagree":
         yield (
-            "The raters' vote set the threshold. The experts' labels can set it if they are a "
-            "random sample. To say that they are, give `--gold_sample random` beside `--gold` "
-            "where the labels are read, as in `fit`. If you did, they need more positives."
+            f"{words['by_vote']} if they are a random sample. To say that they are, give "
+            "`--gold_sample random` beside `--gold` where the labels are read, as in `fit`. If you "
+            "did, they need more positives."
         )
 
 
@@ -330,10 +335,10 @@ def threshold_reason(
     else:
         reason = (
             f"Too few positives: the validation split has {labels.sum():,} among "
-            f"{len(labels):,} items."
+            f"{counted(len(labels), 'item')}."
         )
         if (worth := round(choice.n_positive_units)) < labels.sum():
-            reason += f" They come in groups, and so count as {worth:,} separate ones."
+            reason += f" They come in groups, and so count as {counted(worth, 'separate one')}."
         perfect = (
             "all are flagged with no mistake" if target.precision else "none of them is missed"
         )
@@ -351,7 +356,7 @@ def threshold_reason(
         most, recall = choice.supported
         reason += f" These data support a target of {most}%, which catches {recall:.0%} there."
     if by_experts and len(labels):
-        reason += f" This goes by the experts' labels on {len(labels):,} validation items."
+        reason += f" This goes by the experts' labels on {counted(len(labels), 'validation item')}."
     return reason
 
 
@@ -377,11 +382,15 @@ def comparison(
     name = figures["name"]
     area = figures["pr_auc"]
     notes = list(notes)
-    because = f"of the {n_items:,} test items were left out of the comparison, because {name}"
-    if n_used:
-        notes.append(f"{n_used:,} {because} was trained or validated on them.")
-    if (n_missing := n_items - figures["n_items"] - n_used) > 0:
-        notes.append(f"{n_missing:,} {because} has no score for them.")
+    for count, why in (
+        (n_used, "was trained or validated on"),
+        (n_items - figures["n_items"] - n_used, "has no score for"),
+    ):
+        if count > 0:
+            notes.append(
+                f"{count:,} of the {n_items:,} test items {'was' if count == 1 else 'were'} left "
+                f"out of the comparison, because {name} {why} {'it' if count == 1 else 'them'}."
+            )
     for column, value, gap in clearly_worse_slices(figures, target.confidence):
         notes.append(
             f"Where {column!r} is {value or '(none)'!r}, {name} is clearly better: its PR AUC is "

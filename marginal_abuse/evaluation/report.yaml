@@ -1,22 +1,21 @@
 # The fixed words and table layouts of report.py. Names in braces are filled in there.
 
-# A decision's verdict, by the cause that verdict.py gives. Its precision and recall follow.
+# A decision's verdict, by the cause that verdict.py gives. Its precision and recall follow. The
+# fields other than `target` and `least_recall` are those of `evidence`.
 headlines:
-  near chance: "Not fit to ship: on test, it is at best barely better than chance."
+  near chance: "Not fit to ship: {where}, it is at best barely better than chance."
   ruled out: "Not fit to ship for {target}: it clearly falls short at every threshold that catches
     {least_recall} of the positives or more."
   too few positives: "Not shown fit to ship: too few positives to support {target}."
   clearly short: "Not fit to ship for {target}: it clearly falls short."
   catches too few: "Not fit to ship for {target}: it catches under {least_recall} of the positives."
   short on new items: "Not fit to ship for {target}: it clearly falls short on the new test items."
-  maybe chance: "Not shown fit to ship: on test, it is not clearly better than chance."
-  no target: "No target was given, so there is no verdict on shipping."
+  maybe chance: "Not shown fit to ship: {where}, it is not clearly better than chance."
+  no target: "{no_target}, so there is no verdict on shipping."
   no action: "No action covers this decision, so it has no verdict on shipping."
-  no threshold: "Not shown fit to ship for {target}: no threshold is shown to reach it, but it is
-    not ruled out."
-  unmeasured: "Not shown fit to ship: the test split cannot measure {target}."
-  maybe short: "Not shown fit to ship for {target}: validation supports it, but test falls short,
-    perhaps by chance."
+  no threshold: "Not shown fit to ship for {target}: {no_threshold}."
+  unmeasured: "Not shown fit to ship: {items} cannot measure {target}."
+  maybe short: "Not shown fit to ship for {target}: {falls_short}, perhaps by chance."
   may catch too few: "Not shown fit to ship for {target}: it may catch under {least_recall} of the
     positives."
   catches too few new items: "Not shown fit to ship for {target}: it catches too few of the new test
@@ -32,19 +31,42 @@ out of fold: "No items were kept for testing, so validation and test are the sam
   scored by a model that did not learn from it. A target allows for that, but the other figures may
   be a little off for the model that ships."
 
-# What a verdict says in place of some words if a model is tested as it ships, on new labels alone.
-retest:
-  On test: On the new labels
-  on test: on the new labels
-  as in the test split: as the new labels are
-  the test split's: the new labels'
-  in the test split: among those tested
-  the test split: the new labels
-  validation supports it, but test falls short: the new labels fall short
-  no threshold is shown to reach it, but it is not ruled out: the model ships with no threshold for it
-  No target was given: The model records no target for these labels
-  The raters' vote set the threshold. The experts' labels can set it:
-    The raters' vote gives these figures. The experts' labels give them
+# The words that depend on what measures the model: a test split, out-of-fold scores, or new labels
+# on which it is tested as it ships.
+evidence:
+  test:
+    opening: On test
+    where: on test
+    items: the test split
+    whose: the test split's
+    among: in the test split
+    likewise: as in the test split
+    falls_short: validation supports it, but test falls short
+    no_threshold: &no_threshold no threshold is shown to reach it, but it is not ruled out
+    no_target: &no_target No target was given
+    by_vote: &by_vote The raters' vote set the threshold. The experts' labels can set it
+  cross-validation:
+    opening: In cross-validation
+    where: in cross-validation
+    items: cross-validation
+    whose: the cross-validated items'
+    among: among those cross-validated
+    likewise: as the cross-validated items are
+    falls_short: cross-validation falls short
+    no_threshold: *no_threshold
+    no_target: *no_target
+    by_vote: *by_vote
+  retest:
+    opening: On the new labels
+    where: on the new labels
+    items: the new labels
+    whose: the new labels'
+    among: among those tested
+    likewise: as the new labels are
+    falls_short: the new labels fall short
+    no_threshold: the model ships with no threshold for it
+    no_target: The model records no target for these labels
+    by_vote: The raters' vote gives these figures. The experts' labels give them
 
 disguise faults:
   kept_rate: "Disguised abuse gets through. Of the rightly flagged items, these shares stay flagged: {}."

@@ -2,15 +2,15 @@
 
 A result always has a list of questions, each with a list of yes/no decisions. The file lists named
 questions under `questions`, and the decisions of classes or grades under `views`, but it drops a
-level that has one unnamed part. Only this module knows that. docs/evaluating.md has its keys.
+level that has one unnamed part. Only this module knows that. docs/outputs.md has its keys.
 """
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
 from marginal_abuse.errors import UserError, listed
-from marginal_abuse.files import read_json
+from marginal_abuse.files import as_json, read_json
 from marginal_abuse.migrations import upgraded, version_of, with_later_keys
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.stats.metrics import Figures
@@ -109,7 +109,7 @@ class DecisionResult(Level):
             `metrics.new_item_metrics`.
         calibration: The `stats.metrics.reliability` of the `raw` and the `calibrated` scores.
         raters: How often the model matches each rater, from `raters.rater_accuracy`.
-        survey_equivalence: How many raters the model is worth, from the module of that name.
+        survey_equivalence: How many raters the model is worth, from `raters`.
         uncertainty: How the model's doubt follows disagreement, from `raters.uncertainty`.
         curves: Points of the PR and ROC curves, from `metrics.curves`.
         mistakes: The worst false positives and negatives, from `breakdowns.worst_mistakes`.
@@ -182,7 +182,7 @@ class EvaluationResult(Level):
         actions: In order, each with its `threshold`, its `verdict`, and that threshold's figures on
             `test`, with bounds. They are of all the items that reach it, whatever action they get.
         posts: What the actions do to 1,000 posts, from `Assessment._posts`, if any can apply.
-        disguises: The rows of `robustness.disguise_metrics`, if there was a model to score them.
+        disguises: The rows of `disguises.disguise_metrics`, if there was a model to score them.
         serious: Those of the verdict's cautions that must be shown beside it.
         predictions_sha256: For a run, the hash of each split's file of predictions.
     """
@@ -255,17 +255,15 @@ class EvaluationResult(Level):
         `posts`, `disguises`, `serious`, the four fields of `Level` and any `predictions_sha256`.
         Each question's `_question_json` is under `questions`, or at the top level for a lone one.
         """
-        heading = {key: getattr(self, key) for key in MODEL_KEYS}
+        content = {each.name: getattr(self, each.name) for each in fields(EvaluationResult)}
         # It has `actions` only if it has some.
-        heading["target"] = {key: value for key, value in vars(self.target).items() if value != []}
-        questions = {q.name: _question_json(q, heading) for q in self.questions}
-        content = {**version_of("evaluation"), "as_shipped": self.as_shipped, **heading}
-        content.update(prevalence=self.prevalence, actions=self.actions, posts=self.posts)
-        content.update(disguises=self.disguises, serious=self.serious)
-        content |= questions.get("") or {"questions": questions}
-        if self.predictions_sha256:
-            content["predictions_sha256"] = self.predictions_sha256
-        return content | _level_json(self)
+        content["target"] = {key: value for key, value in vars(self.target).items() if value != []}
+        heading = {key: content[key] for key in (*MODEL_KEYS, "target")}
+        questions = {q.name: _question_json(q, heading) for q in content.pop("questions")}
+        if not self.predictions_sha256:
+            del content["predictions_sha256"]
+        content = questions.get("", {"questions": questions}) | content
+        return as_json(version_of("evaluation") | content)
 
     @classmethod
     def read(cls, path: Path) -> "EvaluationResult":
@@ -303,30 +301,22 @@ def _sides(question: Figures) -> Figures:
     return question.get("views", {"": question})
 
 
-def _level_json(level: Level) -> Figures:
-    """Return a level's `verdict`, `validation`, `test` and `against`, as plain values."""
-    return level.shared_fields() | {"verdict": asdict(level.verdict)}
-
-
 def _question_json(question: QuestionResult, heading: Figures) -> Figures:
-    """Return a question's part of the file: the fields of `QuestionResult`, as plain values.
+    """Return a question's part of the file: the fields of `QuestionResult`.
 
     Its name is left out. Its decisions are under `views`, or merged in if it is a yes/no question.
     It and they each repeat the `heading`, which has the `MODEL_KEYS` and `target`.
     """
     sides = {}
     for decision in question.decisions:
-        content = sides[decision.side] = heading | vars(decision) | _level_json(decision)
-        content.update(calibrator=decision.calibrator.state(), threshold=asdict(decision.threshold))
-        del content["question"], content["side"]
-    several = {**heading, "views": sides, "confusion": question.confusion, "gold": question.gold}
-    return {
-        **sides.get("", several),
-        **_level_json(question),
-        "task": question.task.state(),
-        "rater_groups": question.rater_groups,
-        "rater_group_findings": question.rater_group_findings,
-    }
+        part = heading | vars(decision) | {"calibrator": decision.calibrator.state()}
+        del part["question"]
+        sides[part.pop("side")] = part
+    content = vars(question) | {"task": question.task.state()}
+    del content["name"], content["decisions"]
+    if "" in sides:
+        del content["confusion"]
+    return sides.get("", heading | {"views": sides}) | content
 
 
 def _read(level: Any, content: Figures, **given: Any) -> Any:

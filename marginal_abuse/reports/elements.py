@@ -59,9 +59,9 @@ def percent(value: float | None, digits: int = 1) -> str:
     return _format(value, f"z.{digits}%")
 
 
-def counted(count: int, noun: str) -> str:
-    """Return `1 rater` or `1,200 raters`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def counted(count: int, one: str, several: str = "") -> str:
+    """Return `1 rater` or `1,200 raters`. Give `several` if it is more than `one` with an s."""
+    return f"1 {one}" if count == 1 else f"{count:,} {several or one + 's'}"
 
 
 def shortened(name: str, most: int) -> str:

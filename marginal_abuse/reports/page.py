@@ -17,7 +17,7 @@ import jinja2
 
 from marginal_abuse import __version__
 from marginal_abuse.files import write_text
-from marginal_abuse.reports.elements import DASH, integer, number, percent, signed
+from marginal_abuse.reports.elements import DASH, counted, integer, number, percent, signed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -91,7 +91,9 @@ def page_environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=number, signed=signed, integer=integer, percent=percent)
+    environment.filters.update(
+        number=number, signed=signed, integer=integer, percent=percent, counted=counted
+    )
     # The page's policy names this script by its hash, so that no other script can run.
     script = (_TEMPLATES / "base.js").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

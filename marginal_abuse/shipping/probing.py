@@ -17,7 +17,7 @@ from marginal_abuse.encoding.languages import language_shares
 from marginal_abuse.errors import UserError
 from marginal_abuse.evaluation import Assessment, Predictions
 from marginal_abuse.evaluation.breakdowns import HATECHECK_COLUMNS
-from marginal_abuse.evaluation.robustness import Probe
+from marginal_abuse.evaluation.disguises import Probe
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.stats.metrics import Scores

@@ -12,7 +12,8 @@ A plain bootstrap is too sure of itself on little data, so three things are adde
   certain. So the variance gains that of one more wrong unit, divided by 1 + the wrong units seen.
 - One scorer's interval is not symmetric, because its figure has limits.
 
-`benchmarks/intervals.py` measures the result.
+`benchmarks/intervals.py` measures the result. The intervals describe these trained models, and
+leave out the luck of the training seed.
 
 A scorer is anything that gives each item a score, such as a model. A figure's "draws" are its
 values in the resamples.

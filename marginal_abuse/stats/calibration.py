@@ -20,7 +20,8 @@ class Calibrator:
 
     The slope is positive, so the order of the items, and every AUC, stays as it was. Two
     parameters can be fitted on a hundred items, where isotonic regression would overfit and tie.
-    The defaults leave scores as they are.
+    The probability assumes the share of positives that it was fitted on. The defaults leave scores
+    as they are.
     """
 
     slope: float = 1.0

@@ -8,6 +8,10 @@ An item is flagged if its score reaches the threshold. A score of 0 stands for a
 scored, which no threshold flags. `alpha` is always the allowed chance of claiming a target that is
 not met. A threshold *shows* a precision if a one-sided test at that level finds its precision to be
 higher. `units` numbers each item's unit, such as its group. With None, the items are independent.
+
+The promise holds for new items that are drawn like the validation items, so drift breaks it, and so
+do groups that nobody named. A `prevalence` assumes that recall and the false-positive rate carry
+over to deployment. Trying targets until one passes weakens it too.
 """
 
 import math

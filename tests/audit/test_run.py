@@ -120,3 +120,9 @@ def test_a_low_alpha_is_called_what_it_is(from_matrix, n_items, share, level, he
     findings = audit(from_matrix(matrix.reshape(-1, 4)), methods=()).summary["findings"]
     [found] = [finding for finding in findings if finding["topic"] == "agreement"]
     assert (found["level"], found["headline"]) == (level, headline)
+
+
+def test_one_rater_is_not_plural(from_matrix, tmp_path):
+    result = audit(from_matrix([[0], [1]]), [], out=tmp_path)
+    assert "2 votes by 1 rater on 2 items" in repr(result)
+    assert "1 raters" not in (tmp_path / "report.html").read_text()

@@ -7,9 +7,8 @@ import polars as pl
 import pytest
 
 from marginal_abuse.evaluation import Assessment, Target
-from marginal_abuse.evaluation.disguises import DISGUISES, EVERYDAY
+from marginal_abuse.evaluation.disguises import DISGUISES, EVERYDAY, Probe
 from marginal_abuse.evaluation.render import write_page
-from marginal_abuse.evaluation.robustness import Probe
 from marginal_abuse.shipping.probing import probing
 from marginal_abuse.tasks import Binary
 from tests.evaluation.synthetic import SEVERITY, TOPIC, asked, scored

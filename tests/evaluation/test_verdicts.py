@@ -378,3 +378,32 @@ def test_a_headline_says_if_its_figures_leave_out_a_decision(tmp_path):
     found = Assessment(val, test, Target(precision=0.8)).result()
     assert found.thresholds["hard"] is None
     assert "On test, where there is a threshold," in found.verdict.headline
+
+
+# Which items the figures are from
+
+
+@pytest.mark.parametrize("tasks", [{"": Binary()}, {"slur on test day": Binary(), "x": Binary()}])
+@pytest.mark.parametrize(
+    ("model", "opening"),
+    [({"out_of_fold": True}, "In cross-validation"), ({"model_id": "abc"}, "On the new labels")],
+)
+def test_a_verdict_names_its_own_evidence_and_rewords_no_name(tasks, model, opening):
+    items = asked(tasks, 200, **model)
+    verdict = Assessment(items, items, Target(recall=0.7), slices=()).result().verdict
+    said = " ".join([verdict.headline, *verdict.grounds, *verdict.cautions])
+    assert f" {opening}, " in verdict.headline
+    assert "test split" not in said
+    assert all(name in said for name in tasks)
+
+
+def test_a_threshold_of_zero_flags_no_unscored_item_in_any_figure():
+    labels = np.arange(90) % 3 // 2
+    is_unscored = np.arange(90) >= 60
+    test = scored(labels, 0.5 * ~is_unscored, unscored=is_unscored, gold=labels, part=["a"] * 90)
+    splits = Assessment(scored(labels, np.full(90, 0.5)), test, Target(recall=0.8), slices=["part"])
+    [found] = splits.result().decisions
+    assert found.threshold.value == 0
+    figures = found.threshold.test, found.gold["experts"]["decisions"], *found.slices["part"]
+    assert [each["n_flagged"] for each in figures] == [60] * 3
+    assert found.mistakes["n_false_negatives"] == 10

@@ -6,8 +6,8 @@ import pytest
 from scipy import stats
 
 from marginal_abuse.evaluation import evaluate
+from marginal_abuse.evaluation.raters import _mean, survey_equivalence
 from marginal_abuse.evaluation.summary import view_evaluations
-from marginal_abuse.evaluation.survey_equivalence import _mean, survey_equivalence
 from tests.evaluation import synthetic
 
 
