@@ -7,6 +7,12 @@ import pytest
 from marginal_abuse.data import Annotations
 
 
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    """Build each plot, but leave the slow drawing of its pixels to tests/reports."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
 @pytest.fixture(scope="session")
 def from_matrix():
     """Annotations from an [items, raters] matrix in which -1 is no vote."""

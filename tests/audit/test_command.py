@@ -83,7 +83,8 @@ def test_many_classes_need_no_positive(cli, tmp_path, honest_votes):
     assert {row["label"] for row in read(tmp_path / "items.csv")} == set(names)
 
 
-def test_formulas_and_markup_stay_text(cli, tmp_path):
+def test_formulas_and_markup_stay_text(cli, tmp_path, monkeypatch):
+    monkeypatch.undo()  # a name that is taken for mathematics fails only when it is drawn
     raters = ["=1+1", "[red]x[/bold]", "\x1b[2Jy", "$\\frac{$"]
     rows = [(f"+a{i}", rater, i % 2, f"@SUM(A{i})") for i in range(4) for rater in raters]
     labels = write(tmp_path / "labels.csv", rows, ("item", "rater", "label", "text"))

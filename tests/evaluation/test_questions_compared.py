@@ -28,11 +28,6 @@ WORSE = asked(TASKS, 300, 2, noise=3, skipped=SKIPPED)
 SCORE_COLUMNS = pl.col(r"^item|.*\.(score|predicted|p_.*)$")
 
 
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
-
-
 @pytest.fixture
 def run(tmp_path):
     return write_run(tmp_path / "run", VAL, TEST)

@@ -20,11 +20,6 @@ from marginal_abuse.tasks import Binary, Classes
 from tests.evaluation.synthetic import SEVERITY, asked, hatecheck, predictions, scored, write_run
 
 
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
-
-
 @pytest.fixture
 def run(tmp_path):
     return write_run(tmp_path / "run")

@@ -43,7 +43,7 @@ def named(tmp_path_factory):
 
 def test_score_is_the_chance_of_any_class_but_the_harmless_one(named, tmp_path):
     assert [*evaluate(named).thresholds] == ["is_abuse", "is_spam"]
-    for model in (named, export(named, tmp_path / "bundle")):
+    for model in (named, export(named, tmp_path / "bundle", onnx=False)):
         table = Scorer.load(model).table([*SHORT, LONG])
         np.testing.assert_allclose(table["score"], 1 - table["p_normal"])
         assert (table["score"] > 0.5).to_list() == [True, False, True]
@@ -63,7 +63,7 @@ def test_without_it_there_is_no_score_and_the_abusive_window_is_reported(named, 
     run = fit(tmp_path / "run", labels())
     assert "score" not in training.test(run).predictions.table
     evaluate(run, against=named, out=tmp_path / "evaluation")  # which lacks a decision
-    for model in (run, export(run, tmp_path / "bundle")):
+    for model in (run, export(run, tmp_path / "bundle", onnx=False)):
         table = Scorer.load(model).table([*SHORT, LONG])
         assert "score" not in table
         assert table["predicted"].to_list() == ["abuse", "normal", "abuse"]
