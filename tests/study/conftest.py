@@ -71,7 +71,10 @@ class Lab:
 
 
 @pytest.fixture
-def lab(tmp_path, cli, monkeypatch):
+def lab(tmp_path, cli, monkeypatch, request):
+    monkeypatch.setattr("os.fsync", lambda file: None)  # no test here cuts the power
+    if "open_page" not in request.fixturenames:  # plots are still laid out, but nobody sees them
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **options: None)
     monkeypatch.syspath_prepend(HERE)
     monkeypatch.setenv("PYTHONPATH", str(HERE), prepend=os.pathsep)
     monkeypatch.setenv("FAKE_TRAINER", str(tmp_path))

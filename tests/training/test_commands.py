@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -58,7 +57,7 @@ def test_every_method_trains_and_is_evaluated_from_its_checkpoint(cli, fit_args,
 )
 def test_the_papers_methods_run_on_real_data(cli, real_data, tmp_path, data, method, n_items):
     configs = [f"--config=configs/data/{data}.yaml", f"--config=configs/method/{method}.yaml"]
-    options = ["--model.encoder=scratch", "--trainer.max_steps=5"]
+    options = ["--model.encoder=scratch", "--trainer.max_steps=5", "--score=[]"]
     assert cli("fit", *configs, *options, f"--trainer.default_root_dir={tmp_path}").status == 0
     assert cli("test", "--ckpt_path", tmp_path / "best.ckpt").status == 0
     assert len(predictions(tmp_path)) == n_items
@@ -146,15 +145,11 @@ def test_a_checkpoint_is_evaluated_elsewhere_with_no_config_encoder_or_network(
     encoder.rename(tmp_path / "gone")
     (tmp_path / "alone").mkdir()
     (tmp_path / "run/best.ckpt").rename(tmp_path / "alone/best.ckpt")
-    for name, value in {
-        "HF_HUB_OFFLINE": "1",
-        "HF_HOME": "empty",
-        "MARGINAL_ABUSE_CACHE": "new",
-    }.items():
-        monkeypatch.setenv(name, value)
-    main = Path(__file__).parents[2] / "main.py"
-    command = [sys.executable, main, "test", "--ckpt_path", "best.ckpt"]
-    subprocess.run(command, cwd=tmp_path / "alone", check=True)
+    monkeypatch.chdir(tmp_path / "alone")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "empty")
+    monkeypatch.setenv("MARGINAL_ABUSE_CACHE", "new")
+    assert cli("test", "--ckpt_path", "best.ckpt").status == 0
     np.testing.assert_allclose(
         predictions(tmp_path / "alone").scores, predictions(tmp_path / "run").scores, atol=1e-6
     )

@@ -20,6 +20,7 @@ from marginal_abuse.models.checkpoint import read_checkpoint
 ROOT = Path(__file__).parents[2]
 MAIN = Path(__file__).with_name("counting_threads.py")
 JOURNAL = "--trainer.callbacks+=benchmarks.kills.Journal"
+NO_LOGS = "--trainer.logger=false"  # or each rank imports TensorBoard
 METHODS = ["majority", "snorkel", "multi_label", "multi_task", "shared_rater"]
 METHODS += ["multi_label_double_loss", "multi_task_two_step", "multi_label_label_model"]
 
@@ -28,7 +29,8 @@ def test_every_model_trains_and_evaluates_as_on_one_process(cli, fit_args, tmp_p
     commands = []
     for method in METHODS:
         checkpoint = f"--ckpt_path={tmp_path / method / 'best.ckpt'}"
-        commands += [fit_args(tmp_path / method, method, JOURNAL), ["test", checkpoint]]
+        fit = fit_args(tmp_path / method, method, JOURNAL, "--score=[]")
+        commands += [fit, ["test", checkpoint]]
     commands.append(["predict", checkpoint, "--data.batch_size=500"])  # rank 1 gets nothing
     assert kills.wait(kills.start(commands, 2), 400) == [0, 0]
 
@@ -61,7 +63,7 @@ def test_the_gradient_equals_one_processs_on_the_same_global_batch(
     encoder = encoder_folder("bert", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     votes.sample(fraction=0.6, seed=0).write_csv(tmp_path / "uneven.csv")
     options = [f"--model.encoder={encoder}", f"--data.source.path={tmp_path / 'uneven.csv'}"]
-    options += ["--trainer.max_steps=1", "--trainer.gradient_clip_val=0"]
+    options += ["--trainer.max_steps=1", "--trainer.gradient_clip_val=0", NO_LOGS, "--score=[]"]
     split = ["--data.batch_size=4", "--trainer.accumulate_grad_batches=2"]
     assert kills.wait(kills.start([fit_args(tmp_path / "two", method, *options, *split)], 2)) == [
         0,
@@ -78,7 +80,7 @@ def test_the_gradient_equals_one_processs_on_the_same_global_batch(
 
 def test_an_encoder_with_unused_weights_trains(fit_args, tmp_path, encoder_folder):
     encoder = encoder_folder("albert", embedding_size=8)  # has a pooler
-    command = fit_args(tmp_path / "run", "majority", f"--model.encoder={encoder}")
+    command = fit_args(tmp_path / "run", "majority", f"--model.encoder={encoder}", NO_LOGS)
     assert kills.wait(kills.start([command], 2)) == [0, 0]
 
 
