@@ -14,4 +14,5 @@ folds: 0
 seeds: 3
 settings:
   model.encoder: sentence-transformers/all-MiniLM-L6-v2
+  data.sentences: false  # each text is read whole, as in the paper
   trainer.max_epochs: 1

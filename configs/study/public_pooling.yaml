@@ -15,4 +15,5 @@ methods:
   - multi_task_label_model
 settings:
   model.encoder: google/bert_uncased_L-2_H-128_A-2
+  data.sentences: false  # each text is read whole, as in the paper
   trainer.max_epochs: 1

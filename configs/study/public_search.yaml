@@ -6,6 +6,7 @@ seeds: 3
 methods: [majority, multi_label, multi_task]
 settings:
   model.encoder: google/bert_uncased_L-2_H-128_A-2
+  data.sentences: false  # each text is read whole, as in the paper
 trials: 4
 space:
   model.learning_rate: {low: 1.0e-4, high: 1.5e-3, log: true}
