@@ -1,4 +1,4 @@
-"""The one exception that stands for a mistake the user can mend."""
+"""The one exception that stands for a mistake the user can mend, and helpers for messages."""
 
 import logging
 import warnings
@@ -19,6 +19,11 @@ def listed(values: Iterable[object], most: int = 8) -> str:
     shown = [repr(value if len(str(value)) <= 60 else f"{str(value)[:60]}…") for value in values]
     more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + more
+
+
+def counted(count: int, one: str, several: str = "") -> str:
+    """Return `1 rater` or `1,200 raters`. Give `several` if it is more than `one` with an s."""
+    return f"1 {one}" if count == 1 else f"{count:,} {several or one + 's'}"
 
 
 @contextmanager

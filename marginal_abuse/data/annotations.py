@@ -17,7 +17,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from marginal_abuse.errors import UserError, listed
+from marginal_abuse.errors import UserError, counted, listed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -129,8 +129,8 @@ class Annotations:
 
     def __repr__(self) -> str:
         return (
-            f"Annotations({self.n_votes:,} votes by {self.n_raters:,} raters on {self.n_items:,} "
-            f"items; classes {listed(self.classes)})"
+            f"Annotations({self.n_votes:,} votes by {counted(self.n_raters, 'rater')} on "
+            f"{self.n_items:,} items; classes {listed(self.classes)})"
         )
 
     @property

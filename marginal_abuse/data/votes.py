@@ -53,7 +53,7 @@ from marginal_abuse.data.readers.files import SUFFIX
 from marginal_abuse.data.source import Source, flag
 from marginal_abuse.data.splits import time_ranks, with_splits
 from marginal_abuse.data.suggested_rows import is_requeried, with_requeried_raters
-from marginal_abuse.errors import UserError, listed
+from marginal_abuse.errors import UserError, counted, listed
 from marginal_abuse.presets import fixed_data
 
 logger = logging.getLogger(__name__)
@@ -244,7 +244,10 @@ def _log(votes: Annotations, skipped: str, n_items: int, question: str) -> None:
         labels = f"the grades are {listed(votes.classes, 20)}, lowest first"
     else:
         labels = f"the classes are {listed(votes.classes, 20)}; --harmless names a harmless one"
-    read = f"Read {votes.n_votes:,} votes by {votes.n_raters:,} raters on {votes.n_items:,} items."
+    read = (
+        f"Read {counted(votes.n_votes, 'vote')} by {counted(votes.n_raters, 'rater')} on "
+        f"{counted(votes.n_items, 'item')}."
+    )
     if question:  # one line each, and no warning, since a rater may skip one of several
         logger.info(f"{about}{read} Labels: {labels}. {skipped}".rstrip())
     else:

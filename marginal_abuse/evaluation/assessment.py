@@ -225,8 +225,8 @@ class Assessment:
         scores = {}
         labels: Any = -1  # for an item with none
         for k, decision in covered.items():
-            is_scored = raw[:, k] > 0
-            scores[decision.name] = decision.calibrator(raw[:, k]) * is_scored
+            is_scored = self.test.scored_on(self.test.decisions[decision.name][0])
+            scores[decision.name] = np.where(is_scored, decision.calibrator(raw[:, k]), -1)
             [items] = _judging(decision.threshold.by_experts, self.test.decision(decision.name))
             known = self.test.table["item"].replace_strict(
                 items.table["item"], items.labels, default=-1
@@ -253,7 +253,7 @@ class Assessment:
         - `prevalence`: the share of abusive posts that the counts assume.
         - `counts`: by each action's name and `allow`, how many [harmless, abusive] posts get it.
         - `scores`: by decision, the calibrated scores of the [harmless, abusive] items. Of a large
-          test split, these are a sample.
+          test split, these are a sample. An unscored item has -1, which reaches no threshold.
         """
         sides = [labels == 0, labels == 1]
         sizes = np.sum(sides, axis=1)

@@ -248,8 +248,12 @@ class Predictions:
     @property
     def is_scored(self) -> Mask:
         """Which items the scorer gave a score. No threshold flags any other."""
-        if self.table.schema.get("unscored") == pl.Boolean:
-            return ~self.table["unscored"].to_numpy()
+        return self.scored_on("")
+
+    def scored_on(self, question: str) -> Mask:
+        """Return which items the scorer gave a score on a question, answered by raters or not."""
+        if self.table.schema.get(column := dotted(question, "unscored")) == pl.Boolean:
+            return ~self.table[column].to_numpy()
         return np.ones(len(self), dtype=bool)
 
     @property

@@ -3,11 +3,11 @@
 This package knows no result. Each package that reports words its own, in its `report.py`.
 """
 
+from marginal_abuse.errors import counted
 from marginal_abuse.reports.elements import (
     Cell,
     Finding,
     Table,
-    counted,
     integer,
     markdown_text,
     number,

@@ -59,11 +59,6 @@ def percent(value: float | None, digits: int = 1) -> str:
     return _format(value, f"z.{digits}%")
 
 
-def counted(count: int, one: str, several: str = "") -> str:
-    """Return `1 rater` or `1,200 raters`. Give `several` if it is more than `one` with an s."""
-    return f"1 {one}" if count == 1 else f"{count:,} {several or one + 's'}"
-
-
 def shortened(name: str, most: int) -> str:
     """Return a name on one line and without its middle, if it has more than `most` characters."""
     name = _one_line(name)

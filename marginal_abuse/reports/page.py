@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 import jinja2
 
 from marginal_abuse import __version__
+from marginal_abuse.errors import counted
 from marginal_abuse.files import write_text
-from marginal_abuse.reports.elements import DASH, counted, integer, number, percent, signed
+from marginal_abuse.reports.elements import DASH, integer, number, percent, signed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

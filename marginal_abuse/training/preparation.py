@@ -41,7 +41,7 @@ from marginal_abuse.data.suggested_rows import (
     was_suggested,
     with_came_later,
 )
-from marginal_abuse.errors import UserError, listed
+from marginal_abuse.errors import UserError, counted, listed
 from marginal_abuse.files import read_json, sha256
 from marginal_abuse.migrations import Stored
 from marginal_abuse.models.checkpoint import Crowd, leaves, plain_values
@@ -188,7 +188,11 @@ def prepare(
         train = Split.of(training, {n: _targets(settings, training, n) for n in training.votes})
     assert train.questions is not None
     sizes = {name: getattr(train.questions, name) for name in ("n_items", "n_votes", "n_raters")}
-    logger.info("Training on {:,} items, with {:,} votes by {:,} raters.".format(*sizes.values()))
+    logger.info(
+        "Training on {}, with {} by {}.".format(
+            *map(counted, sizes.values(), ("item", "vote", "rater"))
+        )
+    )
     subject = labels.first.report.subject
     if (read_as := Path(settings.source.path or "").parent / READ_AS).is_file():  # a saved frame
         subject = read_json(read_as).get("subject")

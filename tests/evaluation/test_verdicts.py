@@ -402,3 +402,4 @@ def test_a_threshold_of_zero_flags_no_unscored_item_in_any_figure():
     figures = found.threshold.test, found.gold["experts"]["decisions"], *found.slices["part"]
     assert [each["n_flagged"] for each in figures] == [60] * 3
     assert found.mistakes["n_false_negatives"] == 10
+    assert sum(splits.result().posts["counts"]["allow"]) == pytest.approx(1000 / 3)
