@@ -19,8 +19,8 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.special import expit
 
 from benchmarks.harness import command_line, print_table
-from marginal_abuse.building.candidates import Candidate, best_blend, choose
 from marginal_abuse.building.plan import FOLDS
+from marginal_abuse.building.search import Candidate, best_blend, choose
 from marginal_abuse.data import load_questions
 from marginal_abuse.encoding.languages import shortlist
 from marginal_abuse.evaluation import Predictions, Target

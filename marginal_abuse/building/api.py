@@ -118,7 +118,6 @@ def build(
         reading = replace(reading, test_fraction=reading.test_fraction or 0)
 
     # These load torch, which is slow, so they come after the checks.
-    from marginal_abuse.building.candidates import baseline_cautions, choose
     from marginal_abuse.building.plan import FOLDS
     from marginal_abuse.building.search import Search
     from marginal_abuse.training.distillation import read_unlabelled
@@ -142,25 +141,11 @@ def build(
     with store.locked(), worker_process(Fitter()):  # so that workers start with torch loaded
         findings = audit(labels, ["majority"], out=run.path / "audit").summary["findings"]
         search = Search(store, reading, questions, 60 * minutes, started)
-        search.run(as_list(encoders), texts)
-        chosen = choose(search.candidates)
-        logger.info(f"{search.clock} Chose {chosen}. Setting its thresholds.")
+        chosen = search.run(as_list(encoders), texts)
         run.build.unlink(missing_ok=True)
         blend(chosen.runs, chosen.predictions, run)
         _complete_predictions(run, questions)
-        facts = {
-            "fingerprint": questions.fingerprint,
-            "encoder": chosen.encoder,
-            "kind": chosen.kind,
-            "minutes": minutes,
-            "n_items": search.planner.n_items,
-            "candidates": [candidate.against(chosen, run) for candidate in search.candidates],
-            "cautions": baseline_cautions(chosen, search.candidates),
-            "skipped": search.skipped,
-            "gain_from_doubling": search.gain_from_doubling,
-            "pr_auc_if_unanimous": chosen.pr_auc_if_unanimous(),
-            "findings": findings,
-        }
+        facts = search.facts(chosen, run) | {"minutes": minutes, "findings": findings}
         evaluation = evaluate(
             run,
             target_precision=target_precision,

@@ -14,11 +14,11 @@ import polars as pl
 
 from marginal_abuse.data import Questions
 from marginal_abuse.data.annotations import leading
-from marginal_abuse.data.labels import label_key
 from marginal_abuse.data.suggested_rows import NEW, TEST, answer_rows
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.migrations import upgraded, version_of
 from marginal_abuse.serving import Scorer
+from marginal_abuse.shipping.external_scores import in_classes_of
 from marginal_abuse.stats.metrics import Figures, Labels, Scores
 from marginal_abuse.stats.prevalence import (
     Estimate,
@@ -211,20 +211,20 @@ class Check:
         """
         texts = self.texts
         doubts: list[tuple[bool, bool]] = []
-        for name, votes in labels.votes.items():
+        for name, given in labels.votes.items():
             task = self.questions[name]
-            known = {label_key(label): label for label in task.classes}
-            if strays := [label for label in votes.classes if label_key(label) not in known]:
+            if not (votes := in_classes_of(task, given)):
                 raise UserError(
-                    f"The answers are {listed(strays)}, but the model's are {listed(task.classes)}."
-                    " Read them as its labels were read, with --positive, --grades or --skip."
+                    f"The answers are {listed(given.classes)}, but the model's are "
+                    f"{listed(task.classes)}. Read them as its labels were read, with --positive, "
+                    "--grades or --skip."
                 )
-            votes = replace(votes, classes=tuple(known[label_key(c)] for c in votes.classes))
-            majority = votes.with_classes(task.classes, ordered=task.ordered).majority()
             rows = answer_rows(self.texts[: self.n], votes.items, self.context)
             counts = votes.class_counts()[rows.drop_nulls()]
             doubts += zip(counts.sum(axis=1) == 1, leading(counts).sum(axis=0) > 1, strict=True)
-            answers = pl.Series(majority)[rows.extend_constant(None, len(texts) - len(rows))]
+            answers = pl.Series(votes.majority())[
+                rows.extend_constant(None, len(texts) - len(rows))
+            ]
             if (column := _ANSWER + name) in texts:
                 answers = answers.fill_null(texts[column].set(texts[_WAITING], None))
             texts = texts.with_columns(answers.alias(column))

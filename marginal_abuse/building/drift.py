@@ -1,5 +1,8 @@
 """Whether later traffic differs from the reference by enough to matter.
 
+The reference is the first traffic that a model meets, and not its labelled items, since those are
+often richer in abuse than any traffic.
+
 Both are tables of marks, as in `traffic.py`. Every mark's share is compared on each day, and on all
 the days from each one to the last, which finds a lasting change in thin traffic.
 """

@@ -12,7 +12,6 @@ from marginal_abuse.building.report import Monitoring
 from marginal_abuse.building.traffic import Traffic
 from marginal_abuse.data import Questions, Source, load_questions
 from marginal_abuse.data.readers.files import input_files
-from marginal_abuse.data.source import as_list
 from marginal_abuse.data.suggested_rows import record_suggested, refuse_answered, was_suggested
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import (
@@ -25,6 +24,8 @@ from marginal_abuse.files import (
 )
 from marginal_abuse.serving.scorer import Scorer, Thresholds
 from marginal_abuse.serving.scoring import context_columns_for
+from marginal_abuse.shipping.external_scores import as_asked_by
+from marginal_abuse.shipping.score_files import Origin
 from marginal_abuse.tables import write_table
 
 _SHEET = "to_label.csv"
@@ -187,10 +188,8 @@ def _read_answers(labels: Any, check: Check, source: dict[str, Any]) -> Question
     if not (given.questions or given.options):
         source = source | asked.get("", {"questions": asked})
     answers = load_questions(labels, **source)
-    names = list(answers.votes)
-    if names == [""] and "" not in asked:
-        names = as_list(given.options or given.label)[:1]
-    if not (names and asked.keys() >= set(names)):
+    answers = as_asked_by(check.questions, answers, Origin(labels, given).question)
+    if answers.votes.keys() - asked:
         known = "one question" if "" in asked else listed(asked, 30)
         raise UserError(f"The model answers {known}. Give the answers to that as --label.")
-    return replace(answers, votes=dict(zip(names, answers.votes.values(), strict=True)))
+    return answers

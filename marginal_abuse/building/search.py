@@ -1,7 +1,11 @@
-"""Train a build's candidates in the time that it has, as runs in a study's store.
+"""Train a build's candidates in the time that it has, and choose by their out-of-fold predictions.
 
-Finished runs, the encoders' paces and the plan for fine-tuning are all kept in the store, so a
-build that was killed goes on where it was.
+The items are dealt into folds. A candidate is trained without each fold in turn, and scores that
+fold. Those scores choose the model, calibrate it and set its thresholds. What ships is the mean of
+the folds' weights, so it has learnt from every item.
+
+The runs are kept in a study's store, and so are the encoders' paces and the plan for
+fine-tuning. So a build that was killed goes on where it was.
 """
 
 import logging
@@ -9,28 +13,34 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import asdict
-from functools import partial
-from itertools import starmap
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from itertools import product, starmap
 from typing import Any
 
 import polars as pl
 
 from marginal_abuse import normalise
-from marginal_abuse.building.candidates import Candidate, best_blend
 from marginal_abuse.building.plan import FineTuning, Pace, Planner
 from marginal_abuse.data import Questions, Source
 from marginal_abuse.data.annotations import text_inputs
 from marginal_abuse.encoding.composite import NGRAMS
 from marginal_abuse.encoding.languages import shortlist
 from marginal_abuse.errors import UserError
+from marginal_abuse.evaluation import Predictions, compute_metrics
+from marginal_abuse.evaluation.against import overall_gaps
 from marginal_abuse.files import read_json, write_json
+from marginal_abuse.models.checkpoint import read_checkpoint
 from marginal_abuse.presets import preset
 from marginal_abuse.reports import counted
+from marginal_abuse.runs import RunFolder
+from marginal_abuse.stats.bootstrap import FIGURES
+from marginal_abuse.stats.metrics import Figures
 from marginal_abuse.study import launch
 from marginal_abuse.study.plan import checksums, run_key
 from marginal_abuse.study.store import Store, StoredRun
 from marginal_abuse.tables import write_parquet
+from marginal_abuse.tasks import dotted
 from marginal_abuse.training.config import RunConfig
 from marginal_abuse.training.merging import average_folds
 from marginal_abuse.training.parsing import DEFAULT_METHOD, ONE_HEAD_METHOD
@@ -39,8 +49,105 @@ logger = logging.getLogger(__name__)
 
 _RUN_MEMORY = 12  # GiB on a GPU: a large encoder, its optimiser, and the activations of a plan
 _GRACE = 0.1  # the share of its time that a build may run over, to ship a better model
+_WEIGHTS = (0.25, 0.5, 0.75)  # that a further model may have in a blend
+_WORTH_A_BLEND = 0.003  # of merit, for one more encoder's time
 
 Settings = dict[str, Any]  # of `fit`, by their dotted names
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A model, by its predictions for items that it did not learn from.
+
+    Attributes:
+        kind: `frozen`, `fine-tuned`, `student`, `blend`, `majority vote` or `n-grams`.
+        encoders: The names of its encoders.
+        predictions: They are sorted by `item`, so that all candidates' rows match.
+        runs: The runs that it is made of, with their weights.
+    """
+
+    kind: str
+    encoders: list[str]
+    predictions: Predictions
+    runs: dict[RunFolder, float]
+
+    @classmethod
+    def of(cls, kind: str, encoder: str, run: RunFolder) -> "Candidate":
+        """Return the candidate that a cross-fitted run holds."""
+        stored = Predictions.load(run.predictions("val"))
+        predictions = Predictions(stored.table.sort("item"), stored.metadata)
+        return cls(kind, [encoder], predictions, {run: 1})
+
+    @property
+    def encoder(self) -> str:
+        return " + ".join(self.encoders)
+
+    def __str__(self) -> str:
+        return f"{self.encoder} ({self.kind})"
+
+    @cached_property
+    def metrics(self) -> Figures:
+        return compute_metrics(self.predictions)
+
+    @property
+    def pr_auc(self) -> float:
+        return self.metrics["pr_auc"] or 0
+
+    @property
+    def merit(self) -> float:
+        """PR AUC less cross-entropy. The first rewards ranking, and the second has less noise."""
+        return self.pr_auc - self.metrics["cross_entropy"]
+
+    def pr_auc_if_unanimous(self) -> float | None:
+        """Return the PR AUC on the items whose raters all agree, on every question."""
+        columns = [dotted(name, "votes") for name in self.predictions.tasks]
+        votes = pl.col(columns).list.n_unique().fill_null(1)
+        agreed = self.predictions.table.select(pl.all_horizontal(votes == 1)).to_series()
+        return compute_metrics(self.predictions.select(agreed.to_numpy()))["pr_auc"]
+
+    def against(self, chosen: "Candidate", build: RunFolder) -> Figures:
+        """Return this candidate's entry in the build.json of `build`.
+
+        It has `kind`, `encoder`, `chosen`, `pr_auc`, `roc_auc`, `cross_entropy`, and its `runs`
+        within `build`. `status` says whether its PR AUC is clearly `better` or `worse` than the
+        chosen one's, or is `unclear`, and `interval` is the 95% interval of that difference.
+        """
+        scores = [each.predictions.decision_scores for each in (self, chosen)]
+        gaps = overall_gaps("", self.predictions, scores, ["pr_auc"], 0.95)
+        return {
+            "kind": self.kind,
+            "encoder": self.encoder,
+            "chosen": self is chosen,
+            **{name: self.metrics[name] for name in FIGURES},
+            "runs": [run.path.relative_to(build).as_posix() for run in self.runs],
+            "status": gaps["status"],
+            "interval": gaps["pr_auc"]["interval"],
+        }
+
+
+def best_blend(leader: Candidate, others: list[Candidate]) -> Candidate:
+    """Return the leader, blended with one of the others after another while that earns its cost."""
+    blends = []
+    for other, weight in product(others, _WEIGHTS):
+        if other.runs.keys().isdisjoint(leader.runs):
+            ours, theirs = leader.predictions.windows, other.predictions.windows
+            mean = leader.predictions.with_windows(
+                {
+                    name: (1 - weight) * ours(name).probabilities
+                    + weight * theirs(name).probabilities
+                    for name in leader.predictions.tasks
+                }
+            )
+            runs = {run: (1 - weight) * share for run, share in leader.runs.items()}
+            runs |= dict.fromkeys(other.runs, weight)
+            blends.append(Candidate("blend", leader.encoders + other.encoders, mean, runs))
+    best = choose([leader, *blends])
+    return leader if best is leader else best_blend(best, others)
+
+
+def choose(candidates: list[Candidate]) -> Candidate:
+    """Return the one to ship: that with the most merit, less a price for each of its encoders."""
+    return max(candidates, key=lambda each: each.merit - _WORTH_A_BLEND * len(each.runs))
 
 
 class Search:
@@ -58,6 +165,7 @@ class Search:
         candidates: The models that were trained, and any blend of them.
         skipped: For each model that was not, its `encoder`, its `kind`, and either a `reason` or
             the further `minutes` that it needs.
+        cautions: Sentences on the fine-tunings that ran out of time.
         gain_from_doubling: The PR AUC that the best frozen model loses without half of its items.
     """
 
@@ -80,6 +188,7 @@ class Search:
         self.planner = Planner(questions, len(self._slots))
         self.candidates: list[Candidate] = []
         self.skipped: list[Settings] = []
+        self.cautions: list[str] = []
         self.gain_from_doubling: float | None = None
 
     @property
@@ -87,8 +196,8 @@ class Search:
         """The seconds that the build has left."""
         return self._seconds - (time.monotonic() - self._started)
 
-    def run(self, encoders: Sequence[str], unlabelled: pl.DataFrame | None) -> None:
-        """Screen the encoders, try the baselines, fine-tune the most promising, and blend.
+    def run(self, encoders: Sequence[str], unlabelled: pl.DataFrame | None) -> Candidate:
+        """Screen the encoders, try the baselines, fine-tune and blend, and return the one to ship.
 
         With no `encoders`, those that suit the texts are tried. `unlabelled` has texts from which a
         student may learn the best frozen model's scores.
@@ -110,6 +219,30 @@ class Search:
         ]
         if (blend := best_blend(leader, partners)) is not leader:
             self._report(blend)
+        chosen = choose(self.candidates)
+        logger.info(f"{self._clock} Chose {chosen}. Setting its thresholds.")
+        return chosen
+
+    def facts(self, chosen: Candidate, build: RunFolder) -> Figures:
+        """Return the keys of build.json that say how the model in the folder `build` was chosen."""
+        baselines = [
+            f"A cheap baseline wins: counting letter sequences ({NGRAMS}) reaches a PR AUC of "
+            f"{other.pr_auc:.3f}, and no language model that was tried does better. More time, or "
+            "other --encoders, may."
+            for other in self.candidates
+            if other.encoder == NGRAMS and other.pr_auc >= chosen.pr_auc
+        ]
+        return {
+            "fingerprint": self._questions.fingerprint,
+            "encoder": chosen.encoder,
+            "kind": chosen.kind,
+            "n_items": self.planner.n_items,
+            "candidates": [candidate.against(chosen, build) for candidate in self.candidates],
+            "cautions": baselines + self.cautions,
+            "skipped": self.skipped,
+            "gain_from_doubling": self.gain_from_doubling,
+            "pr_auc_if_unanimous": chosen.pr_auc_if_unanimous(),
+        }
 
     def _ranked(self) -> list[Candidate]:
         """Return the candidates that learn from every vote, from the best to the worst."""
@@ -227,6 +360,15 @@ class Search:
         if failed := [part for part in parts if not part.finished]:
             self._skip(encoder, kind, reason=failed[0].error)
             return
+        # It is remembered, since the folds' checkpoints are about to go.
+        if (epochs := settings.get("trainer.max_epochs")) and (
+            n_cut := self._remembered(lambda: _count_cut_short(parts, epochs), run.name)
+        ):
+            self.cautions.append(
+                f"Time ran out for {encoder} ({kind}) in {counted(n_cut, 'fold')}, before the end "
+                f"of its {counted(epochs, 'epoch')}, so it may have learnt less than it could. If "
+                "other work slowed the machine, build again in a new --out."
+            )
         if parts != [run]:
             average_folds(parts, run)
             run.finish(("val",), 0)
@@ -264,7 +406,7 @@ class Search:
         with closing(launch.run_locally(self._slots, jobs)) as ended:
             for n_done, _ in enumerate(ended, len(folders) - len(jobs) + 1):
                 if n_done < len(folders):
-                    logger.info(f"{self.clock} Fold {n_done} of {len(folders)} is done.")
+                    logger.info(f"{self._clock} Fold {n_done} of {len(folders)} is done.")
         return folders
 
     def _remembered(self, decide: Callable[[], Any], *key: object) -> Any:
@@ -275,20 +417,32 @@ class Search:
         return read_json(path)
 
     @property
-    def clock(self) -> str:
+    def _clock(self) -> str:
         """The time since the build began, as `[m:ss]`."""
         return "[{:.0f}:{:02.0f}]".format(*divmod(int(self._seconds - self.left), 60))
 
     def _report(self, candidate: Candidate) -> None:
         """Add a candidate, and log its PR AUC."""
         self.candidates.append(candidate)
-        logger.info(f"{self.clock} {candidate}: PR AUC {candidate.pr_auc:.3f}.")
+        logger.info(f"{self._clock} {candidate}: PR AUC {candidate.pr_auc:.3f}.")
 
     def _skip(self, encoder: str, kind: str, **why: Any) -> None:
         """Note that a model is left out, for a `reason` or for want of so many more `minutes`."""
         self.skipped.append({"encoder": encoder, "kind": kind, **why})
         reason = why.get("reason") or f"It needs about {_minutes(60 * why['minutes'])} more."
         logger.warning(f"Skipping {encoder} ({kind}). {reason}")
+
+
+def _count_cut_short(folds: list[StoredRun], epochs: int) -> int:
+    """Return how many of the runs their time limit stopped before the last batch of `epochs`.
+
+    A fold is not validated as it trains, so its best.ckpt is from where it stopped.
+    """
+    return sum(
+        end["epoch"] < epochs
+        or not end["loops"]["fit_loop"]["epoch_loop.batch_progress"]["is_last_batch"]
+        for end in (read_checkpoint(fold.best) for fold in folds)
+    )
 
 
 def _frozen(encoder: str) -> Settings:

@@ -14,7 +14,7 @@ The *quick model* is the linear head of `head.py`. A *point* is one plan with on
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
@@ -33,7 +33,6 @@ logger = logging.getLogger(__name__)
 # A figure as [replays, 1 + resamples]: on the items as they are, and then on each bootstrap
 # resample of them. All figures share the resamples, so their differences are paired.
 Replays = Floats
-_Set = TypeVar("_Set", bound="TrainingSet")
 
 _LIMITS = (1, 2, 3, 5, 10)  # the votes an item that are tried
 _APART = 1.15  # a plan must hold this many times the votes of the one before it
@@ -98,7 +97,7 @@ class TestSet(TrainingSet):
 
 
 @dataclass
-class PlanComparison(Generic[_Set]):
+class PlanComparison:
     """Each plan at one cost, and which to choose.
 
     Attributes:
@@ -111,7 +110,7 @@ class PlanComparison(Generic[_Set]):
     cost: float
     decision: Literal["items", "votes", "unclear", "unknown"]
     rival: int | None
-    plans: list[_Set]
+    plans: Sequence[TrainingSet]
 
 
 @dataclass
@@ -424,7 +423,7 @@ def _standard_error(figures: Replays) -> float:
     return max(float(figures[:, 1:].var(axis=1, ddof=1).mean() ** 0.5), 1e-9)
 
 
-def _for_training(points: list[Point], learns: bool) -> PlanComparison[TrainingSet]:
+def _for_training(points: list[Point], learns: bool) -> PlanComparison:
     """Return the comparison of one point from each plan, all at the same cost.
 
     `learns` says whether the model beats guessing. If not, the decision is `unknown`.
@@ -436,7 +435,7 @@ def _for_training(points: list[Point], learns: bool) -> PlanComparison[TrainingS
 
 def _for_testing(
     points: list[Point], plans: list[Plan], learner: Learner, cost: float, learns: bool
-) -> PlanComparison[TestSet]:
+) -> PlanComparison:
     """Return how clearly a test set bought under each plan tells the best model from a weak one.
 
     Errors are measured on all of the items, and scaled to the number that the cost buys.
@@ -470,8 +469,8 @@ def _for_testing(
 
 
 def _compare(
-    cost: float, plans: list[_Set], figures: list[Replays], usable: bool
-) -> PlanComparison[_Set]:
+    cost: float, plans: Sequence[TrainingSet], figures: list[Replays], usable: bool
+) -> PlanComparison:
     """Return the plans with their gains over the first, and the decision if they are `usable`.
 
     `figures` holds what each plan is compared by, where more is better. Each plan's `gain` is set

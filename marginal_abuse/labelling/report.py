@@ -9,12 +9,12 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import polars as pl
 
 from marginal_abuse.files import as_json
-from marginal_abuse.labelling.curves import PlanComparison, Tradeoffs
+from marginal_abuse.labelling.curves import PlanComparison, TestSet, Tradeoffs
 from marginal_abuse.migrations import version_of
 from marginal_abuse.reports import (
     GREY,
@@ -50,6 +50,11 @@ _NO_VOTES = (
     "Too few items have a second vote. Have a second rater label a random fifth of them or more, "
     "and ask again."
 )
+_NO_COMPARISON = {
+    "training": "There are too few items to train on a part of them.",
+    "testing": "Test sets are compared by how well they tell a good model from a weak one, and the "
+    "models trained here are too much alike for that.",
+}
 _MARKERS = "os^Dv<"
 
 
@@ -98,7 +103,11 @@ class Budget:
         summary["doubling"] = {"extrapolated": True} | (summary["doubling"] or {"ways": {}})
         points = pl.DataFrame(tradeoffs.points)
         self.table = points["votes_per_item", "n_items", "cost", "pr_auc", "low", "high"]
-        for finding in (_training(tradeoffs), _testing(tradeoffs), _doubling(tradeoffs)):
+        for finding in (
+            _advice("training", tradeoffs.training, tradeoffs),
+            _advice("testing", tradeoffs.testing, tradeoffs),
+            _doubling(tradeoffs),
+        ):
             summary[finding.topic] |= {"sentence": f"{finding.headline}.", "reason": finding.detail}
             repeats = any(finding.detail == earlier.detail for earlier in self.findings)
             self.findings.append(finding._replace(detail="") if repeats else finding)
@@ -124,75 +133,44 @@ class Budget:
         )
 
 
-def _training(result: Tradeoffs) -> Finding:
-    """Return the finding that says whether more items or more votes train a better model."""
-    training = result.training
-    if training.rival is None:
-        return _unknown("training", result, "There are too few items to train on a part of them.")
-    first = training.plans[0]
-    rival = training.plans[training.rival]
-    rival_votes = _votes(rival.votes_per_item)
-    luck = "could be luck" if training.decision == "unclear" else "is more than luck"
-    reason = (
-        f"At equal cost, {first.n_items:,} items with {_votes(first.votes_per_item)} each gave a "
-        f"PR AUC of {first.pr_auc:.3f}, and {rival.n_items:,} items with {rival_votes} each gave "
-        f"{rival.pr_auc:.3f}. The difference {luck}."
-    )
-    return _answer("training", training, rival_votes, reason)
+def _advice(purpose: str, comparison: PlanComparison, result: Tradeoffs) -> Finding:
+    """Return the finding on whether more items or more votes are better for a `purpose`.
 
-
-def _testing(result: Tradeoffs) -> Finding:
-    """Return the finding that says whether more items or more votes make the better test set."""
-    testing = result.testing
-    if testing.rival is None:
-        reason = (
-            "Test sets are compared by how well they tell a good model from a weak one, and the "
-            "models trained here are too much alike for that."
-        )
-        return _unknown("testing", result, reason)
-    first = testing.plans[0]
-    rival = testing.plans[testing.rival]
-    rival_votes = _votes(rival.votes_per_item)
-    doubt = ", which could be luck" if testing.decision == "unclear" else ""
-    reason = (
-        f"To tell two models apart equally surely, a test set with {rival_votes} an item costs "
-        f"{rival.cost_ratio:.2g} times as much as one with single votes{doubt}. Compare only "
-        f"scores from the same kind of test set: one model scores {first.pr_auc:.3f} against "
-        f"single votes and {rival.pr_auc:.3f} against the majority of {rival_votes}."
-    )
-    return _answer("testing", testing, rival_votes, reason)
-
-
-def _answer(purpose: str, comparison: PlanComparison[Any], each: str, reason: str) -> Finding:
-    """Return the finding whose headline words a comparison's decision.
-
-    Args:
-        purpose: `training` or `testing`.
-        comparison: The plans, with a decision other than `unknown`.
-        each: The votes an item of the plan that the decision rests on, such as "3 votes".
-        reason: The sentences under the headline.
+    That is `training` or `testing`, and `comparison` is the `result`'s for it.
     """
+    if comparison.rival is None:
+        reason = _NO_COMPARISON[purpose]
+        if not result.learns:
+            reason = _NO_MODEL
+        elif len(result.testing.plans) == 1:
+            reason = _NO_VOTES
+        headline = f"For {purpose}, these labels cannot tell whether items or votes are better"
+        return Finding("problem", headline, reason, purpose)
+    first = comparison.plans[0]
+    rival = comparison.plans[comparison.rival]
+    each = _votes(rival.votes_per_item)
+    is_unclear = comparison.decision == "unclear"
+    if isinstance(rival, TestSet):
+        doubt = ", which could be luck" if is_unclear else ""
+        reason = (
+            f"To tell two models apart equally surely, a test set with {each} an item costs "
+            f"{rival.cost_ratio:.2g} times as much as one with single votes{doubt}. Compare only "
+            f"scores from the same kind of test set: one model scores {first.pr_auc:.3f} against "
+            f"single votes and {rival.pr_auc:.3f} against the majority of {each}."
+        )
+    else:
+        luck = "could be luck" if is_unclear else "is more than luck"
+        reason = (
+            f"At equal cost, {first.n_items:,} items with {_votes(first.votes_per_item)} each gave "
+            f"a PR AUC of {first.pr_auc:.3f}, and {rival.n_items:,} items with {each} each gave "
+            f"{rival.pr_auc:.3f}. The difference {luck}."
+        )
     headline = {
         "votes": f"For {purpose}, pay for more votes: {each} an item beat one, at equal cost",
         "items": f"For {purpose}, pay for more items, with one vote each",
         "unclear": f"For {purpose}, neither more items nor more votes is clearly better",
     }[comparison.decision]
-    return Finding(
-        "note" if comparison.decision == "unclear" else "good", headline, reason, purpose
-    )
-
-
-def _unknown(purpose: str, result: Tradeoffs, reason: str) -> Finding:
-    """Return the finding for no decision. A cause that stops both purposes replaces `reason`.
-
-    `purpose` is `training` or `testing`.
-    """
-    if not result.learns:
-        reason = _NO_MODEL
-    elif len(result.testing.plans) == 1:
-        reason = _NO_VOTES
-    headline = f"For {purpose}, these labels cannot tell whether items or votes are better"
-    return Finding("problem", headline, reason, purpose)
+    return Finding("note" if is_unclear else "good", headline, reason, purpose)
 
 
 def _doubling(result: Tradeoffs) -> Finding:

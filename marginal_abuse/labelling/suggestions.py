@@ -39,6 +39,7 @@ from marginal_abuse.labelling.head import (
 from marginal_abuse.labelling.pool import KEY, Pool, SimilarityFilter
 from marginal_abuse.labelling.report import Suggestions
 from marginal_abuse.serving import Scorer
+from marginal_abuse.serving.scoring import context_columns_for, described
 from marginal_abuse.tables import SUFFIXES, write_table
 from marginal_abuse.tasks.kinds import Floats, Task, tasks_of
 
@@ -209,23 +210,12 @@ def _check_fits(scorer: Scorer, labels: Questions) -> None:
     tasks = tasks_of(labels)
     if not scorer.tasks.items() <= tasks.items():
         raise UserError(
-            f"The model answers {_described(scorer.tasks)}, but the labels hold "
-            f"{_described(tasks)}. Read them with the settings that trained the model, such as "
+            f"The model answers {described(scorer.tasks)}, but the labels hold "
+            f"{described(tasks)}. Read them with the settings that trained the model, such as "
             "--label, --positive, --grades or --harmless."
         )
-    if scorer.context and len(labels.first.context) != len(scorer.context):
-        raise UserError(
-            f"`context` names {listed(labels.first.context)}, but the model reads "
-            f"{listed(scorer.context)}. Name one column for each that it reads."
-        )
-
-
-def _described(tasks: dict[str, Task]) -> str:
-    """Return the questions with their kinds and classes, for a message."""
-    return "; ".join(
-        f"{name or 'one question'} ({task.kind}: {listed(task.classes)})"
-        for name, task in tasks.items()
-    )
+    if scorer.context:
+        context_columns_for(scorer, list(labels.first.context))
 
 
 def _still_held_out(labels: Questions, history: seen.History, source: Source) -> Questions:

@@ -101,7 +101,7 @@ class MethodRunner(torch.nn.Module):
 
     @torch.no_grad()
     def why_not_plain(self) -> str | None:
-        """Return None if a method is just an encoder, linear heads and a `Pooling`, or else why not.
+        """Return None if the method is an encoder, linear heads and a `Pooling`, or else why not.
 
         The reason is a clause for a message. A plug-in may override any step, so each is tried on
         made-up inputs.

@@ -38,7 +38,7 @@ from marginal_abuse.serving.backends import (
 )
 from marginal_abuse.serving.bundle import Bundle, Floats
 from marginal_abuse.serving.explanations import Row, explained
-from marginal_abuse.tasks import Task, decisions_of, dotted
+from marginal_abuse.tasks import decisions_of, dotted
 from marginal_abuse.tasks.actions import Action, first_action, never_applying
 from marginal_abuse.tasks.windows import PART, WindowScores
 
@@ -48,6 +48,7 @@ _WINDOWS_SORTED = 4096  # windows are sorted by length this many at a time
 _MISSING = ("None", "nan", "np.float64(nan)", "<NA>")  # as printed, so that pandas need not load
 Texts = Iterable[str | None]
 Thresholds = float | Mapping[str, float] | None
+_Reading = tuple[dict[str, WindowScores], dict[str, Any]]
 
 
 class Scorer:
@@ -327,22 +328,23 @@ class Scorer:
     def table_of(self, rows: Sequence[Row]) -> pl.DataFrame:
         """Return the `table` of rows such as `as_rows` gives."""
         calibrators = self.calibrated().calibrators
-        answers = self._answer(rows)
+        scores, marks = self._read(rows)
         columns: dict[str, Any] = {}
         probabilities = {}
-        for question, task in self.tasks.items():
-            columns |= answers.columns[question]
-            for name in (dotted(question, decision.name) for decision in task.decisions):
-                values = calibrators[name](answers.highest[dotted(name, "score")])
+        for question, windows in scores.items():
+            columns |= _prefixed(question, windows.task.columns(windows.distribution))
+            highest = windows.decision_scores()
+            for decision in windows.task.decisions:
+                name = dotted(question, decision.name)
+                values = calibrators[name](highest[dotted(decision.name, "score")])
                 threshold = self.thresholds[name]
                 flagged = [None] * len(values) if threshold is None else values >= threshold
                 columns[dotted(name, "flagged")] = pl.Series(flagged, dtype=pl.Boolean)
                 probabilities[name] = values
-        columns["truncated"] = answers.truncated
-        if self.context:
-            columns["context_truncated"] = answers.context_truncated
+        n_windows = marks.pop("n_windows")
+        columns |= marks
         columns |= {dotted(name, "probability"): values for name, values in probabilities.items()}
-        columns["n_windows"] = answers.n_windows
+        columns["n_windows"] = n_windows
         if actions := self.action_thresholds:
             columns["action"] = first_action(actions, probabilities)
         return pl.DataFrame(columns)
@@ -359,20 +361,21 @@ class Scorer:
             items: A frame with `text` and the columns in `context`.
             truncate: Whether to read only the start of a long text. By default, as was loaded.
         """
-        answers = self._answer_items(items, truncate)
-        columns = dict(answers.highest)
-        for question in self.tasks:
-            columns |= answers.columns[question]
-        return pl.DataFrame(
-            {**columns, "truncated": answers.truncated, "n_windows": answers.n_windows}
-        )
+        scores, marks = self._read_items(items, truncate)
+        columns = {}
+        for question, windows in scores.items():
+            columns |= _prefixed(
+                question, windows.decision_scores() | windows.task.columns(windows.distribution)
+            )
+        return pl.DataFrame(columns | marks).drop("context_truncated", strict=False)
 
     def distributions(self, items: pl.DataFrame) -> dict[str, Floats]:
         """Return each question's uncalibrated probabilities [items, classes], by its name.
 
         `items` is as in `predict`. A long text gets those of its highest-scoring window.
         """
-        return self._answer_items(items).distributions
+        scores, _ = self._read_items(items)
+        return {question: windows.distribution for question, windows in scores.items()}
 
     def calibrated(self) -> Bundle:
         """Return the bundle with its calibrators and thresholds. A run's are found at first use."""
@@ -393,18 +396,22 @@ class Scorer:
         values = table[[dotted(name, column) for name in self.decisions]].to_numpy(writable=True)
         return values[:, 0] if self.decisions == [""] else values
 
-    def _answer_items(self, items: pl.DataFrame, truncate: bool | None = None) -> "_Answers":
-        """Return the raw scores of a frame's `text`, read after its context, in float32."""
+    def _read_items(self, items: pl.DataFrame, truncate: bool | None = None) -> _Reading:
+        """Return what `_read` does for a frame's `text` and context, in float32."""
         items = items.cast({name: pl.String for name in ("text", *self.context) if name in items})
         rows = as_rows(items["text"], items if self.context else None, self.context)
-        return self._answer(rows, truncate, float32=True)
+        return self._read(rows, truncate, float32=True)
 
-    def _answer(
+    def _read(
         self, rows: Sequence[Row], truncate: bool | None = None, float32: bool = False
-    ) -> "_Answers":
-        """Return the rows' raw scores, gathered from their windows. All scoring comes here.
+    ) -> _Reading:
+        """Return each question's raw scores for the rows' windows, and the rows' marks.
 
-        `truncate` is as in `predict`. `float32` keeps a GPU from using bf16.
+        All scoring comes here. `truncate` is as in `predict`. With `float32`, no GPU uses bf16.
+
+        The marks are columns: `truncated` says that part of a text went unread, `context_truncated`
+        that one of its windows lacked part of the context, if the model reads any, and `n_windows`
+        how many windows it was read in, without its sentences.
         """
         bundle = self.bundle
         batching = replace(self._batching, bf16=False) if float32 else self._batching
@@ -416,7 +423,7 @@ class Scorer:
         windows = read_windows(bundle.tokenizer, texts, joined, bundle.max_length, truncate)
         n_classes = sum(len(task.classes) for task in self.tasks.values())
         parts: list[NDArray[np.floating]] = [np.empty((0, n_classes))]
-        marks = []
+        facts = []
         while chunk := list(islice(windows, _WINDOWS_SORTED)):
             tokens = Tokens.of(chunk, bool(joined))
             output = batching.run(self._encode, tokens, bundle.tokenizer.pad_id, bundle.max_length)
@@ -427,44 +434,22 @@ class Scorer:
                     f"The {self.backend} model in {bundle.path} gives non-finite scores."
                 )
             parts.append(output)
-            marks += [(w.owner, w.kind, w.truncated, w.context_truncated) for w in chunk]
-        return _Answers(self.tasks, np.vstack(parts), marks)
+            facts += [(w.owner, w.kind, w.truncated, w.context_truncated) for w in chunk]
+        owners, kinds, cut, context_cut = np.array(facts, int).reshape(-1, 4).T
+        marks = {"truncated": np.bincount(owners, cut) > 0}
+        if self.context:
+            marks["context_truncated"] = np.bincount(owners, context_cut) > 0
+        scores = {}
+        rest = np.vstack(parts)  # every question's classes, side by side
+        for question, task in self.tasks.items():
+            probabilities, rest = np.hsplit(rest, [len(task.classes)])
+            scores[question] = WindowScores(task, probabilities, owners, kinds)
+        return scores, marks | {"n_windows": np.bincount(owners[kinds != PART])}
 
 
-class _Answers:
-    """The raw answers for some texts, gathered from their windows.
-
-    Attributes:
-        distributions: Each question's [texts, classes], from each text's highest-scoring window.
-        columns: Each question's `Task.columns`, from that window.
-        highest: Each decision's highest score in any window, by `<decision>.score`.
-        n_windows: How many windows each text was read in, without its sentences.
-        truncated: Whether part of each text went unread.
-        context_truncated: Whether any of each text's windows lacked part of the context.
-    """
-
-    def __init__(self, tasks: dict[str, Task], probabilities: Floats, marks: list[Any]) -> None:
-        """Reduce the windows to their texts.
-
-        Args:
-            tasks: The questions.
-            probabilities: A row for each window, with every question's classes side by side.
-            marks: For each window, its text's position, its kind, whether that text was cut, and
-                whether its context was.
-        """
-        owners, kinds, truncated, context_truncated = np.array(marks, int).reshape(-1, 4).T
-        self.n_windows = np.bincount(owners[kinds != PART])
-        self.truncated = np.bincount(owners, truncated) > 0
-        self.context_truncated = np.bincount(owners, context_truncated) > 0
-        self.distributions = {}
-        self.columns = {}
-        self.highest: dict[str, Floats] = {}
-        for question, task in tasks.items():
-            part, probabilities = np.hsplit(probabilities, [len(task.classes)])
-            windows = WindowScores(task, part, owners, kinds)
-            self.distributions[question] = best = windows.distribution
-            self.columns[question] = {dotted(question, k): v for k, v in task.columns(best).items()}
-            self.highest |= {dotted(question, k): v for k, v in windows.decision_scores().items()}
+def _prefixed(question: str, columns: dict[str, Any]) -> dict[str, Any]:
+    """Return a question's columns, with its name before each of theirs."""
+    return {dotted(question, name): cells for name, cells in columns.items()}
 
 
 def _strings(texts: Texts, what: str) -> list[str]:

@@ -15,7 +15,7 @@ from marginal_abuse.errors import UserError, listed
 from marginal_abuse.files import StrPath, refuse_overwriting
 from marginal_abuse.serving.scorer import Scorer
 from marginal_abuse.tables import write_tables
-from marginal_abuse.tasks import dotted
+from marginal_abuse.tasks import Task, dotted
 
 logger = logging.getLogger(__name__)
 
@@ -94,6 +94,14 @@ def context_columns_for(scorer: Scorer, given: Any) -> list[str]:
             " --context names other columns."
         )
     return columns
+
+
+def described(tasks: dict[str, Task]) -> str:
+    """Return a model's or some labels' questions with their kinds and classes, for a message."""
+    return "; ".join(
+        f"{name or 'one question'} ({task.kind}: {listed(task.classes, 20)})"
+        for name, task in tasks.items()
+    )
 
 
 def ready_scorer(bundle: StrPath | Scorer, scoring: dict[str, Any]) -> Scorer:

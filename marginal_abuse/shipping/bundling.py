@@ -65,9 +65,9 @@ class Reference:
     def __init__(self, run: RunFolder, validation: Predictions) -> None:
         runner = MethodRunner(run.best)
         self.model = model = runner.model
-        if reason := runner.why_not_plain():
-            raise self._refusal(reason)
         self.bundle = runner.as_bundle()
+        if self.bundle.plugin:
+            raise self._refusal(runner.why_not_plain())
         self.checks = dict[str, Any]()
         sample = checked_sample(validation, self.bundle, Scorer(self.bundle, device="auto").predict)
         inputs = text_inputs(sample, self.bundle.context)
@@ -117,7 +117,7 @@ class Reference:
             differences.append(np.abs(head.pooling(logits) - head.pooling(expected)).max().item())
         self.checks[backend] = {"n_texts": len(features), "largest_difference": max(differences)}
 
-    def _refusal(self, reason: str) -> UserError:
+    def _refusal(self, reason: str | None) -> UserError:
         """Return the error for a method that no bundle can hold."""
         return UserError(
             f"Cannot export {type(self.model).__name__}: {reason}. A bundle holds an encoder, "

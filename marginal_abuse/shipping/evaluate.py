@@ -165,7 +165,7 @@ def evaluate(
             reading = replace(reading, context=[*scorer.context])
         votes = load_questions(labels, **vars(reading))
         if scorer:
-            votes = as_asked_by(scorer, votes, origin.question)
+            votes = as_asked_by(scorer.tasks, votes, origin.question)
         actions_for(target.actions, tasks_of(votes))  # to refuse before any scoring
         backgrounds = chosen_backgrounds(votes, reading, rater_groups)
         if scorer:

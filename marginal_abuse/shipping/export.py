@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from marginal_abuse.encoding import chosen_threads
-from marginal_abuse.errors import UserError
+from marginal_abuse.errors import UserError, silenced
 from marginal_abuse.evaluation import (
     Assessment,
     EvaluationResult,
@@ -44,6 +44,7 @@ from marginal_abuse.tasks.actions import never_applying
 from marginal_abuse.training.config import Place
 
 logger = logging.getLogger(__name__)
+_verdicts = logger.getChild("verdicts")
 
 _N_TIMED = 100
 _LEAST_WIDTH = 128  # a narrower encoder, such as `scratch`, is fast enough on torch
@@ -178,7 +179,8 @@ def ship(run: RunFolder, evaluation: EvaluationResult, facts: Stored) -> Stored:
     That is the `facts` of how the model was chosen, with the bundle's own `verdict`, `pr_auc`,
     `roc_auc` and `cross_entropy`, and its `speed`.
     """
-    shipped = export(run, run.bundle, int8=None, overwrite=True)
+    with silenced(_verdicts.name):  # `build` and `evaluate` show the verdict with their results
+        shipped = export(run, run.bundle, int8=None, overwrite=True)
     scorer = Scorer.load(run.bundle)
     texts = Predictions.load(run.predictions("val")).inputs()
     texts = texts.gather_every(len(texts) // _N_TIMED + 1)
@@ -210,7 +212,9 @@ def ship_again(run: RunFolder, evaluation: EvaluationResult) -> None:
     """Ship a finished build again, unless its bundle follows from this evaluation already."""
     facts = upgraded("build", read_json(run.build), run.build)
     if facts | _basis(evaluation) != facts:
-        ship(run, evaluation, facts)
+        headline = ship(run, evaluation, facts)["verdict"]["headline"]
+        if headline != evaluation.verdict.headline:
+            logger.warning(f"The bundle's verdict differs, as it may in int8. {headline}")
 
 
 def _basis(evaluation: EvaluationResult) -> Stored:
@@ -325,10 +329,10 @@ def _int8_trial(before: Predictions, after: Predictions, tolerance: float) -> St
 
 def _announce(evaluation: EvaluationResult) -> None:
     """Log the verdict, the actions that never apply, and each decision's threshold, if any."""
-    log = logger.warning if evaluation.status in ("unfit", "unproven") else logger.info
+    log = _verdicts.warning if evaluation.status in ("unfit", "unproven") else _verdicts.info
     log(evaluation.verdict.headline)
     for warning in evaluation.serious + never_applying(evaluation.actions):
-        logger.warning(warning)
+        _verdicts.warning(warning)
     for decision in evaluation.decisions:
         log = logger.warning if decision.threshold.value is None else logger.info
         log(titled(decision.name, report.threshold_line(decision)))

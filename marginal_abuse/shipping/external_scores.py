@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from marginal_abuse.data import Questions, Source, assign_splits
+from marginal_abuse.data import Annotations, Questions, Source, assign_splits
 from marginal_abuse.data.annotations import Mask, text_inputs, with_unique_ids
 from marginal_abuse.data.backgrounds import backgrounds_among_items
 from marginal_abuse.data.columns import matching_columns
 from marginal_abuse.data.history import TEST, UNKNOWN, History, require_history
+from marginal_abuse.data.labels import label_key
 from marginal_abuse.data.loading import refuse_lost_texts
 from marginal_abuse.data.splits import keeps_own_splits, unit_names
 from marginal_abuse.data.suggested_rows import NEW, apply_holdout_rules, first_votes, was_suggested
@@ -27,10 +28,10 @@ from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation import Assessment, Predictions
 from marginal_abuse.evaluation.against import Rival
 from marginal_abuse.evaluation.predictions import prediction_table
-from marginal_abuse.reports import titled
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import MANIFEST
+from marginal_abuse.serving.scoring import described
 from marginal_abuse.shipping.probing import probing
 from marginal_abuse.shipping.run_predictions import (
     as_shipped,
@@ -225,23 +226,32 @@ def model_assessment(
     return probing(splits, model.predict, scorer.context)
 
 
-def as_asked_by(scorer: Scorer, labels: Questions, question: str) -> Questions:
-    """Return the labels in a model's terms, as far as the user's settings left those open.
+def as_asked_by(tasks: dict[str, Task], labels: Questions, question: str) -> Questions:
+    """Return the labels in the terms of a model's `tasks`, as far as the settings left those open.
 
     A lone question takes the name `question`, if the model asks that one. Plain classes that are
-    among the model's become those, with its order and its harmless one.
+    among the model's become those.
     """
     asked = dict(labels.votes)
-    if "" in asked and question in scorer.tasks:
+    if "" in asked and question in tasks:
         asked = {question: labels.first}
     for name, votes in asked.items():
-        task = scorer.tasks.get(name)
-        is_open = not (votes.is_binary or votes.ordered or votes.harmless)
-        if task and is_open and {*votes.classes} <= {*task.classes}:
-            asked[name] = votes.with_classes(
-                task.classes, ordered=task.ordered, harmless=task.harmless
-            )
+        if name in tasks and not (votes.is_binary or votes.ordered or votes.harmless):
+            asked[name] = in_classes_of(tasks[name], votes) or votes
     return Questions.of(asked)
+
+
+def in_classes_of(task: Task, votes: Annotations) -> Annotations | None:
+    """Return the votes with a task's classes, order and harmless one, or None if it lacks theirs.
+
+    A class may be spelt otherwise, as `Hate` for `hate`.
+    """
+    known = {label_key(label): label for label in task.classes}
+    try:
+        votes = replace(votes, classes=tuple(known[label_key(label)] for label in votes.classes))
+    except KeyError:
+        return None
+    return votes.with_classes(task.classes, ordered=task.ordered, harmless=task.harmless)
 
 
 def _shared_questions(name: str, scorer: Scorer, labels: Questions) -> tuple[Questions, list[str]]:
@@ -251,16 +261,10 @@ def _shared_questions(name: str, scorer: Scorer, labels: Questions) -> tuple[Que
     """
     ours, theirs = tasks_of(labels), scorer.tasks
     if not (shared := {key: labels.votes[key] for key in ours if ours[key] == theirs.get(key)}):
-        asks, answer = (
-            "; ".join(
-                titled(key, f"{it.kind} {listed(it.classes, 20)}") for key, it in tasks.items()
-            )
-            for tasks in (theirs, ours)
-        )
         raise UserError(
-            f"These labels cannot test the thresholds of {name}. It asks ({asks}), and they answer "
-            f"({answer}). Read them as its own were read, with --label, --positive, --grades or "
-            "--harmless."
+            f"These labels cannot test the thresholds of {name}. It asks {described(theirs)}, and "
+            f"they answer {described(ours)}. Read them as its own were read, with --label, "
+            "--positive, --grades or --harmless."
         )
     rest = [key for key in theirs | ours if key not in shared]
     note = (

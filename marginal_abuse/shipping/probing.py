@@ -1,4 +1,8 @@
-"""Have a model score texts that are not among its labels: disguised copies, and HateCheck."""
+"""Have a model score texts that are not among its labels: disguised copies, and HateCheck.
+
+Encoders that learnt from toxic comments tend to over-flag mentions of minorities, which a team's
+own labels seldom show. So every model of English texts is tested on a sample of HateCheck.
+"""
 
 import logging
 from collections.abc import Callable

@@ -43,7 +43,7 @@ class Origin(NamedTuple):
     def question(self) -> str:
         """What the settings call a lone question, whose own name is empty."""
         names = [entry["name"] for entry in question_list(self.source.questions)]
-        return [*as_list(self.source.label), *as_list(self.source.options), *names, ""][0]
+        return [*as_list(self.source.options or self.source.label), *names, ""][0]
 
     def inputs(self) -> pl.DataFrame:
         """Return `item`, `text` and any context of each row, as `score` reads them, or nothing."""

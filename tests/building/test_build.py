@@ -3,7 +3,7 @@
 import io
 import json
 import shutil
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from unittest.mock import patch
 
 import numpy as np
@@ -36,14 +36,36 @@ def table_of(votes, label="label"):
     )
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _no_charts():
+    with patch("matplotlib.figure.Figure.savefig"):  # no test here looks at one, and they are slow
+        yield
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Train a build's runs in this process, which is quicker. The demo has real workers."""
+
+    def run_here(_, jobs):
+        for job in jobs:
+            job()
+            yield job
+
+    monkeypatch.setattr(launch, "run_locally", run_here)
+    monkeypatch.setattr(launch, "_send_output_to", lambda _: None)
+    monkeypatch.setattr("marginal_abuse.building.api.worker_process", nullcontext)
+
+
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    """The demo's build, and what it printed."""
+    """The demo's build, and all that a terminal would show of it."""
     folder = tmp_path_factory.mktemp("demo") / "model"
     to_onnx = patch.dict(export.__globals__, _LEAST_WIDTH=1)  # as for a real encoder
     # After one epoch, the fine-tuned model still gains from a blend.
     brief = patch.multiple(plan, enough_epochs=lambda *_: 1, _LEAST_STEPS=50)
-    with redirect_stdout(printed := io.StringIO()), to_onnx, brief:
+    patient = patch.object(plan, "_RUN_SECONDS", 60)  # so that a busy machine cuts nothing short
+    printed = io.StringIO()
+    with redirect_stdout(printed), redirect_stderr(printed), to_onnx, brief, patient:
         assert main(["demo", "--out", str(folder)]) == 0
     return folder, printed.getvalue()
 
@@ -65,6 +87,9 @@ def test_the_demo_ships_a_blend_that_keeps_its_promises_on_new_items(demo, unsee
     assert kinds["blend"]["pr_auc"] > max(kinds[k]["pr_auc"] for k in ("frozen", "fine-tuned"))
     assert summary["gain_from_doubling"] > 0.005
     assert "A cheap baseline wins" not in printed
+    assert summary["cautions"] == []
+    for line in (summary["verdict"]["headline"], *summary["verdict"]["cautions"]):
+        assert printed.count(line) == 1
     assert [line[2:] for line in printed.splitlines() if line[:2] == "! "] == summary["serious"]
     assert "| look-alikes | 60 | " in (folder / "bundle/README.md").read_text()
 
@@ -144,7 +169,9 @@ def test_only_a_new_target_or_verdict_changes_what_a_build_serves(demo, cli, tmp
     assert "learnt from all of these items" in refused.err
     with patch("marginal_abuse.shipping.export.export", side_effect=KeyboardInterrupt):
         assert cli("evaluate", folder, "--target_recall=0.7").status == 130
-    assert cli("evaluate", folder, "--target_recall=0.7").status == 0
+    again = cli("evaluate", folder, "--target_recall=0.7")
+    assert again.status == 0
+    assert summary_of(folder)["verdict"]["headline"] not in again.err  # it is among the results
     assert [action["name"] for action in Scorer.load(folder).bundle.actions] == ["review"]
     assert "70% recall" in summary_of(folder)["verdict"]["headline"]
     assert "70% recall. In cross-validation" in (folder / "report.html").read_text()
@@ -194,7 +221,7 @@ def test_a_build_is_compared_and_goes_on_by_items_that_it_did_not_learn(
 
 
 def test_mixed_questions_with_context_gold_a_test_split_and_a_student_survive_a_stop(
-    encoder_folder, tmp_path, monkeypatch
+    encoder_folder, in_process, tmp_path, monkeypatch
 ):
     crowd = simulate(n_items=260, n_raters=5, votes_per_item=3, questions=3, context=1)
     names = list(crowd.votes)
@@ -237,6 +264,14 @@ def test_mixed_questions_with_context_gold_a_test_split_and_a_student_survive_a_
     monkeypatch.setattr(
         "marginal_abuse.building.plan._LEAST_STEPS", 11
     )  # only the student has them
+    fine_tuning = plan.Planner.fine_tuning
+
+    def hurried(*arguments):
+        if planned := fine_tuning(*arguments):
+            planned.settings["trainer.max_time"] = {"microseconds": 1}
+        return planned
+
+    monkeypatch.setattr(plan.Planner, "fine_tuning", hurried)
     with pytest.raises(KeyboardInterrupt):
         build(table, **options)
     with pytest.raises(UserError, match="has not finished"):
@@ -247,6 +282,8 @@ def test_mixed_questions_with_context_gold_a_test_split_and_a_student_survive_a_
     assert "student" in [candidate["kind"] for candidate in summary["candidates"]]
     assert [left["encoder"] for left in summary["skipped"]] == [str(tmp_path / "absent")]
     assert "absent (frozen) was skipped" in (out / "report.html").read_text()
+    assert "(student) in 4 folds, before the end of its 1 epoch" in summary["cautions"][-1]
+    assert "Time ran out for" in (out / "report.html").read_text()
     validation, test = (Predictions.load(out / f"{s}/predictions.parquet") for s in ("val", "test"))
     held = {str(item) for item in gold["item"]} | set(table.filter(split="test")["item"])
     assert set(test.table["item"]) >= held
@@ -261,7 +298,7 @@ def test_mixed_questions_with_context_gold_a_test_split_and_a_student_survive_a_
     assert scorer.history.used(validation.table, ["post"]).all()
 
 
-def test_one_label_an_item_and_no_time_give_one_frozen_model(cli, tmp_path):
+def test_one_label_an_item_and_no_time_give_one_frozen_model(cli, in_process, tmp_path):
     crowd = simulate(n_items=200, prevalence=0.4).annotations
     table = crowd.items.select("text", label=crowd.majority(), votes=pl.lit("12 upvotes"))
     table.rename({"label": "hate_speech"}).write_csv(path := tmp_path / "labels.csv")
@@ -297,7 +334,9 @@ def test_one_label_an_item_and_no_time_give_one_frozen_model(cli, tmp_path):
         ([], "Cannot load the encoder './absent'"),
     ],
 )
-def test_a_mistake_is_refused_before_any_training(cli, tmp_path, monkeypatch, options, cause):
+def test_a_mistake_is_refused_before_any_training(
+    cli, in_process, tmp_path, monkeypatch, options, cause
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "actions.yaml").write_text("- {name: remove, decision: hate, precision: 0.9}")
     result = cli("build", "simulated:n_items=100", "--encoders=[./absent]", *options)

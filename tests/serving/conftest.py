@@ -1,5 +1,6 @@
 import shutil
 import sys
+from unittest.mock import patch
 
 import pytest
 
@@ -45,6 +46,12 @@ def _fit(folder, *options, method="majority_soft", steps=4, encoder="scratch"):
     model += [f"--data.aggregator.encoder={encoder}"] * (method == "with_text")
     assert main(["fit", *settings, *map(str, options), *model]) == 0
     return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_charts():
+    with patch("matplotlib.figure.Figure.savefig"):  # no test here looks at one, and they are slow
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -12,16 +12,18 @@ from sklearn.metrics import precision_score, recall_score
 
 from benchmarks.thresholds import Scenario, status_shares
 from marginal_abuse import UserError
-from marginal_abuse.data import simulate
+from marginal_abuse.data import Source, load_questions, simulate
 from marginal_abuse.evaluation import Assessment, EvaluationResult, Predictions, Target
 from marginal_abuse.evaluation.verdict import achieved
 from marginal_abuse.files import read_json, write_json
 from marginal_abuse.serving import Scorer, score
 from marginal_abuse.shipping import evaluate, export
-from marginal_abuse.shipping.external_scores import load_rivals
+from marginal_abuse.shipping.external_scores import as_asked_by, load_rivals
+from marginal_abuse.shipping.score_files import Origin
 from marginal_abuse.stats.bounds import bounded_metrics
 from marginal_abuse.stats.calibration import Calibrator
 from marginal_abuse.tables import write_table
+from marginal_abuse.tasks import Binary, Classes
 
 STORED = Path(__file__).parents[1] / "compatibility"
 
@@ -219,7 +221,7 @@ def test_labels_may_answer_some_of_the_questions(cli, answers, tmp_path):
         wanted = [a for a in shipped.action_thresholds if a["decision"].split(".")[0] in asked]
         assert [a["threshold"] for a in found.actions] == [a["threshold"] for a in wanted]
     refused = cli(*command, "--label=severity", "--positive=2,3")
-    assert (refused.status, "severity: grades '0', '1', '2', '3'" in refused.err) == (2, True)
+    assert (refused.status, "severity (grades: '0', '1', '2', '3')" in refused.err) == (2, True)
 
     gold = answers.unique("item").sort("item")[:30].select("item", label="rude")
     found = evaluate(bundle, answers, label="rude", gold=gold, unseen=True, out=tmp_path)
@@ -266,3 +268,19 @@ def test_what_score_wrote_for_the_labels_own_rows_is_matched_to_them(cli, tmp_pa
     assert found["cross_entropy"] == pytest.approx(by_text.test["cross_entropy"])
     table[1:].write_csv(labels)
     assert ("different scores" if ids else "a score for none") in cli(*command).err
+
+
+def test_a_lone_option_answers_the_models_question_of_its_own_name():
+    frame = pl.DataFrame({"item": range(3), "kinds": ["insult, threat", "threat", "insult"]})
+    reading = {"label": "kinds", "options": "insult"}
+    question = Origin(frame, Source(**reading)).question
+    tasks = {"insult": Binary(), "threat": Binary()}
+    labels = as_asked_by(tasks, load_questions(frame, **reading), question)
+    assert labels.votes["insult"].majority().tolist() == [1, 0, 1]
+
+
+def test_classes_are_the_models_however_they_are_spelt():
+    labels = load_questions(pl.DataFrame({"item": range(3), "label": ["Spam", "Hate", "Scam"]}))
+    task = Classes(("fine", "spam", "scam", "hate"), "fine")
+    votes = as_asked_by({"": task}, labels, "").only
+    assert (Classes.of(votes), votes.majority().tolist()) == (task, [1, 3, 2])
