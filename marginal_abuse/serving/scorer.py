@@ -362,7 +362,7 @@ class Scorer:
             truncate: Whether to read only the start of a long text. By default, as was loaded.
         """
         scores, marks = self._read_items(items, truncate)
-        columns = {}
+        columns: dict[str, Any] = {}
         for question, windows in scores.items():
             columns |= _prefixed(
                 question, windows.decision_scores() | windows.task.columns(windows.distribution)
