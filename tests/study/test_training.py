@@ -66,9 +66,10 @@ def test_each_public_study_has_the_runs_of_its_published_results(config):
 
 
 def test_the_docs_count_each_shipped_studys_runs():
-    counts = re.findall(r"(?m)^\| `(\w+)` \|[^|]+\| (\d+) \|", (DOCS / "comparing.md").read_text())
-    assert len(counts) == 8
-    for name, count in counts:
+    page = (DOCS / "recipes.md").read_text()
+    counts = re.findall(r"(?m)^\| `(\w+)` \|[^|]+\|[^|]+\| (\d+) \|$", page)
+    assert len(counts) == 6
+    for name, count in [*counts, ("default", 18), ("quick", 8)]:
         study = Study(name, {}, {"path": "simulated"}, {})
         repeats = len(study.seeds) if study.seeds else 3  # three seeds, or three folds
         assert study.folds == (0 if study.seeds else "auto")

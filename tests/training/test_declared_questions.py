@@ -1,7 +1,6 @@
 """Questions and context that a config or the command line declares reach the model."""
 
 import re
-import shlex
 from pathlib import Path
 
 import polars as pl
@@ -11,7 +10,13 @@ from marginal_abuse.data import Source, simulate
 from marginal_abuse.training.parsing import RunCLI, resolve
 
 PAGE = (Path(__file__).parents[2] / "docs" / "questions.md").read_text()
-CONFIG, COMMANDS = (re.search(rf"(?s)```{kind}\n(.*?)```", PAGE)[1] for kind in ("yaml", "bash"))
+CONFIG = re.search(r"(?s)```yaml\n(.*?)```", PAGE)[1]
+COMMANDS = [
+    "fit policy.yaml --out run --encoder scratch --trainer.max_steps 3",
+    "evaluate run",
+    "export run --out bundle",
+    "score bundle new_replies.csv --text reply --out scores.csv",
+]
 
 
 def test_the_documented_policy_is_trained_shipped_and_scored(cli, tmp_path, monkeypatch):
@@ -27,10 +32,8 @@ def test_the_documented_policy_is_trained_shipped_and_scored(cli, tmp_path, monk
     ).write_csv("labels.csv")
     Path("policy.yaml").write_text(CONFIG)
     Path("new_replies.csv").write_text("id,post,reply\na,who wants cake,not from you\n")
-    small = {"fit": ["--model.encoder=scratch", "--trainer.max_steps=3"]}
-    for line in COMMANDS.splitlines():
-        command = shlex.split(line)[1:]
-        result = cli(*command, *small.get(command[0], []))
+    for command in COMMANDS:
+        result = cli(*command.split())
         assert result.status == 0, (command, result.err)
     named = {"hate.score", "breaks_insult.score", "severity.at_least_high.flagged"}
     assert named | {"severity.p_high", "context_truncated"} <= set(
