@@ -55,9 +55,13 @@ class Scenario(NamedTuple):
     step: float = 0.0  # logits are rounded down to this, which makes ties
     group: int = 1  # items in a group
     shared: float = 0.5  # the share of the variance of labels and of scores that a group shares
+    copies: int = 0  # of the commonest text; the k-th commonest has a k-th as many, by Zipf's law
 
     @property
     def units(self):
+        if self.copies:
+            texts = np.arange(self.n_items)
+            return texts.repeat(np.maximum(self.copies // (texts + 1), 1))[: self.n_items]
         return np.arange(self.n_items) // self.group
 
     @property
@@ -65,6 +69,7 @@ class Scenario(NamedTuple):
         """The start of its row in a table."""
         kind = ", tied scores" if self.step else ""
         kind += f", groups of {self.group} that share {self.shared:.0%}" if self.group > 1 else ""
+        kind += f", up to {self.copies} copies of a text" if self.copies else ""
         size = {"Items": f"{self.n_items:,}", "Positive": f"{self.positive_rate:.0%}"}
         return {"Target": f"{self.target}{kind}", **size}
 
@@ -105,6 +110,8 @@ SCENARIOS = [
     Scenario(Target(recall=0.8), 1000, 0.37, 1.6, group=20, shared=0.95),
     Scenario(Target(precision=0.9), 200, 0.3, 4.5),  # a gap, in which the threshold may move
     Scenario(Target(recall=0.9), 200, 0.3, 4.5),
+    Scenario(Target(precision=0.8), 4000, 0.2, 2.5, shared=1, copies=100),
+    Scenario(Target(precision=0.7), 4000, 0.2, 3.0, shared=1, copies=300),
 ]
 RETESTS = [
     Scenario(Target(precision=0.8), 1000, 0.3, 2.0),

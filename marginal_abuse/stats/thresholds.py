@@ -227,10 +227,17 @@ class _Evidence:
         at the top, where a few mistakes would end it. The other starts where the calibrated scores
         promise the strongest evidence. That start depends on the labels only through a
         calibrator's two numbers; benchmarks/thresholds.py measures what that costs.
+
+        A large unit, such as a much repeated text, weakens the evidence where it comes in, and
+        would end a run that started above it. So the second run starts within the longest stretch
+        of thresholds that promise to pass.
         """
         rate = self.rate(precision)
         alpha = 1 - self._target.confidence
         promise = p_value(self._expected * self.worth, self.worth, rate)
+        if (promising := promise <= _AIMED * alpha).any():
+            stretch = np.cumsum(~promising)
+            promise[stretch != np.bincount(stretch, promising).argmax()] = 1
         hits, trials = self.precision
         lowest = []
         for share, order in ((1 - _AIMED, self.flagged), (_AIMED, promise)):

@@ -237,7 +237,7 @@ def best_of(figures: dict[str, float], metric: str, but: str | None = None) -> s
 class Verdict:
     """Which method is expected to be best, and separately, how sure that is.
 
-    The fields are keys of a verdict in summary.json, which docs/comparing.md describes. With too
+    The fields are keys of a verdict in summary.json, which docs/outputs.md describes. With too
     few finished runs for a verdict, they have their defaults.
 
     Attributes:

@@ -72,6 +72,24 @@ def test_a_few_mistakes_at_the_very_top_do_not_end_the_search():
     assert (scores >= choose_threshold(labels, scores, Target(precision=0.9)).value).sum() == 500
 
 
+def test_a_much_repeated_text_near_the_top_does_not_end_the_search():
+    # From the top: 70 positives, 50 copies of one, 600 items of which 85% are positive, negatives.
+    labels = np.r_[np.ones(120, int), np.arange(600) % 20 < 17, np.zeros(3000, int)]
+    scores = np.r_[
+        np.linspace(1, 0.999, 70), [0.99] * 50, np.linspace(0.8, 0.6, 600), [0.01] * 3000
+    ]
+    units = np.r_[:70, [70] * 50, 71:3671]
+    threshold = choose_threshold(labels, scores, Target(precision=0.75), units).value
+    assert labels[scores >= threshold].sum() == labels.sum()
+
+
+def test_the_bounds_hold_with_much_repeated_texts():
+    scenario = Scenario(Target(precision=0.8), 4000, 0.2, 2.5, shared=1, copies=100)
+    given, missed, _, naive_missed = simulate(scenario, 100)
+    assert given > 0.8
+    assert missed <= 0.08 < naive_missed
+
+
 def test_a_weak_model_is_told_which_target_it_supports():
     run = predictions(2000, noise=4)
     declined = choose_threshold(run.labels, run.scores, Target(precision=0.95))
