@@ -37,7 +37,7 @@ from marginal_abuse.training.datamodule import RaterDataModule
 from marginal_abuse.training.trainer import TypedTrainer, plain_messages
 from marginal_abuse.training.warm_start import kept_settings
 
-DEFAULT_METHOD = "shared_rater"  # chosen on validation: see docs/results.md
+DEFAULT_METHOD = "shared_rater"  # docs/results.md says why
 ONE_HEAD_METHOD = "majority_soft"  # a standard classifier has no place for raters' heads
 
 _PARSERS: dict[str, LightningArgumentParser] = {}
