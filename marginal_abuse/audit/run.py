@@ -149,5 +149,5 @@ def audit(
     result = Audit(questions, results)
     if out:
         result.write(out, Path(reading.path or "your labels").resolve().name)
-        logger.info("Open %s for the full report.", Path(out, FILES[-1]))
+        logger.info("The audit's full report is %s.", Path(out, FILES[-1]))
     return result

@@ -42,6 +42,9 @@ class Built:
     path: Path
     summary: dict[str, Any]
 
+    def __repr__(self) -> str:
+        return f"{self.path}: {self.summary['encoder']}. {self.summary['verdict']['headline']}"
+
     def show(self) -> None:
         """Print the model, its verdict, and what to do next."""
         verdict = self.summary["verdict"]
