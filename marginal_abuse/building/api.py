@@ -14,8 +14,8 @@ from marginal_abuse.audit import audit
 from marginal_abuse.data import Questions, load_questions, storable
 from marginal_abuse.data.source import as_list
 from marginal_abuse.data.splits import out_of_fold_items
-from marginal_abuse.errors import UserError
-from marginal_abuse.evaluation import EvaluationResult, Predictions
+from marginal_abuse.errors import UserError, silenced
+from marginal_abuse.evaluation import EvaluationResult, Predictions, Target
 from marginal_abuse.files import read_json
 from marginal_abuse.reports import print_parts
 from marginal_abuse.runs import RunFolder
@@ -50,13 +50,19 @@ class Built:
         verdict = self.summary["verdict"]
         serious = self.summary["serious"]
         cautions = self.summary["cautions"] + verdict["cautions"]
+        folder = shlex.quote(str(self.path))
+        step = f"Then: marginal-abuse serve {folder}"
+        if verdict["status"] in ("unfit", "unproven"):
+            target = Target(**self.summary["target"])
+            flag = "--actions FILE" if target.actions else f"--target_{target.figure} SHARE"
+            step = f"Another target needs no training: marginal-abuse evaluate {folder} {flag}"
         print_parts(
             f"The model: {self.summary['encoder']} ({self.summary['kind']}).",
             verdict["headline"],
             *(f"! {caution}" for caution in serious),
             *(f"- {caution}" for caution in cautions if caution not in serious),
             f"Read {RunFolder(self.path).report} in a browser.",
-            f"Then: marginal-abuse serve {shlex.quote(str(self.path))}",
+            step,
         )
 
     def __fspath__(self) -> str:
@@ -116,7 +122,8 @@ def build(
     for warning in unclear_classes(target.entries, tasks_of(labels)):
         raise UserError(warning)
     if run.evaluation.is_file():  # so that a clash with its target is refused before any training
-        settled_target(target, EvaluationResult.read(run.evaluation), confidence)
+        with silenced(settled_target.__module__):
+            settled_target(target, EvaluationResult.read(run.evaluation), confidence)
     if not reading.time:  # every label trains, unless the user or the data sets some aside
         reading = replace(reading, test_fraction=reading.test_fraction or 0)
 
@@ -132,10 +139,10 @@ def build(
     require_two_classes(fair, "sample that can set thresholds")
     if "test" in questions.items["split"]:
         require_two_classes(questions.select_split("test"), "test split")
-    if n_unfair := questions.select_split("train").n_items - fair.n_items:
+    if n_unfair := questions.select_split("train").n_votes - fair.n_votes:
         logger.info(
-            f"{n_unfair:,} items train, but set no threshold: a model picked them, or a group in "
-            "another fold has the same text."
+            f"{n_unfair:,} votes train, but set no threshold. Those are votes whose `kind` is "
+            "`new` or `again`, and votes on a text that appears in more than one fold."
         )
     if run.build.is_file() and read_json(run.build)["fingerprint"] != questions.fingerprint:
         raise UserError(f"{run} holds a model of other labels. Choose another --out.")

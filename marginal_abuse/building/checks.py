@@ -214,10 +214,10 @@ class Check:
         for name, given in labels.votes.items():
             task = self.questions[name]
             if not (votes := in_classes_of(task, given)):
+                known = "yes or no" if "" in decisions_of({"": task}) else listed(task.classes)
                 raise UserError(
-                    f"The answers are {listed(given.classes)}, but the model's are "
-                    f"{listed(task.classes)}. Read them as its labels were read, with --positive, "
-                    "--grades or --skip."
+                    f"The answers are {listed(given.classes)}, but the model's are {known}. Read "
+                    "them as its labels were read, with --positive, --grades or --skip."
                 )
             rows = answer_rows(self.texts[: self.n], votes.items, self.context)
             counts = votes.class_counts()[rows.drop_nulls()]

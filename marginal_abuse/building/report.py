@@ -291,7 +291,7 @@ def _shown(estimate: Figures | None) -> Cell | None:
     if not estimate:
         return None
     value, low, high = map(percent, estimate.values())
-    return Cell(value, f"{low} to {high}")
+    return Cell(value, f"{low} to {high}" if low != high else "")
 
 
 def _actions(decisions: dict[str, Figures]) -> Table:

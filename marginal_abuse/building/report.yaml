@@ -39,7 +39,8 @@ unlabelled:
   - Label the sample
   - &how >-
     Only labels can show what the model misses. Have the {n:,} texts in {folder}/to_label.csv
-    labelled, and then run `monitor --labels ANSWERS --out {folder}`.
+    labelled, and then run `monitor --labels ANSWERS --out {folder}`, with any --positive that
+    the model was built with.
 changed:
   - problem
   - "Label the sample: the traffic has changed"

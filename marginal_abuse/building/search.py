@@ -269,17 +269,16 @@ class Search:
         quickest = min(lacking, key=lacking.__getitem__)
         if lacking[quickest]:
             logger.warning(
-                "Even the quickest encoder needs about "
-                f"{_minutes(self._seconds + lacking[quickest])} on these labels. The build will "
-                "run over its time, and try no other encoder."
+                "With the quickest encoder alone, the whole build may take "
+                f"{_minutes(self._seconds + lacking[quickest])}, and so run over its time."
             )
             lacking[quickest] = 0
         kept = {pace.encoder: planner.screening(pace) for pace in lacking if not lacking[pace]}
         steps = ", ".join(f"{name} ({_minutes(seconds)})" for name, seconds in kept.items())
         logger.info(
             f"The plan: deal {planner.n_items:,} items into {planner.n_folds} folds, and hold out "
-            f"{'each in turn' if planner.n_held_out > 1 else 'one'}. Try {steps}. Fine-tune in the "
-            "time that is left, set the thresholds, and write the bundle."
+            f"{'each in turn' if planner.n_held_out > 1 else 'one'}. Try {steps}. Fine-tune if "
+            "time is left, set the thresholds, and write the bundle."
         )
         for pace, seconds in lacking.items():
             if seconds:

@@ -76,8 +76,7 @@ def choose_encoder(name: str, texts: Texts) -> str:
     if kind != "english":
         logger.info(
             f"The texts' main language seems to be {next(iter(shares))!r}, and "
-            f"{shares.get('en', 0):.0%} are in English, so the encoder is {_ENCODERS[kind][name]}. "
-            "--encoder names another, or for with_text its own setting `encoder`."
+            f"{shares.get('en', 0):.0%} are in English, so {name} is {_ENCODERS[kind][name]}."
         )
     return _ENCODERS[kind][name]
 

@@ -43,6 +43,7 @@ class Rival:
 
 def compare(
     test: Predictions,
+    probabilities: Scores,
     flagged: Mask,
     rival: Rival,
     answered: Mask,
@@ -63,6 +64,7 @@ def compare(
 
     Args:
         test: The decision's predictions.
+        probabilities: Their calibrated scores.
         flagged: Which of them we flag.
         rival: The other scorer.
         answered: Which of the rival's items are in `test`.
@@ -123,6 +125,7 @@ def compare(
             right=flagged == labels,
             their_score=theirs,
             their_flag=their_flags,
+            probability=probabilities[kept],
         ),
     }
 

@@ -377,7 +377,7 @@ class Assessment:
         if self.against and (rival := self.against.get(name)):
             answered = self.test.answered(question)
             columns = [*slices, *self.groups]
-            if gaps := compare(test, flagged, rival, answered, columns, confidence):
+            if gaps := compare(test, scaled.scores, flagged, rival, answered, columns, confidence):
                 comparison = report.comparison(gaps, rival.notes, gaps["n_used"], len(test), target)
         figures = metrics_with_intervals(test, confidence) | {"n_units": len(set(test.units))}
         if not test.is_scored.all():

@@ -121,7 +121,10 @@ def _part_metrics(
 def _group_members(table: pl.DataFrame, column: str) -> Members:
     """Return each group's name and row numbers, sorted by name. Rows in none are under None."""
     if column not in table:
-        raise UserError(f"The predictions have no column {column!r}: {listed(table.columns, 30)}.")
+        raise UserError(
+            f"The predictions have no column {column!r}: {listed(table.columns, 30)}. If you added "
+            "it to the labels after a `build`, run the same `build` again."
+        )
     cells = table[column]
     try:
         if isinstance(cells.dtype, pl.List | pl.Array):

@@ -1,6 +1,7 @@
 """Show an evaluation on the terminal, as a page or as a model card. `report.py` words it."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,16 @@ REPORT = "report.html"
 CHANGED = "changed.csv"
 _MOST_PRINTED = 20  # rows of a table
 _FAIRNESS = ("n_items", "subgroup_auc", "bpsn_auc", "bnsp_auc", "false_positive_rate")
+_SLICE = ("n_items", "n_positive", "pr_auc", "precision", "recall")
 _PAGE_ONLY = report.WORDS["page only"]
 
 
 def write_page(
-    result: EvaluationResult, out: Path, name: str, checkpoint: Path | None = None
+    result: EvaluationResult,
+    out: Path,
+    name: str,
+    checkpoint: Path | None = None,
+    is_build: bool = False,
 ) -> None:
     """Write the page for the scorer called `name`. Its hints name `checkpoint`, if there is one."""
     render_page(
@@ -36,6 +42,7 @@ def write_page(
         name=name,
         target=replace(result.target, prevalence=result.prevalence),  # as the figures are shown
         checkpoint=checkpoint and shlex.quote(str(checkpoint)),
+        is_build=is_build,
         changed_file=CHANGED,
         report=report,
         tables=tables,
@@ -60,8 +67,8 @@ def _markdown(value: object) -> object:
     return value.markdown() if isinstance(value, Table) else markdown_text(value)
 
 
-def print_evaluation(result: EvaluationResult) -> None:
-    """Print the verdict and the main tables. A terminal has no room for all of their columns."""
+def print_evaluation(result: EvaluationResult, slices: Sequence[str] = ()) -> None:
+    """Print the verdict, the main tables and those of `slices`, in the columns that fit."""
     verdict = result.verdict
     _print_points(verdict.headline, result.serious, verdict.grounds + result.lesser_cautions)
     tables.figures_table(result).show()
@@ -78,10 +85,15 @@ def print_evaluation(result: EvaluationResult) -> None:
     for decision in result.decisions:
         if decision.gold:
             tables.table("experts", decision.gold).about(decision.name).show(intervals=())
+        for column in slices:
+            table = tables.breakdown_table(column, decision.slices[column], _SLICE, _MOST_PRINTED)
+            replace(table, title=f"By {column}. {table.note}".strip()).about(decision.name).show()
     if against := result.against:
         _print_points(against["headline"], [], against["notes"])
         if "pr_auc" in against:
             tables.table("comparison", against).show()
+        if not result.is_plural:
+            print_parts(report.flagging_rule(result.decisions[0]), "")
     if fairness := [
         table
         for decision in result.decisions

@@ -118,7 +118,7 @@ def overall_verdict(
         n_doubtful = len(statuses) - statuses.count("no_target")
         headline = f"Not clearly better than chance on {n_doubtful} {of_them}"
     elif n_fit:
-        count = "all" if status == "fit" else f"only {n_fit}"
+        count = "each" if status == "fit" else f"only {n_fit}"
         headline = f"Fit to ship for {target} on {count} {of_them}"
     else:
         opening = "Not shown fit to ship" if "unproven" in statuses else "Not fit to ship"
@@ -279,6 +279,14 @@ def _faults(decision: DecisionResult, cause: str, words: Figures) -> Iterator[st
     auc = decision.ranking_interval
     if auc and auc[1] < 0.5:
         yield "Negative items score above positive ones. Is the scale, or `positive`, reversed?"
+    if (cause == "met" or decision.verdict.status == "fit") and (
+        decided := decision.threshold.test
+    ):
+        chance = decision.test["n_positive"] / decision.test["n_items"]
+        if decided["precision_lower"] <= chance and not decision.threshold.by_experts:
+            yield WORDS["like chance"].format(
+                decided["n_flagged"] / decision.test["n_items"], chance
+            )
     if cause == "experts disagree":
         yield (
             f"{words['by_vote']} if they are a random sample. To say that they are, give "
@@ -295,7 +303,7 @@ def serious_faults(decisions: Sequence[DecisionResult], disguises: list[Figures]
         "wrong_rate": (0, _MOST_WRONG),
     }.items():
         if failed := [
-            f"{row['disguise']} {row[key]:.0%}"
+            f"{row[key]:.0%} with {row['disguise']!r}"
             for row in disguises
             if (ends := row[f"{key}_interval"]) and (ends[1] < least or ends[0] > most)
         ]:
@@ -354,7 +362,8 @@ def threshold_reason(
         )
     if choice.supported:
         most, recall = choice.supported
-        reason += f" These data support a target of {most}%, which catches {recall:.0%} there."
+        lower = "These data support a target of" if choice.value is None else "To catch more, try"
+        reason += f" {lower} {most}%, which catches {recall:.0%} there."
     if by_experts and len(labels):
         reason += f" This goes by the experts' labels on {counted(len(labels), 'validation item')}."
     return reason
@@ -405,6 +414,13 @@ def comparison(
             f"({_ends(area['interval'], signed)}, with {share(target.confidence)} confidence)."
         )
     return figures | {"headline": headline, "notes": notes}
+
+
+def flagging_rule(decision: DecisionResult) -> str:
+    """Return the sentences that say which items each side of a decision's comparison flags."""
+    against = decision.against or {}
+    rule = WORDS["flagging"]["own" if against["own_threshold"] else "as many"].format_map(against)
+    return str(rule if decision.threshold.test else f"{WORDS['flagging']['half']} {rule}")
 
 
 def mean_comparison(

@@ -68,6 +68,15 @@ evidence:
     no_target: The model records no target for these labels
     by_vote: The raters' vote gives these figures. The experts' labels give them
 
+like chance: It flags {:.0%} of the labelled items, and its precision on them is not clearly above the {:.0%}
+  that random flags would have.
+
+# A build is evaluated in float32, and then again in int8 if its bundle uses that.
+int8:
+  terminal: That is for the bundle, which uses int8. The tables are for float32, and may differ a little.
+  page: This page measures the model in float32. If its bundle uses int8, that has thresholds of its own.
+    The build's own page always has the verdict on what is served.
+
 disguise faults:
   kept_rate: "Disguised abuse gets through. Of the rightly flagged items, these shares stay flagged: {}."
   wrong_rate: "Disguises get harmless items flagged, in these shares: {}."
@@ -100,7 +109,7 @@ reasons:
   no items: No validation item has a vote on this.
   no negatives: The validation split has no negative item to tell positives from.
   no positives: The validation split has no positive item.
-  mistakes: Too many of the highest scores on validation belong to negative items to show {}.
+  mistakes: The highest scores on validation hold too few positives, or too many negatives, to show {}.
   unscored: "Only {scored:.0%} of the positives on validation have a score, too few to show {}."
 
 # How a comparison's headline starts, by its status.
@@ -108,6 +117,12 @@ compared:
   better: Better than
   worse: Worse than
   unclear: Not clearly different from
+
+# Which items each scorer flags in a comparison.
+flagging:
+  half: This model has no threshold, so in this comparison it flags calibrated scores of 0.5 or more.
+  own: "{name} flags at its own threshold."
+  as many: "{name} brings no threshold, so it flags as many items as this model does, or as near as ties allow."
 
 # The decisions that came out alike in a comparison.
 compared decisions:

@@ -16,8 +16,10 @@ from marginal_abuse.data.suggested_rows import CAME_LATER, refuse_answered
 from marginal_abuse.errors import UserError, listed
 from marginal_abuse.evaluation import EvaluationResult, Predictions, Target
 from marginal_abuse.evaluation.render import CHANGED, REPORT, print_evaluation, write_page
-from marginal_abuse.evaluation.report import summary_lines
+from marginal_abuse.evaluation.report import WORDS, summary_lines
+from marginal_abuse.evaluation.summary import Verdict
 from marginal_abuse.files import refuse_overwriting, replacing_files, write_json
+from marginal_abuse.migrations import Stored
 from marginal_abuse.runs import EVALUATION, RunFolder
 from marginal_abuse.serving import Scorer
 from marginal_abuse.serving.bundle import MANIFEST
@@ -50,9 +52,16 @@ _ACTION_KEYS = {"name": str, "decision": str, "precision": float, "recall": floa
 
 @dataclass(frozen=True)
 class Evaluation(EvaluationResult):
-    """What `evaluate` found, and the folder that it wrote."""
+    """What `evaluate` found, and the folder that it wrote.
+
+    Attributes:
+        build: The content of build.json, if this evaluation set a build's thresholds.
+        asked_slices: The columns whose slices the user asked for.
+    """
 
     folder: Path
+    build: Stored | None = None
+    asked_slices: Sequence[str] = ()
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -61,10 +70,19 @@ class Evaluation(EvaluationResult):
 
     def show(self) -> None:
         """Print the verdict and the main tables."""
-        print_evaluation(self)
+        print_evaluation(self._with_bundles_verdict(), self.asked_slices)
 
     def __repr__(self) -> str:
-        return "\n".join([*summary_lines(self), f"Report: {self.folder / REPORT}"])
+        lines = summary_lines(self._with_bundles_verdict())
+        return "\n".join([*lines, f"Report: {self.folder / REPORT}"])
+
+    def _with_bundles_verdict(self) -> EvaluationResult:
+        """Return the result with the verdict on what is served: int8 has its own thresholds."""
+        if not self.build or self.build["speed"]["backend"] != "int8":
+            return self
+        verdict = Verdict(**self.build["verdict"])
+        verdict = replace(verdict, grounds=[*verdict.grounds, WORDS["int8"]["terminal"]])
+        return replace(self, verdict=verdict, serious=self.build.get("serious", []))
 
 
 def evaluate(
@@ -90,9 +108,9 @@ def evaluate(
 ) -> Evaluation:
     """Choose a model's threshold on validation items, and measure it on test items.
 
-    A run keeps its target or actions, `groups`, `gold` and `hatecheck` until you give new ones.
-    With no target, the threshold is the one with the best F1. Each grade, class and question gets
-    a threshold of its own. A new target also rewrites a build's bundle and page.
+    A run keeps its target or actions, their `prevalence`, `groups`, `gold` and `hatecheck` until
+    you give new ones. With no target, the threshold is the one with the best F1. Each grade, class
+    and question gets a threshold of its own. A new target also rewrites a build's bundle and page.
 
     With labels and no target, test the model's thresholds and actions on them, as it ships.
 
@@ -201,7 +219,7 @@ def evaluate(
                 "`export` will not use this threshold. For that, evaluate without --out."
             )
     with replacing_files(folder, outdated=[CHANGED]) as scratch:
-        write_page(result, scratch / REPORT, name, checkpoint)
+        write_page(result, scratch / REPORT, name, checkpoint, bool(run and run.is_build))
         write_json(scratch / EVALUATION, result.to_json())
         for file_name, predictions in kept.items():
             predictions.save(scratch / file_name)
@@ -209,9 +227,10 @@ def evaluate(
             write_table(_changed_items(result), scratch / CHANGED)
         written = ", ".join(str(folder / path.name) for path in sorted(scratch.iterdir()))
     logger.info(f"Wrote {written}.")
+    build = None
     if run and run.build.is_file() and _is_shipped_from(folder, run):
-        ship_again(run, result)
-    return Evaluation(folder, **vars(result))
+        build = ship_again(run, result)
+    return Evaluation(folder, build, slices or (), **vars(result))
 
 
 def read_target(
@@ -277,11 +296,14 @@ def settled_target(
 ) -> Target:
     """Return the target that sets the thresholds: a new one, or else that of a run's evaluation.
 
-    `asked` has the user's settings, and `confidence` is None unless they gave that too.
+    `asked` has the user's settings, and `confidence` is None unless they gave that too. A new
+    target keeps the old one's prevalence, which is a fact about the traffic.
     """
-    if asked.entries:
-        return asked
     kept = stored.target if stored else Target()
+    if asked.entries:
+        if kept.prevalence and not asked.prevalence:
+            logger.info(f"Keeping the run's prevalence of {share(kept.prevalence)}.")
+        return replace(asked, prevalence=asked.prevalence or kept.prevalence)
     if not kept.entries:
         return replace(kept, confidence=asked.confidence)
     if confidence not in (None, kept.confidence):
@@ -293,7 +315,7 @@ def settled_target(
             f"The run's threshold is set for {kept}, with {share(kept.confidence)} confidence. "
             f"Another confidence would move it. To do that, give: {flags}"
         )
-    logger.info(f"Keeping the run's target of {kept}.")
+    logger.info(f"Keeping the run's thresholds for {kept}.")
     return kept
 
 
@@ -343,8 +365,8 @@ def _changed_items(result: EvaluationResult) -> pl.DataFrame:
     """Return the items that one of two scorers flags and the other does not.
 
     This is changed.csv. Its columns are `item`, `score`, `flagged`, `right`, `their_score`,
-    `their_flag`, `label`, `positive_votes`, `n_votes`, `gold`, `text` and any `context`, after
-    `decision` if decisions have names. With no such items, it has only an empty `item`.
+    `their_flag`, `probability`, `label`, `positive_votes`, `n_votes`, `gold`, `text` and any
+    `context`, after `decision` if decisions have names. With no such items, it has only `item`.
     """
     rows = [
         {"decision": decision.name, **row} if decision.name else row

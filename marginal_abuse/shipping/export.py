@@ -208,13 +208,10 @@ def ship(run: RunFolder, evaluation: EvaluationResult, facts: Stored) -> Stored:
     return summary
 
 
-def ship_again(run: RunFolder, evaluation: EvaluationResult) -> None:
-    """Ship a finished build again, unless its bundle follows from this evaluation already."""
+def ship_again(run: RunFolder, evaluation: EvaluationResult) -> Stored:
+    """Return a finished build's build.json, after shipping it again if the evaluation is news."""
     facts = upgraded("build", read_json(run.build), run.build)
-    if facts | _basis(evaluation) != facts:
-        headline = ship(run, evaluation, facts)["verdict"]["headline"]
-        if headline != evaluation.verdict.headline:
-            logger.warning(f"The bundle's verdict differs, as it may in int8. {headline}")
+    return facts if facts | _basis(evaluation) == facts else ship(run, evaluation, facts)
 
 
 def _basis(evaluation: EvaluationResult) -> Stored:

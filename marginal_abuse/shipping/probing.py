@@ -110,7 +110,7 @@ def _hatecheck() -> pl.DataFrame | None:
     try:
         cases = pl.read_csv(str(fetch(Source(path="hatecheck"), timeout=3).texts), glob=False)
     except UserError as error:
-        logger.info(f"HateCheck is left out. {error}")
+        logger.info(f"HateCheck is left out. {str(error).partition(': ')[0]}.")
         return None
     return cases.filter(pl.col("templ_id").rank("dense").over("functionality") % 5 == 1).select(
         *HATECHECK_COLUMNS, item="case_id", text="test_case"

@@ -94,7 +94,8 @@ def outlook(cells: list[Cell]) -> list[str]:
         least = _WIDTHS[metric] / max(evidence, 1) ** 0.5
         lines.append(
             f"{data.label}: {splits}, with {counts.n_items:,} items to judge by. A gain smaller "
-            f"than about {least:.1g} {METRICS[metric]} cannot be told from luck."
+            f"than about {least:.1g} {METRICS[metric]} cannot be told from luck, and it may take "
+            "twice that."
         )
     return lines
 

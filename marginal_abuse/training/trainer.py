@@ -77,6 +77,11 @@ def plain_messages() -> Iterator[None]:
         except (MisconfigurationException, ValueError, RuntimeError) as error:
             if isinstance(error.__cause__, UserError):  # jsonargparse wraps a constructor's error
                 raise error.__cause__ from None
+            if "No supported gpu backend" in str(error):
+                raise UserError(
+                    "No GPU was found. To train on the CPU, add --trainer.accelerator cpu "
+                    "--trainer.precision 32-true."
+                ) from error
             if isinstance(error, MisconfigurationException) or re.search(_MISTAKES, str(error)):
                 raise UserError(f"Bad trainer settings: {error}") from error
             raise

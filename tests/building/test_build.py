@@ -159,6 +159,16 @@ def test_the_page_opens_with_counts_that_follow_the_slider(demo, open_page):
         assert (folder / link.get_attribute("href")).is_file()
 
 
+def test_evaluate_prints_the_verdict_on_what_is_served(demo, cli, tmp_path):
+    folder = shutil.copytree(demo[0], tmp_path / "model")
+    summary = summary_of(folder)
+    summary["verdict"]["headline"] = "What int8 gives."
+    (folder / "build.json").write_text(json.dumps(summary))
+    printed = cli("evaluate", folder).out
+    assert printed.startswith("What int8 gives.")
+    assert summary["float32_verdict"]["headline"] not in printed
+
+
 def test_only_a_new_target_or_verdict_changes_what_a_build_serves(demo, cli, tmp_path):
     folder = shutil.copytree(demo[0], tmp_path / "model")
     before = (folder / "bundle/bundle.json").read_bytes()
@@ -305,7 +315,7 @@ def test_one_label_an_item_and_no_time_give_one_frozen_model(cli, in_process, tm
     options = ["--encoders=[scratch]", "--minutes=0.01", "--out", out := tmp_path / "model"]
     result = cli("build", path, *options)
     assert result.status == 0, result.err
-    assert "will run over its time" in result.err
+    assert "and so run over its time" in result.err
     summary = summary_of(out)
     assert [each["kind"] for each in summary["candidates"]] == ["frozen", "n-grams"]
     assert summary["encoder"] == "character TF-IDF"

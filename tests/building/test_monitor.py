@@ -177,9 +177,7 @@ def test_a_model_with_no_target_is_held_to_its_recall_at_shipping(cli):
     monitor("bundle", rows, out="watch")
     result = monitor(labels=rows.with_columns(label=1), out="watch")
     assert result.status == "retrain"
-    assert f"It is 20.0% (20.0% to 20.0%), against {shipped:.0%} when it was shipped" in repr(
-        result
-    )
+    assert f"It is 20.0%, against {shipped:.0%} when it was shipped" in repr(result)
 
 
 def test_a_sample_grows_and_skipped_rows_widen_its_intervals(scored):

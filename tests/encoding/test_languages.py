@@ -101,7 +101,7 @@ def labels(encoder_folder, tmp_path, monkeypatch):
 def test_fit_and_distil_record_the_encoders_that_they_chose(cli, labels, tmp_path, monkeypatch):
     fit = "fit", labels, "--method=with_text", "--out=run", "--model.max_length=16"
     result = cli(*fit, "--trainer.max_steps=1")
-    assert f"'pt', and 0% are in English, so the encoder is {XLM}. --encoder" in result.err
+    assert f"'pt', and 0% are in English, so auto-base is {XLM}." in result.err
     config = RunConfig.of("run/config.yaml")
     stored = read_as_shipped(tmp_path / "run/best.ckpt")
     assert config["model.encoder"] == stored["hyper_parameters"]["encoder"] == f"{XLM}@{COMMIT}"
@@ -132,5 +132,5 @@ def test_the_quick_models_read_other_languages(cli, labels, tmp_path):
         ("budget", labels, "--draws=2", "--out=budget"),
     ):
         result = cli(*command)
-        assert (result.status, result.err.count(f"the encoder is {MULTI_MINI}")) == (0, 1)
+        assert (result.status, result.err.count(f"so auto-small is {MULTI_MINI}")) == (0, 1)
     assert MULTI_MINI in json.loads((tmp_path / "budget/budget.json").read_text()).values()

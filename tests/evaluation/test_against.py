@@ -60,6 +60,8 @@ def test_a_vendors_file_gives_the_paired_difference_and_the_items_that_changed_s
     changed = pl.read_csv(run / "evaluation/changed.csv")
     assert set(changed["item"]) == {row["item"] for row in found["changed"]} == tops[0] ^ tops[1]
     assert set(changed.filter("flagged")["item"]) == tops[0] - tops[1]
+    threshold = json.loads((run / "evaluation/evaluation.json").read_text())["threshold"]["value"]
+    assert changed["flagged"].equals(changed["probability"] >= threshold)
     cli("evaluate", run)
     assert not (run / "evaluation/changed.csv").exists()
 

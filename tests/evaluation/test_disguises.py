@@ -67,8 +67,8 @@ def test_a_keyword_model_fails_beside_its_verdict(tmp_path, open_page):
     assert result.status == "fit"
     write_page(result, tmp_path / "report.html", "keyword")
     beside = open_page(tmp_path / "report.html").inner_text(".verdict")
-    assert "stay flagged: full-width 0%, bold 0%" in beside
-    assert "in these shares: dotted 100%." in beside
+    assert "stay flagged: 0% with 'full-width', 0% with 'bold'" in beside
+    assert "in these shares: 100% with 'dotted'." in beside
     assert "A note." not in beside
 
 

@@ -60,7 +60,7 @@ def test_each_view_is_evaluated_as_the_yes_no_question_that_it_is(tmp_path):
 @pytest.mark.parametrize(
     ("noise", "goal", "status", "words"),
     [
-        (0.8, {"recall": 0.7}, "fit", "Fit to ship for 70% recall on all of the 2"),
+        (0.8, {"recall": 0.7}, "fit", "Fit to ship for 70% recall on each of the 2"),
         (0.8, {}, "no_target", "No target"),
         (6, {"precision": 0.95}, "unfit", "Not fit to ship for 95% precision on any"),
     ],

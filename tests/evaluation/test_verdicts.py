@@ -107,7 +107,33 @@ def test_a_threshold_that_catches_under_a_tenth_is_never_fit(cli, tmp_path, n_cl
     result = cli("evaluate", write_run(tmp_path, items, items), "--target_precision", 0.9)
     assert stored(tmp_path / "evaluation")["verdict"]["status"] == status
     assert "What each target would catch" in result.out
-    assert ("These data support a target of" in result.out) == (status != "fit")
+    assert ("To catch more, try" in result.out) == (status != "fit")
+
+
+@pytest.mark.parametrize(("gap", "is_like_chance"), [(0.3, True), (2, False)])
+def test_flags_that_are_as_good_as_random_get_a_caution(gap, is_like_chance):
+    labels = np.arange(600) % 3 == 0
+    noise = np.random.default_rng(0).normal(size=600)
+    items = scored(labels.astype(int), expit(noise + gap * labels))
+    actions = [{"name": "review", "recall": 0.9}, {"name": "log", "recall": 0.95}]
+    for target in (Target(recall=0.9), Target(actions=actions)):
+        found = Assessment(items, items, target).result()
+        assert found.status == "fit"
+        assert ("the 33% that random flags" in " ".join(found.verdict.cautions)) == is_like_chance
+
+
+def test_a_new_target_keeps_the_prevalence(cli, run):
+    cli("evaluate", run, "--target_precision=0.5", "--prevalence=0.1")
+    assert "prevalence of 10%" in cli("evaluate", run, "--target_precision=0.6").err
+    kept = shipped(run)
+    assert kept[0] == Target(precision=0.6, prevalence=0.1)
+    cli("evaluate", run, "--target_precision=0.6", "--prevalence=0.1")
+    assert shipped(run) == kept
+
+
+def test_slices_are_printed_if_they_are_asked_for(cli, run):
+    assert "games" not in cli("evaluate", run).out
+    assert "games" in cli("evaluate", run, "--slices=forum").out
 
 
 # Items with no score

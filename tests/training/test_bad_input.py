@@ -120,6 +120,11 @@ def test_a_checkpoint_cannot_import_what_is_no_plugin(cli, trained, bystander, k
     refused(cli("fit", "simulated", "--warm_start", path), "bystander.Thing")
 
 
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="There is a GPU.")
+def test_with_no_gpu_the_error_says_how_to_go_on(cli, fit_args, tmp_path):
+    refused(cli(*fit_args(tmp_path), "--trainer.accelerator=gpu"), "--trainer.accelerator cpu")
+
+
 def test_a_checkpoint_gives_the_trainer_only_its_schedule(cli, trained, bystander):
     checkpoint = read_checkpoint(path := trained / "last.ckpt")
     checkpoint["marginal_abuse"]["schedule"]["callbacks"] = "bystander.Thing"

@@ -75,6 +75,26 @@ def test_a_gold_items_group_follows_it_into_a_published_test_split(votes, tmp_pa
     assert 37 < (dealt["split"] == "test").sum() <= 41
 
 
+def test_a_language_models_rows_train_and_never_judge(votes, tmp_path):
+    people = votes.select("item", "rater", "text", "label").filter(pl.col("item").cast(int) < 100)
+    known = pl.col("item").is_in(people["item"].implode())
+    simulated = votes.unique("item", keep="first").select(
+        "item",
+        "text",
+        rater=pl.lit("model"),
+        label=1,
+        kind=pl.when(known).then(pl.lit("again")).otherwise(pl.lit("new")),
+    )
+    (folder := tmp_path / "mixed").mkdir()
+    people.write_csv(folder / "labels.csv")
+    simulated.write_csv(folder / "llm.csv")
+    dealt = cross_fit_splits(load_questions(folder), Source(test_fraction=0), 4)
+    assert dealt.select_split("train").n_votes == len(people) + len(simulated)
+    judges, alone = out_of_fold_items(dealt, None).first, load_questions(people).first
+    assert judges.items["item"].equals(alone.items["item"])
+    np.testing.assert_array_equal(judges.class_counts(), alone.class_counts())
+
+
 def test_frozen_folds_are_scikit_learns_cross_validation(votes, monkeypatch):
     monkeypatch.setattr(frozen, "_STRENGTHS", np.array([0.3]))
     torch.manual_seed(0)
