@@ -23,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # test_docs.py runs these from start to end.
 TOLD_WHOLE = ("README.md", "tutorial.md", "python-api.md", "contributing.md")
 EXAMPLES, OUTPUTS = ("bash", "sh", "python", "yaml", "csv", "json"), ("text", "promql")
-OTHER_PROGRAMS = (".", "curl", "docker", "eval", "export", "make", "mkdir", "pip", "pytest")
+OTHER_PROGRAMS = (".", "curl", "docker", "eval", "export", "make", "mkdir", "mv", "pip", "pytest")
 LIGHTNING = ("fit", "validate", "test", "predict")
 # What a line may need that a test lacks: a download, a GPU, a cluster, or a benchmark's output.
 NEEDS_MORE = re.compile(rf"\b({'|'.join(DATA_SETS.keys() - {'simulated'})})\b|gpu|slurm|runs/")
@@ -132,7 +132,8 @@ def prepared(tmp_path_factory):
         assert main([*fit, "--trainer.default_root_dir=RUN"]) == 0
         assert main(["export", "RUN", "--out=bundle"]) == 0
         votes(seed=1).select("text", "rater", "label").write_csv("answers.csv")
-        for name in ("run", "last_month", "model", "model2"):
+        shutil.copy("answers.csv", "labels/march.csv")
+        for name in ("run", "last_month", "model", "model2", "people", "helped"):
             shutil.copytree("RUN", name)
     return folder
 
