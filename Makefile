@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 # One thread a worker: torch's threads spin when they have to share cores. A third worker uses the
 # time in which the others wait for servers and jobs.
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

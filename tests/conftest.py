@@ -26,6 +26,11 @@ class Result(NamedTuple):
     err: str
 
 
+def pytest_collection_modifyitems(items):
+    """Put the folders of quick tests last, so that no worker ends long after the others."""
+    items.sort(key=lambda item: item.path.parent.name in ("aggregation", "data", "tasks"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["MARGINAL_ABUSE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
