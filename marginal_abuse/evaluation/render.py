@@ -87,7 +87,7 @@ def print_evaluation(result: EvaluationResult, slices: Sequence[str] = ()) -> No
             tables.table("experts", decision.gold).about(decision.name).show(intervals=())
         for column in slices:
             table = tables.breakdown_table(column, decision.slices[column], _SLICE, _MOST_PRINTED)
-            replace(table, title=f"By {column}. {table.note}".strip()).about(decision.name).show()
+            replace(table, title=f"By {column} {table.note}".strip()).about(decision.name).show()
     if against := result.against:
         _print_points(against["headline"], [], against["notes"])
         if "pr_auc" in against:

@@ -121,7 +121,7 @@ compared:
 # Which items each scorer flags in a comparison.
 flagging:
   half: This model has no threshold, so in this comparison it flags calibrated scores of 0.5 or more.
-  own: "{name} flags at its own threshold."
+  own: The other scorer flags at its own threshold.
   as many: "{name} brings no threshold, so it flags as many items as this model does, or as near as ties allow."
 
 # The decisions that came out alike in a comparison.
