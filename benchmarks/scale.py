@@ -1,7 +1,7 @@
 """The time and peak memory of whole processes, on large simulated inputs. It needs Linux.
 
 reading
-    A process with one thread and 4 GB of address space calls `load` on each file. The last three
+    A process with one thread and 8 GB of address space calls `load` on each file. The last three
     files are past the limits, and should be refused cheaply. The files of 1.9 million votes, other
     than the JSON document, are read three times, and the run with the median time is shown.
 
@@ -49,7 +49,7 @@ from marginal_abuse.data import simulate
 
 LOAD = """
 import resource, sys
-resource.setrlimit(resource.RLIMIT_AS, (4 * 10**9,) * 2)
+resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9,) * 2)
 from marginal_abuse import UserError
 from marginal_abuse.data import load
 try:

@@ -124,10 +124,10 @@ def rows_to_annotations(answers: Answers, question: str) -> Annotations:
 
     is_nameless = source.rater == "none"
     backgrounds = None if is_nameless else constant_columns(rows.with_columns(names), ~anonymous)
-    rater_index, first = _factorize(names.to_frame())
+    rater_index, raters = _categories(names)
 
     # Each pair of item and rater may have one vote.
-    pairs = item_index.astype(np.int64) * len(first) + rater_index
+    pairs = item_index.astype(np.int64) * len(raters) + rater_index
     repeats = None
     later = is_requeried(rows)
     if later.any() and not is_nameless:
@@ -142,13 +142,12 @@ def rows_to_annotations(answers: Answers, question: str) -> Annotations:
         _refuse_clashes(repeated.filter(later=False), source)
         if is_nameless and source.repeats in (None, "merge"):
             names = names.clone().scatter(again, _anonymous_ids(repeated))
-            rater_index, first = _factorize(names.to_frame())
+            rater_index, raters = _categories(names)
         else:
             repeats = _consistency(repeated)
             stands, is_tied = _resolve_repeats(repeated, source.repeats)
             drop("tied repeats", again[is_tied])
             drop("repeated vote", again[~stands])
-    raters = names[first].to_list()
     if len(raters) > MOST_RATERS:
         raise UserError(f"There are {len(raters):,} raters, and the limit is {MOST_RATERS:,}.")
 
@@ -355,10 +354,20 @@ def _factorize(keys: pl.DataFrame) -> tuple[Index, Index]:
 
     The distinct rows are numbered from 0, in order of appearance.
     """
-    numbered = keys.lazy().with_row_index()  # a lazy query groups twice as fast
-    leaders = numbered.select(pl.min("index").over(keys.columns)).collect()["index"].to_numpy()
-    is_first = leaders == np.arange(len(keys))
-    return (np.cumsum(is_first, dtype=np.int32) - 1)[leaders], np.flatnonzero(is_first)
+    # An item's rows are usually together, so only the first of each such run is looked up.
+    joined = keys.to_struct()
+    starts = joined.ne_missing(joined.shift())
+    runs = keys.filter(starts).lazy().with_row_index()  # a lazy query groups twice as fast
+    leaders = runs.select(pl.min("index").over(keys.columns)).collect()["index"].to_numpy()
+    is_first = leaders == np.arange(len(leaders))
+    index = (np.cumsum(is_first, dtype=np.int32) - 1)[leaders]
+    return index[starts.cum_sum() - 1], np.flatnonzero(starts)[is_first]
+
+
+def _categories(column: pl.Series) -> tuple[Index, list[str]]:
+    """Return each row's position among a column's few distinct values, and those values."""
+    values = column.unique(maintain_order=True)
+    return column.cast(pl.Enum(values)).to_physical().to_numpy(), values.to_list()
 
 
 def _texts(rows: pl.DataFrame, name: str, index: Index, first: Index) -> pl.Series:
