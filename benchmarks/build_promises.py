@@ -8,8 +8,9 @@ tweets ("groups"), or with a third picked as those that a model is least sure of
 The candidates are frozen MiniLM, frozen toxic-bert, the better of them on the majority vote, and
 blends. `build`'s own code chooses among them, calibrates and sets thresholds. So that a replay
 takes a moment, the heads are the NumPy ones of `suggest`, on the features' first principal axes,
-and there is no fine-tuning and no int8. As in `build`, the folds share a penalty, and the mean of
-their weights ships. A promise may fail in 5% of replays; in 1,000, that is uncertain by 1.4 points.
+and there is no fine-tuning, no int8 and no scoring of sentences. As in `build`, the folds share a
+penalty, and the mean of their weights ships. A promise may fail in 5% of replays; in 1,000, that is
+uncertain by 1.4 points.
 """
 
 from pathlib import Path
@@ -29,6 +30,7 @@ from marginal_abuse.evaluation.predictions import prediction_table
 from marginal_abuse.labelling.head import Whitening, _search, frozen_features
 from marginal_abuse.runs import RunFolder
 from marginal_abuse.tasks import Binary
+from marginal_abuse.tasks.windows import WHOLE
 
 AXES = 192
 TARGETS = [Target(precision=0.8), Target(precision=0.7), Target(recall=0.9)]
@@ -86,7 +88,9 @@ class Population:
         def candidate(kind, encoder, targets):
             run = RunFolder(Path(kind, encoder))
             scores, shipped[run] = self.cross_fit(encoder, rows, folds, targets)
-            return Candidate(kind, [encoder], items.with_columns(score=scores[:n_fair]), {run: 1})
+            windows = np.c_[np.full(n_fair, WHOLE), 1 - scores[:n_fair], scores[:n_fair]].tolist()
+            scored = items.with_columns(score=scores[:n_fair], windows=windows)
+            return Candidate(kind, [encoder], scored, {run: 1})
 
         frozen = [candidate("frozen", encoder, self.shares) for encoder in self.features]
         leader, *others = sorted(frozen, key=lambda each: -each.merit)
