@@ -1,8 +1,7 @@
 """The ways in: load votes or texts from a file, a folder, a named data set or a frame.
 
-The data is read once. This drives `readers` over all the files, joins a second file of texts, works
-out which settings belong to which question, and has `votes` turn each question's rows into
-`Annotations`.
+The data is read once. This drives `readers` over all the files, joins a second file of texts, and
+has `votes` turn each question's rows into `Annotations`, by its `question_settings`.
 
 `data` is the path or the frame that holds the rows. `voting` says whether votes are read, or only
 texts. A role is what a column holds: the item, the rater, the label or the text. Names such as
@@ -13,7 +12,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
@@ -29,7 +28,6 @@ from marginal_abuse.data.columns import (
     HEAD_ROWS,
     ITEM,
     KIND,
-    LABEL,
     RATER,
     ROW,
     SPLIT,
@@ -46,19 +44,22 @@ from marginal_abuse.data.columns import (
 )
 from marginal_abuse.data.datasets import DATA_SETS, fetch, germs_records, is_simulated
 from marginal_abuse.data.gold import with_gold
-from marginal_abuse.data.labels import is_yes_no, label_key, map_labels, with_label_lists
-from marginal_abuse.data.readers.cells import AND, NOTHING_TICKED, THEN, check_size, separated
+from marginal_abuse.data.question_settings import (
+    answers_by_option,
+    as_asked,
+    share_settings,
+    sources_by_question,
+    with_harmless,
+)
+from marginal_abuse.data.readers.cells import check_size
 from marginal_abuse.data.readers.files import TablePart, about, is_missing, naming, read_batches
 from marginal_abuse.data.readers.roles import Taken, examples, find_roles, select_roles
 from marginal_abuse.data.readers.tools import LAYOUTS, find_layout
 from marginal_abuse.data.simulation import simulate_named
 from marginal_abuse.data.source import (
-    MAPPING,
     SIDE_FILES,
-    LabelValues,
     Source,
     as_list,
-    question_list,
     refuse_repeated,
 )
 from marginal_abuse.data.splits import with_splits
@@ -74,7 +75,6 @@ logger = logging.getLogger(__name__)
 READ_AS = "read_as.json"  # beside the saved votes: how the frame was read, and its subject
 _FORMATS = ("csv", "tsv", "xlsx", "parquet", "json", "jsonl", "txt", *LAYOUTS)
 _SPLITTING = ("time", "group", "val_fraction", "test_fraction", "split_seed", "draw", "gold_sample")
-_MARKS = f"[][,;|'\"\n{AND}{THEN}]"  # that may stand between the choices in one answer
 _MOST_BLANK = 0.05  # of the items; with more, texts were probably lost on the way
 _FOLDER_ADVICE = (
     " Every file in a folder is read as votes. If this one holds the texts, give it as --texts. "
@@ -104,10 +104,10 @@ def load_questions(source: Any, **fields: Any) -> Questions:
         simulated = simulate_named(str(source.path)).votes
         data = Questions.of({name: replace(simulated[name], context=()) for name in simulated})
     if isinstance(data, Annotations | Questions):
-        questions = _as_asked(Questions.of(data), source)
+        questions = as_asked(Questions.of(data), source)
     else:
         questions = _read_votes(source, data)
-    questions = with_backgrounds(_with_harmless(questions, source), source)
+    questions = with_backgrounds(with_harmless(questions, source), source)
     return questions if source.gold is None else with_gold(questions, source)
 
 
@@ -264,40 +264,6 @@ def refuse_lost_texts(labels: Questions, source: Source) -> None:
         )
 
 
-def _as_asked(questions: Questions, source: Source) -> Questions:
-    """Return `questions`, cut down to those that `source.label` picks, with its `context`."""
-    votes = questions.votes
-    names = _picked_questions(votes, source) if len(votes) > 1 else list(votes)
-    context = tuple(context_columns(questions.items, source)) or questions.first.context
-    if names == list(votes) and context == questions.first.context:
-        return questions
-    votes = {name: replace(votes[name], context=context) for name in names}
-    return Questions.of(votes if len(votes) > 1 else votes[names[0]])
-
-
-def _with_harmless(questions: Questions, source: Source) -> Questions:
-    """Return the questions with the class that the settings name as `harmless` marked, and first.
-
-    One that is given for all questions applies to those that have such a class, and one must.
-    """
-    sources = _sources_by_question(source)
-    unmatched = {settings.harmless for settings in sources.values()} - {None}
-    marked = dict(questions.votes)
-    for name, votes in marked.items():
-        wanted = sources.get(name, source).harmless
-        named = [label for label in votes.classes if label_key(label) == label_key(wanted or "")]
-        if named and not (votes.is_binary or votes.ordered):
-            classes = (*named, *without(votes.classes, named))
-            marked[name] = votes.with_classes(classes, harmless=named[0])
-            unmatched.discard(wanted)
-    if unmatched:
-        raise UserError(
-            f"`harmless` is {listed(unmatched)}, which is no class of {marked}. It names one of "
-            "several classes in no order, so leave it out for yes or no and for grades."
-        )
-    return replace(questions, votes=marked)
-
-
 def _is_list_of_texts(source: Source, like: Source | None) -> bool:
     """Return whether this is a .txt file with no header, and no setting says otherwise.
 
@@ -323,7 +289,7 @@ def _named_columns(rows: pl.DataFrame, names: Sequence[str]) -> dict[str, pl.Ser
 
 def _first_question(source: Source) -> Source:
     """Return the source of the first question alone, which is enough to find the texts by."""
-    return next(iter(_sources_by_question(source).values()))
+    return next(iter(sources_by_question(source).values()))
 
 
 def _resolve(given: Any, fields: dict[str, Any]) -> tuple[Source, Any]:
@@ -365,12 +331,12 @@ def _is_named(given: Any) -> bool:
 
 def _read_votes(source: Source, data: Any) -> Questions:
     """Return the votes on each question that the settings ask."""
-    sources = _sources_by_question(source)
+    sources = sources_by_question(source)
     every_label = Source.of(source, label=[settings.label for settings in sources.values()])
     files = _read_files(sources.get("", every_label), data, voting=True)
     if not source.questions:  # only the columns can tell whether `a,b` is one label or two
         source = replace(source, label=as_list(source.label, _column_names(files)))
-        sources = _sources_by_question(source)
+        sources = sources_by_question(source)
     texts = _read_second_file(source)
     read = {}
     for name, settings in sources.items():
@@ -380,7 +346,7 @@ def _read_votes(source: Source, data: Any) -> Questions:
     if len(read) > 1:
         labels = listed((settings.label for settings in sources.values()), 20)
         taken = taken | {"label": (labels, taken["label"][1])}
-        _share_settings(read, source)
+        share_settings(read, source)
     _log_columns(taken)
 
     questions = []
@@ -390,7 +356,7 @@ def _read_votes(source: Source, data: Any) -> Questions:
             names = user_columns(answers.rows.columns)
             answers.rows = answers.rows.drop(without(names, other.rows.columns))
         with about(name):
-            for option, by_option in _by_option(answers).items():
+            for option, by_option in answers_by_option(answers).items():
                 questions.append(("_".join(filter(None, (name, option))), by_option))
     refuse_repeated([name for name, _ in questions])
 
@@ -567,119 +533,3 @@ def _join_texts(rows: pl.DataFrame, texts: Answers) -> pl.DataFrame:
             f"empty: {listed(lacking, 3)}."
         )
     return rows
-
-
-# The questions that the settings ask
-
-
-def _sources_by_question(source: Source) -> dict[str, Source]:
-    """Return a source for each question alone, by its name. A lone one has the empty name."""
-    entries = question_list(source.questions)
-    if not entries and isinstance(source.label, list):
-        entries = [{"name": re.sub(r"[._ ]?\*", "", name), "label": name} for name in source.label]
-    refuse_repeated([entry["name"] for entry in entries])
-    sources = {}
-    for entry in entries:
-        name = entry.pop("name")
-        if entry.keys() & MAPPING:  # its own reading replaces the shared one entirely
-            entry = dict.fromkeys(MAPPING) | entry
-        entry = {"label": name} | entry
-        is_paired = "*" in f"{source.item}{source.text}"
-        if source.rater == "none" and "*" in entry["label"] and not is_paired:
-            entry["raters"] = entry["label"]  # a column for each question and seat
-        sources[name] = replace(source, questions=None, **entry)
-    if source.questions:
-        sources = {name: sources[name] for name in _picked_questions(sources, source)}
-    return sources if len(sources) > 1 else {"": next(iter(sources.values()), source)}
-
-
-def _picked_questions(names: Collection[str], source: Source) -> list[str]:
-    """Return those of the questions' `names` that `source.label` picks, or else all."""
-    wanted = as_list(source.label, names)
-    refuse_repeated(wanted)
-    if unknown := without(wanted, names):
-        raise UserError(
-            f"`label` picks among the questions {listed(names, 30)}, and {listed(unknown)} is "
-            "not one of them."
-        )
-    return wanted or list(names)
-
-
-def _share_settings(read: dict[str, Answers], shared: Source) -> None:
-    """Keep `grades`, `positive` and `negative` only in the settings of the questions that they fit.
-
-    A shared setting fits the questions that use one of its labels. One that fits no question stays
-    with all of them, where it is refused.
-
-    `read` has each question's answers, whose `source` is replaced in place. `shared` has the
-    settings that were given for all questions.
-    """
-    values = {name: read[name].rows[LABEL].drop_nulls().unique() for name in read}
-    every = pl.concat(values.values()).to_list()
-    shared = with_label_lists(shared, every)
-    keys = {}  # the labels of each question that has no reading of its own, and their choices
-    for name, answers in read.items():
-        answers.source = source = with_label_lists(answers.source, every)
-        if attrgetter(*MAPPING)(source) == attrgetter(*MAPPING)(shared):
-            whole = values[name][:20_000].to_list()
-            mentioned = {*whole, *re.split(_MARKS, "|".join(whole))}
-            keys[name] = set(map(label_key, mentioned)) - set(map(label_key, as_list(source.skip)))
-
-    def used(setting: LabelValues, *names: str) -> set[str]:
-        """Return those of a setting's labels that one of these questions uses."""
-        return {v for v in as_list(setting) for name in names if label_key(v) in keys[name]}
-
-    side = "positive" if shared.positive else "negative"
-    labels = shared.positive or shared.negative
-    graded = [name for name in keys if used(shared.grades, name) and not is_yes_no(keys[name])]
-    binary = [
-        name
-        for name in without(keys, graded)
-        if used(labels, name) or (used(shared.negative, name) and not is_yes_no(keys[name]))
-    ]
-    for name in keys:
-        changes: dict[str, Any] = {}
-        if graded and name not in graded:
-            changes["grades"] = None
-        if binary and name not in binary:
-            changes["positive"] = changes["negative"] = None
-        elif binary and not (shared.positive and shared.negative):
-            changes[side] = without(as_list(labels), used(labels, *binary) - used(labels, name))
-        read[name].source = replace(read[name].source, **changes)
-
-
-def _by_option(answers: Answers) -> dict[str, Answers]:
-    """Return {option: the answers, read as yes/no on it}, for each of the setting `options`.
-
-    Without that setting, return `{"": answers}`.
-    """
-    rows = answers.rows
-    source = answers.source
-    if not source.options:
-        return {"": answers}
-    if source.positive or source.negative or source.grades:
-        raise UserError(
-            "`options` makes a yes/no question of each option, so give no `positive` or `grades` "
-            "with it."
-        )
-    cells = separated(rows[LABEL])
-    options = as_list(source.options, cells)
-    named = set(map(label_key, options))
-    cells = {
-        value: value if label_key(value) in named else choices or NOTHING_TICKED
-        for value, choices in cells.items()
-    }
-    if options == ["all"]:
-        ticks = set(AND.join(cells.values()).split(AND)) - {NOTHING_TICKED}
-        options = list(
-            map_labels(dict.fromkeys(ticks, 1), Source(skip=source.skip, doubts="ignore")).summary
-        )
-    if not options:
-        raise UserError("No answer ticks an option.")
-    rows = rows.with_columns(rows[LABEL].replace(cells))
-    return {
-        name: Answers(
-            rows, answers.taken, replace(source, options=None, positive=[name], doubts="ignore")
-        )
-        for name in options
-    }
