@@ -1,7 +1,7 @@
 """The time and peak memory of whole processes, on large simulated inputs. It needs Linux.
 
 reading
-    A process with one thread and 8 GB of address space calls `load` on each file. The last three
+    A process with one thread and 4 GB of address space calls `load` on each file. The last three
     files are past the limits, and should be refused cheaply. The files of 1.9 million votes, other
     than the JSON document, are read three times, and the run with the median time is shown.
 
@@ -49,7 +49,7 @@ from marginal_abuse.data import simulate
 
 LOAD = """
 import resource, sys
-resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9,) * 2)
+resource.setrlimit(resource.RLIMIT_AS, (4 * 10**9,) * 2)
 from marginal_abuse import UserError
 from marginal_abuse.data import load
 try:
@@ -145,12 +145,13 @@ def cells(cost):
 
 def reading(files: tuple[str, ...] = tuple(FILES)):
     """`load` on large files, and on files past its limits."""
+    env = ONE_THREAD | {"MALLOC_ARENA_MAX": "1"}  # each arena reserves addresses that it never uses
 
     def row(name):
         write, turns = FILES[name]
         with tempfile.TemporaryDirectory() as folder:
             write(path := Path(folder, name))
-            costs = [measure([sys.executable, "-c", LOAD, path], ONE_THREAD) for _ in range(turns)]
+            costs = [measure([sys.executable, "-c", LOAD, path], env) for _ in range(turns)]
         cost = sorted(costs, key=lambda cost: cost.cpu_seconds)[turns // 2]
         return {"File": name, **cells(cost), "Outcome": cost.output.splitlines()[-1]}
 
