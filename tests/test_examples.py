@@ -131,8 +131,7 @@ def prepared(tmp_path_factory):
         fit += ["--model.encoder=scratch", "--trainer.devices=1"]
         assert main([*fit, "--trainer.default_root_dir=RUN"]) == 0
         assert main(["export", "RUN", "--out=bundle"]) == 0
-        votes(seed=1).select("text", "rater", "label").write_csv("answers.csv")
-        shutil.copy("answers.csv", "labels/march.csv")
+        votes(seed=1).select("text", "rater", "label").write_csv("labels/march.csv")
         for name in ("run", "last_month", "model", "model2", "people", "helped"):
             shutil.copytree("RUN", name)
     return folder

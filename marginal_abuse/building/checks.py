@@ -27,7 +27,7 @@ from marginal_abuse.stats.prevalence import (
     sampling_weights,
 )
 from marginal_abuse.tables import write_parquet
-from marginal_abuse.tasks import Task, decisions_of
+from marginal_abuse.tasks import Binary, Task, decisions_of
 from marginal_abuse.tasks.actions import can_flag
 
 MOST_N = 10_000  # texts in a sample
@@ -214,7 +214,7 @@ class Check:
         for name, given in labels.votes.items():
             task = self.questions[name]
             if not (votes := in_classes_of(task, given)):
-                known = "yes or no" if "" in decisions_of({"": task}) else listed(task.classes)
+                known = "yes or no" if isinstance(task, Binary) else listed(task.classes)
                 raise UserError(
                     f"The answers are {listed(given.classes)}, but the model's are {known}. Read "
                     "them as its labels were read, with --positive, --grades or --skip."

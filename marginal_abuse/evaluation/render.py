@@ -93,7 +93,7 @@ def print_evaluation(result: EvaluationResult, slices: Sequence[str] = ()) -> No
         if "pr_auc" in against:
             tables.table("comparison", against).show()
         if not result.is_plural:
-            print_parts(report.flagging_rule(result.decisions[0]), "")
+            print_parts(report.flagging_rule(against, result.decisions[0].threshold), "")
     if fairness := [
         table
         for decision in result.decisions

@@ -19,6 +19,7 @@ from marginal_abuse.evaluation.summary import (
     EvaluationResult,
     FileThreshold,
     Status,
+    Threshold,
     Verdict,
 )
 from marginal_abuse.evaluation.verdict import achieved, judge
@@ -52,7 +53,7 @@ def verdict(decision: DecisionResult, target: Target, model: Figures, scale_name
         where += ", by the experts' labels"
         test = decision.gold or test
     headline += _precision_and_recall(WORDS["measured on"].get(cause, where), [figures], target)
-    cautions = [*_faults(decision, cause, words)]
+    cautions = [*_faults(decision, status, cause, words)]
     decided = decision.threshold.test
     if decided and test["n_items"] and not decided["at_prevalence"]:
         cautions.append(
@@ -147,7 +148,8 @@ def overall_verdict(
         if cause in WORDS["measured on"]:  # which the table does not show
             grounds.append(f"{name}: {decision.verdict.headline}")
         if decision.judged:
-            cautions += [f"{name}: {line}" for line in _faults(decision, cause, words)]
+            faults = _faults(decision, decision.verdict.status, cause, words)
+            cautions += [f"{name}: {line}" for line in faults]
     return _verdict(status, headline, grounds, cautions, model)
 
 
@@ -274,19 +276,16 @@ def _with_bounds(figures: Figures) -> str:
     return " and ".join(f"{name} is {cell}" for name, cell in cells.items() if cell)
 
 
-def _faults(decision: DecisionResult, cause: str, words: Figures) -> Iterator[str]:
+def _faults(decision: DecisionResult, status: Status, cause: str, words: Figures) -> Iterator[str]:
     """Yield a caution for each thing that is wrong, whether or not the target is met."""
     auc = decision.ranking_interval
     if auc and auc[1] < 0.5:
         yield "Negative items score above positive ones. Is the scale, or `positive`, reversed?"
-    if (cause == "met" or decision.verdict.status == "fit") and (
-        decided := decision.threshold.test
-    ):
-        chance = decision.test["n_positive"] / decision.test["n_items"]
+    if status == "fit" and (decided := decision.threshold.test):
+        n_items = decision.test["n_items"]
+        chance = decision.test["n_positive"] / n_items
         if decided["precision_lower"] <= chance and not decision.threshold.by_experts:
-            yield WORDS["like chance"].format(
-                decided["n_flagged"] / decision.test["n_items"], chance
-            )
+            yield WORDS["like chance"].format(decided["n_flagged"] / n_items, chance)
     if cause == "experts disagree":
         yield (
             f"{words['by_vote']} if they are a random sample. To say that they are, give "
@@ -416,11 +415,11 @@ def comparison(
     return figures | {"headline": headline, "notes": notes}
 
 
-def flagging_rule(decision: DecisionResult) -> str:
+def flagging_rule(against: Figures, threshold: Threshold) -> str:
     """Return the sentences that say which items each side of a decision's comparison flags."""
-    against = decision.against or {}
-    rule = WORDS["flagging"]["own" if against["own_threshold"] else "as many"].format_map(against)
-    return str(rule if decision.threshold.test else f"{WORDS['flagging']['half']} {rule}")
+    words: dict[str, str] = WORDS["flagging"]
+    rule = words["own" if against["own_threshold"] else "as many"].format_map(against)
+    return rule if threshold.test else f"{words['half']} {rule}"
 
 
 def mean_comparison(

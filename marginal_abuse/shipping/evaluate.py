@@ -82,7 +82,7 @@ class Evaluation(EvaluationResult):
             return self
         verdict = Verdict(**self.build["verdict"])
         verdict = replace(verdict, grounds=[*verdict.grounds, WORDS["int8"]["terminal"]])
-        return replace(self, verdict=verdict, serious=self.build.get("serious", []))
+        return replace(self, verdict=verdict, serious=self.build["serious"])
 
 
 def evaluate(
@@ -301,9 +301,10 @@ def settled_target(
     """
     kept = stored.target if stored else Target()
     if asked.entries:
-        if kept.prevalence and not asked.prevalence:
-            logger.info(f"Keeping the run's prevalence of {share(kept.prevalence)}.")
-        return replace(asked, prevalence=asked.prevalence or kept.prevalence)
+        if asked.prevalence or not kept.prevalence:
+            return asked
+        logger.info(f"Keeping the run's prevalence of {share(kept.prevalence)}.")
+        return replace(asked, prevalence=kept.prevalence)
     if not kept.entries:
         return replace(kept, confidence=asked.confidence)
     if confidence not in (None, kept.confidence):

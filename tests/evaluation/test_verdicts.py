@@ -110,6 +110,13 @@ def test_a_threshold_that_catches_under_a_tenth_is_never_fit(cli, tmp_path, n_cl
     assert ("To catch more, try" in result.out) == (status != "fit")
 
 
+def test_with_no_threshold_the_reason_names_a_target_that_would_get_one():
+    items = predictions(seed=1, noise=2)
+    [decision] = Assessment(items, items, Target(precision=0.97)).result().decisions
+    assert decision.threshold.value is None
+    assert "These data support a target of" in decision.threshold.reason
+
+
 @pytest.mark.parametrize(("gap", "is_like_chance"), [(0.3, True), (2, False)])
 def test_flags_that_are_as_good_as_random_get_a_caution(gap, is_like_chance):
     labels = np.arange(600) % 3 == 0
